@@ -1,0 +1,1 @@
+"""Talks to inference engines, and holds Crossdock's own two workers."""

@@ -1,0 +1,1 @@
+"""The Crossdock service: gateway, jobs, stores and command line."""

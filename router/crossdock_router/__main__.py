@@ -1,0 +1,3 @@
+from crossdock_router.cli.main import main
+
+main()
