@@ -1,0 +1,312 @@
+"""The upstream HTTP/1.1 client: asyncio protocols over httptools, with kept-alive connections.
+
+A streamed body goes to a callback as it arrives, so relaying a chunk wakes no task.
+"""
+
+import asyncio
+import math
+import ssl
+from collections.abc import Callable
+from typing import cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from crossdock_backends.failures import Disconnected, EngineFailure, Unreachable
+
+MAX_ANSWER_BYTES = 256 * 1024 * 1024
+CONNECT_SECONDS = 5.0
+# vLLM closes an idle connection after 5 seconds. Closing first avoids the race.
+_IDLE_SECONDS = 3.0
+
+OnStream = Callable[[bytes], None]
+
+
+class Exchange:
+    """One request and its answer. Await `done`, and always call `close`."""
+
+    __slots__ = (
+        "_connecting",
+        "_connection",
+        "_request",
+        "body",
+        "done",
+        "on_stream",
+        "patience",
+        "retry_after",
+        "status",
+        "streamed",
+    )
+
+    def __init__(
+        self,
+        done: asyncio.Future[None],
+        request: bytes,
+        on_stream: OnStream | None,
+        patience: float,
+    ) -> None:
+        self.done = done
+        self.on_stream = on_stream
+        self.patience = patience  # the longest silence, in seconds
+        self.status = 0
+        self.streamed = False
+        self.body = b""
+        self.retry_after: float | None = None
+        self._request = request
+        self._connection: _Connection | None = None
+        self._connecting: asyncio.Task[None] | None = None
+
+    def fail(self, error: Exception) -> None:
+        if not self.done.done():
+            self.done.set_exception(error)
+        self.close()
+
+    def close(self) -> None:
+        """Hangs up if the answer is still coming, which makes the engine stop."""
+        self.on_stream = None
+        if self._connecting is not None:
+            self._connecting.cancel()
+            self._connecting = None
+        if self._connection is not None:
+            self._connection.drop()
+
+    def set_paused(self, paused: bool) -> None:
+        if self._connection is not None:
+            self._connection.set_paused(paused)
+
+
+class Origin:
+    """The connections to one endpoint. Call `sweep` about once a second."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        key: str | None = None,
+        tls: ssl.SSLContext | None = None,
+        host_name: str | None = None,
+    ) -> None:
+        """`host_name` is the name that the URL's address was looked up from."""
+        parts = urlsplit(url)
+        secure = parts.scheme == "https"
+        self._address = (parts.hostname or "", parts.port or (443 if secure else 80))
+        self._tls = (tls or ssl.create_default_context()) if secure else None
+        self._server_name = (host_name or parts.hostname) if secure else None
+        self._prefix = parts.path.rstrip("/")
+        host = f"{host_name}:{self._address[1]}" if host_name else parts.netloc
+        self._headers = f"host: {host}\r\nuser-agent: crossdock\r\n"
+        if key:
+            self._headers += f"authorization: Bearer {key}\r\n"
+        self._loop = asyncio.get_running_loop()
+        self._idle: dict[_Connection, None] = {}
+        self._open: set[_Connection] = set()
+
+    @property
+    def in_use(self) -> bool:
+        return len(self._open) > len(self._idle)
+
+    def post(
+        self, path: str, body: bytes, headers: str, patience: float, on_stream: OnStream | None
+    ) -> Exchange:
+        """`headers` are whole lines. `on_stream` gets the body of a 200 event stream."""
+        head = (
+            f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}{headers}"
+            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+        )
+        return self._start(head.encode() + body, on_stream, patience)
+
+    async def get(self, path: str, timeout: float) -> tuple[int, bytes]:
+        head = f"GET {self._prefix}{path} HTTP/1.1\r\n{self._headers}\r\n"
+        exchange = self._start(head.encode(), None, math.inf)
+        try:
+            async with asyncio.timeout(timeout):
+                await exchange.done
+        except TimeoutError:
+            raise Disconnected(f"No answer within {timeout:g} s.") from None
+        finally:
+            exchange.close()
+        return exchange.status, exchange.body
+
+    def sweep(self, now: float) -> None:
+        for connection in list(self._open):
+            connection.check_silence(now)
+
+    def fail_silent(self, seconds: float, now: float) -> None:
+        """Gives up on every exchange, if none has heard from the engine for `seconds`."""
+        if all(connection.silence(now) >= seconds for connection in self._open):
+            for connection in list(self._open):
+                connection.fail(Disconnected("The engine has stopped answering."))
+
+    def close(self) -> None:
+        for connection in list(self._open):
+            connection.fail(Disconnected("The router closed the connection."))
+
+    def _start(self, request: bytes, on_stream: OnStream | None, patience: float) -> Exchange:
+        exchange = Exchange(self._loop.create_future(), request, on_stream, patience)
+        while self._idle:
+            connection = self._idle.popitem()[0]
+            if connection.usable:
+                connection.send(exchange)
+                return exchange
+        self._connect_for(exchange)
+        return exchange
+
+    def _connect_for(self, exchange: Exchange) -> None:
+        exchange._connecting = self._loop.create_task(self._connect(exchange))
+
+    async def _connect(self, exchange: Exchange) -> None:
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                _, connection = await self._loop.create_connection(
+                    lambda: _Connection(self),
+                    *self._address,
+                    ssl=self._tls,
+                    server_hostname=self._server_name,
+                )
+        except (OSError, UnicodeError) as error:
+            exchange._connecting = None
+            cause = getattr(error, "strerror", None) or str(error) or "timed out"
+            exchange.fail(Unreachable(f"Cannot connect to the engine: {cause}."))
+            return
+        exchange._connecting = None
+        if connection.usable:
+            connection.send(exchange)
+        else:
+            exchange.fail(Unreachable("The engine closed the connection at once."))
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._parser = httptools.HttpResponseParser(self)
+        self._exchange: Exchange | None = None
+        self._pieces: list[bytes] = []
+        self._received = 0
+        self._reused = self._paused = False
+        self._is_events = self._has_length = self._complete = self._keep_alive = False
+        # Reading the clock for each chunk would cost more than a flag that the sweep resets.
+        self._active = True
+        self._quiet_since = 0.0
+
+    @property
+    def usable(self) -> bool:
+        return not self._transport.is_closing()
+
+    def send(self, exchange: Exchange) -> None:
+        self._exchange, exchange._connection = exchange, self
+        self._received = 0
+        self._is_events = self._has_length = self._complete = False
+        self._active = True
+        self._transport.write(exchange._request)
+
+    def drop(self) -> None:
+        self._detach()
+        self._origin._idle.pop(self, None)
+        self._transport.abort()
+
+    def fail(self, error: Exception) -> None:
+        if self._exchange is not None:
+            self._exchange.fail(error)
+        else:
+            self.drop()
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self._paused and self.usable:
+            self._paused = paused
+            (self._transport.pause_reading if paused else self._transport.resume_reading)()
+
+    def silence(self, now: float) -> float:
+        return 0.0 if self._active else now - self._quiet_since
+
+    def check_silence(self, now: float) -> None:
+        if self._active or self._paused:
+            self._active, self._quiet_since = False, now
+            return
+        limit = self._exchange.patience if self._exchange else _IDLE_SECONDS
+        if self.silence(now) >= limit:
+            self.fail(Disconnected(f"The engine was silent for {limit:g} s."))
+
+    def _detach(self) -> None:
+        if self._exchange is not None:
+            self._exchange._connection = None
+            self._exchange = None
+
+    def _finish(self, exchange: Exchange) -> None:
+        exchange.body = b"".join(self._pieces)
+        self._pieces.clear()
+        self._detach()
+        if not exchange.done.done():
+            exchange.done.set_result(None)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._origin._open.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        exchange = self._exchange
+        if exchange is None:
+            self.drop()
+            return
+        self._active = True
+        self._received += len(data)
+        broken = None
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            broken = EngineFailure(f"The engine's answer is not valid HTTP: {error}")
+        if not exchange.streamed:
+            if self._received > MAX_ANSWER_BYTES:
+                broken = EngineFailure("The engine's answer is larger than 256 MiB.")
+        elif self._pieces and exchange.on_stream is not None:
+            # One call for all that one read held, so that writes merge under load.
+            piece = b"".join(self._pieces)
+            self._pieces.clear()
+            exchange.on_stream(piece)
+        if broken is not None:
+            exchange.fail(broken)
+        elif self._complete and self._exchange is exchange:
+            self._finish(exchange)
+            if self._keep_alive:
+                self.set_paused(False)
+                self._reused = True
+                self._origin._idle[self] = None
+            else:
+                self._transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._origin._idle.pop(self, None)
+        self._origin._open.discard(self)
+        del self._parser  # it refers back to this object
+        exchange = self._exchange
+        if exchange is None:
+            return
+        if exchange.status and not self._has_length and exc is None:
+            self._finish(exchange)
+            return
+        self._detach()
+        if self._reused and not self._received and not exchange.done.done():
+            # The engine closed an idle connection while our request was on its way.
+            self._origin._connect_for(exchange)
+        else:
+            exchange.fail(Disconnected("The engine closed the connection before it finished."))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"content-type":
+            self._is_events = value.lower().startswith(b"text/event-stream")
+        elif name in (b"content-length", b"transfer-encoding"):
+            self._has_length = True
+        elif name == b"retry-after" and value.isdigit() and self._exchange is not None:
+            self._exchange.retry_after = min(float(value), 3600.0)
+
+    def on_headers_complete(self) -> None:
+        if (exchange := self._exchange) is not None:
+            exchange.status = status = self._parser.get_status_code()
+            exchange.streamed = self._is_events and status == 200 and bool(exchange.on_stream)
+
+    def on_body(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+
+    def on_message_complete(self) -> None:
+        self._complete = self._parser.get_status_code() >= 200
+        self._keep_alive = self._parser.should_keep_alive()

@@ -1,0 +1,67 @@
+"""What differs between engines. A new vendor costs one row."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_GENERATE = frozenset({"chat", "completions"})
+_ROUTES = _GENERATE | {"embeddings", "responses"}
+_SAMPLES = frozenset({"logprobs", "n"})
+_SCORING = frozenset({"token_ids", "prompt_logprobs"})
+
+# Far apart, because SGLang preempts only at a gap above 10.
+_PRIORITIES = {
+    "low_first": {"interactive": 0, "batch": 100},
+    "high_first": {"interactive": 100, "batch": 0},
+}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    features: frozenset[str]
+    # Without a health route, an answer from /v1/models counts as health.
+    health_path: str | None = "/health"
+    # Only an order that needs no engine flag: vLLM and SGLang may refuse the field without theirs.
+    priority: str = "off"
+    # The engine's gauges for running requests, waiting requests and KV cache use.
+    gauges: tuple[str, ...] = ()
+
+    def features_with(self, changes: Iterable[str]) -> frozenset[str]:
+        """Applies a pool's `features`, where `-name` removes one."""
+        changes = set(changes)
+        removed = {name[1:] for name in changes if name.startswith("-")}
+        return (self.features | {name for name in changes if not name.startswith("-")}) - removed
+
+    def priorities(self, setting: str) -> dict[str, int]:
+        """The `priority` to send for each lane under a pool's setting; empty to send none."""
+        return _PRIORITIES.get(self.priority if setting == "auto" else setting, {})
+
+
+DIALECTS = {
+    "crossdock": Dialect(
+        _GENERATE | {"embeddings"} | _SAMPLES | _SCORING,
+        priority="low_first",
+        gauges=(
+            "crossdock_worker_requests_running",
+            "crossdock_worker_requests_waiting",
+            "crossdock_worker_kv_usage",
+        ),
+    ),
+    "vllm": Dialect(
+        _ROUTES | _SAMPLES | _SCORING,
+        gauges=(
+            "vllm:num_requests_running",
+            "vllm:num_requests_waiting",
+            "vllm:kv_cache_usage_perc",
+        ),
+    ),
+    "sglang": Dialect(
+        _ROUTES | _SAMPLES | _SCORING,
+        gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"),
+    ),
+    "llamacpp": Dialect(
+        _ROUTES | _SAMPLES | {"token_ids"},
+        gauges=("llamacpp:requests_processing", "llamacpp:requests_deferred"),
+    ),
+    "transformers": Dialect(_GENERATE | {"responses"}),
+    "openai": Dialect(_ROUTES | _SAMPLES, health_path=None),
+}

@@ -1,0 +1,92 @@
+"""Asks an endpoint whether it is well, what it serves and how busy it is."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from crossdock_backends.client import Origin
+from crossdock_backends.dialects import Dialect
+from crossdock_backends.failures import EngineFailure
+
+# SGLang's /health may generate a token, so a busy engine needs a while.
+PROBE_SECONDS = 3.0
+
+
+class _Worker(msgspec.Struct):
+    """What our own workers add to their model list."""
+
+    device: str = ""
+    framework: str = ""
+    routes: list[str] | None = None
+
+
+class _Model(msgspec.Struct):
+    id: str
+    owned_by: Any = None
+    crossdock: _Worker = msgspec.field(default_factory=_Worker)
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    models: frozenset[str]
+    # Only our own workers report these.
+    device: str = ""
+    framework: str = ""
+    routes: frozenset[str] | None = None
+    owner: str = ""
+
+
+async def check_health(origin: Origin, dialect: Dialect) -> None:
+    if dialect.health_path is not None:
+        status, _ = await origin.get(dialect.health_path, PROBE_SECONDS)
+        if status != 200:
+            raise EngineFailure(f"{dialect.health_path} answered {status}.")
+
+
+async def read_inventory(origin: Origin, required: bool = True) -> Inventory:
+    """Unless `required`, an API that has no model list passes with an empty one."""
+    status, body = await origin.get("/v1/models", PROBE_SECONDS)
+    if status in (404, 405) and not required:
+        return Inventory(frozenset())
+    if status != 200:
+        hint = " Check the pool's key_env." if status in (401, 403) else ""
+        raise EngineFailure(f"/v1/models answered {status}.{hint}")
+    try:
+        listing = msgspec.json.decode(body, type=_Models | list[_Model])
+    except (ValueError, RecursionError) as error:
+        if not required:
+            return Inventory(frozenset())
+        raise EngineFailure(f"/v1/models is not an OpenAI model list: {error}") from None
+    models = listing.data if isinstance(listing, _Models) else listing
+    first = models[0] if models else _Model("")
+    worker = first.crossdock
+    return Inventory(
+        frozenset(model.id for model in models),
+        worker.device,
+        worker.framework,
+        None if worker.routes is None else frozenset(worker.routes),
+        str(first.owned_by or ""),
+    )
+
+
+async def read_gauges(origin: Origin, dialect: Dialect) -> dict[str, float]:
+    """The engine's `running`, `waiting` and `kv_usage`. Empty when its metrics are off."""
+    if not dialect.gauges:
+        return {}
+    try:
+        status, body = await origin.get("/metrics", PROBE_SECONDS)
+    except EngineFailure:
+        return {}
+    text = body.decode(errors="replace") if status == 200 else ""
+    gauges = {}
+    for ours, theirs in zip(("running", "waiting", "kv_usage"), dialect.gauges, strict=False):
+        sample = rf"^{re.escape(theirs)}(?:\{{.*\}})? (\d+\.?\d*(?:[eE][-+]?\d+)?)"
+        if values := [float(value) for value in re.findall(sample, text, re.MULTILINE)]:
+            gauges[ours] = max(values) if ours == "kv_usage" else sum(values)
+    return gauges

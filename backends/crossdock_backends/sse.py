@@ -1,0 +1,58 @@
+"""Server-sent events: from bytes in arbitrary pieces to whole events."""
+
+from crossdock_backends.failures import EngineFailure
+
+MAX_EVENT_BYTES = 64 * 1024 * 1024
+
+
+class EventSplitter:
+    __slots__ = ("_after_cr", "_pending")
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        self._after_cr = False
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The events that `data` completes, with LF line ends and no blank line."""
+        if self._after_cr or b"\r" in data:
+            data = self._to_lf(data)
+        if pending := self._pending:
+            searched = len(pending) - 1
+            pending += data
+            if pending.find(b"\n\n", searched) < 0:
+                if len(pending) > MAX_EVENT_BYTES:
+                    raise EngineFailure("The engine sent an event larger than 64 MiB.")
+                return []
+            data = bytes(pending)
+            pending.clear()
+        events = data.split(b"\n\n")
+        if rest := events.pop():
+            pending += rest
+        return events
+
+    def end(self) -> list[bytes]:
+        """A last event that lacked its blank line."""
+        rest = bytes(self._pending)
+        self._pending.clear()
+        return [rest] if rest else []
+
+    def _to_lf(self, data: bytes) -> bytes:
+        if not data:
+            return data
+        split_crlf = self._after_cr and data.startswith(b"\n")
+        self._after_cr = data.endswith(b"\r")
+        return data[split_crlf:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def parse_event(event: bytes) -> tuple[bytes, bytes]:
+    """An event's name and data. Old llama.cpp's `error:` field counts as an `error` event."""
+    name, data = b"", []
+    for line in event.removeprefix(b"\xef\xbb\xbf").split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            data.append(value.removeprefix(b" "))
+        elif field == b"event":
+            name = value.strip()
+        elif field == b"error":
+            return b"error", value
+    return name, b"\n".join(data).strip()

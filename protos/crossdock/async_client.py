@@ -1,0 +1,156 @@
+"""The asyncio client."""
+
+import json
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, Self, TypeVar, Unpack
+
+import grpc
+
+from crossdock import _requests
+from crossdock._connection import CHANNEL_OPTIONS, Connection
+from crossdock._requests import GenerateOptions, JobFile, JobOptions, Messages, RoutingOptions
+from crossdock.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc, jobs_pb2, jobs_pb2_grpc
+from crossdock.v1.inference_pb2 import EmbedResponse, GenerateResponse
+from crossdock.v1.jobs_pb2 import Job, JobRequest
+
+_Reply = TypeVar("_Reply")
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same methods. Make it inside a running event loop."""
+
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        api_key: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._connection = to = Connection(server, api_key, ca_file)
+        self._channel = (
+            grpc.aio.secure_channel(to.address, to.credentials, CHANNEL_OPTIONS)
+            if to.credentials
+            else grpc.aio.insecure_channel(to.address, CHANNEL_OPTIONS)
+        )
+        self._inference = inference_pb2_grpc.InferenceStub(self._channel)
+        self._jobs = jobs_pb2_grpc.JobsStub(self._channel)
+        self.admin = admin_pb2_grpc.AdminStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def call(
+        self,
+        method: Callable[..., Awaitable[_Reply]],
+        request: object,
+        timeout: float | None = None,
+    ) -> _Reply:
+        with self._connection.errors():
+            return await method(request, metadata=self._connection.metadata, timeout=timeout)
+
+    async def call_stream(
+        self,
+        method: Callable[..., AsyncIterable[_Reply]],
+        request: object,
+        timeout: float | None = None,
+    ) -> AsyncIterator[_Reply]:
+        stream: Any = method(request, metadata=self._connection.metadata, timeout=timeout)
+        try:
+            with self._connection.errors():
+                async for reply in stream:
+                    yield reply
+        finally:
+            stream.cancel()
+
+    async def generate(
+        self,
+        messages: Messages | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> GenerateResponse:
+        request = _requests.generate_request(messages, options)
+        return await self.call(self._inference.Generate, request, timeout)
+
+    def stream_generate(
+        self,
+        messages: Messages | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncIterator[GenerateResponse]:
+        request = _requests.generate_request(messages, options)
+        return self.call_stream(self._inference.StreamGenerate, request, timeout)
+
+    async def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RoutingOptions],
+    ) -> EmbedResponse:
+        request = _requests.embed_request(texts, options)
+        return await self.call(self._inference.Embed, request, timeout)
+
+    async def submit_job(self, file: JobFile, **options: Unpack[JobOptions]) -> Job:
+        with ExitStack() as cleanup:
+            requests = _requests.submit_requests(file, options, cleanup)
+            return await self.call(self._jobs.SubmitJob, requests)
+
+    async def get_job(self, job_id: str) -> Job:
+        return await self.call(self._jobs.GetJob, JobRequest(id=job_id))
+
+    def watch_job(self, job_id: str, *, timeout: float | None = None) -> AsyncIterator[Job]:
+        return self.call_stream(self._jobs.WatchJob, JobRequest(id=job_id), timeout)
+
+    async def wait_for_job(self, job_id: str, *, timeout: float | None = None) -> Job:
+        async for job in self.watch_job(job_id, timeout=timeout):
+            last = job
+        return last
+
+    async def list_jobs(self) -> AsyncIterator[Job]:
+        request = jobs_pb2.ListJobsRequest(limit=100)
+        while True:
+            page = await self.call(self._jobs.ListJobs, request)
+            for job in page.jobs:
+                yield job
+            if not page.has_more:
+                return
+            request.after = page.jobs[-1].id
+
+    async def cancel_job(self, job_id: str) -> Job:
+        return await self.call(self._jobs.CancelJob, JobRequest(id=job_id))
+
+    async def pause_job(self, job_id: str) -> Job:
+        return await self.call(self._jobs.PauseJob, JobRequest(id=job_id))
+
+    async def resume_job(self, job_id: str) -> Job:
+        return await self.call(self._jobs.ResumeJob, JobRequest(id=job_id))
+
+    async def retry_job(self, job_id: str, *, deadline: _requests.Seconds | None = None) -> Job:
+        request = jobs_pb2.RetryJobRequest(id=job_id, deadline=_requests.duration(deadline))
+        return await self.call(self._jobs.RetryJob, request)
+
+    async def update_job(self, job_id: str, *, deadline: _requests.Seconds) -> Job:
+        request = jobs_pb2.UpdateJobRequest(id=job_id, deadline=_requests.duration(deadline))
+        return await self.call(self._jobs.UpdateJob, request)
+
+    async def result_lines(self, job_id: str) -> AsyncIterator[str]:
+        async for results in self.call_stream(self._jobs.StreamResults, JobRequest(id=job_id)):
+            for line in results.lines:
+                yield line
+
+    async def results(self, job_id: str) -> AsyncIterator[dict[str, Any]]:
+        async for line in self.result_lines(job_id):
+            yield json.loads(line)
+
+    async def list_pools(self) -> list[admin_pb2.Pool]:
+        return list((await self.call(self.admin.ListPools, admin_pb2.ListPoolsRequest())).pools)
