@@ -1,0 +1,1 @@
+"""An OpenAI-compatible inference server: one batching loop, run by torch or by JAX."""

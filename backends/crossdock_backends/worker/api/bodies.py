@@ -1,0 +1,137 @@
+"""Request bodies. A parameter is honoured, is known to change nothing, or is refused by name."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from crossdock_backends.worker.errors import RequestError
+
+Count = Annotated[int, Meta(ge=0)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Texts = str | list[str | int | list[int]]
+
+_HARMLESS = frozenset(
+    {
+        "crossdock",
+        "metadata",
+        "parallel_tool_calls",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    }
+)
+# Features that workers lack, with the values that ask for nothing.
+_NO_OPS: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "repetition_penalty": (1,),
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "verbosity": ("medium",),
+}
+
+
+class Body(Struct, kw_only=True):
+    model: str
+    priority: int = 0
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class GenerationBody(Body, kw_only=True):
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    seed: int | None = None
+    stop: str | list[str] = []
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_calls: list[Any] | None = None
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: Texts
+    logprobs: Alternatives | None = None
+    echo: bool = False
+
+
+class EmbeddingBody(Body, kw_only=True):
+    input: Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def read_fields(raw: bytes) -> dict[str, Any]:
+    """The body's fields, less those set to null, which OpenAI treats as absent."""
+    try:
+        fields = msgspec.json.decode(raw, type=dict[str, Any])
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"The body is not a JSON object: {error}.") from None
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def parse(fields: dict[str, Any], shape: type[AnyBody]) -> AnyBody:
+    for name, value in fields.items():
+        known = name in shape.__struct_fields__ or name in _HARMLESS
+        if not known and value not in _NO_OPS.get(name, ()):
+            raise unsupported(name)
+    try:
+        return msgspec.convert(fields, shape, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        place = re.search(r"`\$\.(.+)`", str(error)) or re.search(r"field `(.+)`", str(error))
+        raise RequestError(f"Invalid request: {error}.", param=place and place[1]) from None
+
+
+def unsupported(param: str, what: str = "") -> RequestError:
+    return RequestError(
+        f"This worker cannot honour '{param}'{what and f' ({what})'}.",
+        param=param,
+        code="unsupported_parameter",
+    )

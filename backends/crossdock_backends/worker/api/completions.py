@@ -1,0 +1,86 @@
+"""`/v1/completions`, with the `echo` and `logprobs` that eval harnesses score by."""
+
+from typing import TYPE_CHECKING
+
+from crossdock_backends.worker.api import bodies, prompts
+from crossdock_backends.worker.api.generation import Json, make_sequences
+from crossdock_backends.worker.sampling import Score
+from crossdock_backends.worker.sequence import Delta
+
+if TYPE_CHECKING:
+    from crossdock_backends.worker.loading import Model
+
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's.
+
+
+class CompletionCall:
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
+    def __init__(self, model: "Model", fields: Json) -> None:
+        self._tokenizer = model.tokenizer
+        self.body = body = bodies.parse(fields, bodies.CompletionBody)
+        self._prompts = prompts.split_texts(body.prompt, "prompt")
+        self.sequences = make_sequences(
+            model,
+            body,
+            [prompts.tokenize(model, prompt, "prompt") for prompt in self._prompts],
+            param="prompt",
+            max_tokens=_DEFAULT_MAX_TOKENS if body.token_limit is None else body.token_limit,
+            logprobs=body.logprobs,
+            score_prompt=body.echo and body.logprobs is not None,
+        )
+        self._offsets = [0] * len(self.sequences)
+
+    def choice(self, index: int, deltas: list[Delta]) -> Json:
+        return self._choice(index, deltas, first=True)
+
+    def choice_chunk(self, index: int, delta: Delta, *, first: bool) -> Json:
+        return self._choice(index, [delta], first=first)
+
+    def _choice(self, index: int, deltas: list[Delta], *, first: bool) -> Json:
+        sequence = self.sequences[index]
+        text = "".join(delta.text for delta in deltas)
+        scores = [delta.score for delta in deltas if delta.score]
+        unscored = []
+        if first and self.body.echo:
+            text = self._prompt_text(index) + text
+            unscored = sequence.prompt[:1]  # Nothing comes before it to predict it.
+            scores = sequence.prompt_scores + scores
+        elif first:
+            self._offsets[index] = len(self._prompt_text(index))
+        wanted = self.body.logprobs is not None
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": self._logprobs(index, unscored, scores) if wanted else None,
+            "finish_reason": deltas[-1].finish_reason,
+        }
+
+    def _prompt_text(self, index: int) -> str:
+        prompt = self._prompts[index // self.body.n]
+        if isinstance(prompt, str):
+            return prompt
+        return self._tokenizer.decode(prompt, keep_special=True)
+
+    def _logprobs(self, index: int, unscored: list[int], scores: list[Score]) -> Json:
+        tokens = unscored + [score.token for score in scores]
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            # Counts characters by their first bytes, since a token may hold part of one.
+            raw = self._tokenizer.token_bytes(token)
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in raw)
+        blanks = [None] * len(unscored)
+        return {
+            "tokens": [self._tokenizer.token_text(token) for token in tokens],
+            "token_logprobs": [*blanks, *(score.logprob for score in scores)],
+            "top_logprobs": [*blanks, *(self._alternatives(score) for score in scores)],
+            "text_offset": offsets,
+        }
+
+    def _alternatives(self, score: Score) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for token, logprob in [*score.top, (score.token, score.logprob)]:
+            found.setdefault(self._tokenizer.token_text(token), logprob)
+        return found

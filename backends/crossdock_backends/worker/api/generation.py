@@ -1,0 +1,160 @@
+"""What chat and completions share: making sequences, and sending their answers."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+from aiohttp import web
+
+from crossdock_backends.worker.api import prompts
+from crossdock_backends.worker.api.bodies import GenerationBody
+from crossdock_backends.worker.engine import Engine
+from crossdock_backends.worker.errors import RequestError
+from crossdock_backends.worker.sampling import Sampler, Sampling
+from crossdock_backends.worker.sequence import Delta, Sequence
+from crossdock_backends.worker.text_stream import TextStream
+
+if TYPE_CHECKING:
+    from crossdock_backends.worker.loading import Model
+
+Json = dict[str, Any]
+
+_MAX_CHOICES = 4096
+
+
+class Call(Protocol):
+    """One request to a route that generates text."""
+
+    id_prefix: str
+    reply_object: str
+    chunk_object: str
+    sequences: list[Sequence]
+
+    @property
+    def body(self) -> GenerationBody: ...
+
+    def choice(self, index: int, deltas: list[Delta]) -> Json:
+        """A whole answer."""
+
+    def choice_chunk(self, index: int, delta: Delta, *, first: bool) -> Json: ...
+
+
+def make_sequences(
+    model: "Model",
+    body: GenerationBody,
+    all_prompts: list[list[int]],
+    *,
+    param: str,
+    max_tokens: int | None,
+    logprobs: int | None,
+    score_prompt: bool = False,
+) -> list[Sequence]:
+    """`n` sequences for each prompt. With no `max_tokens`, an answer may fill the context."""
+    if len(all_prompts) * body.n > _MAX_CHOICES:
+        raise RequestError(f"A request may ask for at most {_MAX_CHOICES} choices.", param="n")
+    for prompt in all_prompts:
+        prompts.check_length(model, len(prompt), 1 if max_tokens is None else max_tokens, param)
+    prompts.check_vocabulary(model, body.logit_bias, "logit_bias")
+    stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
+    sampling = Sampling(
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=body.top_k,
+        seed=body.seed,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
+        logit_bias=body.logit_bias,
+    )
+    return [
+        Sequence(
+            prompt=prompt,
+            max_tokens=model.max_model_len - len(prompt) if max_tokens is None else max_tokens,
+            sampler=Sampler(sampling, choice),
+            text=TextStream(model.tokenizer.decode, stops, prompt if param == "prompt" else ()),
+            end_tokens=frozenset() if body.ignore_eos else model.end_tokens,
+            priority=body.priority,
+            logprobs=logprobs,
+            score_prompt=score_prompt,
+        )
+        for prompt in all_prompts
+        for choice in range(body.n)
+    ]
+
+
+async def answer(
+    request: web.Request, engine: Engine[Sequence, Delta], call: Call
+) -> web.StreamResponse:
+    envelope = {
+        "id": f"{call.id_prefix}-{uuid.uuid4().hex}",
+        "object": call.chunk_object if call.body.stream else call.reply_object,
+        "created": int(time.time()),
+        "model": call.body.model,
+    }
+    with engine.submit(call.sequences) as results:
+        if call.body.stream:
+            return await _stream(request, _chunks(call, results, envelope))
+        deltas: dict[Sequence, list[Delta]] = {sequence: [] for sequence in call.sequences}
+        async for sequence, delta in results:
+            deltas[sequence].append(delta)
+    choices = [call.choice(index, own) for index, own in enumerate(deltas.values())]
+    return json_response(envelope | {"choices": choices, "usage": _usage(call)})
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(body), status=status, content_type="application/json"
+    )
+
+
+async def _chunks(
+    call: Call, results: AsyncIterator[tuple[Sequence, Delta]], envelope: Json
+) -> AsyncIterator[Json]:
+    indices = {sequence: index for index, sequence in enumerate(call.sequences)}
+    started: set[Sequence] = set()
+    async for sequence, delta in results:
+        first = sequence not in started
+        started.add(sequence)
+        if first or delta.text or delta.score or delta.finish_reason:
+            yield envelope | {"choices": [call.choice_chunk(indices[sequence], delta, first=first)]}
+    if call.body.stream_options.include_usage:
+        yield envelope | {"choices": [], "usage": _usage(call)}
+
+
+async def _stream(request: web.Request, chunks: AsyncIterator[Json]) -> web.StreamResponse:
+    # Until the first token exists nothing is sent, so a failure still gets its own status.
+    first = await anext(chunks)
+    response = web.StreamResponse(
+        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+    )
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        await response.write(_event(first))
+        try:
+            async for chunk in chunks:
+                await response.write(_event(chunk))
+        except RequestError as error:
+            await response.write_eof(_event(error.body()))
+        else:
+            await response.write_eof(b"data: [DONE]\n\n")
+    return response
+
+
+def _event(body: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(body) + b"\n\n"
+
+
+def _usage(call: Call) -> Json:
+    one_per_prompt = call.sequences[:: call.body.n]
+    prompt_tokens = sum(len(sequence.prompt) for sequence in one_per_prompt)
+    completion_tokens = sum(sequence.generated for sequence in call.sequences)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {
+            "cached_tokens": sum(sequence.cached_tokens for sequence in one_per_prompt)
+        },
+    }

@@ -1,0 +1,75 @@
+"""Turns what callers send into checked token ids."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from crossdock_backends.worker.api.bodies import ChatBody, Message, Texts, unsupported
+from crossdock_backends.worker.errors import RequestError
+
+if TYPE_CHECKING:
+    from crossdock_backends.worker.loading import Model
+
+_MAX_TEXTS = 2048
+
+
+def split_texts(texts: Texts, param: str) -> list[str | list[int]]:
+    """OpenAI's four forms (a text, token ids, or a list of either) as one list."""
+    if isinstance(texts, str):
+        return [texts]
+    ids = [item for item in texts if isinstance(item, int)]
+    items = [item for item in texts if not isinstance(item, int)]
+    if ids and items:
+        raise RequestError(f"'{param}' mixes token ids with texts or lists.", param=param)
+    if len(items) > _MAX_TEXTS:
+        raise RequestError(f"'{param}' has more than {_MAX_TEXTS} items.", param=param)
+    return items or [ids]
+
+
+def tokenize(model: "Model", text: str | list[int], param: str) -> list[int]:
+    tokens = model.tokenizer.encode(text) if isinstance(text, str) else text
+    if not text or not tokens:
+        raise RequestError(f"'{param}' must not be empty or have an empty item.", param=param)
+    check_vocabulary(model, tokens, param)
+    return tokens
+
+
+def tokenize_chat(model: "Model", body: ChatBody) -> list[int]:
+    messages = [_plain(message, f"messages[{at}]") for at, message in enumerate(body.messages)]
+    return tokenize(
+        model, model.tokenizer.encode_chat(messages, body.chat_template_kwargs), "messages"
+    )
+
+
+def check_vocabulary(model: "Model", tokens: Iterable[int], param: str) -> None:
+    for token in tokens:
+        if not 0 <= token < model.vocab_size:
+            raise RequestError(
+                f"Token id {token} in '{param}' is not between 0 and {model.vocab_size - 1}.",
+                param=param,
+            )
+
+
+def check_length(model: "Model", prompt_tokens: int, new_tokens: int, param: str) -> None:
+    if prompt_tokens + new_tokens > model.max_model_len:
+        answer = f", and {new_tokens} more are needed for the answer" if new_tokens else ""
+        raise RequestError(
+            f"This model's maximum context length is {model.max_model_len} tokens, "
+            f"but '{param}' has {prompt_tokens}{answer}.",
+            param=param,
+            code="context_length_exceeded",
+        )
+
+
+def _plain(message: Message, place: str) -> dict[str, str]:
+    if message.tool_calls or message.role == "tool":
+        raise unsupported(place, "tool calls")
+    content = message.content
+    if content is None:
+        raise RequestError(f"'{place}.content' is missing.", param=f"{place}.content")
+    if not isinstance(content, str):
+        for at, part in enumerate(content):
+            if part.type != "text" or part.text is None:
+                raise unsupported(f"{place}.content[{at}]", "a part that is not text")
+        content = "\n".join(part.text or "" for part in content)
+    plain = {"role": "system" if message.role == "developer" else message.role, "content": content}
+    return plain | ({"name": message.name} if message.name else {})

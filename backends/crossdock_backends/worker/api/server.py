@@ -1,0 +1,153 @@
+"""The routes, and the gate that keeps them shut while the worker loads or drains."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import prometheus_client
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from crossdock_backends.worker.api import bodies
+from crossdock_backends.worker.api.chat import ChatCall
+from crossdock_backends.worker.api.completions import CompletionCall
+from crossdock_backends.worker.api.embeddings import EmbeddingCall
+from crossdock_backends.worker.api.generation import Json, answer, json_response
+from crossdock_backends.worker.api.metrics import LoadMetrics
+from crossdock_backends.worker.engine import Engine
+from crossdock_backends.worker.errors import RequestError
+
+if TYPE_CHECKING:
+    from crossdock_backends.worker.loading import Model
+
+AnyCall = TypeVar("AnyCall")
+
+_MAX_BODY_BYTES = 32 << 20
+_INLINE_BODY_BYTES = 8 << 10  # A larger body is tokenized on a thread, to keep streams flowing.
+
+
+class Server:
+    _model: "Model"
+    _engine: Engine[Any, Any]
+
+    def __init__(self) -> None:
+        self._closed_because: str | None = "The worker is loading its model."
+        self._draining = False
+        self._requests = 0
+        self._idle = asyncio.Event()
+        self._created = int(time.time())
+        self.app = web.Application(middlewares=[self._gate], client_max_size=_MAX_BODY_BYTES)
+        self.app.add_routes(
+            [
+                web.get("/health", self._health),
+                web.get("/metrics", self._metrics),
+                web.get("/v1/models", self._models),
+                web.get("/v1/models/{name:.+}", self._one_model),
+                web.post("/v1/chat/completions", self._chat),
+                web.post("/v1/completions", self._completions),
+                web.post("/v1/embeddings", self._embeddings),
+            ]
+        )
+
+    def open(self, model: "Model", engine: Engine[Any, Any]) -> None:
+        self._model, self._engine = model, engine
+        if not self._draining:
+            self._closed_because = None
+
+    async def drain(self) -> None:
+        """Refuses new requests, and returns when the accepted ones have ended."""
+        self._draining = True
+        self._closed_because = "The worker is shutting down."
+        if self._requests:
+            await self._idle.wait()
+
+    @web.middleware
+    async def _gate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._requests += 1
+        self._idle.clear()
+        try:
+            if self._closed_because:
+                raise RequestError(self._closed_because, status=503)
+            return await handler(request)
+        except RequestError as error:
+            failure = error
+        except web.HTTPException as error:
+            message = f"{request.method} {request.path}: {error.reason}."
+            failure = RequestError(message, status=error.status)
+        except Exception:
+            structlog.get_logger().exception("request failed", path=request.path)
+            failure = RequestError("The worker failed; its log has the cause.", status=500)
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._idle.set()
+        response = json_response(failure.body(), failure.status)
+        if failure.status == 503:
+            response.headers["Retry-After"] = "1"
+        return response
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return web.Response(
+            body=prometheus_client.generate_latest(LoadMetrics(self._engine.load())),
+            headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
+        )
+
+    async def _models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._card()]})
+
+    async def _one_model(self, request: web.Request) -> web.Response:
+        self._check_name(request.match_info["name"])
+        return json_response(self._card())
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        return await answer(request, self._engine, await self._read(request, "chat", ChatCall))
+
+    async def _completions(self, request: web.Request) -> web.StreamResponse:
+        call = await self._read(request, "completions", CompletionCall)
+        return await answer(request, self._engine, call)
+
+    async def _embeddings(self, request: web.Request) -> web.StreamResponse:
+        call = await self._read(request, "embeddings", EmbeddingCall)
+        return await call.answer(self._engine)
+
+    async def _read(
+        self, request: web.Request, route: str, build: Callable[["Model", Json], AnyCall]
+    ) -> AnyCall:
+        raw = await request.read()
+        fields = bodies.read_fields(raw)
+        if isinstance(name := fields.get("model"), str):
+            self._check_name(name)
+        if route not in self._model.routes:
+            raise RequestError(
+                f"Model '{self._model.name}' does not serve {route}, "
+                f"only {' and '.join(self._model.routes)}.",
+                param="model",
+            )
+        if len(raw) <= _INLINE_BODY_BYTES:
+            return build(self._model, fields)
+        return await asyncio.to_thread(build, self._model, fields)
+
+    def _check_name(self, name: str) -> None:
+        if name != self._model.name:
+            raise RequestError(
+                f"Model '{name}' does not exist here. This worker serves '{self._model.name}'.",
+                param="model",
+                code="model_not_found",
+                status=404,
+            )
+
+    def _card(self) -> Json:
+        return {
+            "id": self._model.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "crossdock",
+            "max_model_len": self._model.max_model_len,
+            "crossdock": dataclasses.asdict(self._model.hardware) | {"routes": self._model.routes},
+        }

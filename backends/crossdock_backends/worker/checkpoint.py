@@ -1,0 +1,58 @@
+"""What a model folder says about its model, read the same way for both frameworks."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from crossdock_backends.worker.errors import WorkerError
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+    @property
+    def is_embedder(self) -> bool:
+        """Only a sentence-transformers folder says how to pool tokens into one vector."""
+        return (self.folder / "modules.json").is_file()
+
+    @property
+    def stored_dtype(self) -> str:
+        return str(self.config.dtype or "float32").removeprefix("torch.")
+
+    @property
+    def max_positions(self) -> int:
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length its frequencies change, which would spoil every cached key.
+            return int(rope["original_max_position_embeddings"])
+        return int(self.config.max_position_embeddings)
+
+    @property
+    def end_tokens(self) -> set[int]:
+        found: set[int] = set()
+        for ids in (
+            getattr(self.config, "eos_token_id", None),
+            self.read("generation_config.json").get("eos_token_id"),
+        ):
+            if ids is not None:
+                found.update(ids if isinstance(ids, list) else [ids])
+        return found
+
+    def windows(self) -> list[int | None]:
+        """Each layer's sliding window, or None where the layer sees the whole sequence."""
+        window = getattr(self.config, "sliding_window", None) or None
+        kinds = getattr(self.config, "layer_types", None)
+        if kinds is None:
+            return [window] * int(self.config.num_hidden_layers)
+        if others := set(kinds) - {"full_attention", "sliding_attention"}:
+            raise WorkerError(f"Layers of type {', '.join(sorted(others))} are not supported.")
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+
+    def read(self, name: str) -> Any:
+        """An optional JSON file of the folder; empty if it is absent."""
+        path = self.folder / name
+        return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -1,0 +1,23 @@
+"""The two kinds of failure that a worker explains to a person."""
+
+
+class WorkerError(Exception):
+    """The worker cannot start or go on. The message is complete without a traceback."""
+
+
+class RequestError(Exception):
+    """One request is refused or has failed."""
+
+    def __init__(
+        self, message: str, *, param: str | None = None, code: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+        self.status = status
+
+    def body(self) -> dict[str, object]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }

@@ -1,0 +1,78 @@
+"""Builds a ready, warmed-up model from the settings. Only here is a framework chosen."""
+
+import importlib
+import os
+from dataclasses import dataclass
+from typing import Protocol
+
+from crossdock_backends.worker.checkpoint import Checkpoint
+from crossdock_backends.worker.download import fetch_model
+from crossdock_backends.worker.embedder import Embedder
+from crossdock_backends.worker.generator import Generator
+from crossdock_backends.worker.pooling import Pooling
+from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
+from crossdock_backends.worker.settings import Settings
+from crossdock_backends.worker.sizing import choose_length
+from crossdock_backends.worker.tokenizer import Tokenizer
+
+
+class Backend(Protocol):
+    """A framework that has found its device."""
+
+    def hardware(self, checkpoint: Checkpoint) -> Hardware: ...
+
+    def decoder(self, checkpoint: Checkpoint) -> Decoder: ...
+
+    def encoder(self, checkpoint: Checkpoint) -> Encoder: ...
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    hardware: Hardware
+    routes: list[str]
+    max_model_len: int
+    vocab_size: int
+    width: int
+    end_tokens: frozenset[int]
+    tokenizer: Tokenizer
+    stepper: Generator | Embedder
+
+
+def open_backend(settings: Settings) -> Backend:
+    if settings.threads:
+        os.environ["PJRT_NPROC"] = str(settings.threads)  # XLA reads it once, as it starts.
+    module = importlib.import_module(f"{__package__}.{settings.framework}_backend.backend")
+    backend: Backend = module.Backend(settings)
+    return backend
+
+
+def load_model(settings: Settings) -> Model:
+    backend = open_backend(settings)  # First, so that an absent device costs no download.
+    checkpoint = Checkpoint(fetch_model(settings.model))
+    hardware = backend.hardware(checkpoint)
+    tokenizer = Tokenizer(checkpoint.folder)
+    stepper: Generator | Embedder
+    if checkpoint.is_embedder:
+        routes = ["embeddings"]
+        trained_on = checkpoint.read("sentence_bert_config.json").get("max_seq_length")
+        length = choose_length(settings.max_model_len or trained_on, checkpoint.max_positions)
+        step_tokens = settings.step_tokens or (512 if hardware.device == "cpu" else 8192)
+        pooling = Pooling.of(checkpoint)
+        stepper = Embedder(backend.encoder(checkpoint), pooling, length, step_tokens)
+    else:
+        routes = ["chat", "completions"] if tokenizer.has_chat_template else ["completions"]
+        decoder = backend.decoder(checkpoint)
+        length = decoder.limits.max_model_len
+        stepper = Generator(decoder, prefix_cache=settings.prefix_cache)
+    return Model(
+        name=settings.name,
+        hardware=hardware,
+        routes=routes,
+        max_model_len=length,
+        vocab_size=checkpoint.config.vocab_size,
+        width=checkpoint.config.hidden_size,
+        end_tokens=frozenset(checkpoint.end_tokens),
+        tokenizer=tokenizer,
+        stepper=stepper,
+    )

@@ -1,0 +1,43 @@
+"""How a sentence-transformers model makes one vector of a text's hidden states."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from crossdock_backends.worker.errors import WorkerError
+from crossdock_backends.worker.runner import Floats
+
+if TYPE_CHECKING:
+    from crossdock_backends.worker.checkpoint import Checkpoint
+
+_MODES = {
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+
+
+@dataclass(frozen=True)
+class Pooling:
+    mode: str
+    normalize: bool
+
+    @classmethod
+    def of(cls, checkpoint: "Checkpoint") -> "Pooling":
+        modules = checkpoint.read("modules.json")
+        paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+        if others := set(paths) - {"Transformer", "Pooling", "Normalize"}:
+            raise WorkerError(f"The {min(others)} module in modules.json is not supported.")
+        config = checkpoint.read(f"{paths.get('Pooling', '1_Pooling')}/config.json")
+        flags = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
+        mode = config.get("pooling_mode") or "+".join(_MODES.get(flag, flag) for flag in flags)
+        if mode not in _MODES.values():
+            raise WorkerError(f"Pooling mode '{mode}' is not one of {', '.join(_MODES.values())}.")
+        return cls(mode, normalize="Normalize" in paths)
+
+    def pool(self, hidden: Floats) -> Floats:
+        vector: Floats = (
+            hidden.mean(axis=0) if self.mode == "mean" else hidden[0 if self.mode == "cls" else -1]
+        )
+        return vector / np.maximum(np.linalg.norm(vector), 1e-12) if self.normalize else vector

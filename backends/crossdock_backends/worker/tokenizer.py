@@ -1,0 +1,74 @@
+"""Text to tokens and back, and the model's chat template."""
+
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import decoders
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from crossdock_backends.worker.errors import RequestError, WorkerError
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # The Rust tokenizer is used directly: unlike its wrapper it is safe across threads.
+        self._core: Any = getattr(self._wrapper, "backend_tokenizer", None)
+        if self._core is None:
+            raise WorkerError(f"The tokenizer in {folder} is not supported: no tokenizer.json.")
+        self._core.no_truncation()
+        self._core.no_padding()
+        self._added = set(self._core.get_added_tokens_decoder())
+        self._template_options = set(
+            inspect.signature(self._wrapper.apply_chat_template).parameters
+        ) | {"messages"}
+        self._byte_of: dict[str, int] = {}
+        if isinstance(self._core.decoder, decoders.ByteLevel):
+            self._byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._wrapper.chat_template)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch call releases the GIL.
+        [encoding] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def encode_chat(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> list[int]:
+        if reserved := self._template_options.intersection(variables):
+            param = f"chat_template_kwargs.{min(reserved)}"
+            raise RequestError(f"'{param}' cannot be set.", param=param)
+        try:
+            text = self._wrapper.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False, **variables
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RequestError(
+                f"The model's chat template refused these messages: {error}", param="messages"
+            ) from None
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: list[int], *, keep_special: bool = False) -> str:
+        return str(self._core.decode(tokens, skip_special_tokens=not keep_special))
+
+    def token_bytes(self, token: int) -> bytes:
+        """One token's exact bytes, which may be only part of a character."""
+        piece: str = self._core.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_of:
+            return bytes(self._byte_of[letter] for letter in piece)
+        if raw := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(raw[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def token_text(self, token: int) -> str:
+        raw = self.token_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)

@@ -1,0 +1,1 @@
+"""Runs transformers models on cuda (Nvidia and ROCm), tpu (TorchTPU) and cpu."""

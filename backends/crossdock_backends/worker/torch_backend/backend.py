@@ -1,0 +1,86 @@
+"""Finds torch's device and loads models onto it."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModel, AutoModelForCausalLM
+
+from crossdock_backends.worker import sizing
+from crossdock_backends.worker.checkpoint import Checkpoint
+from crossdock_backends.worker.errors import WorkerError
+from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
+from crossdock_backends.worker.settings import Settings
+from crossdock_backends.worker.torch_backend.eager_decoder import EagerDecoder
+from crossdock_backends.worker.torch_backend.encoder import TorchEncoder
+from crossdock_backends.worker.torch_backend.packed_linear import pack_linears
+from crossdock_backends.worker.torch_backend.paged_model import PagedModel
+from crossdock_backends.worker.torch_backend.static_decoder import StaticDecoder
+
+_KINDS = {"cuda": "gpu", "tpu": "tpu", "cpu": "cpu"}
+
+
+def find_device(asked: str) -> torch.device:
+    # That torch_tpu imports proves nothing: only the accelerator API says that a chip is there.
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = [accelerator.type] if accelerator and accelerator.type in _KINDS else []
+    present.append("cpu")
+    kind, colon, index = asked.partition(":")
+    kind = {"auto": present[0], "gpu": "cuda"}.get(kind, kind)
+    if kind not in present:
+        raise WorkerError(
+            f"--device {asked} is not available: torch {torch.__version__} finds only "
+            f"{' and '.join(present)}."
+        )
+    if index and int(index) >= (count := torch.cuda.device_count() if kind == "cuda" else 1):
+        raise WorkerError(f"--device {asked} is not available: torch finds {count} of that kind.")
+    return torch.device(kind + colon + index)
+
+
+class Backend:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._device = find_device(settings.device)
+        self._kind = _KINDS[self._device.type]
+        self._static = settings.static_shapes or self._kind == "tpu"
+        if self._kind == "gpu":
+            torch.cuda.set_device(self._device.index or 0)
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+
+    def hardware(self, checkpoint: Checkpoint) -> Hardware:
+        name, has_bfloat16 = sizing.cpu_name() if self._kind == "cpu" else "TPU", True
+        if self._kind == "gpu":
+            name = torch.cuda.get_device_name(self._device)
+            has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = sizing.choose_dtype(
+            self._settings.dtype, self._kind, checkpoint.stored_dtype, has_bfloat16=has_bfloat16
+        )
+        return Hardware(self._kind, name, "torch", dtype)
+
+    def decoder(self, checkpoint: Checkpoint) -> Decoder:
+        model = PagedModel(self._load(AutoModelForCausalLM, checkpoint), checkpoint.windows())
+        limits = sizing.choose_limits(
+            self._settings,
+            self._kind,
+            checkpoint.max_positions,
+            model.token_bytes,
+            torch.cuda.mem_get_info(self._device)[0] if self._kind == "gpu" else None,
+        )
+        model.allocate(limits.kv_pages)
+        return (StaticDecoder if self._static else EagerDecoder)(model, limits)
+
+    def encoder(self, checkpoint: Checkpoint) -> Encoder:
+        return TorchEncoder(self._load(AutoModel, checkpoint), static_shapes=self._static)
+
+    def _load(self, auto_class: Any, checkpoint: Checkpoint) -> Any:
+        dtype = getattr(torch, self.hardware(checkpoint).dtype)
+        model, report = auto_class.from_pretrained(
+            checkpoint.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+        # transformers fills a missing weight with random numbers. BERT's pooler is never used.
+        if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+            raise WorkerError(f"The checkpoint in {checkpoint.folder} lacks {min(missing)}.")
+        model = model.to(self._device).eval().requires_grad_(False)
+        if self._kind == "cpu" and not self._static:
+            pack_linears(model, dtype)
+        return model

@@ -1,0 +1,100 @@
+"""A transformers decoder whose attention reads and writes our KV cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from crossdock_backends.worker.errors import WorkerError
+from crossdock_backends.worker.runner import PAGE_TOKENS
+from crossdock_backends.worker.torch_backend.attention import PagedAttention
+from crossdock_backends.worker.torch_backend.batch import Batch
+
+_ATTENTION_NAME = "crossdock"
+_UNSUPPORTED_OPTIONS = {"softcap": "soft-capped attention", "s_aux": "attention sinks"}
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    for option, feature in _UNSUPPORTED_OPTIONS.items():
+        if options.get(option) is not None:
+            raise WorkerError(f"This model uses {feature}, which the torch worker lacks.")
+    return options["crossdock_step"].attend(module.layer_idx, query, key, value, scaling), None
+
+
+class _Probe:
+    """Stands in for attention once, to learn what each layer would cache."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[int, tuple[int, int]] = {}
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        if key.shape != value.shape or layer in self.shapes:
+            raise WorkerError("This model's form of attention is not supported.")
+        self.shapes[layer] = key.shape[1], key.shape[3]
+        return query.transpose(1, 2)
+
+
+class PagedModel:
+    def __init__(self, model: Any, windows: list[int | None]) -> None:
+        self._model = model
+        self._windows = windows
+        self._caches: list[Tensor] = []
+        embedding = model.get_input_embeddings().weight
+        self.device: torch.device = embedding.device
+        self._dtype: torch.dtype = embedding.dtype
+
+        probe = _Probe()
+        if model.is_backend_compatible() and not getattr(model, "_is_stateful", False):
+            AttentionInterface.register(_ATTENTION_NAME, _attention)
+            model.set_attn_implementation(_ATTENTION_NAME)
+            zero = torch.zeros(1, dtype=torch.int64, device=self.device)
+            self._call(zero, zero, zero, probe)
+        if len(probe.shapes) != len(windows) or model.config.model_type.endswith("bert"):
+            raise WorkerError(
+                f"The torch worker cannot run {type(model).__name__}. It needs a decoder-only "
+                "model on transformers' attention interface, or a sentence-transformers model."
+            )
+        self._shapes = [probe.shapes[layer] for layer in range(len(windows))]
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(2 * heads * size * self._dtype.itemsize for heads, size in self._shapes)
+
+    def allocate(self, pages: int) -> None:
+        slots = (pages + 1) * PAGE_TOKENS
+        self._caches = [
+            torch.zeros(slots, 2, *shape, dtype=self._dtype, device=self.device)
+            for shape in self._shapes
+        ]
+
+    def logits(
+        self, batch: Batch, wanted: Tensor | int, interrupted: Callable[[], bool] | None = None
+    ) -> Tensor:
+        """The logits of the `wanted` tokens of the batch; 0 means all."""
+        step = PagedAttention(batch, self._caches, self._windows, interrupted)
+        return self._call(batch.tokens, batch.positions, wanted, step)
+
+    def _call(
+        self, tokens: Tensor, positions: Tensor, wanted: Tensor | int, step: PagedAttention | _Probe
+    ) -> Tensor:
+        output = self._model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            logits_to_keep=wanted,
+            use_cache=False,
+            crossdock_step=step,
+        )
+        logits: Tensor = output.logits[0].float()
+        return logits
