@@ -3,7 +3,6 @@
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,7 +10,7 @@ from crossdock_backends.worker.jax_backend import tiles
 from crossdock_backends.worker.jax_backend.weights import multiply
 from crossdock_backends.worker.runner import PAGE_TOKENS
 
-_HIDDEN = -1e30  # Finite, so that a tile with nothing to see gives zeros and not NaN.
+_NO_PEAK = -1e30  # Finite, so that a query with nothing to see gives zeros and not NaN.
 
 
 class Cache(NamedTuple):
@@ -19,6 +18,12 @@ class Cache(NamedTuple):
 
     keys: Array
     values: Array
+
+
+class _Round(NamedTuple):
+    rows: Array  # [tiles, queries]
+    pages: Array  # [tiles, KV heads, pages], counted through all heads
+    mask: Array  # [tiles, queries, keys]
 
 
 class _Softmax(NamedTuple):
@@ -48,51 +53,75 @@ def attend(
     count, _, size = queries.shape
     queries = queries.reshape(count, cache.keys.shape[0], -1, size) * size**-0.5
     heads = queries.shape[:-1]
-    state = _Softmax(jnp.full(heads, _HIDDEN), jnp.zeros(heads), jnp.zeros_like(queries))
+    state = _Softmax(jnp.full(heads, _NO_PEAK), jnp.zeros(heads), jnp.zeros_like(queries))
     for shape, table, rounds in work:
-        turn = partial(_round, queries, cache, window, dtype, shape, table)
-        state = lax.fori_loop(0, rounds, turn, state)
+        unpack = partial(_unpack, cache.keys.shape, count, window, shape, table)
+
+        # Each round is unpacked one turn early. Otherwise XLA fuses the index arithmetic into the
+        # reads of the cache and repeats it for every element, which makes them three times slower.
+        def turn(
+            index: Array, carried: tuple[_Round, _Softmax], unpack: partial[_Round] = unpack
+        ) -> tuple[_Round, _Softmax]:
+            return unpack(index + 1), _absorb(queries, cache, dtype, *carried)
+
+        _, state = lax.fori_loop(0, rounds, turn, (unpack(0), state))
     return (state.mixed / jnp.maximum(state.total, 1e-30)[..., None]).reshape(count, -1)
 
 
-def _round(
-    queries: Array,
-    cache: Cache,
+def _unpack(
+    store_shape: tuple[int, ...],
+    tokens: int,
     window: Array,
-    dtype: jnp.dtype,
     shape: tiles.TileShape,
     table: Array,
-    index: Array,
-    state: _Softmax,
-) -> _Softmax:
-    """Axes: t tile, h KV head, q query, g head within the KV head, k key, d head size."""
-    tile = table[index]
+    index: Array | int,
+) -> _Round:
+    heads, slots, _ = store_shape
+    tile = lax.dynamic_index_in_dim(table, index, keepdims=False)
     steps = jnp.arange(shape.queries)
-    rows = jnp.minimum(tile[:, tiles.FIRST_TOKEN, None] + steps, len(queries) - 1)
     key_positions = tile[:, tiles.KEY_POSITION, None] + jnp.arange(shape.pages * PAGE_TOKENS)
     behind = (tile[:, tiles.QUERY_POSITION, None] + steps)[:, :, None] - key_positions[:, None]
     real = steps < tile[:, tiles.QUERY_COUNT, None]
-    visible = (real[:, :, None] & (behind >= 0) & (behind < window))[:, None, :, None, :]
+    return _Round(
+        rows=jnp.minimum(tile[:, tiles.FIRST_TOKEN, None] + steps, tokens - 1),
+        pages=tile[:, None, tiles.PAGES :] + jnp.arange(heads)[:, None] * (slots // PAGE_TOKENS),
+        mask=jnp.where(real[:, :, None] & (behind >= 0) & (behind < window), 0.0, -jnp.inf),
+    )
 
-    keys, values = (_read(store, tile[:, tiles.PAGES :], dtype) for store in cache)
-    scores = multiply("tqhgd,thkd->thqgk", _take(queries, rows), keys)
-    scores = jnp.where(visible, scores, _HIDDEN)
-    peak = state.peak.at[rows].max(scores.max(axis=-1).swapaxes(1, 2))
-    weights = jnp.where(visible, jnp.exp(scores - _take(peak, rows).swapaxes(1, 2)[..., None]), 0)
-    mixed = multiply("thqgk,thkd->tqhgd", weights, values)
+
+def _absorb(
+    queries: Array, cache: Cache, dtype: jnp.dtype, this: _Round, state: _Softmax
+) -> _Softmax:
+    """Axes: t tile, h KV head, m query and head within the KV head, k key, d head size."""
+    count, length = this.rows.shape
+    _, heads, sharing, _ = queries.shape
+
+    def to_tiles(by_token: Array) -> Array:
+        return _take(by_token, this.rows).swapaxes(1, 2).reshape(count, heads, length * sharing, -1)
+
+    def to_tokens(by_tile: Array) -> Array:
+        return by_tile.reshape(count, heads, length, sharing, *by_tile.shape[3:]).swapaxes(1, 2)
+
+    keys, values = (_read(store, this.pages, dtype) for store in cache)
+    scores = multiply("thmd,thkd->thmk", to_tiles(queries), keys)
+    scores += jnp.repeat(this.mask, sharing, axis=1)[:, None]
+    peak = state.peak.at[this.rows].max(to_tokens(scores.max(axis=-1)))
+    weights = jnp.exp(scores - to_tiles(peak))
+    mixed = multiply("thmk,thkd->thmd", weights, values)
     fade = jnp.exp(state.peak - peak)
     return _Softmax(
         peak,
-        (state.total * fade).at[rows].add(weights.sum(axis=-1).swapaxes(1, 2)),
-        (state.mixed * fade[..., None]).at[rows].add(mixed),
+        (state.total * fade).at[this.rows].add(to_tokens(weights.sum(axis=-1))),
+        (state.mixed * fade[..., None]).at[this.rows].add(to_tokens(mixed)),
     )
 
 
 def _read(store: Array, pages: Array, dtype: jnp.dtype) -> Array:
-    heads, slots, size = store.shape
-    rows = pages[:, None, :] + jnp.arange(heads)[:, None] * (slots // PAGE_TOKENS)
-    bits = _take(store.reshape(-1, PAGE_TOKENS * size), rows)
-    return jax.lax.bitcast_convert_type(bits, dtype).reshape(len(pages), heads, -1, size)
+    size = store.shape[-1]
+    bits = _take(store.reshape(-1, PAGE_TOKENS * size), pages)
+    if store.dtype != dtype:  # Only a CPU stores raw bits, and it has no batched 16-bit product.
+        bits = lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
+    return bits.reshape(*pages.shape[:2], -1, size)
 
 
 def _take(array: Array, rows: Array) -> Array:

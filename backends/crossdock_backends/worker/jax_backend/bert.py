@@ -37,7 +37,6 @@ class BertEncoder:
                 "Try --framework torch."
             )
         self._config = config
-        self._dtype = weights.dtype
         self._counter = CompilationCounter()
         self._words, positions, segments = (
             weights.host(f"embeddings.{kind}_embeddings.weight").astype(np.float32)
@@ -66,7 +65,7 @@ class BertEncoder:
     def _run_layer(self, layer: _Layer, hidden: Array, mask: Array) -> Array:
         rows, length, width = hidden.shape
         heads = self._config.num_attention_heads
-        projected = layer.query_key_value(hidden).astype(self._dtype)
+        projected = layer.query_key_value(hidden)
         queries, keys, values = jnp.unstack(projected.reshape(rows, length, 3, heads, -1), axis=2)
         scores = multiply("bqhd,bkhd->bhqk", queries, keys) * (width // heads) ** -0.5
         weights = jax.nn.softmax(jnp.where(mask[:, None, None, :], scores, -jnp.inf))

@@ -31,10 +31,10 @@ class JaxDecoder:
         self._counter = CompilationCounter()
         on_cpu = device.platform == "cpu"
         # A CPU wants a round to fit in its cache; an accelerator wants few, large rounds.
-        self._single_tiles = TileShape(1, 4, 8) if on_cpu else TileShape(1, 16, 64)
-        self._prompt_tiles = TileShape(32, 8, 1) if on_cpu else TileShape(128, 32, 4)
+        self._single_tiles = TileShape(1, 4, 16) if on_cpu else TileShape(1, 16, 64)
+        self._prompt_tiles = TileShape(32, 8, 2) if on_cpu else TileShape(128, 32, 4)
         self._token_counts = _token_counts(limits.step_tokens)
-        self._head_rows = buckets.geometric(1, max(limits.max_batch, 32), 2)
+        self._head_rows = buckets.geometric(4, max(limits.max_batch, 32), 2)
 
         # XLA's CPU back end would widen a whole 16-bit float cache to write one row of it.
         storage = np.dtype(np.uint16) if on_cpu and model.dtype.itemsize == 2 else model.dtype
@@ -128,4 +128,4 @@ def _token_counts(step_tokens: int) -> list[int]:
     """Doubling while reading the weights is the cost, and in finer steps once tokens are."""
     doubling = buckets.geometric(4, step_tokens, 2)
     between = [size * 3 // 2 for size in doubling if 32 <= size < step_tokens * 2 // 3]
-    return sorted({1, *doubling, *between})
+    return sorted({*doubling, *between})

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModel, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from crossdock_backends.worker import sizing
 from crossdock_backends.worker.checkpoint import Checkpoint
@@ -31,7 +32,7 @@ def find_device(asked: str) -> torch.device:
             f"--device {asked} is not available: torch {torch.__version__} finds only "
             f"{' and '.join(present)}."
         )
-    if index and int(index) >= (count := torch.cuda.device_count() if kind == "cuda" else 1):
+    if index and int(index) >= (count := torch.accelerator.device_count()):
         raise WorkerError(f"--device {asked} is not available: torch finds {count} of that kind.")
     return torch.device(kind + colon + index)
 
@@ -42,16 +43,20 @@ class Backend:
         self._device = find_device(settings.device)
         self._kind = _KINDS[self._device.type]
         self._static = settings.static_shapes or self._kind == "tpu"
-        if self._kind == "gpu":
-            torch.cuda.set_device(self._device.index or 0)
+        if self._device.index is not None:
+            torch.accelerator.set_device_index(self._device.index)
         if settings.threads:
             torch.set_num_threads(settings.threads)
 
     def hardware(self, checkpoint: Checkpoint) -> Hardware:
-        name, has_bfloat16 = sizing.cpu_name() if self._kind == "cpu" else "TPU", True
-        if self._kind == "gpu":
-            name = torch.cuda.get_device_name(self._device)
-            has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        if self._kind == "cpu":
+            name = sizing.cpu_name()
+        else:
+            module = torch.get_device_module(self._device)
+            name = module.get_device_properties(self._device.index or 0).name
+        has_bfloat16 = self._kind != "gpu" or torch.cuda.is_bf16_supported(
+            including_emulation=False
+        )
         dtype = sizing.choose_dtype(
             self._settings.dtype, self._kind, checkpoint.stored_dtype, has_bfloat16=has_bfloat16
         )
@@ -64,7 +69,7 @@ class Backend:
             self._kind,
             checkpoint.max_positions,
             model.token_bytes,
-            torch.cuda.mem_get_info(self._device)[0] if self._kind == "gpu" else None,
+            None if self._kind == "cpu" else torch.accelerator.get_memory_info()[0],
         )
         model.allocate(limits.kv_pages)
         return (StaticDecoder if self._static else EagerDecoder)(model, limits)
@@ -73,6 +78,7 @@ class Backend:
         return TorchEncoder(self._load(AutoModel, checkpoint), static_shapes=self._static)
 
     def _load(self, auto_class: Any, checkpoint: Checkpoint) -> Any:
+        disable_progress_bar()  # Any download is over, and this bar would only clutter the log.
         dtype = getattr(torch, self.hardware(checkpoint).dtype)
         model, report = auto_class.from_pretrained(
             checkpoint.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
