@@ -1,0 +1,49 @@
+"""Remembers which endpoint has seen which prompt prefix, and so probably has it cached."""
+
+import zlib
+from typing import Generic, TypeVar
+
+# Blocks grow with depth, so that a long prompt costs few hashes. A prompt shorter than the first
+# block is too cheap to be worth steering.
+_BLOCK_ENDS = tuple(int(512 * 1.3**index) for index in range(20))
+_LEAST_MATCHED = 0.1
+_BLOCKS_PER_GENERATION = 100_000
+
+Place = TypeVar("Place")
+
+
+def prefix_hashes(data: bytes) -> tuple[int, ...]:
+    """Chained hashes of the first 73 KiB: equal hashes mean an equal prefix up to that block."""
+    hashes = []
+    start = checksum = 0
+    for end in _BLOCK_ENDS:
+        if end > len(data):
+            break
+        checksum = zlib.crc32(data[start:end], checksum)
+        hashes.append(checksum)
+        start = end
+    return tuple(hashes)
+
+
+class PrefixIndex(Generic[Place]):
+    """Bounded by two generations: when the new one fills, the old one is forgotten."""
+
+    __slots__ = ("_new", "_old")
+
+    def __init__(self) -> None:
+        self._new: dict[int, Place] = {}
+        self._old: dict[int, Place] = {}
+
+    def find(self, prefix: tuple[int, ...]) -> Place | None:
+        """Where the longest part of `prefix` last went, unless that part is too small to matter."""
+        for block in reversed(prefix[int(len(prefix) * _LEAST_MATCHED) :]):
+            place = self._new.get(block) or self._old.get(block)
+            if place is not None:
+                return place
+        return None
+
+    def record(self, prefix: tuple[int, ...], place: Place) -> None:
+        if len(self._new) >= _BLOCKS_PER_GENERATION:
+            self._old, self._new = self._new, {}
+        for block in prefix:
+            self._new[block] = place

@@ -1,0 +1,32 @@
+"""Divides an endpoint's slots among replicas."""
+
+import zlib
+from collections.abc import Mapping
+
+
+def split_slots(capacity: int, demands: Mapping[str, tuple[int, int]], salt: str) -> dict[str, int]:
+    """Each replica's slots, from its (interactive, batch) demand. They add up to `capacity`.
+
+    Every replica computes the same answer. `salt`, such as the endpoint's URL, spreads the odd
+    slots over different replicas on different endpoints.
+    """
+    order = sorted(demands, key=lambda name: (zlib.crc32(f"{salt} {name}".encode()), name))
+    shares = dict.fromkeys(order, 0)
+    interactive = {name: demands[name][0] for name in order}
+    # Chat that grows before the next rebalance should find a slot without asking.
+    headroom = {name: calls + calls // 2 + 1 if calls else 0 for name, calls in interactive.items()}
+    everything = {name: sum(demands[name]) for name in order}
+    for wanted in (interactive, headroom, everything, dict.fromkeys(order, capacity)):
+        capacity = _fill(shares, wanted, capacity)
+    return shares
+
+
+def _fill(shares: dict[str, int], wanted: Mapping[str, int], left: int) -> int:
+    """Raise the shares evenly toward `wanted`, and return the slots that remain."""
+    while left > 0 and (short := [name for name in shares if shares[name] < wanted[name]]):
+        each = max(1, left // len(short))
+        for name in short:
+            given = min(each, wanted[name] - shares[name], left)
+            shares[name] += given
+            left -= given
+    return left

@@ -1,0 +1,98 @@
+"""Live measurements of one model on one pool. Recent samples count most."""
+
+import math
+
+_KEEP = 0.98
+_PROMPT_TOKEN_EFFORT = 0.05
+"""The slot time of a prompt token beside that of an output token, until a job shows its own."""
+
+
+def effort(prompt_tokens: float, output_tokens: float) -> float:
+    return 1 + output_tokens + prompt_tokens * _PROMPT_TOKEN_EFFORT
+
+
+class Ratio:
+    """The ratio of two decaying sums."""
+
+    __slots__ = ("above", "below")
+
+    def __init__(self) -> None:
+        self.above = self.below = 0.0
+
+    def add(self, above: float, below: float = 1.0) -> None:
+        self.above = self.above * _KEEP + above
+        self.below = self.below * _KEEP + below
+
+    @property
+    def value(self) -> float | None:
+        return self.above / self.below if self.below > 0 else None
+
+
+class Trend:
+    """A rising line fitted to samples: seconds against the prompt tokens that had to be read."""
+
+    __slots__ = ("_count", "_x", "_xx", "_xy", "_y")
+
+    def __init__(self) -> None:
+        self._count = self._x = self._y = self._xx = self._xy = 0.0
+
+    def add(self, x: float, y: float) -> None:
+        self._count = self._count * _KEEP + 1.0
+        self._x = self._x * _KEEP + x
+        self._y = self._y * _KEEP + y
+        self._xx = self._xx * _KEEP + x * x
+        self._xy = self._xy * _KEEP + x * y
+
+    @property
+    def mean(self) -> float | None:
+        return self._y / self._count if self._count else None
+
+    def at(self, x: float) -> float | None:
+        count = self._count
+        if not count:
+            return None
+        mean_x, mean_y = self._x / count, self._y / count
+        # The constant keeps the line flat until prompts have differed by some tens of tokens.
+        spread = abs(self._xx / count - mean_x * mean_x) + 400.0
+        slope = (self._xy / count - mean_x * mean_y) / spread
+        if slope <= 0:
+            return mean_y
+        if slope * mean_x > mean_y:  # the line would cross zero
+            slope = mean_y / mean_x
+        return mean_y + slope * (x - mean_x)
+
+
+class Speed:
+    __slots__ = (
+        "call_seconds",
+        "first_token",
+        "first_token_at",
+        "line_pace",
+        "output_share",
+        "quiet_first_token",
+        "quiet_token_seconds",
+        "throughput",
+    )
+
+    def __init__(self) -> None:
+        self.throughput = Ratio()
+        """Tokens per second of one endpoint while it is busy."""
+        self.output_share = Ratio()
+        self.call_seconds = Ratio()
+        """How long an interactive call holds its slot."""
+        self.line_pace = Ratio()
+        """Slot seconds per unit of `effort`."""
+        self.first_token = Trend()
+        self.first_token_at = -math.inf
+        self.quiet_first_token = Trend()
+        """With no batch work on the endpoint, as is the next."""
+        self.quiet_token_seconds = Ratio()
+
+    def record(
+        self, prompt_tokens: int, output_tokens: int, seconds: float, sharing: float
+    ) -> None:
+        """Note work that took `seconds` as one of `sharing` on its endpoint."""
+        tokens = prompt_tokens + output_tokens
+        self.throughput.add(tokens, seconds / sharing)
+        self.output_share.add(output_tokens, tokens)
+        self.line_pace.add(seconds, effort(prompt_tokens, output_tokens))

@@ -1,0 +1,90 @@
+"""What the scheduler is given, and what it answers."""
+
+from typing import Any, Literal, Protocol
+
+import msgspec
+
+from crossdock_policies.schema import Lane
+
+Via = Literal["own", "spill", "backfill"]
+Reason = Literal[
+    "unknown_model",
+    "unknown_pool",
+    "missing_feature",
+    "unavailable",
+    "overloaded",
+    "timeout",
+    "token_limit",
+]
+
+ENGINE_FEATURES = frozenset(
+    {"chat", "completions", "embeddings", "responses"}
+    | {"token_ids", "prompt_logprobs", "logprobs", "n"}
+)
+"""The features that a dialect can bring. Any other is a tag that only the policy gives."""
+
+_USUAL_OUTPUT_TOKENS = 256
+
+
+class Work(msgspec.Struct, kw_only=True, eq=False):
+    """One call or one job line."""
+
+    lane: Lane
+    model: str
+    tenant: str = ""
+    needs: frozenset[str] = frozenset()
+    pool: str | None = None
+    """A pin to one of the lane's pools."""
+    eval: bool = False
+    stream: bool = False
+    prompt_tokens: int = 0
+    max_tokens: int | None = None
+    prefix: tuple[int, ...] = ()
+    """Chained hashes of the prompt's blocks."""
+    job: str | None = None
+    part: int = 0
+    """An index into the job's `parts`."""
+    max_wait: float | None = None
+    """The caller's stated deadline, in seconds from its arrival."""
+    avoid: frozenset[str] = frozenset()
+    """URLs that already failed this work."""
+    preemptions: int = 0
+    """Counted up by the scheduler."""
+    owner: Any = None
+    """The driver's own handle."""
+
+
+class Address(Protocol):
+    @property
+    def pool(self) -> str: ...
+    @property
+    def url(self) -> str: ...
+
+
+class Start(msgspec.Struct):
+    work: Work
+    endpoint: Address
+    via: Via
+
+
+class Abort(msgspec.Struct):
+    """The work was preempted. Its slot is free and it is queued again; a later Start follows."""
+
+    work: Work
+
+
+class Refuse(msgspec.Struct):
+    work: Work
+    reason: Reason
+    message: str
+    retry_after: float | None = None
+
+
+Action = Start | Abort | Refuse
+
+
+def expected_output(max_tokens: float | None) -> float:
+    """A guess at an answer's length. Callers often set `max_tokens` far above what they get."""
+    if max_tokens is None or max_tokens > _USUAL_OUTPUT_TOKENS:
+        return _USUAL_OUTPUT_TOKENS
+    return max_tokens if max_tokens > 0 else 0
