@@ -47,3 +47,12 @@ class PrefixIndex(Generic[Place]):
             self._old, self._new = self._new, {}
         for block in prefix:
             self._new[block] = place
+
+
+def token_blocks(prefix: tuple[int, ...], block_tokens: int) -> list[int]:
+    """`prefix_hashes` restated as ids of equal blocks, taking a token to be four bytes."""
+    ids: list[int] = []
+    for block, end in zip(prefix, _BLOCK_ENDS, strict=False):
+        while (len(ids) + 1) * block_tokens * 4 <= end:
+            ids.append(block << 8 | len(ids))
+    return ids

@@ -57,9 +57,9 @@ def first_token_limit(lane: InteractiveLane, speed: Speed, tokens_to_read: int) 
     return max(lane.ttft_p95, (quiet or 0.0) * 1.1)
 
 
-def token_limit(lane: InteractiveLane, speed: Speed) -> float:
-    """The same for the time per output token."""
+def token_limit(lane: InteractiveLane, speed: Speed, hurried: bool) -> float:
+    """The same per output token. Only a stated goal outranks a deadline that is at risk."""
     quiet = speed.quiet_token_seconds.value
     if lane.tpot_p95 is None:
-        return math.inf if quiet is None else quiet * 4 + 0.005
+        return math.inf if quiet is None or hurried else quiet * 4 + 0.005
     return max(lane.tpot_p95, (quiet or 0.0) * 1.1)

@@ -149,6 +149,8 @@ class PoolState:
         self.preemptible: dict[Claim, None] = {}
         """Oldest first."""
         self.throttle = Throttle()
+        self.hurried = False
+        """Whether a job that uses it is at risk of being late."""
         self.spare = 1.0
         """The part of its slots that batch work could use lately."""
         self.speeds: dict[str, Speed] = {}

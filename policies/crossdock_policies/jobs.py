@@ -5,6 +5,7 @@ import math
 import msgspec
 
 from crossdock_policies.deadlines import Forecast, Job, JobDemand, JobPlan
+from crossdock_policies.fleet import Fleet
 from crossdock_policies.planner import Plan
 from crossdock_policies.routes import Routes
 from crossdock_policies.token_limits import TokenLimits
@@ -16,8 +17,9 @@ _MOST_JOBS_PLANNED_AT_ONCE = 64
 
 
 class Jobs:
-    def __init__(self, routes: Routes, limits: TokenLimits) -> None:
-        self.routes = routes
+    def __init__(self, fleet: Fleet, routes: Routes, limits: TokenLimits) -> None:
+        self._fleet = fleet
+        self._routes = routes
         self.active: dict[str, Job] = {}
         self._limits = limits
         self._plan: Plan | None = None
@@ -58,7 +60,7 @@ class Jobs:
             self._replan(now)
 
     def tick(self, now: float) -> None:
-        if self.active and (self._outdated or abs(now - self._planned_at) >= _PLAN_SECONDS):
+        if self._outdated or (self.active and abs(now - self._planned_at) >= _PLAN_SECONDS):
             self._replan(now)
 
     def plan(self, now: float) -> Plan:
@@ -67,7 +69,7 @@ class Jobs:
         return self._plan
 
     def check(self, demand: JobDemand, now: float) -> JobPlan:
-        routes = [self.routes.find(demand.route_key(part)) for part in demand.parts]
+        routes = [self._routes.find(demand.route_key(part)) for part in demand.parts]
         for route in routes:
             if route.refusal is not None:
                 return JobPlan(route.refusal, None, Forecast())
@@ -78,19 +80,23 @@ class Jobs:
                 return JobPlan(("unknown_model", message), None, Forecast())
             demand = msgspec.structs.replace(demand, pool=pool)
         jobs = self.active | {demand.id: Job(demand)}
-        plan = Plan(jobs.values(), self.routes, self._limits, now)
+        plan = Plan(jobs.values(), self._routes, self._limits, now)
         return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast)
 
     def _pool_for_eval(self, demand: JobDemand, first_choices: list[str]) -> str | None:
-        for pool in dict.fromkeys(first_choices + self.routes.policy.lanes.batch.pools):
+        for pool in dict.fromkeys(first_choices + self._routes.policy.lanes.batch.pools):
             pinned = msgspec.structs.replace(demand, pool=pool)
-            if not any(self.routes.find(pinned.route_key(part)).refusal for part in demand.parts):
+            if not any(self._routes.find(pinned.route_key(part)).refusal for part in demand.parts):
                 return pool
         return None
 
     def _replan(self, now: float) -> Plan:
-        plan = self._plan = Plan(self.active.values(), self.routes, self._limits, now)
+        plan = self._plan = Plan(self.active.values(), self._routes, self._limits, now)
         self._planned_at, self._outdated = now, False
         for outlook in plan.outlooks.values():
             outlook.job.urgent, outlook.job.metered_pools = outlook.urgent, outlook.metered_pools
+        at_risk = (outlook for outlook in plan.outlooks.values() if outlook.tight)
+        hurried = {pool for outlook in at_risk for pool in outlook.pools}
+        for name, pool in self._fleet.pools.items():
+            pool.hurried = name in hurried
         return plan

@@ -58,8 +58,7 @@ def repeat_errors(policy: Policy) -> Iterator[Finding]:
 
 
 def oversights(policy: Policy) -> Iterator[Finding]:
-    chat, batch = policy.lanes.interactive, policy.lanes.batch
-    used = {*chat.pools, *chat.spill, *batch.pools, *batch.backfill}
+    chat, used = policy.lanes.interactive, policy.lanes.used_pools()
     owners: dict[str, str] = {}
     for name, pool in policy.pools.items():
         if name not in used:

@@ -93,7 +93,7 @@ def note_success(
     speed.call_seconds.add(seconds)
     if claim.first_token_at is None:  # only the total time is known
         if claim.beside_batch or pool.throttle.fraction < 1:
-            limit = token_limit(lane, speed) * max(1, output_tokens)
+            limit = token_limit(lane, speed, pool.hurried) * max(1, output_tokens)
             reading = first_token_limit(lane, speed, claim.tokens_to_read)
             limit += reading if reading < float("inf") else limit
             _judge(claim, pool, seconds > limit, now)
@@ -104,7 +104,7 @@ def note_success(
         if not claim.beside_batch:
             if endpoint.running == endpoint.interactive:
                 speed.quiet_token_seconds.add(decoding, output_tokens - 1)
-        elif decoding > token_limit(lane, speed) * (output_tokens - 1):
+        elif decoding > token_limit(lane, speed, pool.hurried) * (output_tokens - 1):
             _judge(claim, pool, True, now)
 
 

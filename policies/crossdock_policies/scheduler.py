@@ -28,7 +28,7 @@ class Scheduler:
         self._routes = Routes(policy, self._fleet)
         self._placement = Placement(policy)
         self._limits = TokenLimits(policy, now)
-        self._jobs = Jobs(self._routes, self._limits)
+        self._jobs = Jobs(self._fleet, self._routes, self._limits)
         self._chat, self._batch = FairQueue(policy), FairQueue(policy)
         self._queues: dict[Lane, FairQueue] = {"interactive": self._chat, "batch": self._batch}
         self._claims: dict[Work, Claim] = {}
@@ -182,10 +182,7 @@ class Scheduler:
 
     def models(self) -> dict[str, list[str]]:
         """Each model that a lane can reach, with its pools."""
-        used = {
-            name for lane in self._queues for tier in self._lanes.pools_of(lane) for name in tier
-        }
-        return self._routes.models([name for name in self._fleet.pools if name in used])
+        return self._routes.models(self._lanes.used_pools())
 
     def snapshot(self, now: float) -> Snapshot:
         return take_snapshot(self._fleet, self._queues, self._placement.plugins.errors)

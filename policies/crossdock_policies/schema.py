@@ -200,6 +200,12 @@ class Lanes(Section):
             own, others = self.batch.pools, self.batch.backfill
         return own, [name for name in others if name not in own]
 
+    def used_pools(self, lane: Lane | None = None) -> list[str]:
+        """Every pool that `lane`, or else either lane, may use."""
+        lanes: tuple[Lane, ...] = (lane,) if lane else ("interactive", "batch")
+        names = (name for each in lanes for tier in self.pools_of(each) for name in tier)
+        return list(dict.fromkeys(names))
+
 
 class Tenant(Section):
     """A team with its own key."""

@@ -1,0 +1,1 @@
+"""Replays traces through the production scheduler in virtual time."""

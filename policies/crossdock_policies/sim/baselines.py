@@ -1,0 +1,87 @@
+"""The ways to run a fleet that a policy is compared with.
+
+All of them keep Crossdock's balancing, deadline order and engine priority. They differ only in what
+they are named for, so that a gap in the results is due to that.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from crossdock_policies.backfill import Throttle
+from crossdock_policies.claim import Claim
+from crossdock_policies.deadlines import Job
+from crossdock_policies.fleet import Endpoint, Group
+from crossdock_policies.placement import Accepts, Placement
+from crossdock_policies.routes import Route
+from crossdock_policies.scheduler import Scheduler
+from crossdock_policies.schema import Policy
+
+GATE_THRESHOLDS = (0.125, 0.25, 0.5, 0.8)
+
+
+@dataclass(frozen=True, slots=True)
+class Strategy:
+    name: str
+    policy: Policy
+    scheduler: Callable[[Policy, float], Scheduler] = Scheduler
+    setting: str = ""
+
+
+def strategies(policy: Policy) -> dict[str, list[Strategy]]:
+    """The policy and each baseline. Where a baseline has variants, it gets the best of them."""
+    chat = policy.lanes.interactive.pools
+    split = _with_lanes(policy, backfill=[])
+    gate = _with_lanes(policy, backfill=[p for p in chat if p not in policy.lanes.batch.pools])
+    gpu = policy.pools[chat[0]]
+    gpus = {
+        name: pool if name in chat else gpu.model_copy(update={"endpoints": pool.endpoints})
+        for name, pool in policy.pools.items()
+    }
+    return {
+        "crossdock": [Strategy("crossdock", policy)],
+        "gpu-only": [Strategy("gpu-only", split.model_copy(update={"pools": gpus}))],
+        "static-split": [Strategy("static-split", split)],
+        "saturation-gate": [
+            Strategy("saturation-gate", gate, partial(_GateScheduler, load), f"below {load:.0%}")
+            for load in GATE_THRESHOLDS
+        ],
+    }
+
+
+def _with_lanes(policy: Policy, backfill: list[str]) -> Policy:
+    lanes = {
+        "interactive": policy.lanes.interactive.model_copy(update={"spill": []}),
+        "batch": policy.lanes.batch.model_copy(update={"backfill": backfill}),
+    }
+    return policy.model_copy(update={"lanes": policy.lanes.model_copy(update=lanes)})
+
+
+class _GatePlacement(Placement):
+    """Batch work starts on a chat endpoint only while its load is under a threshold, and stays."""
+
+    def __init__(self, policy: Policy, threshold: float) -> None:
+        super().__init__(policy)
+        self._threshold = threshold
+
+    def for_batch(self, claim: Claim, route: Route, job: Job | None, now: float) -> Endpoint | None:
+        endpoint = super().for_batch(claim, route, job, now)
+        if endpoint is None or not endpoint.group.pool.serves_chat:
+            return endpoint
+        return endpoint if endpoint.running < endpoint.limit * self._threshold else None
+
+    def _make_room(self, groups: list[Group], accepts: Accepts) -> None:
+        return None
+
+
+class _NoThrottle(Throttle):
+    def note_slow(self, started_at: float, in_use: float, now: float) -> None:
+        """A gate does not look at latency."""
+
+
+class _GateScheduler(Scheduler):
+    def __init__(self, threshold: float, policy: Policy, now: float) -> None:
+        super().__init__(policy, now)
+        self._placement = _GatePlacement(policy, threshold)
+        for pool in self._fleet.pools.values():
+            pool.throttle = _NoThrottle()

@@ -1,0 +1,176 @@
+"""A model of one engine: continuous batching, chunked prefill, priority and a prefix cache.
+
+A step decodes one token of every running sequence and reads up to a chunk of prompt, so its time
+grows with load. As in vLLM, priority orders the waiting sequences, and does not interrupt a prompt
+that is being read. Steps that only decode are taken together, which is what makes replays quick.
+"""
+
+import heapq
+import math
+from collections import OrderedDict, deque
+from typing import Any, Protocol
+
+import msgspec
+
+from crossdock_policies.schema import Pool, Profile
+from crossdock_policies.sim.profiles import profile_of
+from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
+
+
+class Sequence(msgspec.Struct, eq=False):
+    call: TraceCall
+    urgent: bool
+    owner: Any = None
+    unread: int | None = None
+    """The prompt tokens left to read; None until the engine admits it."""
+    last_step: int | None = None
+    """The step that ends it, once it is decoding."""
+    gone: bool = False
+
+
+class Engine(Protocol):
+    next_event: float
+    """When to call `advance`; infinite while idle."""
+    working_seconds: float
+    cached_tokens: int
+
+    def submit(self, sequence: Sequence, now: float) -> None: ...
+    def abort(self, sequence: Sequence, now: float) -> None: ...
+    def advance(self, now: float) -> tuple[list[Sequence], list[Sequence]]:
+        """The sequences that have their first token now, and those that have ended."""
+
+
+class PrefixCache:
+    def __init__(self, tokens: int) -> None:
+        self._capacity = tokens // BLOCK_TOKENS
+        self._blocks: OrderedDict[int, None] = OrderedDict()
+
+    def use(self, call: TraceCall) -> int:
+        """The prompt tokens that were cached. Afterwards all of them are."""
+        hits = 0
+        for block in call.prefix:
+            if block not in self._blocks:
+                break
+            hits += 1
+        for block in reversed(call.prefix):  # so that a prompt's end is evicted before its start
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._capacity:
+            self._blocks.popitem(last=False)
+        return min(hits * BLOCK_TOKENS, max(0, call.prompt_tokens - 1))
+
+
+class BatchingEngine:
+    def __init__(self, profile: Profile, honours_priority: bool) -> None:
+        self.next_event = math.inf
+        self.working_seconds = 0.0
+        """Time spent on tokens, which leaves out each step's fixed time."""
+        self.cached_tokens = 0
+        self._profile = profile
+        self._fixed_seconds = profile.step_ms / 1000
+        self._cache = PrefixCache(profile.cache_tokens)
+        self._urgent: deque[Sequence] = deque()
+        self._patient: deque[Sequence] = deque() if honours_priority else self._urgent
+        self._reading: Sequence | None = None
+        self._read: list[Sequence] = []
+        self._endings: list[tuple[int, int, Sequence]] = []
+        self._decoding = self._context = self._memory = self._step = self._admitted = 0
+        # The run of equal steps that is under way.
+        self._began = self._step_seconds = 0.0
+        self._steps = 0
+
+    def submit(self, sequence: Sequence, now: float) -> None:
+        (self._urgent if sequence.urgent else self._patient).append(sequence)
+        self._interrupt(now)
+
+    def abort(self, sequence: Sequence, now: float) -> None:
+        self._release(sequence)
+        self._interrupt(now)
+
+    def advance(self, now: float) -> tuple[list[Sequence], list[Sequence]]:
+        self._step += self._steps
+        self._context += self._decoding * self._steps
+        self.working_seconds += (self._step_seconds - self._fixed_seconds) * self._steps
+        started = [sequence for sequence in self._read if not sequence.gone]
+        self._read.clear()
+        for sequence in started:
+            sequence.last_step = self._step + max(0, sequence.call.output_tokens - 1)
+            self._admitted += 1
+            heapq.heappush(self._endings, (sequence.last_step, self._admitted, sequence))
+            self._decoding += 1
+            self._context += sequence.call.prompt_tokens
+        ended = []
+        while self._endings and (self._endings[0][0] <= self._step or self._endings[0][2].gone):
+            sequence = heapq.heappop(self._endings)[2]
+            if not sequence.gone:
+                self._release(sequence)
+                ended.append(sequence)
+        self._begin(now)
+        return started, ended
+
+    def _interrupt(self, now: float) -> None:
+        """Look at the queue again as soon as the current step ends."""
+        if self.next_event == math.inf:
+            self._begin(now)
+        elif self._steps > 1:
+            self._steps = min(self._steps, math.ceil((now - self._began) / self._step_seconds))
+            self.next_event = max(now, self._began + self._steps * self._step_seconds)
+
+    def _begin(self, now: float) -> None:
+        profile = self._profile
+        tokens = self._read_prompts() if self._reading or self._urgent or self._patient else 0
+        if not tokens and not self._decoding:
+            self.next_event, self._steps = math.inf, 0
+            return
+        self._steps = 1 if tokens else max(1, self._endings[0][0] - self._step)
+        milliseconds = (
+            self._decoding * profile.sequence_ms + self._context * profile.context_ms / 1e3
+        )
+        self._step_seconds = (
+            self._fixed_seconds + milliseconds / 1000 + tokens / profile.prefill_tokens_per_second
+        )
+        self._began = now
+        self.next_event = now + self._steps * self._step_seconds
+
+    def _read_prompts(self) -> int:
+        budget = self._profile.prefill_chunk
+        while budget and (sequence := self._reading or self._admit()):
+            taken = min(budget, sequence.unread or 0)
+            budget -= taken
+            sequence.unread = (sequence.unread or 0) - taken
+            self._reading = sequence if sequence.unread else None
+            if not sequence.unread:
+                self._read.append(sequence)
+        return self._profile.prefill_chunk - budget
+
+    def _admit(self) -> Sequence | None:
+        while queue := self._urgent or self._patient:
+            if queue[0].gone:
+                queue.popleft()
+                continue
+            call = queue[0].call
+            size = call.prompt_tokens + call.output_tokens
+            if self._memory and self._memory + size > self._profile.cache_tokens:
+                return None
+            self._memory += size
+            cached = self._cache.use(call) if call.prefix else 0
+            self.cached_tokens += cached
+            queue[0].unread = max(1, call.prompt_tokens - cached)
+            return queue.popleft()
+        return None
+
+    def _release(self, sequence: Sequence) -> None:
+        call, sequence.gone = sequence.call, True
+        if sequence.unread is not None:
+            self._memory -= call.prompt_tokens + call.output_tokens
+        if sequence is self._reading:
+            self._reading = None
+        if sequence.last_step is not None:
+            decoded = max(0, call.output_tokens - 1) - (sequence.last_step - self._step)
+            self._decoding -= 1
+            self._context -= call.prompt_tokens + decoded
+
+
+def engine_for(pool: Pool) -> Engine:
+    by_dialect = pool.priority == "auto" and pool.engine in ("crossdock", "vllm", "sglang")
+    return BatchingEngine(profile_of(pool)[0], by_dialect or pool.priority.endswith("_first"))

@@ -1,0 +1,108 @@
+"""Plays the router's dispatcher: submits jobs, leases their lines and reports their progress."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from crossdock_policies.classify import Classifier
+from crossdock_policies.deadlines import JobDemand, JobPart
+from crossdock_policies.facts import Facts
+from crossdock_policies.scheduler import Scheduler
+from crossdock_policies.sim.results import JobOutcome
+from crossdock_policies.sim.traces import TraceCall
+from crossdock_policies.sim.workload import TraceJob
+from crossdock_policies.work import Action, Work
+
+SIMULATED_MODEL = "simulated"
+_LEASE_LINES = 64
+
+
+@dataclass(slots=True)
+class _Fed:
+    trace: TraceJob
+    outcome: JobOutcome
+    eval: bool
+    needs: frozenset[str]
+    mean_prompt: float
+    leased: int = 0
+
+
+class Feeder:
+    def __init__(
+        self,
+        jobs: Iterable[TraceJob],
+        scheduler: Scheduler,
+        classifier: Classifier,
+        carry_out: Callable[[Iterable[Action]], None],
+    ) -> None:
+        self._scheduler, self._carry_out = scheduler, carry_out
+        self._coming: deque[tuple[str, _Fed]] = deque()
+        for number, job in enumerate(sorted(jobs, key=lambda job: job.submitted)):
+            lines = len(job.lines)
+            prompt = sum(line.prompt_tokens for line in job.lines) / lines
+            facts = Facts(model=SIMULATED_MODEL, tenant=job.tenant, job=True)
+            decision = classifier.classify(facts)
+            outcome = JobOutcome(job.submitted, job.deadline, lines, lines)
+            fed = _Fed(job, outcome, decision.eval, decision.needs, prompt)
+            self._coming.append((f"job-{number}", fed))
+        self.outcomes = [fed.outcome for _, fed in self._coming]
+        self.active: dict[str, _Fed] = {}
+        self.missed = 0
+
+    @property
+    def next_submit(self) -> float | None:
+        return self._coming[0][1].trace.submitted if self._coming else None
+
+    def tick(self, now: float, report_progress: bool) -> None:
+        while self._coming and self._coming[0][1].trace.submitted <= now:
+            name, fed = self._coming.popleft()
+            self.active[name] = fed
+            self._report(name, now)
+        for name, fed in list(self.active.items()) if report_progress else ():
+            if now > fed.trace.deadline:  # it expires, as it would in the router
+                self.missed += 1
+                self._end(name, now)
+            else:
+                self._report(name, now)
+
+    def lease(self, now: float) -> Iterator[tuple[Work, TraceCall]]:
+        """A range of lines of the job that the scheduler wants most, until it wants no more."""
+        while self.active and (wanted := self._scheduler.wanted_lines(now)):
+            name = wanted[0][0]
+            fed = self.active[name]
+            lines = fed.trace.lines[fed.leased : fed.leased + _LEASE_LINES]
+            fed.leased += len(lines)
+            self._report(name, now)
+            for line in lines:
+                work = Work(
+                    lane="batch",
+                    model=SIMULATED_MODEL,
+                    tenant=fed.trace.tenant,
+                    needs=fed.needs,
+                    eval=fed.eval,
+                    prompt_tokens=line.prompt_tokens,
+                    prefix=line.prefix,
+                    job=name,
+                )
+                yield work, line
+
+    def line_done(self, name: str, now: float) -> None:
+        fed = self.active.get(name)
+        if fed is not None and now <= fed.trace.deadline:
+            fed.outcome.lines_left -= 1
+            if not fed.outcome.lines_left:
+                fed.outcome.finished = now
+                self._end(name, now)
+
+    def _report(self, name: str, now: float) -> None:
+        fed = self.active[name]
+        left, unleased = fed.outcome.lines_left, fed.outcome.lines - fed.leased
+        # The scheduler is not told the answers' lengths, since a router does not know them.
+        part = JobPart(SIMULATED_MODEL, fed.needs, left, unleased, fed.mean_prompt, None)
+        job = fed.trace
+        demand = JobDemand(name, job.tenant, job.deadline, fed.eval, None, False, (part,))
+        self._carry_out(self._scheduler.job_changed(demand, now))
+
+    def _end(self, name: str, now: float) -> None:
+        del self.active[name]
+        self._carry_out(self._scheduler.job_removed(name, now))

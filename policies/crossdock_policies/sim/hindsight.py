@@ -1,0 +1,124 @@
+"""What no scheduler could beat, even one that knew the whole trace in advance.
+
+Work is counted at the least engine time that it could take: full batches, no wasted step, every
+repeated prefix cached, and each piece on whichever of its lane's pools suits it best. A fleet is
+ruled out when, in some stretch of time, the work that must be done exceeds the time that it has.
+Short bursts and the first-token goal are ignored, so real fleets need more.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, product
+
+from crossdock_policies.schema import Lane, Policy
+from crossdock_policies.sim.engine import PrefixCache
+from crossdock_policies.sim.profiles import profile_of
+from crossdock_policies.sim.traces import TraceCall
+from crossdock_policies.sim.workload import Workload
+
+_CALL_SECONDS = 30.0
+"""A call is assumed to have to end within this long."""
+_MOST_EDGES = 24
+
+
+class Hindsight:
+    def __init__(self, policy: Policy, workload: Workload) -> None:
+        self._policy, self._workload = policy, workload
+        self._pools = policy.lanes.used_pools()
+        self._cache = PrefixCache(2**62)
+        self._calls = self._sizes(workload.calls)
+        self._jobs = [self._sizes(job.lines) for job in workload.jobs]
+        self._needs: list[tuple[dict[str, float], float]] = []
+        """Pairs of a worth per endpoint of each pool, and the least worth that a fleet needs."""
+        for by_chunks in (False, True):
+            call_times = self._times(self._calls, "interactive", by_chunks)
+            job_times = [self._times(lines, "batch", by_chunks) for lines in self._jobs]
+            for worth in self._valuations(by_chunks):
+                self._needs.append((worth, self._peak(worth, call_times, job_times)))
+
+    def could_serve(self, counts: Mapping[str, int], slack: float = 0.0) -> bool:
+        """False if no schedule on that many endpoints does the work, and `slack` more, in time."""
+        return all(
+            sum(worth[name] * counts.get(name, 0) for name in worth) >= need * (1 + slack)
+            for worth, need in self._needs
+        )
+
+    def least_usd_per_hour(self) -> float | None:
+        """The bound if endpoints could be bought in fractions. None without hourly prices."""
+        prices = {name: self._policy.pools[name].usd_per_endpoint_hour for name in self._pools}
+        return max((need for worth, need in self._needs if worth == prices), default=None)
+
+    def _sizes(self, calls: Sequence[TraceCall]) -> list[tuple[int, int, int]]:
+        """For each: the prompt tokens to read, the tokens to decode, and their total context."""
+        sizes = []
+        for call in calls:
+            unread = call.prompt_tokens - (self._cache.use(call) if call.prefix else 0)
+            decoded = max(0, call.output_tokens - 1)
+            sizes.append((unread, decoded, decoded * call.prompt_tokens))
+        return sizes
+
+    def _times(
+        self, sizes: Sequence[tuple[int, int, int]], lane: Lane, by_chunks: bool
+    ) -> dict[str, list[float]]:
+        """Engine seconds on each of the lane's pools.
+
+        A step holds at most one chunk of prompt and one token for each slot. Either limit gives a
+        least number of steps, and `by_chunks` says which to use.
+        """
+        times = {}
+        for name in self._policy.lanes.used_pools(lane):
+            pool = self._policy.pools[name]
+            profile = profile_of(pool)[0]
+            step = profile.step_ms / 1000
+            read = 1 / profile.prefill_tokens_per_second + by_chunks * step / profile.prefill_chunk
+            decode = profile.sequence_ms / 1000 + (not by_chunks) * step / pool.max_concurrency
+            attend = profile.context_ms / 1e6
+            times[name] = [a * read + b * decode + c * attend for a, b, c in sizes]
+        return times
+
+    def _valuations(self, by_chunks: bool) -> Iterator[dict[str, float]]:
+        """Any worth given to each pool's time yields a valid bound. These yield tight ones."""
+        prices = {name: self._policy.pools[name].usd_per_endpoint_hour for name in self._pools}
+        if None not in prices.values():
+            yield {name: price or 0.0 for name, price in prices.items()}
+        sample = self._calls[::50] + [size for job in self._jobs for size in job[::50]]
+        times = self._times(sample, "interactive", by_chunks) | self._times(
+            sample, "batch", by_chunks
+        )
+        speeds = {name: 1 / max(1e-9, sum(times[name])) for name in self._pools}
+        yield speeds
+        for name, factor in product(self._pools, (0.0, 0.8)):
+            yield speeds | {name: speeds[name] * factor}
+
+    def _peak(
+        self,
+        worth: dict[str, float],
+        call_times: dict[str, list[float]],
+        job_times: list[dict[str, list[float]]],
+    ) -> float:
+        def cheapest(times: dict[str, list[float]]) -> Iterator[float]:
+            return map(min, zip(*([worth[n] * t for t in times[n]] for n in times), strict=True))
+
+        calls, jobs = self._workload.calls, self._workload.jobs
+        arrivals = [call.at for call in calls]
+        before = [0.0, *accumulate(cheapest(call_times))]
+        job_work = [sum(cheapest(times)) for times in job_times]
+        span = self._workload.seconds + _CALL_SECONDS
+        edges = [span * index / _MOST_EDGES for index in range(_MOST_EDGES + 1)]
+        stride = 1 + len(jobs) // _MOST_EDGES
+        starts = edges + [job.submitted for job in jobs[::stride]]
+        ends = edges + [job.deadline for job in jobs[::-stride]]
+        peak = 0.0
+        for start, end in product(starts, ends):
+            if end > start:
+                first, last = (
+                    bisect_left(arrivals, start),
+                    bisect_left(arrivals, end - _CALL_SECONDS),
+                )
+                work = max(0.0, before[last] - before[first]) + sum(
+                    size
+                    for job, size in zip(jobs, job_work, strict=True)
+                    if start <= job.submitted and job.deadline <= end
+                )
+                peak = max(peak, work / (end - start))
+        return peak

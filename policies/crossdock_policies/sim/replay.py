@@ -1,0 +1,238 @@
+"""Drives the scheduler and the engine models through a workload, event by event."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable, Mapping
+from itertools import count
+
+import msgspec
+
+from crossdock_policies.classify import Classifier
+from crossdock_policies.facts import Facts
+from crossdock_policies.fleet import EndpointStatus
+from crossdock_policies.scheduler import Scheduler
+from crossdock_policies.schema import Policy, Pool
+from crossdock_policies.sim.engine import Engine, Sequence, engine_for
+from crossdock_policies.sim.feeder import SIMULATED_MODEL, Feeder
+from crossdock_policies.sim.results import GOAL_SHARE, CallOutcome, Machine, Record, Sample
+from crossdock_policies.sim.traces import TraceCall
+from crossdock_policies.sim.workload import Workload
+from crossdock_policies.work import ENGINE_FEATURES, Abort, Action, Start, Work
+
+_TICK_SECONDS = 0.1
+_LINES_BETWEEN_LEASES = 8
+_SAMPLES = 240
+
+
+class _Trip(msgspec.Struct):
+    """The simulator's handle on a piece of work."""
+
+    call: TraceCall
+    outcome: CallOutcome | None
+    machine: Machine | None = None
+    sequence: Sequence | None = None
+    started_at: float = 0.0
+
+
+def imagined_endpoints(
+    policy: Policy, counts: Mapping[str, int] | None = None
+) -> list[EndpointStatus]:
+    """Healthy endpoints with every engine feature: as many as `counts` or the policy says."""
+    endpoints = []
+    for name, pool in policy.pools.items():
+        removed = {feature[1:] for feature in pool.features if feature.startswith("-")}
+        features = ENGINE_FEATURES.union(pool.features) - removed
+        for index in range((counts or {}).get(name, len(pool.endpoints))):
+            endpoints.append(EndpointStatus(name, f"sim://{name}/{index}", True, None, features))
+    return endpoints
+
+
+class Replay:
+    def __init__(
+        self,
+        policy: Policy,
+        workload: Workload,
+        endpoints: Iterable[EndpointStatus],
+        *,
+        scheduler: Callable[[Policy, float], Scheduler] = Scheduler,
+        engine: Callable[[Pool], Engine] = engine_for,
+    ) -> None:
+        if workload.jobs or any(call.facts is None for call in workload.calls):
+            # These traces name no model, so every pool is taken to serve theirs.
+            pools = {
+                n: pool.model_copy(update={"models": None}) for n, pool in policy.pools.items()
+            }
+            policy = policy.model_copy(update={"pools": pools})
+        self._policy, self._workload = policy, workload
+        self._classifier = Classifier(policy)
+        self._scheduler = scheduler(policy, 0.0)
+        self._machines: dict[tuple[str, str], Machine] = {}
+        for status in endpoints:
+            self._scheduler.endpoint_changed(status, 0.0)
+            machine = Machine(status.pool, engine(policy.pools[status.pool]))
+            self._machines[status.pool, status.url] = machine
+        self._feeder = Feeder(workload.jobs, self._scheduler, self._classifier, self._carry_out)
+        self._record = Record(list(self._machines.values()), jobs=self._feeder.outcomes)
+        self._calendar: list[tuple[float, int, Machine]] = []
+        self._order = count()
+        self._now = self._sampled_at = 0.0
+        self._open_calls = self._running = self._lines_since_lease = self._slow_calls = 0
+        self._refused = False
+
+    def run(self, *, stop_on_failure: bool = False) -> Record:
+        """With `stop_on_failure`, the replay ends as soon as a goal is sure to be missed."""
+        calls = iter(self._workload.calls)
+        call = next(calls, None)
+        allowed_slow = len(self._workload.calls) * (1 - GOAL_SHARE)
+        ticks = 0
+        while True:
+            engine_at = self._calendar[0][0] if self._calendar else math.inf
+            call_at = call.at if call else math.inf
+            tick_at = ticks * _TICK_SECONDS
+            self._now = min(engine_at, call_at, tick_at)
+            if engine_at == self._now:
+                self._advance(heapq.heappop(self._calendar)[2])
+            elif call and call_at == self._now:
+                self._arrive(call)
+                call = next(calls, None)
+            else:
+                self._tick(whole_second=ticks % 10 == 0)
+                ticks += 1
+                failed = self._refused or self._feeder.missed or self._slow_calls > allowed_slow
+                if stop_on_failure and failed:
+                    break
+                if not (self._open_calls or self._running or self._feeder.active):
+                    submit_at = self._feeder.next_submit
+                    if call is None and submit_at is None:
+                        break
+                    wake_at = min(call_at, math.inf if submit_at is None else submit_at)
+                    ticks = max(ticks, int(wake_at / _TICK_SECONDS))  # nothing happens until then
+        self._record.seconds = max(self._record.seconds, min(self._now, self._workload.seconds))
+        return self._record
+
+    def _arrive(self, call: TraceCall) -> None:
+        facts = call.facts or Facts(
+            model=SIMULATED_MODEL,
+            path="/v1/chat/completions",
+            stream=True,
+            prompt_tokens=call.prompt_tokens,
+        )
+        decision = self._classifier.classify(facts)
+        outcome = CallOutcome(call.at, decision.lane)
+        self._record.calls.append(outcome)
+        self._open_calls += 1
+        work = Work(
+            lane=decision.lane,
+            model=facts.model,
+            tenant=facts.tenant,
+            needs=decision.needs | call.needs,
+            pool=call.pool_pin,
+            eval=decision.eval,
+            stream=facts.stream,
+            prompt_tokens=call.prompt_tokens,
+            max_tokens=facts.max_tokens,
+            prefix=call.prefix,
+            max_wait=facts.deadline_seconds,
+            owner=_Trip(call, outcome),
+        )
+        self._carry_out(self._scheduler.arrived(work, self._now))
+
+    def _tick(self, whole_second: bool) -> None:
+        self._feeder.tick(self._now, report_progress=whole_second)
+        self._carry_out(self._scheduler.tick(self._now))
+        self._lease()
+        if self._now - self._sampled_at >= max(self._workload.seconds, self._now / 4) / _SAMPLES:
+            self._sampled_at = self._now
+            slots: dict[str, tuple[int, int]] = {}
+            for load in self._scheduler.snapshot(self._now).endpoints:
+                interactive, batch = slots.get(load.pool, (0, 0))
+                slots[load.pool] = (interactive + load.interactive, batch + load.batch)
+            left = sum(fed.outcome.lines_left for fed in self._feeder.active.values())
+            self._record.samples.append(Sample(self._now, slots, left))
+
+    def _lease(self) -> None:
+        self._lines_since_lease = 0
+        for work, line in self._feeder.lease(self._now):
+            work.owner = _Trip(line, None)
+            self._carry_out(self._scheduler.arrived(work, self._now))
+
+    def _advance(self, machine: Machine) -> None:
+        if machine.scheduled != self._now:  # the engine has changed its plans since
+            return
+        machine.scheduled = math.inf
+        started, ended = machine.engine.advance(self._now)
+        self._schedule(machine)
+        for sequence in started:
+            self._first_token(sequence.owner)
+        for sequence in ended:
+            if sequence.owner.owner.sequence is sequence:  # else preempted in this same instant
+                self._finish(sequence.owner, machine)
+        if self._lines_since_lease >= _LINES_BETWEEN_LEASES:
+            self._lease()
+
+    def _first_token(self, work: Work) -> None:
+        outcome: CallOutcome | None = work.owner.outcome
+        if work.stream:
+            self._scheduler.first_token(work, self._now)
+        if outcome is not None:
+            outcome.first_token_seconds = self._now - outcome.at
+            goal = self._policy.lanes.interactive.ttft_p95 or math.inf
+            self._slow_calls += work.lane == "interactive" and outcome.first_token_seconds > goal
+
+    def _finish(self, work: Work, machine: Machine) -> None:
+        trip: _Trip = work.owner
+        call, now = trip.call, self._now
+        self._running -= 1
+        self._record.seconds = now
+        machine.prompt_tokens += call.prompt_tokens
+        machine.output_tokens += call.output_tokens
+        machine.kept_slot_seconds += now - trip.started_at
+        machine.minutes_up.update(range(int(trip.started_at // 60), int(now // 60) + 1))
+        self._carry_out(self._scheduler.finished(work, now, call.prompt_tokens, call.output_tokens))
+        if (outcome := trip.outcome) is not None:
+            self._open_calls -= 1
+            machine.calls += 1
+            outcome.seconds = now - outcome.at
+            if call.output_tokens > 1:
+                decoding = outcome.seconds - (outcome.first_token_seconds or 0.0)
+                outcome.token_seconds = decoding / (call.output_tokens - 1)
+        elif work.job is not None:
+            machine.lines += 1
+            self._lines_since_lease += 1
+            self._feeder.line_done(work.job, now)
+
+    def _carry_out(self, actions: Iterable[Action]) -> None:
+        for action in actions:
+            work = action.work
+            trip: _Trip = work.owner
+            if isinstance(action, Start):
+                machine = trip.machine = self._machines[action.endpoint.pool, action.endpoint.url]
+                trip.sequence = Sequence(trip.call, work.lane == "interactive", work)
+                trip.started_at = self._now
+                if trip.outcome is not None:
+                    trip.outcome.pool, trip.outcome.via = machine.pool, action.via
+                self._running += 1
+                machine.engine.submit(trip.sequence, self._now)
+                self._schedule(machine)
+            elif isinstance(action, Abort):
+                self._abort(trip)
+            elif trip.outcome is not None:
+                trip.outcome.pool, trip.outcome.refusal = None, action.reason
+                self._open_calls -= 1
+                self._refused = True
+
+    def _abort(self, trip: _Trip) -> None:
+        machine, sequence, trip.sequence = trip.machine, trip.sequence, None
+        if machine is not None and sequence is not None:
+            self._running -= 1
+            self._record.preemptions += 1
+            machine.lost_slot_seconds += self._now - trip.started_at
+            if not sequence.gone:
+                machine.engine.abort(sequence, self._now)
+                self._schedule(machine)
+
+    def _schedule(self, machine: Machine) -> None:
+        if machine.engine.next_event != machine.scheduled:
+            machine.scheduled = machine.engine.next_event
+            if machine.scheduled < math.inf:
+                heapq.heappush(self._calendar, (machine.scheduled, next(self._order), machine))

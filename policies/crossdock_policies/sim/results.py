@@ -1,0 +1,181 @@
+"""What a replay measured."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from crossdock_policies.schema import Lane, Policy, Pool
+from crossdock_policies.sim.engine import Engine
+from crossdock_policies.sim.profiles import profile_of
+
+GOAL_SHARE = 0.95
+
+
+class CallOutcome(msgspec.Struct):
+    at: float
+    lane: Lane
+    pool: str | None = None
+    via: str = "own"
+    refusal: str | None = None
+    first_token_seconds: float | None = None
+    token_seconds: float | None = None
+    seconds: float | None = None
+
+
+class JobOutcome(msgspec.Struct):
+    submitted: float
+    deadline: float
+    lines: int
+    lines_left: int
+    finished: float | None = None
+    """None if it had lines left at its deadline."""
+
+
+class Sample(msgspec.Struct):
+    at: float
+    slots: dict[str, tuple[int, int]]
+    """By pool, the slots that interactive and batch work hold."""
+    lines_left: int
+
+
+@dataclass(slots=True, eq=False)
+class Machine:
+    """One simulated endpoint."""
+
+    pool: str
+    engine: Engine
+    calls: int = 0
+    lines: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    kept_slot_seconds: float = 0.0
+    lost_slot_seconds: float = 0.0
+    minutes_up: set[int] = field(default_factory=set)
+    scheduled: float = math.inf
+    """The engine event that is in the replay's calendar."""
+
+
+class PoolResult(msgspec.Struct):
+    name: str
+    endpoints: int
+    profile: str
+    calls: int
+    lines: int
+    usd: float | None
+    utilisation: float
+    """The part of its engines' time that went to tokens."""
+    slot_use: float
+    """The part of its slot time that went to work that was kept."""
+    slot_waste: float
+    """The part that went to work that was preempted."""
+    prefix_hits: float
+    """The part of the prompt tokens that were cached."""
+    peak_to_mean_load: float
+    """The slot time of its busiest endpoint, over the mean."""
+
+
+class Result(msgspec.Struct):
+    seconds: float
+    usd: float | None
+    """None when a pool has no price."""
+    calls: int
+    refused: int
+    spilled: int
+    first_token_p50: float | None
+    first_token_p95: float | None
+    first_token_p99: float | None
+    token_seconds_p95: float | None
+    within_goal: float | None
+    """The part of the interactive calls that had a first token within ttft_p95."""
+    jobs: int
+    deadlines_met: int
+    lines: int
+    preemptions: int
+    pools: list[PoolResult]
+
+    @property
+    def meets_chat_goal(self) -> bool:
+        return not self.refused and (self.within_goal is None or self.within_goal >= GOAL_SHARE)
+
+    @property
+    def meets_goals(self) -> bool:
+        return self.meets_chat_goal and self.deadlines_met == self.jobs
+
+
+@dataclass(slots=True)
+class Record:
+    """All that a replay saw."""
+
+    machines: list[Machine]
+    calls: list[CallOutcome] = field(default_factory=list)
+    jobs: list[JobOutcome] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    preemptions: int = 0
+    seconds: float = 0.0
+
+    def summary(self, policy: Policy) -> Result:
+        chat = [call for call in self.calls if call.lane == "interactive"]
+        waits = sorted(c.first_token_seconds for c in chat if c.first_token_seconds is not None)
+        paces = sorted(c.token_seconds for c in chat if c.token_seconds is not None)
+        goal = policy.lanes.interactive.ttft_p95
+        names = Counter(machine.pool for machine in self.machines)
+        pools = [self._pool(name, policy.pools[name]) for name in names]
+        bills = [pool.usd for pool in pools if pool.usd is not None]
+        return Result(
+            seconds=self.seconds,
+            usd=sum(bills) if len(bills) == len(pools) else None,
+            calls=len(self.calls),
+            refused=sum(call.refusal is not None for call in self.calls),
+            spilled=sum(call.via == "spill" for call in chat),
+            first_token_p50=percentile(waits, 0.5),
+            first_token_p95=percentile(waits, 0.95),
+            first_token_p99=percentile(waits, 0.99),
+            token_seconds_p95=percentile(paces, 0.95),
+            within_goal=sum(wait <= goal for wait in waits) / len(chat) if goal and chat else None,
+            jobs=len(self.jobs),
+            deadlines_met=sum(job.finished is not None for job in self.jobs),
+            lines=sum(machine.lines for machine in self.machines),
+            preemptions=self.preemptions,
+            pools=pools,
+        )
+
+    def _pool(self, name: str, pool: Pool) -> PoolResult:
+        machines = [machine for machine in self.machines if machine.pool == name]
+        endpoint_seconds = max(self.seconds, 1e-9) * len(machines)
+        slot_seconds = endpoint_seconds * pool.max_concurrency
+        loads = [machine.kept_slot_seconds for machine in machines]
+        prompt_tokens = sum(machine.prompt_tokens for machine in machines)
+        return PoolResult(
+            name=name,
+            endpoints=len(machines),
+            profile=profile_of(pool)[1],
+            calls=sum(machine.calls for machine in machines),
+            lines=sum(machine.lines for machine in machines),
+            usd=self._bill(pool, machines),
+            utilisation=sum(m.engine.working_seconds for m in machines) / endpoint_seconds,
+            slot_use=sum(loads) / slot_seconds,
+            slot_waste=sum(machine.lost_slot_seconds for machine in machines) / slot_seconds,
+            prefix_hits=sum(m.engine.cached_tokens for m in machines) / max(1, prompt_tokens),
+            peak_to_mean_load=max(loads) * len(loads) / sum(loads) if sum(loads) else 1.0,
+        )
+
+    def _bill(self, pool: Pool, machines: list[Machine]) -> float | None:
+        if (price := pool.usd_per_million_tokens) is not None:
+            spent = (
+                m.prompt_tokens * price.input + m.output_tokens * price.output for m in machines
+            )
+            return sum(spent) / 1e6
+        if pool.usd_per_endpoint_hour is None:
+            return None
+        if pool.billing == "on_demand":
+            seconds = sum(min(len(m.minutes_up) * 60, self.seconds) for m in machines)
+        else:
+            seconds = len(machines) * self.seconds
+        return seconds / 3600 * pool.usd_per_endpoint_hour
+
+
+def percentile(ordered: Sequence[float], share: float) -> float | None:
+    return ordered[max(0, math.ceil(share * len(ordered)) - 1)] if ordered else None

@@ -1,0 +1,212 @@
+"""Reads Azure CSV and Mooncake JSON Lines traces, and writes the latter."""
+
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import msgspec
+
+from crossdock_policies.affinity import token_blocks
+from crossdock_policies.encoding import decode_text
+from crossdock_policies.facts import Facts
+from crossdock_policies.recorded import RecordedCall
+
+BLOCK_TOKENS = 512
+MAX_TRACE_BYTES = 1024**3
+"""After decompression."""
+
+_MOST_TOKENS = 10_000_000
+_MOST_ERRORS = 10
+_HEADER_WITHIN_LINES = 20
+_COLUMNS = (
+    ("timestamp", "time"),
+    ("contexttokens", "prompttokens", "inputlength", "inputtokens"),
+    ("generatedtokens", "completiontokens", "outputlength", "outputtokens"),
+)
+_FORMATS = (
+    "expected CSV with the columns TIMESTAMP, ContextTokens and GeneratedTokens, "
+    "or JSON Lines with timestamp, input_length and output_length"
+)
+
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)]
+
+
+class TraceError(ValueError):
+    pass
+
+
+class TraceCall(msgspec.Struct, frozen=True):
+    at: float
+    """Seconds from the trace's first call."""
+    prompt_tokens: int
+    output_tokens: int
+    prefix: tuple[int, ...] = ()
+    """Ids of the prompt's blocks of `BLOCK_TOKENS`."""
+    facts: Facts | None = None
+    """Present in traces that Crossdock exported."""
+    needs: frozenset[str] = frozenset()
+    pool_pin: str | None = None
+
+
+class _Extras(msgspec.Struct):
+    facts: Facts | None = None
+    needs: frozenset[str] = frozenset()
+    pool_pin: str | None = None
+
+
+class _MooncakeLine(msgspec.Struct):
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+    input_length: _Tokens
+    output_length: _Tokens
+    hash_ids: tuple[int, ...] | None = None
+    crossdock: _Extras = msgspec.field(default_factory=_Extras)
+
+
+def trace_line(call: RecordedCall, start: float) -> dict[str, Any]:
+    """One line of a Mooncake trace, with what rules need under `crossdock`, headers apart."""
+    facts = msgspec.structs.replace(call.facts, headers={}, labels=dict(call.facts.labels))
+    facts.eval_hint |= "x-irid" in call.facts.headers
+    return {
+        "timestamp": max(0, round((call.at - start) * 1000)),
+        "input_length": call.facts.prompt_tokens,
+        "output_length": call.completion_tokens,
+        "hash_ids": token_blocks(call.prefix, BLOCK_TOKENS),
+        "crossdock": {
+            "facts": msgspec.to_builtins(facts),
+            "needs": sorted(call.needs),
+            "pool_pin": call.pool_pin,
+        },
+    }
+
+
+def read_trace(data: bytes, source: str) -> list[TraceCall]:
+    """The calls in time order, the first at 0. Raises TraceError, naming each bad line."""
+    lines = re.split(r"\r*\n|\r", _text(data, source))
+    first = next((line.strip() for line in lines if line.strip()), "")
+    reader = _json_calls if first.startswith(("{", "[")) else _csv_calls
+    calls, errors = [], []
+    for number, outcome in reader(lines):
+        if isinstance(outcome, TraceCall):
+            calls.append(outcome)
+            continue
+        errors.append(f"{source}:{number}: {outcome}")
+        if len(errors) == _MOST_ERRORS:
+            break
+    if errors:
+        raise TraceError("\n".join(errors))
+    if not calls:
+        raise TraceError(f"{source}: the trace has no calls")
+    calls.sort(key=lambda call: call.at)
+    start = calls[0].at
+    return [msgspec.structs.replace(call, at=round(call.at - start, 6)) for call in calls]
+
+
+def _text(data: bytes, source: str) -> str:
+    if data.startswith(b"PK\x03\x04"):
+        raise TraceError(f"{source}: this is a workbook or a zip file; save the trace as CSV")
+    try:
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_TRACE_BYTES + 1)
+        if len(data) > MAX_TRACE_BYTES:
+            raise TraceError(f"{source}: the trace is over the limit of 1 GiB")
+        return decode_text(data).replace("\ufeff", "").removesuffix("\x1a")
+    except (OSError, EOFError, zlib.error) as error:
+        raise TraceError(f"{source}: damaged gzip data: {error}") from None
+    except UnicodeDecodeError:
+        raise TraceError(f"{source}: not text; {_FORMATS}") from None
+
+
+def _json_calls(lines: list[str]) -> Iterator[tuple[int, TraceCall | str]]:
+    """Numbered by line, or by item in a JSON array."""
+    items: list[Any] = [line.strip() for line in lines]
+    if next(item for item in items if item).startswith("["):
+        try:
+            items = msgspec.json.decode("\n".join(lines), type=list[msgspec.Raw])
+        except (msgspec.DecodeError, RecursionError) as error:
+            yield 1, f"{error}; {_FORMATS}"
+            return
+    decoder = msgspec.json.Decoder(_MooncakeLine, strict=False)
+    for number, item in enumerate(items, 1):
+        if not item:
+            continue
+        try:
+            line = decoder.decode(item)
+        except (msgspec.DecodeError, RecursionError) as error:
+            yield number, str(error)
+            continue
+        sizes = line.input_length, line.output_length
+        extras = msgspec.structs.astuple(line.crossdock)
+        yield number, TraceCall(line.timestamp / 1000, *sizes, line.hash_ids or (), *extras)
+
+
+def _csv_calls(lines: list[str]) -> Iterator[tuple[int, TraceCall | str]]:
+    header = _find_header(lines)
+    if header is None:
+        if any(line.strip() for line in lines):
+            yield 1, _FORMATS
+        return
+    start, delimiter, columns = header
+    rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    dated = None
+    try:
+        names = next(rows)
+        for row in rows:
+            if not "".join(row).strip() or row == names or row[0].startswith("#"):
+                continue
+            try:
+                if len(row) <= max(columns) or "".join(row[len(names) :]).strip():
+                    raise ValueError(f"expected {len(names)} values, found {len(row)}")
+                time, prompt, output = (row[column].strip() for column in columns)
+                if dated is None:
+                    dated = ":" in time
+                at = _timestamp(time) if dated else _seconds(time)
+                call = TraceCall(at, _tokens(prompt), _tokens(output))
+            except ValueError as error:
+                yield start + rows.line_num, str(error)
+            else:
+                yield start + rows.line_num, call
+    except csv.Error as error:
+        yield start + rows.line_num, str(error)
+
+
+def _find_header(lines: list[str]) -> tuple[int, str, list[int]] | None:
+    """The header's line, the delimiter and our columns. A title may stand above it."""
+    for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
+        for delimiter in ",;\t|":
+            names = [re.sub("[^a-z]", "", name.lower()) for name in line.split(delimiter)]
+            found = [[names.index(name) for name in known if name in names] for known in _COLUMNS]
+            if all(found):
+                return index, delimiter, [positions[0] for positions in found]
+    return None
+
+
+def _timestamp(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
+    except ValueError:
+        message = f"{text[:40]!r} is not a time that can be read only one way"
+        raise ValueError(f"{message}; write it as 2023-11-16 18:15:46.68") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,13}([.,][0-9]+)?([eE]-[0-9]+)?", text):
+        raise ValueError(f"{text[:40]!r} is neither seconds nor a time like 2023-11-16 18:15:46.68")
+    seconds = float(text.replace(",", "."))
+    return seconds / 1000 if seconds > 1e11 else seconds  # that large, it is Unix milliseconds
+
+
+def _tokens(text: str) -> int:
+    # Counts are whole, so a mark before exactly three digits can only be grouping thousands.
+    if re.fullmatch(r"[1-9][0-9]{0,2}([,.'\u2019\s][0-9]{3})+", text):
+        digits = re.sub(r"\D", "", text)
+    else:
+        digits = re.sub(r"[.,]0+$", "", text)
+    if not re.fullmatch("[0-9]{1,8}", digits) or int(digits) > _MOST_TOKENS:
+        raise ValueError(f"{text[:40]!r} is not a count of tokens from 0 to {_MOST_TOKENS:,}")
+    return int(digits)

@@ -1,0 +1,53 @@
+"""What a replay runs: calls as they arrived, and jobs with deadlines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import msgspec
+
+from crossdock_policies.sim.traces import TraceCall
+
+
+@dataclass(frozen=True, slots=True)
+class TraceJob:
+    submitted: float
+    deadline: float
+    lines: Sequence[TraceCall]
+    tenant: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    calls: Sequence[TraceCall] = ()
+    jobs: Sequence[TraceJob] = field(default=())
+    seconds: float = 0.0
+    """The time that the traces cover."""
+
+
+def build_workload(
+    calls: Sequence[TraceCall],
+    lines: Sequence[TraceCall],
+    *,
+    job_every: float,
+    deadline: float,
+    load: float = 1.0,
+    keep_up: bool = False,
+) -> Workload:
+    """Cut `lines` into one job for each `job_every` seconds, submitted when that period starts.
+
+    `load` plays the traces that many times faster. With `keep_up`, no job is due after its traces
+    end, so a fleet cannot look big enough by using the quiet time that follows them.
+    """
+    if load != 1:
+        calls = [msgspec.structs.replace(call, at=call.at / load) for call in calls]
+        lines = [msgspec.structs.replace(line, at=line.at / load) for line in lines]
+    seconds = max((trace[-1].at for trace in (calls, lines) if trace), default=0.0)
+    jobs = []
+    for period, members in groupby(lines, key=lambda line: line.at // job_every):
+        submitted = period * job_every
+        due = submitted + deadline
+        if keep_up:
+            due = min(due, max(seconds, submitted + job_every))
+        jobs.append(TraceJob(submitted, due, list(members)))
+    return Workload(calls, jobs, seconds)
