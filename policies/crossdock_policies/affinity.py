@@ -34,13 +34,13 @@ class PrefixIndex(Generic[Place]):
         self._new: dict[int, Place] = {}
         self._old: dict[int, Place] = {}
 
-    def find(self, prefix: tuple[int, ...]) -> Place | None:
-        """Where the longest part of `prefix` last went, unless that part is too small to matter."""
-        for block in reversed(prefix[int(len(prefix) * _LEAST_MATCHED) :]):
-            place = self._new.get(block) or self._old.get(block)
+    def find(self, prefix: tuple[int, ...]) -> tuple[Place | None, float]:
+        """Where the longest part of `prefix` last went, if it is big enough, and how big it is."""
+        for index in range(len(prefix) - 1, int(len(prefix) * _LEAST_MATCHED) - 1, -1):
+            place = self._new.get(prefix[index]) or self._old.get(prefix[index])
             if place is not None:
-                return place
-        return None
+                return place, (index + 1) / len(prefix)
+        return None, 0.0
 
     def record(self, prefix: tuple[int, ...], place: Place) -> None:
         if len(self._new) >= _BLOCKS_PER_GENERATION:

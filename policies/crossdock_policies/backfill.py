@@ -10,16 +10,18 @@ import math
 from crossdock_policies.schema import InteractiveLane
 from crossdock_policies.speed import Speed
 
-_CUT = 0.7
-_ECHO_CUT = 0.95
+_CUT = 0.75
+_ECHO_CUT = 0.9
 _GROWTH = 1.008
 _SMALLEST = 0.001
+_CALLS_PER_SECOND = 10.0
+"""Above this rate each call counts for less, or the allowance would outrun its own effects."""
 _QUIET_SECONDS = 30.0
 _QUIET_DOUBLING_SECONDS = 10.0
 
 
 class Throttle:
-    __slots__ = ("_cut_at", "_sampled_at", "fraction", "must_shed")
+    __slots__ = ("_cut_at", "_rate", "_sampled_at", "fraction", "must_shed")
 
     def __init__(self) -> None:
         self.fraction = 1.0
@@ -27,20 +29,27 @@ class Throttle:
         self.must_shed = False
         """Set when waiting for lines to end has not been enough."""
         self._cut_at = self._sampled_at = -math.inf
+        self._rate = 0.0
 
     def note_slow(self, started_at: float, in_use: float, now: float) -> None:
         """A call was slow beside batch work, which now holds the part `in_use` of the slots."""
-        self._sampled_at = now
+        weight = self._weigh(now)
         if started_at <= self._cut_at <= now:  # the call began before the last cut could help it
-            self.fraction = max(_SMALLEST, self.fraction * _ECHO_CUT)
+            self.fraction = max(_SMALLEST, self.fraction * _ECHO_CUT**weight)
             return
-        self.must_shed = in_use * _CUT > self.fraction
-        self.fraction = max(_SMALLEST, min(self.fraction, in_use or self.fraction) * _CUT)
+        self.must_shed = in_use / 2 > self.fraction
+        # Cutting an allowance that is not used up would change nothing.
+        felt = min(self.fraction, max(in_use, self.fraction / 2))
+        self.fraction = max(_SMALLEST, felt * _CUT**weight)
         self._cut_at = now
 
     def note_fast(self, now: float) -> None:
+        self.fraction = min(1.0, self.fraction * _GROWTH ** self._weigh(now))
+
+    def _weigh(self, now: float) -> float:
+        self._rate = self._rate * math.exp(-abs(now - self._sampled_at)) + 1
         self._sampled_at = now
-        self.fraction = min(1.0, self.fraction * _GROWTH)
+        return min(1.0, _CALLS_PER_SECOND / self._rate)
 
     def relax(self, elapsed: float, now: float) -> None:
         """With no chat to protect, give the slots back."""

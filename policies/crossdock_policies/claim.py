@@ -32,6 +32,8 @@ class Claim(msgspec.Struct, eq=False):
     tokens_to_read: int = 0
     """Its prompt, and the prompts that the endpoint had yet to read when it started."""
     beside_batch: bool = False
+    firm: bool = False
+    """Batch work that chat may not be able to preempt."""
     charged: float = 0.0
     """The estimate, in tokens, that its tenant's fair share was charged."""
     reserved: float = 0.0

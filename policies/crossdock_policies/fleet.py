@@ -167,7 +167,9 @@ class PoolState:
         """The most batch work that may run here now; with `firm`, the most of that kind."""
         if not self.serves_chat:
             return self.slots
-        allowed = int(self.throttle.fraction * self.slots + 0.5)
+        # A few slots stay free while chat runs, so that its ordinary ebb and flow aborts nothing.
+        room = self.slots - self.interactive - int(math.sqrt(self.interactive) / 2)
+        allowed = max(0, min(room, int(self.throttle.fraction * self.slots + 0.5)))
         if self.serves_batch or not self.interactive:
             allowed = max(allowed, min(self.up, self.slots))
         if firm:  # chat cannot take these slots back, so some must stay out of their reach

@@ -20,6 +20,9 @@ _OWN_STALE_SECONDS = 2.0
 """After this long with no sample, a call goes to a slow own pool to see if it has recovered."""
 _SPILL_STALE_SECONDS = 30.0
 _AVOID_SECONDS = 30.0
+_SLOTS_PER_PROTECTED_LINE = 16
+_QUEUED_TOKENS_PER_CACHED = 4
+"""A cached token is worth waiting behind this many, since it also saves everyone's time."""
 
 
 class Placement:
@@ -43,7 +46,7 @@ class Placement:
             return own
         speed = own.group.pool.speed(work.model)
         predicted = speed.first_token.at(own.unread_tokens + work.prompt_tokens)
-        if predicted is None or predicted <= self._goal:
+        if predicted is None or predicted + speed.first_token.margin() <= self._goal:
             return own
         if abs(now - speed.first_token_at) > _OWN_STALE_SECONDS:
             speed.first_token_at = now
@@ -98,6 +101,13 @@ class Placement:
         groups = [group for group in _metered(route, pools) if group.up]
         return [group for group in groups if group.pool is groups[0].pool]
 
+    def protects(self, claim: Claim, job: Job | None, endpoint: Endpoint) -> bool:
+        """A few lines that keep being preempted, and have no safe pool, may run to their end."""
+        if job is None or claim.work.preemptions < self._max_preemptions:
+            return False
+        pool = endpoint.group.pool
+        return not pool.serves_batch and pool.firm < pool.slots // _SLOTS_PER_PROTECTED_LINE
+
     def victim_on(self, endpoint: Endpoint) -> Claim:
         """The work that loses least by being preempted, sparing what has suffered often."""
         for claim in reversed(endpoint.preemptible):
@@ -131,9 +141,13 @@ class Placement:
         """The endpoint that has seen this prompt's prefix, if its load is within the bound."""
         if group.up < 2 or not self._max_load:
             return None
-        endpoint = group.prefixes.find(work.prefix)
+        endpoint, matched = group.prefixes.find(work.prefix)
         if endpoint is None or endpoint.group is not group or not endpoint.up:
             return None
+        if endpoint.unread_tokens:
+            behind = endpoint.unread_tokens - group.least_loaded().unread_tokens
+            if behind > matched * work.prompt_tokens * _QUEUED_TOKENS_PER_CACHED:
+                return None
         bound = self._max_load * ((group.slots - group.free) / group.up + 1)
         return endpoint if endpoint.running < min(bound, endpoint.limit) else None
 

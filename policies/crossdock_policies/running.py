@@ -6,7 +6,8 @@ from crossdock_policies.fleet import Endpoint, PoolState
 from crossdock_policies.schema import InteractiveLane
 
 
-def occupy(claim: Claim, endpoint: Endpoint, now: float) -> None:
+def occupy(claim: Claim, endpoint: Endpoint, now: float, protect: bool) -> None:
+    """With `protect`, batch work is not preemptible where it otherwise would be."""
     work, group = claim.work, endpoint.group
     pool = group.pool
     claim.endpoint, claim.started_at = endpoint, now
@@ -25,8 +26,9 @@ def occupy(claim: Claim, endpoint: Endpoint, now: float) -> None:
         claim.via = "own" if pool.serves_batch or work.eval else "backfill"
         pool.batch += 1
         pool.lines += work.job is not None
-        pool.firm += work.eval or work.stream
-        if not work.eval and (pool.serves_chat or not pool.serves_batch):
+        claim.firm = work.eval or work.stream or protect
+        pool.firm += claim.firm
+        if not (work.eval or protect) and (pool.serves_chat or not pool.serves_batch):
             pool.preemptible[claim] = endpoint.preemptible[claim] = None
     group.set_load(endpoint, endpoint.running + 1)
     if work.prefix and group.up > 1:
@@ -43,7 +45,7 @@ def vacate(claim: Claim, endpoint: Endpoint) -> None:
     else:
         pool.batch -= 1
         pool.lines -= work.job is not None
-        pool.firm -= work.eval or work.stream
+        pool.firm -= claim.firm
         pool.preemptible.pop(claim, None)
         endpoint.preemptible.pop(claim, None)
     endpoint.group.set_load(endpoint, endpoint.running - 1)
@@ -66,7 +68,9 @@ def note_first_token(claim: Claim, endpoint: Endpoint, lane: InteractiveLane, no
     speed.first_token.add(claim.tokens_to_read, seconds)
     speed.first_token_at = now
     if claim.beside_batch or pool.throttle.fraction < 1:
-        _judge(claim, pool, seconds > first_token_limit(lane, speed, claim.tokens_to_read), now)
+        # The wait for a slot counts too: batch work that slows decoding makes chat fill the slots.
+        limit = first_token_limit(lane, speed, claim.tokens_to_read)
+        _judge(claim, pool, now - claim.arrived_at > limit, now)
     if not claim.beside_batch:
         speed.quiet_first_token.add(claim.tokens_to_read, seconds)
 

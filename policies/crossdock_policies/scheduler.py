@@ -254,16 +254,23 @@ class Scheduler:
         queue = self._queues[claim.work.lane]
         queue.remove(claim)
         queue.charge(claim)
-        self._start(claim, endpoint, now, actions)
+        self._start(claim, endpoint, now, actions, placement.protects(claim, flow.job, endpoint))
         return True
 
-    def _start(self, claim: Claim, endpoint: Endpoint, now: float, actions: list[Action]) -> bool:
+    def _start(
+        self,
+        claim: Claim,
+        endpoint: Endpoint,
+        now: float,
+        actions: list[Action],
+        protect: bool = False,
+    ) -> bool:
         """Returns whether other work was preempted to make room."""
         preempted = False
         while endpoint.running >= endpoint.limit and endpoint.preemptible:
             self._preempt(self._placement.victim_on(endpoint), now, actions)
             preempted = True
-        occupy(claim, endpoint, now)
+        occupy(claim, endpoint, now, protect)
         if self._limits.budgets:
             self._limits.reserve(claim)
         actions.append(Start(claim.work, endpoint, claim.via))

@@ -3,6 +3,8 @@
 import math
 
 _KEEP = 0.98
+_FLAT = 400.0
+"""Added to a variance, it keeps a trend flat until prompts have differed by tens of tokens."""
 _PROMPT_TOKEN_EFFORT = 0.05
 """The slot time of a prompt token beside that of an output token, until a job shows its own."""
 
@@ -31,10 +33,10 @@ class Ratio:
 class Trend:
     """A rising line fitted to samples: seconds against the prompt tokens that had to be read."""
 
-    __slots__ = ("_count", "_x", "_xx", "_xy", "_y")
+    __slots__ = ("_count", "_x", "_xx", "_xy", "_y", "_yy")
 
     def __init__(self) -> None:
-        self._count = self._x = self._y = self._xx = self._xy = 0.0
+        self._count = self._x = self._y = self._xx = self._xy = self._yy = 0.0
 
     def add(self, x: float, y: float) -> None:
         self._count = self._count * _KEEP + 1.0
@@ -42,6 +44,16 @@ class Trend:
         self._y = self._y * _KEEP + y
         self._xx = self._xx * _KEEP + x * x
         self._xy = self._xy * _KEEP + x * y
+        self._yy = self._yy * _KEEP + y * y
+
+    def margin(self) -> float:
+        """How far above the line the 95th percentile lies, if the errors are normal."""
+        count = self._count or 1.0
+        mean_x, mean_y = self._x / count, self._y / count
+        covariance = self._xy / count - mean_x * mean_y
+        explained = covariance * covariance / (abs(self._xx / count - mean_x * mean_x) + _FLAT)
+        unexplained = self._yy / count - mean_y * mean_y - explained
+        return 1.645 * math.sqrt(unexplained) if unexplained > 0 else 0.0
 
     @property
     def mean(self) -> float | None:
@@ -52,8 +64,7 @@ class Trend:
         if not count:
             return None
         mean_x, mean_y = self._x / count, self._y / count
-        # The constant keeps the line flat until prompts have differed by some tens of tokens.
-        spread = abs(self._xx / count - mean_x * mean_x) + 400.0
+        spread = abs(self._xx / count - mean_x * mean_x) + _FLAT
         slope = (self._xy / count - mean_x * mean_y) / spread
         if slope <= 0:
             return mean_y

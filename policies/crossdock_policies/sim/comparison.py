@@ -1,0 +1,68 @@
+"""A policy beside the baselines: on one fleet, or each on the cheapest fleet that it needs."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from crossdock_policies.schema import Policy
+from crossdock_policies.sim.baselines import Strategy, strategies
+from crossdock_policies.sim.hindsight import Hindsight
+from crossdock_policies.sim.replay import Replay, imagined_endpoints
+from crossdock_policies.sim.results import Record, Result
+from crossdock_policies.sim.sizing import Counts, SizedFleet, Sizer, lower_bound
+from crossdock_policies.sim.workload import Workload
+
+OnReplay = Callable[[Strategy, Counts], None]
+
+
+class Comparison(msgspec.Struct):
+    results: dict[str, Result]
+    settings: dict[str, str]
+    """The variant of each strategy that did best."""
+    least_usd_per_hour: float | None
+    """No fleet that does this work in time costs less, even with endpoints sold in fractions."""
+    simulated: bool = True
+
+
+class Sizing(msgspec.Struct):
+    fleets: dict[str, SizedFleet | None]
+    lower_bound: SizedFleet | None
+    simulated: bool = True
+
+
+def compare(
+    policy: Policy, workload: Workload, counts: Counts, baselines: bool, on_replay: OnReplay
+) -> tuple[Comparison, dict[str, Record]]:
+    comparison = Comparison({}, {}, Hindsight(policy, workload).least_usd_per_hour())
+    records = {}
+    for name, variants in _chosen(policy, baselines).items():
+        runs = []
+        for strategy in variants:
+            on_replay(strategy, counts)
+            endpoints = imagined_endpoints(strategy.policy, counts)
+            record = Replay(
+                strategy.policy, workload, endpoints, scheduler=strategy.scheduler
+            ).run()
+            runs.append((record.summary(strategy.policy), strategy.setting, record))
+            if runs[-1][0].meets_goals:
+                break
+        best = max(runs, key=lambda run: _merit(run[0]))
+        comparison.results[name], comparison.settings[name], records[name] = best
+    return comparison, records
+
+
+def size_all(policy: Policy, workload: Workload, baselines: bool, on_replay: OnReplay) -> Sizing:
+    fleets = {
+        name: Sizer(variants, workload, on_replay).cheapest()
+        for name, variants in _chosen(policy, baselines).items()
+    }
+    return Sizing(fleets, lower_bound(policy, workload))
+
+
+def _chosen(policy: Policy, baselines: bool) -> dict[str, list[Strategy]]:
+    every = strategies(policy)
+    return every if baselines else {"crossdock": every["crossdock"]}
+
+
+def _merit(result: Result) -> tuple[bool, int, float]:
+    return result.meets_chat_goal, result.deadlines_met, result.within_goal or 0.0
