@@ -1,0 +1,65 @@
+import pytest
+
+CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+
+
+async def refusal(worker, path, **request):
+    async with worker.http.post(path, **request) as reply:
+        assert reply.status == 400
+        return (await reply.json())["error"]
+
+
+@pytest.mark.parametrize(
+    ("change", "param"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"guided_regex": "a+"}, "guided_regex"),
+        ({"echo": True}, "echo"),
+        ({"temperature": -1}, "temperature"),
+        ({"max_tokens": "many"}, "max_tokens"),
+        ({"priority": 0.5}, "priority"),
+        ({"n": 0}, "n"),
+        ({"model": None}, "model"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logit_bias": {"999": 1}}, "logit_bias"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "pilot", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": IMAGE}, "messages[0].content[0]"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
+    ],
+)
+async def test_a_refusal_names_the_parameter(worker, change, param):
+    error = await refusal(worker, "/v1/chat/completions", json=CHAT | change)
+    assert error["param"] == param
+    assert param in error["message"]
+
+
+@pytest.mark.parametrize("prompt", ["", [], [[]], [260], [-1], [2**70], [1, "a"], [1.5], {"a": 1}])
+async def test_a_bad_prompt_is_refused(worker, prompt):
+    error = await refusal(worker, "/v1/completions", json={"model": "tiny", "prompt": prompt})
+    assert error["param"].startswith("prompt")
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[1]", b'{"model": "\xff"}', b'{"a": "\\ud800"}'])
+async def test_a_body_that_is_no_json_object_is_refused(worker, body):
+    assert "JSON" in (await refusal(worker, "/v1/completions", data=body))["message"]
+
+
+@pytest.mark.parametrize(("length", "max_tokens"), [(321, 0), (300, 21), (20_000, 1)])
+async def test_prompt_and_answer_must_fit_the_context(worker, length, max_tokens):
+    body = {"model": "tiny", "prompt": "x" * length, "max_tokens": max_tokens}
+    error = await refusal(worker, "/v1/completions", json=body)
+    assert error["code"] == "context_length_exceeded"
+    assert f"320 tokens, but 'prompt' has {length}" in error["message"]
+
+
+async def test_harmless_fields_nulls_and_no_ops_are_accepted(worker):
+    extras = {"user": "u", "metadata": {"a": "b"}, "store": False, "service_tier": "flex"}
+    extras |= {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}}
+    extras |= {"frequency_penalty": 0, "stop": None, "audio": None, "top_k": 5.0, "priority": 100}
+    async with worker.http.post("/v1/chat/completions", json=CHAT | extras) as reply:
+        assert reply.status == 200

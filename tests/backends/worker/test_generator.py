@@ -1,0 +1,70 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from backends.worker.driving import (
+    PaperDecoder,
+    answer_of,
+    greedy,
+    paper_answer,
+    paper_next,
+    run_all,
+)
+from crossdock_backends.worker.engine import Load
+from crossdock_backends.worker.errors import RequestError
+from crossdock_backends.worker.generator import Generator
+
+ARRIVAL = st.fixed_dictionaries(
+    {
+        "family": st.integers(0, 2),  # Prompts of one family share a prefix.
+        "length": st.integers(1, 60),
+        "max_tokens": st.integers(0, 20),
+        "priority": st.sampled_from([-1, 0, 100]),
+        "scored": st.booleans(),
+        "abandoned": st.sampled_from([False, False, False, True]),
+        "interruptions": st.lists(st.booleans(), max_size=8),
+    }
+)
+
+
+@settings(max_examples=200)
+@given(st.lists(ARRIVAL, max_size=10), st.integers(1, 4), st.integers(4, 40), st.integers(5, 12))
+def test_no_schedule_changes_an_answer_or_leaks_a_page(arrivals, max_batch, step_tokens, pages):
+    generator = Generator(PaperDecoder(max_batch, step_tokens, pages))
+    kept, outcomes = [], []
+    for arrival in arrivals:
+        sequence = greedy(
+            [(arrival["family"] + at) % 7 for at in range(arrival["length"])],
+            arrival["max_tokens"],
+            priority=arrival["priority"],
+            logprobs=1,
+            score_prompt=arrival["scored"],
+        )
+        generator.add(sequence)
+        for interrupt in arrival["interruptions"]:
+            outcomes += generator.step(lambda priority, interrupt=interrupt: interrupt)
+        if arrival["abandoned"]:
+            generator.remove(sequence)
+        else:
+            kept.append(sequence)
+    outcomes += run_all(generator)
+
+    assert generator.load() == Load()
+    for sequence in kept:
+        assert answer_of(sequence) == paper_answer(sequence.prompt, sequence.max_tokens)
+        assert sum(outcome.last for outcome in outcomes if outcome.work is sequence) == 1
+        if sequence.score_prompt:
+            best = [paper_next(sequence.prompt[:end]) for end in range(1, len(sequence.prompt))]
+            assert [score.top[0][0] for score in sequence.prompt_scores] == best
+
+
+def test_overflowed_logits_fail_their_own_sequence_alone():
+    class Overflowing(PaperDecoder):
+        def _logits(self, chunk):
+            return super()._logits(chunk) * (np.nan if chunk.tokens == [99] else 1)
+
+    broken, sound = greedy([99], 3), greedy([1], 3)
+    outcomes = run_all(Generator(Overflowing()), [broken, sound])
+    [failure] = [outcome.result for outcome in outcomes if outcome.work is broken]
+    assert isinstance(failure, RequestError)
+    assert answer_of(sound) == paper_answer([1], 3)

@@ -1,0 +1,67 @@
+"""Real models, loaded as a worker loads them."""
+
+import functools
+import shutil
+
+import pytest
+from safetensors.numpy import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from backends.worker.reference import generate, greedy_answers
+from crossdock_backends.worker.download import fetch_model
+from crossdock_backends.worker.errors import WorkerError
+from crossdock_backends.worker.loading import load_model
+from crossdock_backends.worker.settings import Settings
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = [
+    "The ferry to the island leaves at",
+    "A warehouse gets 12 pallets a day and ships 9 of them. " * 9 + "After a week it holds",
+    "def load(truck):",
+]
+NEW_TOKENS = 10
+
+
+@functools.cache
+def expected(name):
+    folder = fetch_model(name)
+    prompts = AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    return [generate(reference, prompt, NEW_TOKENS) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("framework", "name", "routes"),
+    [
+        ("torch", SMOL, ["chat", "completions"]),
+        ("jax", SMOL, ["chat", "completions"]),
+        ("torch", "distilbert/distilgpt2", ["completions"]),
+    ],
+)
+def test_greedy_tokens_equal_generate_in_a_batch_and_alone(framework, name, routes):
+    settings = Settings(framework, name, "cpu", "float32", step_tokens=48, kv_tokens=1024)
+    model = load_model(settings)
+    prompts = [model.tokenizer.encode(text) for text in TEXTS]
+    assert greedy_answers(model, prompts, NEW_TOKENS) == expected(name)
+    # The second time, the long prompt comes from the prefix cache.
+    assert [greedy_answers(model, [it], NEW_TOKENS)[0] for it in prompts] == expected(name)
+    assert (model.routes, model.stepper.load().compilations) == (routes, 0)
+
+
+@pytest.mark.full
+def test_static_shapes_give_the_same_tokens_on_a_real_model():
+    sizes = {"max_batch": 4, "step_tokens": 32, "max_model_len": 256}
+    model = load_model(Settings("torch", SMOL, "cpu", static_shapes=True, **sizes))
+    prompts = [model.tokenizer.encode(text) for text in TEXTS]
+    assert greedy_answers(model, prompts, NEW_TOKENS) == expected(SMOL)
+    assert model.stepper.load().compilations == 0
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_missing_weight_is_an_error_and_not_random_numbers(framework, tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.layers.1.mlp.up_proj.weight"]
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(WorkerError, match=r"lacks .*layers\.1\.mlp\.up_proj"):
+        load_model(Settings(framework, str(folder), "cpu"))
