@@ -85,7 +85,7 @@ async def measure(options: argparse.Namespace) -> bool:
     async with server(worker_command(options.framework, options.model, options.dtype)) as client:
         scenario = Scenario(client, options.model)
         samples = [await scenario.one_chat(4) for _ in range(7)]
-        service = statistics.median(answer.chunk_times[-1] - answer.sent for answer in samples)
+        service = min(answer.chunk_times[-1] - answer.sent for answer in samples)
         count = max(2, round(options.seconds * CHAT_LOAD / service))
         idle, loaded, solo, shared = [], [], [], []
         for round_number in range(options.rounds):
@@ -114,8 +114,8 @@ def main() -> None:
     parser.add_argument("--framework", default="torch", choices=["torch", "jax"])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=30, help="of each run in a round")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=20, help="of each run in a round")
     sys.exit(0 if asyncio.run(measure(parser.parse_args())) else 1)
 
 

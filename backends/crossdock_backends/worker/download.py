@@ -64,7 +64,10 @@ def _cached(name: str) -> Path | None:
         )
     except (OSError, HFValidationError):
         return None
-    return None if _missing_file(Path(found)) else Path(found)
+    folder = Path(found)
+    # Other tools cache only what they read. Without one of these, the hub may know better.
+    says_its_kind = (folder / "generation_config.json").exists() or any(folder.glob("*_Pooling"))
+    return folder if says_its_kind and not _missing_file(folder) else None
 
 
 def _download(name: str) -> Path:

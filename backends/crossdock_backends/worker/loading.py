@@ -72,7 +72,7 @@ def load_model(settings: Settings) -> Model:
         max_model_len=length,
         vocab_size=checkpoint.config.vocab_size,
         width=checkpoint.config.hidden_size,
-        end_tokens=frozenset(checkpoint.end_tokens),
+        end_tokens=frozenset(checkpoint.end_tokens | tokenizer.end_tokens),
         tokenizer=tokenizer,
         stepper=stepper,
     )

@@ -33,6 +33,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._wrapper.chat_template)
 
+    @property
+    def end_tokens(self) -> set[int]:
+        return {self._wrapper.eos_token_id} - {None}
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch call releases the GIL.
         [encoding] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)

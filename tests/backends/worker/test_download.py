@@ -28,6 +28,17 @@ def test_a_cached_model_needs_neither_the_hub_nor_a_framework():
     assert fetch_without_hub(name).stdout == f"{folder} set()\n"
 
 
+def test_a_cache_that_lacks_the_pooling_files_is_completed(tiny, tmp_path, monkeypatch):
+    whole = tiny("bert")
+    partial = shutil.copytree(whole, tmp_path / "m", ignore=shutil.ignore_patterns("*_Pooling"))
+
+    def snapshot(name, allow_patterns, local_files_only=False):
+        return partial if local_files_only else whole
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    assert fetch_model("crossdock/embedder") == whole
+
+
 def test_an_unreachable_hub_is_explained():
     assert "could not be downloaded" in fetch_without_hub("crossdock/uncached").stderr
 

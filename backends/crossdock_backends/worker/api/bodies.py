@@ -60,7 +60,7 @@ class GenerationBody(Body, kw_only=True):
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
     seed: int | None = None
-    stop: str | list[str] = []
+    stop: str | Annotated[list[str], Meta(max_length=256)] = []
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0

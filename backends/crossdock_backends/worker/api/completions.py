@@ -28,6 +28,7 @@ class CompletionCall:
             param="prompt",
             max_tokens=_DEFAULT_MAX_TOKENS if body.token_limit is None else body.token_limit,
             logprobs=body.logprobs,
+            continues_prompt=True,
             score_prompt=body.echo and body.logprobs is not None,
         )
         self._offsets = [0] * len(self.sequences)
@@ -47,6 +48,9 @@ class CompletionCall:
             text = self._prompt_text(index) + text
             unscored = sequence.prompt[:1]  # Nothing comes before it to predict it.
             scores = sequence.prompt_scores + scores
+            # A tokenizer may put a start token or a space in front, which the text lacks.
+            spelt = sum(map(self._characters, sequence.prompt)) if sequence.score_prompt else 0
+            self._offsets[index] = len(self._prompt_text(index)) - spelt
         elif first:
             self._offsets[index] = len(self._prompt_text(index))
         wanted = self.body.logprobs is not None
@@ -67,10 +71,8 @@ class CompletionCall:
         tokens = unscored + [score.token for score in scores]
         offsets = []
         for token in tokens:
-            offsets.append(self._offsets[index])
-            # Counts characters by their first bytes, since a token may hold part of one.
-            raw = self._tokenizer.token_bytes(token)
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in raw)
+            offsets.append(max(0, self._offsets[index]))
+            self._offsets[index] += self._characters(token)
         blanks = [None] * len(unscored)
         return {
             "tokens": [self._tokenizer.token_text(token) for token in tokens],
@@ -78,6 +80,10 @@ class CompletionCall:
             "top_logprobs": [*blanks, *(self._alternatives(score) for score in scores)],
             "text_offset": offsets,
         }
+
+    def _characters(self, token: int) -> int:
+        """Counts first bytes, since a token may hold only part of a character."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))
 
     def _alternatives(self, score: Score) -> dict[str, float]:
         found: dict[str, float] = {}

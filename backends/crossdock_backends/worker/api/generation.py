@@ -50,6 +50,7 @@ def make_sequences(
     param: str,
     max_tokens: int | None,
     logprobs: int | None,
+    continues_prompt: bool = False,
     score_prompt: bool = False,
 ) -> list[Sequence]:
     """`n` sequences for each prompt. With no `max_tokens`, an answer may fill the context."""
@@ -73,7 +74,7 @@ def make_sequences(
             prompt=prompt,
             max_tokens=model.max_model_len - len(prompt) if max_tokens is None else max_tokens,
             sampler=Sampler(sampling, choice),
-            text=TextStream(model.tokenizer.decode, stops, prompt if param == "prompt" else ()),
+            text=TextStream(model.tokenizer.decode, stops, prompt if continues_prompt else ()),
             end_tokens=frozenset() if body.ignore_eos else model.end_tokens,
             priority=body.priority,
             logprobs=logprobs,

@@ -44,6 +44,8 @@ class Backend:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         _keep_compilations_on_disk()
+        if settings.device == "cpu":
+            jax.config.update("jax_platforms", "cpu")  # Or JAX would claim any chip it finds.
         self._device = find_device(settings.device)
 
     def hardware(self, checkpoint: Checkpoint) -> Hardware:

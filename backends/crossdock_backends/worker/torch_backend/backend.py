@@ -64,12 +64,12 @@ class Backend:
 
     def decoder(self, checkpoint: Checkpoint) -> Decoder:
         model = PagedModel(self._load(AutoModelForCausalLM, checkpoint), checkpoint.windows())
+        free = None
+        if self._kind != "cpu":
+            # A compiled pass may hold the old cache and the new one at once.
+            free = torch.accelerator.get_memory_info()[0] // (2 if self._static else 1)
         limits = sizing.choose_limits(
-            self._settings,
-            self._kind,
-            checkpoint.max_positions,
-            model.token_bytes,
-            None if self._kind == "cpu" else torch.accelerator.get_memory_info()[0],
+            self._settings, self._kind, checkpoint.max_positions, model.token_bytes, free
         )
         model.allocate(limits.kv_pages)
         return (StaticDecoder if self._static else EagerDecoder)(model, limits)
