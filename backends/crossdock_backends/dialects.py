@@ -1,6 +1,6 @@
 """What differs between engines. A new vendor costs one row."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 _GENERATE = frozenset({"chat", "completions"})
@@ -24,12 +24,6 @@ class Dialect:
     priority: str = "off"
     # The engine's gauges for running requests, waiting requests and KV cache use.
     gauges: tuple[str, ...] = ()
-
-    def features_with(self, changes: Iterable[str]) -> frozenset[str]:
-        """Applies a pool's `features`, where `-name` removes one."""
-        changes = set(changes)
-        removed = {name[1:] for name in changes if name.startswith("-")}
-        return (self.features | {name for name in changes if not name.startswith("-")}) - removed
 
     def priorities(self, setting: str) -> dict[str, int]:
         """The `priority` to send for each lane under a pool's setting; empty to send none."""
@@ -65,3 +59,9 @@ DIALECTS = {
     "transformers": Dialect(_GENERATE | {"responses"}),
     "openai": Dialect(_ROUTES | _SAMPLES, health_path=None),
 }
+
+
+def with_changes(features: frozenset[str], changes: Sequence[str]) -> frozenset[str]:
+    """Applies a pool's `features`, where `-name` removes one."""
+    added = {name for name in changes if not name.startswith("-")}
+    return (features | added) - {name[1:] for name in changes if name.startswith("-")}

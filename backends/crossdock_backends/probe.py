@@ -39,7 +39,8 @@ class Inventory:
     device: str = ""
     framework: str = ""
     routes: frozenset[str] | None = None
-    owner: str = ""
+    # What the engine calls itself.
+    engine: str = ""
 
 
 async def check_health(origin: Origin, dialect: Dialect) -> None:
@@ -71,7 +72,7 @@ async def read_inventory(origin: Origin, required: bool = True) -> Inventory:
         worker.device,
         worker.framework,
         None if worker.routes is None else frozenset(worker.routes),
-        str(first.owned_by or ""),
+        "crossdock" if worker.framework else str(first.owned_by or ""),
     )
 
 

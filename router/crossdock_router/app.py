@@ -1,0 +1,286 @@
+"""Builds the object graph, and starts and stops it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import structlog
+
+from crossdock_policies.scheduler import Scheduler
+from crossdock_router import endpoints as discovery
+from crossdock_router import replicas, slots
+from crossdock_router.background import Alarm, Background
+from crossdock_router.edges.grpc.admin import AdminService
+from crossdock_router.edges.grpc.inference import InferenceService
+from crossdock_router.edges.grpc.jobs import JobsService
+from crossdock_router.edges.grpc.server import GrpcServer
+from crossdock_router.edges.http.batches import BatchRoutes
+from crossdock_router.edges.http.files import FileRoutes
+from crossdock_router.edges.http.inference import InferenceRoutes
+from crossdock_router.edges.http.responses import BackgroundResponses
+from crossdock_router.edges.http.routes import Routes
+from crossdock_router.edges.http.server import HttpServer
+from crossdock_router.edges.http.status import StatusRoutes
+from crossdock_router.edges.ports import bind_ports
+from crossdock_router.errors import StartupError, StoreUnavailable
+from crossdock_router.gateway import Gateway
+from crossdock_router.jobs import dispatcher, recovery
+from crossdock_router.jobs.checker import Checker
+from crossdock_router.jobs.closer import Closer
+from crossdock_router.jobs.files import Files
+from crossdock_router.jobs.lines import Lines
+from crossdock_router.jobs.queue import Queue
+from crossdock_router.jobs.results import Results
+from crossdock_router.jobs.retention import Retention
+from crossdock_router.jobs.segments import Segments
+from crossdock_router.jobs.service import Jobs
+from crossdock_router.jobs.spool import Spool
+from crossdock_router.jobs.submitter import Submitter
+from crossdock_router.ledger import Ledger
+from crossdock_router.operations import Operations
+from crossdock_router.policy import file as policy_file
+from crossdock_router.policy import guard
+from crossdock_router.policy.editor import PolicyEditor
+from crossdock_router.policy.live import SECRETS_SECONDS, LivePolicy
+from crossdock_router.policy.secrets import SecretReader
+from crossdock_router.policy.versions import PolicyVersions
+from crossdock_router.relay import Relay
+from crossdock_router.settings import Settings
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.counters import Counters
+from crossdock_router.store.embedded import EmbeddedRedis
+from crossdock_router.store.pairing import Pairing, WrongStore
+from crossdock_router.store.redis import Redis
+from crossdock_router.store.tickets import RENEW_SECONDS, Tickets
+from crossdock_router.telemetry.recorder import FLUSH_SECONDS, Recorder
+from crossdock_router.telemetry.traces import Traces
+from crossdock_router.telemetry.traffic import Traffic
+from crossdock_router.token_limits import TokenLimits
+
+log = structlog.get_logger()
+
+_LINE_DRAIN_SECONDS = 5.0
+
+
+@contextlib.asynccontextmanager
+async def running_router(settings: Settings) -> AsyncIterator["Router"]:
+    first = policy_file.read_first(settings.policy)
+    try:
+        settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"Cannot use --state-dir {error.filename}: {error.strerror}.") from None
+    embedded = None if settings.redis else EmbeddedRedis(settings.state_dir)
+    router = Router(settings, first, embedded)
+    async with contextlib.AsyncExitStack() as stack:
+        router.grpc_address, router.http_address = await stack.enter_async_context(
+            bind_ports(settings, router.grpc, router.http)
+        )
+        if embedded:
+            await stack.enter_async_context(embedded)
+        stack.push_async_callback(router.close)
+        await router.start()
+        yield router
+
+
+class Router:
+    def __init__(
+        self, settings: Settings, first: policy_file.FirstRead, embedded: EmbeddedRedis | None
+    ) -> None:
+        self.settings = settings
+        self.grpc_address, self.http_address = settings.grpc, settings.http
+        self.ready = asyncio.Event()
+        self._draining = False
+        self._embedded = embedded
+        self._background = Background()
+        self._build_stores(embedded.url if embedded else settings.redis or "")
+        self._build_request_path(first)
+        self._build_jobs()
+        self._build_edges()
+
+    def _build_stores(self, redis_url: str) -> None:
+        self._id = keys.new_id()
+        self.redis = Redis(redis_url)
+        self.blobs = Blobs(self.settings.blobs or str(self.settings.state_dir / "blobs"))
+        self._pairing = Pairing(self.redis, self.blobs)
+        self._counters = Counters(self.redis, self._id)
+        self._ledger = Ledger(self._counters)
+        self._traffic = Traffic(self.redis)
+        self._traces = Traces()
+        self._recorder = Recorder(
+            self._ledger, self._counters, self._traffic, self._traces, self.settings.log_calls
+        )
+
+    def _build_request_path(self, first: policy_file.FirstRead) -> None:
+        settings, pulse = self.settings, self._recorder.pulse
+        self.slots = slots.Slots(Scheduler(first.policy, time.time()))
+        self.endpoints = discovery.Endpoints(self.slots, self._background)
+        exposed = not (settings.grpc.loopback and settings.http.loopback)
+        self.live = live = LivePolicy(
+            first.policy,
+            SecretReader(first.path.parent),
+            self.slots,
+            self.endpoints,
+            needs_tenants=exposed and not settings.allow_anonymous,
+        )
+        if problems := live.problems(first.policy):
+            raise StartupError("\n".join(f"{first.path}: {problem}" for problem in problems))
+        self._versions = PolicyVersions(self.redis, self.blobs)
+        self._editor = PolicyEditor(live, self._versions, self.redis, pulse)
+        self._policy_file = policy_file.PolicyFile(first, settings.state_dir, self._editor, live)
+        self._guard = guard.PolicyGuard(live, self._editor, pulse)
+        self._tickets = Tickets(self.redis, lambda: live.current.policy.lanes.batch.max_queue)
+        self._relay = Relay(self.slots, self._tickets, self._ledger)
+        self._gateway = Gateway(live, self.slots, self.endpoints, self._relay, self._recorder)
+        self._token_limits = TokenLimits(live, self.slots, self._counters, self._recorder)
+        self.replicas = replicas.Replicas(
+            self._id, self.redis, self._pairing, self.slots, self.endpoints, self._ledger
+        )
+
+    def _build_jobs(self) -> None:
+        redis, blobs, pairing, live = self.redis, self.blobs, self._pairing, self.live
+        queue = Queue(redis)
+        segments = Segments(queue, blobs)
+        self._files = files = Files(redis, blobs)
+        self._spool = spool = Spool(self.settings.state_dir)
+        closer = Closer(redis, blobs, queue, segments, files)
+        checker = Checker(
+            live, self.slots, self.endpoints, redis, blobs, queue, files, spool, closer
+        )
+        lines = Lines(live, self._relay, self._recorder.pulse)
+        self._dispatcher = dispatcher.Dispatcher(
+            queue, segments, blobs, pairing, lines, checker, closer, self.slots, self._background
+        )
+        news = self._dispatcher.follow_alarm
+        submitter = Submitter(live, pairing, blobs, queue, files, spool, checker, news)
+        self._recovery = recovery.Recovery(redis, blobs, pairing, queue, segments, files, closer)
+        self.retention = Retention(
+            self.settings.retention, redis, blobs, pairing, queue, files, spool
+        )
+        results = Results(queue, segments, blobs)
+        self._jobs = Jobs(
+            redis,
+            blobs,
+            pairing,
+            queue,
+            results,
+            submitter,
+            closer,
+            self._recovery,
+            self._dispatcher,
+        )
+
+    def _build_edges(self) -> None:
+        gateway, jobs = self._gateway, self._jobs
+        self._operations = operations = Operations(
+            self.live,
+            self.slots,
+            self.endpoints,
+            self.replicas,
+            self._dispatcher,
+            self.redis,
+            self._ledger,
+            self._recorder,
+        )
+        self.grpc = GrpcServer(
+            InferenceService(gateway),
+            JobsService(gateway, jobs),
+            AdminService(gateway, operations, self._editor, self._traffic),
+        )
+        routes = Routes(gateway)
+        InferenceRoutes(routes, gateway, BackgroundResponses(routes, jobs))
+        FileRoutes(routes, self._files, self._spool, jobs, self._pairing)
+        BatchRoutes(routes, jobs, self._files)
+        StatusRoutes(routes, operations, self._not_ready)
+        self.http = HttpServer(routes.handle)
+
+    async def start(self) -> None:
+        announced = None
+        try:
+            await self._pairing.check()
+        except WrongStore as error:
+            raise StartupError(str(error)) from None
+        except StoreUnavailable:
+            pass  # chat needs neither store
+        if self.redis.up:
+            with contextlib.suppress(StoreUnavailable):
+                announced = await self._versions.announced()
+        await self._policy_file.start(announced)
+        if self.redis.up:
+            with contextlib.suppress(StoreUnavailable):
+                await self.replicas.beat()
+        self._start_loops()
+        await self.http.start()
+        await self.grpc.start()
+        self._background.start(self._become_ready())
+
+    def _start_loops(self) -> None:
+        repeat, policy_news = self._background.repeat, Alarm()
+        self.replicas.on_policy_version = lambda version: (
+            policy_news.ring() if version != self.live.current.version else None
+        )
+        repeat(self.slots.tick, slots.TICK_SECONDS)
+        repeat(self.endpoints.sweep, 0.5)
+        repeat(self.endpoints.follow_dns, discovery.DNS_SECONDS)
+        repeat(self.http.sweep, 2)
+        repeat(self.replicas.beat, replicas.BEAT_SECONDS)
+        repeat(self._editor.follow, 30, policy_news)
+        repeat(self._policy_file.poll, policy_file.POLL_SECONDS)
+        repeat(self._guard.check, guard.CHECK_SECONDS)
+        repeat(self.live.reread_secrets, SECRETS_SECONDS)
+        repeat(self._tickets.sync, RENEW_SECONDS, self._tickets.alarm)
+        repeat(self._tickets.renew, RENEW_SECONDS)
+        for step in (
+            self.replicas.bill_uptime,
+            self._operations.sample_queues,
+            self._recorder.flush,
+            self._token_limits.sync,
+        ):
+            repeat(step, FLUSH_SECONDS)
+        repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)
+        repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
+        repeat(self._recovery.check, recovery.CHECK_SECONDS)
+        repeat(self.retention.sweep, self.retention.every)
+        if self._embedded:
+            repeat(self._embedded.ensure_running, 2)
+
+    async def _become_ready(self) -> None:
+        await self.endpoints.wait_for_probes()
+        await self.grpc.set_ready(not self._draining)
+        self.ready.set()
+        log.info("ready", grpc=str(self.grpc_address), http=str(self.http_address))
+
+    def _not_ready(self) -> str:
+        if self._draining:
+            return "The router is stopping."
+        return "" if self.ready.is_set() else "The first probes of the endpoints are under way."
+
+    async def drain(self) -> None:
+        """Readiness drops, leases go back, and calls finish."""
+        self._draining = True
+        await self.grpc.set_ready(False)
+        grace = self.settings.drain_timeout
+
+        async def finish_calls() -> None:
+            # Load balancers keep sending until they have seen readiness drop.
+            await asyncio.sleep(self.settings.drain_delay)
+            self._jobs.closing = True
+            await asyncio.gather(self.grpc.stop(grace), self.http.stop(grace))
+
+        await asyncio.gather(
+            finish_calls(), self._dispatcher.drain(min(grace, _LINE_DRAIN_SECONDS))
+        )
+
+    async def close(self) -> None:
+        await asyncio.gather(self.grpc.stop(0), self.http.stop(0))
+        if self.redis.up:
+            await self._dispatcher.drain(0)
+        await self._background.stop()
+        self.endpoints.close()
+        if self.redis.up:
+            with contextlib.suppress(StoreUnavailable):
+                await self._recorder.flush()
+                await self.replicas.leave()
+        await self.redis.close()
+        await asyncio.to_thread(self._traces.close)

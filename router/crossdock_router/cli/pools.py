@@ -1,0 +1,88 @@
+"""`crossdock pools`."""
+
+import time
+from collections.abc import Sequence
+
+import click
+
+from crossdock import Client
+from crossdock.v1 import admin_pb2
+from crossdock_router.cli import options
+from crossdock_router.cli.output import note, print_json, print_table
+from crossdock_router.messages import plain
+
+
+def _state(pool: admin_pb2.Pool) -> str:
+    if pool.draining:
+        return "draining" if pool.running else "drained"
+    return "up" if any(endpoint.healthy for endpoint in pool.endpoints) else "down"
+
+
+def _device(pool: admin_pb2.Pool) -> str:
+    reported = sorted({endpoint.device for endpoint in pool.endpoints if endpoint.device})
+    if reported and reported != [pool.accelerator]:
+        return f"{', '.join(reported)} (the policy says {pool.accelerator})"
+    return f"{pool.accelerator} {pool.chip}".strip()
+
+
+def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
+    if as_json:
+        print_json(plain(found))
+        return
+    print_table(
+        ["pool", "state", "device", "lanes", "healthy", "slots", "models"],
+        (
+            (
+                pool.name,
+                _state(pool),
+                _device(pool),
+                ", ".join(pool.roles),
+                f"{sum(endpoint.healthy for endpoint in pool.endpoints)}/{len(pool.endpoints)}",
+                f"{pool.running}/{pool.capacity}",
+                ", ".join(pool.models),
+            )
+            for pool in found
+        ),
+    )
+    for pool in found:
+        for endpoint in pool.endpoints:
+            if not endpoint.healthy:
+                note(f"{pool.name} {endpoint.url} is down: {endpoint.problem}")
+
+
+@click.group(invoke_without_command=True)
+@options.as_json
+@options.with_client
+def pools(client: Client, as_json: bool) -> None:
+    """Show the fleet, or drain a pool."""
+    if click.get_current_context().invoked_subcommand is None:
+        show_pools(client.list_pools(), as_json)
+
+
+def _set_drained(client: Client, pool: str, drained: bool) -> Sequence[admin_pb2.Pool]:
+    request = admin_pb2.DrainPoolRequest(pool=pool, drain=drained)
+    return client.call(client.admin.DrainPool, request).pools
+
+
+@pools.command()
+@click.argument("pool")
+@click.option("--wait", is_flag=True, help="Return once its last work has finished.")
+@options.as_json
+@options.with_client
+def drain(client: Client, pool: str, wait: bool, as_json: bool) -> None:
+    """Let a pool finish its work, and give it no more."""
+    found = _set_drained(client, pool, True)
+    while wait:
+        time.sleep(1)  # long enough for every replica to hear of it and to report back
+        found = client.list_pools()
+        wait = any(other.running for other in found if other.name == pool)
+    show_pools(found, as_json)
+
+
+@pools.command()
+@click.argument("pool")
+@options.as_json
+@options.with_client
+def undrain(client: Client, pool: str, as_json: bool) -> None:
+    """Put a drained pool back in service."""
+    show_pools(_set_drained(client, pool, False), as_json)

@@ -1,0 +1,1 @@
+"""The two transports. Only this package knows how callers connect."""

@@ -1,0 +1,121 @@
+"""The Admin service."""
+
+import msgspec
+
+from crossdock.v1 import admin_pb2 as pb
+from crossdock.v1 import admin_pb2_grpc
+from crossdock_router import limits
+from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
+from crossdock_router.gateway import Gateway
+from crossdock_router.ledger import DAY
+from crossdock_router.operations import Operations
+from crossdock_router.policy.editor import Edit, PolicyEditor
+from crossdock_router.policy.versions import PolicyVersion
+from crossdock_router.telemetry.traffic import CallRecord, Traffic
+from crossdock_router.tenants import Caller
+
+
+def _version_message(record: PolicyVersion, with_text: bool = True) -> pb.PolicyVersion:
+    return pb.PolicyVersion(
+        version=record.version,
+        text=record.text if with_text else "",
+        at=record.at,
+        author=record.author,
+        source=record.source,
+        note=record.note,
+        changes=record.changes,
+        guard_until=record.guard.until if record.guard else None,
+    )
+
+
+def _call_message(record: CallRecord) -> pb.Call:
+    fields = msgspec.structs.asdict(record)
+    fields["attempts"] = [msgspec.structs.asdict(attempt) for attempt in record.attempts]
+    fields["needs"] = sorted(record.needs)
+    return pb.Call(**fields)
+
+
+def _edit(
+    source: str,
+    caller: Caller,
+    request: pb.ApplyPolicyRequest | pb.RollbackPolicyRequest,
+    guard: float | None = None,
+) -> Edit:
+    # The key proves the tenant. The name is only what the client says.
+    name = request.author[: limits.NAME_CHARS]
+    author = f"{name} ({caller.tenant})" if name and caller.tenant else name or caller.tenant
+    seen = request.if_version if request.HasField("if_version") else None
+    note = request.note[: limits.NAME_CHARS]
+    return Edit(source, author or "anonymous", note, seen, request.force, guard)
+
+
+class AdminService(admin_pb2_grpc.AdminServicer):
+    def __init__(
+        self, gateway: Gateway, operations: Operations, editor: PolicyEditor, traffic: Traffic
+    ) -> None:
+        self._gateway = gateway
+        self._operations = operations
+        self._editor = editor
+        self._traffic = traffic
+
+    @method
+    async def ListPools(self, _: pb.ListPoolsRequest, context: Context) -> pb.ListPoolsResponse:
+        self._admin(context)
+        return pb.ListPoolsResponse(pools=self._operations.pools())
+
+    @method
+    async def DrainPool(
+        self, request: pb.DrainPoolRequest, context: Context
+    ) -> pb.ListPoolsResponse:
+        self._admin(context)
+        await self._operations.drain(request.pool, request.drain)
+        return pb.ListPoolsResponse(pools=self._operations.pools())
+
+    @method
+    async def GetReport(self, request: pb.GetReportRequest, context: Context) -> pb.Report:
+        self._admin(context)
+        return await self._operations.report(seconds_of(request, "since") or DAY, request.by)
+
+    @method
+    async def ListCalls(self, request: pb.ListCallsRequest, context: Context) -> None:
+        self._admin(context)
+        left = request.limit if request.limit > 0 else None
+        async for records in self._traffic.read(request.request_id):
+            if wanted := records[:left]:
+                await context.write(pb.Calls(calls=map(_call_message, wanted)))
+            if left is not None and not (left := left - len(wanted)):
+                return
+
+    @method
+    async def GetPolicy(self, request: pb.GetPolicyRequest, context: Context) -> pb.PolicyVersion:
+        self._admin(context)
+        return _version_message(await self._editor.get(request.version))
+
+    @method
+    async def ListPolicyVersions(
+        self, request: pb.ListPolicyVersionsRequest, context: Context
+    ) -> pb.ListPolicyVersionsResponse:
+        self._admin(context)
+        history = await self._editor.history(min(request.limit or 20, 1000))
+        versions = [_version_message(record, with_text=False) for record in history]
+        return pb.ListPolicyVersionsResponse(versions=versions)
+
+    @method
+    async def ApplyPolicy(
+        self, request: pb.ApplyPolicyRequest, context: Context
+    ) -> pb.PolicyVersion:
+        edit = _edit("apply", self._admin(context), request, seconds_of(request, "guard"))
+        record = await self._editor.apply(request.text, request.filename or "policy", edit)
+        return _version_message(record)
+
+    @method
+    async def RollbackPolicy(
+        self, request: pb.RollbackPolicyRequest, context: Context
+    ) -> pb.PolicyVersion:
+        edit = _edit("rollback", self._admin(context), request)
+        return _version_message(await self._editor.roll_back(request.to_version, edit))
+
+    def _admin(self, context: Context) -> Caller:
+        caller = self._gateway.identify(headers_of(context))
+        caller.require_admin()
+        return caller

@@ -1,0 +1,64 @@
+"""What every gRPC method shares: the caller, and errors as statuses."""
+
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import Any, NoReturn, TypeVar
+
+import grpc
+import structlog
+from google.protobuf.duration_pb2 import Duration
+
+from crossdock_router.errors import RouterError, internal_error
+from crossdock_router.hints import check_deadline
+
+log = structlog.get_logger()
+
+Context = grpc.aio.ServicerContext[Any, Any]
+_Method = TypeVar("_Method", bound=Callable[..., Awaitable[Any]])
+
+# The message travels percent-encoded in a header, and clients refuse headers past 8 KiB.
+_MAX_MESSAGE_BYTES = 7000
+
+
+def headers_of(context: Context) -> dict[str, str]:
+    metadata: Any = context.invocation_metadata() or ()
+    return {name: value for name, value in metadata if isinstance(value, str)}
+
+
+def seconds_of(message: Any, field: str) -> float | None:
+    if not message.HasField(field):
+        return None
+    duration: Duration = getattr(message, field)
+    return check_deadline(duration.seconds + duration.nanos / 1e9, field)
+
+
+def method(handler: _Method) -> Any:
+    """Streaming methods use `context.write`, so this one wrapper fits all kinds."""
+
+    @wraps(handler)
+    async def guarded(service: object, request: object, context: Context) -> Any:
+        try:
+            return await handler(service, request, context)
+        except RouterError as error:
+            await _abort(context, error)
+        except (grpc.aio.BaseError, grpc.RpcError):
+            raise
+        except Exception:
+            if not context.done():
+                log.exception("call_crashed", method=handler.__name__)
+                await _abort(context, internal_error())
+
+    return guarded
+
+
+async def _abort(context: Context, error: RouterError) -> NoReturn:
+    trailers = [("x-crossdock-error", error.code if error.code.isidentifier() else error.kind)]
+    if error.retry_after:
+        trailers.append(("retry-after", str(error.retry_after)))
+    message = str(error)
+    while sum(1 if 32 <= b < 127 else 3 for b in message.encode(errors="replace")) > (
+        _MAX_MESSAGE_BYTES
+    ):
+        message = message[: len(message) * 3 // 4] + "..."
+    given = context.trailing_metadata() or ()
+    await context.abort(grpc.StatusCode[error.status.grpc], message, (*given, *trailers))

@@ -1,0 +1,131 @@
+"""The Jobs service."""
+
+import math
+from collections.abc import AsyncIterator
+
+from crossdock.v1 import jobs_pb2 as pb
+from crossdock.v1 import jobs_pb2_grpc
+from crossdock_router import limits
+from crossdock_router.bodies import check_labels
+from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
+from crossdock_router.errors import invalid
+from crossdock_router.gateway import Gateway
+from crossdock_router.hints import Hints
+from crossdock_router.jobs.records import Job, Reading
+from crossdock_router.jobs.service import Jobs
+from crossdock_router.jobs.submitter import Order
+from crossdock_router.jobs.views import job_message
+from crossdock_router.tenants import Caller
+
+_RESULT_BYTES_PER_MESSAGE = limits.MIB
+
+
+def _order(tenant: str, options: pb.JobOptions) -> Order:
+    if not math.isfinite(options.temperature) or options.max_tokens < 0:
+        raise invalid("temperature must be a finite number, and max_tokens not negative.")
+    given = {field.name: value for field, value in options.ListFields()}
+    return Order(
+        tenant,
+        Hints(
+            pool=options.pool or None,
+            labels=check_labels(options.labels, "labels"),
+            eval=options.eval,
+            deadline=seconds_of(options, "deadline"),
+        ),
+        Reading(**{name: given[name] for name in Reading.__struct_fields__ if name in given}),
+        options.filename,
+        options.idempotency_key,
+        options.dry_run,
+    )
+
+
+class JobsService(jobs_pb2_grpc.JobsServicer):
+    def __init__(self, gateway: Gateway, jobs: Jobs) -> None:
+        self._gateway = gateway
+        self._jobs = jobs
+
+    @method
+    async def SubmitJob(
+        self, requests: AsyncIterator[pb.SubmitJobRequest], context: Context
+    ) -> pb.Job:
+        caller = self._caller(context)
+        messages = aiter(requests)
+        first = await anext(messages, pb.SubmitJobRequest())
+
+        async def chunks() -> AsyncIterator[bytes]:
+            yield first.chunk
+            async for message in messages:
+                yield message.chunk
+
+        order = _order(caller.tenant, first.options)
+        reply = self._message(await self._jobs.submit(order, chunks()))
+        if order.dry_run:
+            reply.id, reply.status, reply.batch_json = "", "checked", ""
+        return reply
+
+    @method
+    async def GetJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
+        return self._message(await self._jobs.get(self._caller(context), request.id))
+
+    @method
+    async def WatchJob(self, request: pb.JobRequest, context: Context) -> None:
+        last = None
+        async for job in self._jobs.watch(self._caller(context), request.id):
+            if (message := self._message(job)) != last:
+                await context.write(last := message)
+
+    @method
+    async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
+        caller = self._caller(context)
+        if not 0 <= request.limit <= 100:
+            raise invalid("limit must be from 1 to 100.", "limit")
+        jobs, has_more = await self._jobs.page(caller, request.after, request.limit or 20)
+        return pb.ListJobsResponse(jobs=map(self._message, jobs), has_more=has_more)
+
+    @method
+    async def CancelJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
+        return self._message(await self._jobs.cancel(self._caller(context), request.id))
+
+    @method
+    async def PauseJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
+        return self._message(
+            await self._jobs.control(self._caller(context), request.id, True, None)
+        )
+
+    @method
+    async def ResumeJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
+        caller = self._caller(context)
+        return self._message(await self._jobs.control(caller, request.id, False, None))
+
+    @method
+    async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
+        caller, deadline = self._caller(context), seconds_of(request, "deadline")
+        if deadline is None:
+            raise invalid("Give the new deadline.", "deadline")
+        return self._message(await self._jobs.control(caller, request.id, None, deadline))
+
+    @method
+    async def RetryJob(self, request: pb.RetryJobRequest, context: Context) -> pb.Job:
+        caller, deadline = self._caller(context), seconds_of(request, "deadline")
+        return self._message(await self._jobs.retry(caller, request.id, deadline))
+
+    @method
+    async def StreamResults(self, request: pb.JobRequest, context: Context) -> None:
+        job = await self._jobs.get(self._caller(context), request.id)
+        lines: list[str] = []
+        size = 0
+        async for results in self._jobs.results(job):
+            for result in results:
+                if lines and size + len(result.text) > _RESULT_BYTES_PER_MESSAGE:
+                    await context.write(pb.Results(lines=lines))
+                    lines, size = [], 0
+                lines.append(result.text.decode(errors="replace"))
+                size += len(result.text)
+        if lines:
+            await context.write(pb.Results(lines=lines))
+
+    def _caller(self, context: Context) -> Caller:
+        return self._gateway.identify(headers_of(context))
+
+    def _message(self, job: Job) -> pb.Job:
+        return job_message(job, self._jobs.forecast(job.id))

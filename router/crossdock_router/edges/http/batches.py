@@ -1,0 +1,78 @@
+"""OpenAI's Batches routes."""
+
+from typing import Any
+
+import msgspec
+
+from crossdock_router.bodies import PATHS, check_labels
+from crossdock_router.edges.http.routes import Request, Routes, page
+from crossdock_router.errors import invalid
+from crossdock_router.hints import read_deadline, read_hints
+from crossdock_router.jobs.files import Files
+from crossdock_router.jobs.formats import route_of
+from crossdock_router.jobs.records import Job, Reading
+from crossdock_router.jobs.service import Jobs
+from crossdock_router.jobs.submitter import Order
+from crossdock_router.jobs.views import batch_object
+
+
+class _Ours(Reading, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    eval: bool = False
+    pool: str | None = None
+
+
+class _Create(msgspec.Struct):
+    input_file_id: str
+    endpoint: str
+    completion_window: str | None = None
+    metadata: dict[str, Any] | None = None
+    crossdock: _Ours = _Ours()
+
+
+class BatchRoutes:
+    def __init__(self, routes: Routes, jobs: Jobs, files: Files) -> None:
+        self._jobs = jobs
+        self._files = files
+        routes.add("POST", "/v1/batches", self._create)
+        routes.add("GET", "/v1/batches", self._list)
+        routes.add("GET", "/v1/batches/{}", self._retrieve)
+        routes.add("POST", "/v1/batches/{}/cancel", self._cancel)
+
+    async def _create(self, request: Request) -> None:
+        asked, headers = await request.json(_Create), request.http.headers
+        route = route_of(asked.endpoint)
+        if route is None:
+            raise invalid(f"endpoint must be one of {', '.join(PATHS.values())}.", "endpoint")
+        hints = read_hints(headers)
+        hints.labels = check_labels(asked.metadata or {}, "metadata") | hints.labels
+        hints.eval |= asked.crossdock.eval or "x-irid" in headers
+        hints.pool = asked.crossdock.pool or hints.pool
+        if asked.completion_window and hints.deadline is None:
+            hints.deadline = read_deadline(asked.completion_window, "completion_window")
+        fields = {name: getattr(asked.crossdock, name) for name in Reading.__struct_fields__}
+        file = await self._files.get(request.caller, asked.input_file_id)
+        order = Order(
+            request.caller.tenant,
+            hints,
+            msgspec.structs.replace(Reading(**fields), route=route),
+            file.filename,
+            headers.get("idempotency-key", ""),
+        )
+        self._respond(request, await self._jobs.submit_stored(order, file, PATHS[route]))
+
+    async def _list(self, request: Request) -> None:
+        after = request.http.query.get("after", "")
+        jobs, has_more = await self._jobs.page(request.caller, after, request.limit(20, 100))
+        request.http.respond_json(page([self._view(job) for job in jobs], has_more))
+
+    async def _retrieve(self, request: Request) -> None:
+        self._respond(request, await self._jobs.get(request.caller, request.argument))
+
+    async def _cancel(self, request: Request) -> None:
+        self._respond(request, await self._jobs.cancel(request.caller, request.argument))
+
+    def _view(self, job: Job) -> dict[str, Any]:
+        return batch_object(job, self._jobs.forecast(job.id))
+
+    def _respond(self, request: Request, job: Job) -> None:
+        request.http.respond_json(self._view(job))

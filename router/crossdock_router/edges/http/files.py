@@ -1,0 +1,99 @@
+"""OpenAI's Files routes."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from crossdock_router import limits
+from crossdock_router.edges.http.multipart import Form
+from crossdock_router.edges.http.routes import Request, Routes, page
+from crossdock_router.errors import invalid
+from crossdock_router.jobs.files import File, Files, file_id
+from crossdock_router.jobs.service import Jobs
+from crossdock_router.jobs.spool import Spool
+from crossdock_router.store import keys
+from crossdock_router.store.pairing import Pairing
+
+
+def _file_object(file: File) -> dict[str, Any]:
+    return {
+        "id": f"file-{file.id}",
+        "object": "file",
+        "bytes": file.size,
+        "created_at": int(file.created_at),
+        "expires_at": file.expires_at and int(file.expires_at),
+        "filename": file.filename,
+        "purpose": file.purpose,
+        "status": "processed",
+    }
+
+
+class FileRoutes:
+    def __init__(
+        self, routes: Routes, files: Files, spool: Spool, jobs: Jobs, pairing: Pairing
+    ) -> None:
+        self._files = files
+        self._spool = spool
+        self._jobs = jobs
+        self._pairing = pairing
+        routes.add("POST", "/v1/files", self._create)
+        routes.add("GET", "/v1/files", self._list)
+        routes.add("GET", "/v1/files/{}", self._retrieve)
+        routes.add("DELETE", "/v1/files/{}", self._delete)
+        routes.add("GET", "/v1/files/{}/content", self._content)
+
+    async def _create(self, request: Request) -> None:
+        form = Form(request.http)
+        await self._pairing.check()
+        async with self._spool.receive(form.file()) as upload:
+            if form.fields.get("purpose") != "batch":
+                raise invalid("Files here are job files, so `purpose` must be 'batch'.", "purpose")
+            life, now = form.fields.get("expires_after[seconds]", ""), time.time()
+            if life and not (life.isascii() and life.isdigit() and len(life) < 10):
+                raise invalid("expires_after.seconds must be a whole number.", "expires_after")
+            file = File(
+                id=keys.new_id(),
+                tenant=request.caller.tenant,
+                created_at=now,
+                filename=(form.filename or "")[: limits.NAME_CHARS],
+                purpose="batch",
+                size=upload.size,
+                expires_at=now + int(life) if life else None,
+            )
+            request.http.respond_json(_file_object(await self._files.store(file, upload)))
+
+    async def _list(self, request: Request) -> None:
+        query, limit, now = request.http.query, request.limit(10_000, 10_000), time.time()
+        if query.get("order", "desc") not in ("asc", "desc"):
+            raise invalid("order is 'asc' or 'desc'.", "order")
+        after = file_id(query["after"]) if "after" in query else None
+        found = []
+        async for file in self._files.each(request.caller, after, query.get("order") != "asc"):
+            if (
+                query.get("purpose", file.purpose) == file.purpose
+                and (file.expires_at or now) >= now
+            ):
+                found.append(_file_object(file))
+            if len(found) > limit:
+                break
+        request.http.respond_json(page(found[:limit], len(found) > limit))
+
+    async def _retrieve(self, request: Request) -> None:
+        file = await self._files.get(request.caller, request.argument)
+        request.http.respond_json(_file_object(file))
+
+    async def _delete(self, request: Request) -> None:
+        file = await self._files.get(request.caller, request.argument)
+        await self._files.delete(file)
+        request.http.respond_json({"id": f"file-{file.id}", "object": "file", "deleted": True})
+
+    async def _content(self, request: Request) -> None:
+        file = await self._files.get(request.caller, request.argument)
+
+        async def results(job_id: str) -> AsyncIterator[bytes]:
+            async for batch in self._jobs.results(await self._jobs.get(request.caller, job_id)):
+                yield b"".join(r.text + b"\n" for r in batch if r.ok == file.successes)
+
+        request.http.response_headers += "x-content-type-options: nosniff\r\n"
+        content = results(file.job) if file.job else self._files.content(file)
+        await request.http.send_all(content, "application/octet-stream")

@@ -1,0 +1,116 @@
+"""OpenAI's inference routes, and the model list."""
+
+import string
+import time
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from crossdock_router.bodies import PATHS
+from crossdock_router.calls import Call
+from crossdock_router.edges.http.exchange import Exchange
+from crossdock_router.edges.http.responses import BackgroundResponses
+from crossdock_router.edges.http.routes import Request, Routes
+from crossdock_router.errors import RouterError
+from crossdock_router.gateway import Gateway, RunInBackground
+from crossdock_router.hints import read_hints
+
+_EVENTS = "text/event-stream; charset=utf-8"
+_PLAIN = string.punctuation.replace("%", "") + " "
+
+
+@lru_cache(maxsize=1024)
+def _header_lines(lane: str, rule: str, pool: str, device: str) -> str:
+    named = {"lane": lane, "rule": rule, "pool": pool, "device": device}
+    return "".join(f"x-crossdock-{k}: {quote(v, _PLAIN)}\r\n" for k, v in named.items() if v)
+
+
+def _route_headers(call: Call) -> str:
+    if call.decision is None:
+        return ""
+    endpoint = call.attempts[-1].endpoint if call.attempts else None
+    pool, device = (endpoint.pool, endpoint.device) if endpoint else ("", "")
+    return _header_lines(call.decision.lane, call.decision.rule, pool, device)
+
+
+class _EventStream:
+    __slots__ = ("_call", "_http")
+
+    def __init__(self, http: Exchange, call: Call) -> None:
+        self._http = http
+        self._call = call
+
+    def open(self, set_paused: Callable[[bool], None]) -> None:
+        self._http.on_backpressure = set_paused
+        self._http.response_headers += (
+            f"{_route_headers(self._call)}cache-control: no-cache\r\nx-accel-buffering: no\r\n"
+        )
+
+    def send(self, events: list[bytes]) -> None:
+        self._http.stream(b"\n\n".join(events) + b"\n\n", _EVENTS)
+
+    def end(self, error: RouterError | None = None) -> None:
+        responses = self._call.route == "responses"
+        if error is None:
+            last = b"" if responses else b"data: [DONE]\n\n"
+        elif responses:
+            # The SDK raises on the `error` key; the others are the Responses API's own.
+            event = error.as_openai()["error"] | error.as_openai() | {"type": "error"}
+            last = b"event: error\ndata: %b\n\n" % msgspec.json.encode(event)
+        else:
+            last = b"data: %b\n\n" % msgspec.json.encode(error.as_openai())
+        self._http.stream(last, _EVENTS, last=True)
+
+
+class InferenceRoutes:
+    def __init__(self, routes: Routes, gateway: Gateway, background: BackgroundResponses) -> None:
+        self._gateway = gateway
+        self._background = background
+        self._started = int(time.time())
+        for route, path in PATHS.items():
+            routes.add("POST", path, partial(self._infer, route))
+        routes.add("GET", "/v1/models", self._list_models)
+        routes.add("GET", "/v1/models/{...}", self._get_model)
+
+    async def _infer(self, route: str, request: Request) -> None:
+        http = request.http
+        call = Call(request.id, route, await http.read(), http.headers, read_hints(http.headers))
+        stream = _EventStream(http, call)
+        try:
+            answer = await self._gateway.serve(request.caller, call, stream)
+        except RunInBackground:
+            await self._background.create(request, call)
+        except RouterError as error:
+            if not http.started:
+                http.response_headers += _route_headers(call)
+                raise
+            stream.end(error)
+        else:
+            if answer is None:
+                stream.end()
+            else:
+                http.response_headers += _route_headers(call)
+                http.respond(200, answer)
+
+    def _model(self, name: str, pools: list[str]) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "crossdock",
+            "crossdock": {"pools": pools},
+        }
+
+    async def _list_models(self, request: Request) -> None:
+        models = [self._model(*entry) for entry in sorted(self._gateway.models().items())]
+        request.http.respond_json({"object": "list", "data": models})
+
+    async def _get_model(self, request: Request) -> None:
+        name = request.argument
+        pools = self._gateway.models().get(name)
+        if pools is None:
+            raise RouterError("model_not_found", f"No pool serves the model {name[:200]!r}.")
+        request.http.respond_json(self._model(name, pools))

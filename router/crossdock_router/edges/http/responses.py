@@ -1,0 +1,80 @@
+"""Responses with `background: true`. Each is a job of one line."""
+
+import dataclasses
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+
+from crossdock_router.bodies import PATHS
+from crossdock_router.calls import Call
+from crossdock_router.edges.http.routes import Request, Routes
+from crossdock_router.errors import invalid
+from crossdock_router.jobs.records import Job, Reading
+from crossdock_router.jobs.service import Jobs
+from crossdock_router.jobs.submitter import Order
+
+
+class BackgroundResponses:
+    def __init__(self, routes: Routes, jobs: Jobs) -> None:
+        self._jobs = jobs
+        routes.add("GET", "/v1/responses/{}", self._retrieve)
+        routes.add("POST", "/v1/responses/{}/cancel", self._cancel)
+
+    async def create(self, request: Request, call: Call) -> None:
+        facts, decision = call.facts, call.decision
+        assert facts is not None and decision is not None
+        if facts.stream:
+            raise invalid("A background response cannot stream here; poll it instead.", "stream")
+
+        async def line() -> AsyncIterator[bytes]:
+            body = msgspec.Raw(call.body.replace(b"\n", b" ").replace(b"\r", b" "))
+            yield msgspec.json.encode({"custom_id": "1", "url": PATHS["responses"], "body": body})
+
+        hints = dataclasses.replace(call.hints, labels=dict(facts.labels), eval=decision.eval)
+        order = Order(
+            request.caller.tenant,
+            hints,
+            Reading(model=facts.model),
+            filename="The request",
+            idempotency_key=call.headers.get("idempotency-key", ""),
+            kind="response",
+        )
+        job = await self._jobs.submit(order, line())
+        request.http.response_headers += "x-crossdock-lane: batch\r\nx-crossdock-rule: job\r\n"
+        request.http.respond_json(await self._response(job))
+
+    async def _retrieve(self, request: Request) -> None:
+        job = await self._jobs.get(request.caller, request.argument, "response")
+        request.http.respond_json(await self._response(job))
+
+    async def _cancel(self, request: Request) -> None:
+        job = await self._jobs.cancel(request.caller, request.argument, "response")
+        request.http.respond_json(await self._response(job))
+
+    async def _response(self, job: Job) -> dict[str, Any]:
+        response: dict[str, Any] = {
+            "object": "response",
+            "created_at": int(job.submission.created_at),
+            "model": job.submission.reading.model,
+            "status": "in_progress" if job.leased or not job.lines_left else "queued",
+            "error": None,
+            "output": [],
+            "metadata": job.submission.labels,
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+        }
+        if job.status in ("cancelling", "cancelled"):
+            response["status"] = "cancelled"
+        elif job.end:
+            async for results in self._jobs.results(job):
+                line = msgspec.json.decode(results[0].text)
+                if results[0].ok:
+                    response |= line["response"]["body"]
+                else:
+                    bad = line["response"] and line["response"]["status_code"] < 500
+                    error = line["error"] | {"code": "invalid_prompt" if bad else "server_error"}
+                    response |= {"status": "failed", "error": error}
+                response["crossdock"] = line["crossdock"]
+        return response | {"id": job.public_id, "background": True}

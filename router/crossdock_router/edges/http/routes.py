@@ -1,0 +1,122 @@
+"""Finds a request's handler, checks its key, and turns errors into OpenAI's shape."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+from urllib.parse import unquote
+
+import msgspec
+import structlog
+
+from crossdock_router.edges.http.exchange import Exchange
+from crossdock_router.errors import RouterError, internal_error, invalid
+from crossdock_router.gateway import Gateway
+from crossdock_router.hints import read_request_id
+from crossdock_router.tenants import Caller
+
+log = structlog.get_logger()
+
+_Shape = TypeVar("_Shape")
+_NOBODY = Caller("", admin=False)
+
+
+@dataclass(slots=True)
+class Request:
+    http: Exchange
+    id: str
+    caller: Caller
+    argument: str  # what {} matched in the path
+
+    async def json(self, shape: type[_Shape]) -> _Shape:
+        try:
+            return msgspec.json.decode(await self.http.read(), type=shape)
+        except (ValueError, RecursionError) as error:
+            raise invalid(f"The body is wrong: {error}.") from None
+
+    def limit(self, default: int, most: int) -> int:
+        text = self.http.query.get("limit", str(default))
+        if not (text.isascii() and text.isdigit() and 1 <= int(text[:9]) <= most):
+            raise invalid(f"limit must be from 1 to {most}.", "limit")
+        return int(text)
+
+
+Handler = Callable[[Request], Awaitable[None]]
+Access = Literal["anyone", "tenant", "admin"]
+
+
+class Routes:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._exact: dict[str, dict[str, tuple[Handler, Access]]] = {}
+        self._patterns: dict[re.Pattern[str], dict[str, tuple[Handler, Access]]] = {}
+
+    def add(self, method: str, path: str, handler: Handler, access: Access = "tenant") -> None:
+        """In `path`, {} matches one segment and {...} the rest."""
+        if "{" in path:
+            pattern = re.compile(path.replace("{...}", "(.+)").replace("{}", "([^/]+)"))
+            methods = self._patterns.setdefault(pattern, {})
+        else:
+            methods = self._exact.setdefault(path, {})
+        methods[method] = (handler, access)
+        if method == "GET" and access == "anyone":
+            methods["HEAD"] = (handler, access)
+
+    async def handle(self, http: Exchange) -> None:
+        request_id = read_request_id(http.headers)
+        http.response_headers = f"x-request-id: {request_id}\r\n"
+        try:
+            handler, access, argument = self._find(http)
+            caller = _NOBODY if access == "anyone" else self._gateway.identify(http.headers)
+            if access == "admin":
+                caller.require_admin()
+            await handler(Request(http, request_id, caller, argument))
+        except RouterError as error:
+            _send_error(http, error)
+        except Exception:
+            log.exception("call_crashed", request_id=request_id)
+            _send_error(http, internal_error())
+
+    def _find(self, http: Exchange) -> tuple[Handler, Access, str]:
+        path, argument = http.path, ""
+        methods = self._exact.get(path)
+        if methods is None:
+            path = re.sub("/+", "/", path).rstrip("/") or "/"
+            if path.startswith("/batch/v1/"):
+                path = path.removeprefix("/batch")
+                http.headers.setdefault("x-crossdock-lane", "batch")
+            methods = self._exact.get(path)
+            for pattern, candidates in () if methods else self._patterns.items():
+                if found := pattern.fullmatch(path):
+                    methods, argument = candidates, unquote(found[1])
+                    break
+        if methods is None:
+            hint = " The base URL should end in /v1." if f"/v1{path}" in self._exact else ""
+            raise RouterError("not_found", f"There is no route {http.path[:200]}.{hint}")
+        if http.method not in methods:
+            allowed = ", ".join(methods)
+            http.response_headers += f"allow: {allowed}\r\n"
+            raise RouterError("method_not_allowed", f"{path[:200]} takes {allowed}.")
+        return *methods[http.method], argument
+
+
+def _send_error(http: Exchange, error: RouterError) -> None:
+    if http.started:
+        return
+    if error.retry_after:
+        http.response_headers += f"retry-after: {error.retry_after}\r\n"
+    elif error.kind == "invalid_api_key":
+        http.response_headers += "www-authenticate: Bearer\r\n"
+    elif error.kind == "conflict":
+        http.response_headers += "x-should-retry: false\r\n"
+    http.respond_json(error.as_openai(), error.status.http)
+
+
+def page(items: list[dict[str, object]], has_more: bool) -> dict[str, object]:
+    return {
+        "object": "list",
+        "data": items,
+        "first_id": items[0]["id"] if items else None,
+        "last_id": items[-1]["id"] if items else None,
+        "has_more": has_more,
+    }

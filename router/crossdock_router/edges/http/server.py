@@ -1,0 +1,235 @@
+"""The HTTP/1.1 server: asyncio protocols over httptools. A hang-up cancels the handler."""
+
+import asyncio
+import socket
+import ssl
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import cast
+
+import httptools
+
+from crossdock_router import limits
+from crossdock_router.edges.http.exchange import Exchange
+from crossdock_router.errors import RouterError, invalid
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+_BACKLOG = 16384
+_MAX_PIPELINED = 16
+# How long to swallow a refused upload. Closing at once would reset it before it read our answer.
+_LINGER_SECONDS = 5.0
+
+
+class HttpServer:
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+        self.connections: set[_Connection] = set()
+        self.closing = False
+
+    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
+        """Binds the port, and returns it. Nothing is accepted before `start`."""
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: _Connection(self), sock=listener, ssl=tls, backlog=_BACKLOG, start_serving=False
+        )
+        return int(listener.getsockname()[1])
+
+    async def start(self) -> None:
+        await self._server.start_serving()
+
+    async def sweep(self) -> None:
+        now = time.monotonic()
+        for connection in list(self.connections):
+            connection.check_pace(now)
+
+    async def stop(self, grace: float) -> None:
+        """Accepts no more, lets calls finish for up to `grace` seconds, and closes."""
+        self.closing = True
+        self._server.close()
+        give_up = time.monotonic() + grace
+        try:
+            while self.connections and time.monotonic() < give_up:
+                for connection in list(self.connections):
+                    connection.close_if_idle()
+                await asyncio.sleep(0.02)
+        finally:
+            for connection in list(self.connections):
+                connection.transport.abort()
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, server: HttpServer) -> None:
+        self._server = server
+        self._parser = httptools.HttpRequestParser(self)
+        self._target = b""
+        self._headers: dict[str, str] = {}
+        self._head_bytes = 0
+        self._incoming: Exchange | None = None  # the one whose body is arriving
+        self._queue: deque[Exchange] = deque()
+        self._task: asyncio.Task[None] | None = None
+        self._active = True
+        self._write_paused = self._discarding = False
+        self._quiet_since = self._head_since = 0.0
+        self._unsent = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(limits.STREAM_BUFFER_BYTES)
+        self._server.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        del self._parser  # it refers back to this object
+        if self._task is not None:
+            self._task.cancel()
+
+    def pause_writing(self) -> None:
+        self._set_write_paused(True)
+
+    def resume_writing(self) -> None:
+        self._set_write_paused(False)
+        self._next()
+
+    def data_received(self, data: bytes) -> None:
+        if self._discarding:
+            return
+        self._active = True
+        if self._incoming is None:
+            self._head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            self._refuse(
+                cause if isinstance(cause, RouterError) else invalid(f"Bad HTTP: {error}.")
+            )
+        if self._head_bytes > limits.HEADER_BYTES:
+            self._refuse(_headers_too_large())
+        elif len(self._queue) > _MAX_PIPELINED:
+            self.transport.pause_reading()
+        self._next()
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._incoming is None:  # otherwise a trailer
+            key, text = name.decode().lower(), value.decode(errors="replace").strip()
+            self._headers[key] = f"{self._headers[key]}, {text}" if key in self._headers else text
+
+    def on_headers_complete(self) -> None:
+        parser, headers = self._parser, self._headers
+        if self._head_bytes > limits.HEADER_BYTES:
+            size = len(self._target) + sum(len(name) + len(text) for name, text in headers.items())
+            if size > limits.HEADER_BYTES:
+                raise _headers_too_large()
+        self._head_bytes, self._head_since = 0, 0.0
+        if parser.should_upgrade():
+            return
+        self._incoming = Exchange(
+            self.transport,
+            parser.get_method().decode(),
+            self._target.decode(errors="replace"),
+            headers,
+            parser.should_keep_alive(),
+            parser.get_http_version() != "1.0",
+        )
+        self._queue.append(self._incoming)
+        self._target, self._headers = b"", {}
+
+    def on_body(self, piece: bytes) -> None:
+        if self._incoming is not None:
+            self._incoming.receive(piece)
+
+    def on_message_complete(self) -> None:
+        if self._incoming is not None:
+            self._incoming.complete = True
+            self._incoming.wake()
+            self._incoming = None
+
+    def check_pace(self, now: float) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if self._active or unsent != self._unsent:
+            self._active, self._unsent, self._quiet_since = False, unsent, now
+        if self._head_bytes and not self._head_since:
+            self._head_since = now
+        slow = now - self._quiet_since > limits.SLOW_CLIENT_SECONDS
+        if slow and unsent:
+            self.transport.abort()
+        elif self._head_since and now - self._head_since > limits.SLOW_CLIENT_SECONDS:
+            self._refuse(RouterError("request_timeout", "The headers took too long to arrive."))
+        elif self._task is None and now - self._quiet_since > limits.IDLE_CLIENT_SECONDS:
+            self.transport.close()
+        elif slow and self._queue and self._queue[0].awaiting_body:
+            self._queue[0].wake(RouterError("request_timeout", "The body stopped arriving."))
+
+    def close_if_idle(self) -> None:
+        for exchange in self._queue:
+            exchange.keep_alive = False
+        # A connection that was just in use may have its next request on the way.
+        recent = self._active or time.monotonic() - self._quiet_since < 0.2
+        self.check_pace(time.monotonic())
+        if not (self._queue or self._head_bytes or recent):
+            self.transport.close()
+
+    def _set_write_paused(self, paused: bool) -> None:
+        self._write_paused, self._active = paused, True
+        if self._queue:
+            self._queue[0].set_write_paused(paused)
+
+    def _next(self) -> None:
+        if self._task is None and self._queue and not (self._write_paused or self._discarding):
+            self._queue[0].keep_alive &= not self._server.closing
+            self._task = asyncio.create_task(self._serve(self._queue[0]))
+
+    async def _serve(self, exchange: Exchange) -> None:
+        try:
+            await self._server.handler(exchange)
+        finally:
+            self._task, self._active = None, True
+            self._queue.popleft()
+            if not exchange.finished:
+                self.transport.abort()  # the only way left to say that the response is cut short
+            elif not exchange.complete:
+                self._linger()
+            elif not exchange.keep_alive:
+                self.transport.close()
+            elif not self.transport.is_closing():
+                self.transport.resume_reading()
+                self._next()
+
+    def _refuse(self, error: RouterError) -> None:
+        self._head_bytes, self._head_since = 0, 0.0
+        if self._task is None:
+            answer = Exchange(self.transport, "GET", "", {}, False, False)
+            answer.respond_json(error.as_openai(), error.status.http)
+            self._linger()
+        else:
+            self.transport.abort()
+
+    def _linger(self) -> None:
+        self._discarding = True
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.transport.close)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 on every call. The parser then stops before the body."""
+        method, target, headers = self._parser.get_method(), self._target, self._headers
+        self._parser, self._target, self._headers = httptools.HttpRequestParser(self), b"", {}
+        if headers.pop("upgrade", None) is None:
+            self._refuse(RouterError("method_not_allowed", "This is not a proxy."))
+            return
+        lines = "".join(f"{name}: {text}\r\n" for name, text in headers.items())
+        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, target, lines.encode(), rest))
+
+
+def _headers_too_large() -> RouterError:
+    return RouterError("too_large", f"The headers may have {limits.HEADER_BYTES // 1024} KiB.")

@@ -1,0 +1,1 @@
+"""Batch jobs, from a file to one result for each line."""

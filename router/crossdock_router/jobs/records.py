@@ -1,0 +1,183 @@
+"""What is stored about a job. Its status is derived from which records exist."""
+
+import struct
+from dataclasses import dataclass, field
+
+import msgspec
+
+from crossdock_router.store.keys import FORMAT
+
+RANGE_LINES = 64
+RANGE_BYTES = 1024 * 1024
+INDEX_ENTRY = struct.Struct("<QI")  # where a range starts in the input blob, and its length
+
+# A range's byte in the progress string: the number of its segments, and this bit once it is full.
+RANGE_COMPLETE = 0x80
+
+
+class Problem(msgspec.Struct, frozen=True):
+    line: int | None
+    message: str
+    code: str = "invalid_request"
+
+    def __str__(self) -> str:
+        return self.message if self.line is None else f"line {self.line}: {self.message}"
+
+
+class Reading(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to read a job file."""
+
+    model: str = ""
+    prompt_field: str = ""
+    template: str = ""
+    id_field: str = ""
+    route: str = ""
+    system: str = ""
+    max_tokens: int | None = None
+    temperature: float | None = None
+
+
+class Line(msgspec.Struct, array_like=True, gc=False):
+    """One line of the input blob. `number` counts the job's lines from zero."""
+
+    number: int
+    custom_id: str
+    body: msgspec.Raw
+
+
+class Part(msgspec.Struct, kw_only=True):
+    """A job's lines that have the same model and needs, in consecutive ranges."""
+
+    named_model: str
+    model: str
+    route: str
+    needs: list[str]
+    lines: int = 0
+    first_range: int = 0
+    ranges: int = 0
+    prompt_tokens: int = 0
+    longest_prompt: int = 0
+    max_tokens: int | None = 0  # the sum, or None if a line has no limit
+    scoring: bool = False
+    first_line: int = 0  # in the file, for error messages
+
+
+class Submission(msgspec.Struct, frozen=True, kw_only=True):
+    """The job's manifest."""
+
+    format: int = FORMAT
+    id: str
+    kind: str = "batch"  # or "response", for one call with `background: true`
+    tenant: str
+    created_at: float
+    window: float
+    input_file_id: str
+    filename: str = ""
+    endpoint: str = ""
+    reading: Reading = Reading()
+    labels: dict[str, str] = {}
+    eval: bool = False
+    pool: str | None = None
+    retry_of: str | None = None
+    idempotency_blob: str | None = None
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """Written once the file has passed its check."""
+
+    at: float
+    parts: list[Part]
+    id_bytes: int  # of all custom ids, which sizes the error file of a job that stops early
+    eval: bool
+    pool: str | None
+    warnings: list[str] = []
+
+    @property
+    def total(self) -> int:
+        return sum(part.lines for part in self.parts)
+
+
+class Control(msgspec.Struct, frozen=True):
+    """The one record that changes."""
+
+    deadline_at: float
+    paused: bool = False
+
+
+class Stop(msgspec.Struct, frozen=True):
+    at: float
+    status: str  # "cancelled" or "expired"
+
+
+class End(msgspec.Struct, frozen=True, kw_only=True):
+    at: float
+    status: str
+    totals: dict[str, int] = {}
+    problems: list[Problem] = []
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    progress: bytes = b""  # kept in the blob only
+
+
+RECORDS = {"plan": Plan, "control": Control, "stop": Stop, "end": End}
+
+
+@dataclass(frozen=True)
+class Job:
+    submission: Submission
+    plan: Plan | None = None
+    control: Control | None = None
+    stop: Stop | None = None
+    end: End | None = None
+    # Sums over the committed segments: completed, failed, done:PART, pool:NAME and others.
+    totals: dict[str, int] = field(default_factory=dict)
+    # For each part: the ranges that nobody holds, and those under a live lease.
+    ranges: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        return self.submission.id
+
+    @property
+    def public_id(self) -> str:
+        return f"{'resp' if self.submission.kind == 'response' else 'batch'}_{self.id}"
+
+    @property
+    def deadline_at(self) -> float:
+        original = self.submission.created_at + self.submission.window
+        return self.control.deadline_at if self.control else original
+
+    @property
+    def paused(self) -> bool:
+        return bool(self.control and self.control.paused and not self.end)
+
+    @property
+    def total(self) -> int:
+        return self.plan.total if self.plan else 0
+
+    @property
+    def completed(self) -> int:
+        return self.totals.get("completed", 0)
+
+    @property
+    def failed(self) -> int:
+        """Once the job has ended, this includes the lines that never ran."""
+        return self.total - self.completed if self.end else self.totals.get("failed", 0)
+
+    @property
+    def lines_left(self) -> int:
+        return self.total - self.completed - self.failed
+
+    @property
+    def leased(self) -> bool:
+        return any(held for _, held in self.ranges)
+
+    @property
+    def status(self) -> str:
+        if self.end:
+            return self.end.status
+        if self.stop:
+            return "cancelling" if self.stop.status == "cancelled" else "finalizing"
+        if self.plan is None:
+            return "validating"
+        return "in_progress" if self.lines_left else "finalizing"

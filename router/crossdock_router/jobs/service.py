@@ -1,0 +1,146 @@
+"""What callers can do with a job that exists. Both edges use it, so a job is the same in each."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from crossdock_router.bodies import PATHS
+from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.hints import Hints
+from crossdock_router.jobs.closer import Closer
+from crossdock_router.jobs.dispatcher import Dispatcher
+from crossdock_router.jobs.files import page_of_ids
+from crossdock_router.jobs.inputs import Input
+from crossdock_router.jobs.queue import Queue
+from crossdock_router.jobs.records import Control, Job, Reading
+from crossdock_router.jobs.recovery import Recovery
+from crossdock_router.jobs.results import Results
+from crossdock_router.jobs.submitter import Order, Submitter
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.pairing import Pairing
+from crossdock_router.store.redis import Redis
+from crossdock_router.tenants import Caller
+
+_WATCH_SECONDS = 0.2
+_NOUNS = {"batch": ("batch_", "job"), "response": ("resp_", "background response")}
+
+
+def _no_such(public_id: str, kind: str) -> RouterError:
+    return RouterError("not_found", f"There is no {_NOUNS[kind][1]} {public_id[:80]!r}.")
+
+
+def _our_id(public_id: str, kind: str = "batch") -> str:
+    job_id = public_id.strip().removeprefix(_NOUNS[kind][0])
+    if not keys.is_id(job_id):
+        raise _no_such(public_id, kind)
+    return job_id
+
+
+class Jobs:
+    def __init__(
+        self,
+        redis: Redis,
+        blobs: Blobs,
+        pairing: Pairing,
+        queue: Queue,
+        results: Results,
+        submitter: Submitter,
+        closer: Closer,
+        recovery: Recovery,
+        dispatcher: Dispatcher,
+    ) -> None:
+        self.submit, self.submit_stored = submitter.submit, submitter.submit_stored
+        self.results = results.read
+        self.forecast = dispatcher.forecast
+        self.closing = False
+        self._redis = redis
+        self._blobs = blobs
+        self._pairing = pairing
+        self._queue = queue
+        self._closer = closer
+        self._recovery = recovery
+        self._news = dispatcher.follow_alarm
+
+    async def get(self, caller: Caller, public_id: str, kind: str = "batch") -> Job:
+        job_id = _our_id(public_id, kind)
+        job = await self._queue.get(job_id) or await self._recovery.restore(job_id)
+        if job is None or job.submission.kind != kind or not caller.owns(job.submission.tenant):
+            raise _no_such(public_id, kind)
+        return job
+
+    async def page(self, caller: Caller, after: str, limit: int) -> tuple[list[Job], bool]:
+        """Newest first, and whether there are more."""
+        cursor = _our_id(after) if after else None
+        ids = await page_of_ids(self._redis, "jobs", caller, cursor, limit + 1)
+        return list(filter(None, await self._queue.get_many(ids[:limit]))), len(ids) > limit
+
+    async def watch(self, caller: Caller, public_id: str) -> AsyncIterator[Job]:
+        while not (job := await self.get(caller, public_id)).end:
+            yield job
+            await asyncio.sleep(_WATCH_SECONDS)
+            if self.closing:
+                raise RouterError("unavailable", "This router is stopping. Watch the job again.")
+        yield job
+
+    async def cancel(self, caller: Caller, public_id: str, kind: str = "batch") -> Job:
+        """A job that has already ended, or has no line left to run, is returned as it is."""
+        job = await self.get(caller, public_id, kind)
+        if job.status in ("validating", "in_progress"):
+            await self._pairing.check()
+            await self._closer.stop(job.id, "cancelled")
+            self._news.ring()
+        return await self.get(caller, public_id, kind)
+
+    async def control(
+        self, caller: Caller, public_id: str, paused: bool | None, deadline: float | None
+    ) -> Job:
+        job = await self.get(caller, public_id)
+        if job.end or job.stop:
+            raise RouterError("conflict", f"{job.public_id} is {job.status} and cannot change.")
+        control = Control(
+            job.deadline_at if deadline is None else time.time() + deadline,
+            job.paused if paused is None else paused,
+        )
+        await self._pairing.check()
+        await self._blobs.put(keys.job_blob(job.id, "control.json"), msgspec.json.encode(control))
+        await self._queue.set(job.id, control=control)
+        self._news.ring()
+        return await self.get(caller, public_id)
+
+    async def retry(self, caller: Caller, public_id: str, deadline: float | None) -> Job:
+        job = await self.get(caller, public_id)
+        if job.end is None:
+            raise RouterError("conflict", f"{job.public_id} is {job.status}; wait or cancel it.")
+        if job.plan is None or not job.failed:
+            raise RouterError("conflict", f"{job.public_id} has no failed line to retry.")
+        first = job.submission
+        hints = Hints(None, job.plan.pool, first.labels, job.plan.eval, deadline or first.window)
+        order = Order(
+            first.tenant, hints, Reading(), f"{job.public_id}_retry.jsonl", retry_of=job.id
+        )
+        return await self.submit(order, self._failed_lines(job))
+
+    async def _failed_lines(self, job: Job) -> AsyncIterator[bytes]:
+        """A job file of the lines that did not succeed, in their first order."""
+        assert job.plan is not None
+        source = Input(self._blobs, job.id)
+        ranges = [iter(range(p.first_range, p.first_range + p.ranges)) for p in job.plan.parts]
+        loaded: list[dict[int, bytes]] = [{} for _ in ranges]
+        async for results in self.results(job):
+            for result in results:
+                # Every line comes by in order, so each part needs only its next range.
+                for part, lines, numbers in zip(job.plan.parts, loaded, ranges, strict=True):
+                    if not lines and (number := next(numbers, None)) is not None:
+                        for line in await source.lines(number):
+                            url = PATHS[part.route]
+                            entry = {"custom_id": line.custom_id, "url": url, "body": line.body}
+                            lines[line.number] = msgspec.json.encode({"method": "POST"} | entry)
+                    if text := lines.pop(result.number, None):
+                        break
+                else:
+                    raise StoreUnavailable(f"The input of {job.public_id} lacks a line.")
+                if not result.ok:
+                    yield text + b"\n"

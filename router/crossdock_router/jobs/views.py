@@ -1,0 +1,96 @@
+"""A job as callers see it: OpenAI's Batch object, and the gRPC message."""
+
+from typing import Any
+
+import msgspec
+
+from crossdock.v1 import inference_pb2, jobs_pb2
+from crossdock_policies.deadlines import Forecast
+from crossdock_policies.durations import format_duration
+from crossdock_router.jobs.records import Job
+
+
+def _file(file_id: str | None) -> str | None:
+    return f"file-{file_id}" if file_id else None
+
+
+def _ours(job: Job, forecast: Forecast) -> dict[str, Any]:
+    plan = job.plan
+    running = job.status == "in_progress"
+    return {
+        "tenant": job.submission.tenant,
+        "eval": plan.eval if plan else job.submission.eval,
+        "pool": plan.pool if plan else job.submission.pool,
+        "models": list(dict.fromkeys(part.model for part in plan.parts)) if plan else [],
+        "paused": job.paused,
+        "waiting": forecast.waiting if running else None,
+        "estimated_finish_at": forecast.finish_at if running else None,
+        "warnings": plan.warnings if plan else [],
+        "lines_by_pool": {k[5:]: n for k, n in sorted(job.totals.items()) if k.startswith("pool:")},
+        "estimated_prompt_tokens": sum(part.prompt_tokens for part in plan.parts) if plan else 0,
+    }
+
+
+def batch_object(job: Job, forecast: Forecast) -> dict[str, Any]:
+    submission, plan, end = job.submission, job.plan, job.end
+    ours = _ours(job, forecast)
+    times = {
+        "in_progress_at": plan.at if plan else None,
+        "expires_at": job.deadline_at,
+        "cancelling_at": job.stop.at if job.stop and job.stop.status == "cancelled" else None,
+        "finalizing_at": end.at if end and end.status == "completed" else None,
+    } | {
+        f"{status}_at": end.at if end and end.status == status else None
+        for status in ("completed", "failed", "expired", "cancelled")
+    }
+    problems = [
+        {"code": problem.code, "message": problem.message, "line": problem.line, "param": None}
+        for problem in (end.problems if end else ())
+    ]
+    prompt, completion = (job.totals.get(f"{kind}_tokens", 0) for kind in ("prompt", "completion"))
+    hours, rest = divmod(submission.window, 3600)
+    return {
+        "id": job.public_id,
+        "object": "batch",
+        "endpoint": submission.endpoint,
+        "model": ours["models"][0] if len(ours["models"]) == 1 else None,
+        "status": job.status,
+        "errors": {"object": "list", "data": problems} if problems else None,
+        "input_file_id": _file(submission.input_file_id),
+        "output_file_id": _file(end.output_file_id) if end else None,
+        "error_file_id": _file(end.error_file_id) if end else None,
+        "completion_window": format_duration(submission.window) if rest else f"{hours:.0f}h",
+        "created_at": int(submission.created_at),
+        **{name: None if time is None else int(time) for name, time in times.items()},
+        "request_counts": {"total": job.total, "completed": job.completed, "failed": job.failed},
+        "usage": {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": 0},
+            "output_tokens": completion,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": prompt + completion,
+        },
+        "metadata": submission.labels or None,
+        "crossdock": ours | {"retry_of": submission.retry_of and f"batch_{submission.retry_of}"},
+    }
+
+
+def job_message(job: Job, forecast: Forecast) -> jobs_pb2.Job:
+    return jobs_pb2.Job(
+        id=job.public_id,
+        status=job.status,
+        ended=job.end is not None,
+        total=job.total,
+        completed=job.completed,
+        failed=job.failed,
+        usage=inference_pb2.Usage(
+            prompt_tokens=job.totals.get("prompt_tokens", 0),
+            completion_tokens=job.totals.get("completion_tokens", 0),
+        ),
+        created_at=job.submission.created_at,
+        deadline_at=job.deadline_at,
+        labels=job.submission.labels,
+        errors=[str(problem) for problem in (job.end.problems if job.end else ())],
+        batch_json=msgspec.json.encode(batch_object(job, forecast)).decode(),
+        **_ours(job, forecast),
+    )

@@ -1,0 +1,21 @@
+"""The limits on what callers send. docs/limits.md lists them."""
+
+MIB = 1024 * 1024
+
+HEADER_BYTES = 64 * 1024
+BODY_BYTES = 64 * MIB
+LINE_BYTES = 32 * MIB
+FILE_BYTES = 16 * 1024 * MIB  # both as sent and after decompression
+FILE_LINES = 10_000_000
+CUSTOM_ID_CHARS = 512
+JOB_PARTS = 256  # different models and features in one job
+
+LABELS = 32
+LABEL_KEY_CHARS = 128
+LABEL_VALUE_CHARS = 512
+NAME_CHARS = 512
+DEADLINE_SECONDS = 365 * 86400
+
+IDLE_CLIENT_SECONDS = 75.0  # above the usual 60 of a load balancer, so that it closes first
+SLOW_CLIENT_SECONDS = 60.0
+STREAM_BUFFER_BYTES = 256 * 1024

@@ -1,0 +1,1 @@
+"""The live policy: its file, its versions, its secrets and its guard."""

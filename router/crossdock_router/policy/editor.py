@@ -1,0 +1,155 @@
+"""Makes new policy versions: from `apply`, `rollback`, the guard and the file."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+
+import structlog
+
+from crossdock_policies.diff import describe_changes
+from crossdock_policies.load import PolicyError, load_policy
+from crossdock_policies.schema import Policy
+from crossdock_router.errors import RouterError, StoreUnavailable, invalid
+from crossdock_router.policy.live import LivePolicy
+from crossdock_router.policy.versions import Guard, PolicyVersion, PolicyVersions, fingerprint
+from crossdock_router.store.redis import Redis
+from crossdock_router.telemetry.pulse import Pulse
+
+log = structlog.get_logger()
+
+_REMEMBERED_FILES = 100
+
+
+@dataclass(frozen=True)
+class Edit:
+    source: str
+    author: str
+    note: str = ""
+    if_version: int | None = None
+    force: bool = False
+    guard_seconds: float | None = None
+
+
+class PolicyEditor:
+    def __init__(
+        self, live: LivePolicy, versions: PolicyVersions, redis: Redis, pulse: Pulse
+    ) -> None:
+        self._live = live
+        self._versions = versions
+        self._redis = redis
+        self._pulse = pulse
+        self._lock = asyncio.Lock()
+
+    async def latest(self) -> PolicyVersion | None:
+        return await self._versions.latest(self._live.current.record)
+
+    async def get(self, version: int) -> PolicyVersion:
+        """Version 0 is the live one."""
+        record = await (self._versions.get(version) if version else self.latest())
+        if record is None:
+            live = self._live.current.version
+            raise RouterError("not_found", f"No policy version {version}; the live one is {live}.")
+        return record
+
+    async def history(self, limit: int) -> list[PolicyVersion]:
+        latest = await self.latest()
+        return await self._versions.history(latest.version, limit) if latest else []
+
+    async def apply(self, text: str, filename: str, edit: Edit) -> PolicyVersion:
+        try:
+            policy = await asyncio.to_thread(load_policy, text, filename)
+        except PolicyError as error:
+            raise invalid("\n".join(map(str, error.problems))) from None
+        if problems := self._live.problems(policy):
+            raise invalid("\n".join(f"{filename}: {problem}" for problem in problems))
+        if edit.source != "file":
+            # Without Redis the edit would not reach the other replicas. Each reads its own file.
+            await self._redis.command("PING")
+        guard = None
+        if edit.guard_seconds:
+            guard = Guard(time.time() + edit.guard_seconds, await self._pulse.baseline())
+        async with self._lock:
+            record = await self._publish(text, policy, edit, guard)
+        if self._redis.up:
+            with contextlib.suppress(StoreUnavailable):  # the heartbeat announces it later
+                await self._versions.announce(record)
+        await self._live.activate(record)
+        return record
+
+    async def roll_back(self, to_version: int, edit: Edit) -> PolicyVersion:
+        live = await self.get(0)
+        if not to_version and live.version == 1:
+            raise RouterError("conflict", "Version 1 is the first; there is nothing to go back to.")
+        target = await self.get(to_version or live.version - 1)
+        note = f"back to version {target.version}" + (f": {edit.note}" if edit.note else "")
+        seen = live.version if edit.if_version is None else edit.if_version
+        edit = Edit(edit.source, edit.author, note, seen, edit.force)
+        return await self.apply(target.text, f"version {target.version}", edit)
+
+    async def follow(self) -> None:
+        """Brings this replica and Redis to the latest version that the blob store has."""
+        try:
+            # Unlike Redis, the blob store also has a version whose writer died unannounced.
+            await self.catch_up()
+        except StoreUnavailable:
+            await self._live.activate(await self._versions.announced())
+        if record := self._live.current.record:
+            await self._versions.announce(record)
+
+    async def catch_up(self) -> None:
+        await self._live.activate(await self.latest())
+
+    async def _publish(
+        self, text: str, policy: Policy, edit: Edit, guard: Guard | None
+    ) -> PolicyVersion:
+        while True:
+            before = await self.latest()
+            number = before.version if before else 0
+            if edit.if_version is not None and edit.if_version != number:
+                by = f" ({before.source} by {before.author})" if before else ""
+                raise RouterError(
+                    "conflict",
+                    f"The live policy is version {number}{by}, not {edit.if_version}. "
+                    "See `crossdock policy diff`, then try again.",
+                )
+            files = list(before.files) if before else []
+            if edit.source == "file":
+                mark = fingerprint(text)
+                if before and files[-1:] == [mark]:
+                    return before  # another replica saw the same edit first
+                files = [*(other for other in files if other != mark), mark][-_REMEMBERED_FILES:]
+            changes = []
+            if before is not None:
+                old = load_policy(before.text, f"version {number}")
+                changes = describe_changes(old, policy)
+                if not edit.force:
+                    _refuse_to_unlock(old, policy)
+            record = PolicyVersion(
+                version=number + 1,
+                text=text,
+                at=time.time(),
+                author=edit.author,
+                source=edit.source,
+                note=edit.note,
+                changes=changes,
+                guard=guard,
+                files=files,
+            )
+            if await self._versions.add(record):
+                return record
+
+
+def _refuse_to_unlock(old: Policy, new: Policy) -> None:
+    def has_admin(policy: Policy) -> bool:
+        return any(tenant.admin for tenant in policy.tenants.values())
+
+    if old.tenants and not new.tenants:
+        danger = "removes `tenants`, so calls would need no key"
+    elif has_admin(old) and not has_admin(new):
+        danger = "removes the last admin"
+    else:
+        return
+    raise RouterError(
+        "conflict", f"This edit {danger}. If that is meant, use `crossdock policy apply --force`."
+    )

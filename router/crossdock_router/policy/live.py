@@ -1,0 +1,112 @@
+"""The policy that this replica routes by."""
+
+import asyncio
+import dataclasses
+import re
+import time
+from dataclasses import dataclass
+
+import structlog
+
+from crossdock_policies.classify import Classifier
+from crossdock_policies.load import load_policy
+from crossdock_policies.schema import Policy
+from crossdock_router.endpoints import Endpoints
+from crossdock_router.policy.secrets import SecretReader, Secrets
+from crossdock_router.policy.versions import PolicyVersion
+from crossdock_router.slots import Slots
+from crossdock_router.tenants import Keyring
+
+log = structlog.get_logger()
+
+SECRETS_SECONDS = 5.0
+# How long an edit waits for its new endpoints' first probes, so that no call finds them unknown.
+_PROBE_PATIENCE = 0.7
+_SECRET_HEADER = re.compile("auth|cookie|credential|jwt|key|pass|secret|session|signature|token")
+
+
+@dataclass(frozen=True, slots=True)
+class Live:
+    policy: Policy
+    classifier: Classifier
+    keyring: Keyring
+    recorded_headers: frozenset[str]
+    record: PolicyVersion | None = None
+    version: int = 0
+
+
+class LivePolicy:
+    def __init__(
+        self,
+        policy: Policy,
+        secrets: SecretReader,
+        slots: Slots,
+        endpoints: Endpoints,
+        needs_tenants: bool,
+    ) -> None:
+        self.needs_tenants = needs_tenants
+        self._secrets = secrets
+        self._slots = slots
+        self._endpoints = endpoints
+        self._lock = asyncio.Lock()
+        self._problems: list[str] = []
+        self._started = False
+        self.current = self._build(policy, secrets.read(policy), None)
+
+    def problems(self, policy: Policy) -> list[str]:
+        """Why this replica could not run the policy as written."""
+        problems = self._secrets.read(policy).problems
+        if self.needs_tenants and not policy.tenants:
+            problems.append(
+                "the policy has no tenants, so anyone who can reach this router could use and "
+                "reconfigure it; add tenants, listen on loopback, or pass --allow-anonymous"
+            )
+        return problems
+
+    async def activate(self, record: PolicyVersion | None) -> None:
+        """Moves to a later version. None starts on the file's policy, which has no version yet."""
+        async with self._lock:
+            if self._started and (record is None or record.version <= self.current.version):
+                return
+            policy = self.current.policy
+            if record is not None:
+                policy = load_policy(record.text, f"version {record.version}")
+            secrets = self._read_secrets(policy)
+            await self._endpoints.prepare(policy, secrets.access, _PROBE_PATIENCE)
+            self.current = self._build(policy, secrets, record)
+            self._slots.apply(self._slots.scheduler.set_policy(policy, time.time()))
+            self._endpoints.commit(policy, secrets.access)
+            self._started = True
+            if record is not None:
+                log.info(
+                    "policy_live", version=record.version, source=record.source, by=record.author
+                )
+
+    async def reread_secrets(self) -> None:
+        """A rotated key file takes effect without an edit."""
+        if any(tenant.key_file for tenant in self.current.policy.tenants.values()):
+            keyring = self._keyring(self.current.policy, self._read_secrets(self.current.policy))
+            self.current = dataclasses.replace(self.current, keyring=keyring)
+
+    def _read_secrets(self, policy: Policy) -> Secrets:
+        secrets = self._secrets.read(policy)
+        if secrets.problems and secrets.problems != self._problems:
+            log.error("secrets_missing", problems=secrets.problems)
+        self._problems = secrets.problems
+        return secrets
+
+    def _keyring(self, policy: Policy, secrets: Secrets) -> Keyring:
+        # A replica on loopback may have published a policy that would leave this one open.
+        return Keyring({}) if self.needs_tenants and not policy.tenants else secrets.keyring
+
+    def _build(self, policy: Policy, secrets: Secrets, record: PolicyVersion | None) -> Live:
+        classifier = Classifier(policy)
+        named = {name for name in classifier.header_names if not _SECRET_HEADER.search(name)}
+        return Live(
+            policy,
+            classifier,
+            self._keyring(policy, secrets),
+            frozenset(named | {"user-agent", "x-irid"}),
+            record,
+            record.version if record else 0,
+        )

@@ -1,0 +1,88 @@
+"""Reads the keys and certificates that a policy names but never holds."""
+
+import os
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from crossdock_policies.encoding import decode_text
+from crossdock_policies.schema import Policy, Tenant
+from crossdock_router.endpoint import Access
+from crossdock_router.tenants import Caller, Keyring, digest
+
+
+@dataclass
+class Secrets:
+    keyring: Keyring
+    access: dict[str, Access]
+    # A tenant whose key is missing is locked out; the router never opens up instead.
+    problems: list[str] = field(default_factory=list)
+
+
+class SecretReader:
+    def __init__(self, folder: Path) -> None:
+        """Relative paths start at `folder`, which holds the policy file."""
+        self._folder = folder
+        self._contexts: dict[str | None, ssl.SSLContext] = {}
+
+    def read(self, policy: Policy) -> Secrets:
+        problems: list[str] = []
+        callers: dict[bytes, Caller] = {}
+        for name, tenant in policy.tenants.items():
+            try:
+                known = self._tenant_digest(tenant)
+            except ValueError as error:
+                problems.append(f"tenants.{name}: {error}")
+                continue
+            if known in callers:
+                problems.append(f"tenants.{name}: has the same key as {callers[known].tenant}")
+            else:
+                callers[known] = Caller(name, tenant.admin)
+        access = {}
+        for name, pool in policy.pools.items():
+            try:
+                secure = any("https://" in url for url in pool.endpoints)
+                access[name] = Access(
+                    _from_environment(pool.key_env) if pool.key_env else None,
+                    self._tls(pool.ca_file) if secure else None,
+                )
+            except ValueError as error:
+                problems.append(f"pools.{name}: {error}")
+                access[name] = Access()
+        return Secrets(Keyring(callers if policy.tenants else None), access, problems)
+
+    def _tenant_digest(self, tenant: Tenant) -> bytes:
+        if tenant.key_sha256:
+            return bytes.fromhex(tenant.key_sha256)
+        if tenant.key_env:
+            return digest(_from_environment(tenant.key_env))
+        path = self._path(tenant.key_file or "")
+        try:
+            return digest(_checked(decode_text(path.read_bytes()), str(path)))
+        except OSError as error:
+            raise ValueError(f"cannot read {path}: {error.strerror}") from None
+
+    def _tls(self, ca_file: str | None) -> ssl.SSLContext:
+        if ca_file not in self._contexts:
+            path = self._path(ca_file) if ca_file else None
+            try:
+                self._contexts[ca_file] = ssl.create_default_context(cafile=path)
+            except OSError as error:
+                raise ValueError(f"cannot read certificates from {path}: {error}") from None
+        return self._contexts[ca_file]
+
+    def _path(self, name: str) -> Path:
+        return self._folder / Path(name).expanduser()
+
+
+def _from_environment(variable: str) -> str:
+    return _checked(os.environ.get(variable, ""), f"the router's variable {variable}")
+
+
+def _checked(text: str, source: str) -> str:
+    key = text.strip()
+    if not key:
+        raise ValueError(f"{source} is empty or not set")
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError(f"{source} must hold one line of printable ASCII")
+    return key

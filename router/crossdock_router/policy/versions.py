@@ -1,0 +1,73 @@
+"""The policy's history. The blob store decides who wins a version; Redis spreads the news."""
+
+import asyncio
+import hashlib
+
+import msgspec
+
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.redis import Redis, Script
+from crossdock_router.telemetry.pulse import Health
+
+_ANNOUNCE = Script("""
+if tonumber(redis.call('HGET', KEYS[1], 'version') or 0) < tonumber(ARGV[1]) then
+    redis.call('HSET', KEYS[1], 'version', ARGV[1], 'record', ARGV[2])
+end
+""")
+
+
+class Guard(msgspec.Struct, frozen=True):
+    until: float
+    baseline: Health
+
+
+class PolicyVersion(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = keys.FORMAT
+    version: int
+    text: str
+    at: float
+    author: str
+    source: str
+    note: str = ""
+    changes: list[str] = []
+    guard: Guard | None = None
+    # Fingerprints of the policy files that have made a version, the latest last.
+    files: list[str] = []
+
+
+def fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+class PolicyVersions:
+    def __init__(self, redis: Redis, blobs: Blobs) -> None:
+        self._redis = redis
+        self._blobs = blobs
+
+    async def get(self, version: int) -> PolicyVersion | None:
+        return await self._blobs.get_record(keys.policy_blob(version), PolicyVersion)
+
+    async def announced(self) -> PolicyVersion | None:
+        record = await self._redis.command("HGET", keys.POLICY, "record")
+        return msgspec.json.decode(record, type=PolicyVersion) if record else None
+
+    async def announce(self, record: PolicyVersion) -> None:
+        await self._redis.run(_ANNOUNCE, [keys.POLICY], record.version, msgspec.json.encode(record))
+
+    async def latest(self, known: PolicyVersion | None) -> PolicyVersion | None:
+        if known is None:
+            names = await self._blobs.names(keys.POLICY_BLOBS)
+            numbers = [int(name[:8]) for name in names if name[:8].isdigit()]
+            return await self.get(max(numbers)) if numbers else None
+        while later := await self.get(known.version + 1):
+            known = later
+        return known
+
+    async def add(self, record: PolicyVersion) -> bool:
+        """False if another edit took this version first."""
+        return await self._blobs.settle(keys.policy_blob(record.version), record) == record
+
+    async def history(self, newest: int, limit: int) -> list[PolicyVersion]:
+        numbers = range(newest, max(0, newest - limit), -1)
+        return [record for record in await asyncio.gather(*map(self.get, numbers)) if record]

@@ -1,0 +1,165 @@
+"""The blob store: a local folder, S3 or GCS, through obstore."""
+
+import asyncio
+import os
+import shutil
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+import structlog
+from obstore.exceptions import AlreadyExistsError, BaseError, NotFoundError, PreconditionError
+from obstore.store import LocalStore, from_url
+
+from crossdock_router.errors import StartupError, StoreUnavailable
+from crossdock_router.store import keys
+
+log = structlog.get_logger()
+
+_Record = TypeVar("_Record")
+_CHUNK_BYTES = 1024 * 1024
+_STAGING = "staging"
+_RETRY: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=4)}
+
+
+class Blobs:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._complained = 0.0
+        self._folder: Path | None = None
+        try:
+            if location.startswith("file://") or "://" not in location:
+                path = unquote(urlsplit(location).path) if "://" in location else location
+                self._folder = Path(path).expanduser().resolve()
+                (self._folder / _STAGING).mkdir(parents=True, exist_ok=True)
+                self._store: Any = LocalStore(self._folder)
+            else:
+                self._store = from_url(location, retry_config=_RETRY)
+        except (BaseError, OSError, ValueError) as error:
+            raise StartupError(
+                f"Cannot use {location} as the blob store: {_cause(error)}"
+            ) from None
+
+    async def get(self, path: str) -> bytes | None:
+        with self._errors():
+            try:
+                return bytes(await (await self._store.get_async(path)).bytes_async())
+            except (FileNotFoundError, NotFoundError):
+                return None
+
+    async def get_record(self, path: str, kind: type[_Record]) -> _Record | None:
+        data = await self.get(path)
+        return None if data is None else msgspec.json.decode(data, type=kind)
+
+    async def get_range(self, path: str, start: int, length: int) -> bytes:
+        with self._errors():
+            return bytes(await self._store.get_range_async(path, start=start, length=length))
+
+    async def read(self, path: str, size: int) -> AsyncIterator[bytes]:
+        # In ranges, so that a slow reader holds no request open against the store's timeout.
+        for start in range(0, size, _CHUNK_BYTES):
+            yield await self.get_range(path, start, min(_CHUNK_BYTES, size - start))
+
+    async def put(self, path: str, content: bytes | Path) -> None:
+        with self._errors():
+            if self._folder is not None:
+                await asyncio.to_thread(_write, self._folder, path, content, replace=True)
+            else:
+                await self._store.put_async(path, content, max_concurrency=4)
+
+    async def create(self, path: str, content: bytes) -> bytes | None:
+        """Writes the blob unless it exists. Returns what was there, or None if this call wrote."""
+        with self._errors():
+            try:
+                if self._folder is not None:
+                    await asyncio.to_thread(_write, self._folder, path, content, replace=False)
+                else:
+                    await self._store.put_async(path, content, mode="create", use_multipart=False)
+            except (FileExistsError, AlreadyExistsError, PreconditionError):
+                return bytes(await (await self._store.get_async(path)).bytes_async())
+        return None
+
+    async def settle(self, path: str, record: _Record) -> _Record:
+        """The record that the path holds for good: this one, unless another came first."""
+        earlier = await self.create(path, msgspec.json.encode(record))
+        return record if earlier is None else msgspec.json.decode(earlier, type=type(record))
+
+    async def names(self, folder: str) -> dict[str, float]:
+        """The blobs below a folder, each with the time when it was written."""
+        with self._errors():
+            return {
+                entry["path"].removeprefix(f"{folder}/"): entry["last_modified"].timestamp()
+                async for page in self._store.list(folder, chunk_size=1000)
+                for entry in page
+            }
+
+    async def folders(self, folder: str) -> list[str]:
+        with self._errors():
+            listing = await self._store.list_with_delimiter_async(folder)
+        return [path.rpartition("/")[2] for path in listing["common_prefixes"]]
+
+    async def delete(self, path: str) -> None:
+        with self._errors():
+            try:
+                await self._store.delete_async(path)
+            except (FileNotFoundError, NotFoundError):
+                return
+
+    async def delete_folder(self, folder: str) -> None:
+        with self._errors():
+            if self._folder is not None:
+                await asyncio.to_thread(shutil.rmtree, self._folder / folder, ignore_errors=True)
+            elif paths := [f"{folder}/{name}" for name in await self.names(folder)]:
+                await self._store.delete_async(paths)
+
+    async def delete_abandoned_writes(self, before: float) -> None:
+        for name, written in (await self.names(_STAGING)).items():
+            if written < before:
+                await self.delete(f"{_STAGING}/{name}")
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError) as error:
+            cause = _cause(error)
+            if time.monotonic() - self._complained > 10:
+                self._complained = time.monotonic()
+                log.warning("blob_store_failed", blobs=self.location, cause=cause)
+            raise StoreUnavailable(f"The blob store failed: {cause}") from None
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error).partition("\n")[0][:300]
+
+
+def _write(folder: Path, path: str, content: bytes | Path, replace: bool) -> None:
+    """obstore does not sync local files, and an acknowledged write must survive a power cut."""
+    target, staged = folder / path, folder / _STAGING / keys.new_id()
+    try:
+        if isinstance(content, Path):
+            shutil.copyfile(content, staged)
+        else:
+            staged.write_bytes(content)
+        _sync(staged)
+        if not target.parent.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            for ancestor in Path(path).parents[1:]:
+                _sync(folder / ancestor)
+        (os.replace if replace else os.link)(staged, target)
+        _sync(target.parent)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,41 @@
+"""Ties a Redis to one blob store, since replicas with different ones would lose results."""
+
+import msgspec
+
+from crossdock_router.errors import StoreUnavailable
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.redis import Redis, Script
+
+_CLAIM = Script("redis.call('SETNX', KEYS[1], ARGV[1]) return redis.call('GET', KEYS[1])")
+
+
+class _Identity(msgspec.Struct):
+    format: int
+    id: str
+
+
+class WrongStore(StoreUnavailable):
+    pass
+
+
+class Pairing:
+    def __init__(self, redis: Redis, blobs: Blobs) -> None:
+        self._redis = redis
+        self._blobs = blobs
+        self._identity: _Identity | None = None
+
+    async def check(self) -> None:
+        """Raises unless Redis answers and belongs to this replica's blob store."""
+        if self._identity is None:
+            new = _Identity(keys.FORMAT, keys.new_id())
+            found = await self._blobs.get_record(keys.STORE_BLOB, _Identity)
+            self._identity = found or await self._blobs.settle(keys.STORE_BLOB, new)
+        if self._identity.format > keys.FORMAT:
+            raise WrongStore(f"A newer Crossdock wrote {self._blobs.location}. Upgrade this one.")
+        theirs = await self._redis.run(_CLAIM, [keys.BLOB_STORE], self._identity.id)
+        if theirs.decode() != self._identity.id:
+            raise WrongStore(
+                f"The Redis at {self._redis.address} belongs to another blob store than "
+                f"{self._blobs.location}. Give every replica the same --blobs."
+            )

@@ -1,0 +1,1 @@
+"""What the router records about its work: logs, metrics, traces and recent calls."""

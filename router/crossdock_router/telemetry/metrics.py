@@ -1,0 +1,108 @@
+"""Prometheus metrics. Labels come from the policy and the fleet, never from a caller's text."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from crossdock_router.ledger import Account, Sums
+from crossdock_router.telemetry.traffic import CallRecord
+
+_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2, 5, 10, 30, 60, 300)
+_WORK_LABELS = ("kind", "pool", "model", "lane", "via", "tenant")
+_HISTOGRAMS = {
+    "queue": "Time that a call waited for a slot.",
+    "first_token": "Time from a stream's arrival to its first event.",
+    "call": "Time from a call's arrival to its end.",
+}
+
+Samples = Mapping[Any, float]  # by a tuple of label values
+
+
+def gauge(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = GaugeMetricFamily(f"crossdock_{name}", text, labels=labels)
+    for values, sample in samples.items():
+        family.add_metric(values, sample)
+    return family
+
+
+def _counter(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = CounterMetricFamily(f"crossdock_{name}", text, labels=labels)
+    for values, sample in samples.items():
+        family.add_metric(values, sample)
+    return family
+
+
+class _Histogram:
+    __slots__ = ("counts", "total")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_BOUNDS) + 1)
+        self.total = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_BOUNDS, seconds)] += 1
+        self.total += seconds
+
+
+class Metrics:
+    """Plain sums, turned into families only when scraped: the library's own take a lock each."""
+
+    def __init__(self) -> None:
+        self._calls: Counter[tuple[str, ...]] = Counter()
+        self._work: defaultdict[tuple[str, ...], Sums] = defaultdict(Sums)
+        self._times: defaultdict[tuple[str, ...], tuple[_Histogram, ...]] = defaultdict(
+            lambda: tuple(_Histogram() for _ in _HISTOGRAMS)
+        )
+
+    def count_refusal(self, outcome: str) -> None:
+        self._calls["", "", "", "", outcome] += 1
+
+    def count_call(self, call: CallRecord) -> None:
+        pool = call.attempts[-1].pool if call.attempts else ""
+        self._calls[call.lane, pool, call.rule, call.tenant, call.outcome] += 1
+        if pool:
+            queue, first_token, whole = self._times[call.lane, pool]
+            queue.observe(call.queue_seconds)
+            whole.observe(call.seconds)
+            if call.first_token_seconds is not None:
+                first_token.observe(call.first_token_seconds)
+
+    def count_work(self, entries: Iterable[tuple[Account, Sums]]) -> None:
+        for account, sums in entries:
+            self._work[tuple(getattr(account, name) for name in _WORK_LABELS)].add(sums)
+
+    def families(self) -> Iterator[Metric]:
+        labels = ("lane", "pool", "rule", "tenant", "outcome")
+        yield _counter("calls", "Calls, by how they ended.", labels, self._calls)
+        for name, field, text in (
+            ("attempts", "requests", "Attempts of calls and job lines on an engine."),
+            ("prompt_tokens", "prompt_tokens", "Prompt tokens."),
+            ("completion_tokens", "completion_tokens", "Generated tokens."),
+            ("slot_seconds", "slot_seconds", "Slot time. Kind uptime is all that there was."),
+            ("cost_dollars", "usd", "Cost, where it has a price. Kind uptime is the whole bill."),
+        ):
+            samples = {
+                values: getattr(sums, field)
+                for values, sums in self._work.items()
+                if not (field == "usd" and sums.unpriced and not sums.usd)
+                and (values[0] != "uptime" or field in ("slot_seconds", "usd"))
+            }
+            yield _counter(name, text, _WORK_LABELS, samples)
+        edges = [*map(str, _BOUNDS), "+Inf"]
+        for position, (name, text) in enumerate(_HISTOGRAMS.items()):
+            family = HistogramMetricFamily(
+                f"crossdock_{name}_seconds", text, labels=("lane", "pool")
+            )
+            for values, histograms in self._times.items():
+                counts, total = histograms[position].counts, histograms[position].total
+                family.add_metric(values, list(zip(edges, accumulate(counts), strict=True)), total)
+            yield family

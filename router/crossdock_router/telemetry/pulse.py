@@ -1,0 +1,106 @@
+"""The fleet's last minutes, summed over replicas, for the dashboard and the policy guard."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from crossdock_router.ledger import Account, Sums
+from crossdock_router.store import keys
+from crossdock_router.store.counters import Counters, Table, add_into
+
+BEAT_SECONDS = 2
+BASELINE_SECONDS = 300
+_KEEP_SECONDS = 900
+_HEALTH_KEEP_SECONDS = 7 * 86400
+# From 1 ms to 2 minutes, each a fifth above the last.
+_BOUNDS = tuple(0.001 * 1.2**step for step in range(65))
+
+
+class Health(msgspec.Struct, frozen=True):
+    calls: int = 0
+    errors: int = 0
+    timed_calls: int = 0
+    first_token_p95: float | None = None
+
+    @property
+    def error_rate(self) -> float:
+        return self.errors / self.calls if self.calls else 0.0
+
+
+def percentile(counts: Sequence[float], share: float) -> float | None:
+    rank = share * sum(counts)
+    for step, count in enumerate(counts):
+        if count and rank <= count:
+            high = _BOUNDS[min(step, len(_BOUNDS) - 1)]
+            return float(high / 1.2 ** (1 - rank / count))
+        rank -= count
+    return None
+
+
+def merge(tables: Iterable[Table]) -> Table:
+    merged: Table = {}
+    for table in tables:
+        for field, values in table.items():
+            add_into(merged, field, values)
+    return merged
+
+
+def health_of(table: Table) -> Health:
+    calls, errors = table.get("outcomes", (0, 0))
+    timed = table.get("first-token", ())
+    return Health(int(calls), int(errors), int(sum(timed)), percentile(timed, 0.95))
+
+
+class _Tally:
+    __slots__ = ("calls", "errors", "first_token")
+
+    def __init__(self) -> None:
+        self.calls = self.errors = 0
+        self.first_token = [0] * (len(_BOUNDS) + 1)
+
+
+class Pulse:
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self._by_version: dict[int, _Tally] = {}
+
+    def observe(self, version: int, failed: bool, first_token: float | None) -> None:
+        """One call or job line. `first_token` is given for interactive streams."""
+        tally = self._by_version.get(version) or self._by_version.setdefault(version, _Tally())
+        tally.calls += 1
+        tally.errors += failed
+        if first_token is not None:
+            tally.first_token[bisect_left(_BOUNDS, first_token)] += 1
+
+    def close_beat(self, entries: Iterable[tuple[Account, Sums]], now: float) -> None:
+        beat = keys.pulse(int(now // BEAT_SECONDS))
+        for version, tally in self._by_version.items():
+            health = keys.policy_health(version)
+            for key, keep in ((beat, _KEEP_SECONDS), (health, _HEALTH_KEEP_SECONDS)):
+                self._counters.add(key, "outcomes", (tally.calls, tally.errors), keep)
+                self._counters.add(key, "first-token", tally.first_token, keep)
+        self._by_version = {}
+        for account, sums in entries:
+            if account.kind in ("work", "preempted"):
+                flow = f"{account.kind} {account.lane} {account.via} {account.pool}"
+                self._counters.add(beat, flow, (sums.requests, sums.tokens), _KEEP_SECONDS)
+
+    def note_queues(self, depths: Sequence[float], now: float) -> None:
+        """One sample of the fleet's waiting calls in each lane and its unfinished job lines."""
+        beat = keys.pulse(int(now // BEAT_SECONDS))
+        self._counters.add(beat, "queues", (1, *depths), _KEEP_SECONDS)
+
+    async def beats(self, seconds: float) -> dict[int, Table]:
+        """By the time at which each began, oldest first."""
+        last = int(time.time() // BEAT_SECONDS)
+        numbers = range(last - int(seconds // BEAT_SECONDS), last + 1)
+        tables = await self._counters.read([keys.pulse(number) for number in numbers])
+        return {n * BEAT_SECONDS: table for n, table in zip(numbers, tables, strict=True)}
+
+    async def baseline(self) -> Health:
+        return health_of(merge((await self.beats(BASELINE_SECONDS)).values()))
+
+    async def health_under(self, version: int) -> Health:
+        return health_of(merge(await self._counters.read([keys.policy_health(version)])))

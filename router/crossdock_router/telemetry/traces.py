@@ -1,0 +1,88 @@
+"""OpenTelemetry traces. Without an exporter, a caller's `traceparent` is just passed on."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from crossdock_router.calls import Call
+from crossdock_router.errors import StartupError
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_EXPORTER_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+
+
+@dataclass(slots=True)
+class Trace:
+    headers: str  # for the engine
+    span: Any = None
+
+
+def _header_lines(carrier: dict[str, str]) -> str:
+    parent, state = carrier.get("traceparent", ""), carrier.get("tracestate", "")
+    if not _TRACEPARENT.fullmatch(parent):
+        return ""
+    passable = state and len(state) <= 512 and state.isascii() and state.isprintable()
+    return f"traceparent: {parent}\r\n" + (f"tracestate: {state}\r\n" if passable else "")
+
+
+class Traces:
+    def __init__(self) -> None:
+        self._exporting = any(map(os.environ.get, _EXPORTER_VARIABLES))
+        if not self._exporting:
+            return
+        try:
+            from opentelemetry import trace
+            from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+            from opentelemetry.sdk.resources import Resource
+            from opentelemetry.sdk.trace import TracerProvider
+            from opentelemetry.sdk.trace.export import BatchSpanProcessor
+            from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+        except ImportError:
+            raise StartupError(
+                "An OTLP endpoint is set, but exporting traces needs the extra crossdock[otel]."
+            ) from None
+        service = os.environ.get("OTEL_SERVICE_NAME", "crossdock")
+        self._api = trace
+        self._provider = TracerProvider(resource=Resource.create({"service.name": service}))
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = self._provider.get_tracer("crossdock")
+        self._propagator = TraceContextTextMapPropagator()
+
+    def begin(self, call: Call) -> Trace | None:
+        if not self._exporting:
+            return Trace(_header_lines(call.headers)) if "traceparent" in call.headers else None
+        parent = self._propagator.extract(call.headers)
+        span = self._tracer.start_span(f"crossdock {call.route}", parent, self._api.SpanKind.SERVER)
+        carrier: dict[str, str] = {}
+        self._propagator.inject(carrier, self._api.set_span_in_context(span))
+        return Trace(_header_lines(carrier), span)
+
+    def end(self, call: Call, span: Any) -> None:
+        span.set_attributes({"crossdock.request_id": call.id, "crossdock.outcome": call.outcome})
+        if call.facts and call.decision:
+            span.set_attributes(
+                {
+                    "gen_ai.request.model": call.facts.model,
+                    "crossdock.tenant": call.facts.tenant,
+                    "crossdock.lane": call.decision.lane,
+                    "crossdock.rule": call.decision.rule,
+                    "crossdock.queue_seconds": call.queue_seconds,
+                }
+            )
+        for attempt in call.attempts:
+            details = {
+                "crossdock.pool": attempt.endpoint.pool,
+                "crossdock.endpoint": attempt.endpoint.url,
+                "gen_ai.usage.input_tokens": attempt.prompt_tokens,
+                "gen_ai.usage.output_tokens": attempt.completion_tokens,
+            }
+            span.set_attributes(details)
+            span.add_event(f"attempt {attempt.outcome}", details, int(attempt.started * 1e9))
+        if call.outcome not in ("ok", "cancelled"):
+            span.set_status(self._api.StatusCode.ERROR, call.outcome)
+        span.end()
+
+    def close(self) -> None:
+        if self._exporting:
+            self._provider.shutdown()

@@ -1,0 +1,142 @@
+"""The record of recent calls: bounded, with no prompt text and no secret."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+
+import msgspec
+
+from crossdock_router.calls import Call
+from crossdock_router.store import keys
+from crossdock_router.store.redis import Redis, Script
+
+MAX_BYTES = 16 * 1024 * 1024
+_UNSENT_CALLS = 20_000
+_CALLS_PER_CHUNK = 500
+_HEADER_CHARS = 200
+
+# A chunk can only be sent twice in a row, so comparing it with the head makes this idempotent.
+_APPEND = Script("""
+if redis.call('LINDEX', KEYS[1], 0) == ARGV[1] then return end
+redis.call('LPUSH', KEYS[1], ARGV[1])
+local size = redis.call('INCRBY', KEYS[2], #ARGV[1])
+while size > tonumber(ARGV[2]) do
+    local oldest = redis.call('RPOP', KEYS[1])
+    if not oldest then redis.call('DEL', KEYS[2]) return end
+    size = redis.call('DECRBY', KEYS[2], #oldest)
+end
+""")
+
+
+class AttemptRecord(msgspec.Struct, array_like=True, gc=False):
+    pool: str
+    endpoint: str
+    via: str
+    outcome: str
+    seconds: float
+
+
+class CallRecord(msgspec.Struct, array_like=True, gc=False):
+    """The fields of the `Call` message. Stored by position, so new fields go last."""
+
+    request_id: str
+    at: float
+    tenant: str
+    model: str
+    path: str
+    labels: Mapping[str, str]
+    headers: dict[str, str]
+    stream: bool
+    service_tier: str
+    estimated_prompt_tokens: int
+    max_tokens: int | None
+    deadline_seconds: float | None
+    lane_hint: str | None
+    eval_hint: bool
+    scoring: bool
+    pool_pin: str | None
+    needs: frozenset[str]
+    prefix: tuple[int, ...]
+    lane: str
+    rule: str
+    eval: bool
+    policy_version: int
+    outcome: str
+    queue_seconds: float
+    first_token_seconds: float | None
+    seconds: float
+    prompt_tokens: int
+    completion_tokens: int
+    attempts: list[AttemptRecord]
+
+
+def record_of(call: Call, header_names: frozenset[str], now: float) -> CallRecord | None:
+    """None for a call that was refused before it could be classified."""
+    facts, work, decision = call.facts, call.work, call.decision
+    if facts is None or work is None or decision is None:
+        return None
+    last = call.attempts[-1] if call.attempts else None
+    return CallRecord(
+        call.id,
+        call.at,
+        facts.tenant,
+        facts.model,
+        facts.path,
+        facts.labels,
+        {name: call.headers[name][:_HEADER_CHARS] for name in header_names if name in call.headers},
+        facts.stream,
+        facts.service_tier,
+        facts.prompt_tokens,
+        facts.max_tokens,
+        facts.deadline_seconds,
+        facts.lane_hint,
+        facts.eval_hint,
+        facts.scoring,
+        work.pool,
+        work.needs,
+        work.prefix,
+        decision.lane,
+        decision.rule,
+        decision.eval,
+        call.policy_version,
+        call.outcome,
+        call.queue_seconds if last else now - call.at,
+        last.first_token_at - call.at if last and last.first_token_at else None,
+        now - call.at,
+        last.prompt_tokens if last else 0,
+        last.completion_tokens if last else 0,
+        [
+            AttemptRecord(a.endpoint.pool, a.endpoint.url, a.via, a.outcome, a.seconds)
+            for a in call.attempts
+        ],
+    )
+
+
+class Traffic:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+        self._unsent: deque[CallRecord] = deque(maxlen=_UNSENT_CALLS)
+        self._decode = msgspec.msgpack.Decoder(list[CallRecord]).decode
+        self.add = self._unsent.append
+
+    async def flush(self) -> None:
+        for _ in range(-len(self._unsent) // _CALLS_PER_CHUNK, 0):
+            count = min(len(self._unsent), _CALLS_PER_CHUNK)
+            if chunk := [self._unsent.popleft() for _ in range(count)]:
+                script_keys = [keys.CALLS, keys.CALLS_BYTES]
+                await self._redis.run(
+                    _APPEND, script_keys, msgspec.msgpack.encode(chunk), MAX_BYTES
+                )
+
+    async def read(self, request_id: str = "") -> AsyncIterator[list[CallRecord]]:
+        """Newest first. Counted from the old end, where new chunks do not shift the positions."""
+        await self.flush()
+        chunks = await self._redis.command("LLEN", keys.CALLS)
+        seen: set[int] = set()
+        for start in range(-chunks, 0, 16):
+            for chunk in await self._redis.command(
+                "LRANGE", keys.CALLS, start, min(start + 15, -1)
+            ):
+                if request_id.encode() in chunk and hash(chunk) not in seen:
+                    seen.add(hash(chunk))
+                    calls = reversed(self._decode(chunk))
+                    yield [call for call in calls if request_id in ("", call.request_id)]

@@ -1,0 +1,52 @@
+"""Who is calling."""
+
+import hashlib
+import hmac
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from crossdock_router.errors import RouterError
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    tenant: str
+    admin: bool
+
+    def owns(self, tenant: str) -> bool:
+        return self.admin or tenant == self.tenant
+
+    def require_admin(self) -> None:
+        if not self.admin:
+            raise RouterError(
+                "permission_denied", f"This needs an admin key; tenant {self.tenant} is no admin."
+            )
+
+
+def digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+class Keyring:
+    """Holds only digests, so neither a log nor a lookup's timing can reveal a key."""
+
+    def __init__(self, callers: Mapping[bytes, Caller] | None) -> None:
+        """None means that the policy has no tenants, so anyone may do anything."""
+        self._anyone = Caller("", admin=True) if callers is None else None
+        self._callers = {known[:8]: (known, caller) for known, caller in (callers or {}).items()}
+
+    def identify(self, authorization: str | None) -> Caller:
+        if self._anyone is not None:
+            return self._anyone
+        scheme, _, key = (authorization or "").partition(" ")
+        if scheme.lower() != "bearer" or not key.strip():
+            raise RouterError(
+                "invalid_api_key",
+                "This router needs a key. Send 'Authorization: Bearer KEY', "
+                "or set CROSSDOCK_API_KEY for the command line.",
+            )
+        given = digest(key.strip())
+        entry = self._callers.get(given[:8])
+        if entry is None or not hmac.compare_digest(entry[0], given):
+            raise RouterError("invalid_api_key", "The key matches no tenant.")
+        return entry[1]
