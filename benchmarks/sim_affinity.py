@@ -45,8 +45,9 @@ def main() -> None:
         result = Replay(policy, workload, endpoints).run().summary(policy)
         pool = result.pools[0]
         print(
-            f"| {chip} | {load} | {enabled} | {pool.prefix_hits:.1%} | {pool.prefix_hits / best:.0%} "
-            f"| {pool.peak_to_mean_load:.2f} | {result.first_token_p50:.2f} s |",
+            f"| {chip} | {load} | {enabled} | {pool.prefix_hits:.1%} "
+            f"| {pool.prefix_hits / best:.0%} | {pool.peak_to_mean_load:.2f} "
+            f"| {result.first_token_p50:.2f} s |",
             flush=True,
         )
 

@@ -1,4 +1,4 @@
-"""How much batch work a pool that also serves chat may run.
+"""How much batch work a pool may run while it also serves chat.
 
 Batch work slows an engine well before it fills it, so free slots are not the limit; chat's measured
 latency is. The allowance falls sharply on a slow call and creeps up on each good one, and settles

@@ -57,10 +57,13 @@ class JobPlan(msgspec.Struct, frozen=True):
 @dataclass(slots=True, eq=False)
 class Job:
     demand: JobDemand
+    known_since: float = 0.0
     urgent: bool = False
     """Its deadline, or a later one on the same pools, needs it to go first."""
     metered_pools: dict[int, set[str]] | None = None
     """By part, the pools that cost money and that its deadline needs. None before a plan."""
+    longest_line: float = 0.0
+    """In seconds; 0 until a line has ended."""
     _seconds: dict[tuple[int, str], Ratio] = field(default_factory=dict)
     _output: dict[int, Ratio] = field(default_factory=dict)
 
@@ -69,6 +72,7 @@ class Job:
             self._seconds[part, pool] = Ratio()
             self._output.setdefault(part, Ratio())
         self._seconds[part, pool].add(seconds)
+        self.longest_line = max(self.longest_line, seconds, 1e-6)
         self._output[part].add(output_tokens)
 
     def output_tokens(self, part: int) -> float:
@@ -83,5 +87,8 @@ class Job:
         lines = self.demand.parts[part]
         speed = pool.speeds.get(lines.model)
         pace = speed.line_pace.value if speed else None
-        size = effort(lines.prompt_tokens, self.output_tokens(part))
+        output = self.output_tokens(part)
+        if speed and part not in self._output and (usual := speed.output_tokens.value):
+            output = min(usual, lines.max_tokens or usual)
+        size = effort(lines.prompt_tokens, output)
         return size * (pace or _ASSUMED_TOKEN_SECONDS), bool(pace)

@@ -13,6 +13,7 @@ from crossdock_policies.schema import Policy, Pool
 from crossdock_policies.speed import Speed
 
 _MOST_MODELS_MEASURED = 1024
+_LEAST_BESIDE_SPILL = 0.125
 
 
 class EndpointStatus(msgspec.Struct, frozen=True):
@@ -165,8 +166,8 @@ class PoolState:
 
     def batch_allowance(self, firm: bool = False) -> int:
         """The most batch work that may run here now; with `firm`, the most of that kind."""
-        if not self.serves_chat:
-            return self.slots
+        if not self.serves_chat:  # only spilled calls slow it, and they are guests here
+            return math.ceil(max(self.throttle.fraction, _LEAST_BESIDE_SPILL) * self.slots)
         # A few slots stay free while chat runs, so that its ordinary ebb and flow aborts nothing.
         room = self.slots - self.interactive - int(math.sqrt(self.interactive) / 2)
         allowed = max(0, min(room, int(self.throttle.fraction * self.slots + 0.5)))
@@ -178,7 +179,7 @@ class PoolState:
 
     def admits_batch(self, firm: bool) -> bool:
         if not self.serves_chat:
-            return True
+            return self.throttle.fraction == 1 or self.batch < self.batch_allowance()
         return self.batch < self.batch_allowance() and (
             not firm or self.firm < self.batch_allowance(firm=True)
         )

@@ -27,14 +27,14 @@ class Jobs:
         self._outdated = False
         """A job or the fleet has changed in a way that changes decisions."""
 
-    def update(self, demand: JobDemand) -> bool:
+    def update(self, demand: JobDemand, now: float) -> bool:
         """Take a job's new state, and say whether more than its progress has changed."""
         job = self.active.get(demand.id)
         changed = job is None or (
             (job.demand.deadline, job.demand.paused, job.demand.pool)
             != (demand.deadline, demand.paused, demand.pool)
         )
-        job = self.active[demand.id] = job or Job(demand)
+        job = self.active[demand.id] = job or Job(demand, now)
         job.demand = demand
         self._outdated |= changed
         self._plan = None
@@ -79,7 +79,7 @@ class Jobs:
                 message = "an eval job runs on one pool, and none serves all of this job's models"
                 return JobPlan(("unknown_model", message), None, Forecast())
             demand = msgspec.structs.replace(demand, pool=pool)
-        jobs = self.active | {demand.id: Job(demand)}
+        jobs = self.active | {demand.id: Job(demand, now)}
         plan = Plan(jobs.values(), self._routes, self._limits, now)
         return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast)
 

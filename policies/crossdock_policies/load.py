@@ -120,6 +120,7 @@ def _tidied(text: str) -> str:
         before = text[: found.start()]
         position = (before.count("\n") + 1, len(before) - before.rfind("\n"))
         raise UnreadableError(position, f"control character {found[0]!r}; is this a text file?")
+    text = re.sub(r"\A```\w*$|^```\s*\Z", "", text, flags=re.MULTILINE)  # a Markdown fence
     return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
 
 

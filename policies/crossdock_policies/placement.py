@@ -93,7 +93,9 @@ class Placement:
         pools = route.own_pools + route.other_pools
         if job is not None and job.metered_pools is not None:
             allowed = job.metered_pools.get(claim.work.part, ())
-            return _metered(route, [pool for pool in pools if pool.name in allowed])
+            planned = _metered(route, [pool for pool in pools if pool.name in allowed])
+            if planned or not all(pool.metered for pool in pools):
+                return planned
         if now - claim.arrived_at > claim.expires_at - now:  # half of its patience is gone
             return _metered(route, pools)
         if any(group.up for group in route.own + route.other):

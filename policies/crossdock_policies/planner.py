@@ -21,8 +21,11 @@ _URGENT_ABOVE = 0.7
 _PAY_ABOVE = 0.9
 _HOPELESS_ABOVE = 1.25
 _WAIT_FOR_REPAIR_BELOW = 0.5
+_MEASURE_FIRST_BELOW = 0.05
 _SURELY_LATE_ABOVE = 20
 """Even with no measurement: no engine is this many times faster than the assumed pace."""
+
+_REPORT_SECONDS = 2.0
 
 
 class _Supply(NamedTuple):
@@ -103,7 +106,10 @@ class Plan:
             outlook.tight |= bool(chosen)
             chosen.append(for_hire.pop(0))
             seconds = _seconds(lines, chosen, self._booked)
-        outlook.metered_pools[index] = {s.pool.name for s in chosen if s.pool.metered}
+        free = [supply for supply in chosen if not supply.pool.metered]
+        guessing = free and not any(supply.measured for supply in free)
+        if not (guessing and self._now - job.known_since < window * _MEASURE_FIRST_BELOW):
+            outlook.metered_pools[index] = {s.pool.name for s in chosen if s.pool.metered}
         if not chosen:
             outlook.waiting = outlook.waiting or _why_waiting(route)
             return
@@ -111,9 +117,11 @@ class Plan:
         outlook.measured &= any(supply.measured for supply in chosen)
         outlook.seconds_alone += _seconds(lines, chosen, defaultdict(float))
         outlook.seconds_in_order = max(outlook.seconds_in_order, seconds)
-        outlook.tight |= seconds > window * _URGENT_ABOVE
-        if seconds > window * _HOPELESS_ABOVE:  # it must not drag feasible deadlines down with it
-            outlook.hopeless = True
+        # Near a deadline the estimate is as coarse as one slow line and one progress report.
+        blur = max(job.longest_line, _tail(chosen)) + _REPORT_SECONDS
+        outlook.tight |= seconds + blur > window * _URGENT_ABOVE
+        if seconds - blur > window * (_HOPELESS_ABOVE if job.longest_line else _SURELY_LATE_ABOVE):
+            outlook.hopeless = True  # it must not drag feasible deadlines down with it
             return
         flowing = seconds - _tail(chosen)
         for supply in chosen:

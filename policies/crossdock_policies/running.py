@@ -70,7 +70,8 @@ def note_first_token(claim: Claim, endpoint: Endpoint, lane: InteractiveLane, no
     if claim.beside_batch or pool.throttle.fraction < 1:
         # The wait for a slot counts too: batch work that slows decoding makes chat fill the slots.
         limit = first_token_limit(lane, speed, claim.tokens_to_read)
-        _judge(claim, pool, now - claim.arrived_at > limit, now)
+        waited = now - claim.arrived_at if pool.serves_chat else seconds
+        _judge(claim, pool, waited > limit, now)
     if not claim.beside_batch:
         speed.quiet_first_token.add(claim.tokens_to_read, seconds)
 
@@ -113,8 +114,6 @@ def note_success(
 
 
 def _judge(claim: Claim, pool: PoolState, slow: bool, now: float) -> None:
-    if not pool.serves_chat:
-        return
     if not slow:
         pool.throttle.note_fast(now)
     elif claim.beside_batch:

@@ -96,7 +96,7 @@ class Scheduler:
     # Events of jobs.
 
     def job_changed(self, demand: JobDemand, now: float) -> Sequence[Action]:
-        if not self._jobs.update(demand):
+        if not self._jobs.update(demand, now):
             return ()
         for flow in self._flows_of(demand.id):
             flow.job = self._jobs.active[demand.id]

@@ -22,6 +22,7 @@ from crossdock_policies.values import (
     Text,
     Url,
     VariableName,
+    Word,
 )
 
 Lane = Literal["interactive", "batch"]
@@ -62,7 +63,7 @@ class Profile(Section):
 class Pool(Section):
     """Endpoints of one kind of hardware at one price."""
 
-    accelerator: Annotated[Text, LowerCase]
+    accelerator: Annotated[Word, LowerCase]
     """gpu, tpu, cpu or any other word."""
     endpoints: Annotated[list[Url], OneOrMany]
     """Base URLs. dns+http://host:port makes every address of the name an endpoint."""

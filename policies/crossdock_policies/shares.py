@@ -1,7 +1,7 @@
 """Divides an endpoint's slots among replicas."""
 
-import zlib
 from collections.abc import Mapping
+from hashlib import blake2s
 
 
 def split_slots(capacity: int, demands: Mapping[str, tuple[int, int]], salt: str) -> dict[str, int]:
@@ -10,7 +10,7 @@ def split_slots(capacity: int, demands: Mapping[str, tuple[int, int]], salt: str
     Every replica computes the same answer. `salt`, such as the endpoint's URL, spreads the odd
     slots over different replicas on different endpoints.
     """
-    order = sorted(demands, key=lambda name: (zlib.crc32(f"{salt} {name}".encode()), name))
+    order = sorted(demands, key=lambda name: blake2s(f"{salt} {name}".encode()).digest())
     shares = dict.fromkeys(order, 0)
     interactive = {name: demands[name][0] for name in order}
     # Chat that grows before the next rebalance should find a slot without asking.

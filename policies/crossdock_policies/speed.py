@@ -80,6 +80,7 @@ class Speed:
         "first_token_at",
         "line_pace",
         "output_share",
+        "output_tokens",
         "quiet_first_token",
         "quiet_token_seconds",
         "throughput",
@@ -89,6 +90,7 @@ class Speed:
         self.throughput = Ratio()
         """Tokens per second of one endpoint while it is busy."""
         self.output_share = Ratio()
+        self.output_tokens = Ratio()
         self.call_seconds = Ratio()
         """How long an interactive call holds its slot."""
         self.line_pace = Ratio()
@@ -106,4 +108,5 @@ class Speed:
         tokens = prompt_tokens + output_tokens
         self.throughput.add(tokens, seconds / sharing)
         self.output_share.add(output_tokens, tokens)
+        self.output_tokens.add(output_tokens)
         self.line_pace.add(seconds, effort(prompt_tokens, output_tokens))

@@ -103,6 +103,9 @@ Name = Annotated[
         "{} is not a usable name; use up to 64 ASCII letters, digits, '.', '_', '@' and '-'",
     ),
 ]
+Word = Annotated[
+    str, _matching(r"[a-z0-9]([a-z0-9 ._-]{0,62}[a-z0-9])?", "{} is not a word such as gpu or tpu")
+]
 RuleName = Annotated[
     str,
     _matching(

@@ -6,7 +6,6 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
@@ -15,13 +14,20 @@ from crossdock_policies.affinity import token_blocks
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.facts import Facts
 from crossdock_policies.recorded import RecordedCall
+from crossdock_policies.sim.cells import (
+    MOST_TOKENS,
+    date_order,
+    read_seconds,
+    read_time,
+    read_tokens,
+)
 
 BLOCK_TOKENS = 512
 MAX_TRACE_BYTES = 1024**3
 """After decompression."""
 
-_MOST_TOKENS = 10_000_000
 _MOST_ERRORS = 10
+_REMARKS = ("# ", "//", "```")
 _HEADER_WITHIN_LINES = 20
 _COLUMNS = (
     ("timestamp", "time"),
@@ -33,7 +39,7 @@ _FORMATS = (
     "or JSON Lines with timestamp, input_length and output_length"
 )
 
-_Tokens = Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)]
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)]
 
 
 class TraceError(ValueError):
@@ -87,6 +93,7 @@ def trace_line(call: RecordedCall, start: float) -> dict[str, Any]:
 def read_trace(data: bytes, source: str) -> list[TraceCall]:
     """The calls in time order, the first at 0. Raises TraceError, naming each bad line."""
     lines = re.split(r"\r*\n|\r", _text(data, source))
+    lines = ["" if line.startswith(_REMARKS) else line for line in lines]
     first = next((line.strip() for line in lines if line.strip()), "")
     reader = _json_calls if first.startswith(("{", "[")) else _csv_calls
     calls, errors = [], []
@@ -152,20 +159,19 @@ def _csv_calls(lines: list[str]) -> Iterator[tuple[int, TraceCall | str]]:
         return
     start, delimiter, columns = header
     rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    dated = None
+    dated, order = False, date_order(lines[start:])
     try:
         names = next(rows)
         for row in rows:
-            if not "".join(row).strip() or row == names or row[0].startswith("#"):
+            if not "".join(row).strip() or row == names:
                 continue
             try:
                 if len(row) <= max(columns) or "".join(row[len(names) :]).strip():
                     raise ValueError(f"expected {len(names)} values, found {len(row)}")
                 time, prompt, output = (row[column].strip() for column in columns)
-                if dated is None:
-                    dated = ":" in time
-                at = _timestamp(time) if dated else _seconds(time)
-                call = TraceCall(at, _tokens(prompt), _tokens(output))
+                at = read_time(time, order) if dated or ":" in time else read_seconds(time)
+                call = TraceCall(at, read_tokens(prompt), read_tokens(output))
+                dated |= ":" in time
             except ValueError as error:
                 yield start + rows.line_num, str(error)
             else:
@@ -183,30 +189,3 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[int]] | None:
             if all(found):
                 return index, delimiter, [positions[0] for positions in found]
     return None
-
-
-def _timestamp(text: str) -> float:
-    try:
-        moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
-    except ValueError:
-        message = f"{text[:40]!r} is not a time that can be read only one way"
-        raise ValueError(f"{message}; write it as 2023-11-16 18:15:46.68") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-def _seconds(text: str) -> float:
-    if not re.fullmatch(r"[0-9]{1,13}([.,][0-9]+)?([eE]-[0-9]+)?", text):
-        raise ValueError(f"{text[:40]!r} is neither seconds nor a time like 2023-11-16 18:15:46.68")
-    seconds = float(text.replace(",", "."))
-    return seconds / 1000 if seconds > 1e11 else seconds  # that large, it is Unix milliseconds
-
-
-def _tokens(text: str) -> int:
-    # Counts are whole, so a mark before exactly three digits can only be grouping thousands.
-    if re.fullmatch(r"[1-9][0-9]{0,2}([,.'\u2019\s][0-9]{3})+", text):
-        digits = re.sub(r"\D", "", text)
-    else:
-        digits = re.sub(r"[.,]0+$", "", text)
-    if not re.fullmatch("[0-9]{1,8}", digits) or int(digits) > _MOST_TOKENS:
-        raise ValueError(f"{text[:40]!r} is not a count of tokens from 0 to {_MOST_TOKENS:,}")
-    return int(digits)

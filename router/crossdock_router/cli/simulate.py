@@ -30,6 +30,12 @@ def _duration(ctx: click.Context, param: click.Parameter, text: str | None) -> f
     return seconds
 
 
+def _load(ctx: click.Context, param: click.Parameter, factor: float) -> float:
+    if not 0.01 <= factor <= 1000:
+        raise click.BadParameter("must be from 0.01 to 1000")
+    return factor
+
+
 @click.command(
     epilog="""\b
 Examples:
@@ -58,8 +64,8 @@ Examples:
 )
 @click.option(
     "--load",
-    type=click.FloatRange(0.01, 1000),
     default=1.0,
+    callback=_load,
     help="Play the traces this many times faster.",
 )
 @click.option(

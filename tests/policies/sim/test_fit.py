@@ -1,0 +1,12 @@
+from crossdock_policies.schema import Profile
+from crossdock_policies.sim.fit import DecodeSample, fit_profile
+
+
+def test_recovers_the_profile_that_made_the_measurements():
+    def decode(sequences, context):
+        return DecodeSample(sequences, context, 0.01 + sequences * 0.002 + context * 3e-6)
+
+    prefills = [(tokens, 0.01 + tokens / 500) for tokens in (10, 100, 400)]
+    assert fit_profile(prefills, decode(1, 50), decode(8, 400), decode(8, 4000)) == Profile(
+        prefill_tokens_per_second=500, step_ms=10, sequence_ms=2, context_ms=3
+    )
