@@ -59,7 +59,8 @@ def predict_wait(claim: Claim, route: Route, queue: FairQueue, now: float) -> fl
         if seconds := speed.call_seconds.value:
             if group.pool in route.own_pools:
                 own_rate += slots / seconds
-                first_token = max(first_token, speed.first_token.at(work.prompt_tokens) or 0.0)
+                usual = speed.first_token.at(work.prompt_tokens) or 0.0
+                first_token = max(first_token, usual + speed.first_token.margin())
             else:
                 other_rate += slots / seconds
     waiting: dict[str, int] = {}
@@ -70,7 +71,8 @@ def predict_wait(claim: Claim, route: Route, queue: FairQueue, now: float) -> fl
     turn = waiting.pop(work.tenant, 0) + 1
     position = turn + sum(min(turn, count) for count in waiting.values())
     if own_rate and not work.avoid:
-        claim.own_first_token_at = now + position / own_rate + first_token
+        # Slots come free at random, and the goal is a 95th percentile: allow two deviations.
+        claim.own_first_token_at = now + (position + 2 * position**0.5) / own_rate + first_token
     return position / (own_rate + other_rate) if trusted and own_rate + other_rate else None
 
 

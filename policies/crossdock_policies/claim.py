@@ -10,7 +10,7 @@ from crossdock_policies.work import Via, Work
 
 if TYPE_CHECKING:
     from crossdock_policies.fairness import Flow
-    from crossdock_policies.fleet import Endpoint
+    from crossdock_policies.groups import Endpoint
 
 
 class Claim(msgspec.Struct, eq=False):

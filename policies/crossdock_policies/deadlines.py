@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from crossdock_policies.fleet import PoolState
+from crossdock_policies.pool_state import PoolState
 from crossdock_policies.routes import RouteKey
 from crossdock_policies.speed import Ratio, effort
 from crossdock_policies.work import Reason, expected_output

@@ -6,7 +6,8 @@ import msgspec
 
 from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
-from crossdock_policies.fleet import EndpointStatus, Fleet, PoolState
+from crossdock_policies.fleet import EndpointStatus, Fleet
+from crossdock_policies.pool_state import PoolState
 from crossdock_policies.routes import Route, Routes, fit
 from crossdock_policies.schema import Lane, Policy
 from crossdock_policies.suggest import list_names

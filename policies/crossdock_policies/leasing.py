@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from crossdock_policies.deadlines import Job
 from crossdock_policies.fairness import FairQueue
-from crossdock_policies.fleet import Group
+from crossdock_policies.groups import Group
 from crossdock_policies.routes import Route, Routes
 from crossdock_policies.token_limits import TokenLimits
 

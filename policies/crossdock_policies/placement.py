@@ -6,8 +6,9 @@ from itertools import islice
 
 from crossdock_policies.claim import Claim
 from crossdock_policies.deadlines import Job
-from crossdock_policies.fleet import Endpoint, Group, PoolState
+from crossdock_policies.groups import Endpoint, Group
 from crossdock_policies.plugin_chain import PluginChain
+from crossdock_policies.pool_state import PoolState
 from crossdock_policies.routes import Route
 from crossdock_policies.schema import Policy
 from crossdock_policies.work import Work

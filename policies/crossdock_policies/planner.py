@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from crossdock_policies.deadlines import Forecast, Job
-from crossdock_policies.fleet import PoolState
+from crossdock_policies.pool_state import PoolState
 from crossdock_policies.routes import Route, Routes
 from crossdock_policies.token_limits import TokenLimits
 

@@ -4,7 +4,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from crossdock_policies.fleet import Fleet, Group, PoolState
+from crossdock_policies.fleet import Fleet
+from crossdock_policies.groups import Group
+from crossdock_policies.pool_state import PoolState
 from crossdock_policies.schema import Lane, Policy
 from crossdock_policies.suggest import list_names
 from crossdock_policies.work import ENGINE_FEATURES, Reason

@@ -2,7 +2,8 @@
 
 from crossdock_policies.backfill import first_token_limit, token_limit
 from crossdock_policies.claim import Claim
-from crossdock_policies.fleet import Endpoint, PoolState
+from crossdock_policies.groups import Endpoint
+from crossdock_policies.pool_state import PoolState
 from crossdock_policies.schema import InteractiveLane
 
 

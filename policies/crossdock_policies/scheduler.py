@@ -9,7 +9,8 @@ from crossdock_policies import admission
 from crossdock_policies.claim import Claim
 from crossdock_policies.deadlines import Forecast, JobDemand, JobPlan
 from crossdock_policies.fairness import FairQueue, Flow
-from crossdock_policies.fleet import Endpoint, EndpointStatus, Fleet, Group
+from crossdock_policies.fleet import EndpointStatus, Fleet
+from crossdock_policies.groups import Endpoint, Group
 from crossdock_policies.jobs import Jobs
 from crossdock_policies.leasing import wanted_lines
 from crossdock_policies.placement import Placement

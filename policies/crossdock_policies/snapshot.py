@@ -8,8 +8,10 @@ import msgspec
 
 from crossdock_policies.deadlines import Job
 from crossdock_policies.fairness import FairQueue
-from crossdock_policies.fleet import Fleet, Group, PoolState
+from crossdock_policies.fleet import Fleet
+from crossdock_policies.groups import Group
 from crossdock_policies.leasing import usable_groups
+from crossdock_policies.pool_state import PoolState
 from crossdock_policies.routes import Routes
 from crossdock_policies.schema import Lane
 

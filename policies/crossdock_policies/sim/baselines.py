@@ -11,7 +11,7 @@ from functools import partial
 from crossdock_policies.backfill import Throttle
 from crossdock_policies.claim import Claim
 from crossdock_policies.deadlines import Job
-from crossdock_policies.fleet import Endpoint, Group
+from crossdock_policies.groups import Endpoint, Group
 from crossdock_policies.placement import Accepts, Placement
 from crossdock_policies.routes import Route
 from crossdock_policies.scheduler import Scheduler
