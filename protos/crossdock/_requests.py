@@ -97,7 +97,6 @@ def embed_request(
 def submit_requests(
     file: JobFile, options: JobOptions, cleanup: ExitStack
 ) -> Iterator[jobs_pb2.SubmitJobRequest]:
-    # Opened here and not in the generator, where gRPC would hide the exception.
     fields = _fields(options)
     if isinstance(file, bytes):
         stream: IO[bytes] = io.BytesIO(file)
@@ -110,9 +109,21 @@ def submit_requests(
         options=jobs_pb2.JobOptions(**fields), chunk=stream.read(_CHUNK_BYTES)
     )
 
+    failures: list[Exception] = []
+
     def messages() -> Iterator[jobs_pb2.SubmitJobRequest]:
         yield first
-        while chunk := stream.read(_CHUNK_BYTES):
-            yield jobs_pb2.SubmitJobRequest(chunk=chunk)
+        try:
+            while chunk := stream.read(_CHUNK_BYTES):
+                yield jobs_pb2.SubmitJobRequest(chunk=chunk)
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    @cleanup.callback
+    def raise_the_cause() -> None:
+        # gRPC cancels the call when a read fails, but does not say why.
+        if failures:
+            raise failures[0]
 
     return messages()

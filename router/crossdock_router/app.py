@@ -113,7 +113,8 @@ class Router:
         )
 
     def _build_request_path(self, first: policy_file.FirstRead) -> None:
-        settings, pulse = self.settings, self._recorder.pulse
+        settings = self.settings
+        self.pulse = pulse = self._recorder.pulse
         self.slots = slots.Slots(Scheduler(first.policy, time.time()))
         self.endpoints = discovery.Endpoints(self.slots, self._background)
         exposed = not (settings.grpc.loopback and settings.http.loopback)

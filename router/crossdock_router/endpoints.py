@@ -5,7 +5,8 @@ import dataclasses
 import random
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 from urllib.parse import urlsplit
 
 import structlog
@@ -23,6 +24,10 @@ _PROBES_PER_SECOND = 100  # a large fleet is probed less often, so that probing 
 _NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
 
 _Key = tuple[str, str]
+
+
+async def _addresses_of(host: str, port: int) -> Sequence[tuple[Any, ...]]:
+    return await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
 
 
 class Endpoints:
@@ -138,9 +143,7 @@ class Endpoints:
         port = parts.port or (443 if parts.scheme == "https" else 80)
         try:
             async with asyncio.timeout(patience):
-                records = await asyncio.get_running_loop().getaddrinfo(
-                    parts.hostname, port, type=socket.SOCK_STREAM
-                )
+                records = await _addresses_of(parts.hostname or "", port)
         except (OSError, UnicodeError) as error:
             # A headless service with no pods has no name. Any other failure keeps what we know.
             if getattr(error, "errno", None) not in _NO_SUCH_NAME:

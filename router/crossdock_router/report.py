@@ -96,6 +96,8 @@ def _saved(account: Account, sums: Sums, policy: Policy, rates: dict[str, float]
 def _value(account: Account, name: str) -> str:
     if name == "label":
         return ",".join(f"{key}={value}" for key, value in account.labels)
+    if name == "job":
+        return account.job and f"batch_{account.job}"
     if name.startswith("label:"):
         return dict(account.labels).get(name.removeprefix("label:"), "")
     return str(getattr(account, name))

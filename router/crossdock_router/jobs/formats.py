@@ -17,6 +17,7 @@ from crossdock_router.jobs.records import Problem, Reading
 from crossdock_router.jobs.text import BadFile, open_text
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
+_JSON_SCALAR = re.compile(r"\s*(null|true|false|-?\d+)\s*$", re.MULTILINE)
 _ROUTES = {path.removeprefix("/v1/"): route for route, path in PATHS.items()}
 _HEAD_CHARS = 256 * 1024
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -56,7 +57,7 @@ def read_entries(path: Path, encoding: str, reading: Reading) -> Iterator[Entry 
     with open_text(path, encoding) as text:
         head = text.read(_HEAD_CHARS)
     is_json = head.lstrip(PADDING)[:1] in ("{", "[", "")
-    if not (fields or is_json or "{" in head):
+    if not (fields or is_json or "{" in head or _JSON_SCALAR.match(head)):
         raise BadFile(1, "not JSON; to submit a CSV file, give --model and --prompt-field")
     with open_text(path, encoding) as text:
         rows = json_rows(text, head) if is_json or not fields else csv_rows(text, head, fields)

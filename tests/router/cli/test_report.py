@@ -1,0 +1,50 @@
+import csv
+import io
+
+import pytest
+
+from support.stack import chat, job_file, policy, pool
+
+
+@pytest.fixture
+async def front(stack, engine, tpu):
+    dear = pool(engine, usd_per_million_tokens={"input": 1000, "output": 3000})
+    cheap = pool(tpu, accelerator="tpu", usd_per_million_tokens={"input": 500, "output": 500})
+    return await stack.router(policy(dear, cheap))
+
+
+async def test_the_report_prices_work_and_states_the_savings(front):
+    await front.post(chat("a b c d", stream=True))
+    job, _ = await front.run_job(job_file(["a b c d e"] * 2))
+    report = (await front.cli("report", "--since", "30d", "--by", "pool,job", "--json")).json
+    rows = {(r["group"]["pool"], r["group"]["job"]): r for r in report["rows"]}
+    assert rows["gpu", ""]["usd"] == pytest.approx(4 * 0.001 + 4 * 0.003)
+    assert rows["tpu", job.id]["usd"] == pytest.approx(20 * 0.0005)
+    assert report["savings_usd"] == pytest.approx(10 * 0.001 + 10 * 0.003 - 20 * 0.0005)
+    table = (await front.cli("report")).out
+    assert "$0.0260" in table and "$0.0300" in table and "Method:" in table
+
+
+async def test_in_csv_a_label_never_becomes_a_formula(front):
+    texts = ["=HYPERLINK(1)", " +1", "-2", "@SUM(A1)", "\t=1", 'a,"b";=c']
+    for text in texts:
+        await front.post(chat("hi", metadata={"team": text}))
+    out = (await front.cli("report", "--by", "label:team", "--csv")).out
+    cells = [row["label:team"] for row in csv.DictReader(io.StringIO(out))]
+    assert sorted(cells) == sorted([*(f"'{text}" for text in texts[:-1]), texts[-1]])
+
+
+async def test_chat_pools_and_calls_tell_where_a_call_ran(front):
+    answer = await front.cli("chat", "hello there", "--lane", "batch")
+    assert answer.out == "hello there\n" and "pool tpu" in answer.err
+    request_id = answer.err.split()[-1].rstrip("]")
+    looked_up = (await front.cli("calls", request_id)).out
+    assert all(word in looked_up for word in ("hint", "tpu", "queue time", "attempt 1"))
+    assert (await front.cli("calls", "req_unknown")).code == 1
+    assert "drained" in (await front.cli("pools", "drain", "tpu", "--wait")).out
+    await front.cli("pools", "undrain", "tpu")
+    found = (await front.cli("pools", "--json")).json
+    assert [(p["name"], p["draining"], p["capacity"]) for p in found] == [
+        ("gpu", False, 64),
+        ("tpu", False, 64),
+    ]

@@ -1,0 +1,150 @@
+import asyncio
+import hashlib
+
+import grpc
+import openai
+import pytest
+
+from crossdock import AsyncClient, CrossdockError
+from crossdock_router.errors import StartupError
+from crossdock_router.settings import Address
+from support.certificates import Certificates
+from support.engine import MODEL
+from support.stack import chat, collect, job_file, policy
+from support.waiting import until
+
+
+@pytest.fixture
+def tenants(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEARCH_KEY", "sk-search")
+    (tmp_path / "evals.key").write_bytes(b"\xef\xbb\xbfsk-evals\r\n")
+    return {
+        "search": {"key_env": "SEARCH_KEY"},
+        "evals": {"key_file": "evals.key", "lane": "batch"},
+        "infra": {"key_sha256": hashlib.sha256(b"sk-infra").hexdigest(), "admin": True},
+    }
+
+
+@pytest.fixture
+async def front(stack, engine, tpu, tenants):
+    return await stack.router(policy(engine, tpu, tenants=tenants))
+
+
+async def test_each_kind_of_key_works_and_none_reaches_an_engine(front, engine, tpu):
+    for key in ("sk-search", "sk-evals", "sk-infra"):
+        await front.openai_for(key).chat.completions.create(**chat("hi"))
+        await front.client_for(key).generate("hi", lane="interactive")
+    assert (len(engine.seen), len(tpu.seen)) == (4, 2), "evals cannot hint out of its lane"
+    assert "sk-" not in repr(engine.seen + tpu.seen)
+
+
+@pytest.mark.parametrize(
+    "header", [{}, {"authorization": "Bearer sk-searc"}, {"authorization": "x"}]
+)
+async def test_without_a_right_key_every_route_is_closed(front, header):
+    for method, path in (
+        ("POST", "/v1/chat/completions"),
+        ("GET", "/v1/models"),
+        ("GET", "/batch/v1/files"),
+        ("GET", "/v1/batches"),
+        ("GET", "/v1/responses/resp_1"),
+    ):
+        assert (await front.request(method, path, headers=header)).status == 401
+    for call in (front.client.generate("hi"), front.client.submit_job(job_file(["hi"]))):
+        with pytest.raises(CrossdockError) as error:
+            await call
+        assert error.value.status is grpc.StatusCode.UNAUTHENTICATED
+    assert await front.is_ready()
+
+
+async def test_a_tenant_sees_only_its_own_jobs_and_files(front):
+    owner, other, admin = map(front.client_for, ("sk-search", "sk-evals", "sk-infra"))
+    job = await owner.wait_for_job((await owner.submit_job(job_file(["secret"]))).id)
+    sdk = front.openai_for("sk-evals")
+    batch = await front.openai_for("sk-search").batches.retrieve(job.id)
+    later = await front.openai_for("sk-search").responses.create(
+        model=MODEL, input="hi", background=True
+    )
+    for call in (other.get_job, other.cancel_job, other.pause_job, other.retry_job):
+        with pytest.raises(CrossdockError, match="no job"):
+            await call(job.id)
+    with pytest.raises(CrossdockError, match="no job"):
+        await collect(other.results(job.id))
+    for call in (
+        sdk.files.content(batch.output_file_id),
+        sdk.files.delete(batch.input_file_id),
+        sdk.responses.retrieve(later.id),
+        sdk.batches.create(
+            input_file_id=batch.input_file_id, endpoint=batch.endpoint, completion_window="24h"
+        ),
+    ):
+        with pytest.raises(openai.NotFoundError):
+            await call
+    assert await collect(other.list_jobs()) == await collect(sdk.files.list()) == []
+    assert [found.tenant for found in await collect(admin.list_jobs())] == ["search"]
+
+
+@pytest.mark.parametrize(
+    "name", ["ListPools", "DrainPool", "GetReport", "GetPolicy", "ApplyPolicy", "RollbackPolicy"]
+)
+async def test_admin_calls_need_an_admin_key(front, name):
+    with pytest.raises(CrossdockError) as error:
+        await front.admin(name, key="sk-search")
+    assert error.value.status is grpc.StatusCode.PERMISSION_DENIED
+
+
+async def test_a_rotated_key_file_takes_effect(front, tmp_path):
+    (tmp_path / "evals.key").write_text("sk-new")
+    await front.router.live.reread_secrets()
+    assert (await front.post(chat("hi"), authorization="Bearer sk-new")).status == 200
+    assert (await front.post(chat("hi"), authorization="Bearer sk-evals")).status == 401
+
+
+async def test_a_missing_or_shared_key_stops_the_start(stack, engine, tenants):
+    twin = {"key_sha256": hashlib.sha256(b"sk-search").hexdigest()}
+    tenants |= {"twin": twin, "lost": {"key_env": "NOT_SET"}}
+    with pytest.raises(StartupError, match=r"(?s)NOT_SET is empty or not set.*same key as search"):
+        await stack.router(policy(engine, tenants=tenants))
+
+
+async def test_without_tenants_the_router_stays_on_loopback(stack, engine):
+    with pytest.raises(StartupError, match="--allow-anonymous"):
+        await stack.router(policy(engine), http=Address("0.0.0.0", 0))
+
+
+async def test_both_ports_speak_tls(stack, engine, tmp_path):
+    tls = Certificates(tmp_path)
+    front = await stack.router(policy(engine), tls_cert=tls.cert, tls_key=tls.key)
+    async with AsyncClient(f"grpcs://{front.grpc}", ca_file=tls.ca) as client:
+        assert (await client.generate("hi")).text == "hi"
+    front.url = front.url.replace("http:", "https:")
+    body = chat("over TLS", stream=True)
+    response = await front.request(
+        "POST", "/v1/chat/completions", json=body, ssl=tls.client_context
+    )
+    assert response.content_bytes.endswith(b"data: [DONE]\n\n")
+    with pytest.raises(CrossdockError):
+        await front.client.generate("in the clear")
+
+
+async def test_a_token_limit_holds_across_replicas(stack, engine, tenants):
+    tenants["search"]["tokens_per_month"] = 50
+    redis, rules = await stack.redis(), policy(engine, tenants=tenants)
+    first, second = [await stack.router(rules, redis) for _ in range(2)]
+    key = {"authorization": "Bearer sk-search"}
+    assert (await first.post(chat("word " * 40), **key)).status == 200
+    refused = await first.post(chat("hi"), **key)
+    assert (refused.status, (await refused.json())["error"]["code"]) == (429, "token_limit")
+
+    async def second_knows():
+        return (await second.post(chat(""), **key)).status == 429
+
+    await until(second_knows)
+    client = second.client_for("sk-search")
+    job = await client.submit_job(job_file(["waits"]))
+
+    async def waits():
+        return "limit" in (await client.get_job(job.id)).waiting
+
+    await asyncio.wait_for(until(waits), 10)
+    assert (await second.post(chat("hi"), authorization="Bearer sk-infra")).status == 200

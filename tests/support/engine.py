@@ -1,0 +1,253 @@
+"""A fake engine whose answers can be worked out on paper: it repeats the prompt, a word a token.
+
+As a process: python -m support.engine --port P [--prefill S] [--token S] [--slots N]
+"""
+
+import argparse
+import asyncio
+import json
+from dataclasses import dataclass
+
+from aiohttp import web
+
+MODEL = "parrot"
+EVENTS = {"content-type": "text/event-stream"}
+
+
+@dataclass
+class Seen:
+    path: str
+    body: dict
+    headers: dict
+
+    @property
+    def prompt(self):
+        return prompt_of(self.body)
+
+
+def prompt_of(body):
+    if "messages" in body:
+        return str(body["messages"][-1]["content"])
+    return str(body.get("prompt", body.get("input", "")))
+
+
+def event(value):
+    return b"data: %b\n\n" % json.dumps(value).encode()
+
+
+def chunk(text=None, finish=None, chat=True):
+    piece = {"delta": {"content": text}} if chat else {"text": text or ""}
+    return {
+        "id": "cmpl-1",
+        "object": "chat.completion.chunk" if chat else "text_completion",
+        "created": 1,
+        "model": MODEL,
+        "choices": [{"index": 0, **piece, "finish_reason": finish}],
+    }
+
+
+def sends(*pieces, then_die=False):
+    """A script that streams exactly these bytes."""
+
+    async def script(request, body):
+        response = web.StreamResponse(headers=EVENTS)
+        await response.prepare(request)
+        for piece in pieces:
+            await response.write(piece)
+            await asyncio.sleep(0.001)  # so that each piece is a read of its own
+        if then_die:
+            request.transport.abort()
+        return response
+
+    return script
+
+
+def answers(status, value, headers=None):
+    async def script(request, body):
+        return web.json_response(value, status=status, headers=headers)
+
+    return script
+
+
+class Engine:
+    """Prompts that start with "hold" wait for `release`; those with "reject" get a 400."""
+
+    def __init__(self, models=(MODEL,), prefill=0.0, token=0.0, slots=None, prefix="", key=None):
+        self.models = list(models)
+        self.prefill, self.token = prefill, token
+        self.prefix, self.key = prefix, key
+        self.seen: list[Seen] = []
+        self.running = self.peak = self.aborted = self.answered = 0
+        self.script = None  # takes over every POST unless it returns None
+        self.release = asyncio.Event()
+        self.awake = asyncio.Event()  # while clear, it accepts connections and answers nothing
+        self.awake.set()
+        self.port = 0
+        self.remember = True
+        self._slots = asyncio.Semaphore(slots or 10**6)
+        self._runner = None
+
+    async def start(self, host="127.0.0.1", tls=None):
+        app = web.Application(client_max_size=2**30)
+        self.add_routes(app)
+        self._runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01
+        )
+        await self._runner.setup()
+        await web.TCPSite(self._runner, host, self.port, ssl_context=tls, backlog=16384).start()
+        self.port = self._runner.addresses[0][1]
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}{self.prefix}"
+        return self
+
+    def add_routes(self, app):
+        app.router.add_get(f"{self.prefix}/health", self.health)
+        app.router.add_get(f"{self.prefix}/v1/models", self.list_models)
+        app.router.add_post(f"{self.prefix}/v1/{{route:.+}}", self._post)
+
+    async def stop(self):
+        if self._runner:
+            await self._runner.cleanup()
+            self._runner = None
+
+    async def health(self, request):
+        await self.awake.wait()
+        return web.Response()
+
+    async def list_models(self, request):
+        await self.awake.wait()
+        self._check_key(request)
+        return web.json_response({"object": "list", "data": [{"id": m} for m in self.models]})
+
+    def _check_key(self, request):
+        if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
+            raise web.HTTPUnauthorized(text=f"wrong key {request.headers.get('authorization')}")
+
+    async def _post(self, request):
+        self._check_key(request)
+        body = await request.json()
+        if self.remember:
+            headers = {name.lower(): value for name, value in request.headers.items()}
+            self.seen.append(Seen(request.path, body, headers))
+        self.running += 1
+        self.peak = max(self.peak, self.running)
+        try:
+            await self.awake.wait()
+            response = await self.script(request, body) if self.script else None
+            if response is None:
+                async with self._slots:
+                    response = await self.answer(request, body)
+            self.answered += 1
+            return response
+        except (asyncio.CancelledError, ConnectionError):
+            self.aborted += 1
+            raise asyncio.CancelledError from None
+        finally:
+            self.running -= 1
+
+    async def answer(self, request, body):
+        prompt, route = prompt_of(body), request.match_info["route"]
+        if prompt.startswith("reject"):
+            error = {"message": "the prompt is too long", "code": "context_length_exceeded"}
+            return web.json_response({"error": error}, status=400)
+        if prompt.startswith("hold"):
+            await self.release.wait()
+        if self.prefill:
+            await asyncio.sleep(self.prefill)
+        if route == "embeddings":
+            return web.json_response(self._embeddings(body))
+        words = prompt.split()
+        limit = body.get("max_tokens")
+        tokens = [w if n == 0 else f" {w}" for n, w in enumerate(words[:limit])]
+        finish = "length" if len(tokens) < len(words) else "stop"
+        usage = {"prompt_tokens": len(words), "completion_tokens": len(tokens)}
+        usage["total_tokens"] = len(words) + len(tokens)
+        if route == "responses":
+            whole, events = self._response(body, tokens, usage)
+        else:
+            whole, events = self._completion(body, tokens, finish, usage)
+        if not body.get("stream"):
+            if self.token:
+                await asyncio.sleep(self.token * len(tokens))
+            return web.json_response(whole)
+        response = web.StreamResponse(headers=EVENTS)
+        await response.prepare(request)
+        for number, piece in enumerate(events):
+            await response.write(piece)
+            if self.token and number < len(tokens):
+                await asyncio.sleep(self.token)
+        await response.write_eof()
+        return response
+
+    def _completion(self, body, tokens, finish, usage):
+        chat, text = "messages" in body, "".join(tokens)
+        piece = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
+        whole = chunk() | {
+            "object": "chat.completion" if chat else "text_completion",
+            "model": body["model"],
+            "choices": [{"index": 0, **piece, "finish_reason": finish}],
+            "usage": usage,
+        }
+
+        def events():
+            for token in tokens:
+                yield event(chunk(token, chat=chat))
+            yield event(chunk(finish=finish, chat=chat))
+            if (body.get("stream_options") or {}).get("include_usage"):
+                yield event(chunk(chat=chat) | {"choices": [], "usage": usage})
+            yield b"data: [DONE]\n\n"
+
+        return whole, events()
+
+    def _response(self, body, tokens, usage):
+        content = [{"type": "output_text", "text": "".join(tokens), "annotations": []}]
+        message = {"id": "m", "type": "message", "role": "assistant", "status": "completed"}
+        whole = {
+            "id": "resp_engine",
+            "object": "response",
+            "created_at": 1,
+            "model": body["model"],
+            "status": "completed",
+            "output": [message | {"content": content}],
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+            "usage": {
+                "input_tokens": usage["prompt_tokens"],
+                "output_tokens": usage["completion_tokens"],
+                "total_tokens": usage["total_tokens"],
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": 0},
+            },
+        }
+        place = {"item_id": "m", "output_index": 0, "content_index": 0, "logprobs": []}
+        steps = [{"type": "response.output_text.delta", "delta": t, **place} for t in tokens]
+        steps.append({"type": "response.completed", "response": whole})
+        return whole, [
+            b"event: %b\n%b" % (step["type"].encode(), event(step | {"sequence_number": number}))
+            for number, step in enumerate(steps)
+        ]
+
+    def _embeddings(self, body):
+        texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
+        data = [
+            {"object": "embedding", "index": index, "embedding": [float(len(text)), 0.5]}
+            for index, text in enumerate(texts)
+        ]
+        usage = {"prompt_tokens": len(texts), "total_tokens": len(texts)}
+        return {"object": "list", "model": body["model"], "data": data, "usage": usage}
+
+
+async def _serve(port, **settings):
+    engine = Engine(**settings)
+    engine.port, engine.remember = port, False
+    await engine.start()
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    import uvloop
+
+    parser = argparse.ArgumentParser()
+    for flag, kind in (("--port", int), ("--prefill", float), ("--token", float), ("--slots", int)):
+        parser.add_argument(flag, type=kind, default=0)
+    uvloop.run(_serve(**vars(parser.parse_args())))
