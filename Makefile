@@ -1,0 +1,32 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+BIN := .venv/bin
+
+.PHONY: demo test test-full chaos lint stubs
+
+demo: .venv/torch,jax.installed
+	$(BIN)/crossdock demo
+
+test: .venv/dev.installed
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Adds the tests that need large outside tools. They fetch what they need into .tools/.
+test-full: test
+	$(BIN)/pytest -q -m full
+
+chaos: .venv/dev.installed
+	$(BIN)/python benchmarks/chaos.py
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	scripts/stubs --check
+
+stubs: .venv/dev.installed
+	scripts/stubs
+
+.venv/%.installed: pyproject.toml scripts/install
+	PYTHON="$(PYTHON)" scripts/install $*
+	touch $@
