@@ -11,11 +11,13 @@ from crossdock_policies.scheduler import Scheduler
 from crossdock_router import endpoints as discovery
 from crossdock_router import replicas, slots
 from crossdock_router.background import Alarm, Background
+from crossdock_router.dashboard.state import DashboardState
 from crossdock_router.edges.grpc.admin import AdminService
 from crossdock_router.edges.grpc.inference import InferenceService
 from crossdock_router.edges.grpc.jobs import JobsService
 from crossdock_router.edges.grpc.server import GrpcServer
 from crossdock_router.edges.http.batches import BatchRoutes
+from crossdock_router.edges.http.dashboard import DashboardRoutes
 from crossdock_router.edges.http.files import FileRoutes
 from crossdock_router.edges.http.inference import InferenceRoutes
 from crossdock_router.edges.http.responses import BackgroundResponses
@@ -194,6 +196,9 @@ class Router:
         FileRoutes(routes, self._files, self._spool, jobs, self._pairing)
         BatchRoutes(routes, jobs, self._files)
         StatusRoutes(routes, operations, self._not_ready)
+        DashboardRoutes(
+            routes, DashboardState(self.live, operations, self.pulse, jobs, self._editor)
+        )
         self.http = HttpServer(routes.handle)
 
     async def start(self) -> None:

@@ -11,6 +11,7 @@ from crossdock_router.endpoint import Endpoint
 from crossdock_router.endpoints import Endpoints
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.jobs.dispatcher import Dispatcher
+from crossdock_router.jobs.records import Job
 from crossdock_router.ledger import Ledger
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.replicas import Replicas
@@ -42,6 +43,15 @@ class Operations:
         self._redis = redis
         self._ledger = ledger
         self._recorder = recorder
+
+    @property
+    def replica_count(self) -> int:
+        return 1 + len(self._replicas.others)
+
+    def active_jobs(self) -> dict[str, Job]:
+        return {
+            i: job for i, job in self._dispatcher.jobs.items() if job.submission.kind == "batch"
+        }
 
     def pools(self) -> list[admin_pb2.Pool]:
         policy = self._live.current.policy
@@ -150,7 +160,7 @@ class Operations:
             "jobs_waiting": ("Jobs that cannot run.", sum(bool(f.waiting) for f in forecasts)),
             "job_lines_left": ("Lines without a result.", sum(j.lines_left for j in jobs.values())),
             "redis_up": ("Whether Redis answered its last call.", self._redis.up),
-            "replicas": ("Replicas that this one knows of.", 1 + len(self._replicas.others)),
+            "replicas": ("Replicas that this one knows of.", self.replica_count),
             "policy_version": ("The live policy's version.", live.version),
             "first_token_goal_seconds": ("ttft_p95.", live.policy.lanes.interactive.ttft_p95),
         }

@@ -117,7 +117,7 @@ def test_a_template_fills_fields_once_and_settings_apply_to_every_row(read):
         (CLEAN.replace('"parrot"', "null"), {}, "line 1: the body has no `model`"),
         ('{"body":' + "[" * 100_000 + "]" * 100_000 + "}", {}, "nested too deeply"),
         (CLEAN.encode() + b"\xe9\n", {}, "line 4: the text is not valid UTF-8"),
-        ("question\nЧто это?\n".encode("cp1251") + b"\xef\xf0\xe8\xe2", PLAIN, "not valid UTF-8"),
+        ("question\nГде дым?\n".encode("cp1251") + b"\xef\xf0\xe8\xe2", PLAIN, "not valid UTF-8"),
         (gzip.compress(CLEAN.encode())[:-12], {}, "damaged or cut short"),
         (b"PK\x03\x04...", PLAIN, "Excel workbook"),
         (PLAIN_FORMS["JSON Lines"], {}, "line 1: has no `body` (its fields: question, answer)"),

@@ -1,0 +1,44 @@
+// Builds nodes and formats numbers. Text always goes in as text, never as markup.
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name === "style") Object.assign(node.style, value);
+    else node.setAttribute(name, value);
+  }
+  node.append(...children.flat(3).filter((child) => child || child === 0));
+  return node;
+}
+
+export const html = (tag, attributes, ...children) =>
+  fill(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+export const quiet = (text) => html("div", { class: "quiet" }, text);
+export const empty = (text) => html("p", { class: "empty" }, text);
+
+export function bar(...parts) {
+  const piece = ([share, tone]) =>
+    html("span", { class: tone, style: { width: `${Math.min(share || 0, 1) * 100}%` } });
+  return html("div", { class: "bar" }, parts.map(piece));
+}
+
+export const count = (value) =>
+  new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format(value);
+
+export function seconds(value) {
+  if (value === null || value === undefined) return "–";
+  if (value < 1) return `${Math.round(value * 1000)} ms`;
+  if (value < 90) return `${Number(value.toFixed(value < 10 ? 1 : 0))} s`;
+  if (value < 5400) return `${Math.round(value / 60)} min`;
+  return value < 172800 ? `${Math.round(value / 3600)} h` : `${Math.round(value / 86400)} days`;
+}
+
+export function dollars(value) {
+  if (value === null || value === undefined) return "unknown";
+  const digits = Math.abs(value) >= 0.1 || value === 0 ? 2 : 4;
+  return `${value < 0 ? "−" : ""}$${Math.abs(value).toFixed(digits)}`;
+}
+
+export const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);
