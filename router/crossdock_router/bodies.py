@@ -80,7 +80,8 @@ class Body(msgspec.Struct, gc=False):
         return needs
 
 
-_decode_body = msgspec.json.Decoder(Body).decode
+# Engines take "20" for 20, so the router must too.
+_decode_body = msgspec.json.Decoder(Body, strict=False).decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 

@@ -109,6 +109,10 @@ def _decode(decode: Any, row: str) -> Any:
         raise _BadLine("the JSON is nested too deeply", "invalid_json") from None
     except ValueError as error:
         cause = "it is cut short" if "truncated" in str(error) else str(error)
+        if row.startswith(("#", "//", "```")):
+            cause = "it has no comments or code fences; remove this line"
+        elif re.search(r":\s*(NaN|-?Infinity)\b", row):
+            cause = "it has no NaN or Infinity; use null"
         raise _BadLine(f"not valid JSON: {cause}", "invalid_json") from None
     names = {"NoneType": "null", "list": "an array", "str": "a string", "bool": "true or false"}
     raise _BadLine(f"expected a JSON object, found {names.get(kind, 'a number')}", "invalid_json")
