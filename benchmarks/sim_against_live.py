@@ -58,7 +58,7 @@ def simulate(profile: Profile, calls: list[TraceCall]) -> tuple[float, float]:
         "accelerator": "cpu",
         "endpoints": ["http://worker"],
         "max_concurrency": SLOTS,
-        "profile": profile.model_dump() | {"prefill_chunk": STEP_TOKENS},
+        "profile": profile.model_dump(),
     }
     lanes = {"interactive": {"pools": ["cpu"], "max_wait": "1h"}}
     policy = load_policy(json.dumps({"version": 1, "pools": {"cpu": pool}, "lanes": lanes}), "live")
@@ -73,7 +73,7 @@ async def measure(framework: str, threads: int) -> None:
     async with server([*command, "--device=cpu"]) as client:
         async with client.get("/health") as reply:
             url = str(reply.url.origin())
-        profile = await asyncio.to_thread(measure_profile, url, MODEL, SLOTS, None)
+        profile = await asyncio.to_thread(measure_profile, url, MODEL, SLOTS, STEP_TOKENS, None)
         print(profile.model_dump(exclude_unset=True))
         print("| worker | load | output tokens/s: live | simulated | error ", end="")
         print("| median first token: live | simulated | error |\n" + "|---" * 8 + "|")

@@ -1,7 +1,8 @@
 """Profiles from measurements."""
 
+import math
 from collections.abc import Sequence
-from statistics import linear_regression
+from statistics import linear_regression, median
 from typing import NamedTuple
 
 from crossdock_policies.recorded import RecordedCall
@@ -24,18 +25,27 @@ def fit_profile(
     alone: DecodeSample,
     crowd: DecodeSample,
     long_crowd: DecodeSample,
+    chunk: int,
 ) -> Profile:
     """From (prompt tokens, first-token seconds) of lone calls, and three kinds of decoding."""
-    slope = linear_regression([size for size, _ in prefills], [wait for _, wait in prefills]).slope
     more_context = max(1, long_crowd.context_tokens - crowd.context_tokens)
     context = max(0.0, long_crowd.step_seconds - crowd.step_seconds) / more_context
     lone, crowded = (s.step_seconds - s.context_tokens * context for s in (alone, crowd))
     sequence = max(0.0, crowded - lone) / max(1, crowd.sequences - alone.sequences)
+    step = max(lone - sequence * alone.sequences, _SHORTEST_SECONDS)
+    sizes = sorted({size for size, _ in prefills})
+    # A prompt pays for one step per chunk, which is no part of the rate at which it is read.
+    reading = [
+        median(wait for tokens, wait in prefills if tokens == size) - math.ceil(size / chunk) * step
+        for size in sizes
+    ]
+    slope = linear_regression(sizes, reading).slope
     return Profile(
         prefill_tokens_per_second=_rounded(1 / max(slope, _SHORTEST_SECONDS)),
-        step_ms=_rounded(max(lone - sequence * alone.sequences, _SHORTEST_SECONDS) * 1000),
+        step_ms=_rounded(step * 1000),
         sequence_ms=_rounded(sequence * 1000),
         context_ms=_rounded(context * 1e6),
+        prefill_chunk=chunk,
     )
 
 

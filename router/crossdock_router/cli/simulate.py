@@ -91,6 +91,14 @@ Examples:
     show_default=True,
     help="With --fit: the most calls at once.",
 )
+@click.option(
+    "--prefill-chunk",
+    type=click.IntRange(1, 10**9),
+    metavar="TOKENS",
+    default=2048,
+    show_default=True,
+    help="With --fit: the most tokens that the engine takes in one step.",
+)
 @click.option("--key-env", metavar="VARIABLE", help="With --fit: where the engine's API key is.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def simulate(**options: Any) -> None:
@@ -148,7 +156,8 @@ def _fit(options: dict[str, Any]) -> None:
     if variable and not os.environ.get(variable):
         raise click.ClickException(f"the variable {variable} is not set")
     key = os.environ[variable] if variable else None
-    profile = measure_profile(options["fit"], options["model"], options["concurrency"], key)
+    concurrency, chunk = options["concurrency"], options["prefill_chunk"]
+    profile = measure_profile(options["fit"], options["model"], concurrency, chunk, key)
     if options["as_json"]:
         click.echo(profile.model_dump_json(exclude_unset=True))
         return

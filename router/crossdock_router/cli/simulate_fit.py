@@ -19,7 +19,8 @@ from crossdock_policies.schema import Profile
 from crossdock_policies.sim.fit import DecodeSample, fit_profile
 
 _SHORT_WORDS, _LONG_WORDS = 10, 400
-_NEW_TOKENS = 48
+_NEW_TOKENS = 32
+_ROUNDS = 3
 _TIMEOUT_SECONDS = 300
 _WORDS = ("ship", "road", "box", "rain", "salt", "door", "wheel", "map", "rope", "night", "iron")
 
@@ -30,20 +31,26 @@ class _Stream(NamedTuple):
     chunk_times: list[float]
 
 
-def measure_profile(url: str, model: str | None, concurrency: int, key: str | None) -> Profile:
+def measure_profile(
+    url: str, model: str | None, concurrency: int, chunk: int, key: str | None
+) -> Profile:
     endpoint = _Endpoint(url, model, key)
     click.echo(f"Measuring {endpoint.model}; keep other traffic off the endpoint.", err=True)
     endpoint.stream(_LONG_WORDS, 2)  # the first call may compile or allocate
-    lone = [endpoint.stream(words, 2) for words in (_SHORT_WORDS, 150, _LONG_WORDS) * 3]
-    prefills = [(stream.prompt_tokens, stream.chunk_times[0] - stream.sent_at) for stream in lone]
+    prefills: list[tuple[int, float]] = []
+    kinds = [(1, _SHORT_WORDS), (concurrency, _SHORT_WORDS), (concurrency, _LONG_WORDS // 2)]
+    rounds = []
+    for _ in range(_ROUNDS):  # taking turns, so that a slow spell does not fall on one kind
+        lone = [endpoint.stream(words, 2) for words in (_SHORT_WORDS, 100, 200, _LONG_WORDS)]
+        prefills += [(it.prompt_tokens, it.chunk_times[0] - it.sent_at) for it in lone]
+        rounds.append([_decode(endpoint, *kind) for kind in kinds])
     if len({tokens for tokens, _ in prefills}) == 1:
         raise click.ClickException(f"{url} reports the same prompt_tokens for every prompt")
-    return fit_profile(
-        prefills,
-        _decode(endpoint, 1, _SHORT_WORDS),
-        _decode(endpoint, concurrency, _SHORT_WORDS),
-        _decode(endpoint, concurrency, _LONG_WORDS // 2),
+    alone, crowd, long_crowd = (
+        sorted(samples, key=lambda sample: sample.step_seconds)[_ROUNDS // 2]
+        for samples in zip(*rounds, strict=True)
     )
+    return fit_profile(prefills, alone, crowd, long_crowd, chunk)
 
 
 def _decode(endpoint: "_Endpoint", sequences: int, words: int) -> DecodeSample:
