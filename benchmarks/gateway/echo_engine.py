@@ -1,0 +1,125 @@
+"""An engine that costs almost nothing. Its answer repeats the request's ticket number."""
+
+import asyncio
+import json
+import re
+
+import httptools
+
+MODEL = "echo"
+_TICKET = re.compile(rb"ticket-\d+")
+_STREAM = re.compile(rb'"stream": ?true')
+_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
+_START = b'{"id":"chatcmpl-8f14e45fceea167a5a36dedd4bea2543","created":1766620800,"model":"echo",'
+_USAGE = b'"usage":{"prompt_tokens":230,"completion_tokens":%d,"total_tokens":%d}}'
+_ANSWER = (
+    _START + b'"object":"chat.completion","choices":[{"index":0,"message":{"role":"assistant",'
+    b'"content":"%b' + b" word" * 40 + b'"},"logprobs":null,"finish_reason":"stop"}],'
+) + _USAGE % (41, 271)
+_CHUNK = b"data: " + _START + b'"object":"chat.completion.chunk",'
+_DELTA = (
+    _CHUNK + b'"choices":[{"index":0,"delta":{"content":"%b"},"logprobs":null,'
+    b'"finish_reason":%b}]}\n\n'
+)
+_MODELS = json.dumps({"object": "list", "data": [{"id": MODEL, "object": "model"}]}).encode()
+
+
+def _framed(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+# LiteLLM ends a stream that keeps repeating one chunk.
+_WORDS = [_framed(_DELTA % (word, b"null")) for word in (b" word", b" words")]
+
+
+class EchoEngine:
+    """Every stream gets one chunk each `pace` seconds, so chunks reach a gateway one by one."""
+
+    def __init__(self) -> None:
+        self.pace = 0.01
+        self.streams: dict[_Connection, None] = {}
+        self.paths: set[bytes] = set()
+
+    async def start(self) -> None:
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: _Connection(self), "127.0.0.1", 0, backlog=16384
+        )
+        self.port = self._server.sockets[0].getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._ticker = asyncio.create_task(self._tick())
+
+    def stop(self) -> None:
+        self._ticker.cancel()
+        self._server.close()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(self.pace)
+            for connection in list(self.streams):
+                connection.send_next()
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, engine: EchoEngine) -> None:
+        self._engine = engine
+        self._parser = httptools.HttpRequestParser(self)
+        self._path = self._body = self._ending = b""
+        self._left = 0
+
+    def connection_made(self, transport) -> None:
+        self._transport = transport
+
+    def connection_lost(self, exc) -> None:
+        self._engine.streams.pop(self, None)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._transport.close()  # SMG first asks whether the engine speaks gRPC
+
+    def on_url(self, piece: bytes) -> None:
+        self._path += piece
+
+    def on_body(self, piece: bytes) -> None:
+        self._body += piece
+
+    def on_message_complete(self) -> None:
+        path, body = self._path, self._body
+        self._path = self._body = b""
+        if ticket := _TICKET.search(body):
+            self._engine.paths.add(path)
+            if _STREAM.search(body):
+                self._open_stream(ticket[0], body)
+            else:
+                self._respond(b"200 OK", _ANSWER % ticket[0])
+        elif path.endswith((b"/health", b"/v1/models")):
+            self._respond(b"200 OK", _MODELS)
+        else:
+            self._respond(b"404 Not Found", b"{}")
+
+    def _respond(self, status: bytes, body: bytes) -> None:
+        self._transport.write(
+            b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+            % (status, len(body), body)
+        )
+
+    def _open_stream(self, ticket: bytes, body: bytes) -> None:
+        tokens = int(_TOKENS.search(body)[1])
+        usage = _CHUNK + b'"choices":[],' + _USAGE % (tokens, tokens + 230) + b"\n\n"
+        last = _DELTA % (b"", b'"stop"') + (usage if b"include_usage" in body else b"")
+        self._left, self._ending = tokens - 1, _framed(last + b"data: [DONE]\n\n") + b"0\r\n\r\n"
+        self._transport.write(
+            b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
+            b"transfer-encoding: chunked\r\n\r\n" + _framed(_DELTA % (ticket, b"null"))
+        )
+        self._engine.streams[self] = None
+
+    def send_next(self) -> None:
+        if self._left and not self._transport.is_closing():
+            self._left -= 1
+            self._transport.write(_WORDS[self._left % 2])
+            return
+        del self._engine.streams[self]
+        if not self._transport.is_closing():
+            self._transport.write(self._ending)

@@ -1,0 +1,69 @@
+"""HTTP: CPU per request and per chunk, added latency and memory; and the CPU of a job's line."""
+
+import json
+import statistics
+
+from callers import KEY, call_over_http, messages, new_ticket
+from contenders import Bench, Contender
+from echo_engine import MODEL
+
+from crossdock import AsyncClient
+
+_CHUNKS = 250
+_LINES = 20_000
+
+
+async def compare(bench: Bench) -> None:
+    peers = [name for name in ("litellm", "nginx", "granian") if name not in bench.without]
+    contenders = [await getattr(bench, name)() for name in ("crossdock", "smg", *peers)]
+    seconds = bench.seconds
+
+    async def per_request(gateway: Contender) -> float:
+        return await gateway.microseconds_each(call_over_http(gateway.port, seconds))
+
+    async def per_chunk(gateway: Contender) -> float:
+        streams = call_over_http(gateway.port, seconds / 2, tokens=_CHUNKS)
+        return await gateway.microseconds_each(streams, _CHUNKS)
+
+    async def added_latency(gateway: Contender) -> float:
+        through, direct = [
+            statistics.median(await call_over_http(port, seconds / 4, connections=1))
+            for port in (gateway.port, bench.engine.port)
+        ]
+        return (through - direct) * 1e6
+
+    columns = [await bench.medians(contenders, m) for m in (per_request, per_chunk, added_latency)]
+    print("| gateway | CPU per request | CPU per chunk | added median latency | memory |")
+    print("|---|---|---|---|---|")
+    for gateway in contenders:
+        cells = [f"{column[gateway.name]:,.1f} µs" for column in columns]
+        print(f"| {gateway.name} | {' | '.join(cells)} | {gateway.megabytes():.0f} MB |")
+    ratios = [f"{column['Crossdock'] / column['SMG']:.2f}" for column in columns]
+    print(f"| Crossdock / SMG | {' | '.join(ratios)} | |")
+
+    per_line = (await bench.medians(contenders[:1], _per_line))["Crossdock"]
+    print(
+        f"\nA job's line, from submit to results, router and Redis together: {per_line:.1f} µs. "
+        f"That is {columns[0]['SMG'] / per_line:.2f} lines for each of SMG's requests."
+    )
+
+
+async def _per_line(router: Contender) -> float:
+    tickets = [new_ticket() for _ in range(_LINES)]
+    request = {"method": "POST", "url": "/v1/chat/completions"}
+    lines = (
+        request | {"custom_id": t, "body": {"model": MODEL, "messages": messages(t)}}
+        for t in tickets
+    )
+    data = "\n".join(map(json.dumps, lines)).encode()
+
+    async def run_job() -> list:
+        async with AsyncClient(router.grpc, api_key=KEY) as client:
+            job = await client.submit_job(data)
+            await client.wait_for_job(job.id)
+            answers = [line["response"]["body"] async for line in client.results(job.id)]
+        if [a["choices"][0]["message"]["content"].split()[0] for a in answers] != tickets:
+            raise RuntimeError("The job's results do not match its lines.")
+        return answers
+
+    return await router.microseconds_each(run_job())
