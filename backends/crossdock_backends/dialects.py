@@ -6,7 +6,7 @@ from dataclasses import dataclass
 _GENERATE = frozenset({"chat", "completions"})
 _ROUTES = _GENERATE | {"embeddings", "responses"}
 _SAMPLES = frozenset({"logprobs", "n"})
-_SCORING = frozenset({"token_ids", "prompt_logprobs"})
+_SCORING = frozenset({"token_ids", "echo", "prompt_logprobs"})
 
 # Far apart, because SGLang preempts only at a gap above 10.
 _PRIORITIES = {
@@ -20,6 +20,8 @@ class Dialect:
     features: frozenset[str]
     # Without a health route, an answer from /v1/models counts as health.
     health_path: str | None = "/health"
+    # Set where that route waits for the model: how long the engine takes to reach its verdict.
+    slow_health_seconds: float | None = None
     # Only an order that needs no engine flag: vLLM and SGLang may refuse the field without theirs.
     priority: str = "off"
     # The engine's gauges for running requests, waiting requests and KV cache use.
@@ -50,6 +52,7 @@ DIALECTS = {
     ),
     "sglang": Dialect(
         _ROUTES | _SAMPLES | _SCORING,
+        slow_health_seconds=25.0,
         gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"),
     ),
     "llamacpp": Dialect(

@@ -1,5 +1,6 @@
 """Asks an endpoint whether it is well, what it serves and how busy it is."""
 
+import asyncio
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,10 @@ from crossdock_backends.client import Origin
 from crossdock_backends.dialects import Dialect
 from crossdock_backends.failures import EngineFailure
 
-# SGLang's /health may generate a token, so a busy engine needs a while.
 PROBE_SECONDS = 3.0
+
+# SGLang reports a total, with an empty priority, and then each priority's part of it.
+_PART_OF_A_TOTAL = re.compile(r'[{,]priority="[^"]')
 
 
 class _Worker(msgspec.Struct):
@@ -44,10 +47,26 @@ class Inventory:
 
 
 async def check_health(origin: Origin, dialect: Dialect) -> None:
-    if dialect.health_path is not None:
+    if dialect.health_path is None:
+        return
+    if dialect.slow_health_seconds is None:
         status, _ = await origin.get(dialect.health_path, PROBE_SECONDS)
-        if status != 200:
-            raise EngineFailure(f"{dialect.health_path} answered {status}.")
+    else:
+        status = await _slow_status(origin, dialect.health_path, dialect.slow_health_seconds)
+    if status != 200:
+        raise EngineFailure(f"{dialect.health_path} answered {status}.")
+
+
+async def _slow_status(origin: Origin, path: str, seconds: float) -> int:
+    """Waits out a long step, but only while the server shows that it is not frozen."""
+    health = asyncio.create_task(origin.get(path, seconds))
+    try:
+        while not (await asyncio.wait([health], timeout=PROBE_SECONDS))[0]:
+            await origin.get("/v1/models", PROBE_SECONDS)
+        return health.result()[0]
+    finally:
+        health.cancel()
+        await asyncio.gather(health, return_exceptions=True)
 
 
 async def read_inventory(origin: Origin, required: bool = True) -> Inventory:
@@ -87,7 +106,9 @@ async def read_gauges(origin: Origin, dialect: Dialect) -> dict[str, float]:
     text = body.decode(errors="replace") if status == 200 else ""
     gauges = {}
     for ours, theirs in zip(("running", "waiting", "kv_usage"), dialect.gauges, strict=False):
-        sample = rf"^{re.escape(theirs)}(?:\{{.*\}})? (\d+\.?\d*(?:[eE][-+]?\d+)?)"
-        if values := [float(value) for value in re.findall(sample, text, re.MULTILINE)]:
+        sample = rf"^{re.escape(theirs)}(\{{.*\}})? (\d+\.?\d*(?:[eE][-+]?\d+)?)"
+        samples = re.findall(sample, text, re.MULTILINE)
+        values = [float(value) for labels, value in samples if not _PART_OF_A_TOTAL.search(labels)]
+        if values:
             gauges[ours] = max(values) if ours == "kv_usage" else sum(values)
     return gauges

@@ -1,0 +1,141 @@
+"""The router in front of fakes that behave as vLLM and SGLang do."""
+
+import asyncio
+
+import openai
+import pytest
+
+from crossdock_backends import probe
+from support.engine import MODEL, chunk, event, sends
+from support.stack import chat, job_file, policy, pool
+from support.vendor_engines import Sglang, Vllm
+from support.waiting import until
+
+ORDER = {Vllm: "low_first", Sglang: "high_first"}
+both = pytest.mark.parametrize("vendor", ORDER)
+
+
+@pytest.fixture(autouse=True)
+def quick_probes(monkeypatch):
+    monkeypatch.setattr("crossdock_router.endpoints._PROBE_SECONDS", 0.01)
+    monkeypatch.setattr("crossdock_router.endpoint._INVENTORY_EVERY", 1)
+
+
+async def router_for(stack, engine, /, **settings):
+    """The policy names no engine, so the dialect comes from what the engine calls itself."""
+    return await stack.router(policy({"accelerator": "gpu", "endpoints": [engine.url]} | settings))
+
+
+async def endpoint_where(front, condition):
+    async def found():
+        (endpoint,) = (await front.client.list_pools())[0].endpoints
+        return condition(endpoint) and endpoint
+
+    return await until(found)
+
+
+@both
+async def test_an_engine_with_default_flags_serves_both_lanes_and_is_counted(stack, vendor):
+    engine = await stack.engine(vendor, metrics=False)
+    front = await router_for(stack, engine)
+    assert [model.id async for model in front.openai.models.list()] == [MODEL]
+
+    stream = await front.openai.chat.completions.create(**chat("one two three", stream=True))
+    chunks = [piece async for piece in stream]
+    assert "".join(piece.choices[0].delta.content or "" for piece in chunks) == "one two three"
+    assert engine.seen[0].body["stream_options"] == {"include_usage": True}
+    assert not any(piece.usage for piece in chunks)
+
+    scoring = {"model": MODEL, "prompt": [[1, 2]], "echo": True, "logprobs": 1, "max_tokens": 1}
+    assert (await front.post(scoring, "/v1/completions")).status == 200
+    job, _ = await front.run_job(job_file(["a b"], stream_options={"include_usage": True}))
+    assert (job.completed, job.usage.completion_tokens) == (1, 2)
+    assert not any("priority" in seen.body for seen in engine.seen)
+
+
+@both
+async def test_chat_overtakes_lines_in_the_engines_queue_and_its_gauges_are_read(stack, vendor):
+    engine = await stack.engine(vendor, priority_scheduling=True)
+    front = await router_for(stack, engine, priority=ORDER[vendor])
+    job = await front.client.submit_job(job_file(["hold"] * 3))
+    await until(lambda: engine.running == 3)
+    call = asyncio.create_task(front.post(chat("urgent")))
+
+    shown = await endpoint_where(front, lambda endpoint: endpoint.engine_waiting == 3)
+    assert (shown.engine_running, shown.engine_kv_usage) == (1, 0.5)
+    engine.release.set()
+    assert (await call).status == 200
+    await front.client.wait_for_job(job.id)
+    assert engine.started == ["hold", "urgent", "hold", "hold"]
+
+
+@both
+async def test_errors_and_aborts_reach_the_caller_as_failures(stack, vendor):
+    front = await router_for(stack, await stack.engine(vendor))
+    with pytest.raises(openai.BadRequestError, match="the prompt is too long"):
+        await front.openai.chat.completions.create(**chat("reject", stream=True))
+    for ending, cause in {"fail": "the device failed", "abort": "gave up"}.items():
+        stream = await front.openai.chat.completions.create(**chat(ending, stream=True))
+        assert (await anext(stream)).choices[0].delta.content == ending
+        with pytest.raises(openai.APIError, match=cause):
+            await anext(stream)
+        with pytest.raises(openai.InternalServerError, match=cause):
+            await front.openai.chat.completions.create(**chat(ending))
+
+
+@both
+async def test_a_hang_up_frees_the_engine_and_a_dead_engine_is_left_out(stack, vendor):
+    engine = await stack.engine(vendor)
+    front = await router_for(stack, engine)
+    call = asyncio.create_task(front.post(chat("hold", stream=True)))
+    await until(lambda: engine.active)
+    call.cancel()
+    await until(lambda: engine.aborted == 1 and not engine.active)
+
+    engine.dead = True
+    assert "503" in (await endpoint_where(front, lambda it: not it.healthy)).problem
+    assert (await front.post(chat("hi"))).status == 503
+
+
+async def test_a_long_step_in_sglang_is_waited_out_but_a_frozen_server_is_not(stack, monkeypatch):
+    engine = await stack.engine(Sglang)
+    front = await router_for(stack, engine, engine="sglang")
+    monkeypatch.setattr(probe, "PROBE_SECONDS", 0.2)
+    call = asyncio.create_task(front.post(chat("hold")))
+    await until(lambda: engine.active)
+    engine.stepping.clear()
+    enough = engine.model_lists + 8  # longer than the router bears with a silent engine
+    await until(lambda: engine.model_lists >= enough, 10)
+    assert not call.done()
+
+    engine.awake.clear()
+    assert (await call).status == 502
+
+
+@pytest.mark.parametrize("dialect", ["llamacpp", "transformers"])
+async def test_echo_never_goes_to_an_engine_that_ignores_it(stack, engine, dialect):
+    front = await stack.router(policy(pool(engine, engine=dialect)))
+    response = await front.post({"model": MODEL, "prompt": "a", "echo": True}, "/v1/completions")
+    assert "echo" in (await response.json())["error"]["message"]
+    assert not engine.seen
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "opening"),
+    [
+        ("/v1/chat/completions", chat("hi"), chunk() | {"choices": [{"delta": {"role": "a"}}]}),
+        ("/v1/responses", {"model": MODEL, "input": "hi"}, {"type": "response.created"}),
+    ],
+)
+async def test_an_event_sent_before_the_prompt_is_read_is_no_first_token(
+    stack, engine, tpu, path, body, opening
+):
+    async def opens_and_dies(request, body):
+        engine.script = tpu.script = None
+        return await sends(event(opening), then_die=True)(request, body)
+
+    engine.script = tpu.script = opens_and_dies
+    front = await stack.router(policy(pool(engine, tpu)))
+    response = await front.post(body | {"stream": True}, path)
+    assert b'"hi"' in response.content_bytes
+    assert (len(engine.seen), len(tpu.seen)) == (1, 1)
