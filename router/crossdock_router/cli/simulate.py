@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from crossdock_router.cli.options import DURATION, as_json
+
 if TYPE_CHECKING:
     from crossdock_policies.schema import Policy
     from crossdock_policies.sim.traces import TraceCall
@@ -18,13 +20,7 @@ _MOST_ENDPOINTS = 10_000
 _LONGEST_TRACE_SECONDS = 366 * 86_400
 
 
-def _duration(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
-    from crossdock_policies.durations import parse_duration
-
-    try:
-        seconds = None if text is None else parse_duration(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
+def _above_zero(ctx: click.Context, param: click.Parameter, seconds: float | None) -> float | None:
     if seconds == 0:
         raise click.BadParameter("must be more than 0")
     return seconds
@@ -52,14 +48,14 @@ Examples:
     "--job-every",
     default="10m",
     show_default=True,
-    metavar="DURATION",
-    callback=_duration,
+    type=DURATION,
+    callback=_above_zero,
     help="Each such period of the batch trace is one job, submitted at its start.",
 )
 @click.option(
     "--deadline",
-    metavar="DURATION",
-    callback=_duration,
+    type=DURATION,
+    callback=_above_zero,
     help="Each job's deadline.  [default: the policy's, at most 1h]",
 )
 @click.option(
@@ -100,7 +96,7 @@ Examples:
     help="With --fit: the most tokens that the engine takes in one step.",
 )
 @click.option("--key-env", metavar="VARIABLE", help="With --fit: where the engine's API key is.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@as_json
 def simulate(**options: Any) -> None:
     """Replay traces through a policy in virtual time.
 
@@ -115,7 +111,9 @@ def simulate(**options: Any) -> None:
         raise click.UsageError(
             "--size picks the endpoints; it takes neither --endpoints nor --plot"
         )
-    policy = _read_policy(options["policy_file"])
+    from crossdock_router.cli.policy_files import read_policy
+
+    policy = read_policy(str(options["policy_file"]))[1]
     workload = _workload(policy, options)
     (_size if options["size"] else _replay)(policy, workload, options)
 
@@ -166,27 +164,13 @@ def _fit(options: dict[str, Any]) -> None:
         click.echo(f"  {name}: {value:.10g}")
 
 
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise click.ClickException(f"cannot read {path}: {error.strerror}") from None
-
-
-def _read_policy(path: Path) -> Policy:
-    from crossdock_policies.load import PolicyError, load_policy
-
-    try:
-        return load_policy(_read(path), str(path))
-    except PolicyError as error:
-        raise click.ClickException(str(error)) from None
-
-
 def _read_trace(path: Path | None) -> list[TraceCall]:
     from crossdock_policies.sim.traces import TraceError, read_trace
 
     try:
-        calls = read_trace(_read(path), str(path)) if path else []
+        calls = read_trace(path.read_bytes(), str(path)) if path else []
+    except OSError as error:
+        raise click.ClickException(f"cannot read {path}: {error.strerror}") from None
     except TraceError as error:
         raise click.ClickException(str(error)) from None
     if calls and calls[-1].at > _LONGEST_TRACE_SECONDS:

@@ -3,19 +3,14 @@
 import importlib.util
 import os
 import re
-import sys
 from typing import Any
 
 import click
 
+from crossdock_router.cli.options import ADDRESS
+from crossdock_router.settings import Address
+
 _COUNT = click.IntRange(min=1)
-
-
-def _address(context: click.Context, option: click.Parameter, value: str) -> tuple[str, int]:
-    found = re.fullmatch(r"\[?(.+?)\]?:(\d{1,5})", value)
-    if not found or int(found[2]) > 65535:
-        raise click.BadParameter(f"'{value}' is not HOST:PORT, such as 127.0.0.1:8001.")
-    return found[1], int(found[2])
 
 
 def _device(context: click.Context, option: click.Parameter, value: str) -> str:
@@ -46,7 +41,7 @@ def _device(context: click.Context, option: click.Parameter, value: str) -> str:
     default="127.0.0.1:8001",
     show_default=True,
     metavar="H:P",
-    callback=_address,
+    type=ADDRESS,
     help="Where to listen.",
 )
 @click.option("--served-name", metavar="NAME", help="The name callers use.  [default: --model]")
@@ -72,20 +67,23 @@ def _device(context: click.Context, option: click.Parameter, value: str) -> str:
     help="Reuse the keys and values of prompt prefixes seen before.",
 )
 @click.option("--threads", type=_COUNT, help="CPU threads for the model.  [default: all cores]")
-def worker(http: tuple[str, int], **options: Any) -> None:
+def worker(http: Address, **options: Any) -> None:
     """Serve one model with torch or JAX, over OpenAI's HTTP API.
 
     SIGTERM lets running requests finish. Ctrl-C stops at once.
     """
     _require_extra(options["framework"])
-    _set_up_logs()
+    # Otherwise the JAX worker is told that it cannot run models without torch.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
     import uvloop
 
     from crossdock_backends.worker.errors import WorkerError
     from crossdock_backends.worker.serve import serve
     from crossdock_backends.worker.settings import Settings
+    from crossdock_router.telemetry.logs import configure_logs
 
+    configure_logs()
     try:
         uvloop.run(serve(Settings(**options), *http))
     except WorkerError as error:
@@ -99,21 +97,3 @@ def _require_extra(framework: str) -> None:
                 f"The {framework} worker needs {package}, which is not installed. "
                 f"Run: pip install 'crossdock[{framework}]'"
             )
-
-
-def _set_up_logs() -> None:
-    import structlog
-
-    # Otherwise the JAX worker is told that it cannot run models without torch.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            # The default traceback prints local variables, and those hold prompts.
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
-            ),
-        ],
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )

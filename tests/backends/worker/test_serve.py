@@ -1,6 +1,7 @@
 """The `crossdock worker` command, as a process."""
 
 import asyncio
+import json
 import os
 import re
 import signal
@@ -39,17 +40,17 @@ async def command(framework, model, *options, without=None, env=None):
         await process.wait()
 
 
-async def logged(process, event: str) -> str:
+async def logged(process, event: str) -> dict:
     lines = []
     async for line in process.stderr:
         lines.append(line.decode())
-        if f"] {event}" in lines[-1]:
-            return lines[-1]
+        if f'"event": "{event}"' in lines[-1]:
+            return json.loads(line)
     raise AssertionError(f"no '{event}' in:\n{''.join(lines)}")
 
 
 async def client_of(process) -> aiohttp.ClientSession:
-    address = re.search(r"http=(\S+)", await logged(process, "loading"))[1]
+    address = (await logged(process, "loading"))["http"]
     return aiohttp.ClientSession(f"http://{address}")
 
 
@@ -74,7 +75,7 @@ async def test_torch_serves_without_jax_and_sigterm_lets_a_stream_finish(tiny):
 async def test_jax_serves_without_torch_caches_on_disk_and_sigint_ends_a_stream(tiny, tmp_path):
     env = {"XDG_CACHE_HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": ""}
     async with command("jax", tiny("llama"), env=env) as process, await client_of(process) as http:
-        assert "device=cpu" in await logged(process, "ready")
+        assert (await logged(process, "ready"))["device"] == "cpu"
         assert any((tmp_path / "crossdock/jax").iterdir())
         chat = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
         assert (await http.post("/v1/chat/completions", json=chat)).status == 200
@@ -90,7 +91,7 @@ async def test_a_signal_while_loading_ends_the_worker_cleanly(tiny, number):
         assert (await http.get("/health")).status == 503
         process.send_signal(number)
         status, log = await ending(process)
-    assert (status, "] ready" in log) == (0, False)
+    assert (status, '"ready"' in log) == (0, False)
 
 
 async def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
@@ -118,7 +119,7 @@ async def test_a_missing_extra_says_what_to_install():
     assert "pip install 'crossdock[jax]'" in log
 
 
-@pytest.mark.parametrize("option", ["--http=8001", "--device=npu", "--max-batch=0"])
+@pytest.mark.parametrize("option", ["--http=localhost", "--device=npu", "--max-batch=0"])
 async def test_a_bad_option_is_named(option):
     async with command("torch", "any", option) as process:
         status, log = await ending(process)
