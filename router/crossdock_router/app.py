@@ -28,6 +28,7 @@ from crossdock_router.edges.ports import bind_ports
 from crossdock_router.errors import StartupError, StoreUnavailable
 from crossdock_router.gateway import Gateway
 from crossdock_router.jobs import dispatcher, recovery
+from crossdock_router.jobs.archive import Archive
 from crossdock_router.jobs.checker import Checker
 from crossdock_router.jobs.closer import Closer
 from crossdock_router.jobs.files import Files
@@ -143,11 +144,11 @@ class Router:
 
     def _build_jobs(self) -> None:
         redis, blobs, pairing, live = self.redis, self.blobs, self._pairing, self.live
-        queue = Queue(redis)
+        queue, archive = Queue(redis), Archive(blobs)
         segments = Segments(queue, blobs)
         self._files = files = Files(redis, blobs)
         self._spool = spool = Spool(self.settings.state_dir)
-        closer = Closer(redis, blobs, queue, segments, files)
+        closer = Closer(redis, blobs, archive, queue, segments, files)
         checker = Checker(
             live, self.slots, self.endpoints, redis, blobs, queue, files, spool, closer
         )
@@ -156,21 +157,26 @@ class Router:
             queue, segments, blobs, pairing, lines, checker, closer, self.slots, self._background
         )
         news = self._dispatcher.follow_alarm
-        submitter = Submitter(live, pairing, blobs, queue, files, spool, checker, news)
-        self._recovery = recovery.Recovery(redis, blobs, pairing, queue, segments, files, closer)
+        self.recovery = recovery.Recovery(
+            redis, blobs, pairing, archive, queue, segments, files, closer, self._background
+        )
+        submitter = Submitter(
+            live, pairing, blobs, queue, files, spool, checker, self.recovery, news
+        )
         self.retention = Retention(
             self.settings.retention, redis, blobs, pairing, queue, files, spool
         )
-        results = Results(queue, segments, blobs)
+        results = Results(queue, segments, blobs, archive)
         self._jobs = Jobs(
             redis,
             blobs,
             pairing,
+            archive,
             queue,
             results,
             submitter,
             closer,
-            self._recovery,
+            self.recovery,
             self._dispatcher,
         )
 
@@ -246,7 +252,7 @@ class Router:
             repeat(step, FLUSH_SECONDS)
         repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)
         repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
-        repeat(self._recovery.check, recovery.CHECK_SECONDS)
+        repeat(self.recovery.check, recovery.CHECK_SECONDS)
         repeat(self.retention.sweep, self.retention.every)
         if self._embedded:
             repeat(self._embedded.ensure_running, 2)

@@ -2,14 +2,34 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 import structlog
 
 from crossdock_router.errors import StoreUnavailable
 
 log = structlog.get_logger()
+
+_Item = TypeVar("_Item")
+
+
+async def for_each(
+    items: Iterable[_Item], step: Callable[[_Item], Awaitable[None]], at_once: int
+) -> None:
+    """Overlaps the steps' waits for a store. The first failure ends them all."""
+    remaining = iter(items)
+
+    async def work() -> None:
+        for item in remaining:
+            await step(item)
+
+    workers = [asyncio.create_task(work()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
 
 
 class Alarm:

@@ -134,11 +134,18 @@ class Process:
 
 
 class RedisServer(Process):
-    def __init__(self, program, folder, options=()):
+    def __init__(self, program, folder, options=(), certificates=None):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         folder.mkdir(parents=True)
-        usual = ("--port", self.port, "--bind", "127.0.0.1", "--dir", folder, "--save", "")
+        usual = ["--bind", "127.0.0.1", "--dir", folder, "--save", ""]
+        if certificates:
+            self.url = f"rediss://127.0.0.1:{self.port}?ssl_ca_certs={certificates.ca}"
+            usual += ["--port", 0, "--tls-port", self.port, "--tls-ca-cert-file", certificates.ca]
+            usual += ["--tls-cert-file", certificates.cert, "--tls-key-file", certificates.key]
+            usual += ["--tls-auth-clients", "no", "--tls-replication", "yes"]
+        else:
+            usual += ["--port", self.port]
         super().__init__([program, *usual, *options], folder / "redis.log")
 
     async def start(self):
@@ -228,7 +235,7 @@ class Stack:
     async def __aexit__(self, *exception):
         await self.cleanup.aclose()
 
-    def _path(self, kind):
+    def path(self, kind):
         self._count += 1
         return self.folder / f"{kind}-{self._count}"
 
@@ -237,8 +244,9 @@ class Stack:
         self.cleanup.push_async_callback(engine.stop)
         return engine
 
-    async def redis(self, *options, program=None):
-        server = RedisServer(program or await redis_server(), self._path("redis"), options)
+    async def redis(self, *options, program=None, certificates=None):
+        program = program or await redis_server()
+        server = RedisServer(program, self.path("redis"), options, certificates)
         await server.start()
         self.cleanup.callback(server.kill)
         return server
@@ -246,14 +254,14 @@ class Stack:
     def write_policy(self, rules):
         if isinstance(rules, os.PathLike):
             return rules
-        path = self._path("policy").with_suffix(".yaml")
+        path = self.path("policy").with_suffix(".yaml")
         path.write_text(yaml.safe_dump(rules))
         return path
 
     async def router(self, rules, redis=None, **settings):
         """In this process. With `redis`, routers are replicas that share it and the blobs."""
         anywhere = Address("127.0.0.1", 0)
-        usual = {"grpc": anywhere, "http": anywhere, "state_dir": self._path("state")}
+        usual = {"grpc": anywhere, "http": anywhere, "state_dir": self.path("state")}
         if redis:
             usual |= {"redis": getattr(redis, "url", redis), "blobs": str(self.blobs)}
         path, own = self.write_policy(rules), contextlib.AsyncExitStack()
@@ -266,7 +274,7 @@ class Stack:
 
     async def router_process(self, rules, *flags, redis=None, **environment):
         """`crossdock serve`. Its `start` brings it back with the same ports and state."""
-        path, state = self.write_policy(rules), self._path("state")
+        path, state = self.write_policy(rules), self.path("state")
         grpc, http = (f"127.0.0.1:{free_port()}" for _ in range(2))
         command = [*CROSSDOCK, "serve", "--policy", path, "--state-dir", state]
         command += ["--grpc", grpc, "--http", http]
@@ -274,7 +282,7 @@ class Stack:
             command += ["--redis", getattr(redis, "url", redis), "--blobs", self.blobs]
         front = Front(self, path, grpc, http)
         front.state_dir = state
-        front.process = child = Process([*command, *flags], self._path("log"), **environment)
+        front.process = child = Process([*command, *flags], self.path("log"), **environment)
 
         async def start():
             child.spawn()
@@ -292,10 +300,10 @@ class Stack:
         await start()
         return front
 
-    async def engine_process(self, *flags):
+    async def engine_process(self, *flags, module="support.engine"):
         port = free_port()
-        command = [sys.executable, "-m", "support.engine", "--port", port, *flags]
-        child = Process(command, self._path("log"), PYTHONPATH=str(_TESTS))
+        command = [sys.executable, "-m", module, "--port", port, *flags]
+        child = Process(command, self.path("log"), PYTHONPATH=str(_TESTS))
         child.url, child.port = f"http://127.0.0.1:{port}", port
         child.spawn()
         self.cleanup.callback(child.kill)

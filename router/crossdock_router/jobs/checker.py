@@ -110,29 +110,33 @@ class Checker:
         return self._place(submission, plan)
 
     async def store(self, job_id: str, upload: Upload, plan: Plan) -> Plan:
-        for name in ("input", "index"):
-            await self._blobs.put(keys.job_blob(job_id, name), upload.path.parent / name)
-        return await self._blobs.settle(keys.job_blob(job_id, "plan.json"), plan)
+        await self._store_lines(job_id, upload)
+        return await self._blobs.settle(keys.job_plan(job_id), plan)
 
     async def check_stored(self, job: Job) -> bool:
         """Checks a job that was made from a stored file. False if another replica is at it."""
         async with take_turn(self._redis, f"check:{job.id}") as ours:
             if not ours:
                 return False
-            file = await self._files.find(job.submission.input_file_id)
-            if file is None:
-                await self._closer.fail(job, [Problem(None, "the input file was deleted")])
-                return True
-            try:
-                async with self._spool.receive(self._files.content(file)) as upload:
-                    plan = await self.store(
-                        job.id, upload, await self.check(job.submission, upload)
-                    )
-            except JobRefused as refused:
-                await self._closer.fail(job, refused.problems)
-            else:
-                await self._queue.set(job.id, plan=plan)
+            earlier = await self._blobs.get_record(keys.job_plan(job.id), Plan)
+            await self._closer.settle_plan(job, earlier or await self._verdict(job))
             return True
+
+    async def _verdict(self, job: Job) -> Plan:
+        file = await self._files.find(job.submission.input_file_id)
+        if file is None:
+            return Plan.without_lines([Problem(None, "the input file was deleted")])
+        try:
+            async with self._spool.receive(self._files.content(file)) as upload:
+                plan = await self.check(job.submission, upload)
+                await self._store_lines(job.id, upload)
+                return plan
+        except JobRefused as refused:
+            return Plan.without_lines(refused.problems)
+
+    async def _store_lines(self, job_id: str, upload: Upload) -> None:
+        for name in ("input", "index"):
+            await self._blobs.put(keys.job_blob(job_id, name), upload.path.parent / name)
 
     async def _ingest(self, submission: Submission, upload: Upload) -> ingest.Checked:
         source, reading = upload.path, submission.reading

@@ -1,11 +1,13 @@
 """Stored files: uploads, and the output and error files that stand for a job's results."""
 
+import contextlib
 import time
 from collections.abc import AsyncIterator
 
 import msgspec
 
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.jobs.archive import stored_ids
 from crossdock_router.jobs.spool import Upload
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
@@ -63,14 +65,31 @@ class Files:
 
     async def store(self, file: File, upload: Upload) -> File:
         await self._blobs.put(keys.file_blob(file.id), upload.path)
-        return await self.add(file)
-
-    async def add(self, file: File) -> File:
         file = await self._blobs.settle(keys.file_manifest(file.id), file)
-        await self.index(file)
+        with contextlib.suppress(StoreUnavailable):  # the file exists, and recovery will list it
+            await self._index(file)
         return file
 
-    async def index(self, file: File) -> None:
+    async def add(self, file: File) -> None:
+        await self._index(await self._blobs.settle(keys.file_manifest(file.id), file))
+
+    async def out_of_step(self) -> list[str]:
+        """The files that only one of the two stores lists."""
+        differing = set(await stored_ids(self._blobs, keys.FILE_MANIFESTS))
+        everyone, after = Caller("", admin=True), None
+        while ids := await page_of_ids(self._redis, "files", everyone, after, 1000):
+            differing.symmetric_difference_update(ids)
+            after = ids[-1]
+        return sorted(differing, reverse=True)
+
+    async def refresh(self, our_id: str) -> None:
+        listed = await self._redis.command("GET", keys.file(our_id))
+        if file := await self.find(our_id):
+            await self._index(file)
+        elif listed:
+            await self._unlist(msgspec.json.decode(listed, type=File))
+
+    async def _index(self, file: File) -> None:
         lists = [("ZADD", keys.index("files", t), 0, file.id) for t in (None, file.tenant)]
         record = ("SET", keys.file(file.id), msgspec.json.encode(file))
         await self._redis.commands([record, *lists], atomic=True)
@@ -98,7 +117,19 @@ class Files:
         return self._blobs.read(keys.file_blob(file.id), file.size)
 
     async def delete(self, file: File) -> None:
-        lists = [("ZREM", keys.index("files", t), file.id) for t in (None, file.tenant)]
-        await self._redis.commands([("DEL", keys.file(file.id)), *lists], atomic=True)
+        if file.job is None:
+            await self.remove(file)
+        else:
+            # Recovery remakes a job's missing files, so this one stays, as expired.
+            expired = msgspec.structs.replace(file, expires_at=1.0)
+            await self._blobs.put(keys.file_manifest(file.id), msgspec.json.encode(expired))
+            await self._index(expired)
+
+    async def remove(self, file: File) -> None:
         await self._blobs.delete(keys.file_manifest(file.id))
         await self._blobs.delete(keys.file_blob(file.id))
+        await self._unlist(file)
+
+    async def _unlist(self, file: File) -> None:
+        lists = [("ZREM", keys.index("files", t), file.id) for t in (None, file.tenant)]
+        await self._redis.commands([("DEL", keys.file(file.id)), *lists], atomic=True)

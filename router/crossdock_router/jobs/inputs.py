@@ -2,10 +2,9 @@
 
 import msgspec
 
-from crossdock_router.errors import StoreUnavailable
 from crossdock_router.jobs.records import INDEX_ENTRY, Line
 from crossdock_router.store import keys
-from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.blobs import Blobs, Damaged
 
 _decode_lines = msgspec.json.Decoder(Line).decode_lines
 
@@ -20,7 +19,10 @@ class Input:
         if self._index is None:
             self._index = await self._blobs.get(keys.job_blob(self._job_id, "index"))
             if self._index is None:
-                raise StoreUnavailable(f"The blob store has lost the input of job {self._job_id}.")
+                raise Damaged(f"The blob store has lost the input of job {self._job_id}.")
         start, length = INDEX_ENTRY.unpack_from(self._index, range_number * INDEX_ENTRY.size)
         path = keys.job_blob(self._job_id, "input")
-        return _decode_lines(await self._blobs.get_range(path, start, length))
+        try:
+            return _decode_lines(await self._blobs.get_range(path, start, length))
+        except msgspec.DecodeError:
+            raise Damaged(f"The blob {path} is damaged near byte {start}.") from None

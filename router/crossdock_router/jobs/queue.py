@@ -25,8 +25,9 @@ local function state(n) return string.byte(redis.call('GETRANGE', progress, n, n
 _ADD = Script(
     _JOB
     + """
-if redis.call('HSETNX', job, 'submission', ARGV[2]) == 0 then return end
-if #ARGV > 2 then redis.call('HSET', job, unpack(ARGV, 3)) end
+if has('submission') then return end
+for i = 3, #ARGV, 2 do redis.call('HSET', job, ARGV[i], ARGV[i + 1]) end
+if ARGV[2] ~= '' then redis.call('SET', progress, ARGV[2]) end
 redis.call('ZADD', active, now, id)
 for i = 5, #KEYS do redis.call('ZADD', KEYS[i], 0, id) end
 """
@@ -34,7 +35,15 @@ for i = 5, #KEYS do redis.call('ZADD', KEYS[i], 0, id) end
 _SET = Script(
     _JOB
     + """
-if has('submission') and not has('end') then redis.call('HSET', job, unpack(ARGV, 2)) changed() end
+if not has('submission') or has('end') then return end
+local function revision(record) return record and cjson.decode(record).revision or 0 end
+for i = 2, #ARGV, 2 do
+    local name, record = ARGV[i], ARGV[i + 1]
+    if name ~= 'control' or revision(record) > revision(redis.call('HGET', job, name)) then
+        redis.call('HSET', job, name, record)
+    end
+end
+changed()
 """
 )
 _READ = Script(
@@ -62,7 +71,7 @@ _LEASE = Script(
     + """
 local due, cursor, token = KEYS[5], 'cursor:' .. ARGV[2], ARGV[3]
 local first, count, wanted, life = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6]), ARGV[7]
-if not has('plan') or has('stop') or has('sealed') or has('end') then return {} end
+if not has('plan') or has('stop') or has('end') then return {} end
 local ranges = redis.call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, wanted)
 local position = tonumber(redis.call('HGET', job, cursor) or 0)
 while #ranges < wanted and position < count do
@@ -95,7 +104,7 @@ _COMMIT = Script(
     _JOB
     + """
 local due, range, sequence, last = KEYS[5], ARGV[2], tonumber(ARGV[3]), ARGV[4] == '1'
-if not has('submission') or has('sealed') or has('end') then return -1 end
+if not has('submission') or has('end') then return -1 end
 local count = state(range) % COMPLETE
 if count ~= sequence then return count end
 redis.call('SETRANGE', progress, range, string.char(count + 1 + (last and COMPLETE or 0)))
@@ -108,16 +117,7 @@ changed()
 return count + 1
 """
 )
-_END = Script(
-    _JOB
-    + """
-if not has('submission') then return end
-redis.call('HSETNX', job, 'end', ARGV[2])
-redis.call('ZREM', active, id)
-redis.call('ZADD', KEYS[5], ARGV[3], id)
-redis.call('UNLINK', progress, leases, unpack(KEYS, 6))
-"""
-)
+_SNAPSHOT = Script("return {redis.call('HGETALL', KEYS[1]), redis.call('GET', KEYS[2]) or ''}")
 
 
 class Grant(NamedTuple):
@@ -137,13 +137,23 @@ def _indexes(submission: Submission) -> list[str]:
     return [keys.index("jobs", None), keys.index("jobs", submission.tenant)] if listed else []
 
 
-def _fields(records: Mapping[str, object]) -> list[Any]:
+def _scratch(job: Job) -> list[str]:
+    """The keys that only a running job has."""
+    dues = [keys.job_due(job.id, part) for part in range(len(job.plan.parts) if job.plan else 0)]
+    return [keys.job_progress(job.id), keys.job_leases(job.id), *dues]
+
+
+def _fields(**records: object) -> list[Any]:
     return [
         word
         for name, record in records.items()
         if record is not None
         for word in (name, msgspec.json.encode(record))
     ]
+
+
+def _records(job: Job) -> list[Any]:
+    return _fields(submission=job.submission, plan=job.plan, control=job.control, stop=job.stop)
 
 
 def _job(flat: list[bytes], ranges: list[list[int]]) -> Job | None:
@@ -168,17 +178,16 @@ class Queue:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
 
-    async def add(self, submission: Submission, **records: object) -> None:
-        await self._redis.run(
-            _ADD,
-            _keys(submission.id, *_indexes(submission)),
-            submission.id,
-            msgspec.json.encode(submission),
-            *_fields(records),
-        )
+    async def add(
+        self, job: Job, progress: bytes = b"", totals: Mapping[str, int] | None = None
+    ) -> None:
+        """Adds a job that has not ended, unless Redis has it."""
+        sums = _fields(**{f"total:{name}": value for name, value in (totals or {}).items()})
+        script_keys = _keys(job.id, *_indexes(job.submission))
+        await self._redis.run(_ADD, script_keys, job.id, progress, *_records(job), *sums)
 
     async def set(self, job_id: str, **records: object) -> None:
-        if fields := _fields(records):
+        if fields := _fields(**records):
             await self._redis.run(_SET, _keys(job_id), job_id, *fields)
 
     async def get(self, job_id: str) -> Job | None:
@@ -190,6 +199,12 @@ class Queue:
             wanted = [keys.job(job_id) for job_id in job_ids[start : start + 100]]
             jobs += [_job(*reply) for reply in await self._redis.run(_READ, wanted)]
         return jobs
+
+    async def get_with_progress(self, job_id: str) -> tuple[Job | None, bytes]:
+        """The totals and the progress are of one moment, so they count the same segments."""
+        job = await self.get(job_id)
+        flat, progress = await self._redis.run(_SNAPSHOT, _keys(job_id))
+        return job and _job(flat, [list(counts) for counts in job.ranges]), progress
 
     async def active(self) -> dict[str, bytes]:
         """The jobs that have not ended, each with a mark that changes when the job does."""
@@ -242,18 +257,23 @@ class Queue:
     async def progress(self, job_id: str) -> bytes:
         return bytes(await self._redis.command("GET", keys.job_progress(job_id)) or b"")
 
-    async def seal(self, job_id: str) -> None:
-        await self.set(job_id, sealed=True)
+    async def end(self, job: Job, end: End) -> None:
+        """Also adds the job, if Redis lacks it."""
+        record = _fields(end=msgspec.structs.replace(end, progress=b""))
+        commands = [
+            ("HSET", keys.job(job.id), *_records(job), *record),
+            *(("ZADD", index, 0, job.id) for index in _indexes(job.submission)),
+            ("ZADD", keys.ENDED_JOBS, end.at, job.id),
+            ("ZREM", keys.ACTIVE_JOBS, job.id),
+            ("UNLINK", *_scratch(job)),
+        ]
+        await self._redis.commands(commands, atomic=True)
 
-    async def end(self, job_id: str, parts: int, end: End) -> None:
-        record = msgspec.json.encode(msgspec.structs.replace(end, progress=b""))
-        dues = [keys.job_due(job_id, part) for part in range(parts)]
-        await self._redis.run(_END, _keys(job_id, keys.ENDED_JOBS, *dues), job_id, record, end.at)
-
-    async def forget(self, submission: Submission) -> None:
-        lists = [keys.ACTIVE_JOBS, keys.ENDED_JOBS, *_indexes(submission)]
-        removals = [("ZREM", key, submission.id) for key in lists]
-        await self._redis.commands([*removals, ("UNLINK", keys.job(submission.id))], atomic=True)
+    async def forget(self, job: Job) -> None:
+        lists = [keys.ACTIVE_JOBS, keys.ENDED_JOBS, *_indexes(job.submission)]
+        removals = [("ZREM", key, job.id) for key in lists]
+        unlink = ("UNLINK", keys.job(job.id), *_scratch(job))
+        await self._redis.commands([*removals, unlink], atomic=True)
 
     async def _hold(self, job_id: str, part: int, grant: Grant, life: float) -> bool:
         held = await self._redis.run(

@@ -1,7 +1,9 @@
 """What is stored about a job. Its status is derived from which records exist."""
 
 import struct
+import time
 from dataclasses import dataclass, field
+from typing import Self
 
 import msgspec
 
@@ -83,7 +85,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    """Written once the file has passed its check."""
+    """The verdict on the job's file. Only one with parts goes into Redis."""
 
     at: float
     parts: list[Part]
@@ -91,6 +93,12 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     eval: bool
     pool: str | None
     warnings: list[str] = []
+    problems: list[Problem] = []
+
+    @classmethod
+    def without_lines(cls, problems: list[Problem]) -> Self:
+        """For a file that was refused, or with no problems, a job stopped before its check."""
+        return cls(at=time.time(), parts=[], id_bytes=0, eval=False, pool=None, problems=problems)
 
     @property
     def total(self) -> int:
@@ -98,8 +106,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Control(msgspec.Struct, frozen=True):
-    """The one record that changes."""
+    """What a caller can change. Each change is a new revision, counted from 1."""
 
+    revision: int
     deadline_at: float
     paused: bool = False
 

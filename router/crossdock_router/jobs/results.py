@@ -6,15 +6,16 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.jobs.archive import Archive
 from crossdock_router.jobs.inputs import Input
 from crossdock_router.jobs.queue import Queue
 from crossdock_router.jobs.records import RANGE_COMPLETE, End, Job, Line, Part
 from crossdock_router.jobs.segments import Result, Segments, output_line, segment_count
-from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 
 _RANGES_AT_ONCE = 8
+_WAITS_FOR_THE_END = (0.05, 0.1, 0.25, 0.5, 1, 1)
 _NEVER_RAN = {
     "cancelled": ("batch_cancelled", "The job was cancelled before this line ran."),
     "expired": ("batch_expired", "The job's deadline passed before this line ran."),
@@ -38,7 +39,8 @@ def error_file_bytes(job: Job, end: End) -> int:
 
 
 class Results:
-    def __init__(self, queue: Queue, segments: Segments, blobs: Blobs) -> None:
+    def __init__(self, queue: Queue, segments: Segments, blobs: Blobs, archive: Archive) -> None:
+        self._archive = archive
         self._queue = queue
         self._segments = segments
         self._blobs = blobs
@@ -71,12 +73,16 @@ class Results:
     async def _progress(self, job: Job) -> tuple[bytes, str | None]:
         # Redis first: the job may end, and its progress leave Redis, between the two reads.
         progress = b"" if job.end else await self._queue.progress(job.id)
-        end = await self._blobs.get_record(keys.job_blob(job.id, "end.json"), End)
-        if end is not None:
-            return end.progress, end.status
-        if job.end:
-            raise RouterError("not_found", f"The results of {job.public_id} have been removed.")
-        return progress, None
+        for wait in _WAITS_FOR_THE_END:
+            if end := await self._archive.end(job.id):
+                return end.progress, end.status
+            if job.end:
+                raise RouterError("not_found", f"The results of {job.public_id} have been removed.")
+            if not await self._archive.is_sealed(job.id):
+                return progress, None
+            # A segment written after the seal may be left out of the end, so none is shown.
+            await asyncio.sleep(wait)
+        raise StoreUnavailable(f"{job.public_id} is ending. Ask for its results again shortly.")
 
     async def _part(
         self, job: Job, part: Part, progress: bytes, status: str | None, source: Input

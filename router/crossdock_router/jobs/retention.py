@@ -4,11 +4,12 @@ import time
 
 import structlog
 
+from crossdock_router.jobs.archive import stored_ids
 from crossdock_router.jobs.files import Files
 from crossdock_router.jobs.queue import Queue
 from crossdock_router.jobs.records import Job
-from crossdock_router.jobs.recovery import stored_ids
 from crossdock_router.jobs.spool import Spool
+from crossdock_router.jobs.submitter import Promise
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.pairing import Pairing
@@ -55,6 +56,7 @@ class Retention:
                     await self._delete_job(job)
                 await self._delete_files(now)
                 await self._delete_orphans(now - _ORPHAN_SECONDS)
+                await self._delete_unused_keys(now - _ORPHAN_SECONDS - self._seconds)
 
     async def _delete_job(self, job: Job) -> None:
         # The manifest goes first and Redis last, so a half-deleted job is retried, not revived.
@@ -63,9 +65,9 @@ class Retention:
             await self._blobs.delete(job.submission.idempotency_blob)
         for file_id in (job.end.output_file_id, job.end.error_file_id) if job.end else ():
             if file_id and (file := await self._files.find(file_id)):
-                await self._files.delete(file)
+                await self._files.remove(file)
         await self._blobs.delete_folder(keys.job_blobs(job.id))
-        await self._queue.forget(job.submission)
+        await self._queue.forget(job)
         log.info("job_removed", job=job.public_id)
 
     async def _delete_files(self, now: float) -> None:
@@ -74,7 +76,7 @@ class Retention:
         async for file in self._files.each(Caller("", admin=True)):
             expires_at = file.expires_at or file.created_at + self._seconds
             if expires_at < now and file.job is None and file.id not in in_use:
-                await self._files.delete(file)
+                await self._files.remove(file)
 
     async def _delete_orphans(self, before: float) -> None:
         def abandoned(found: list[str], owners: list[str]) -> list[str]:
@@ -89,3 +91,11 @@ class Retention:
         for file_id in abandoned(contents, await stored_ids(self._blobs, keys.FILE_MANIFESTS)):
             await self._blobs.delete(keys.file_blob(file_id))
         await self._blobs.delete_abandoned_writes(before)
+
+    async def _delete_unused_keys(self, before: float) -> None:
+        """Idempotency keys whose submit failed. The others go with their jobs."""
+        for name, written in (await self._blobs.names(keys.IDEMPOTENCY_BLOBS)).items():
+            path = f"{keys.IDEMPOTENCY_BLOBS}/{name}"
+            promise = await self._blobs.get_record(path, Promise) if written < before else None
+            if promise and await self._blobs.get(keys.job_manifest(promise.job)) is None:
+                await self._blobs.delete(path)

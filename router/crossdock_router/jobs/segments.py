@@ -6,16 +6,18 @@ holder wakes up. Redis counts the segments, and readers take those that it has c
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
-from crossdock_router.errors import StoreUnavailable
+from crossdock_router.background import for_each
 from crossdock_router.jobs.queue import Queue
 from crossdock_router.jobs.records import RANGE_COMPLETE, Line
 from crossdock_router.store import keys
-from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.blobs import Blobs, Damaged
+
+_READS_AT_ONCE = 16
 
 
 class Result(NamedTuple):
@@ -95,8 +97,11 @@ class Segments:
         path = keys.job_segment(job_id, range_number, sequence)
         data = await self._blobs.get(path)
         if data is None:
-            raise StoreUnavailable(f"The blob store has lost {path}.")
-        return _decode(data)
+            raise Damaged(f"The blob store has lost {path}.")
+        try:
+            return _decode(data)
+        except (ValueError, msgspec.DecodeError):
+            raise Damaged(f"The blob {path} is not a whole segment.") from None
 
     async def write(
         self,
@@ -128,16 +133,46 @@ class Segments:
 
     async def commit_all(self, job_id: str) -> None:
         """Counts every segment in the blob store that Redis has not."""
-        progress = await self._queue.progress(job_id)
-        newest: dict[int, int] = {}
-        for name in await self._blobs.names(keys.job_segments(job_id)):
-            range_text, _, sequence = name.partition("-")
-            if range_text.isdigit() and sequence.isdigit():
-                newest[int(range_text)] = max(int(sequence), newest.get(int(range_text), 0))
-        for range_number, last in newest.items():
-            if last >= segment_count(progress, range_number):
-                segment = await self.read(job_id, range_number, last)
-                await self.commit(job_id, range_number, last, segment)
+
+        async def commit_up_to(entry: tuple[int, range]) -> None:
+            number, last = entry[0], entry[1][-1]
+            await self.commit(job_id, number, last, await self.read(job_id, number, last))
+
+        uncounted = await self._uncounted(job_id, await self._queue.progress(job_id))
+        await for_each(uncounted.items(), commit_up_to, _READS_AT_ONCE)
+
+    async def tally(
+        self, job_id: str, progress: bytes, totals: Mapping[str, int]
+    ) -> tuple[bytes, dict[str, int]]:
+        """Adds the segments that a progress and its totals lack, without asking Redis."""
+        uncounted = await self._uncounted(job_id, progress)
+        states = bytearray(progress.ljust(max(uncounted, default=-1) + 1, b"\0"))
+        sums = Counter(totals)
+
+        async def add(entry: tuple[int, range]) -> None:
+            number, sequences = entry
+            for sequence in sequences:
+                header = (await self.read(job_id, number, sequence)).header
+                sums.update(header.totals)
+                states[number] = sequence + 1 + RANGE_COMPLETE * header.last
+
+        await for_each(uncounted.items(), add, _READS_AT_ONCE)
+        return bytes(states), dict(sums)
+
+    async def _uncounted(self, job_id: str, progress: bytes) -> dict[int, range]:
+        """By range, the numbers of the stored segments that lie beyond `progress`."""
+        stored: dict[int, int] = {}
+        async for page in self._blobs.pages(keys.job_segments(job_id)):
+            for name in page:
+                range_text, _, sequence = name.partition("-")
+                if range_text.isdigit() and sequence.isdigit():
+                    number = int(range_text)
+                    stored[number] = max(int(sequence) + 1, stored.get(number, 0))
+        return {
+            number: range(counted, count)
+            for number, count in stored.items()
+            if (counted := segment_count(progress, number)) < count
+        }
 
 
 def segment_count(progress: bytes, range_number: int) -> int:

@@ -9,6 +9,7 @@ import msgspec
 from crossdock_router.bodies import PATHS
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.hints import Hints
+from crossdock_router.jobs.archive import Archive
 from crossdock_router.jobs.closer import Closer
 from crossdock_router.jobs.dispatcher import Dispatcher
 from crossdock_router.jobs.files import page_of_ids
@@ -45,6 +46,7 @@ class Jobs:
         redis: Redis,
         blobs: Blobs,
         pairing: Pairing,
+        archive: Archive,
         queue: Queue,
         results: Results,
         submitter: Submitter,
@@ -59,6 +61,7 @@ class Jobs:
         self._redis = redis
         self._blobs = blobs
         self._pairing = pairing
+        self._archive = archive
         self._queue = queue
         self._closer = closer
         self._recovery = recovery
@@ -66,7 +69,7 @@ class Jobs:
 
     async def get(self, caller: Caller, public_id: str, kind: str = "batch") -> Job:
         job_id = _our_id(public_id, kind)
-        job = await self._queue.get(job_id) or await self._recovery.restore(job_id)
+        job = await self._recovery.find(job_id)
         if job is None or job.submission.kind != kind or not caller.owns(job.submission.tenant):
             raise _no_such(public_id, kind)
         return job
@@ -91,21 +94,26 @@ class Jobs:
         if job.status in ("validating", "in_progress"):
             await self._pairing.check()
             await self._closer.stop(job.id, "cancelled")
+            await self._recovery.refresh(job.id)  # it may have ended without Redis knowing
             self._news.ring()
         return await self.get(caller, public_id, kind)
 
     async def control(
         self, caller: Caller, public_id: str, paused: bool | None, deadline: float | None
     ) -> Job:
-        job = await self.get(caller, public_id)
-        if job.end or job.stop:
-            raise RouterError("conflict", f"{job.public_id} is {job.status} and cannot change.")
-        control = Control(
-            job.deadline_at if deadline is None else time.time() + deadline,
-            job.paused if paused is None else paused,
-        )
+        known = await self.get(caller, public_id)
         await self._pairing.check()
-        await self._blobs.put(keys.job_blob(job.id, "control.json"), msgspec.json.encode(control))
+        while True:
+            job = await self._archive.read(known.id, known) or known
+            if job.end or job.stop:
+                raise RouterError("conflict", f"{job.public_id} is {job.status} and cannot change.")
+            control = Control(
+                job.control.revision + 1 if job.control else 1,
+                job.deadline_at if deadline is None else time.time() + deadline,
+                job.paused if paused is None else paused,
+            )
+            if await self._archive.add_control(job.id, control):
+                break
         await self._queue.set(job.id, control=control)
         self._news.ring()
         return await self.get(caller, public_id)

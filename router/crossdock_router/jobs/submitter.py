@@ -17,6 +17,7 @@ from crossdock_router.jobs.checker import Checker
 from crossdock_router.jobs.files import File, Files
 from crossdock_router.jobs.queue import Queue
 from crossdock_router.jobs.records import Job, Plan, Reading, Submission
+from crossdock_router.jobs.recovery import Recovery
 from crossdock_router.jobs.spool import Spool
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store import keys
@@ -38,7 +39,7 @@ class Order:
     retry_of: str | None = None
 
 
-class _Promise(msgspec.Struct, frozen=True):
+class Promise(msgspec.Struct, frozen=True):
     """What an idempotency key stands for."""
 
     format: int
@@ -56,6 +57,7 @@ class Submitter:
         files: Files,
         spool: Spool,
         checker: Checker,
+        recovery: Recovery,
         news: Alarm,
     ) -> None:
         self._live = live
@@ -65,6 +67,7 @@ class Submitter:
         self._files = files
         self._spool = spool
         self._checker = checker
+        self._recovery = recovery
         self._news = news
 
     async def submit(self, order: Order, chunks: AsyncIterable[bytes]) -> Job:
@@ -124,32 +127,26 @@ class Submitter:
         )
 
     async def _add(self, submission: Submission, plan: Plan | None) -> Job:
-        manifest = keys.job_manifest(submission.id)
-        submission = await self._blobs.settle(manifest, submission)
-        try:
-            await self._queue.add(submission, plan=plan)
-        except StoreUnavailable:
-            # The caller will submit again, and recovery must not run this copy as well.
-            if submission.idempotency_blob is None:
-                with contextlib.suppress(StoreUnavailable):
-                    await self._blobs.delete(manifest)
-            raise
+        job = Job(await self._blobs.settle(keys.job_manifest(submission.id), submission), plan)
+        # The job exists now, and recovery will tell Redis. An error would invite a second copy.
+        with contextlib.suppress(StoreUnavailable):
+            await self._queue.add(job)
         self._news.ring()
-        return Job(submission, plan)
+        return job
 
     async def _earlier(self, order: Order, content: str) -> Job | None:
         if not order.idempotency_key or order.dry_run:
             return None
         path = keys.idempotency_blob(order.tenant, order.idempotency_key)
-        promise = await self._blobs.get_record(path, _Promise)
-        return await self._queue.get(_kept(promise, order, content)) if promise else None
+        promise = await self._blobs.get_record(path, Promise)
+        return await self._recovery.find(_kept(promise, order, content)) if promise else None
 
     async def _promise(self, order: Order, content: str, job_id: str) -> str:
         """The job's id. Submits that share a key share it, and then write the same blobs."""
         if not order.idempotency_key:
             return job_id
         path = keys.idempotency_blob(order.tenant, order.idempotency_key)
-        promise = _Promise(keys.FORMAT, job_id, _fingerprint(order, content))
+        promise = Promise(keys.FORMAT, job_id, _fingerprint(order, content))
         return _kept(await self._blobs.settle(path, promise), order, content)
 
 
@@ -159,7 +156,7 @@ def _fingerprint(order: Order, content: str) -> str:
     return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
 
 
-def _kept(promise: _Promise, order: Order, content: str) -> str:
+def _kept(promise: Promise, order: Order, content: str) -> str:
     if promise.fingerprint != _fingerprint(order, content):
         raise RouterError(
             "conflict",

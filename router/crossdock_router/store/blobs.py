@@ -25,6 +25,19 @@ _Record = TypeVar("_Record")
 _CHUNK_BYTES = 1024 * 1024
 _STAGING = "staging"
 _RETRY: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=4)}
+# For the start of an answer. obstore's own limit, 30 s, is meant for whole transfers.
+_PATIENCE_SECONDS = 4.0
+
+
+class Damaged(StoreUnavailable):
+    """The store answers, but a blob is missing or is not what was written."""
+
+
+def _decode(path: str, data: bytes, kind: type[_Record]) -> _Record:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Damaged(f"The blob {path} is damaged: {error}.") from None
 
 
 class Blobs:
@@ -45,16 +58,22 @@ class Blobs:
                 f"Cannot use {location} as the blob store: {_cause(error)}"
             ) from None
 
+    @property
+    def is_local(self) -> bool:
+        return self._folder is not None
+
     async def get(self, path: str) -> bytes | None:
         with self._errors():
             try:
-                return bytes(await (await self._store.get_async(path)).bytes_async())
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    answer = await self._store.get_async(path)
+                return bytes(await answer.bytes_async())
             except (FileNotFoundError, NotFoundError):
                 return None
 
     async def get_record(self, path: str, kind: type[_Record]) -> _Record | None:
         data = await self.get(path)
-        return None if data is None else msgspec.json.decode(data, type=kind)
+        return None if data is None else _decode(path, data, kind)
 
     async def get_range(self, path: str, start: int, length: int) -> bytes:
         with self._errors():
@@ -87,16 +106,19 @@ class Blobs:
     async def settle(self, path: str, record: _Record) -> _Record:
         """The record that the path holds for good: this one, unless another came first."""
         earlier = await self.create(path, msgspec.json.encode(record))
-        return record if earlier is None else msgspec.json.decode(earlier, type=type(record))
+        return record if earlier is None else _decode(path, earlier, type(record))
 
     async def names(self, folder: str) -> dict[str, float]:
         """The blobs below a folder, each with the time when it was written."""
+        return {name: at async for page in self.pages(folder) for name, at in page.items()}
+
+    async def pages(self, folder: str) -> AsyncIterator[dict[str, float]]:
         with self._errors():
-            return {
-                entry["path"].removeprefix(f"{folder}/"): entry["last_modified"].timestamp()
-                async for page in self._store.list(folder, chunk_size=1000)
-                for entry in page
-            }
+            async for page in self._store.list(folder, chunk_size=1000):
+                yield {
+                    entry["path"].removeprefix(f"{folder}/"): entry["last_modified"].timestamp()
+                    for entry in page
+                }
 
     async def folders(self, folder: str) -> list[str]:
         with self._errors():
@@ -135,6 +157,8 @@ class Blobs:
 
 
 def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError) and not error.args:
+        return f"no answer within {_PATIENCE_SECONDS:g} s"
     return getattr(error, "strerror", None) or str(error).partition("\n")[0][:300]
 
 

@@ -15,6 +15,7 @@ _ID = re.compile(r"[0-9a-f]{32}")
 
 BLOB_STORE = _PREFIX + "blob-store"
 RECOVERED_ON = _PREFIX + "recovered-on"
+RECOVERY_REST = _PREFIX + "recovery-rest"
 REPLICAS = _PREFIX + "replicas"
 DRAINED = _PREFIX + "drained"
 POLICY = _PREFIX + "policy"
@@ -114,6 +115,26 @@ def job_blobs(job_id: str) -> str:
 
 def job_blob(job_id: str, name: str) -> str:
     return f"{job_blobs(job_id)}/{name}"
+
+
+def job_plan(job_id: str) -> str:
+    return job_blob(job_id, "plan.json")
+
+
+def job_control(job_id: str, revision: int) -> str:
+    return job_blob(job_id, f"control-{revision}.json")
+
+
+def job_stop(job_id: str) -> str:
+    return job_blob(job_id, "stop.json")
+
+
+def job_seal(job_id: str) -> str:
+    return job_blob(job_id, "seal.json")
+
+
+def job_end(job_id: str) -> str:
+    return job_blob(job_id, "end.json")
 
 
 def job_segments(job_id: str) -> str:

@@ -28,9 +28,7 @@ class Pairing:
     async def check(self) -> None:
         """Raises unless Redis answers and belongs to this replica's blob store."""
         if self._identity is None:
-            new = _Identity(keys.FORMAT, keys.new_id())
-            found = await self._blobs.get_record(keys.STORE_BLOB, _Identity)
-            self._identity = found or await self._blobs.settle(keys.STORE_BLOB, new)
+            self._identity = await self._identify()
         if self._identity.format > keys.FORMAT:
             raise WrongStore(f"A newer Crossdock wrote {self._blobs.location}. Upgrade this one.")
         theirs = await self._redis.run(_CLAIM, [keys.BLOB_STORE], self._identity.id)
@@ -39,3 +37,19 @@ class Pairing:
                 f"The Redis at {self._redis.address} belongs to another blob store than "
                 f"{self._blobs.location}. Give every replica the same --blobs."
             )
+
+    async def _identify(self) -> _Identity:
+        found = await self._blobs.get_record(keys.STORE_BLOB, _Identity)
+        identity = found or await self._blobs.settle(
+            keys.STORE_BLOB, _Identity(keys.FORMAT, keys.new_id())
+        )
+        # Some S3 servers ignore the condition and overwrite. The same content makes that harmless.
+        if not self._blobs.is_local and identity.format <= keys.FORMAT:
+            kept = await self._blobs.create(keys.STORE_BLOB, msgspec.json.encode(identity))
+            if kept is None:
+                raise WrongStore(
+                    f"The server of {self._blobs.location} overwrites a blob when asked to write "
+                    "it only if absent, so results could change. Use one that has conditional "
+                    "writes (If-None-Match)."
+                )
+        return identity

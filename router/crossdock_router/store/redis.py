@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -10,8 +11,15 @@ import structlog
 from redis import asyncio as aioredis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import (
+    AskError,
+    ClusterCrossSlotError,
+    ClusterDownError,
+    NoScriptError,
+    ReadOnlyError,
+    RedisError,
+)
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import NoScriptError, RedisError
 
 from crossdock_router.errors import StartupError, StoreUnavailable
 
@@ -19,6 +27,7 @@ log = structlog.get_logger()
 
 PATIENCE_SECONDS = 3.0
 _CONNECTIONS = 32
+_QUIET_SECONDS = 10
 
 # Scripts read Redis's clock, so that replicas' clocks need not agree about a lease.
 LUA_NOW = "local clock = redis.call('TIME') local now = clock[1] + clock[2] / 1e6\n"
@@ -37,6 +46,7 @@ class Redis:
         parts = urlsplit(url)
         self.address = parts.netloc.rpartition("@")[2] or parts.path
         self.up = True
+        self._warned_at, self._warning_stands = -float(_QUIET_SECONDS), False
         self._sentinels: list[aioredis.Redis] = []
         self._turns = asyncio.Semaphore(_CONNECTIONS)
         options: dict[str, Any] = {
@@ -69,6 +79,15 @@ class Redis:
             pipeline.execute_command(*words)
         return list(await self._ask(pipeline.execute)) if commands else []
 
+    async def members(self, key: str, candidates: Sequence[str]) -> set[str]:
+        """Those that a sorted set has."""
+        found: set[str] = set()
+        for start in range(0, len(candidates), 1000):
+            page = candidates[start : start + 1000]
+            scores = await self.command("ZMSCORE", key, *page)
+            found.update(name for name, score in zip(page, scores, strict=True) if score)
+        return found
+
     async def run(self, script: Script, keys: Sequence[str], *arguments: Any) -> Any:
         async def evaluate() -> Any:
             words = (len(keys), *keys, *arguments)
@@ -88,16 +107,22 @@ class Redis:
             async with asyncio.timeout(PATIENCE_SECONDS), self._turns:
                 reply = await call()
         except (RedisError, OSError) as error:
-            cause = str(error).rstrip(".") or f"no answer within {PATIENCE_SECONDS:g} s"
-            if self.up:
+            cause = _cause(error)
+            # A full or read-only Redis answers some calls and fails others, many times a second.
+            if not self._warning_stands and time.monotonic() - self._warned_at > _QUIET_SECONDS:
+                self._warned_at, self._warning_stands = time.monotonic(), True
                 log.warning("redis_unavailable", redis=self.address, cause=cause)
             self.up = False
+            if isinstance(error, ReadOnlyError):
+                # After a managed failover the name leads to the new master; these do not.
+                await self._client.connection_pool.disconnect(inuse_connections=False)
             raise StoreUnavailable(
                 f"Redis at {self.address} is unavailable ({cause}). Interactive calls still work."
             ) from None
-        if not self.up:
+        self.up = True
+        if self._warning_stands:
+            self._warning_stands = False
             log.info("redis_available", redis=self.address)
-            self.up = True
         return reply
 
     def _through_sentinel(self, url: str, options: dict[str, Any]) -> aioredis.Redis:
@@ -130,6 +155,12 @@ class Redis:
             **shared,
         )
         return master
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, AskError | ClusterCrossSlotError | ClusterDownError):
+        return "it is a Redis Cluster, which Crossdock cannot use; use one master, or Sentinel"
+    return str(error).rstrip(".") or f"no answer within {PATIENCE_SECONDS:g} s"
 
 
 def pairs(flat: Sequence[bytes]) -> dict[str, bytes]:
