@@ -45,7 +45,7 @@ class BatchRoutes:
             raise invalid(f"endpoint must be one of {', '.join(PATHS.values())}.", "endpoint")
         hints = read_hints(headers)
         hints.labels = check_labels(asked.metadata or {}, "metadata") | hints.labels
-        hints.eval |= asked.crossdock.eval or "x-irid" in headers
+        hints.eval |= asked.crossdock.eval
         hints.pool = asked.crossdock.pool or hints.pool
         if asked.completion_window and hints.deadline is None:
             hints.deadline = read_deadline(asked.completion_window, "completion_window")
