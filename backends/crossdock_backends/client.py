@@ -178,12 +178,15 @@ class Origin:
 class _Connection(asyncio.Protocol):
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
+        # The parser fills these without calling Python code, and most answers need no header.
+        self._headers: dict[bytes, bytes] = {}
+        self._pieces: list[bytes] = []
+        self.on_header, self.on_body = self._headers.__setitem__, self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
         self._exchange: Exchange | None = None
-        self._pieces: list[bytes] = []
         self._received = 0
         self._reused = self._paused = False
-        self._is_events = self._has_length = self._complete = self._keep_alive = False
+        self._complete = self._keep_alive = False
         # Reading the clock for each chunk would cost more than a flag that the sweep resets.
         self._active = True
         self._quiet_since = 0.0
@@ -195,7 +198,8 @@ class _Connection(asyncio.Protocol):
     def send(self, exchange: Exchange) -> None:
         self._exchange, exchange._connection = exchange, self
         self._received = 0
-        self._is_events = self._has_length = self._complete = False
+        self._headers.clear()
+        self._complete = False
         self._active = True
         self._transport.write(exchange._request)
 
@@ -267,7 +271,8 @@ class _Connection(asyncio.Protocol):
         elif self._complete and self._exchange is exchange:
             self._finish(exchange)
             if self._keep_alive:
-                self.set_paused(False)
+                if self._paused:
+                    self.set_paused(False)
                 self._reused = True
                 self._origin._idle[self] = None
             else:
@@ -280,7 +285,8 @@ class _Connection(asyncio.Protocol):
         exchange = self._exchange
         if exchange is None:
             return
-        if exchange.status and not self._has_length and exc is None:
+        has_length = self._header(b"content-length") or self._header(b"transfer-encoding")
+        if exchange.status and not has_length and exc is None:
             self._finish(exchange)
             return
         self._detach()
@@ -290,23 +296,19 @@ class _Connection(asyncio.Protocol):
         else:
             exchange.fail(Disconnected("The engine closed the connection before it finished."))
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        name = name.lower()
-        if name == b"content-type":
-            self._is_events = value.lower().startswith(b"text/event-stream")
-        elif name in (b"content-length", b"transfer-encoding"):
-            self._has_length = True
-        elif name == b"retry-after" and value.isdigit() and self._exchange is not None:
-            self._exchange.retry_after = min(float(value), 3600.0)
-
     def on_headers_complete(self) -> None:
-        if (exchange := self._exchange) is not None:
-            exchange.status = status = self._parser.get_status_code()
-            exchange.streamed = self._is_events and status == 200 and bool(exchange.on_stream)
-
-    def on_body(self, piece: bytes) -> None:
-        self._pieces.append(piece)
+        if (exchange := self._exchange) is None:
+            return
+        exchange.status = self._parser.get_status_code()
+        if exchange.status != 200:
+            if (seconds := self._header(b"retry-after")).isdigit():
+                exchange.retry_after = min(float(seconds), 3600.0)
+        elif exchange.on_stream is not None:
+            exchange.streamed = self._header(b"content-type").startswith(b"text/event-stream")
 
     def on_message_complete(self) -> None:
         self._complete = self._parser.get_status_code() >= 200
         self._keep_alive = self._parser.should_keep_alive()
+
+    def _header(self, name: bytes) -> bytes:
+        return next((v.lower() for key, v in self._headers.items() if key.lower() == name), b"")

@@ -12,6 +12,10 @@ class EventSplitter:
         self._pending = bytearray()
         self._after_cr = False
 
+    @property
+    def between_events(self) -> bool:
+        return not (self._pending or self._after_cr)
+
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, with LF line ends and no blank line."""
         if self._after_cr or b"\r" in data:
@@ -46,6 +50,8 @@ class EventSplitter:
 
 def parse_event(event: bytes) -> tuple[bytes, bytes]:
     """An event's name and data. Old llama.cpp's `error:` field counts as an `error` event."""
+    if event.startswith(b"data: {") and b"\n" not in event:
+        return b"", event[6:]
     name, data = b"", []
     for line in event.removeprefix(b"\xef\xbb\xbf").split(b"\n"):
         field, _, value = line.partition(b":")

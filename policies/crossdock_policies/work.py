@@ -19,7 +19,7 @@ Reason = Literal[
 
 ENGINE_FEATURES = frozenset(
     {"chat", "completions", "embeddings", "responses"}
-    | {"token_ids", "prompt_logprobs", "logprobs", "n"}
+    | {"token_ids", "prompt_logprobs", "logprobs", "echo", "n"}
 )
 """The features that a dialect can bring. Any other is a tag that only the policy gives."""
 

@@ -73,6 +73,8 @@ class Body(msgspec.Struct, gc=False):
             needs |= {"token_ids"}
         if self.wants_logprobs:
             needs |= {"logprobs", "prompt_logprobs"} if self.echo else {"logprobs"}
+        if self.echo and route == "completions":
+            needs |= {"echo"}
         if self.prompt_logprobs is not None:
             needs |= {"prompt_logprobs"}
         if self.n is not None and self.n > 1:

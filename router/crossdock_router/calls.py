@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+import msgspec
 
 from crossdock_policies.classify import Decision
 from crossdock_policies.facts import Facts
@@ -11,8 +12,7 @@ from crossdock_router.endpoint import Endpoint
 from crossdock_router.hints import Hints
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(msgspec.Struct, gc=False):
     """One try on one endpoint."""
 
     endpoint: Endpoint
@@ -27,8 +27,7 @@ class Attempt:
     completion_tokens: int = 0
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct, gc=False):
     """What goes to an engine, for a call or for a job's line."""
 
     id: str
@@ -37,13 +36,12 @@ class Request:
     labels: Mapping[str, str]
     wants_usage: bool = False
     # Edits that every engine gets, made in one pass with those for the chosen one.
-    edits: dict[str, object] = field(default_factory=dict)
+    edits: dict[str, object] = {}
     trace_headers: str = ""
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Attempt] = []
 
 
-@dataclass(slots=True)
-class Call:
+class Call(msgspec.Struct, gc=False):
     """An edge fills in the first five fields, and the gateway the rest."""
 
     id: str
@@ -51,12 +49,12 @@ class Call:
     body: bytes
     headers: dict[str, str]
     hints: Hints
-    at: float = field(default_factory=time.time)
+    at: float = msgspec.field(default_factory=time.time)
     policy_version: int = 0
     facts: Facts | None = None
     decision: Decision | None = None
     work: Work | None = None
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Attempt] = []
     outcome: str = "cancelled"
 
     @property

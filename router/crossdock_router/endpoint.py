@@ -60,15 +60,6 @@ class Endpoint:
         return not self.problem
 
     @property
-    def device(self) -> str:
-        return (self.inventory and self.inventory.device) or self.config.accelerator
-
-    @property
-    def engine(self) -> str:
-        framework = self.inventory and self.inventory.framework
-        return f"crossdock-{framework}" if framework else self.config.engine
-
-    @property
     def in_use(self) -> bool:
         return self.origin.in_use or bool(self._old_origins)
 
@@ -78,7 +69,7 @@ class Endpoint:
             self._old_origins += (self.origin, self._probe_origin)
             self._connect(access)
             self.alarm.ring()
-        self._choose_dialect()
+        self._identify()
 
     def status(self, draining: bool) -> EndpointStatus:
         features = with_changes(self._dialect.features, self.config.features)
@@ -135,22 +126,26 @@ class Endpoint:
             for _ in range(2)
         )
 
-    def _choose_dialect(self) -> None:
+    def _identify(self) -> None:
         engine: str = self.config.engine
         if self.inventory and "engine" not in self.config.model_fields_set:
             # Where the policy names no engine, believe one that names itself.
             engine = self.inventory.engine if self.inventory.engine in DIALECTS else engine
         self._dialect = DIALECTS[engine]
         self.priorities = self._dialect.priorities(self.config.priority)
+        framework = self.inventory and self.inventory.framework
+        self.engine: str = f"crossdock-{framework}" if framework else engine
+        self.device: str = (self.inventory and self.inventory.device) or self.config.accelerator
 
     def _learn(self, problem: str, inventory: Inventory | None) -> None:
         news = bool(problem) != bool(self.problem) or not self.probed.is_set()
         changed = news or inventory != self.inventory
         self.problem, self.inventory = problem, inventory
+        if changed:
+            self._identify()
         if news and problem:
             log.warning("endpoint_down", pool=self.pool, endpoint=self.url, cause=problem)
         elif news:
             log.info("endpoint_up", pool=self.pool, endpoint=self.url, device=self.device)
         if changed:
-            self._choose_dialect()
             self._changed(self)

@@ -1,6 +1,6 @@
 """What a caller says about routing, in `x-crossdock-*` headers or in gRPC's fields."""
 
-import os
+import random
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -74,4 +74,6 @@ def check_deadline(seconds: float, source: str) -> float:
 def read_request_id(headers: Mapping[str, str]) -> str:
     """The caller's id if it is safe to repeat in headers and logs, and otherwise a new one."""
     given = headers.get("x-request-id")
-    return given if given and _REQUEST_ID.fullmatch(given) else f"req_{os.urandom(12).hex()}"
+    if given and _REQUEST_ID.fullmatch(given):
+        return given
+    return f"req_{random.randbytes(12).hex()}"

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import structlog
 
-from crossdock_backends.answers import StreamJudge, Usage, judge_answer
+from crossdock_backends.answers import Usage, judge_answer
 from crossdock_backends.client import Exchange
 from crossdock_backends.failures import (
     Disconnected,
@@ -15,6 +15,7 @@ from crossdock_backends.failures import (
     Unreachable,
     read_error,
 )
+from crossdock_backends.streams import StreamJudge
 from crossdock_policies.work import Work
 from crossdock_router.bodies import PATHS, edit_body
 from crossdock_router.calls import Attempt, Request
@@ -36,7 +37,8 @@ class Sink(Protocol):
     def open(self, set_paused: Callable[[bool], None]) -> None:
         """Comes before the first event. Call `set_paused` when the reader falls behind."""
 
-    def send(self, events: list[bytes]) -> None: ...
+    def send(self, events: bytes, /) -> None:
+        """Whole events, each with its blank line."""
 
 
 def as_router_error(failure: EngineFailure, pool: str) -> RouterError:
@@ -80,19 +82,23 @@ class _Stream:
         self.judge = StreamJudge(wants_usage)
 
     def feed(self, data: bytes | None) -> None:
-        judge, exchange = self.judge, self._claim.exchange
-        assert exchange is not None
-        if events := judge.feed(data):
+        """None marks the end of the stream."""
+        judge = self.judge
+        if events := judge.end() if data is None else judge.feed(data):
             if self._attempt.first_token_at is None:
-                self._attempt.first_token_at = now = time.time()
-                self._slots.scheduler.first_token(self._claim.work, now)
-                self._sink.open(exchange.set_paused)
+                self._open()
             self._sink.send(events)
-        if judge.done:
+        if judge.done and (exchange := self._claim.exchange):
             # The HTTP message normally ends at once, and then its connection can be used again.
             exchange.patience = 0.0
             if judge.failure is not None:
                 exchange.fail(judge.failure)
+
+    def _open(self) -> None:
+        assert self._claim.exchange is not None
+        self._attempt.first_token_at = now = time.time()
+        self._slots.scheduler.first_token(self._claim.work, now)
+        self._sink.open(self._claim.exchange.set_paused)
 
     async def finish(self, exchange: Exchange) -> Usage | None:
         try:

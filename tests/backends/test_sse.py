@@ -5,18 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crossdock_backends.answers import StreamJudge
 from crossdock_backends.failures import EngineFailure
 from crossdock_backends.sse import EventSplitter, parse_event
+from crossdock_backends.streams import StreamJudge
 from support.engine import chunk, event
 
 
 def judged(data, cuts=()):
-    judge, passed = StreamJudge(wants_usage=False), []
+    judge, passed = StreamJudge(wants_usage=False), b""
     points = [0, *sorted(min(cut, len(data)) for cut in cuts), len(data)]
     for start, end in itertools.pairwise(points):
         passed += judge.feed(data[start:end])
-    return judge, passed + judge.feed(None)
+    return judge, (passed + judge.end()).split(b"\n\n")[:-1]
 
 
 @given(
@@ -38,6 +38,19 @@ def test_any_text_survives_any_cuts_and_line_ends(texts, line_end, noise, cuts):
 @given(st.lists(st.one_of(st.binary(), st.sampled_from([b"data: ", b"\n\n", b"{", b"error:"]))))
 def test_noise_never_crashes_and_never_counts_as_an_answer(pieces):
     assert not judged(b"".join(pieces))[0].complete
+
+
+@given(st.lists(st.text(st.sampled_from('a"\\\n,:}]u0 ')), max_size=6))
+def test_a_chunk_that_resembles_the_last_is_judged_as_it_would_be_alone(texts):
+    ordinary = event(chunk("@"))
+    endings = ['"},"finish_reason":"abort","x":{"y":"', '"}}],"error":"no","z":[{"y":{"y":"']
+    for text in [*texts, *endings, *(json.dumps(text)[1:-1] for text in texts)]:
+        suspect = ordinary.replace(b"@", text.encode())
+        primed, fresh = StreamJudge(False), StreamJudge(False)
+        primed.feed(ordinary)
+        fresh.feed(event(chunk("@") | {"id": "another"}))
+        assert primed.feed(suspect) == fresh.feed(suspect)
+        assert (primed.chunks, str(primed.failure)) == (fresh.chunks, str(fresh.failure))
 
 
 def test_every_choice_must_finish():

@@ -1,5 +1,6 @@
 """Records each call in memory, and moves the sums to Redis once a second."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -31,14 +32,28 @@ class Recorder:
         self._traffic = traffic
         self._traces = traces
         self._log_calls = log_calls
+        self._ended: list[tuple[Call, Trace | None, frozenset[str], float]] = []
 
     def refused(self, outcome: str, policy_version: int) -> None:
         self.metrics.count_refusal(outcome)
         self.pulse.observe(policy_version, True, None)
 
     def end(self, call: Call, trace: Trace | None, header_names: frozenset[str]) -> None:
+        """The record follows the answer, together with the others that ended meanwhile."""
+        if not self._ended:
+            asyncio.get_running_loop().call_soon(self._record_ended)
+        self._ended.append((call, trace, header_names, time.time()))
+
+    def _record_ended(self) -> None:
+        ended, self._ended = self._ended, []
+        for entry in ended:
+            self._record(*entry)
+
+    def _record(
+        self, call: Call, trace: Trace | None, header_names: frozenset[str], now: float
+    ) -> None:
         failed = call.outcome != "ok" and call.outcome != "cancelled"
-        if record := record_of(call, header_names, time.time()):
+        if record := record_of(call, header_names, now):
             self._traffic.add(record)
             self.metrics.count_call(record)
             first_token = record.first_token_seconds if record.lane == "interactive" else None
@@ -54,6 +69,7 @@ class Recorder:
             log.info("call", request_id=call.id, outcome=call.outcome, pool=pool, **details)
 
     def close_books(self) -> None:
+        self._record_ended()
         now = time.time()
         entries = self._ledger.close_books(now)
         self.metrics.count_work(entries)

@@ -30,9 +30,9 @@ class _Backlog:
     def open(self, set_paused: Callable[[bool], None]) -> None:
         self._set_paused = set_paused
 
-    def send(self, events: list[bytes]) -> None:
-        self.events += events
-        self._bytes += sum(map(len, events))
+    def send(self, events: bytes) -> None:
+        self.events += events[:-2].split(b"\n\n")
+        self._bytes += len(events)
         if self._bytes > limits.STREAM_BUFFER_BYTES and self._set_paused:
             self._set_paused(True)
         self.wake()
@@ -52,9 +52,7 @@ class _Backlog:
             self._set_paused(False)
         self._bytes = 0
         for event in events:
-            simple = event.startswith(b"data: {") and b"\n" not in event
-            data = event[6:] if simple else parse_event(event)[1]
-            finish_reason = translate.add_answer(reply, data) or finish_reason
+            finish_reason = translate.add_answer(reply, parse_event(event)[1]) or finish_reason
         return finish_reason
 
 

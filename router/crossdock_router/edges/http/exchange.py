@@ -35,6 +35,7 @@ class Exchange:
         "query_text",
         "response_headers",
         "started",
+        "stream_type",
         "write_paused",
     )
 
@@ -52,6 +53,7 @@ class Exchange:
         self.headers = headers
         self.keep_alive = keep_alive
         self.response_headers = ""  # whole lines, sent with whatever response follows
+        self.stream_type = JSON
         self.complete = self.started = self.finished = self.write_paused = False
         self.on_backpressure: Callable[[bool], None] | None = None
         self._transport = transport
@@ -76,7 +78,8 @@ class Exchange:
             self._buffered += len(piece)
             if self._buffered > _READ_AHEAD_BYTES:
                 self._transport.pause_reading()
-            self.wake()
+            if self._waiter is not None:
+                self.wake()
 
     def set_write_paused(self, paused: bool) -> None:
         self.write_paused = paused
@@ -123,13 +126,14 @@ class Exchange:
     def respond(self, status: int, body: bytes, content_type: str = JSON) -> None:
         head = self._head(status, content_type, f"content-length: {len(body)}\r\n")
         self.finished = True
-        self._write(head if self.method == "HEAD" else head + body)
+        if not self._transport.is_closing():
+            self._transport.write(head if self.method == "HEAD" else head + body)
 
     def respond_json(self, value: Any, status: int = 200) -> None:
         self.respond(status, msgspec.json.encode(value))
 
-    def stream(self, data: bytes, content_type: str, last: bool = False) -> None:
-        """Sends part of a 200 response whose length is not known."""
+    def stream(self, data: bytes, last: bool = False) -> None:
+        """Sends part of a 200 response of `stream_type`, whose length is not known."""
         if self._chunked:
             data = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
             if last:
@@ -137,16 +141,18 @@ class Exchange:
         if not self.started:
             self.keep_alive &= self._chunked
             framing = "transfer-encoding: chunked\r\n" if self._chunked else ""
-            data = self._head(200, content_type, framing) + data
+            data = self._head(200, self.stream_type, framing) + data
         self.finished = last
-        self._write(data)
+        if not self._transport.is_closing():
+            self._transport.write(data)
 
     async def send_all(self, chunks: AsyncIterable[bytes], content_type: str) -> None:
+        self.stream_type = content_type
         async for chunk in chunks:
-            self.stream(chunk, content_type)
+            self.stream(chunk)
             while self.write_paused:
                 await self._wait()
-        self.stream(b"", content_type, last=True)
+        self.stream(b"", last=True)
 
     def _head(self, status: int, content_type: str, framing: str) -> bytes:
         self.started = True
@@ -156,10 +162,6 @@ class Exchange:
             f"{_STATUS_LINES[status]}content-type: {content_type}\r\n{framing}"
             f"connection: {connection}\r\n{self.response_headers}\r\n"
         ).encode()
-
-    def _write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)
 
     async def _wait(self) -> None:
         self._waiter = asyncio.get_running_loop().create_future()

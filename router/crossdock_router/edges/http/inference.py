@@ -37,20 +37,19 @@ def _route_headers(call: Call) -> str:
 
 
 class _EventStream:
-    __slots__ = ("_call", "_http")
+    __slots__ = ("_call", "_http", "send")
 
     def __init__(self, http: Exchange, call: Call) -> None:
         self._http = http
         self._call = call
+        self.send = http.stream
 
     def open(self, set_paused: Callable[[bool], None]) -> None:
         self._http.on_backpressure = set_paused
+        self._http.stream_type = _EVENTS
         self._http.response_headers += (
             f"{_route_headers(self._call)}cache-control: no-cache\r\nx-accel-buffering: no\r\n"
         )
-
-    def send(self, events: list[bytes]) -> None:
-        self._http.stream(b"\n\n".join(events) + b"\n\n", _EVENTS)
 
     def end(self, error: RouterError | None = None) -> None:
         responses = self._call.route == "responses"
@@ -62,7 +61,7 @@ class _EventStream:
             last = b"event: error\ndata: %b\n\n" % msgspec.json.encode(event)
         else:
             last = b"data: %b\n\n" % msgspec.json.encode(error.as_openai())
-        self._http.stream(last, _EVENTS, last=True)
+        self._http.stream(last, last=True)
 
 
 class InferenceRoutes:

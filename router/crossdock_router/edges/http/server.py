@@ -71,7 +71,10 @@ class _Connection(asyncio.Protocol):
         self._head_bytes = 0
         self._incoming: Exchange | None = None  # the one whose body is arriving
         self._queue: deque[Exchange] = deque()
+        # One task serves the whole connection, since a task for each request would cost more.
         self._task: asyncio.Task[None] | None = None
+        self._turn: asyncio.Future[None] | None = None
+        self._serving = False
         self._active = True
         self._write_paused = self._discarding = False
         self._quiet_since = self._head_since = 0.0
@@ -87,6 +90,7 @@ class _Connection(asyncio.Protocol):
         del self._parser  # it refers back to this object
         if self._task is not None:
             self._task.cancel()
+            self._task = None
 
     def pause_writing(self) -> None:
         self._set_write_paused(True)
@@ -151,7 +155,8 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self._incoming is not None:
             self._incoming.complete = True
-            self._incoming.wake()
+            if self._serving:
+                self._incoming.wake()
             self._incoming = None
 
     def check_pace(self, now: float) -> None:
@@ -165,7 +170,7 @@ class _Connection(asyncio.Protocol):
             self.transport.abort()
         elif self._head_since and now - self._head_since > limits.SLOW_CLIENT_SECONDS:
             self._refuse(RouterError("request_timeout", "The headers took too long to arrive."))
-        elif self._task is None and now - self._quiet_since > limits.IDLE_CLIENT_SECONDS:
+        elif not self._serving and now - self._quiet_since > limits.IDLE_CLIENT_SECONDS:
             self.transport.close()
         elif slow and self._queue and self._queue[0].awaiting_body:
             self._queue[0].wake(RouterError("request_timeout", "The body stopped arriving."))
@@ -185,29 +190,42 @@ class _Connection(asyncio.Protocol):
             self._queue[0].set_write_paused(paused)
 
     def _next(self) -> None:
-        if self._task is None and self._queue and not (self._write_paused or self._discarding):
-            self._queue[0].keep_alive &= not self._server.closing
-            self._task = asyncio.create_task(self._serve(self._queue[0]))
+        if self._queue and not (self._serving or self._write_paused or self._discarding):
+            self._serving = True
+            if self._turn is None:
+                self._task = asyncio.create_task(self._serve())
+            elif not self._turn.done():
+                self._turn.set_result(None)
 
-    async def _serve(self, exchange: Exchange) -> None:
-        try:
-            await self._server.handler(exchange)
-        finally:
-            self._task, self._active = None, True
-            self._queue.popleft()
-            if not exchange.finished:
-                self.transport.abort()  # the only way left to say that the response is cut short
-            elif not exchange.complete:
-                self._linger()
-            elif not exchange.keep_alive:
-                self.transport.close()
-            elif not self.transport.is_closing():
-                self.transport.resume_reading()
+    async def _serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._turn = turn = loop.create_future()
+            self._queue[0].keep_alive &= not self._server.closing
+            try:
+                await self._server.handler(self._queue[0])
+            finally:
+                self._end(self._queue.popleft())
+            if self.transport.is_closing():
+                return
+            await turn
+
+    def _end(self, exchange: Exchange) -> None:
+        self._serving, self._active = False, True
+        if not exchange.finished:
+            self.transport.abort()  # the only way left to say that the response is cut short
+        elif not exchange.complete:
+            self._linger()
+        elif not exchange.keep_alive:
+            self.transport.close()
+        elif not self.transport.is_closing():
+            self.transport.resume_reading()
+            if self._queue:
                 self._next()
 
     def _refuse(self, error: RouterError) -> None:
         self._head_bytes, self._head_since = 0, 0.0
-        if self._task is None:
+        if not self._serving:
             answer = Exchange(self.transport, "GET", "", {}, False, False)
             answer.respond_json(error.as_openai(), error.status.http)
             self._linger()
