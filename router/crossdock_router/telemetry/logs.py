@@ -1,10 +1,26 @@
 """Logs: JSON lines on standard error, or readable ones on a terminal. Never a prompt or a key."""
 
+import contextlib
 import logging
+import os
 import sys
+from typing import TextIO, cast
 
 import structlog
 from structlog.typing import Processor
+
+
+class _StandardError:
+    """Drops a line that cannot be written: a full disk must not fail the code that logs."""
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            data = text.encode(errors="backslashreplace")
+            while data:
+                data = data[os.write(2, data) :]
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
 
 
 def configure_logs(level: str = "info", style: str = "auto") -> None:
@@ -23,5 +39,5 @@ def configure_logs(level: str = "info", style: str = "auto") -> None:
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(cast(TextIO, _StandardError())),
     )
