@@ -14,7 +14,7 @@ import aiohttp
 import openai
 import yaml
 
-from crossdock import AsyncClient
+from crossdock import AsyncClient, CrossdockError
 from crossdock.v1 import admin_pb2
 from crossdock_router.app import running_router
 from crossdock_router.settings import Address, Settings
@@ -215,6 +215,13 @@ class Front:
 
         return await until(reached, 60)
 
+    async def wait_through_outages(self, job_id):
+        async def ended():
+            with contextlib.suppress(CrossdockError):
+                return await self.client.wait_for_job(job_id, timeout=60)
+
+        return await until(ended, 90)
+
 
 class Stack:
     """Starts things, and stops them all at the end."""
@@ -272,11 +279,11 @@ class Stack:
         front.router, front.stop = router, own.aclose
         return front
 
-    async def router_process(self, rules, *flags, redis=None, **environment):
+    async def router_process(self, rules, *flags, redis=None, through=(), **environment):
         """`crossdock serve`. Its `start` brings it back with the same ports and state."""
         path, state = self.write_policy(rules), self.path("state")
         grpc, http = (f"127.0.0.1:{free_port()}" for _ in range(2))
-        command = [*CROSSDOCK, "serve", "--policy", path, "--state-dir", state]
+        command = [*through, *CROSSDOCK, "serve", "--policy", path, "--state-dir", state]
         command += ["--grpc", grpc, "--http", http]
         if redis:
             command += ["--redis", getattr(redis, "url", redis), "--blobs", self.blobs]

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from crossdock_router.errors import RouterError, StoreUnavailable
-from crossdock_router.jobs.archive import stored_ids
 from crossdock_router.jobs.spool import Upload
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
@@ -71,11 +70,15 @@ class Files:
         return file
 
     async def add(self, file: File) -> None:
-        await self._index(await self._blobs.settle(keys.file_manifest(file.id), file))
+        """Adds a file of results, unless a caller has already deleted it."""
+        await self._blobs.settle(keys.file_manifest(file.id), file)
+        await self.refresh(file.id)
 
     async def out_of_step(self) -> list[str]:
         """The files that only one of the two stores lists."""
-        differing = set(await stored_ids(self._blobs, keys.FILE_MANIFESTS))
+        names = await self._blobs.names(keys.FILE_MANIFESTS)
+        stored = filter(keys.is_id, (name.removesuffix(".json") for name in names))
+        differing = {our_id for our_id in stored if f"{our_id}.deleted" not in names}
         everyone, after = Caller("", admin=True), None
         while ids := await page_of_ids(self._redis, "files", everyone, after, 1000):
             differing.symmetric_difference_update(ids)
@@ -95,7 +98,10 @@ class Files:
         await self._redis.commands([record, *lists], atomic=True)
 
     async def find(self, our_id: str) -> File | None:
-        return await self._blobs.get_record(keys.file_manifest(our_id), File)
+        file = await self._blobs.get_record(keys.file_manifest(our_id), File)
+        if file and file.job and await self._blobs.get(keys.file_tombstone(our_id)) is not None:
+            return None
+        return file
 
     async def get(self, caller: Caller, public_id: str) -> File:
         file = await self.find(file_id(public_id))
@@ -118,17 +124,16 @@ class Files:
 
     async def delete(self, file: File) -> None:
         if file.job is None:
-            await self.remove(file)
+            await self.remove(file.id)
         else:
-            # Recovery remakes a job's missing files, so this one stays, as expired.
-            expired = msgspec.structs.replace(file, expires_at=1.0)
-            await self._blobs.put(keys.file_manifest(file.id), msgspec.json.encode(expired))
-            await self._index(expired)
+            # Recovery remakes the missing files of a job, so this one is only marked.
+            await self._blobs.create(keys.file_tombstone(file.id), b"{}")
+            await self._unlist(file)
 
-    async def remove(self, file: File) -> None:
-        await self._blobs.delete(keys.file_manifest(file.id))
-        await self._blobs.delete(keys.file_blob(file.id))
-        await self._unlist(file)
+    async def remove(self, our_id: str) -> None:
+        for path in (keys.file_manifest, keys.file_blob, keys.file_tombstone):
+            await self._blobs.delete(path(our_id))
+        await self.refresh(our_id)
 
     async def _unlist(self, file: File) -> None:
         lists = [("ZREM", keys.index("files", t), file.id) for t in (None, file.tenant)]

@@ -64,8 +64,8 @@ class Retention:
         if job.submission.idempotency_blob:
             await self._blobs.delete(job.submission.idempotency_blob)
         for file_id in (job.end.output_file_id, job.end.error_file_id) if job.end else ():
-            if file_id and (file := await self._files.find(file_id)):
-                await self._files.remove(file)
+            if file_id:
+                await self._files.remove(file_id)
         await self._blobs.delete_folder(keys.job_blobs(job.id))
         await self._queue.forget(job)
         log.info("job_removed", job=job.public_id)
@@ -76,7 +76,7 @@ class Retention:
         async for file in self._files.each(Caller("", admin=True)):
             expires_at = file.expires_at or file.created_at + self._seconds
             if expires_at < now and file.job is None and file.id not in in_use:
-                await self._files.remove(file)
+                await self._files.remove(file.id)
 
     async def _delete_orphans(self, before: float) -> None:
         def abandoned(found: list[str], owners: list[str]) -> list[str]:

@@ -113,12 +113,17 @@ class Blobs:
         return {name: at async for page in self.pages(folder) for name, at in page.items()}
 
     async def pages(self, folder: str) -> AsyncIterator[dict[str, float]]:
-        with self._errors():
-            async for page in self._store.list(folder, chunk_size=1000):
-                yield {
-                    entry["path"].removeprefix(f"{folder}/"): entry["last_modified"].timestamp()
-                    for entry in page
-                }
+        listing = self._store.list(folder, chunk_size=1000)
+        while True:
+            with self._errors():
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    page = await anext(listing, None)
+            if page is None:
+                return
+            yield {
+                entry["path"].removeprefix(f"{folder}/"): entry["last_modified"].timestamp()
+                for entry in page
+            }
 
     async def folders(self, folder: str) -> list[str]:
         with self._errors():

@@ -149,6 +149,10 @@ def file_manifest(file_id: str) -> str:
     return f"{FILE_MANIFESTS}/{file_id}.json"
 
 
+def file_tombstone(file_id: str) -> str:
+    return f"{FILE_MANIFESTS}/{file_id}.deleted"
+
+
 def file_blob(file_id: str) -> str:
     return f"{FILE_BLOBS}/{file_id}"
 

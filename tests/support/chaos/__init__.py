@@ -1,0 +1,1 @@
+"""Runs jobs on real routers while their parts fail, and checks every line."""

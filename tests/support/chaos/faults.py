@@ -1,0 +1,135 @@
+"""The faults. Each one breaks something, waits, and mends it."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+
+import psutil
+
+from crossdock_router.jobs.queue import LEASE_SECONDS
+from support.waiting import until
+
+
+@contextlib.contextmanager
+def frozen(*processes):
+    for process in processes:
+        process.send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.send(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def unable_to_write(*processes):
+    """Every write to a file fails, the log included. Unlike a small disk, this needs no root."""
+
+    def limit(soft):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                target = psutil.Process(process.process.pid)
+                target.rlimit(resource.RLIMIT_FSIZE, (soft, resource.RLIM_INFINITY))
+
+    limit(0)
+    try:
+        yield
+    finally:
+        limit(resource.RLIM_INFINITY)
+
+
+class Faults:
+    def __init__(self, fronts, engines, redis, chance):
+        self._fronts, self._engines, self._redis, self._chance = fronts, engines, redis, chance
+        self._disturbed = set()
+
+    def by_target(self):
+        """The faults of one list take turns. The lists run side by side."""
+        routers = [self.kill_router, self.restart_router, self.freeze_router, self.fill_disk]
+        return [
+            routers,
+            [self.freeze_router_past_its_leases, self.kill_router, self.fill_shared_disk],
+            [self.kill_engine, self.freeze_engine],
+            [self.wipe_redis, self.fail_over, self.roll_redis_back, self.freeze_redis],
+        ]
+
+    async def kill_router(self):
+        with self._one_router() as front:
+            front.process.kill()
+            await self._pause(0, 2)
+            await front.start()
+
+    async def restart_router(self):
+        with self._one_router() as front:
+            assert await front.process.stop(signal.SIGTERM) == 0, front.process.log.read_text()
+            await front.start()
+
+    async def freeze_router(self):
+        with self._one_router() as front, frozen(front.process):
+            await self._pause(1, 6)
+
+    async def freeze_router_past_its_leases(self):
+        with self._one_router() as front, frozen(front.process):
+            await self._pause(LEASE_SECONDS + 1, LEASE_SECONDS + 4)
+
+    async def fill_disk(self):
+        with self._one_router() as front, unable_to_write(front.process):
+            await self._pause(1, 5)
+
+    async def fill_shared_disk(self):
+        with unable_to_write(*(front.process for front in self._fronts)):
+            await self._pause(1, 4)
+
+    async def kill_engine(self):
+        engine = self._chance.choice(self._engines)
+        engine.kill()
+        await self._pause(0, 3)
+        engine.spawn()
+        await engine.listening(engine.port)
+
+    async def freeze_engine(self):
+        with frozen(self._chance.choice(self._engines)):
+            await self._pause(1, 8)
+
+    async def wipe_redis(self):
+        async def wiped():
+            return await self._redis.ask(await self._redis.master(), "FLUSHALL")
+
+        await until(wiped, 120)
+
+    async def roll_redis_back(self):
+        """The master restarts from a snapshot, so it forgets writes that it acknowledged."""
+        master = await self._redis.master()
+        await self._redis.ask(master, "SAVE")
+        await self._pause(0.5, 3)
+        master.kill()
+        await self._redis.restart(master)
+
+    async def freeze_redis(self):
+        """A long freeze leads to a failover, and for a while after it there are two masters."""
+        with frozen(await self._redis.master()):
+            await self._pause(1, 6)
+
+    async def fail_over(self):
+        """The master dies while its replica is behind."""
+        await self._redis.ready_to_fail_over()
+        master = await self._redis.master()
+        with frozen(self._redis.other(master)):
+            await self._redis.ask(master, "CLIENT", "KILL", "TYPE", "replica")
+            await self._pause(0.3, 1)
+            master.kill()
+        await self._redis.replaced(master)
+        await self._redis.restart(master)
+
+    @contextlib.contextmanager
+    def _one_router(self):
+        front = self._chance.choice([f for f in self._fronts if f not in self._disturbed])
+        self._disturbed.add(front)
+        try:
+            yield front
+        finally:
+            self._disturbed.remove(front)
+
+    async def _pause(self, least, most):
+        await asyncio.sleep(self._chance.uniform(least, most))
