@@ -1,0 +1,109 @@
+"""Runs the commands and programs of the manual, as they are written there."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.engine import MODEL
+from support.waiting import free_port, until
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert found
+    return found
+
+
+async def run(command, folder, **variables):
+    """Returns all that it printed. What it left running is stopped."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    with (folder / "printed").open("wb") as printed:
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            cwd=folder,
+            env=os.environ | {"PATH": path, "MODEL": MODEL} | variables,
+            stdout=printed,
+            stderr=printed,
+            start_new_session=True,
+        )
+    try:
+        await until(lambda: process.returncode is not None, 200)
+    finally:
+        if process.returncode is None:
+            os.killpg(process.pid, signal.SIGTERM)
+    text = (folder / "printed").read_text()
+    assert process.returncode == 0, text
+    return text
+
+
+async def shell(page, folder, **variables):
+    stop_the_router = "trap 'for job in $(jobs -p); do kill $job; done; wait' EXIT\n"
+    script = stop_the_router + "".join(blocks(page, "sh"))
+    return await run(["bash", "-euc", script], folder, **variables)
+
+
+async def python(program, front, folder):
+    variables = {"OPENAI_BASE_URL": f"{front.url}/v1", "OPENAI_API_KEY": "none"}
+    return await run(
+        [sys.executable, "-c", program], folder, CROSSDOCK_SERVER=front.grpc, **variables
+    )
+
+
+async def test_the_operators_guide_goes_from_two_urls_to_a_guarded_edit(engine, tpu, tmp_path):
+    grpc = f"127.0.0.1:{free_port()}"
+    printed = await shell(
+        "operating.md",
+        tmp_path,
+        GPU_URL=engine.url,
+        TPU_URL=tpu.url,
+        CROSSDOCK_GRPC=grpc,
+        CROSSDOCK_SERVER=grpc,
+        CROSSDOCK_HTTP=f"127.0.0.1:{free_port()}",
+        CROSSDOCK_STATE_DIR=str(tmp_path / "state"),
+    )
+    assert [seen.prompt for seen in engine.seen] == ["Name a port.", "Sum up the week."]
+    assert [seen.prompt for seen in tpu.seen] == ["Sum up the week."]
+    for said in ("1 of 2 recent calls would move", "guards it until", "Version 3 is live"):
+        assert said in printed
+
+
+async def test_the_job_examples_run(front, tmp_path):
+    await shell("jobs.md", tmp_path, CROSSDOCK_SERVER=front.grpc)
+    results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+    assert [result["response"]["status_code"] for result in results] == [200, 200]
+    assert "Name a port." in await python(blocks("jobs.md", "python")[0], front, tmp_path)
+
+
+async def test_the_client_examples_run(front, tmp_path):
+    over_http, over_grpc = blocks("api.md", "python")
+    assert await python(over_http, front, tmp_path) == "Name a port. batch\n"
+    printed = await python(over_grpc, front, tmp_path)
+    assert printed == "Name a port.\n3 tokens from pool gpu\n1 200\n2 200\n"
+
+
+def test_every_error_code_is_explained():
+    from crossdock_router.errors import STATUSES
+
+    page = (ROOT / "docs" / "api.md").read_text()
+    for code, status in STATUSES.items():
+        assert re.search(rf"`{code}`.*\| {status.http} \| `{status.grpc}`", page), code
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in anchors, target
