@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
-.PHONY: demo test test-full chaos lint stubs
+.PHONY: demo test test-full chaos lint stubs promises
 
 demo: .venv/torch,jax.installed
 	$(BIN)/crossdock demo
@@ -26,6 +26,10 @@ lint: .venv/dev.installed
 
 stubs: .venv/dev.installed
 	scripts/stubs
+
+# Adds new commands, policy keys, routes and protos to what later releases must keep.
+promises: .venv/dev.installed
+	RECORD_PROMISES=1 $(BIN)/pytest -q tests/promises
 
 .venv/%.installed: pyproject.toml scripts/install
 	PYTHON="$(PYTHON)" scripts/install $*
