@@ -1,0 +1,37 @@
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from support.stack import CROSSDOCK, run_cli
+from support.waiting import until
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+async def test_chat_takes_its_pool_back_from_backfill_and_the_eval_stays_on_the_other():
+    outcome = (await run_cli("demo", "--json")).json
+    assert {chat["pool"] for chat in outcome["chats"]} == {"gpu"}
+    assert outcome["eval"]["pools"] == {"tpu": outcome["eval"]["lines"]}
+    assert any(row["kind"] == "preempted" for row in outcome["report"]["rows"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+async def test_no_child_outlives_the_demo(number):
+    with psutil.Popen([*CROSSDOCK, "demo"], stderr=subprocess.PIPE) as demo:
+        try:
+            await until(lambda: len(demo.children()) >= 2 or demo.poll() is not None, 240)
+            children = demo.children(recursive=True)
+        finally:
+            demo.send_signal(number)
+        said = demo.communicate()[1].decode()
+    assert len(children) >= 2 and "Traceback" not in said, said
+    await until(lambda: not any(map(is_alive, children)))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
