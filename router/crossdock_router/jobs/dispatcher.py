@@ -7,6 +7,8 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
+import structlog
+
 from crossdock_policies.deadlines import Forecast
 from crossdock_router.background import Alarm, Background
 from crossdock_router.errors import StoreUnavailable
@@ -19,8 +21,10 @@ from crossdock_router.jobs.queue import Queue
 from crossdock_router.jobs.records import RANGE_LINES, Job
 from crossdock_router.jobs.segments import Segments
 from crossdock_router.slots import Slots
-from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.blobs import Blobs, Damaged
 from crossdock_router.store.pairing import Pairing
+
+log = structlog.get_logger()
 
 FOLLOW_SECONDS = 0.5
 FEED_SECONDS = 0.2
@@ -154,16 +158,23 @@ class Dispatcher:
             counts[part] = (max(0, free - ranges) if len(grants) == ranges else 0, held + ranges)
             self._update(dataclasses.replace(latest, ranges=counts))
         source = self._inputs.setdefault(job_id, Input(self._blobs, job_id))
+        started = False
         for grant in grants:
             lease = Lease(
                 job, part, grant, self._queue, self._segments, self._lines, self._line_finished
             )
-            await lease.start(source)
+            try:
+                await lease.start(source)
+            except Damaged as error:
+                # The lease expires and is tried again. Other jobs must not wait for that.
+                log.error("blob_damaged", job=job.public_id, cause=str(error))
+                continue
+            started = True
             self._leases[lease] = self._background.start(self._work(lease))
             latest = self.jobs.get(job_id)
             if latest is None or latest.stop or latest.paused or self._stopping:
                 lease.abort()
-        return bool(grants)
+        return started
 
     async def _work(self, lease: Lease) -> None:
         try:
