@@ -1,9 +1,12 @@
 """Measures how far two pools agree on the same greedy generation."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from crossdock.v1.inference_pb2 import TokenLogprob
+
+_RAW_BYTES = re.compile(r"bytes:((?:\\x[0-9a-f]{2})+)")
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,24 @@ class Comparison:
         return self.gap is not None and self.gap <= 2 * tolerance
 
 
+def _whole_characters(tokens: Sequence[TokenLogprob]) -> list[TokenLogprob]:
+    """One entry for the tokens that share a character, with the last one's log-probability.
+
+    Engines list such tokens as raw bytes, as empty text, or already joined like this.
+    """
+    whole, pending = [], b""
+    for entry in tokens:
+        raw = _RAW_BYTES.fullmatch(entry.token)
+        pending += bytes.fromhex(raw[1].replace("\\x", "")) if raw else entry.token.encode()
+        text = pending.decode(errors="replace")
+        if text and not (raw and text.endswith("\ufffd")):
+            whole.append(TokenLogprob(token=text, logprob=entry.logprob, top=entry.top))
+            pending = b""
+    return whole
+
+
 def compare(first: Sequence[TokenLogprob], second: Sequence[TokenLogprob]) -> Comparison:
+    first, second = _whole_characters(first), _whole_characters(second)
     tokens = max(len(first), len(second))
     drifts: list[float] = []
     for position, (ours, theirs) in enumerate(zip(first, second, strict=False)):
@@ -36,7 +56,7 @@ def compare(first: Sequence[TokenLogprob], second: Sequence[TokenLogprob]) -> Co
             return Comparison(tokens, position, drifts, (ours.token, theirs.token), gap)
         drifts.append(abs(ours.logprob - theirs.logprob))
     agreed = min(len(first), len(second))
-    # Some engines list the end-of-text token and some do not.
+    # Some engines spell out the end-of-text token and some do not.
     if tokens - agreed <= 1:
         return Comparison(agreed, agreed, drifts)
     ends = [side[agreed].token if len(side) > agreed else "(end)" for side in (first, second)]

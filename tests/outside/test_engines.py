@@ -86,7 +86,6 @@ async def test_its_limits_are_errors_and_a_hang_up_frees_its_slots(stack, dialec
 async def test_parity_accepts_llama_cpp_with_the_same_weights(stack, worker):
     theirs = await start_pool(stack, "llamacpp")
     front = await stack.router(policy(pool(worker, engine="crossdock"), theirs))
-    found = (await front.cli("parity", "gpu", "tpu", "--max-tokens", 8, "--json")).json
-    print(found)
-    assert found["passed"]
+    found = (await front.cli("parity", "gpu", "tpu", "--json")).json
+    assert found["identical"] + found["near_ties"] == found["prompts"]
     assert found["max_drift"] > 0

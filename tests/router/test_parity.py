@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from crossdock.v1.inference_pb2 import TokenLogprob
+from crossdock_router.parity import compare
 from support.engine import answers
 
 
@@ -40,6 +42,16 @@ async def test_parity_gates_on_drift_and_agreement(
     assert (done.code, found["token_agreement"]) == (code, agreement)
     assert found["max_drift"] == pytest.approx(drift)
     assert len(engine.seen) == len(tpu.seen) == found["prompts"]
+
+
+@pytest.mark.parametrize(
+    ("other", "differs"),
+    [(["a", " é", ""], False), (["a", "", " é"], False), (["a", " è", ""], True)],
+)
+def test_engines_may_spell_a_split_character_and_the_end_differently(other, differs):
+    ours = ["a", r"bytes:\x20\xc3", r"bytes:\xa9", "<|end|>"]
+    sides = ([TokenLogprob(token=token, logprob=-1) for token in side] for side in (ours, other))
+    assert compare(*sides).divergence == ((" é", " è") if differs else None)
 
 
 async def test_a_pool_that_ignores_logprobs_cannot_pass(front):
