@@ -1,19 +1,23 @@
 """The simulator against a live run of the same load on one of our workers.
 
 A profile is fitted to the worker as `crossdock simulate --fit` does it. Other requests then run
-live, and again through the simulator with the token counts that the worker reported.
+live through a router, and again through the simulator with the same policy and token counts.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import sys
 import time
+from pathlib import Path
 from statistics import median
 
 import aiohttp
-from worker_http import server, worker_command
-from worker_workload import MODEL
+from worker_http import chat
+from worker_workload import MODEL, Request
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from crossdock_policies.load import load_policy
 from crossdock_policies.schema import Profile
@@ -21,69 +25,62 @@ from crossdock_policies.sim.replay import Replay, imagined_endpoints
 from crossdock_policies.sim.traces import TraceCall
 from crossdock_policies.sim.workload import Workload
 from crossdock_router.cli.simulate_fit import measure_profile
+from support.real_engines import start_engine, temporary_stack, worker_command
 
 SLOTS, STEP_TOKENS = 8, 256
 NOUNS = ["harbour", "crane", "ledger", "storm", "pilot", "cargo", "lantern", "tide", "signal"]
 
 
 async def call(
-    client: aiohttp.ClientSession, slots: asyncio.Semaphore, start: float, at: float, seed: str
+    session: aiohttp.ClientSession, url: str, start: float, at: float, seed: str
 ) -> tuple[TraceCall, float, float]:
     """The call as a trace would have it, its first-token time, and when it ended."""
     rng = random.Random(seed)
     words = " ".join(rng.choices(NOUNS, k=rng.randint(20, 150)))
-    body = {
-        "model": MODEL,
-        "messages": [{"role": "user", "content": f"{words}\nTell a long tale about these."}],
-        "max_tokens": rng.randint(16, 48),
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    request = Request(f"{words}\nTell a long tale about these.", rng.randint(16, 48))
     await asyncio.sleep(start + at - time.perf_counter())
-    first = None
-    async with slots, client.post("/v1/chat/completions", json=body) as reply:
-        async for line in reply.content:
-            if line.startswith(b"data: {"):
-                chunk = json.loads(line[6:])
-                if first is None and any(c["delta"].get("content") for c in chunk["choices"]):
-                    first = time.perf_counter() - start - at
-    usage = chunk["usage"]
-    traced = TraceCall(at, usage["prompt_tokens"], usage["completion_tokens"])
-    return traced, first, time.perf_counter() - start
+    answer = await chat(session, url, request)
+    traced = TraceCall(at, answer.prompt_tokens, answer.tokens)
+    return traced, answer.first_token_at - start - at, answer.ended - start
 
 
-def simulate(profile: Profile, calls: list[TraceCall]) -> tuple[float, float]:
-    pool = {
-        "accelerator": "cpu",
-        "endpoints": ["http://worker"],
-        "max_concurrency": SLOTS,
-        "profile": profile.model_dump(),
+def policy_for(url: str, profile: Profile) -> dict:
+    pool = {"accelerator": "cpu", "endpoints": [url], "max_concurrency": SLOTS}
+    pools = {"cpu": pool | {"profile": profile.model_dump(exclude_unset=True)}}
+    return {
+        "version": 1,
+        "pools": pools,
+        "lanes": {"interactive": {"pools": ["cpu"], "max_wait": "1h"}},
     }
-    lanes = {"interactive": {"pools": ["cpu"], "max_wait": "1h"}}
-    policy = load_policy(json.dumps({"version": 1, "pools": {"cpu": pool}, "lanes": lanes}), "live")
+
+
+def simulate(rules: dict, calls: list[TraceCall]) -> tuple[float, float]:
+    policy = load_policy(json.dumps(rules), "live")
     result = Replay(policy, Workload(calls), imagined_endpoints(policy)).run().summary(policy)
     return result.seconds, result.first_token_p50
 
 
 async def measure(framework: str, threads: int) -> None:
-    command = worker_command(framework, MODEL, "float32")
     # The trace has no prefixes, so the worker must not reuse the chat template's.
-    command += [f"--threads={threads}", f"--step-tokens={STEP_TOKENS}", "--no-prefix-cache"]
-    async with server([*command, "--device=cpu"]) as client:
-        async with client.get("/health") as reply:
-            url = str(reply.url.origin())
+    flags = f"--threads={threads}", f"--step-tokens={STEP_TOKENS}", "--no-prefix-cache"
+    async with temporary_stack() as stack:
+        url = (await start_engine(stack, worker_command(framework, *flags))).url
         profile = await asyncio.to_thread(measure_profile, url, MODEL, SLOTS, STEP_TOKENS, None)
         print(profile.model_dump(exclude_unset=True))
+        rules = policy_for(url, profile)
+        front = await stack.router_process(rules)
         print("| worker | load | output tokens/s: live | simulated | error ", end="")
         print("| median first token: live | simulated | error |\n" + "|---" * 8 + "|")
-        rng, slots = random.Random(1), asyncio.Semaphore(SLOTS)
+        rng = random.Random(1)
         steady = sorted(rng.uniform(0, 40) for _ in range(20))
         for name, times in {"24 at once": [0.0] * 24, "20 in 40 s": steady}.items():
             start = time.perf_counter()
-            calls = (call(client, slots, start, at, f"{name}{n}") for n, at in enumerate(times))
+            calls = (
+                call(stack.session, front.url, start, at, f"{name}{n}")
+                for n, at in enumerate(times)
+            )
             traced, waits, ends = zip(*await asyncio.gather(*calls), strict=True)
-            seconds, wait = simulate(profile, list(traced))
+            seconds, wait = simulate(rules, list(traced))
             tokens = sum(each.output_tokens for each in traced)
             print(
                 f"| {framework} | {name} | {tokens / max(ends):.1f} | {tokens / seconds:.1f} "
