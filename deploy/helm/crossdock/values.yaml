@@ -1,0 +1,109 @@
+# Required: model, blobs, and one of existingSecret and secrets.
+
+# The Hugging Face model that pools serve, unless one names its own.
+model: ""
+# s3://BUCKET/PREFIX or gs://BUCKET/PREFIX.
+blobs: ""
+
+# A Secret with CROSSDOCK_REDIS (the URL), the tenants' keys, and where needed HF_TOKEN and the
+# bucket's credentials. Routers get each entry as a variable and as a file in /secrets. Engines
+# get only HF_TOKEN.
+existingSecret: ""
+# The same entries, for the chart to put in a Secret of its own.
+secrets: {}
+
+images:
+  # Put before crossdock-router, crossdock-worker-cuda and so on. It ends with a slash.
+  prefix: ""
+  # By default the chart's appVersion.
+  tag: ""
+  pullSecrets: []
+
+router:
+  replicas: 3
+  # One process uses one core.
+  resources:
+    requests: {cpu: 1, memory: 512Mi}
+    limits: {memory: 2Gi}
+  # After SIGTERM: how long to keep accepting calls, and then how long they may take.
+  drainDelaySeconds: 10
+  drainTimeoutSeconds: 120
+  retention: 30d
+  # Uploads are checked here before they go to the blob store.
+  spoolSize: 40Gi
+  # A kubernetes.io/tls Secret turns TLS on for both ports.
+  tlsSecret: ""
+  serviceType: ClusterIP
+  # For workload identity to the bucket.
+  serviceAccountAnnotations: {}
+  podAnnotations: {}
+  env: []
+  nodeSelector: {}
+  tolerations: []
+
+# The policy file. The chart adds `version` and the pools below; outside engines go under `pools`.
+policy:
+  lanes:
+    interactive: {pools: [gpu], ttft_p95: 500ms}
+    batch: {pools: [tpu], backfill: [gpu]}
+  tenants:
+    # A key in a file is rotated without a restart.
+    admin: {key_file: /secrets/ADMIN_KEY, admin: true}
+
+# Each is a Deployment behind a headless Service. Set one to null to leave it out.
+pools:
+  gpu:
+    accelerator: gpu
+    replicas: 2
+  tpu:
+    accelerator: tpu
+    nodeSelector:
+      cloud.google.com/gke-tpu-accelerator: tpu-v6e-slice # or tpu7x
+      cloud.google.com/gke-tpu-topology: 1x1 # v6e: 1x1, 2x2, 2x4. TPU7x: 1x1x1, 2x2x1
+    autoscale:
+      enabled: true
+
+# What a pool has unless it says otherwise.
+poolDefaults:
+  # crossdock or vllm.
+  engine: crossdock
+  # Required for vllm, as in vllm/vllm-openai:TAG or vllm/vllm-tpu:TAG.
+  image: ""
+  model: ""
+  # Chips in each pod. Only vllm uses more than one. On GKE, a TPU pod takes its whole topology.
+  chips: 1
+  replicas: 1
+  # Both the engine's batch size and the pool's max_concurrency.
+  maxConcurrency: 64
+  # Further arguments of the engine, and further keys of the pool in the policy, such as its price.
+  args: []
+  policy: {}
+  env: []
+  # Chips are added to the limits.
+  resources:
+    requests: {cpu: 2, memory: 8Gi}
+  # A claim that keeps weights and compiled programs between starts. Several pods need ReadWriteMany.
+  cacheClaim: ""
+  startupSeconds: 1800
+  nodeSelector: {}
+  tolerations: []
+  # Needs KEDA. The pool follows the work that deadlines still need, and is billed on demand.
+  autoscale:
+    enabled: false
+    min: 0
+    max: 8
+    # How long an unneeded pool stays before it goes to zero.
+    cooldownSeconds: 300
+
+keda:
+  namespace: keda
+  # With router.tlsSecret: whether KEDA checks the certificate against the Service's name.
+  verifyTls: true
+
+networkPolicy:
+  enabled: true
+  # Who may call the routers, as NetworkPolicy peers. By default, this namespace.
+  clients:
+    - podSelector: {}
+  # Who may also reach the routers' and engines' HTTP ports, such as Prometheus.
+  scrapers: []

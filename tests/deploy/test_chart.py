@@ -1,0 +1,181 @@
+import base64
+import subprocess
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from crossdock_policies.load import load_policy
+from crossdock_router.cli.serve import serve
+from crossdock_router.cli.worker import worker
+from support import images
+from support.stack import job_file
+from support.tools import tool
+from support.waiting import until
+
+CHART = images.ROOT / "deploy" / "helm" / "crossdock"
+LEAST = {"model": "org/model", "blobs": "gs://bucket/x", "existingSecret": "keys"}
+VLLM = {"engine": "vllm", "image": "vllm/vllm-tpu:1", "chips": 4, "args": ["--max-model-len=99"]}
+MOST = {
+    "model": "org/model",
+    "blobs": "s3://bucket",
+    "secrets": {"CROSSDOCK_REDIS": "rediss://:p#ss: {@redis", "ADMIN_KEY": "123"},
+    "images": {"prefix": "team/", "tag": "7", "pullSecrets": [{"name": "pull"}]},
+    "router": {"tlsSecret": "cert", "env": [{"name": "AWS_REGION", "value": "eu-west-1"}]},
+    "pools": {
+        "gpu": {"replicas": 0, "cacheClaim": "weights", "policy": {"usd_per_endpoint_hour": 6.5}},
+        "tpu": VLLM,
+        "embed": {"accelerator": "cpu", "model": "org/embedder", "args": ["--framework=jax"]},
+    },
+    "policy": {
+        "pools": {"hosted": {"accelerator": "api", "endpoints": ["https://api.test/v1"]}},
+        "classify": [{"name": "no", "when": '"a" in labels && !stream', "lane": "batch"}],
+        "tenants": {"web": {"key_env": "WEB_KEY", "tokens_per_month": 5_000_000_000}},
+    },
+    "networkPolicy": {"scrapers": [{"namespaceSelector": {"matchLabels": {"role": "metrics"}}}]},
+}
+
+
+async def helm(values, *words):
+    command = [await tool("helm", "kubernetes-helm"), *words, CHART, "-n", "ml", "--values", "-"]
+    return subprocess.run(command, input=yaml.safe_dump(values), capture_output=True, text=True)
+
+
+async def render(values):
+    made = await helm(values, "template", "cd")
+    assert made.returncode == 0, made.stderr
+    found = [thing for thing in yaml.safe_load_all(made.stdout) if thing]
+    return {(thing["kind"], thing["metadata"]["name"]): thing for thing in found}
+
+
+def policy_of(objects):
+    return load_policy(objects["ConfigMap", "cd-policy"]["data"]["policy.yaml"], "policy.yaml")
+
+
+def pod_of(objects, name):
+    pod = objects["Deployment", name]["spec"]["template"]["spec"]
+    return pod, pod["containers"][0]
+
+
+def parsed(cli, target, container):
+    """The options that the image's command gets, as the real command line reads them."""
+    words = images.command(target, container["args"])
+    assert words[:2] == ["crossdock", cli.name]
+    return cli.make_context(cli.name, words[2:]).params
+
+
+@pytest.mark.parametrize("values", [LEAST, MOST], ids=["least", "most"])
+async def test_it_passes_lint_and_kubernetes_schemas(values):
+    linted = await helm(values, "lint", "--strict")
+    assert linted.returncode == 0, linted.stdout
+    objects = await render(values)
+    for (kind, _), thing in objects.items():
+        if kind != "ScaledObject":
+            kubernetes_validate.validate(thing, kubernetes_validate.utils.latest_version(), True)
+    pods = [o["spec"]["template"]["metadata"] for (k, _), o in objects.items() if k == "Deployment"]
+    for kind, field in [("PodDisruptionBudget", "selector"), ("NetworkPolicy", "podSelector")]:
+        chosen = [o["spec"][field]["matchLabels"] for (k, _), o in objects.items() if k == kind]
+        assert sorted(map(str, chosen)) == sorted(str(pod["labels"]) for pod in pods)
+
+
+async def test_the_policy_names_each_pools_service_and_keeps_what_the_values_say():
+    objects = await render(MOST)
+    policy = policy_of(objects)
+    for name in ("gpu", "tpu", "embed"):
+        assert list(policy.pools[name].endpoints) == [f"dns+http://cd-pool-{name}.ml.svc:8000"]
+        assert objects["Service", f"cd-pool-{name}"]["spec"]["clusterIP"] == "None"
+    assert list(policy.pools["embed"].models) == ["org/embedder"]
+    assert (policy.pools["gpu"].usd_per_endpoint_hour, policy.pools["hosted"].engine) == (
+        6.5,
+        "openai",
+    )
+    assert policy.classify[0].when == MOST["policy"]["classify"][0]["when"]
+    assert policy.tenants["web"].tokens_per_month == 5_000_000_000
+    stored = objects["Secret", "cd"]["data"]
+    assert {k: base64.b64decode(v).decode() for k, v in stored.items()} == MOST["secrets"]
+    assert objects["Deployment", "cd-pool-gpu"]["spec"]["replicas"] == 0
+
+
+async def test_each_container_gets_a_command_that_its_image_accepts(monkeypatch):
+    monkeypatch.setenv("CROSSDOCK_POLICY", "policy.yaml")
+    objects = await render(MOST | {"pools": MOST["pools"] | {"tpu": {}}})
+    pod, router = pod_of(objects, "cd-router")
+    options = parsed(serve, "router", router)
+    assert router["image"] == "team/crossdock-router:7"
+    assert pod["terminationGracePeriodSeconds"] > options["drain_delay"] + options["drain_timeout"]
+    assert options["tls_cert"] and router["readinessProbe"]["httpGet"]["scheme"] == "HTTPS"
+    for pool, target, framework, device, limits in [
+        ("gpu", "worker-cuda", "torch", "cuda", {"nvidia.com/gpu": 1}),
+        ("tpu", "worker-tpu", "jax", "tpu", {"google.com/tpu": 1}),
+        ("embed", "worker-cpu", "jax", "cpu", None),
+    ]:
+        pod, engine = pod_of(objects, f"cd-pool-{pool}")
+        options = parsed(worker, target, engine)
+        assert engine["image"] == f"team/crossdock-{target}:7"
+        assert (options["framework"], options["device"]) == (framework, device)
+        assert engine["resources"].get("limits") == limits
+        assert options["http"].port == engine["ports"][0]["containerPort"]
+        assert options["max_batch"] == policy_of(objects).pools[pool].max_concurrency
+        assert pod["securityContext"]["runAsUser"] == int(images.setting(target, "USER")) != 0
+
+
+async def test_vllm_gets_its_chips_and_the_priority_that_the_policy_sends():
+    objects = await render(MOST)
+    pod, engine = pod_of(objects, "cd-pool-tpu")
+    assert {"--tensor-parallel-size=4", "--scheduling-policy=priority"} < set(engine["args"])
+    assert engine["resources"]["limits"] == {"google.com/tpu": 4}
+    assert pod["nodeSelector"]["cloud.google.com/gke-tpu-accelerator"] == "tpu-v6e-slice"
+    assert policy_of(objects).pools["tpu"].priority == "low_first"
+
+
+async def test_keda_reads_zero_until_a_job_needs_the_pool(stack, engine):
+    objects = await render(LEAST | {"policy": {"tenants": None}})
+    scaled = objects["ScaledObject", "cd-pool-tpu"]["spec"]
+    assert scaled["minReplicaCount"] == 0
+    assert "replicas" not in objects["Deployment", scaled["scaleTargetRef"]["name"]]["spec"]
+    trigger = scaled["triggers"][0]["metadata"]
+    rules = yaml.safe_load(objects["ConfigMap", "cd-policy"]["data"]["policy.yaml"])
+    rules["pools"]["gpu"]["endpoints"], rules["pools"]["tpu"]["endpoints"] = [engine.url], []
+    front = await stack.router(rules)
+
+    path = trigger["url"].removeprefix("http://cd.ml.svc:8080")
+
+    async def wants(count):
+        async def does():
+            answer = await (await front.request("GET", path)).json()
+            return answer.get(trigger["valueLocation"]) == count
+
+        await until(does)
+
+    await wants(0)
+    job = await front.client.submit_job(job_file(["a"], model="org/model"), eval=True)
+    await wants(1)
+    await front.client.cancel_job(job.id)
+    await wants(0)
+
+
+async def test_a_pool_can_be_left_out():
+    lanes = {"batch": {"pools": ["gpu"], "backfill": []}}
+    objects = await render(LEAST | {"pools": {"tpu": None}, "policy": {"lanes": lanes}})
+    assert list(policy_of(objects).pools) == ["gpu"]
+    assert not [name for _, name in objects if "tpu" in name]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model": ""}, "Set model"),
+        ({"blobs": ""}, "Set blobs"),
+        ({"blobs": "/a/folder"}, "blobs"),
+        ({"existingSecret": ""}, "CROSSDOCK_REDIS"),
+        ({"secrets": {"A": "b"}}, "not both"),
+        ({"pools": {"gpu": {"chips": 2}}}, "pools.gpu.chips"),
+        ({"pools": {"gpu": {"engine": "vllm"}}}, "pools.gpu.image"),
+        ({"pools": {"gpu": {"replica": 2}}}, "replica"),
+        ({"pools": {"My_Pool": {"accelerator": "gpu"}}}, "My_Pool"),
+        ({"pools": {"tpu": None}}, "policy.lanes.batch"),
+    ],
+)
+async def test_bad_values_are_refused_with_their_cause(change, cause):
+    made = await helm(LEAST | change, "template", "cd")
+    assert made.returncode != 0 and cause in made.stderr
