@@ -22,7 +22,7 @@ _PERIODS = 40
 def check_can_draw(path: Path) -> None:
     """Fail before the replays, not after them."""
     if find_spec("matplotlib") is None:
-        raise click.ClickException("--plot needs matplotlib: pip install 'crossdock[plot]'")
+        raise click.ClickException("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise click.BadParameter("the file must end in .png, .svg or .pdf", param_hint="--plot")
     if not path.parent.is_dir():

@@ -95,5 +95,5 @@ def _require_extra(framework: str) -> None:
         if importlib.util.find_spec(package) is None:
             raise click.ClickException(
                 f"The {framework} worker needs {package}, which is not installed. "
-                f"Run: pip install 'crossdock[{framework}]'"
+                f"In Crossdock's checkout, run: pip install '.[{framework}]'"
             )

@@ -116,7 +116,7 @@ async def test_a_missing_extra_says_what_to_install():
     async with command("jax", "any", without="jax") as process:
         status, log = await ending(process)
     assert status == 1
-    assert "pip install 'crossdock[jax]'" in log
+    assert "pip install '.[jax]'" in log
 
 
 @pytest.mark.parametrize("option", ["--http=localhost", "--device=npu", "--max-batch=0"])
