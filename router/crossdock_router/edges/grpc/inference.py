@@ -26,6 +26,8 @@ class _Backlog:
         self._bytes = 0
         self._set_paused: Callable[[bool], None] | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._stall: asyncio.TimerHandle | None = None
+        self.on_stall: Callable[[], object] = lambda: None
 
     def open(self, set_paused: Callable[[bool], None]) -> None:
         self._set_paused = set_paused
@@ -33,8 +35,10 @@ class _Backlog:
     def send(self, events: bytes) -> None:
         self.events += events[:-2].split(b"\n\n")
         self._bytes += len(events)
-        if self._bytes > limits.STREAM_BUFFER_BYTES and self._set_paused:
+        if self._bytes > limits.STREAM_BUFFER_BYTES and self._set_paused and not self._stall:
             self._set_paused(True)
+            loop = asyncio.get_running_loop()
+            self._stall = loop.call_later(limits.SLOW_CLIENT_SECONDS, self.on_stall)
         self.wake()
 
     def wake(self, *_: object) -> None:
@@ -48,7 +52,9 @@ class _Backlog:
     def move_into(self, reply: pb.GenerateResponse) -> str:
         """Returns the finish reason, if an event had one."""
         events, self.events, finish_reason = self.events, [], ""
-        if self._bytes > limits.STREAM_BUFFER_BYTES and self._set_paused:
+        if self._stall and self._set_paused:
+            self._stall.cancel()
+            self._stall = None
             self._set_paused(False)
         self._bytes = 0
         for event in events:
@@ -105,10 +111,13 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         backlog, finish_reason, first = _Backlog(), "", True
         serving = asyncio.create_task(self._serve(caller, call, backlog, context))
         serving.add_done_callback(backlog.wake)
+        backlog.on_stall = serving.cancel
         try:
             while True:
                 if not backlog.events and not serving.done():
                     await backlog.more()
+                if serving.cancelled():
+                    raise RouterError("request_timeout", "The caller stopped reading the stream.")
                 reply = pb.GenerateResponse()
                 finish_reason = backlog.move_into(reply) or finish_reason
                 if serving.done() and serving.exception() is None:
