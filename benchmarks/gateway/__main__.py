@@ -44,8 +44,8 @@ async def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("measures", nargs="*", help=f"any of: {', '.join(MEASURES)}")
-    parser.add_argument("--seconds", type=float, default=3, help="of each run")
-    parser.add_argument("--rounds", type=int, default=3, help="figures are medians of these")
+    parser.add_argument("--seconds", type=float, default=2, help="of each run")
+    parser.add_argument("--rounds", type=int, default=7, help="figures are medians of these")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
     arguments = parser.parse_args()
     if unknown := set(arguments.measures) - MEASURES.keys():

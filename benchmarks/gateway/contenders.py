@@ -105,7 +105,7 @@ class Bench:
     async def __aexit__(self, *exception: object) -> None:
         for contender in self._started:
             if contender.alive:
-                await contender.stop(signal.SIGINT)
+                await contender.stop(signal.SIGTERM)  # a background job may ignore SIGINT
         self.engine.stop()
 
     async def medians(self, contenders: list[Contender], measure) -> dict[str, float]:

@@ -32,19 +32,16 @@ class LaneQueue(msgspec.Struct, frozen=True):
     waiting_lines: int
 
 
-class ModelSpeed(msgspec.Struct, frozen=True):
+class ModelCost(msgspec.Struct, frozen=True):
     pool: str
     model: str
-    tokens_per_second: float | None
-    """Prompt and output tokens of one endpoint while it is busy."""
-    first_token_seconds: float | None
     marginal_usd_per_million_tokens: float | None
 
 
 class Snapshot(msgspec.Struct, frozen=True):
     endpoints: list[EndpointLoad]
     lanes: dict[str, LaneQueue]
-    speeds: list[ModelSpeed]
+    costs: list[ModelCost]
     batch_allowance: dict[str, int]
     """For each pool, the most batch work that this replica would run there now."""
     plugin_errors: dict[str, str]
@@ -63,7 +60,7 @@ def take_snapshot(
     return Snapshot(
         endpoints,
         {lane: LaneQueue(queue.callers, queue.lines) for lane, queue in queues.items()},
-        [speed for pool in fleet.pools.values() for speed in _speeds(pool)],
+        [cost for pool in fleet.pools.values() for cost in _costs(pool)],
         {name: pool.batch_allowance() for name, pool in fleet.pools.items()},
         dict(plugin_errors),
     )
@@ -114,14 +111,5 @@ def endpoints_for_callers(fleet: Fleet, queues: Mapping[Lane, FairQueue]) -> dic
     return needed
 
 
-def _speeds(pool: PoolState) -> list[ModelSpeed]:
-    return [
-        ModelSpeed(
-            pool.name,
-            model,
-            speed.throughput.value,
-            speed.first_token.mean,
-            pool.marginal_cost(model),
-        )
-        for model, speed in pool.speeds.items()
-    ]
+def _costs(pool: PoolState) -> list[ModelCost]:
+    return [ModelCost(pool.name, model, pool.marginal_cost(model)) for model in pool.speeds]

@@ -170,9 +170,9 @@ class Operations:
         waiting = {(lane,): queue.waiting_callers for lane, queue in view.lanes.items()}
         yield gauge("calls_waiting", "Calls that wait on this replica.", ["lane"], waiting)
         marginal = {
-            (speed.pool, speed.model): speed.marginal_usd_per_million_tokens
-            for speed in view.speeds
-            if speed.marginal_usd_per_million_tokens is not None
+            (cost.pool, cost.model): cost.marginal_usd_per_million_tokens
+            for cost in view.costs
+            if cost.marginal_usd_per_million_tokens is not None
         }
         text = "The cost that placement uses."
         yield gauge("marginal_dollars_per_million_tokens", text, ["pool", "model"], marginal)

@@ -82,22 +82,23 @@ def generate_body(request: pb.GenerateRequest, stream: bool) -> tuple[str, bytes
     if chat == request.HasField("prompt"):
         raise invalid("Give either `messages` or `prompt`.", "messages")
     for field, value in request.ListFields():
-        if field.name in _NUMBERS:
+        name = field.name
+        if name in _NUMBERS:
             if not math.isfinite(value):
-                raise invalid(f"{field.name} must be a finite number.", field.name)
-            body[field.name] = value
-        elif field.name in ("model", "prompt"):
-            body[field.name] = value
-        elif field.name == "messages":
+                raise invalid(f"{name} must be a finite number.", name)
+            body[name] = value
+        elif name in ("model", "prompt"):
+            body[name] = value
+        elif name == "messages":
             body["messages"] = [_message(message) for message in value]
-        elif field.name == "stop":
+        elif name == "stop":
             body["stop"] = list(value)
-        elif field.name == "tools":
+        elif name == "tools":
             body["tools"] = [_tool(tool) for tool in value]
-        elif field.name == "tool_choice":
+        elif name == "tool_choice":
             named = {"type": "function", "function": {"name": value}}
             body["tool_choice"] = value if value in ("auto", "none", "required") else named
-        elif field.name == "logprobs":
+        elif name == "logprobs":
             body |= {"logprobs": True, "top_logprobs": value} if chat else {"logprobs": value}
     body["stream"] = stream
     if stream:
