@@ -78,7 +78,9 @@ async def test_scores_through_the_router_equal_those_of_the_hf_back_end(
     scores, answers = await lm_eval(
         "local-completions", f"model={MODEL},base_url={url},num_concurrent=8"
     )
-    own_scores, own_answers = await lm_eval("hf", f"pretrained={MODEL},dtype=float32")
+    # On a CPU, torch's float32 log_softmax is itself about 2e-5 too high for each token.
+    exact = f"pretrained={MODEL},dtype=float32,softmax_dtype=float64"
+    own_scores, own_answers = await lm_eval("hf", exact)
 
     rows = len(questions.read_text().splitlines())
     pairs = list(zip(answers["scored"], own_answers["scored"], strict=True))
