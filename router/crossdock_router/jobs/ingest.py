@@ -4,6 +4,7 @@ A large file takes seconds of CPU, so the router runs this module as a process o
 """
 
 import os
+import signal
 import sys
 from array import array
 from collections.abc import Iterator
@@ -173,7 +174,8 @@ def ingest(source: Path, folder: Path | None, reading: Reading) -> Checked:
 
 if __name__ == "__main__":
     os.nice(10)
-    source, folder, reading = msgspec.json.decode(
-        sys.stdin.buffer.read(), type=tuple[str, str, Reading]
-    )
-    sys.stdout.buffer.write(msgspec.json.encode(ingest(Path(source), Path(folder), reading)))
+    # The router may be killed before it has asked, or before it has read the answer.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if order := sys.stdin.buffer.read():
+        source, folder, reading = msgspec.json.decode(order, type=tuple[str, str, Reading])
+        sys.stdout.buffer.write(msgspec.json.encode(ingest(Path(source), Path(folder), reading)))

@@ -2,6 +2,8 @@ import csv
 import gzip
 import io
 import json
+import subprocess
+import sys
 
 import msgspec
 import pytest
@@ -137,6 +139,18 @@ def test_a_template_fills_fields_once_and_settings_apply_to_every_row(read):
 )
 def test_a_bad_file_is_refused_with_the_cause_and_the_place(read, data, reading, problem):
     assert problem in read(data, **reading)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_check_whose_router_was_killed_ends_quietly(tmp_path, asked):
+    (source := tmp_path / "job").write_text(CLEAN)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-m", "crossdock_router.jobs.ingest"], **pipes) as check:
+        check.stdout.close()
+        check.stdin.write(json.dumps([str(source), str(tmp_path), {}]).encode() * asked)
+        check.stdin.close()
+        assert check.stderr.read() == b""
+    assert (tmp_path / "index").exists() == asked
 
 
 def test_limits_stop_a_huge_line_and_a_gzip_bomb(read, monkeypatch):
