@@ -6,6 +6,7 @@ slot time, so the router does not mark its own work. The cases are those of sim_
 
 import argparse
 import asyncio
+import gc
 import random
 import statistics
 import sys
@@ -107,4 +108,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--bursts", type=int, default=8)
     parser.add_argument("--cases", type=int, default=len(CASES))
+    gc.disable()  # the engine runs in this process, and its pauses would pass for a slow engine
     uvloop.run(main(**vars(parser.parse_args())))
