@@ -1,6 +1,7 @@
 """The set of endpoints: found from the policy and DNS, and probed in the background."""
 
 import asyncio
+import contextlib
 import dataclasses
 import random
 import socket
@@ -74,6 +75,13 @@ class Endpoints:
         except TimeoutError:
             return
 
+    async def wait_for_each_pool(self, patience: float) -> None:
+        """Until every pool has a healthy endpoint, or has heard from all that it has."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while any(not (e.probed.is_set() or self._healthy[e.pool]) for e in self.all()):
+                    await asyncio.sleep(0.005)
+
     def set_drained(self, pools: frozenset[str]) -> None:
         changed, self.drained = pools ^ self.drained, pools
         for endpoint in self.all() if changed else ():
@@ -142,7 +150,8 @@ class Endpoints:
         parts = urlsplit(url.removeprefix("dns+"))
         port = parts.port or (443 if parts.scheme == "https" else 80)
         try:
-            async with asyncio.timeout(patience):
+            # A name with no earlier answer has nothing to fall back on.
+            async with asyncio.timeout(patience if url in self._addresses else DNS_SECONDS):
                 records = await _addresses_of(parts.hostname or "", port)
         except (OSError, UnicodeError) as error:
             # A headless service with no pods has no name. Any other failure keeps what we know.

@@ -22,6 +22,8 @@ log = structlog.get_logger()
 SECRETS_SECONDS = 5.0
 # How long an edit waits for its new endpoints' first probes, so that no call finds them unknown.
 _PROBE_PATIENCE = 0.7
+# It waits this much longer for a pool with no healthy endpoint yet, whose calls would fail.
+_POOL_PATIENCE = 10.0
 _SECRET_HEADER = re.compile("auth|cookie|credential|jwt|key|pass|secret|session|signature|token")
 
 
@@ -73,6 +75,8 @@ class LivePolicy:
                 policy = load_policy(record.text, f"version {record.version}")
             secrets = self._read_secrets(policy)
             await self._endpoints.prepare(policy, secrets.access, _PROBE_PATIENCE)
+            if self._started:
+                await self._endpoints.wait_for_each_pool(_POOL_PATIENCE)
             self.current = self._build(policy, secrets, record)
             self._slots.apply(self._slots.scheduler.set_policy(policy, time.time()))
             self._endpoints.commit(policy, secrets.access)

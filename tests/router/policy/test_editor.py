@@ -63,6 +63,21 @@ async def test_fifty_applies_and_rollbacks_on_two_loaded_replicas_fail_no_call(s
     assert (job.completed, job.failed) == (3000, 0)
 
 
+async def test_an_edit_waits_for_a_new_pool_that_is_slow_to_answer(stack, engine, tpu, monkeypatch):
+    front = await stack.router(only("old", engine))
+    monkeypatch.setattr("crossdock_router.policy.live._PROBE_PATIENCE", 0)
+    tpu.awake.clear()
+    load, edit = Load([front]), asyncio.create_task(front.apply(only("new", tpu)))
+    await until(lambda: "new" in {endpoint.pool for endpoint in front.router.endpoints.all()})
+    served = len(load.pools)
+    await until(lambda: len(load.pools) > served + 20 or load.failures)
+    tpu.awake.set()
+    await edit
+    await until(lambda: "new" in load.pools)
+    await load.stop()
+    assert load.failures == []
+
+
 async def test_a_removed_pool_finishes_its_calls(stack, engine, tpu):
     front = await stack.router(only("old", engine))
     call = asyncio.create_task(front.client.generate("hold on"))
