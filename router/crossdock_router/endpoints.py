@@ -6,7 +6,7 @@ import dataclasses
 import random
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -67,20 +67,11 @@ class Endpoints:
                 self._slots.endpoint_removed(endpoint)
 
     async def wait_for_probes(self, patience: float | None = None) -> None:
-        try:
-            async with asyncio.timeout(patience):
-                for endpoint in self.all():
-                    while not endpoint.probed.is_set() and endpoint not in self._leaving:
-                        await asyncio.sleep(0.005)
-        except TimeoutError:
-            return
+        await self._wait_for_first_probes(self._is_current, patience)
 
     async def wait_for_each_pool(self, patience: float) -> None:
         """Until every pool has a healthy endpoint, or has heard from all that it has."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                while any(not (e.probed.is_set() or self._healthy[e.pool]) for e in self.all()):
-                    await asyncio.sleep(0.005)
+        await self._wait_for_first_probes(lambda e: not self._healthy[e.pool], patience)
 
     def set_drained(self, pools: frozenset[str]) -> None:
         changed, self.drained = pools ^ self.drained, pools
@@ -121,8 +112,20 @@ class Endpoints:
             self._probers[key] = self._background.start(self._keep_probing(endpoint))
         return wanted
 
+    async def _wait_for_first_probes(
+        self, needed: Callable[[Endpoint], bool], patience: float | None
+    ) -> None:
+        endpoints = self.all()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while any(not e.probed.is_set() and needed(e) for e in endpoints):
+                    await asyncio.sleep(0.005)
+
+    def _is_current(self, endpoint: Endpoint) -> bool:
+        return self._current.get((endpoint.pool, endpoint.url)) is endpoint
+
     def _report(self, endpoint: Endpoint) -> None:
-        if self._current.get((endpoint.pool, endpoint.url)) is endpoint:
+        if self._is_current(endpoint):
             healthy = self._healthy.setdefault(endpoint.pool, set())
             (healthy.add if endpoint.healthy else healthy.discard)(endpoint.url)
             self._slots.endpoint_changed(endpoint, endpoint.pool in self.drained)
