@@ -10,7 +10,6 @@ import gc
 import random
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -19,6 +18,7 @@ import uvloop
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.engine import Engine
+from support.real_engines import temporary_stack
 from support.stack import Stack, chat, job_file, policy, pool
 from support.waiting import until
 
@@ -99,9 +99,8 @@ async def main(bursts: int, cases: int) -> None:
     )
     print("|---" * 6 + "|")
     for size, line_tokens in CASES[:cases]:
-        with tempfile.TemporaryDirectory() as folder:
-            async with Stack(Path(folder)) as stack:
-                print(await run_case(stack, size, line_tokens, bursts), flush=True)
+        async with temporary_stack() as stack:
+            print(await run_case(stack, size, line_tokens, bursts), flush=True)
 
 
 if __name__ == "__main__":

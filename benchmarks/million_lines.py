@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import json
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from gateway.echo_engine import MODEL, EchoEngine
 from redis import asyncio as aioredis
 from steady_chat import Calls, over_http, steady_chat
 
+from support.real_engines import temporary_stack
 from support.stack import Front, Stack, policy, pool
 
 MB = 1e6
@@ -125,9 +125,8 @@ async def measure(stack: Stack, lines: int) -> float:
 async def main(lines: int) -> None:
     seconds = []
     for size in (lines // 10, lines):
-        with tempfile.TemporaryDirectory() as folder:
-            async with Stack(Path(folder)) as stack:
-                seconds.append(await measure(stack, size))
+        async with temporary_stack() as stack:
+            seconds.append(await measure(stack, size))
     print(f"ten times the lines take {seconds[1] / seconds[0]:.1f} times as long")
 
 

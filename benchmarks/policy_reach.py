@@ -4,7 +4,6 @@ import asyncio
 import random
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import uvloop
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from support.real_engines import temporary_stack
 from support.stack import Stack, policy
 from support.waiting import until
 
@@ -38,9 +38,8 @@ async def measure(stack: Stack) -> list[float]:
 
 
 async def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        async with Stack(Path(folder)) as stack:
-            took = await measure(stack)
+    async with temporary_stack() as stack:
+        took = await measure(stack)
     middle, most = statistics.median(took), max(took)
     print(f"{EDITS} edits, {REPLICAS} replicas: median {middle:.2f} s, slowest {most:.2f} s.")
 

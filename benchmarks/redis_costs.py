@@ -7,7 +7,6 @@ cost is taken off. Redis is mostly asleep here, so the costs are higher than on 
 import asyncio
 import itertools
 import sys
-import tempfile
 import time
 from collections.abc import Awaitable
 from pathlib import Path
@@ -19,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from redis import asyncio as aioredis
 from steady_chat import over_http, steady_chat
 
+from support.real_engines import temporary_stack
 from support.stack import Stack, chat, job_file, policy, pool
 
 SECONDS = 10
@@ -89,9 +89,8 @@ async def main(stack: Stack) -> None:
 
 
 async def run() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        async with Stack(Path(folder)) as stack:
-            await main(stack)
+    async with temporary_stack() as stack:
+        await main(stack)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import asyncio
 import itertools
 import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -20,6 +19,7 @@ import openai
 from steady_chat import over_grpc, over_http, steady_chat
 
 from crossdock import CrossdockError
+from support.real_engines import temporary_stack
 from support.stack import Front, Stack, collect, job_file, policy, pool
 
 RATE = 100
@@ -105,9 +105,8 @@ async def main(stack: Stack, seconds: float) -> None:
 
 
 async def run(seconds: float) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        async with Stack(Path(folder)) as stack:
-            await main(stack, seconds)
+    async with temporary_stack() as stack:
+        await main(stack, seconds)
 
 
 if __name__ == "__main__":

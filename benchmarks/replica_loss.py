@@ -6,7 +6,6 @@ import itertools
 import random
 import signal
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -17,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from steady_chat import over_grpc, over_http, steady_chat
 
+from support.real_engines import temporary_stack
 from support.stack import Stack, chat, collect, job_file, policy, pool
 from support.waiting import until
 
@@ -116,9 +116,8 @@ async def win_back(stack: Stack) -> None:
 async def main() -> None:
     random.seed(0)
     for scenario in (kill, rolling_restart, win_back):
-        with tempfile.TemporaryDirectory() as folder:
-            async with Stack(Path(folder)) as stack:
-                await scenario(stack)
+        async with temporary_stack() as stack:
+            await scenario(stack)
 
 
 if __name__ == "__main__":

@@ -10,12 +10,12 @@ import pytest
 
 from crossdock_policies.load import load_policy
 from support import images
+from support.real_engines import MODEL, start_engine
 from support.stack import Front, Process, collect, job_file
 from support.tools import tool
 from support.waiting import free_port, until
 
 COMPOSE = images.ROOT / "deploy" / "compose"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 async def compose(*files, key="the-key"):
@@ -47,32 +47,19 @@ async def test_the_compose_files_are_valid_and_publish_only_the_router():
     assert "choose the admin key" in (await compose("compose.yaml", key="")).stderr
 
 
-def start(stack, image, arguments=None, **environment):
+def launch(image, arguments=None):
+    """The image's command and environment."""
     program, *words = images.command(image.target, arguments)
     program = shutil.which(program, path=image.environment["PATH"])
     assert program.startswith(str(image.root))
     # The weights are those already cached here, not a new download for each image.
     weights = {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))}
-    child = Process(
-        [program, *words], stack.path("log"), **image.environment | weights | environment
-    )
-    child.spawn()
-    stack.cleanup.callback(child.kill)
-    return child
+    return [program, *words], image.environment | weights
 
 
 async def start_worker(stack, image, arguments):
-    port = free_port()
-    child = start(stack, image, [*arguments, f"--http=127.0.0.1:{port}", "--threads=1"])
-    await child.listening(port)
-
-    async def healthy():
-        assert child.alive, child.log.read_text()
-        async with stack.session.get(f"http://127.0.0.1:{port}/health") as answer:
-            return answer.ok
-
-    await until(healthy, 240)
-    return f"http://127.0.0.1:{port}"
+    command, environment = launch(image, [*arguments, "--http=127.0.0.1:{port}", "--threads=1"])
+    return (await start_engine(stack, command, patience=240, **environment)).url
 
 
 @pytest.mark.full
@@ -90,7 +77,11 @@ async def test_the_compose_services_answer_chat_and_run_a_job(stack):
     redis = await stack.redis(*found["redis"]["command"][1:])
     grpc, http = (f"127.0.0.1:{free_port()}" for _ in range(2))
     here = {"CROSSDOCK_REDIS": redis.url, "CROSSDOCK_GRPC": grpc, "CROSSDOCK_HTTP": http}
-    start(stack, router, **found["router"]["environment"] | here)
+    command, environment = launch(router)
+    environment |= found["router"]["environment"] | here
+    child = Process(command, stack.path("log"), **environment)
+    child.spawn()
+    stack.cleanup.callback(child.kill)
     front = Front(stack, path, grpc, http)
     await until(front.is_ready, 60)
 

@@ -52,7 +52,7 @@ async def temporary_stack():
             yield stack
 
 
-async def start_engine(stack, command, **environment):
+async def start_engine(stack, command, patience=900, **environment):
     """Runs a command that has `{port}` in it until the stack closes. Returns once it is healthy."""
     port = free_port()
     words = [str(word).replace("{port}", str(port)) for word in command]
@@ -67,7 +67,7 @@ async def start_engine(stack, command, **environment):
             async with stack.session.get(f"{engine.url}/health") as reply:
                 return reply.ok
 
-    await until(healthy, 900)
+    await until(healthy, patience)
     return engine
 
 
