@@ -5,13 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from crossdock_policies.affinity import prefix_hashes
 from crossdock_policies.classify import Classifier
-from crossdock_policies.deadlines import JobDemand, JobPart
+from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
-from crossdock_policies.fleet import EndpointStatus
-from crossdock_policies.load import load_policy
-from crossdock_policies.scheduler import Scheduler
+from crossdock_policies.fleet.affinity import prefix_hashes
+from crossdock_policies.fleet.fleet import EndpointStatus
+from crossdock_policies.policy.load import load_policy
+from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.work import Work
 
 ROUNDS, REPEATS = 7, 5000

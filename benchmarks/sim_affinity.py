@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from crossdock_policies.load import load_policy
+from crossdock_policies.policy.load import load_policy
 from crossdock_policies.sim.engine import PrefixCache
 from crossdock_policies.sim.profiles import profile_of
 from crossdock_policies.sim.replay import Replay, imagined_endpoints

@@ -19,12 +19,12 @@ from worker_workload import MODEL, Request
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from crossdock_policies.load import load_policy
-from crossdock_policies.schema import Profile
+from crossdock_policies.policy.load import load_policy
+from crossdock_policies.policy.schema import Profile
 from crossdock_policies.sim.replay import Replay, imagined_endpoints
 from crossdock_policies.sim.traces import TraceCall
 from crossdock_policies.sim.workload import Workload
-from crossdock_router.cli.simulate_fit import measure_profile
+from crossdock_router.cli.simulate.fit import measure_profile
 from support.real_engines import start_engine, temporary_stack, worker_command
 
 SLOTS, STEP_TOKENS = 8, 256

@@ -8,7 +8,7 @@ import math
 import random
 from itertools import count
 
-from crossdock_policies.load import load_policy
+from crossdock_policies.policy.load import load_policy
 from crossdock_policies.sim.baselines import strategies
 from crossdock_policies.sim.engine import Sequence
 from crossdock_policies.sim.replay import Replay, imagined_endpoints

@@ -8,8 +8,8 @@ import argparse
 import time
 from pathlib import Path
 
-from crossdock_policies.load import load_policy
-from crossdock_policies.schema import Policy
+from crossdock_policies.policy.load import load_policy
+from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.baselines import strategies
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.replay import Replay, imagined_endpoints

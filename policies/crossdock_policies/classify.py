@@ -4,10 +4,10 @@ from collections.abc import Hashable
 
 import msgspec
 
-from crossdock_policies.conditions import Condition, variables_of
 from crossdock_policies.facts import Facts
-from crossdock_policies.reads import Reads
-from crossdock_policies.schema import Lane, Policy
+from crossdock_policies.policy.conditions import Condition, variables_of
+from crossdock_policies.policy.reads import Reads
+from crossdock_policies.policy.schema import Lane, Policy
 
 PATIENT_SECONDS = 15 * 60
 """A stated deadline of this length or more signals the batch lane."""

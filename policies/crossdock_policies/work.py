@@ -4,7 +4,7 @@ from typing import Any, Literal, Protocol
 
 import msgspec
 
-from crossdock_policies.schema import Lane
+from crossdock_policies.policy.schema import Lane
 
 Via = Literal["own", "spill", "backfill"]
 Reason = Literal[

@@ -7,17 +7,21 @@ from collections.abc import AsyncIterator
 
 import structlog
 
-from crossdock_policies.scheduler import Scheduler
-from crossdock_router import endpoints as discovery
-from crossdock_router import replicas, slots
+from crossdock_policies.scheduler.scheduler import Scheduler
+from crossdock_router.accounting.ledger import Ledger
+from crossdock_router.accounting.usage import TokenLimits
+from crossdock_router.admin.operations import Operations
 from crossdock_router.background import Alarm, Background
-from crossdock_router.dashboard.state import DashboardState
+from crossdock_router.calls.gateway import Gateway
+from crossdock_router.calls.relay import Relay
+from crossdock_router.calls.tickets import RENEW_SECONDS, Tickets
+from crossdock_router.edges.dashboard.pages import DashboardRoutes
+from crossdock_router.edges.dashboard.state import DashboardState
 from crossdock_router.edges.grpc.admin import AdminService
 from crossdock_router.edges.grpc.inference import InferenceService
 from crossdock_router.edges.grpc.jobs import JobsService
 from crossdock_router.edges.grpc.server import GrpcServer
 from crossdock_router.edges.http.batches import BatchRoutes
-from crossdock_router.edges.http.dashboard import DashboardRoutes
 from crossdock_router.edges.http.files import FileRoutes
 from crossdock_router.edges.http.inference import InferenceRoutes
 from crossdock_router.edges.http.responses import BackgroundResponses
@@ -26,29 +30,28 @@ from crossdock_router.edges.http.server import HttpServer
 from crossdock_router.edges.http.status import StatusRoutes
 from crossdock_router.edges.ports import bind_ports
 from crossdock_router.errors import StartupError, StoreUnavailable
-from crossdock_router.gateway import Gateway
-from crossdock_router.jobs import dispatcher, recovery
-from crossdock_router.jobs.archive import Archive
-from crossdock_router.jobs.checker import Checker
-from crossdock_router.jobs.closer import Closer
-from crossdock_router.jobs.files import Files
-from crossdock_router.jobs.lines import Lines
-from crossdock_router.jobs.queue import Queue
-from crossdock_router.jobs.results import Results
-from crossdock_router.jobs.retention import Retention
-from crossdock_router.jobs.segments import Segments
+from crossdock_router.fleet import endpoints as discovery
+from crossdock_router.fleet import replicas, slots
+from crossdock_router.jobs.intake.checker import Checker
+from crossdock_router.jobs.intake.spool import Spool
+from crossdock_router.jobs.intake.submitter import Submitter
+from crossdock_router.jobs.run import dispatcher
+from crossdock_router.jobs.run.closer import Closer
+from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.service import Jobs
-from crossdock_router.jobs.spool import Spool
-from crossdock_router.jobs.submitter import Submitter
-from crossdock_router.ledger import Ledger
-from crossdock_router.operations import Operations
+from crossdock_router.jobs.storage.archive import Archive
+from crossdock_router.jobs.storage.files import Files
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.results import Results
+from crossdock_router.jobs.storage.segments import Segments
+from crossdock_router.jobs.upkeep import recovery
+from crossdock_router.jobs.upkeep.retention import Retention
 from crossdock_router.policy import file as policy_file
 from crossdock_router.policy import guard
 from crossdock_router.policy.editor import PolicyEditor
 from crossdock_router.policy.live import SECRETS_SECONDS, LivePolicy
 from crossdock_router.policy.secrets import SecretReader
 from crossdock_router.policy.versions import PolicyVersions
-from crossdock_router.relay import Relay
 from crossdock_router.settings import Settings
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
@@ -56,11 +59,9 @@ from crossdock_router.store.counters import Counters
 from crossdock_router.store.embedded import EmbeddedRedis
 from crossdock_router.store.pairing import Pairing, WrongStore
 from crossdock_router.store.redis import Redis
-from crossdock_router.store.tickets import RENEW_SECONDS, Tickets
 from crossdock_router.telemetry.recorder import FLUSH_SECONDS, Recorder
 from crossdock_router.telemetry.traces import Traces
 from crossdock_router.telemetry.traffic import Traffic
-from crossdock_router.token_limits import TokenLimits
 
 log = structlog.get_logger()
 

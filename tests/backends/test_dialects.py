@@ -17,8 +17,8 @@ both = pytest.mark.parametrize("vendor", ORDER)
 
 @pytest.fixture(autouse=True)
 def quick_probes(monkeypatch):
-    monkeypatch.setattr("crossdock_router.endpoints._PROBE_SECONDS", 0.01)
-    monkeypatch.setattr("crossdock_router.endpoint._INVENTORY_EVERY", 1)
+    monkeypatch.setattr("crossdock_router.fleet.endpoints._PROBE_SECONDS", 0.01)
+    monkeypatch.setattr("crossdock_router.fleet.endpoint._INVENTORY_EVERY", 1)
 
 
 async def router_for(stack, engine, /, **settings):

@@ -5,7 +5,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from crossdock_policies.load import load_policy
+from crossdock_policies.policy.load import load_policy
 from crossdock_router.cli.serve import serve
 from crossdock_router.cli.worker import worker
 from support import images

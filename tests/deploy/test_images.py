@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from crossdock_policies.load import load_policy
+from crossdock_policies.policy.load import load_policy
 from support import images
 from support.real_engines import MODEL, start_engine
 from support.stack import Front, Process, collect, job_file

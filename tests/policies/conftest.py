@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from crossdock_policies.deadlines import JobDemand, JobPart
-from crossdock_policies.fleet import EndpointStatus
-from crossdock_policies.load import load_policy
-from crossdock_policies.scheduler import Scheduler
+from crossdock_policies.deadlines.demand import JobDemand, JobPart
+from crossdock_policies.fleet.fleet import EndpointStatus
+from crossdock_policies.policy.load import load_policy
+from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.work import Abort, Refuse, Start, Work
 
 CHAT = frozenset({"chat"})

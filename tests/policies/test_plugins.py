@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from crossdock_policies.load import PolicyError
+from crossdock_policies.policy.load import PolicyError
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 

@@ -7,7 +7,7 @@ import click
 
 import crossdock
 from crossdock_policies import plugins
-from crossdock_policies.load import json_schema
+from crossdock_policies.policy.load import json_schema
 from crossdock_router.cli.main import crossdock as main
 
 

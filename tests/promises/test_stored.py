@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from crossdock_policies.load import load_policy
+from crossdock_policies.policy.load import load_policy
 from crossdock_router.store import keys
 from crossdock_router.store.redis import Redis
 from promises import stored

@@ -166,7 +166,7 @@ async def test_the_sdk_completes_a_batch_stream_that_waited_past_every_timeout(
 ):
     for name in ("IDLE_CLIENT_SECONDS", "SLOW_CLIENT_SECONDS"):
         monkeypatch.setattr(f"crossdock_router.limits.{name}", 0.5)
-    monkeypatch.setattr("crossdock_router.store.tickets._LIFE_SECONDS", 2)
+    monkeypatch.setattr("crossdock_router.calls.tickets._LIFE_SECONDS", 2)
     front = await stack.router(policy(engine, pool(tpu, max_concurrency=1)))
     sdk = front.openai_for("none", "/batch/v1")
     blocker = asyncio.create_task(sdk.chat.completions.create(**chat("hold")))

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from crossdock_policies.backfill import Throttle
-from crossdock_policies.claim import Claim
-from crossdock_policies.deadlines import Job
-from crossdock_policies.groups import Endpoint, Group
-from crossdock_policies.placement import Accepts, Placement
-from crossdock_policies.routes import Route
-from crossdock_policies.scheduler import Scheduler
-from crossdock_policies.schema import Policy
+from crossdock_policies.deadlines.demand import Job
+from crossdock_policies.fleet.groups import Endpoint, Group
+from crossdock_policies.fleet.reach import Route
+from crossdock_policies.policy.schema import Policy
+from crossdock_policies.scheduler.backfill import Throttle
+from crossdock_policies.scheduler.claim import Claim
+from crossdock_policies.scheduler.placement import Accepts, Placement
+from crossdock_policies.scheduler.scheduler import Scheduler
 
 GATE_THRESHOLDS = (0.125, 0.25, 0.5, 0.8)
 

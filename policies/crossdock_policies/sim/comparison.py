@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from crossdock_policies.schema import Policy
+from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.baselines import Strategy, strategies
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.replay import Replay, imagined_endpoints

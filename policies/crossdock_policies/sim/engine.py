@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from crossdock_policies.schema import Pool, Profile
+from crossdock_policies.policy.schema import Pool, Profile
 from crossdock_policies.sim.profiles import profile_of
 from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from crossdock_policies.classify import Classifier
-from crossdock_policies.deadlines import JobDemand, JobPart
+from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
-from crossdock_policies.scheduler import Scheduler
+from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.results import JobOutcome
 from crossdock_policies.sim.traces import TraceCall
 from crossdock_policies.sim.workload import TraceJob

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from statistics import linear_regression, median
 from typing import NamedTuple
 
-from crossdock_policies.recorded import RecordedCall
-from crossdock_policies.schema import Profile
-from crossdock_policies.speed import effort
+from crossdock_policies.fleet.speed import effort
+from crossdock_policies.policy.schema import Profile
+from crossdock_policies.sim.recorded import RecordedCall
 
 _LEAST_RECORDED = 5
 _SHORTEST_SECONDS = 1e-7

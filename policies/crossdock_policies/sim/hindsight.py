@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, product
 
-from crossdock_policies.schema import Lane, Policy
+from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.sim.engine import PrefixCache
 from crossdock_policies.sim.profiles import profile_of
 from crossdock_policies.sim.traces import TraceCall

@@ -8,7 +8,7 @@ reproduce Google's published token times for Llama-3.3-70B on eight v6e chips.
 import re
 from typing import NamedTuple
 
-from crossdock_policies.schema import Pool, Profile
+from crossdock_policies.policy.schema import Pool, Profile
 
 _ARITHMETIC_EFFICIENCY = 0.4
 _BANDWIDTH_EFFICIENCY = 0.7

@@ -9,9 +9,9 @@ import msgspec
 
 from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
-from crossdock_policies.fleet import EndpointStatus
-from crossdock_policies.scheduler import Scheduler
-from crossdock_policies.schema import Policy, Pool
+from crossdock_policies.fleet.fleet import EndpointStatus
+from crossdock_policies.policy.schema import Policy, Pool
+from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.engine import Engine, Sequence, engine_for
 from crossdock_policies.sim.feeder import SIMULATED_MODEL, Feeder
 from crossdock_policies.sim.results import GOAL_SHARE, CallOutcome, Machine, Record, Sample

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from crossdock_policies.schema import Lane, Policy, Pool
+from crossdock_policies.policy.schema import Lane, Policy, Pool
 from crossdock_policies.sim.engine import Engine
 from crossdock_policies.sim.profiles import profile_of
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
 
-from crossdock_policies.schema import Policy
+from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.baselines import Strategy
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.profiles import profile_of

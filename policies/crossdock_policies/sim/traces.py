@@ -10,10 +10,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from crossdock_policies.affinity import token_blocks
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.facts import Facts
-from crossdock_policies.recorded import RecordedCall
+from crossdock_policies.fleet.affinity import token_blocks
 from crossdock_policies.sim.cells import (
     MOST_TOKENS,
     date_order,
@@ -21,6 +20,7 @@ from crossdock_policies.sim.cells import (
     read_time,
     read_tokens,
 )
+from crossdock_policies.sim.recorded import RecordedCall
 
 BLOCK_TOKENS = 512
 MAX_TRACE_BYTES = 1024**3

@@ -8,10 +8,10 @@ import click
 from crossdock import Client
 from crossdock.v1 import admin_pb2
 from crossdock_policies.facts import Facts
-from crossdock_policies.recorded import RecordedCall
+from crossdock_policies.sim.recorded import RecordedCall
+from crossdock_router.admin.messages import plain
 from crossdock_router.cli import options
 from crossdock_router.cli.output import moment, print_fields, print_json, print_table, say, seconds
-from crossdock_router.messages import plain
 
 
 def fetch_calls(client: Client, request_id: str = "", limit: int = 0) -> list[dict[str, Any]]:

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from crossdock import LANE_BATCH, Client, GenerateResponse
+from crossdock_router.admin.messages import plain
 from crossdock_router.cli import options
 from crossdock_router.cli.output import note, print_json, printable, seconds
-from crossdock_router.messages import plain
 
 
 @click.command()

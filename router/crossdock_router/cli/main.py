@@ -30,6 +30,8 @@ class _LazyCommands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         module = importlib.import_module(f"crossdock_router.cli.{cmd_name}")
+        if hasattr(module, "__path__"):  # a large command has a folder
+            module = importlib.import_module(f"{module.__name__}.commands")
         command: click.Command = getattr(module, cmd_name)
         return command
 

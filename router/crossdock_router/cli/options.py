@@ -18,7 +18,7 @@ class _Duration(click.ParamType[float]):
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        from crossdock_policies.durations import parse_duration
+        from crossdock_policies.policy.durations import parse_duration
 
         try:
             return parse_duration(value) if isinstance(value, str) else float(value)

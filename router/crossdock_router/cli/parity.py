@@ -9,10 +9,10 @@ import grpc
 
 from crossdock import Client, CrossdockError, GenerateResponse
 from crossdock_policies.encoding import decode_text
+from crossdock_router.admin.parity import compare, judge
 from crossdock_router.cli import options
 from crossdock_router.cli.output import print_fields, print_json, say
 from crossdock_router.cli.sample_prompts import PARITY_PROMPTS
-from crossdock_router.parity import compare, judge
 
 
 def _prompts(file: IO[bytes] | None) -> list[str]:

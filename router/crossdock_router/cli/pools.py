@@ -7,9 +7,9 @@ import click
 
 from crossdock import Client
 from crossdock.v1 import admin_pb2
+from crossdock_router.admin.messages import plain
 from crossdock_router.cli import options
 from crossdock_router.cli.output import note, print_json, print_table
-from crossdock_router.messages import plain
 
 
 def _state(pool: admin_pb2.Pool) -> str:

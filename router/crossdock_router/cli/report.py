@@ -9,9 +9,9 @@ import click
 
 from crossdock import Client
 from crossdock.v1 import admin_pb2
+from crossdock_router.admin.messages import plain
 from crossdock_router.cli import options
 from crossdock_router.cli.output import dollars, moment, print_json, print_table, say, seconds
-from crossdock_router.messages import plain
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 

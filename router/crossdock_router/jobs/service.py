@@ -6,24 +6,24 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from crossdock_router.bodies import PATHS
+from crossdock_router.calls.bodies import PATHS
+from crossdock_router.calls.hints import Hints
 from crossdock_router.errors import RouterError, StoreUnavailable
-from crossdock_router.hints import Hints
-from crossdock_router.jobs.archive import Archive
-from crossdock_router.jobs.closer import Closer
-from crossdock_router.jobs.dispatcher import Dispatcher
-from crossdock_router.jobs.files import page_of_ids
-from crossdock_router.jobs.inputs import Input
-from crossdock_router.jobs.queue import Queue
-from crossdock_router.jobs.records import Control, Job, Reading
-from crossdock_router.jobs.recovery import Recovery
-from crossdock_router.jobs.results import Results
-from crossdock_router.jobs.submitter import Order, Submitter
+from crossdock_router.jobs.intake.submitter import Order, Submitter
+from crossdock_router.jobs.run.closer import Closer
+from crossdock_router.jobs.run.dispatcher import Dispatcher
+from crossdock_router.jobs.storage.archive import Archive
+from crossdock_router.jobs.storage.files import page_of_ids
+from crossdock_router.jobs.storage.inputs import Input
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.records import Control, Job, Reading
+from crossdock_router.jobs.storage.results import Results
+from crossdock_router.jobs.upkeep.recovery import Recovery
+from crossdock_router.policy.tenants import Caller
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.pairing import Pairing
 from crossdock_router.store.redis import Redis
-from crossdock_router.tenants import Caller
 
 _WATCH_SECONDS = 0.2
 _NOUNS = {"batch": ("batch_", "job"), "response": ("resp_", "background response")}

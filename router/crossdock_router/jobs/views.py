@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from crossdock.v1 import inference_pb2, jobs_pb2
-from crossdock_policies.deadlines import Forecast
-from crossdock_policies.durations import format_duration
-from crossdock_router.jobs.records import Job
+from crossdock_policies.deadlines.demand import Forecast
+from crossdock_policies.policy.durations import format_duration
+from crossdock_router.jobs.storage.records import Job
 
 
 def _file(file_id: str | None) -> str | None:

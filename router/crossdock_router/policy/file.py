@@ -8,8 +8,8 @@ from pathlib import Path
 
 import structlog
 
-from crossdock_policies.load import PolicyError, decode_policy, load_policy
-from crossdock_policies.schema import Policy
+from crossdock_policies.policy.load import PolicyError, decode_policy, load_policy
+from crossdock_policies.policy.schema import Policy
 from crossdock_router.errors import RouterError, StartupError, StoreUnavailable
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.live import LivePolicy

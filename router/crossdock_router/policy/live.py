@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import structlog
 
 from crossdock_policies.classify import Classifier
-from crossdock_policies.load import load_policy
-from crossdock_policies.schema import Policy
-from crossdock_router.endpoints import Endpoints
+from crossdock_policies.policy.load import load_policy
+from crossdock_policies.policy.schema import Policy
+from crossdock_router.fleet.endpoints import Endpoints
+from crossdock_router.fleet.slots import Slots
 from crossdock_router.policy.secrets import SecretReader, Secrets
+from crossdock_router.policy.tenants import Keyring
 from crossdock_router.policy.versions import PolicyVersion
-from crossdock_router.slots import Slots
-from crossdock_router.tenants import Keyring
 
 log = structlog.get_logger()
 

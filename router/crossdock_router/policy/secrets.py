@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from crossdock_policies.encoding import decode_text
-from crossdock_policies.schema import Policy, Tenant
-from crossdock_router.endpoint import Access
-from crossdock_router.tenants import Caller, Keyring, digest
+from crossdock_policies.policy.schema import Policy, Tenant
+from crossdock_router.fleet.endpoint import Access
+from crossdock_router.policy.tenants import Caller, Keyring, digest
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from crossdock_router.ledger import Account, Sums
+from crossdock_router.accounting.ledger import Account, Sums
 from crossdock_router.store import keys
 from crossdock_router.store.counters import Counters, Table, add_into
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import structlog
 
-from crossdock_router.calls import Call
-from crossdock_router.ledger import Account, Ledger, Sums
+from crossdock_router.accounting.ledger import Account, Ledger, Sums
+from crossdock_router.calls.call import Call
 from crossdock_router.store.counters import Counters
 from crossdock_router.telemetry.metrics import Metrics
 from crossdock_router.telemetry.pulse import Pulse

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 
 import msgspec
 
-from crossdock_router.calls import Call
+from crossdock_router.calls.call import Call
 from crossdock_router.store import keys
 from crossdock_router.store.redis import Redis, Script
 

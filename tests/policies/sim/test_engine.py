@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from crossdock_policies.schema import Profile
+from crossdock_policies.policy.schema import Profile
 from crossdock_policies.sim.engine import BatchingEngine, Sequence
 from crossdock_policies.sim.traces import TraceCall
 

@@ -1,4 +1,4 @@
-from crossdock_policies.schema import Profile
+from crossdock_policies.policy.schema import Profile
 from crossdock_policies.sim.fit import DecodeSample, fit_profile
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from crossdock_policies.schema import Pool
+from crossdock_policies.policy.schema import Pool
 from crossdock_policies.sim.profiles import CHIPS, Chip, chip_profile, profile_of
 
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crossdock_policies.affinity import prefix_hashes
 from crossdock_policies.facts import Facts
-from crossdock_policies.recorded import RecordedCall
+from crossdock_policies.fleet.affinity import prefix_hashes
+from crossdock_policies.sim.recorded import RecordedCall
 from crossdock_policies.sim.traces import TraceCall, TraceError, read_trace, trace_line
 
 CSV = """\

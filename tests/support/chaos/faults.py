@@ -7,7 +7,7 @@ import signal
 
 import psutil
 
-from crossdock_router.jobs.queue import LEASE_SECONDS
+from crossdock_router.jobs.storage.queue import LEASE_SECONDS
 from support.waiting import until
 
 

@@ -5,14 +5,14 @@ import msgspec
 from crossdock.v1 import admin_pb2 as pb
 from crossdock.v1 import admin_pb2_grpc
 from crossdock_router import limits
+from crossdock_router.accounting.ledger import DAY
+from crossdock_router.admin.operations import Operations
+from crossdock_router.calls.gateway import Gateway
 from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
-from crossdock_router.gateway import Gateway
-from crossdock_router.ledger import DAY
-from crossdock_router.operations import Operations
 from crossdock_router.policy.editor import Edit, PolicyEditor
+from crossdock_router.policy.tenants import Caller
 from crossdock_router.policy.versions import PolicyVersion
 from crossdock_router.telemetry.traffic import CallRecord, Traffic
-from crossdock_router.tenants import Caller
 
 
 def _version_message(record: PolicyVersion, with_text: bool = True) -> pb.PolicyVersion:

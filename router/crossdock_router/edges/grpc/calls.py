@@ -8,8 +8,8 @@ import grpc
 import structlog
 from google.protobuf.duration_pb2 import Duration
 
+from crossdock_router.calls.hints import check_deadline
 from crossdock_router.errors import RouterError, internal_error
-from crossdock_router.hints import check_deadline
 
 log = structlog.get_logger()
 

@@ -8,14 +8,14 @@ from crossdock.v1 import inference_pb2 as pb
 from crossdock.v1 import inference_pb2_grpc
 from crossdock_backends.sse import parse_event
 from crossdock_router import limits
-from crossdock_router.bodies import check_labels
-from crossdock_router.calls import Call
+from crossdock_router.calls.bodies import check_labels
+from crossdock_router.calls.call import Call
+from crossdock_router.calls.gateway import Gateway
+from crossdock_router.calls.hints import read_hints, read_request_id
 from crossdock_router.edges.grpc import translate
 from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
 from crossdock_router.errors import RouterError
-from crossdock_router.gateway import Gateway
-from crossdock_router.hints import read_hints, read_request_id
-from crossdock_router.tenants import Caller
+from crossdock_router.policy.tenants import Caller
 
 
 class _Backlog:

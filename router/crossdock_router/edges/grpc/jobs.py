@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator
 from crossdock.v1 import jobs_pb2 as pb
 from crossdock.v1 import jobs_pb2_grpc
 from crossdock_router import limits
-from crossdock_router.bodies import check_labels
+from crossdock_router.calls.bodies import check_labels
+from crossdock_router.calls.gateway import Gateway
+from crossdock_router.calls.hints import Hints
 from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
 from crossdock_router.errors import invalid
-from crossdock_router.gateway import Gateway
-from crossdock_router.hints import Hints
-from crossdock_router.jobs.records import Job, Reading
+from crossdock_router.jobs.intake.submitter import Order
 from crossdock_router.jobs.service import Jobs
-from crossdock_router.jobs.submitter import Order
+from crossdock_router.jobs.storage.records import Job, Reading
 from crossdock_router.jobs.views import job_message
-from crossdock_router.tenants import Caller
+from crossdock_router.policy.tenants import Caller
 
 _RESULT_BYTES_PER_MESSAGE = limits.MIB
 

@@ -4,15 +4,15 @@ from typing import Any
 
 import msgspec
 
-from crossdock_router.bodies import PATHS, check_labels
+from crossdock_router.calls.bodies import PATHS, check_labels
+from crossdock_router.calls.hints import read_deadline, read_hints
 from crossdock_router.edges.http.routes import Request, Routes, page
 from crossdock_router.errors import invalid
-from crossdock_router.hints import read_deadline, read_hints
-from crossdock_router.jobs.files import Files
-from crossdock_router.jobs.formats import route_of
-from crossdock_router.jobs.records import Job, Reading
+from crossdock_router.jobs.intake.formats import route_of
+from crossdock_router.jobs.intake.submitter import Order
 from crossdock_router.jobs.service import Jobs
-from crossdock_router.jobs.submitter import Order
+from crossdock_router.jobs.storage.files import Files
+from crossdock_router.jobs.storage.records import Job, Reading
 from crossdock_router.jobs.views import batch_object
 
 

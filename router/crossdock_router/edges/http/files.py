@@ -8,9 +8,9 @@ from crossdock_router import limits
 from crossdock_router.edges.http.multipart import Form
 from crossdock_router.edges.http.routes import Request, Routes, page
 from crossdock_router.errors import invalid
-from crossdock_router.jobs.files import File, Files, file_id
+from crossdock_router.jobs.intake.spool import Spool
 from crossdock_router.jobs.service import Jobs
-from crossdock_router.jobs.spool import Spool
+from crossdock_router.jobs.storage.files import File, Files, file_id
 from crossdock_router.store import keys
 from crossdock_router.store.pairing import Pairing
 

@@ -9,14 +9,14 @@ from urllib.parse import quote
 
 import msgspec
 
-from crossdock_router.bodies import PATHS
-from crossdock_router.calls import Call
+from crossdock_router.calls.bodies import PATHS
+from crossdock_router.calls.call import Call
+from crossdock_router.calls.gateway import Gateway, RunInBackground
+from crossdock_router.calls.hints import read_hints
 from crossdock_router.edges.http.exchange import Exchange
 from crossdock_router.edges.http.responses import BackgroundResponses
 from crossdock_router.edges.http.routes import Request, Routes
 from crossdock_router.errors import RouterError
-from crossdock_router.gateway import Gateway, RunInBackground
-from crossdock_router.hints import read_hints
 
 _EVENTS = "text/event-stream; charset=utf-8"
 _PLAIN = string.punctuation.replace("%", "") + " "

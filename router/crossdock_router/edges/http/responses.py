@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from crossdock_router.bodies import PATHS
-from crossdock_router.calls import Call
+from crossdock_router.calls.bodies import PATHS
+from crossdock_router.calls.call import Call
 from crossdock_router.edges.http.routes import Request, Routes
 from crossdock_router.errors import invalid
-from crossdock_router.jobs.records import Job, Reading
+from crossdock_router.jobs.intake.submitter import Order
 from crossdock_router.jobs.service import Jobs
-from crossdock_router.jobs.submitter import Order
+from crossdock_router.jobs.storage.records import Job, Reading
 
 
 class BackgroundResponses:

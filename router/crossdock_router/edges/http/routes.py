@@ -9,11 +9,11 @@ from urllib.parse import unquote
 import msgspec
 import structlog
 
+from crossdock_router.calls.gateway import Gateway
+from crossdock_router.calls.hints import read_request_id
 from crossdock_router.edges.http.exchange import Exchange
 from crossdock_router.errors import RouterError, internal_error, invalid
-from crossdock_router.gateway import Gateway
-from crossdock_router.hints import read_request_id
-from crossdock_router.tenants import Caller
+from crossdock_router.policy.tenants import Caller
 
 log = structlog.get_logger()
 

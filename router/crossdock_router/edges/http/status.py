@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
+from crossdock_router.admin.operations import Operations
 from crossdock_router.edges.http.routes import Request, Routes
 from crossdock_router.errors import RouterError
-from crossdock_router.operations import Operations
 
 
 class StatusRoutes:

@@ -1,0 +1,1 @@
+"""Pools and endpoints as the scheduler sees them: load, speed and cached prefixes."""

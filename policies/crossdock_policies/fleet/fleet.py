@@ -1,0 +1,96 @@
+"""Keeps pools and endpoints in step with the policy, the probes and this replica's shares."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from crossdock_policies.fleet.groups import Endpoint, Group
+from crossdock_policies.fleet.pools import PoolState
+from crossdock_policies.policy.schema import Policy
+
+
+class EndpointStatus(msgspec.Struct, frozen=True):
+    pool: str
+    url: str
+    healthy: bool
+    models: frozenset[str] | None
+    """None until first learned."""
+    features: frozenset[str]
+    draining: bool = False
+
+
+class Fleet:
+    def __init__(self, policy: Policy) -> None:
+        self.pools: dict[str, PoolState] = {}
+        """The policy's pools."""
+        self.endpoints: dict[tuple[str, str], Endpoint] = {}
+        """Includes removed endpoints until their work has ended."""
+        self.shape = 0
+        """Changes whenever a group appears or goes, which outdates routes."""
+        self._retired: dict[str, PoolState] = {}
+        self._leaving: set[tuple[str, str]] = set()
+        self._statuses: dict[tuple[str, str], EndpointStatus] = {}
+        self._shares: Mapping[tuple[str, str], int] | None = None
+        self.set_policy(policy)
+
+    def set_policy(self, policy: Policy) -> None:
+        # A pool that comes back, as on a rollback, must still count the work that it is draining.
+        known = self._retired | self.pools
+        self.pools = {}
+        for name, settings in policy.pools.items():
+            pool = self.pools[name] = known.pop(name, PoolState(name, settings))
+            pool.settings, pool.metered = settings, settings.metered
+            pool.serves_chat = name in policy.lanes.interactive.pools
+            pool.serves_batch = name in policy.lanes.batch.pools
+        self._retired = {name: p for name, p in known.items() if p.interactive or p.batch}
+        self.shape += 1
+        for key in list(self._statuses):
+            self._refresh(key)
+
+    def update(self, status: EndpointStatus) -> None:
+        self._statuses[status.pool, status.url] = status
+        self._refresh((status.pool, status.url))
+
+    def remove(self, pool: str, url: str) -> None:
+        self._statuses.pop((pool, url), None)
+        self._refresh((pool, url))
+
+    def set_shares(self, shares: Mapping[tuple[str, str], int] | None) -> None:
+        self._shares = None if shares is None else dict(shares)
+        for key, endpoint in self.endpoints.items():
+            if key not in self._leaving and self._limit(key) != endpoint.limit:
+                self._refresh(key)
+
+    def forget_drained(self) -> None:
+        for key in [key for key in self._leaving if not self.endpoints[key].running]:
+            self._leaving.remove(key)
+            del self.endpoints[key]
+
+    def _limit(self, key: tuple[str, str]) -> int:
+        most = self.pools[key[0]].settings.max_concurrency
+        return most if self._shares is None else max(0, min(most, self._shares.get(key, 0)))
+
+    def _refresh(self, key: tuple[str, str]) -> None:
+        status, pool = self._statuses.get(key), self.pools.get(key[0])
+        endpoint = self.endpoints.get(key)
+        former = endpoint.group if endpoint and key not in self._leaving else None
+        if endpoint and former:
+            former.remove(endpoint)
+        if status and pool:
+            listed = pool.settings.models
+            kind = (status.models if listed is None else frozenset(listed), status.features)
+            if kind not in pool.groups:
+                pool.groups[kind] = Group(pool, *kind)
+                self.shape += 1
+            endpoint = self.endpoints[key] = endpoint or Endpoint(pool.groups[kind], status.url)
+            up = status.healthy and not status.draining
+            pool.groups[kind].add(endpoint, up, self._limit(key))
+            self._leaving.discard(key)
+        elif endpoint and endpoint.running:
+            self._leaving.add(key)
+        else:
+            self._leaving.discard(key)
+            self.endpoints.pop(key, None)
+        if former and not former.members:
+            del former.pool.groups[former.models, former.features]
+            self.shape += 1

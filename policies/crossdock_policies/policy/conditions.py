@@ -1,0 +1,91 @@
+"""A rule's `when`: a CEL condition over a request's facts."""
+
+import math
+import re
+from typing import Any
+
+from cel_expr_python import cel
+from cel_expr_python.ext import ext_strings
+
+from crossdock_policies.facts import Facts
+from crossdock_policies.policy.reads import Reads
+from crossdock_policies.suggest import suggest
+
+_TEXT_MAP = cel.Type.Map(cel.Type.STRING, cel.Type.STRING)
+_VARIABLES = {
+    "tenant": cel.Type.STRING,
+    "model": cel.Type.STRING,
+    "path": cel.Type.STRING,
+    "labels": _TEXT_MAP,
+    "headers": _TEXT_MAP,
+    "stream": cel.Type.BOOL,
+    "service_tier": cel.Type.STRING,
+    "prompt_tokens": cel.Type.INT,
+    "max_tokens": cel.Type.INT,
+    "deadline_seconds": cel.Type.INT,
+}
+_LONGEST = 10_000
+_LARGEST_INT = 2**62
+
+
+class Condition:
+    """Compiles `text`, or raises ValueError with the cause."""
+
+    def __init__(self, text: str) -> None:
+        if len(text) > _LONGEST:
+            raise ValueError(f"the condition is longer than {_LONGEST:,} characters")
+        self._environment = cel.NewEnv(variables=_VARIABLES, extensions=[ext_strings.ExtStrings()])
+        try:
+            self._expression = self._environment.compile(text)
+        except RuntimeError as error:
+            raise ValueError(_cause(str(error), text)) from None
+        if self._expression.return_type() != cel.Type.BOOL:
+            raise ValueError('the condition must be true or false, as in model == "llama"')
+        self.reads = Reads.of(text)
+        for name in self.reads.keys["headers"]:
+            if name != name.lower():
+                raise ValueError(f"header names are lower-case here; write {name.lower()!r}")
+        for pattern in self.reads.patterns:
+            # CEL compiles a pattern only when it runs, where an error would mean "no match".
+            outcome = self._environment.compile(f"''.matches({pattern})").eval().value()
+            if not isinstance(outcome, bool):
+                raise ValueError(str(outcome).removeprefix("INVALID_ARGUMENT: "))
+
+    def evaluate(self, variables: dict[str, Any]) -> bool | str:
+        """True, False, or why the condition cannot be evaluated. Only `is True` is a match."""
+        try:
+            outcome = self._expression.eval(data=variables).value()
+        except (RuntimeError, ValueError, TypeError) as error:  # such as text that is not UTF-8
+            return str(error)
+        return outcome if isinstance(outcome, bool) else str(outcome)
+
+
+def variables_of(facts: Facts) -> dict[str, Any]:
+    """What conditions see. A number that the caller left out is absent, so it matches nothing."""
+    variables: dict[str, Any] = {
+        "tenant": facts.tenant,
+        "model": facts.model,
+        "path": facts.path,
+        "labels": dict(facts.labels),
+        "headers": dict(facts.headers),
+        "stream": facts.stream,
+        "service_tier": facts.service_tier,
+    }
+    for name in ("prompt_tokens", "max_tokens", "deadline_seconds"):
+        number = getattr(facts, name)
+        if number is not None:
+            variables[name] = math.ceil(max(-_LARGEST_INT, min(number, _LARGEST_INT)))
+    return variables
+
+
+def _cause(error: str, text: str) -> str:
+    found = re.search(r"<input>:-?\d+:-?\d+: (.*)", error)
+    cause = (found[1] if found else error).removesuffix(" [INVALID_ARGUMENT]")
+    if re.search("[\u2018\u2019\u201c\u201d]", text):
+        return "the condition has curly quotes; use straight ones"
+    if unknown := re.match(r"undeclared reference to '([^']*)'", cause):
+        name = unknown[1].split(".")[0]
+        return f"unknown name {name!r} (text needs quotes); {suggest(name, _VARIABLES)}"
+    if re.search(r"\s(and|or|not)\s", text):
+        cause += "; CEL writes and, or and not as &&, || and !"
+    return f"bad condition: {cause}"

@@ -1,0 +1,144 @@
+"""Reads a policy file, and reports every problem in it at once with its place."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from crossdock_policies.encoding import decode_text
+from crossdock_policies.policy.document import Document, UnreadableError
+from crossdock_policies.policy.durations import format_duration
+from crossdock_policies.policy.findings import Finding, schema_findings
+from crossdock_policies.policy.references import oversights, reference_errors, repeat_errors
+from crossdock_policies.policy.schema import Policy
+
+MAX_POLICY_BYTES = 1024 * 1024
+
+# With every entry commented out these mean "none". An empty `tenants` must not: it opens the door.
+_MAY_BE_BLANK = ("aliases", "classify", "signals", "affinity", "plugins")
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
+# What a copy from a web page or a chat message leaves behind.
+_PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Problem:
+    source: str
+    line: int
+    column: int
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.line}:{self.column}: {self.message}"
+
+
+class PolicyError(ValueError):
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = problems
+
+
+def decode_policy(data: bytes, source: str) -> str:
+    _check_size(len(data), source)
+    try:
+        return decode_text(data)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise PolicyError([Problem(source, line, 1, "not text; save the file as UTF-8")]) from None
+
+
+def load_policy(text: str | bytes, source: str) -> Policy:
+    return _load(text, source)[0]
+
+
+def policy_warnings(text: str | bytes, source: str) -> list[Problem]:
+    """What is valid but probably not meant. A policy with errors has no warnings yet."""
+    try:
+        policy, document = _load(text, source)
+    except PolicyError:
+        return []
+    return sorted(_located(oversights(policy), document, source))
+
+
+def json_schema() -> dict[str, Any]:
+    """The schema for editors."""
+    schema = Policy.model_json_schema()
+    lanes = schema["$defs"]["Lanes"]
+    del lanes["required"]
+    lanes["minProperties"] = 1
+    for section in (schema, *schema["$defs"].values()):
+        for key in section["properties"].values():
+            key.pop("title", None)
+            if key.get("type") == "string" and isinstance(key.get("default"), float):
+                key["default"] = format_duration(key["default"])
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _load(text: str | bytes, source: str) -> tuple[Policy, Document]:
+    text = decode_policy(text, source) if isinstance(text, bytes) else text
+    _check_size(len(text), source)
+    try:
+        document = Document(_tidied(text))
+    except UnreadableError as error:
+        raise PolicyError([Problem(source, *error.position, str(error))]) from None
+    data = document.root.plain()
+    findings = list(_curly_quotes(data, ()))
+    if isinstance(data, dict):
+        data = {
+            key: value
+            for key, value in data.items()
+            # Keys that start with x- are a place to keep YAML anchors, as in Compose files.
+            if not key.startswith("x-") and not (value is None and key in _MAY_BE_BLANK)
+        }
+        findings += reference_errors(data)
+        if not data.get("tenants"):
+            data.pop("tenants", None)  # reported above, with the reason
+    policy = None
+    try:
+        policy = Policy.model_validate(data)
+        findings += repeat_errors(policy)
+    except ValidationError as error:
+        findings += schema_findings(error)
+    problems = _located(findings, document, source)
+    problems += [Problem(source, *position, message) for position, message in document.duplicates]
+    if problems or policy is None:
+        raise PolicyError(sorted(set(problems)))
+    return policy, document
+
+
+def _check_size(size: int, source: str) -> None:
+    if size > MAX_POLICY_BYTES:
+        raise PolicyError([Problem(source, 1, 1, "the policy is over the limit of 1 MiB")])
+
+
+def _tidied(text: str) -> str:
+    text = re.sub(r"\r\n?", "\n", text).translate(_PASTED_SPACES).removesuffix("\x1a")
+    if found := _CONTROL_CHARACTER.search(text):
+        before = text[: found.start()]
+        position = (before.count("\n") + 1, len(before) - before.rfind("\n"))
+        raise UnreadableError(position, f"control character {found[0]!r}; is this a text file?")
+    text = re.sub(r"\A```\w*$|^```\s*\Z", "", text, flags=re.MULTILINE)  # a Markdown fence
+    return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
+
+
+def _curly_quotes(data: object, path: tuple[str | int, ...]) -> Iterable[Finding]:
+    """YAML takes curly quotes as part of the value, which is never what was meant."""
+    if isinstance(data, str) and data.startswith(tuple(_CURLY_QUOTES)):
+        yield Finding(path, "curly quotes; use straight ones")
+    elif isinstance(data, dict):
+        for key, value in data.items():
+            yield from _curly_quotes(key, (*path, key))
+            yield from _curly_quotes(value, (*path, key))
+    elif isinstance(data, list):
+        for index, value in enumerate(data):
+            yield from _curly_quotes(value, (*path, index))
+
+
+def _located(findings: Iterable[Finding], document: Document, source: str) -> list[Problem]:
+    return [
+        Problem(source, *document.root.locate(finding.path, key=finding.at_key), finding.message)
+        for finding in findings
+    ]

@@ -1,0 +1,296 @@
+"""What a policy file may say. `load.py` reads one and checks the names that refer to each other."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from crossdock_policies.policy.conditions import Condition
+from crossdock_policies.policy.values import (
+    Count,
+    Dollars,
+    Duration,
+    Feature,
+    FeatureChange,
+    LowerCase,
+    Name,
+    Number,
+    OneOrMany,
+    PositiveCount,
+    PositiveNumber,
+    RuleName,
+    Sha256,
+    Text,
+    Url,
+    VariableName,
+    Word,
+)
+
+Lane = Literal["interactive", "batch"]
+Engine = Literal["crossdock", "vllm", "sglang", "llamacpp", "transformers", "openai"]
+PoolNames = Annotated[list[str], OneOrMany]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", str_strip_whitespace=True, use_attribute_docstrings=True
+    )
+
+
+class TokenPrice(Section):
+    """Dollars per million tokens."""
+
+    input: Dollars
+    output: Dollars
+
+
+class Profile(Section):
+    """How fast one endpoint is. Only the simulator reads it."""
+
+    prefill_tokens_per_second: PositiveNumber
+    """How fast prompts are read."""
+    step_ms: PositiveNumber
+    """The fixed time of one engine step."""
+    sequence_ms: Number = 0.0
+    """What each decoding sequence adds to a step."""
+    context_ms: Number = 0.0
+    """What each 1,000 tokens of context in the batch add to a step."""
+    prefill_chunk: PositiveCount = 2048
+    """The most prompt tokens in one step."""
+    cache_tokens: PositiveCount = 400_000
+    """The size of the KV cache, which also holds reusable prefixes."""
+
+
+class Pool(Section):
+    """Endpoints of one kind of hardware at one price."""
+
+    accelerator: Annotated[Word, LowerCase]
+    """gpu, tpu, cpu or any other word."""
+    endpoints: Annotated[list[Url], OneOrMany]
+    """Base URLs. dns+http://host:port makes every address of the name an endpoint."""
+    chip: Text | None = None
+    """For reports, and to pick the simulator's profile."""
+    engine: Annotated[Engine, LowerCase] = "openai"
+    """The dialect that the endpoints speak."""
+    max_concurrency: Annotated[PositiveCount, Field(le=1_000_000)] = 64
+    """Calls and lines at once on each endpoint, across all replicas."""
+    models: Annotated[list[Text], Field(min_length=1), OneOrMany] | None = None
+    """The models served, in place of what the endpoints list."""
+    features: Annotated[list[FeatureChange], OneOrMany] = []
+    """Added to the dialect's features; -name removes one."""
+    key_env: VariableName | None = None
+    """The variable that holds the engine's API key."""
+    ca_file: Text | None = None
+    """Certificates to trust for https endpoints."""
+    priority: Annotated[Literal["auto", "off", "low_first", "high_first"], LowerCase] = "auto"
+    """How to pass priority to the engine; auto follows the dialect."""
+    timeout: Duration = 600.0
+    """The longest silence from an engine."""
+    usd_per_endpoint_hour: Dollars | None = None
+    """The price of one endpoint for one hour."""
+    usd_per_million_tokens: TokenPrice | None = None
+    """The price of a pool that bills by the token."""
+    billing: Annotated[Literal["reserved", "on_demand"], LowerCase] = "reserved"
+    """on_demand endpoints are paid for only while they are up."""
+    profile: Profile | None = None
+    """Speed figures for the simulator, in place of the chip's."""
+
+    @field_validator("priority", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: object) -> object:
+        # A YAML 1.1 tool that rewrites the file, such as Helm, turns a bare `off` into `false`.
+        return "off" if value in (False, "false") else value
+
+    @model_validator(mode="after")
+    def _one_price(self) -> Self:
+        if self.usd_per_endpoint_hour is not None and self.usd_per_million_tokens is not None:
+            raise ValueError("give usd_per_endpoint_hour or usd_per_million_tokens, not both")
+        return self
+
+    @property
+    def metered(self) -> bool:
+        """Whether more work costs more money."""
+        price = self.usd_per_million_tokens
+        if price is not None:
+            return price.input > 0 or price.output > 0
+        return self.billing == "on_demand"
+
+
+class Rule(Section):
+    """Classifies the requests that match a condition."""
+
+    name: RuleName
+    """Reported with every call that the rule decides."""
+    when: Text
+    """A CEL condition."""
+    lane: Annotated[Lane, LowerCase] | None = None
+    """Without it, the rule only adds `eval` and `needs`, and later rules are still tried."""
+    eval: bool = False
+    """Marks the work as an eval, which stays on one pool."""
+    needs: Annotated[list[Feature], OneOrMany] = []
+    """Features that the pool must have."""
+
+    @field_validator("when")
+    @classmethod
+    def _compiles(cls, text: str) -> str:
+        Condition(text)
+        return text
+
+    @model_validator(mode="after")
+    def _has_an_effect(self) -> Self:
+        if self.lane is None and not self.eval and not self.needs:
+            raise ValueError("the rule does nothing; give it `lane`, `eval` or `needs`")
+        return self
+
+
+class InteractiveLane(Section):
+    """Calls that someone is waiting for."""
+
+    pools: PoolNames
+    """The lane's own pools."""
+    spill: PoolNames = []
+    """Pools to use when the lane's own would miss ttft_p95."""
+    ttft_p95: Duration | None = None
+    """The goal for the time to the first token."""
+    tpot_p95: Duration | None = None
+    """The goal for the time per output token. Backfill shrinks to hold it."""
+    max_queue: Count = 1000
+    """The most callers waiting on one replica."""
+    max_wait: Duration = 60.0
+    """The longest wait for a slot."""
+
+
+class BatchLane(Section):
+    """Jobs, and callers who can wait."""
+
+    pools: PoolNames
+    """The lane's own pools."""
+    backfill: PoolNames = []
+    """Pools whose idle slots the lane may borrow."""
+    deadline: Duration = 86_400.0
+    """The deadline of a job that states none."""
+    max_queue: Count = 10_000
+    """The most callers waiting on one replica."""
+    max_wait: Duration = 240.0
+    """The longest wait of a caller who states no deadline."""
+    max_attempts: PositiveCount = 3
+    """Tries for a line that an engine fails. Preemptions do not count."""
+    max_preemptions: PositiveCount = 3
+    """After this many, a line goes to a pool where it is safe."""
+
+
+class Lanes(Section):
+    """Where each lane runs. A lane that is left out shares the other's pools."""
+
+    interactive: InteractiveLane
+    batch: BatchLane
+
+    @model_validator(mode="before")
+    @classmethod
+    def _share_pools(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) == 1:
+            ((name, lane),) = value.items()
+            if name in cls.model_fields and isinstance(lane, dict) and "pools" in lane:
+                return {other: {"pools": lane["pools"]} for other in cls.model_fields} | value
+        return value
+
+    def pools_of(self, lane: Lane) -> tuple[list[str], list[str]]:
+        """A lane's own pools, and the others that it may spill or backfill to."""
+        if lane == "interactive":
+            own, others = self.interactive.pools, self.interactive.spill
+        else:
+            own, others = self.batch.pools, self.batch.backfill
+        return own, [name for name in others if name not in own]
+
+    def used_pools(self, lane: Lane | None = None) -> list[str]:
+        """Every pool that `lane`, or else either lane, may use."""
+        lanes: tuple[Lane, ...] = (lane,) if lane else ("interactive", "batch")
+        names = (name for each in lanes for tier in self.pools_of(each) for name in tier)
+        return list(dict.fromkeys(names))
+
+
+class Tenant(Section):
+    """A team with its own key."""
+
+    key_env: VariableName | None = None
+    """The variable that holds the key."""
+    key_file: Text | None = None
+    """The file that holds the key."""
+    key_sha256: Sha256 | None = None
+    """The key's SHA-256, in hex."""
+    weight: PositiveNumber = 1.0
+    """The tenant's share of a busy lane, relative to the others."""
+    lane: Annotated[Lane, LowerCase] | None = None
+    """batch keeps the tenant's calls in the batch lane, whatever they hint."""
+    admin: bool = False
+    """May change the policy and see every tenant's work."""
+    tokens_per_minute: PositiveCount | None = None
+    """Over it, batch work waits and interactive calls are refused."""
+    tokens_per_month: PositiveCount | None = None
+    """The same, by UTC calendar month."""
+
+    @model_validator(mode="after")
+    def _one_key(self) -> Self:
+        if [self.key_env, self.key_file, self.key_sha256].count(None) != 2:
+            raise ValueError("give exactly one of key_env, key_file and key_sha256")
+        return self
+
+
+class Signals(Section):
+    """Built-in reasons to put a call in the batch lane."""
+
+    eval: bool = True
+    """The call is an eval."""
+    flex: bool = True
+    """It has service_tier: flex."""
+    background: bool = True
+    """It has background: true."""
+    deadline: bool = True
+    """It states a deadline of 15 minutes or more."""
+
+
+class Affinity(Section):
+    """Sends a prompt to the endpoint that has seen its prefix."""
+
+    enabled: bool = True
+    max_load: Annotated[PositiveNumber, Field(ge=1)] = 1.25
+    """How far above the mean load that endpoint may be."""
+
+
+class Plugin(Section):
+    """An installed filter or scorer."""
+
+    name: Text
+    """Its entry point in the group crossdock.plugins."""
+    weight: PositiveNumber = 1.0
+    """What a scorer counts for; load and prefix affinity count 1 each."""
+    options: dict[str, str] = {}
+    """Passed to the plug-in, as text."""
+
+
+class Policy(Section):
+    """A Crossdock routing policy."""
+
+    version: Literal[1]
+    pools: Annotated[dict[Name, Pool], Field(min_length=1)]
+    lanes: Lanes
+    aliases: dict[Text, Text] = {}
+    """Other names for models."""
+    classify: list[Rule] = []
+    """Tried in order; the first match that names a lane wins."""
+    tenants: dict[Name, Tenant] = {}
+    """Once present, every call needs a key."""
+    signals: Signals = Signals()
+    affinity: Affinity = Affinity()
+    plugins: list[Plugin] = []
+
+    @field_validator("version", mode="before")
+    @classmethod
+    def _version_from_text(cls, value: object) -> object:
+        return 1 if value in ("1", "1.0") else value
+
+    @field_validator("signals", mode="before")
+    @classmethod
+    def _one_switch_for_all(cls, value: object) -> object:
+        if isinstance(value, str | bool):
+            return dict.fromkeys(Signals.model_fields, value)
+        return value

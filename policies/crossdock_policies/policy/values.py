@@ -1,0 +1,132 @@
+"""The policy file's scalar types. Each reads text, so YAML never guesses a value's type."""
+
+import re
+from decimal import Decimal
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+
+from crossdock_policies.policy.durations import parse_duration
+
+_URL_SCHEMES = ("http", "https", "dns+http", "dns+https")
+
+
+def _duration(value: object) -> object:
+    return parse_duration(value) if isinstance(value, str) else value
+
+
+def _count(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if re.fullmatch(r"[1-9][0-9]{0,2}([, ][0-9]{3})+", text):
+        return re.sub("[, ]", "", text)
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?[eE]\+?[0-9]{1,2}", text):
+        return Decimal(text)
+    if re.fullmatch(r"[0-9]{1,3}(\.[0-9]{3})+", text):
+        raise ValueError(f"{text!r} is ambiguous; write a whole number with no dots")
+    return text
+
+
+def _number(value: object) -> object:
+    if isinstance(value, str) and "," in value:
+        raise ValueError(f"{value!r} is ambiguous; write a decimal point and no commas, as in 2.70")
+    return value
+
+
+def _dollars(value: object) -> object:
+    return _number(value.strip().removeprefix("$") if isinstance(value, str) else value)
+
+
+def _url(text: str) -> str:
+    if "@" in text:  # the text is left out of the message, which goes to logs
+        raise ValueError("a URL must not hold credentials; name a variable in `key_env` instead")
+    if "?" in text or "#" in text:
+        raise ValueError("a URL must not have a query or a fragment")
+    if "://" not in text:
+        raise ValueError(f"{text!r} is not a URL; write one such as http://{text or 'host:8000'}")
+    if re.search(r"[^!-~]", text) or text.count("://") > 1:
+        raise ValueError(f"{text!r} is not one URL; write a list, as in [http://a, http://b]")
+    try:
+        parts = urlsplit(text)
+        port = parts.port
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not a URL: {error}") from None
+    if parts.scheme not in _URL_SCHEMES:
+        raise ValueError(f"{text!r} must start with http://, https:// or dns+http://")
+    if not parts.hostname or port == 0:
+        raise ValueError(f"{text!r} needs a host, and a port other than 0")
+    path = parts.path.rstrip("/").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+
+
+def _matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(rule.format(repr(text[:80])))
+        return text
+
+    return AfterValidator(check)
+
+
+def _one_or_many(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if "," in value:
+        raise ValueError("write a list in brackets, as in [a, b]")
+    return [value]
+
+
+OneOrMany = BeforeValidator(_one_or_many)
+LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+Duration = Annotated[
+    float,
+    Field(gt=0, allow_inf_nan=False),
+    BeforeValidator(_duration),
+    WithJsonSchema({"type": "string", "pattern": r"^([0-9.]+ *[A-Za-z]+ *)+$"}),
+]
+Count = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_count)]
+PositiveCount = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_count)]
+Number = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+PositiveNumber = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_dollars)]
+Text = Annotated[str, Field(min_length=1)]
+Url = Annotated[str, AfterValidator(_url)]
+
+# Names travel in HTTP headers, metric labels and storage keys.
+Name = Annotated[
+    str,
+    _matching(
+        r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}",
+        "{} is not a usable name; use up to 64 ASCII letters, digits, '.', '_', '@' and '-'",
+    ),
+]
+Word = Annotated[
+    str, _matching(r"[a-z0-9]([a-z0-9 ._-]{0,62}[a-z0-9])?", "{} is not a word such as gpu or tpu")
+]
+RuleName = Annotated[
+    str,
+    _matching(
+        r"[ -~]{1,100}",
+        "{} cannot be sent in an HTTP header; use 1 to 100 printable ASCII characters",
+    ),
+]
+Feature = Annotated[
+    str, _matching(r"\w[\w.:/-]*", "{} is not a feature; write one word, such as fp4")
+]
+FeatureChange = Annotated[
+    str, _matching(r"-?\w[\w.:/-]*", "{} is not a feature; write a word such as fp4 or -logprobs")
+]
+# These two never repeat the value: a mistake here is often the key itself.
+VariableName = Annotated[
+    str,
+    _matching(
+        r"[A-Za-z_][A-Za-z0-9_]*",
+        "expected the name of an environment variable, such as SEARCH_KEY, with no `$`",
+    ),
+]
+Sha256 = Annotated[
+    str, _matching(r"[0-9a-f]{64}", "expected the 64 hex digits of the key's SHA-256"), LowerCase
+]

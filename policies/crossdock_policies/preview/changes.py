@@ -1,0 +1,114 @@
+"""The difference between two policies, in plain words."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from crossdock_policies.policy.durations import format_duration
+from crossdock_policies.policy.schema import Policy, Pool, Rule, Tenant
+
+_DURATIONS = ("timeout", "ttft_p95", "tpot_p95", "max_wait", "deadline")
+_SETS = ("endpoints", "models", "features", "needs")
+_KEYS = ("key_env", "key_file", "key_sha256")
+
+
+def describe_changes(old: Policy, new: Policy) -> list[str]:
+    """One sentence for each change; none if the policies mean the same."""
+    return [
+        *_pools(old.pools, new.pools),
+        *_fields("The interactive lane", old.lanes.interactive, new.lanes.interactive),
+        *_fields("The batch lane", old.lanes.batch, new.lanes.batch),
+        *_rules(old.classify, new.classify),
+        *_aliases(old.aliases, new.aliases),
+        *_tenants(old.tenants, new.tenants),
+        *_fields("Signals", old.signals, new.signals),
+        *_fields("Prefix affinity", old.affinity, new.affinity),
+        *_value("The policy", "plugins", old.plugins, new.plugins),
+    ]
+
+
+def _pools(old: Mapping[str, Pool], new: Mapping[str, Pool]) -> Iterator[str]:
+    for name, pool in new.items():
+        if name in old:
+            yield from _fields(f"Pool {name}", old[name], pool)
+        else:
+            count = len(pool.endpoints)
+            noun = "endpoint" if count == 1 else "endpoints"
+            yield f"Pool {name} is new, with {count} {pool.accelerator} {noun}."
+    for name in old:
+        if name not in new:
+            yield f"Pool {name} is removed. Work that is running there will finish."
+
+
+def _rules(old: list[Rule], new: list[Rule]) -> Iterator[str]:
+    before, after = {rule.name: rule for rule in old}, {rule.name: rule for rule in new}
+    for name, rule in after.items():
+        if name in before:
+            yield from _fields(f"Rule {name}", before[name], rule)
+            continue
+        effects = [f"goes to the {rule.lane} lane"] if rule.lane else []
+        effects += ["is an eval"] if rule.eval else []
+        effects += [f"needs {', '.join(rule.needs)}"] if rule.needs else []
+        yield f"Rule {name} is new: a request that matches `{rule.when}` {' and '.join(effects)}."
+    yield from (f"Rule {name} is removed." for name in before if name not in after)
+    if [name for name in before if name in after] != [name for name in after if name in before]:
+        yield f"Rules are now tried in this order: {', '.join(after)}."
+
+
+def _aliases(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
+    for alias, model in new.items():
+        if alias not in old:
+            yield f"Alias {alias} is new, and means {model}."
+        elif old[alias] != model:
+            yield f"Alias {alias} now means {model}, not {old[alias]}."
+    yield from (f"Alias {alias} is removed." for alias in old if alias not in new)
+
+
+def _tenants(old: Mapping[str, Tenant], new: Mapping[str, Tenant]) -> Iterator[str]:
+    if new and not old:
+        yield "Every call will need an API key."
+    if old and not new:
+        yield "No call will need an API key any more."
+    for name, tenant in new.items():
+        if name not in old:
+            yield f"Tenant {name} is new{', and is an admin' * tenant.admin}."
+            continue
+        if any(getattr(old[name], key) != getattr(tenant, key) for key in _KEYS):
+            yield f"Tenant {name} has another key."
+        yield from _fields(f"Tenant {name}", old[name], tenant, skip=_KEYS)
+    for name in old:
+        if name not in new:
+            yield f"Tenant {name} is removed{'; its key stops working' * bool(new)}."
+
+
+def _fields(
+    subject: str, old: BaseModel, new: BaseModel, skip: tuple[str, ...] = ()
+) -> Iterator[str]:
+    for key in type(old).model_fields:
+        if key not in skip:
+            yield from _value(subject, key, getattr(old, key), getattr(new, key))
+
+
+def _value(subject: str, key: str, old: Any, new: Any) -> Iterator[str]:
+    if key in _SETS and old is not None and new is not None:
+        if added := [item for item in new if item not in old]:
+            yield f"{subject}: {key} gains {', '.join(added)}."
+        if removed := [item for item in old if item not in new]:
+            yield f"{subject}: {key} loses {', '.join(removed)}."
+    elif old != new:
+        yield f"{subject}: {key} changes from {_shown(key, old)} to {_shown(key, new)}."
+
+
+def _shown(key: str, value: Any) -> str:
+    if value is None or value == []:
+        return "none"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list):
+        return ", ".join(_shown(key, item) for item in value)
+    if isinstance(value, BaseModel):
+        return "{" + ", ".join(f"{name}: {_shown(name, item)}" for name, item in value) + "}"
+    if isinstance(value, float):
+        return format_duration(value) if key in _DURATIONS else f"{value:g}"
+    return f"`{value}`" if key == "when" else str(value)

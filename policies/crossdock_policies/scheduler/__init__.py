@@ -1,0 +1,1 @@
+"""The state machine that decides when and where each call and line runs."""

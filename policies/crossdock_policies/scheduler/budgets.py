@@ -1,0 +1,85 @@
+"""Tenants' token limits by UTC minute and month, enforced from local counters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from crossdock_policies.policy.schema import Policy
+from crossdock_policies.scheduler.claim import Claim
+from crossdock_policies.work import expected_output
+
+_CLOCK_STEP_SECONDS = 5.0
+"""A clock that steps back by less than this does not reopen the minute before."""
+
+
+@dataclass(slots=True)
+class _Budget:
+    per_minute: int | None = None
+    per_month: int | None = None
+    minute: float = 0.0
+    month: float = 0.0
+    in_flight: float = 0.0
+
+
+class TokenLimits:
+    def __init__(self, policy: Policy, now: float) -> None:
+        self.budgets: dict[str, _Budget] = {}
+        """Only tenants that have a limit."""
+        self._minute_end = self._month_end = 0.0
+        self._roll(now)
+        self.set_policy(policy)
+
+    def set_policy(self, policy: Policy) -> None:
+        before, self.budgets = self.budgets, {}
+        for name, tenant in policy.tenants.items():
+            if tenant.tokens_per_minute or tenant.tokens_per_month:
+                budget = self.budgets[name] = before.get(name) or _Budget()
+                budget.per_minute = tenant.tokens_per_minute
+                budget.per_month = tenant.tokens_per_month
+
+    def set_usage(self, usage: Mapping[str, tuple[int, int]], now: float) -> None:
+        self._roll(now)
+        for name, budget in self.budgets.items():
+            if name in usage:
+                budget.minute, budget.month = usage[name]
+
+    def exceeded(self, tenant: str, now: float) -> tuple[str, float] | None:
+        """The limit that the tenant has reached, in words, and the seconds until it lifts."""
+        budget = self.budgets.get(tenant)
+        if budget is None:
+            return None
+        self._roll(now)
+        if budget.per_month and budget.month + budget.in_flight >= budget.per_month:
+            # Work in flight may yet use less than its estimate.
+            wait = self._month_end - now if budget.month >= budget.per_month else 1.0
+            return f"tenant {tenant!r} is at its limit of {budget.per_month:,} tokens a month", wait
+        if budget.per_minute and budget.minute + budget.in_flight >= budget.per_minute:
+            message = f"tenant {tenant!r} is at its limit of {budget.per_minute:,} tokens a minute"
+            return message, self._minute_end - now
+        return None
+
+    def reserve(self, claim: Claim) -> None:
+        work = claim.work
+        if budget := self.budgets.get(work.tenant):
+            claim.reserved = 1 + work.prompt_tokens + expected_output(work.max_tokens)
+            budget.in_flight += claim.reserved
+
+    def settle(self, claim: Claim, tokens: int, now: float) -> None:
+        if budget := self.budgets.get(claim.work.tenant):
+            self._roll(now)
+            budget.in_flight = max(0.0, budget.in_flight - claim.reserved)
+            budget.minute += tokens
+            budget.month += tokens
+        claim.reserved = 0.0
+
+    def _roll(self, now: float) -> None:
+        if self._minute_end - 60 - _CLOCK_STEP_SECONDS <= now < self._minute_end:
+            return
+        self._minute_end = (now // 60 + 1) * 60
+        today = datetime.fromtimestamp(now, UTC)
+        next_month = datetime(today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC)
+        for budget in self.budgets.values():
+            budget.minute = 0.0
+            if next_month.timestamp() != self._month_end:
+                budget.month = 0.0
+        self._month_end = next_month.timestamp()

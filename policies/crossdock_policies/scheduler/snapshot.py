@@ -1,0 +1,115 @@
+"""Views of the scheduler's state: for operators, and for sharing slots among replicas."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from crossdock_policies.deadlines.demand import Job
+from crossdock_policies.deadlines.leasing import usable_groups
+from crossdock_policies.fleet.fleet import Fleet
+from crossdock_policies.fleet.groups import Group
+from crossdock_policies.fleet.pools import PoolState
+from crossdock_policies.fleet.reach import Routes
+from crossdock_policies.policy.schema import Lane
+from crossdock_policies.scheduler.fairness import FairQueue
+
+
+class EndpointLoad(msgspec.Struct, frozen=True):
+    pool: str
+    url: str
+    up: bool
+    interactive: int
+    batch: int
+    backfilling: int
+    """The part of `batch` that runs on a pool that is not one of the batch lane's own."""
+    limit: int
+
+
+class LaneQueue(msgspec.Struct, frozen=True):
+    waiting_callers: int
+    waiting_lines: int
+
+
+class ModelCost(msgspec.Struct, frozen=True):
+    pool: str
+    model: str
+    marginal_usd_per_million_tokens: float | None
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    endpoints: list[EndpointLoad]
+    lanes: dict[str, LaneQueue]
+    costs: list[ModelCost]
+    batch_allowance: dict[str, int]
+    """For each pool, the most batch work that this replica would run there now."""
+    plugin_errors: dict[str, str]
+
+
+def take_snapshot(
+    fleet: Fleet, queues: Mapping[Lane, FairQueue], plugin_errors: dict[str, str]
+) -> Snapshot:
+    endpoints = []
+    for e in fleet.endpoints.values():
+        batch = e.running - e.interactive
+        backfilling = 0 if e.group.pool.serves_batch else batch
+        endpoints.append(
+            EndpointLoad(e.pool, e.url, e.up, e.interactive, batch, backfilling, e.limit)
+        )
+    return Snapshot(
+        endpoints,
+        {lane: LaneQueue(queue.callers, queue.lines) for lane, queue in queues.items()},
+        [cost for pool in fleet.pools.values() for cost in _costs(pool)],
+        {name: pool.batch_allowance() for name, pool in fleet.pools.items()},
+        dict(plugin_errors),
+    )
+
+
+def slot_demand(
+    fleet: Fleet, routes: Routes, queues: Mapping[Lane, FairQueue], jobs: Iterable[Job]
+) -> dict[tuple[str, str], tuple[int, int]]:
+    """The slots that each lane could use on each endpoint. Resets the interactive peaks."""
+    waiting: dict[tuple[Lane, Group], float] = defaultdict(float)
+
+    def spread(lane: Lane, count: int, groups: list[Group]) -> None:
+        if endpoints := sum(group.up for group in groups):
+            for group in groups:
+                waiting[lane, group] += count / endpoints
+
+    for lane, queue in queues.items():
+        for flow in queue.flows.values():
+            if flow.job is None or not flow.job.demand.paused:
+                spread(lane, len(flow.claims), flow.route.groups)
+    for job in jobs:
+        for index, part in enumerate(() if job.demand.paused else job.demand.parts):
+            route = routes.find(job.demand.route_key(part))
+            spread("batch", max(0, part.lines_unleased), usable_groups(job, index, route))
+    demand = {}
+    for key, endpoint in fleet.endpoints.items():
+        interactive, batch = endpoint.peak_interactive, endpoint.running - endpoint.interactive
+        endpoint.peak_interactive = endpoint.interactive
+        if endpoint.up:
+            interactive += math.ceil(waiting.get(("interactive", endpoint.group), 0))
+            batch += math.ceil(waiting.get(("batch", endpoint.group), 0))
+        most = endpoint.group.pool.settings.max_concurrency
+        demand[key] = (min(interactive, most), min(batch, most))
+    return demand
+
+
+def endpoints_for_callers(fleet: Fleet, queues: Mapping[Lane, FairQueue]) -> dict[str, float]:
+    """The endpoints that running and waiting callers fill."""
+    callers = {name: p.interactive + p.batch - p.lines for name, p in fleet.pools.items()}
+    for queue in queues.values():
+        for flow in queue.flows.values():
+            if flow.job is None and flow.route.own_pools:
+                callers[flow.route.own_pools[0].name] += len(flow.claims)
+    needed = {}
+    for name, pool in fleet.pools.items():
+        least = 1.0 if callers[name] and not pool.up else 0.0
+        needed[name] = max(least, callers[name] / pool.settings.max_concurrency)
+    return needed
+
+
+def _costs(pool: PoolState) -> list[ModelCost]:
+    return [ModelCost(pool.name, model, pool.marginal_cost(model)) for model in pool.speeds]

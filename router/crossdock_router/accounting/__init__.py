@@ -1,0 +1,1 @@
+"""Tokens, time and dollars: the ledger, the report and usage against limits."""

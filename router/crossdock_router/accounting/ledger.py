@@ -1,0 +1,171 @@
+"""Records tokens, time and dollars. docs/costs.md gives the method."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from crossdock_policies.policy.schema import Pool
+from crossdock_policies.work import Work
+from crossdock_router.calls.call import Attempt
+from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.store import keys
+from crossdock_router.store.counters import Counters
+
+HOUR, DAY = 3600, 86400
+HOURS_KEPT = 8 * 24
+DAYS_KEPT = 400
+OTHER = "(other)"
+
+# A label such as a trace id would otherwise give every call a row of its own.
+_LABEL_NAMES_PER_DAY = 50
+_LABEL_VALUES_PER_DAY = 200
+_LABEL_SETS_PER_DAY = 2000
+_KINDS = {"ok": "work", "preempted": "preempted"}
+
+Labels = tuple[tuple[str, str], ...]
+
+
+class Account(NamedTuple):
+    """`kind` is work, preempted or failed, or "uptime" for what a pool cost in all."""
+
+    kind: str
+    pool: str
+    device: str = ""
+    model: str = ""
+    lane: str = ""
+    via: str = ""
+    tenant: str = ""
+    job: str = ""
+    labels: Labels = ()
+
+
+class Sums(msgspec.Struct, array_like=True, gc=False):
+    """Stored by position, so new fields go last."""
+
+    requests: float = 0
+    prompt_tokens: float = 0
+    completion_tokens: float = 0
+    slot_seconds: float = 0
+    usd: float = 0
+    unpriced: float = 0  # above zero, `usd` is not the whole cost
+    queue_seconds: float = 0
+    first_token_seconds: float = 0
+    streams: float = 0
+
+    @property
+    def tokens(self) -> float:
+        return self.prompt_tokens + self.completion_tokens
+
+    def add(self, other: "Sums") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+def price(pool: Pool, seconds: float, prompt: float, completion: float) -> float | None:
+    if pool.usd_per_endpoint_hour is not None:
+        return pool.usd_per_endpoint_hour / HOUR * seconds / pool.max_concurrency
+    if (rate := pool.usd_per_million_tokens) is not None:
+        return (prompt * rate.input + completion * rate.output) / 1e6
+    return None
+
+
+class Ledger:
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self._open: dict[tuple[object, ...], Sums] = {}
+        self._day = 0
+        self._label_values: dict[str, set[str]] = {}
+        self._label_sets: set[Labels] = set()
+
+    def record(self, work: Work, labels: Mapping[str, str], attempt: Attempt) -> None:
+        endpoint = attempt.endpoint
+        streamed = attempt.first_token_at is not None
+        # A caller who hung up mid-stream still got tokens.
+        used = attempt.outcome == "cancelled" and streamed
+        sums = self._sums(
+            "work" if used else _KINDS.get(attempt.outcome, "failed"),
+            endpoint.pool,
+            endpoint.device,
+            work.model,
+            work.lane,
+            attempt.via,
+            work.tenant,
+            work.job or "",
+            self._bounded(labels) if labels else (),
+        )
+        sums.requests += 1
+        sums.prompt_tokens += attempt.prompt_tokens
+        sums.completion_tokens += attempt.completion_tokens
+        sums.slot_seconds += attempt.seconds
+        sums.queue_seconds += attempt.queue_seconds
+        usd = price(
+            endpoint.config, attempt.seconds, attempt.prompt_tokens, attempt.completion_tokens
+        )
+        if usd is None:
+            sums.unpriced += 1
+        else:
+            sums.usd += usd
+        if attempt.first_token_at is not None:
+            sums.streams += 1
+            waited = attempt.first_token_at - attempt.started + attempt.queue_seconds
+            sums.first_token_seconds += waited
+
+    def record_uptime(self, endpoints: Iterable[Endpoint], seconds: float) -> None:
+        for endpoint in endpoints:
+            pool = endpoint.config
+            if pool.usd_per_million_tokens is None and (endpoint.healthy or not pool.metered):
+                sums = self._sums(*Account("uptime", endpoint.pool))
+                sums.slot_seconds += seconds * pool.max_concurrency
+                if pool.usd_per_endpoint_hour is None:
+                    sums.unpriced += 1
+                else:
+                    sums.usd += pool.usd_per_endpoint_hour / HOUR * seconds
+
+    def close_books(self, now: float) -> list[tuple[Account, Sums]]:
+        """Hands what was recorded since the last call to the counters, and returns it."""
+        entries = [(Account._make(account), sums) for account, sums in self._open.items()]
+        self._open = {}
+        hour, day = int(now // HOUR), int(now // DAY)
+        for account, sums in entries:
+            field, values = msgspec.json.encode(account).decode(), msgspec.structs.astuple(sums)
+            self._counters.add(keys.ledger("hour", hour), field, values, HOURS_KEPT * HOUR)
+            self._counters.add(keys.ledger("day", day), field, values, DAYS_KEPT * DAY)
+        if day != self._day:
+            self._day, self._label_values, self._label_sets = day, {}, set()
+        return entries
+
+    async def read(self, since: float, now: float) -> tuple[float, dict[Account, Sums]]:
+        """Every replica's entries, and the start of the hour or day from which they count."""
+        unit, size = ("hour", HOUR) if since <= (HOURS_KEPT - 24) * HOUR else ("day", DAY)
+        first = int((now - min(since, DAYS_KEPT * DAY)) // size)
+        periods = [keys.ledger(unit, number) for number in range(first, int(now // size) + 1)]
+        entries: dict[Account, Sums] = {}
+        for start in range(0, len(periods), 8):  # in steps, so that chat gets its turns
+            for table in await self._counters.read(periods[start : start + 8]):
+                for field, values in table.items():
+                    account = msgspec.json.decode(field, type=Account)
+                    entries.setdefault(account, Sums()).add(msgspec.convert(values, Sums))
+        return first * size, entries
+
+    def _sums(self, *account: object) -> Sums:
+        sums = self._open.get(account)
+        if sums is None:
+            sums = self._open[account] = Sums()
+        return sums
+
+    def _bounded(self, labels: Mapping[str, str]) -> Labels:
+        given = tuple(sorted(labels.items()))
+        if given in self._label_sets:
+            return given
+        kept = []
+        for name, value in given:
+            if name in self._label_values or len(self._label_values) < _LABEL_NAMES_PER_DAY:
+                seen = self._label_values.setdefault(name, set())
+                if len(seen) < _LABEL_VALUES_PER_DAY:
+                    seen.add(value)
+                kept.append((name, value if value in seen else OTHER))
+        bounded = tuple(kept)
+        if len(self._label_sets) < _LABEL_SETS_PER_DAY:
+            self._label_sets.add(bounded)
+        return bounded if bounded in self._label_sets else ((OTHER, OTHER),)

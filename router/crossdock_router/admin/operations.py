@@ -1,0 +1,194 @@
+"""What operators see and do, for the Admin service, the dashboard and /metrics."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from prometheus_client.metrics_core import Metric
+
+from crossdock.v1 import admin_pb2
+from crossdock_router.accounting.ledger import Ledger
+from crossdock_router.accounting.report import build_report, check_groups
+from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.fleet.endpoints import Endpoints
+from crossdock_router.fleet.replicas import Replicas
+from crossdock_router.fleet.slots import Slots
+from crossdock_router.jobs.run.dispatcher import Dispatcher
+from crossdock_router.jobs.storage.records import Job
+from crossdock_router.policy.live import LivePolicy
+from crossdock_router.store import keys
+from crossdock_router.store.redis import Redis
+from crossdock_router.telemetry.metrics import gauge
+from crossdock_router.telemetry.recorder import Recorder
+
+
+class Operations:
+    def __init__(
+        self,
+        live: LivePolicy,
+        slots: Slots,
+        endpoints: Endpoints,
+        replicas: Replicas,
+        dispatcher: Dispatcher,
+        redis: Redis,
+        ledger: Ledger,
+        recorder: Recorder,
+    ) -> None:
+        self._live = live
+        self._slots = slots
+        self._endpoints = endpoints
+        self._replicas = replicas
+        self._dispatcher = dispatcher
+        self._redis = redis
+        self._ledger = ledger
+        self._recorder = recorder
+
+    @property
+    def replica_count(self) -> int:
+        return 1 + len(self._replicas.others)
+
+    def active_jobs(self) -> dict[str, Job]:
+        return {
+            i: job for i, job in self._dispatcher.jobs.items() if job.submission.kind == "batch"
+        }
+
+    def pools(self) -> list[admin_pb2.Pool]:
+        policy = self._live.current.policy
+        running: Counter[str] = Counter()
+        for state in self._replicas.states():
+            running.update(state.running)
+        lanes = policy.lanes
+        roles = {
+            "interactive": lanes.interactive.pools,
+            "interactive spill": lanes.interactive.spill,
+            "batch": lanes.batch.pools,
+            "batch backfill": lanes.batch.backfill,
+        }
+        pools = []
+        for name, pool in policy.pools.items():
+            members = [
+                _endpoint_message(endpoint, running[f"{name} {endpoint.url}"])
+                for endpoint in self._endpoints.all()
+                if endpoint.pool == name
+            ]
+            pools.append(
+                admin_pb2.Pool(
+                    name=name,
+                    accelerator=pool.accelerator,
+                    chip=pool.chip or "",
+                    engine=pool.engine,
+                    roles=[role for role, names in roles.items() if name in names],
+                    models=pool.models or sorted({m for member in members for m in member.models}),
+                    draining=name in self._endpoints.drained,
+                    endpoints=members,
+                    running=sum(member.running for member in members),
+                    capacity=pool.max_concurrency * sum(member.healthy for member in members),
+                )
+            )
+        return pools
+
+    async def drain(self, pool: str, drain: bool) -> None:
+        if pool not in self._endpoints.drained:
+            self._require_pool(pool)
+        await self._redis.command("SADD" if drain else "SREM", keys.DRAINED, pool)
+        await self._replicas.beat()
+
+    def needed_endpoints(self, pool: str) -> float:
+        self._require_pool(pool)
+        if not self._redis.up or not self._dispatcher.has_followed:
+            # An autoscaler holds its count on an error, where a zero would stop the workers.
+            raise StoreUnavailable("The work that jobs need is unknown until Redis answers.")
+        return self._slots.scheduler.needed_endpoints(time.time()).get(pool, 0.0)
+
+    def _require_pool(self, pool: str) -> None:
+        known = self._live.current.policy.pools
+        if pool not in known:
+            message = f"There is no pool {pool[:80]!r}. The pools are: {', '.join(known)}."
+            raise RouterError("unknown_pool", message)
+
+    async def report(self, since: float, by: Sequence[str]) -> admin_pb2.Report:
+        groups, now = check_groups(by), time.time()
+        await self._replicas.bill_uptime()
+        await self._recorder.flush()
+        start, entries = await self._ledger.read(since, now)
+        return build_report(entries, groups, self._live.current.policy, start, now)
+
+    def queue_depths(self) -> tuple[int, int, int]:
+        """Across the fleet: calls that wait in each lane, and job lines without a result."""
+        states = self._replicas.states()
+        return (
+            sum(state.waiting.get("interactive", 0) for state in states),
+            sum(state.waiting.get("batch", 0) for state in states),
+            sum(job.lines_left for job in self._dispatcher.jobs.values()),
+        )
+
+    async def sample_queues(self) -> None:
+        self._recorder.pulse.note_queues(self.queue_depths(), time.time())
+
+    def collect(self) -> Iterator[Metric]:
+        """The metrics, under the name that prometheus_client calls."""
+        self._recorder.close_books()
+        yield from self._recorder.metrics.families()
+        now, live, scheduler = time.time(), self._live.current, self._slots.scheduler
+        view = scheduler.snapshot(now)
+        pools = self.pools()
+        running: Counter[tuple[str, ...]] = Counter()
+        for load in view.endpoints:
+            running[load.pool, "interactive"] += load.interactive
+            running[load.pool, "batch"] += load.batch
+        jobs = self._dispatcher.jobs
+        forecasts = [self._dispatcher.forecast(job_id) for job_id in jobs]
+        by_pool: dict[str, tuple[str, Mapping[str, float]]] = {
+            "endpoints": ("Endpoints.", {p.name: len(p.endpoints) for p in pools}),
+            "endpoints_healthy": (
+                "Healthy endpoints.",
+                {p.name: sum(e.healthy for e in p.endpoints) for p in pools},
+            ),
+            "slots": ("Slots on healthy endpoints.", {p.name: p.capacity for p in pools}),
+            "pool_drained": ("Whether it is drained.", {p.name: p.draining for p in pools}),
+            "endpoints_needed": (
+                "Endpoints that deadlines and callers need; the signal for autoscaling.",
+                scheduler.needed_endpoints(now),
+            ),
+        }
+        for name, (text, values) in by_pool.items():
+            yield gauge(name, text, ["pool"], {(pool,): value for pool, value in values.items()})
+        single = {
+            "jobs_active": ("Jobs that have not ended.", len(jobs)),
+            "jobs_late": ("Jobs forecast to be late.", sum(f.on_time is False for f in forecasts)),
+            "jobs_waiting": ("Jobs that cannot run.", sum(bool(f.waiting) for f in forecasts)),
+            "job_lines_left": ("Lines without a result.", sum(j.lines_left for j in jobs.values())),
+            "redis_up": ("Whether Redis answered its last call.", self._redis.up),
+            "replicas": ("Replicas that this one knows of.", self.replica_count),
+            "policy_version": ("The live policy's version.", live.version),
+            "first_token_goal_seconds": ("ttft_p95.", live.policy.lanes.interactive.ttft_p95),
+        }
+        for name, (text, value) in single.items():
+            yield gauge(name, text, [], {} if value is None else {(): value})
+        yield gauge("running", "Work on engines, from this replica.", ["pool", "lane"], running)
+        waiting = {(lane,): queue.waiting_callers for lane, queue in view.lanes.items()}
+        yield gauge("calls_waiting", "Calls that wait on this replica.", ["lane"], waiting)
+        marginal = {
+            (cost.pool, cost.model): cost.marginal_usd_per_million_tokens
+            for cost in view.costs
+            if cost.marginal_usd_per_million_tokens is not None
+        }
+        text = "The cost that placement uses."
+        yield gauge("marginal_dollars_per_million_tokens", text, ["pool", "model"], marginal)
+
+
+def _endpoint_message(endpoint: Endpoint, running: int) -> admin_pb2.Endpoint:
+    status, gauges = endpoint.status(False), endpoint.gauges
+    return admin_pb2.Endpoint(
+        url=endpoint.url,
+        healthy=endpoint.healthy,
+        problem=endpoint.problem,
+        device=endpoint.inventory.device if endpoint.inventory else "",
+        models=sorted(status.models or ()),
+        features=sorted(status.features),
+        running=running,
+        engine_running=gauges.get("running"),
+        engine_waiting=gauges.get("waiting"),
+        engine_kv_usage=gauges.get("kv_usage"),
+    )

@@ -1,0 +1,1 @@
+"""The path of a call, from its body to an engine's answer."""

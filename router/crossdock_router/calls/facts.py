@@ -1,0 +1,38 @@
+"""Reduces a request to the small value that policies see."""
+
+from collections.abc import Mapping
+
+from crossdock_policies.facts import Facts
+from crossdock_router import limits
+from crossdock_router.calls.bodies import PATHS, Body, check_labels, estimate_tokens
+from crossdock_router.calls.hints import Hints
+
+
+def facts_of(
+    route: str,
+    body: Body,
+    prompt: bytes,
+    model: str,
+    tenant: str,
+    headers: Mapping[str, str],
+    hints: Hints,
+) -> Facts:
+    labels = hints.labels
+    if body.metadata:
+        labels = check_labels(body.metadata, "metadata") | labels
+    return Facts(
+        model=model,
+        path=PATHS[route],
+        tenant=tenant,
+        labels=labels,
+        headers=headers,
+        stream=bool(body.stream) and route != "embeddings",
+        service_tier=(body.service_tier or "")[: limits.NAME_CHARS],
+        prompt_tokens=estimate_tokens(prompt),
+        max_tokens=0 if route == "embeddings" else body.token_limit,
+        deadline_seconds=hints.deadline,
+        lane_hint=hints.lane,
+        eval_hint=hints.eval,
+        scoring=body.scoring,
+        background=bool(body.background),
+    )

@@ -1,0 +1,139 @@
+"""The one request path. Both edges call `Gateway.serve`."""
+
+from crossdock_policies.fleet.affinity import prefix_hashes
+from crossdock_policies.work import Work
+from crossdock_router import limits
+from crossdock_router.calls.bodies import Body, read_body
+from crossdock_router.calls.call import Call, Request
+from crossdock_router.calls.facts import facts_of
+from crossdock_router.calls.relay import AttemptFailed, NowhereElse, Relay, Sink
+from crossdock_router.errors import RouterError, invalid
+from crossdock_router.fleet.endpoints import Endpoints
+from crossdock_router.fleet.slots import Slots
+from crossdock_router.policy.live import LivePolicy
+from crossdock_router.policy.tenants import Caller
+from crossdock_router.telemetry.recorder import Recorder
+
+MAX_ATTEMPTS = 3
+
+
+class RunInBackground(Exception):
+    """The call asked for `background`, so its edge must submit it as a job."""
+
+
+class Gateway:
+    def __init__(
+        self, live: LivePolicy, slots: Slots, endpoints: Endpoints, relay: Relay, recorder: Recorder
+    ) -> None:
+        self._live = live
+        self._slots = slots
+        self._endpoints = endpoints
+        self._relay = relay
+        self._recorder = recorder
+
+    def identify(self, headers: dict[str, str]) -> Caller:
+        """Edges call this before they read a body. It takes the key out of `headers`."""
+        try:
+            return self._live.current.keyring.identify(headers.pop("authorization", None))
+        except RouterError as error:
+            self._recorder.refused(error.kind, self._live.current.version)
+            raise
+
+    async def serve(self, caller: Caller, call: Call, sink: Sink) -> bytes | None:
+        """Classifies, places, relays and records. A streamed answer goes to `sink`."""
+        trace = self._recorder.begin(call)
+        try:
+            body = read_body(call.body)
+            work = self._classify(caller, call, body)
+            if body.background and call.route == "responses":
+                call.outcome = "ok"
+                raise RunInBackground
+            request = self._request(call, body, work, trace.headers if trace else "")
+            answer = await self._relay_with_failover(work, request, sink if work.stream else None)
+            call.outcome = "ok"
+            return None if work.stream else answer
+        except RouterError as error:
+            call.outcome = error.kind
+            raise
+        finally:
+            self._recorder.end(call, trace, self._live.current.recorded_headers)
+
+    def models(self) -> dict[str, list[str]]:
+        """Every model and alias that a caller can name, with the pools that serve it."""
+        served = self._slots.scheduler.models()
+        aliases = self._live.current.policy.aliases
+        return served | {alias: served[name] for alias, name in aliases.items() if name in served}
+
+    def _classify(self, caller: Caller, call: Call, body: Body) -> Work:
+        live, hints = self._live.current, call.hints
+        model = body.model or self._only_model(call.route)
+        if len(model) > limits.NAME_CHARS:
+            raise invalid(f"The model's name is over {limits.NAME_CHARS} characters.", "model")
+        model = live.policy.aliases.get(model, model)
+        prompt = body.prompt_json(call.route)
+        call.policy_version = live.version
+        call.facts = facts = facts_of(
+            call.route, body, prompt, model, caller.tenant, call.headers, hints
+        )
+        call.decision = decision = live.classifier.classify(facts)
+        needs = body.needs(call.route, prompt)
+        call.work = Work(
+            lane=decision.lane,
+            model=facts.model,
+            tenant=caller.tenant,
+            needs=needs | decision.needs if decision.needs else needs,
+            pool=hints.pool,
+            eval=decision.eval,
+            stream=facts.stream,
+            prompt_tokens=facts.prompt_tokens,
+            max_tokens=facts.max_tokens,
+            prefix=prefix_hashes(prompt),
+            max_wait=hints.deadline,
+        )
+        return call.work
+
+    def _only_model(self, route: str) -> str:
+        statuses = [endpoint.status(False) for endpoint in self._endpoints.all()]
+        pools = self._live.current.policy.pools
+        models = {
+            model
+            for status in statuses
+            if route in status.features and status.pool in pools
+            for model in pools[status.pool].models or status.models or ()
+        }
+        if len(models) == 1:
+            return models.pop()
+        if not models and not any(status.healthy for status in statuses):
+            raise RouterError("unavailable", "No endpoint is healthy, so no model is known yet.")
+        raise invalid(f"Name a model. The fleet has: {', '.join(sorted(models)[:20])}.", "model")
+
+    @staticmethod
+    def _request(call: Call, body: Body, work: Work, trace_headers: str) -> Request:
+        assert call.facts is not None
+        edits: dict[str, object] = {} if body.model == work.model else {"model": work.model}
+        options = body.stream_options or {}
+        wants_usage = call.route == "responses" or bool(options.get("include_usage"))
+        if work.stream and not wants_usage:
+            edits["stream_options"] = {**options, "include_usage": True}
+        labels = call.facts.labels
+        return Request(
+            call.id, call.route, call.body, labels, wants_usage, edits, trace_headers, call.attempts
+        )
+
+    async def _relay_with_failover(self, work: Work, request: Request, sink: Sink | None) -> bytes:
+        """Tries other endpoints, but only until the caller has received a byte."""
+        error: RouterError | None = None
+        for _ in range(MAX_ATTEMPTS):
+            try:
+                return await self._relay.run(work, request, sink)
+            except AttemptFailed as failed:
+                error = failed.error
+                if not failed.retryable:
+                    break
+                work.avoid |= {failed.url}
+            except (NowhereElse, RouterError):
+                if error is None:
+                    raise
+                break
+        assert error is not None
+        raise error

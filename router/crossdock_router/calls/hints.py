@@ -1,0 +1,79 @@
+"""What a caller says about routing, in `x-crossdock-*` headers or in gRPC's fields."""
+
+import random
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from crossdock_policies.policy.durations import parse_duration
+from crossdock_policies.policy.schema import Lane
+from crossdock_router import limits
+from crossdock_router.calls.bodies import check_labels
+from crossdock_router.errors import invalid
+
+_HEADERS = frozenset(
+    f"x-crossdock-{name}" for name in ("lane", "pool", "labels", "eval", "deadline")
+)
+_LANES: dict[str, Lane] = {"interactive": "interactive", "batch": "batch"}
+_TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+
+
+@dataclass(slots=True)
+class Hints:
+    lane: Lane | None = None
+    pool: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    eval: bool = False
+    deadline: float | None = None
+
+
+def read_hints(headers: Mapping[str, str]) -> Hints:
+    hints = Hints()
+    if _HEADERS.isdisjoint(headers):
+        return hints
+    if lane := headers.get("x-crossdock-lane", "").lower():
+        if lane not in _LANES:
+            raise invalid(f"x-crossdock-lane is 'interactive' or 'batch', not {lane[:40]!r}.")
+        hints.lane = _LANES[lane]
+    if truth := headers.get("x-crossdock-eval", "").lower():
+        if truth not in _TRUTHS:
+            raise invalid(f"x-crossdock-eval is 'true' or 'false', not {truth[:40]!r}.")
+        hints.eval = _TRUTHS[truth]
+    if deadline := headers.get("x-crossdock-deadline"):
+        hints.deadline = read_deadline(deadline, "x-crossdock-deadline")
+    if labels := headers.get("x-crossdock-labels"):
+        hints.labels = read_labels(labels, "x-crossdock-labels")
+    hints.pool = headers.get("x-crossdock-pool", "")[: limits.NAME_CHARS] or None
+    return hints
+
+
+def read_labels(text: str, source: str) -> dict[str, str]:
+    labels = {}
+    for pair in filter(str.strip, text.split(",")):
+        key, equals, value = pair.partition("=")
+        if not (equals and key.strip()):
+            raise invalid(f"{source} takes key=value,key=value; {pair[:40]!r} is not key=value.")
+        labels[key.strip()] = value.strip()
+    return check_labels(labels, source)
+
+
+def read_deadline(text: str, source: str) -> float:
+    try:
+        return check_deadline(parse_duration(text), source)
+    except ValueError as error:
+        raise invalid(f"{source}: {error}", source) from None
+
+
+def check_deadline(seconds: float, source: str) -> float:
+    if not 0 < seconds <= limits.DEADLINE_SECONDS:
+        raise invalid(f"{source} must be more than zero and at most 365 days.", source)
+    return seconds
+
+
+def read_request_id(headers: Mapping[str, str]) -> str:
+    """The caller's id if it is safe to repeat in headers and logs, and otherwise a new one."""
+    given = headers.get("x-request-id")
+    if given and _REQUEST_ID.fullmatch(given):
+        return given
+    return f"req_{random.randbytes(12).hex()}"

@@ -1,0 +1,209 @@
+"""Runs one piece of work on an engine: waits for a slot, sends it, and judges the answer."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import structlog
+
+from crossdock_backends.answers import Usage, judge_answer
+from crossdock_backends.client import Exchange
+from crossdock_backends.failures import (
+    Disconnected,
+    EngineError,
+    EngineFailure,
+    Unreachable,
+    read_error,
+)
+from crossdock_backends.streams import StreamJudge
+from crossdock_policies.work import Work
+from crossdock_router.accounting.ledger import Ledger
+from crossdock_router.calls.bodies import PATHS, edit_body
+from crossdock_router.calls.call import Attempt, Request
+from crossdock_router.calls.tickets import Tickets
+from crossdock_router.errors import RouterError
+from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.fleet.slots import Claim, Preempted, Slots
+
+log = structlog.get_logger()
+
+_CALLER_ERRORS = {404: "not_found", 413: "too_large"}
+_BUSY_ERRORS = {429: "overloaded", 503: "unavailable"}
+
+
+class Sink(Protocol):
+    """Where an edge takes a stream's events."""
+
+    def open(self, set_paused: Callable[[bool], None]) -> None:
+        """Comes before the first event. Call `set_paused` when the reader falls behind."""
+
+    def send(self, events: bytes, /) -> None:
+        """Whole events, each with its blank line."""
+
+
+def as_router_error(failure: EngineFailure, pool: str) -> RouterError:
+    if not isinstance(failure, EngineError):
+        return RouterError("engine_failed", f"Pool {pool}: {failure}")
+    if failure.callers_fault:
+        kind = _CALLER_ERRORS.get(failure.status, "invalid_request")
+        return RouterError(kind, str(failure), code=failure.code, param=failure.param)
+    if failure.status in (401, 403):
+        # The engine's own message may quote the pool's key.
+        return RouterError("engine_failed", f"Pool {pool} refused the router's key.")
+    kind = _BUSY_ERRORS.get(failure.status, "engine_failed")
+    return RouterError(kind, f"Pool {pool}: {failure}", retry_after=failure.retry_after)
+
+
+class AttemptFailed(Exception):
+    def __init__(self, failure: EngineFailure, attempt: Attempt) -> None:
+        self.failure = failure
+        self.error = as_router_error(failure, attempt.endpoint.pool)
+        self.url = attempt.endpoint.url
+        callers_fault = isinstance(failure, EngineError) and failure.callers_fault
+        self.retryable = not callers_fault and attempt.first_token_at is None
+
+
+class NowhereElse(Exception):
+    """Only an endpoint that has already failed this call could take it."""
+
+
+class _Stream:
+    """Passes an engine's events to a sink as they arrive, without waking a task."""
+
+    __slots__ = ("_attempt", "_claim", "_sink", "_slots", "judge")
+
+    def __init__(
+        self, slots: Slots, claim: Claim, attempt: Attempt, sink: Sink, wants_usage: bool
+    ) -> None:
+        self._slots = slots
+        self._claim = claim
+        self._attempt = attempt
+        self._sink = sink
+        self.judge = StreamJudge(wants_usage)
+
+    def feed(self, data: bytes | None) -> None:
+        """None marks the end of the stream."""
+        judge = self.judge
+        if events := judge.end() if data is None else judge.feed(data):
+            if self._attempt.first_token_at is None:
+                self._open()
+            self._sink.send(events)
+        if judge.done and (exchange := self._claim.exchange):
+            # The HTTP message normally ends at once, and then its connection can be used again.
+            exchange.patience = 0.0
+            if judge.failure is not None:
+                exchange.fail(judge.failure)
+
+    def _open(self) -> None:
+        assert self._claim.exchange is not None
+        self._attempt.first_token_at = now = time.time()
+        self._slots.scheduler.first_token(self._claim.work, now)
+        self._sink.open(self._claim.exchange.set_paused)
+
+    async def finish(self, exchange: Exchange) -> Usage | None:
+        try:
+            await exchange.done
+        except Disconnected:
+            if not self.judge.complete:
+                raise
+        else:
+            if exchange.status != 200:
+                raise read_error(exchange.body, exchange.status, exchange.retry_after)
+            if not exchange.streamed:
+                judge_answer(exchange.body, "chat")
+                raise EngineFailure("The engine answered a streaming call without a stream.")
+            self.feed(None)
+        if self.judge.failure is not None:
+            raise self.judge.failure
+        if not self.judge.complete:
+            raise EngineFailure("The engine ended the stream with no finish reason.")
+        return self.judge.usage
+
+
+class Relay:
+    def __init__(self, slots: Slots, tickets: Tickets, ledger: Ledger) -> None:
+        self._slots = slots
+        self._tickets = tickets
+        self._ledger = ledger
+
+    async def run(self, work: Work, request: Request, sink: Sink | None = None) -> bytes:
+        """The answer, or no bytes if it went to `sink`. Preempted work just waits again."""
+        with Claim(self._slots, work) as claim:
+            while True:
+                queued = 0.0
+                if (endpoint := claim.endpoint) is None:
+                    since = time.time()
+                    with self._tickets.held_by(claim):
+                        endpoint = await claim.granted()
+                    queued = time.time() - since
+                if work.job is None and endpoint.url in work.avoid:
+                    raise NowhereElse
+                attempt = Attempt(endpoint, claim.via, time.time(), queued)
+                request.attempts.append(attempt)
+                try:
+                    return await self._exchange(claim, request, attempt, sink)
+                except Preempted:
+                    attempt.outcome = "preempted"
+                except EngineFailure as failure:
+                    raise self._failed(failure, request, attempt) from None
+                finally:
+                    attempt.seconds = time.time() - attempt.started
+                    self._ledger.record(work, request.labels, attempt)
+
+    async def _exchange(
+        self, claim: Claim, request: Request, attempt: Attempt, sink: Sink | None
+    ) -> bytes:
+        work, endpoint = claim.work, attempt.endpoint
+        stream = _Stream(self._slots, claim, attempt, sink, request.wants_usage) if sink else None
+        claim.exchange = exchange = endpoint.origin.post(
+            PATHS[request.route],
+            self._body_for(endpoint, work, request),
+            f"x-request-id: {request.id}\r\n{request.trace_headers}",
+            endpoint.config.timeout,
+            stream.feed if stream else None,
+        )
+        usage = None
+        try:
+            if stream:
+                usage = await stream.finish(exchange)
+            else:
+                await exchange.done
+                if exchange.status != 200:
+                    raise read_error(exchange.body, exchange.status, exchange.retry_after)
+                usage = judge_answer(exchange.body, request.route)
+            attempt.outcome = "ok"
+            return exchange.body
+        finally:
+            exchange.close()
+            claim.exchange = None
+            if usage is not None:
+                claim.tokens = usage.tokens
+            elif attempt.outcome == "ok" or attempt.first_token_at is not None:
+                # Hanging up early must not make tokens free, so estimate what went unreported.
+                claim.tokens = (work.prompt_tokens, stream.judge.chunks if stream else 0)
+            attempt.prompt_tokens, attempt.completion_tokens = claim.tokens
+
+    @staticmethod
+    def _body_for(endpoint: Endpoint, work: Work, request: Request) -> bytes:
+        edits = request.edits
+        if endpoint.priorities:
+            edits = {**edits, "priority": endpoint.priorities[work.lane]}
+        return edit_body(request.body, edits) if edits else request.body
+
+    @staticmethod
+    def _failed(failure: EngineFailure, request: Request, attempt: Attempt) -> AttemptFailed:
+        endpoint = attempt.endpoint
+        failed = AttemptFailed(failure, attempt)
+        attempt.outcome = failed.error.kind
+        # Only a failed connection marks an endpoint down. Any answer, even a 500, may be the
+        # doing of one caller's request, so there the probes decide.
+        if isinstance(failure, Unreachable):
+            endpoint.mark_down(str(failure))
+        elif isinstance(failure, Disconnected):
+            endpoint.alarm.ring()
+        if failed.error.status.http >= 500:
+            # An engine's own message can quote the prompt.
+            quiet = isinstance(failure, EngineError)
+            cause = f"status {getattr(failure, 'status', '')}" if quiet else str(failure)
+            log.warning("attempt_failed", request_id=request.id, endpoint=endpoint.url, cause=cause)
+        return failed

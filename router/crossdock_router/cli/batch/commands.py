@@ -1,0 +1,171 @@
+"""`crossdock batch`."""
+
+import itertools
+import json
+
+import click
+
+from crossdock import Client, Job
+from crossdock_router.cli import options
+from crossdock_router.cli.batch.progress import time_left, wait_for
+from crossdock_router.cli.batch.results import check_output, finish, summarize, write_results
+from crossdock_router.cli.batch.submit import submit
+from crossdock_router.cli.output import moment, note, print_fields, print_json, print_table
+
+_job_id = click.argument("job_id", metavar="ID")
+_wait = click.option("--wait", is_flag=True, help="Wait until the job ends.")
+_output = click.option("--output", type=click.Path(dir_okay=False), help="Write the results here.")
+
+
+@click.group()
+@options.server
+def batch() -> None:
+    """Submit and manage batch jobs."""
+
+
+batch.add_command(submit)
+
+
+def _state(job: Job) -> str:
+    return f"{job.status}, paused" if job.paused else job.status
+
+
+def _show(job: Job, as_json: bool) -> None:
+    if as_json:
+        print_json(json.loads(job.batch_json))
+        return
+    print_fields(
+        {
+            "id": job.id,
+            "status": _state(job),
+            "lines": f"{job.completed:,} succeeded and {job.failed:,} failed of {job.total:,}",
+            "waiting": job.waiting,
+            "time left": time_left(job),
+            "models": ", ".join(job.models),
+            "eval": f"pinned to pool {job.pool}" if job.eval else "",
+            "ran on": ", ".join(f"{p} ({n:,})" for p, n in sorted(job.lines_by_pool.items())),
+            "tokens": f"{job.usage.prompt_tokens:,} in, {job.usage.completion_tokens:,} out",
+            "tenant": job.tenant,
+            "labels": ", ".join(f"{key}={value}" for key, value in sorted(job.labels.items())),
+            "created": moment(job.created_at),
+            "deadline": moment(job.deadline_at),
+            "warnings": " ".join(job.warnings),
+            "errors": "; ".join(job.errors),
+        }
+    )
+
+
+@batch.command()
+@_job_id
+@_wait
+@options.as_json
+@options.with_client
+def status(client: Client, job_id: str, wait: bool, as_json: bool) -> None:
+    """Show a job. With --json, as OpenAI's Batch object."""
+    job = wait_for(client, job_id) if wait else client.get_job(job_id)
+    _show(job, as_json)
+    if wait:
+        summarize(job)
+
+
+@batch.command()
+@_job_id
+@_wait
+@_output
+@click.option("--json", is_flag=True, expose_value=False, help="Results are always JSON Lines.")
+@options.with_client
+def results(client: Client, job_id: str, wait: bool, output: str | None) -> None:
+    """Print one result for each input line, in input order, failures included."""
+    check_output(output)
+    job = wait_for(client, job_id) if wait else client.get_job(job_id)
+    if job.errors:
+        summarize(job)
+    write_results(client, job_id, output)
+    if not job.ended:
+        note(f"The job is {job.status}, so these are the results so far. --wait gives them all.")
+
+
+@batch.command("list")
+@click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
+@options.as_json
+@options.with_client
+def list_jobs(client: Client, limit: int, as_json: bool) -> None:
+    """List jobs, newest first."""
+    jobs = list(itertools.islice(client.list_jobs(), limit + 1))
+    if as_json:
+        print_json([json.loads(job.batch_json) for job in jobs[:limit]])
+    else:
+        print_table(
+            ["id", "status", "succeeded", "failed", "lines", "created", "time left"],
+            (
+                (
+                    j.id,
+                    _state(j),
+                    j.completed,
+                    j.failed,
+                    j.total,
+                    moment(j.created_at),
+                    time_left(j),
+                )
+                for j in jobs[:limit]
+            ),
+        )
+    if len(jobs) > limit:
+        note("There are older jobs; raise --limit to see them.")
+
+
+@batch.command()
+@_job_id
+@options.as_json
+@options.with_client
+def cancel(client: Client, job_id: str, as_json: bool) -> None:
+    """Stop a job. The results so far are kept."""
+    _show(client.cancel_job(job_id), as_json)
+
+
+@batch.command()
+@_job_id
+@options.as_json
+@options.with_client
+def pause(client: Client, job_id: str, as_json: bool) -> None:
+    """Start no more of a job's lines. Its deadline still applies."""
+    _show(client.pause_job(job_id), as_json)
+
+
+@batch.command()
+@_job_id
+@options.as_json
+@options.with_client
+def resume(client: Client, job_id: str, as_json: bool) -> None:
+    """Go on with a paused job."""
+    _show(client.resume_job(job_id), as_json)
+
+
+@batch.command()
+@_job_id
+@click.option("--deadline", type=options.DURATION, required=True, help="From now, such as 2h.")
+@options.as_json
+@options.with_client
+def update(client: Client, job_id: str, deadline: float, as_json: bool) -> None:
+    """Change a job's deadline."""
+    _show(client.update_job(job_id, deadline=deadline), as_json)
+
+
+@batch.command()
+@_job_id
+@click.option("--deadline", type=options.DURATION, help="[default: as long as the first job had]")
+@_wait
+@_output
+@options.as_json
+@options.with_client
+def retry(
+    client: Client,
+    job_id: str,
+    deadline: float | None,
+    wait: bool,
+    output: str | None,
+    as_json: bool,
+) -> None:
+    """Make a new job of the lines that did not succeed, and print its id."""
+    check_output(output)
+    finish(client, client.retry_job(job_id, deadline=deadline), wait, output, as_json)

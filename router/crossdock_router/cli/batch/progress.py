@@ -1,0 +1,61 @@
+"""Waits for a job behind a progress bar, also across a restart of the router."""
+
+import sys
+import time
+
+import grpc
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from crossdock import Client, CrossdockError, Job
+from crossdock_policies.policy.durations import format_duration
+from crossdock_router.cli.output import note, printable
+
+_OUTAGE_SECONDS = 120.0
+
+
+def time_left(job: Job) -> str:
+    if not job.HasField("estimated_finish_at"):
+        return ""
+    late = ", past its deadline" if job.estimated_finish_at > job.deadline_at else ""
+    return f"about {format_duration(max(1, round(job.estimated_finish_at - time.time())))}{late}"
+
+
+def wait_for(client: Client, job_id: str) -> Job:
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[detail]}"),
+    )
+    heard, outage, waiting = None, False, ""
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+        bar = progress.add_task("waiting", total=None, detail="")
+        while True:
+            try:
+                for job in client.watch_job(job_id):
+                    heard, outage = time.monotonic(), False
+                    failed = f"{job.failed} failed " if job.failed else ""
+                    progress.update(
+                        bar,
+                        description=job.status,
+                        total=job.total or None,
+                        completed=job.completed + job.failed,
+                        detail=escape(printable(failed + (job.waiting or time_left(job)))),
+                    )
+                    if job.waiting not in ("", waiting) and not sys.stderr.isatty():
+                        note(f"Waiting: {job.waiting}")
+                    waiting = job.waiting
+                    if job.ended:
+                        return job
+            except CrossdockError as error:
+                if heard is None or error.status is not grpc.StatusCode.UNAVAILABLE:
+                    raise
+                if not outage:
+                    heard, outage = time.monotonic(), True
+                    note(f"{error} The job is safe; trying again.")
+                if time.monotonic() - heard > _OUTAGE_SECONDS:
+                    raise
+                time.sleep(1)

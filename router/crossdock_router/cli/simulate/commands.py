@@ -1,0 +1,209 @@
+"""`crossdock simulate`: replay traces, size a fleet, or fit a profile to a live endpoint."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from crossdock_router.cli.options import DURATION, as_json
+
+if TYPE_CHECKING:
+    from crossdock_policies.policy.schema import Policy
+    from crossdock_policies.sim.traces import TraceCall
+    from crossdock_policies.sim.workload import Workload
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_MOST_ENDPOINTS = 10_000
+_LONGEST_TRACE_SECONDS = 366 * 86_400
+
+
+def _above_zero(ctx: click.Context, param: click.Parameter, seconds: float | None) -> float | None:
+    if seconds == 0:
+        raise click.BadParameter("must be more than 0")
+    return seconds
+
+
+def _load(ctx: click.Context, param: click.Parameter, factor: float) -> float:
+    if not 0.01 <= factor <= 1000:
+        raise click.BadParameter("must be from 0.01 to 1000")
+    return factor
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  crossdock simulate --policy policy.yaml --interactive chat.csv --batch jobs.csv
+  crossdock simulate --policy policy.yaml --interactive chat.csv --batch jobs.csv --size
+  crossdock simulate --fit http://127.0.0.1:8001"""
+)
+@click.option("--policy", "policy_file", type=_FILE, help="The policy to run.")
+@click.option(
+    "--interactive", type=_FILE, help="A trace of calls: Azure CSV or Mooncake JSON Lines."
+)
+@click.option("--batch", type=_FILE, help="A trace to run as job lines.")
+@click.option(
+    "--job-every",
+    default="10m",
+    show_default=True,
+    type=DURATION,
+    callback=_above_zero,
+    help="Each such period of the batch trace is one job, submitted at its start.",
+)
+@click.option(
+    "--deadline",
+    type=DURATION,
+    callback=_above_zero,
+    help="Each job's deadline.  [default: the policy's, at most 1h]",
+)
+@click.option(
+    "--load",
+    default=1.0,
+    callback=_load,
+    help="Play the traces this many times faster.",
+)
+@click.option(
+    "--endpoints",
+    "counts",
+    multiple=True,
+    metavar="POOL=N",
+    help="Give a pool N endpoints in place of those that the policy lists.",
+)
+@click.option("--size", is_flag=True, help="Search for the cheapest fleet that meets the goals.")
+@click.option("--baselines/--no-baselines", default=True, help="Compare with simpler strategies.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the replay to a .png, .svg or .pdf file.",
+)
+@click.option("--fit", metavar="URL", help="Measure an idle endpoint and print a pool's profile.")
+@click.option("--model", help="With --fit: the model.  [default: the first one listed]")
+@click.option(
+    "--concurrency",
+    type=click.IntRange(2, 1024),
+    default=8,
+    show_default=True,
+    help="With --fit: the most calls at once.",
+)
+@click.option(
+    "--prefill-chunk",
+    type=click.IntRange(1, 10**9),
+    metavar="TOKENS",
+    default=2048,
+    show_default=True,
+    help="With --fit: the most tokens that the engine takes in one step.",
+)
+@click.option("--key-env", metavar="VARIABLE", help="With --fit: where the engine's API key is.")
+@as_json
+def simulate(**options: Any) -> None:
+    """Replay traces through a policy in virtual time.
+
+    Every figure comes from a model of the engines, not from a measurement.
+    """
+    if options["fit"]:
+        _fit(options)
+        return
+    if options["policy_file"] is None or not (options["interactive"] or options["batch"]):
+        raise click.UsageError("give --policy, and a trace with --interactive or --batch")
+    if options["size"] and (options["plot"] or options["counts"]):
+        raise click.UsageError(
+            "--size picks the endpoints; it takes neither --endpoints nor --plot"
+        )
+    from crossdock_router.cli.policy.files import read_policy
+
+    policy = read_policy(str(options["policy_file"]))[1]
+    workload = _workload(policy, options)
+    (_size if options["size"] else _replay)(policy, workload, options)
+
+
+def _replay(policy: Policy, workload: Workload, options: dict[str, Any]) -> None:
+    from crossdock_policies.sim.comparison import compare
+    from crossdock_router.cli.simulate import plot as simulate_plot
+    from crossdock_router.cli.simulate import report as simulate_report
+
+    counts = _counts(policy, options["counts"])
+    if options["plot"]:
+        simulate_plot.check_can_draw(options["plot"])
+    with simulate_report.progress() as on_replay:
+        comparison, records = compare(policy, workload, counts, options["baselines"], on_replay)
+    simulate_report.print_comparison(policy, comparison, options["as_json"])
+    if options["plot"]:
+        simulate_plot.draw(policy, records, options["plot"])
+
+
+def _size(policy: Policy, workload: Workload, options: dict[str, Any]) -> None:
+    from crossdock_policies.sim.comparison import size_all
+    from crossdock_policies.sim.sizing import SizingError
+    from crossdock_router.cli.simulate import report as simulate_report
+
+    try:
+        with simulate_report.progress() as on_replay:
+            sizing = size_all(policy, workload, options["baselines"], on_replay)
+    except SizingError as error:
+        raise click.ClickException(str(error)) from None
+    simulate_report.print_sizing(policy, sizing, options["as_json"])
+    if sizing.fleets["crossdock"] is None:
+        raise click.ClickException("the search ended with no fleet that meets the goals")
+
+
+def _fit(options: dict[str, Any]) -> None:
+    from crossdock_router.cli.simulate.fit import measure_profile
+
+    variable = options["key_env"]
+    if variable and not os.environ.get(variable):
+        raise click.ClickException(f"the variable {variable} is not set")
+    key = os.environ[variable] if variable else None
+    concurrency, chunk = options["concurrency"], options["prefill_chunk"]
+    profile = measure_profile(options["fit"], options["model"], concurrency, chunk, key)
+    if options["as_json"]:
+        click.echo(profile.model_dump_json(exclude_unset=True))
+        return
+    click.echo("profile:")
+    for name, value in profile.model_dump(exclude_unset=True).items():
+        click.echo(f"  {name}: {value:.10g}")
+
+
+def _read_trace(path: Path | None) -> list[TraceCall]:
+    from crossdock_policies.sim.traces import TraceError, read_trace
+
+    try:
+        calls = read_trace(path.read_bytes(), str(path)) if path else []
+    except OSError as error:
+        raise click.ClickException(f"cannot read {path}: {error.strerror}") from None
+    except TraceError as error:
+        raise click.ClickException(str(error)) from None
+    if calls and calls[-1].at > _LONGEST_TRACE_SECONDS:
+        raise click.ClickException(f"{path}: the trace spans over a year; check its timestamps")
+    return calls
+
+
+def _workload(policy: Policy, options: dict[str, Any]) -> Workload:
+    from crossdock_policies.sim.workload import build_workload
+
+    return build_workload(
+        _read_trace(options["interactive"]),
+        _read_trace(options["batch"]),
+        job_every=options["job_every"],
+        deadline=options["deadline"] or min(policy.lanes.batch.deadline, 3600),
+        load=options["load"],
+        keep_up=options["size"],
+    )
+
+
+def _counts(policy: Policy, given: tuple[str, ...]) -> dict[str, int]:
+    from crossdock_policies.suggest import suggest
+
+    counts = {name: len(pool.endpoints) for name, pool in policy.pools.items()}
+    for item in (part for text in given for part in text.split(",")):
+        name, _, number = (word.strip() for word in item.partition("="))
+        if name not in counts:
+            cause = f"unknown pool {name!r}; {suggest(name, counts)}"
+        elif not number.isdecimal() or len(number) > 5 or int(number) > _MOST_ENDPOINTS:
+            cause = f"expected {name}=N, with N from 0 to {_MOST_ENDPOINTS:,}"
+        else:
+            counts[name] = int(number)
+            continue
+        raise click.BadParameter(cause, param_hint="--endpoints")
+    return counts

@@ -1,0 +1,1 @@
+"""The engines behind the router, and the replicas that share them."""

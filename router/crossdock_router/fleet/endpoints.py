@@ -1,0 +1,168 @@
+"""The set of endpoints: found from the policy and DNS, and probed in the background."""
+
+import asyncio
+import contextlib
+import dataclasses
+import random
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+import structlog
+
+from crossdock_policies.policy.schema import Policy
+from crossdock_router.background import Background
+from crossdock_router.fleet.endpoint import Access, Endpoint
+from crossdock_router.fleet.slots import Slots
+
+log = structlog.get_logger()
+
+DNS_SECONDS = 3.0
+_PROBE_SECONDS = 1.0
+_PROBES_PER_SECOND = 100  # a large fleet is probed less often, so that probing stays cheap
+_NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
+
+_Key = tuple[str, str]
+
+
+async def _addresses_of(host: str, port: int) -> Sequence[tuple[Any, ...]]:
+    return await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+
+
+class Endpoints:
+    def __init__(self, slots: Slots, background: Background) -> None:
+        self._slots = slots
+        self._background = background
+        self._current: dict[_Key, Endpoint] = {}
+        self._probers: dict[_Key, asyncio.Task[None]] = {}
+        self._healthy: dict[str, set[str]] = {}
+        self._leaving: list[Endpoint] = []
+        self._addresses: dict[str, list[str]] = {}
+        self._policy: tuple[Policy, Mapping[str, Access]] | None = None
+        self.drained: frozenset[str] = frozenset()
+
+    def all(self) -> list[Endpoint]:
+        return list(self._current.values())
+
+    async def prepare(self, policy: Policy, access: Mapping[str, Access], patience: float) -> None:
+        """Adds a policy's new endpoints and lets them be probed before it takes effect."""
+        self._policy = None
+        await self._look_up(policy, patience)
+        self._add(policy, access)
+        await self.wait_for_probes(patience)
+
+    def commit(self, policy: Policy, access: Mapping[str, Access]) -> None:
+        self._policy = (policy, access)
+        wanted = self._add(policy, access)
+        for key, endpoint in list(self._current.items()):
+            if key in wanted:
+                endpoint.configure(policy.pools[endpoint.pool], wanted[key])
+                self._report(endpoint)
+            else:
+                self._leaving.append(self._current.pop(key))
+                self._probers.pop(key).cancel()
+                self._healthy.get(endpoint.pool, set()).discard(endpoint.url)
+                self._slots.endpoint_removed(endpoint)
+
+    async def wait_for_probes(self, patience: float | None = None) -> None:
+        await self._wait_for_first_probes(self._is_current, patience)
+
+    async def wait_for_each_pool(self, patience: float) -> None:
+        """Until every pool has a healthy endpoint, or has heard from all that it has."""
+        await self._wait_for_first_probes(lambda e: not self._healthy[e.pool], patience)
+
+    def set_drained(self, pools: frozenset[str]) -> None:
+        changed, self.drained = pools ^ self.drained, pools
+        for endpoint in self.all() if changed else ():
+            if endpoint.pool in changed:
+                self._report(endpoint)
+
+    async def follow_dns(self) -> None:
+        settled = self._policy
+        if settled and await self._look_up(settled[0], DNS_SECONDS) and self._policy is settled:
+            self.commit(*settled)
+
+    async def sweep(self) -> None:
+        now = time.monotonic()
+        for endpoint in (*self._current.values(), *self._leaving):
+            endpoint.sweep(now)
+        for endpoint in [endpoint for endpoint in self._leaving if not endpoint.in_use]:
+            endpoint.close()
+            self._leaving.remove(endpoint)
+
+    def close(self) -> None:
+        for endpoint in (*self._current.values(), *self._leaving):
+            endpoint.close()
+
+    def _add(self, policy: Policy, access: Mapping[str, Access]) -> dict[_Key, Access]:
+        wanted: dict[_Key, Access] = {}
+        for name, pool in policy.pools.items():
+            for url in pool.endpoints:
+                if url.startswith("dns+"):
+                    by_name = dataclasses.replace(access[name], host_name=urlsplit(url).hostname)
+                    wanted |= {(name, found): by_name for found in self._addresses.get(url, ())}
+                else:
+                    wanted[name, url] = access[name]
+        for key in [key for key in wanted if key not in self._current]:
+            endpoint = Endpoint(*key, policy.pools[key[0]], wanted[key], self._report)
+            self._current[key] = endpoint
+            self._report(endpoint)
+            self._probers[key] = self._background.start(self._keep_probing(endpoint))
+        return wanted
+
+    async def _wait_for_first_probes(
+        self, needed: Callable[[Endpoint], bool], patience: float | None
+    ) -> None:
+        endpoints = self.all()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while any(not e.probed.is_set() and needed(e) for e in endpoints):
+                    await asyncio.sleep(0.005)
+
+    def _is_current(self, endpoint: Endpoint) -> bool:
+        return self._current.get((endpoint.pool, endpoint.url)) is endpoint
+
+    def _report(self, endpoint: Endpoint) -> None:
+        if self._is_current(endpoint):
+            healthy = self._healthy.setdefault(endpoint.pool, set())
+            (healthy.add if endpoint.healthy else healthy.discard)(endpoint.url)
+            self._slots.endpoint_changed(endpoint, endpoint.pool in self.drained)
+
+    async def _keep_probing(self, endpoint: Endpoint) -> None:
+        while True:
+            try:
+                await endpoint.probe(len(self._healthy[endpoint.pool]) > endpoint.healthy)
+            except Exception:
+                log.exception("probe_failed", endpoint=endpoint.url)
+                endpoint.probed.set()
+            seconds = max(_PROBE_SECONDS, len(self._current) / _PROBES_PER_SECOND)
+            # The floor keeps an endpoint that fails calls but passes probes from spinning us.
+            await asyncio.sleep(0.2)
+            await endpoint.alarm.sleep(seconds * random.uniform(0.6, 1.0))
+
+    async def _look_up(self, policy: Policy, patience: float) -> bool:
+        """Refreshes the addresses of every `dns+` endpoint, and says whether any changed."""
+        urls = [u for pool in policy.pools.values() for u in pool.endpoints if u.startswith("dns+")]
+        before = dict(self._addresses)
+        await asyncio.gather(*(self._resolve(url, patience) for url in urls))
+        return self._addresses != before
+
+    async def _resolve(self, url: str, patience: float) -> None:
+        parts = urlsplit(url.removeprefix("dns+"))
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        try:
+            # A name with no earlier answer has nothing to fall back on.
+            async with asyncio.timeout(patience if url in self._addresses else DNS_SECONDS):
+                records = await _addresses_of(parts.hostname or "", port)
+        except (OSError, UnicodeError) as error:
+            # A headless service with no pods has no name. Any other failure keeps what we know.
+            if getattr(error, "errno", None) not in _NO_SUCH_NAME:
+                return
+            records = []
+        # A pod with both kinds of address is still one endpoint.
+        hosts = {str(r[4][0]) for r in records if r[0] == socket.AF_INET} or {
+            f"[{r[4][0]}]" for r in records
+        }
+        self._addresses[url] = sorted(f"{parts.scheme}://{h}:{port}{parts.path}" for h in hosts)

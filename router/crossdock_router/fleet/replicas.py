@@ -1,0 +1,147 @@
+"""The heartbeat through which replicas share slots, drained pools and the policy version."""
+
+import time
+from collections.abc import Callable
+
+import msgspec
+import structlog
+
+from crossdock_policies.fleet.shares import split_slots
+from crossdock_router.accounting.ledger import Ledger
+from crossdock_router.fleet.endpoints import Endpoints
+from crossdock_router.fleet.slots import Slots
+from crossdock_router.store import keys
+from crossdock_router.store.pairing import Pairing, WrongStore
+from crossdock_router.store.redis import LUA_NOW, Redis, Script, pairs
+
+log = structlog.get_logger()
+
+# Chat wins slots back in two beats: one to state its demand, one for the other replica to see it.
+BEAT_SECONDS = 0.4
+_LIFE_SECONDS = 5
+
+_BEAT = Script(
+    LUA_NOW
+    + """
+redis.call('HSET', KEYS[1], ARGV[1], string.format('%.3f %s', now + ARGV[3], ARGV[2]))
+local all, alive = redis.call('HGETALL', KEYS[1]), {}
+for i = 1, #all, 2 do
+    local expiry, state = string.match(all[i + 1], '^(%S+) (.*)$')
+    if tonumber(expiry) < now then
+        redis.call('HDEL', KEYS[1], all[i])
+    else
+        table.insert(alive, all[i])
+        table.insert(alive, state)
+    end
+end
+return {alive, redis.call('SMEMBERS', KEYS[2]), redis.call('HGET', KEYS[3], 'version') or '0'}
+"""
+)
+
+
+class ReplicaState(msgspec.Struct):
+    """Endpoints are named "POOL URL", and those at zero are left out."""
+
+    demand: dict[str, tuple[int, int]] = {}
+    running: dict[str, int] = {}
+    waiting: dict[str, int] = {}
+
+
+class Replicas:
+    def __init__(
+        self,
+        replica: str,
+        redis: Redis,
+        pairing: Pairing,
+        slots: Slots,
+        endpoints: Endpoints,
+        ledger: Ledger,
+    ) -> None:
+        self.id = replica
+        self.others: dict[str, ReplicaState] = {}
+        self.on_policy_version: Callable[[int], None] = lambda version: None
+        self._redis = redis
+        self._pairing = pairing
+        self._slots = slots
+        self._endpoints = endpoints
+        self._ledger = ledger
+        self._billed_until = time.monotonic()
+        self._shares: dict[tuple[str, str], int] | None = None
+        self._mine = ReplicaState()
+        self._refused = self._left = False
+        self._last_beat = time.monotonic()
+        self._back_since = 0.0
+
+    def states(self) -> list[ReplicaState]:
+        return [self._state({}), *self.others.values()]
+
+    async def beat(self) -> None:
+        """While Redis is away this fails, and the others count as they last reported."""
+        if self._left:
+            return
+        try:
+            await self._pairing.check()
+            demand = self._slots.scheduler.demand()
+            self._mine = self._state({" ".join(key): n for key, n in demand.items() if any(n)})
+            alive, drained, version = await self._redis.run(
+                _BEAT,
+                [keys.REPLICAS, keys.DRAINED, keys.POLICY],
+                self.id,
+                msgspec.json.encode(self._mine),
+                _LIFE_SECONDS,
+            )
+            self._meet(pairs(alive))
+        except WrongStore as error:
+            if not self._refused:
+                log.error("replica_refused", cause=str(error))
+            self._refused = True
+            raise
+        finally:
+            self._share(self._mine)
+        self._endpoints.set_drained(frozenset(pool.decode() for pool in drained))
+        self.on_policy_version(int(version))
+
+    async def bill_uptime(self) -> None:
+        """Each replica books its part of what the endpoints cost."""
+        now = time.monotonic()
+        seconds, self._billed_until = now - self._billed_until, now
+        self._ledger.record_uptime(self._endpoints.all(), seconds / (1 + len(self.others)))
+
+    async def leave(self) -> None:
+        self._left = True
+        await self._redis.command("HDEL", keys.REPLICAS, self.id)
+
+    def _state(self, demand: dict[str, tuple[int, int]]) -> ReplicaState:
+        view = self._slots.scheduler.snapshot(time.time())
+        return ReplicaState(
+            demand,
+            {f"{e.pool} {e.url}": n for e in view.endpoints if (n := e.interactive + e.batch)},
+            {lane: queue.waiting_callers for lane, queue in view.lanes.items()},
+        )
+
+    def _meet(self, alive: dict[str, bytes]) -> None:
+        now = time.monotonic()
+        if now - self._last_beat > 3 * BEAT_SECONDS:
+            self._back_since = now
+        self._last_beat = now
+        others = {
+            replica: msgspec.json.decode(state, type=ReplicaState)
+            for replica, state in alive.items()
+            if replica != self.id
+        }
+        # The first replica back after an outage is not alone; the others have yet to report.
+        self.others = self.others | others if now - self._back_since < 2 else others
+
+    def _share(self, mine: ReplicaState) -> None:
+        shares = None
+        if self.others:
+            states = {**self.others, self.id: mine}
+            shares = {}
+            for endpoint in self._endpoints.all():
+                name = f"{endpoint.pool} {endpoint.url}"
+                demands = {replica: s.demand.get(name, (0, 0)) for replica, s in states.items()}
+                split = split_slots(endpoint.config.max_concurrency, demands, name)
+                shares[endpoint.pool, endpoint.url] = split[self.id]
+        if shares != self._shares:
+            self._shares = shares
+            self._slots.apply(self._slots.scheduler.set_shares(shares, time.time()))

@@ -1,0 +1,206 @@
+"""Checks a job's file, and then the job against the policy and the fleet."""
+
+import asyncio
+import sys
+import time
+
+import msgspec
+
+from crossdock_policies.deadlines.demand import JobDemand, JobPart
+from crossdock_policies.facts import Facts
+from crossdock_policies.policy.durations import format_duration
+from crossdock_router.calls.bodies import PATHS
+from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.fleet.endpoints import Endpoints
+from crossdock_router.fleet.slots import Slots, refusal
+from crossdock_router.jobs.intake import ingest
+from crossdock_router.jobs.intake.spool import Spool, Upload
+from crossdock_router.jobs.run.closer import Closer
+from crossdock_router.jobs.storage.files import Files
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.records import RANGE_LINES, Job, Part, Plan, Problem, Submission
+from crossdock_router.policy.live import LivePolicy
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.redis import Redis
+from crossdock_router.store.turns import take_turn
+
+_SMALL_FILE_BYTES = 64 * 1024
+_PROCESSES = 2
+
+
+class JobRefused(RouterError):
+    def __init__(self, kind: str, filename: str, problems: list[Problem]) -> None:
+        self.problems = problems
+        # gRPC carries the message in a header, which clients cap at a few kilobytes.
+        shown: list[str] = []
+        room = 3500
+        for problem in problems:
+            room -= len(str(problem).encode(errors="replace"))
+            if room < 0 and shown:
+                shown.append(f"and {len(problems) - len(shown)} more")
+                break
+            shown.append(str(problem))
+        super().__init__(kind, "\n  ".join([f"{filename or 'The file'} was refused:", *shown]))
+
+
+def demand_of(job: Job) -> JobDemand:
+    assert job.plan is not None
+    parts = []
+    for number, part in enumerate(job.plan.parts):
+        left = part.lines - job.totals.get(f"done:{number}", 0)
+        free = job.ranges[number][0] if job.ranges else part.ranges
+        parts.append(
+            JobPart(
+                part.model,
+                frozenset(part.needs),
+                left,
+                min(left, free * RANGE_LINES),
+                part.prompt_tokens / part.lines,
+                None if part.max_tokens is None else part.max_tokens / part.lines,
+            )
+        )
+    tenant, plan = job.submission.tenant, job.plan
+    return JobDemand(
+        job.id, tenant, job.deadline_at, plan.eval, plan.pool, job.paused, tuple(parts)
+    )
+
+
+class Checker:
+    def __init__(
+        self,
+        live: LivePolicy,
+        slots: Slots,
+        endpoints: Endpoints,
+        redis: Redis,
+        blobs: Blobs,
+        queue: Queue,
+        files: Files,
+        spool: Spool,
+        closer: Closer,
+    ) -> None:
+        self._live = live
+        self._slots = slots
+        self._endpoints = endpoints
+        self._redis = redis
+        self._blobs = blobs
+        self._queue = queue
+        self._files = files
+        self._spool = spool
+        self._closer = closer
+        self._processes = asyncio.Semaphore(_PROCESSES)
+
+    async def check(self, submission: Submission, upload: Upload) -> Plan:
+        """Leaves the packed lines beside the upload, for `store`."""
+        checked = await self._ingest(submission, upload)
+        if checked.failure:
+            raise StoreUnavailable(f"The router cannot store the file: {checked.failure}.")
+        if checked.problems:
+            raise JobRefused("invalid_request", submission.filename, checked.problems)
+        await self._endpoints.wait_for_probes()
+        evals = [self._classify(submission, part) for part in checked.parts]
+        plan = Plan(
+            at=time.time(),
+            parts=checked.parts,
+            id_bytes=checked.id_bytes,
+            eval=any(evals),
+            pool=submission.pool,
+            warnings=checked.warnings,
+        )
+        return self._place(submission, plan)
+
+    async def store(self, job_id: str, upload: Upload, plan: Plan) -> Plan:
+        await self._store_lines(job_id, upload)
+        return await self._blobs.settle(keys.job_plan(job_id), plan)
+
+    async def check_stored(self, job: Job) -> bool:
+        """Checks a job that was made from a stored file. False if another replica is at it."""
+        async with take_turn(self._redis, f"check:{job.id}") as ours:
+            if not ours:
+                return False
+            earlier = await self._blobs.get_record(keys.job_plan(job.id), Plan)
+            await self._closer.settle_plan(job, earlier or await self._verdict(job))
+            return True
+
+    async def _verdict(self, job: Job) -> Plan:
+        file = await self._files.find(job.submission.input_file_id)
+        if file is None:
+            return Plan.without_lines([Problem(None, "the input file was deleted")])
+        try:
+            async with self._spool.receive(self._files.content(file)) as upload:
+                plan = await self.check(job.submission, upload)
+                await self._store_lines(job.id, upload)
+                return plan
+        except JobRefused as refused:
+            return Plan.without_lines(refused.problems)
+
+    async def _store_lines(self, job_id: str, upload: Upload) -> None:
+        for name in ("input", "index"):
+            await self._blobs.put(keys.job_blob(job_id, name), upload.path.parent / name)
+
+    async def _ingest(self, submission: Submission, upload: Upload) -> ingest.Checked:
+        source, reading = upload.path, submission.reading
+        if upload.size <= _SMALL_FILE_BYTES and not source.read_bytes().startswith(b"\x1f\x8b"):
+            return await asyncio.to_thread(ingest.ingest, source, source.parent, reading)
+        async with self._processes:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", ingest.__name__),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                start_new_session=True,
+            )
+            try:
+                order = msgspec.json.encode([str(source), str(source.parent), reading])
+                output, _ = await process.communicate(order)
+            finally:
+                if process.returncode is None:
+                    process.kill()
+        if process.returncode:
+            raise StoreUnavailable(f"The check of the file died with status {process.returncode}.")
+        return msgspec.json.decode(output, type=ingest.Checked)
+
+    def _classify(self, submission: Submission, part: Part) -> bool:
+        """Applies aliases and rules to the part, and says whether it is an eval."""
+        live = self._live.current
+        part.model = live.policy.aliases.get(part.named_model, part.named_model)
+        decision = live.classifier.classify(
+            Facts(
+                model=part.model,
+                path=PATHS[part.route],
+                tenant=submission.tenant,
+                labels=submission.labels,
+                prompt_tokens=part.longest_prompt,
+                max_tokens=None if part.max_tokens is None else part.max_tokens // part.lines,
+                deadline_seconds=submission.window,
+                eval_hint=submission.eval,
+                scoring=part.scoring,
+                job=True,
+            )
+        )
+        part.needs = sorted(decision.needs.union(part.needs))
+        return decision.eval
+
+    def _place(self, submission: Submission, plan: Plan) -> Plan:
+        scheduler, now = self._slots.scheduler, time.time()
+        demand = demand_of(Job(submission, plan))
+        verdict = scheduler.check_job(demand, now)
+        if verdict.refusal is not None:
+            error = refusal(*verdict.refusal)
+            problems = []
+            for part, alone in zip(plan.parts, demand.parts, strict=True):
+                own = scheduler.check_job(msgspec.structs.replace(demand, parts=(alone,)), now)
+                if own.refusal is not None and error.kind != "unknown_pool":
+                    code = refusal(*own.refusal).kind
+                    problems.append(Problem(part.first_line, own.refusal[1], code))
+            problems = problems or [Problem(None, str(error), error.kind)]
+            raise JobRefused(error.kind, submission.filename, problems)
+        warnings, forecast = list(plan.warnings), verdict.forecast
+        if forecast.waiting:
+            warnings.append(f"The job will wait: {forecast.waiting}")
+        elif forecast.on_time is False and forecast.finish_at is not None:
+            warnings.append(
+                f"The deadline of {format_duration(submission.window)} cannot be met: the job "
+                f"needs about {format_duration(max(1, round(forecast.finish_at - now)))}. "
+                "Lines that have not run by then expire."
+            )
+        return msgspec.structs.replace(plan, pool=verdict.pool, warnings=warnings)

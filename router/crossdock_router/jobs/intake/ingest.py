@@ -1,0 +1,181 @@
+"""Checks a whole job file, and packs its lines into ranges.
+
+A large file takes seconds of CPU, so the router runs this module as a process of its own.
+"""
+
+import os
+import signal
+import sys
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from crossdock_router import limits
+from crossdock_router.calls.bodies import estimate_tokens
+from crossdock_router.jobs.intake.formats import Entry, read_entries
+from crossdock_router.jobs.intake.text import BadFile, find_encoding
+from crossdock_router.jobs.storage.records import (
+    INDEX_ENTRY,
+    RANGE_BYTES,
+    RANGE_LINES,
+    Line,
+    Part,
+    Problem,
+    Reading,
+)
+
+MAX_PROBLEMS = 100
+_BUFFERED_BYTES = 32 * limits.MIB
+
+
+class Checked(msgspec.Struct):
+    parts: list[Part] = []
+    id_bytes: int = 0
+    problems: list[Problem] = []
+    warnings: list[str] = []
+    # Set when the fault is this machine's, such as a full disk, and not the file's.
+    failure: str = ""
+
+
+class _OpenPart:
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self.index = bytearray()
+        self.lines: list[bytes] = []
+        self.size = 0
+
+
+class _Packer:
+    def __init__(self, packed: IO[bytes]) -> None:
+        self._packed = packed
+        self._size = self._buffered = self.lines = self.id_bytes = 0
+        self._open: dict[tuple[str, frozenset[str]], _OpenPart] = {}
+
+    def add(self, entry: Entry) -> None:
+        body, model = entry.body, entry.body.model or ""
+        prompt = body.prompt_json(entry.route)
+        needs = body.needs(entry.route, prompt)
+        if (model, needs) not in self._open:
+            if len(self._open) >= limits.JOB_PARTS:
+                raise BadFile(entry.line, f"a job may use at most {limits.JOB_PARTS} models")
+            part = Part(named_model=model, model=model, route=entry.route, needs=sorted(needs))
+            part.first_line = entry.line
+            self._open[model, needs] = _OpenPart(part)
+        current = self._open[model, needs]
+        part, tokens = current.part, estimate_tokens(prompt)
+        part.lines += 1
+        part.prompt_tokens += tokens
+        part.longest_prompt = max(part.longest_prompt, tokens)
+        part.scoring = part.scoring or body.scoring
+        if part.max_tokens is not None and entry.route != "embeddings":
+            limit = body.token_limit
+            part.max_tokens = None if limit is None else part.max_tokens + limit
+        # In JSON a raw line break can only be white space.
+        data = msgspec.Raw(entry.data.replace(b"\n", b" "))
+        line = msgspec.json.encode(Line(self.lines, entry.custom_id, data)) + b"\n"
+        current.lines.append(line)
+        current.size += len(line)
+        self.lines += 1
+        self.id_bytes += len(msgspec.json.encode(entry.custom_id))
+        self._buffered += len(line)
+        full = len(current.lines) == RANGE_LINES or current.size >= RANGE_BYTES
+        if full or self._buffered > _BUFFERED_BYTES:
+            self._close_range(current)
+
+    def finish(self) -> tuple[list[Part], bytes]:
+        index = bytearray()
+        for current in self._open.values():
+            if current.lines:
+                self._close_range(current)
+            current.part.first_range = len(index) // INDEX_ENTRY.size
+            index += current.index
+        return [current.part for current in self._open.values()], bytes(index)
+
+    def _close_range(self, current: _OpenPart) -> None:
+        current.index += INDEX_ENTRY.pack(self._size, current.size)
+        current.part.ranges += 1
+        self._size += self._packed.write(b"".join(current.lines))
+        self._buffered -= current.size
+        current.lines, current.size = [], 0
+
+
+class _IdHashes:
+    """Eight bytes a line, where a set of the ids would take over a hundred."""
+
+    def __init__(self) -> None:
+        self._buckets = [array("q") for _ in range(256)]
+
+    def add(self, custom_id: str) -> None:
+        value = hash(custom_id)
+        self._buckets[value & 255].append(value)
+
+    def repeated(self) -> set[int]:
+        repeated: set[int] = set()
+        for bucket in self._buckets:
+            seen: set[int] = set()
+            for value in bucket if len(set(bucket)) < len(bucket) else ():
+                (repeated if value in seen else seen).add(value)
+        return repeated
+
+
+def _duplicates(entries: Iterator[Entry | Problem], suspects: set[int]) -> Iterator[Problem]:
+    first_seen: dict[str, int] = {}
+    for entry in entries:
+        if isinstance(entry, Entry) and hash(entry.custom_id) in suspects:
+            if entry.custom_id in first_seen:
+                first = first_seen[entry.custom_id]
+                message = f"the custom_id {entry.custom_id[:80]!r} repeats that of line {first}"
+                yield Problem(entry.line, message, "duplicate_custom_id")
+            first_seen.setdefault(entry.custom_id, entry.line)
+
+
+def ingest(source: Path, folder: Path | None, reading: Reading) -> Checked:
+    """Writes `input` and `index` into the folder. With no folder, only checks."""
+    checked, ids = Checked(), _IdHashes()
+
+    def report(problem: Problem) -> None:
+        if len(checked.problems) >= MAX_PROBLEMS:
+            raise BadFile(None, f"stopped after {MAX_PROBLEMS} problems")
+        checked.problems.append(problem)
+
+    try:
+        encoding = find_encoding(source)
+        if encoding == "cp1252":
+            checked.warnings.append("The file is not UTF-8; it was read as Windows-1252.")
+        with (folder / "input" if folder else Path(os.devnull)).open("wb") as packed:
+            packer = _Packer(packed)
+            for entry in read_entries(source, encoding, reading):
+                if isinstance(entry, Problem):
+                    report(entry)
+                    continue
+                if packer.lines >= limits.FILE_LINES:
+                    raise BadFile(entry.line, f"a job may have {limits.FILE_LINES:,} lines")
+                ids.add(entry.custom_id)
+                packer.add(entry)
+            checked.parts, index = packer.finish()
+        checked.id_bytes = packer.id_bytes
+        if suspects := ids.repeated():
+            for problem in _duplicates(read_entries(source, encoding, reading), suspects):
+                report(problem)
+        if not (checked.parts or checked.problems):
+            raise BadFile(None, "the file has no requests", "empty_file")
+        if folder:
+            (folder / "index").write_bytes(index)
+    except BadFile as bad:
+        checked.problems.append(bad.problem)
+    except OSError as error:
+        checked.failure = error.strerror or str(error)
+    checked.problems.sort(key=lambda problem: problem.line or sys.maxsize)
+    return checked
+
+
+if __name__ == "__main__":
+    os.nice(10)
+    # The router may be killed before it has asked, or before it has read the answer.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if order := sys.stdin.buffer.read():
+        source, folder, reading = msgspec.json.decode(order, type=tuple[str, str, Reading])
+        sys.stdout.buffer.write(msgspec.json.encode(ingest(Path(source), Path(folder), reading)))

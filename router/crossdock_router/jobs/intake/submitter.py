@@ -1,0 +1,165 @@
+"""Makes jobs. A job exists once its manifest is in the blob store."""
+
+import contextlib
+import hashlib
+import time
+from collections.abc import AsyncIterable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from crossdock_router import limits
+from crossdock_router.background import Alarm
+from crossdock_router.calls.bodies import PATHS
+from crossdock_router.calls.hints import Hints
+from crossdock_router.errors import RouterError, StoreUnavailable, invalid
+from crossdock_router.jobs.intake.checker import Checker
+from crossdock_router.jobs.intake.spool import Spool
+from crossdock_router.jobs.storage.files import File, Files
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.records import Job, Plan, Reading, Submission
+from crossdock_router.jobs.upkeep.recovery import Recovery
+from crossdock_router.policy.live import LivePolicy
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.pairing import Pairing
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a caller asks of a new job."""
+
+    tenant: str
+    hints: Hints
+    reading: Reading = field(default_factory=Reading)
+    filename: str = ""
+    idempotency_key: str = ""
+    dry_run: bool = False
+    kind: str = "batch"
+    retry_of: str | None = None
+
+
+class Promise(msgspec.Struct, frozen=True):
+    """What an idempotency key stands for."""
+
+    format: int
+    job: str
+    fingerprint: str
+
+
+class Submitter:
+    def __init__(
+        self,
+        live: LivePolicy,
+        pairing: Pairing,
+        blobs: Blobs,
+        queue: Queue,
+        files: Files,
+        spool: Spool,
+        checker: Checker,
+        recovery: Recovery,
+        news: Alarm,
+    ) -> None:
+        self._live = live
+        self._pairing = pairing
+        self._blobs = blobs
+        self._queue = queue
+        self._files = files
+        self._spool = spool
+        self._checker = checker
+        self._recovery = recovery
+        self._news = news
+
+    async def submit(self, order: Order, chunks: AsyncIterable[bytes]) -> Job:
+        """Checks the whole file first, so a refused job leaves nothing behind."""
+        if not order.dry_run:
+            await self._pairing.check()  # fail before the upload, not after it
+        async with self._spool.receive(chunks) as upload:
+            if earlier := await self._earlier(order, upload.sha256):
+                return earlier
+            draft = self._submission(order, keys.new_id())
+            plan = await self._checker.check(draft, upload)
+            if order.dry_run:
+                return Job(draft, plan)
+            job_id = await self._promise(order, upload.sha256, draft.id)
+            submission = msgspec.structs.replace(
+                draft, id=job_id, input_file_id=job_id, endpoint=PATHS[plan.parts[0].route]
+            )
+            if order.kind == "batch":
+                file = File(
+                    id=job_id,
+                    tenant=order.tenant,
+                    created_at=draft.created_at,
+                    filename=draft.filename or "input.jsonl",
+                    purpose="batch",
+                    size=upload.size,
+                )
+                await self._files.store(file, upload)
+            return await self._add(submission, await self._checker.store(job_id, upload, plan))
+
+    async def submit_stored(self, order: Order, file: File, endpoint: str) -> Job:
+        """OpenAI's way: the job starts as `validating`, and any replica checks it."""
+        if file.job is not None:
+            raise invalid("That file holds a job's results, not requests.", "input_file_id")
+        await self._pairing.check()
+        if earlier := await self._earlier(order, file.id):
+            return earlier
+        draft = self._submission(order, await self._promise(order, file.id, keys.new_id()))
+        submission = msgspec.structs.replace(draft, input_file_id=file.id, endpoint=endpoint)
+        return await self._add(submission, None)
+
+    def _submission(self, order: Order, job_id: str) -> Submission:
+        key = order.idempotency_key
+        return Submission(
+            id=job_id,
+            kind=order.kind,
+            tenant=order.tenant,
+            created_at=time.time(),
+            window=order.hints.deadline or self._live.current.policy.lanes.batch.deadline,
+            input_file_id=job_id,
+            filename=order.filename[: limits.NAME_CHARS],
+            reading=order.reading,
+            labels=order.hints.labels,
+            eval=order.hints.eval,
+            pool=order.hints.pool,
+            retry_of=order.retry_of,
+            idempotency_blob=keys.idempotency_blob(order.tenant, key) if key else None,
+        )
+
+    async def _add(self, submission: Submission, plan: Plan | None) -> Job:
+        job = Job(await self._blobs.settle(keys.job_manifest(submission.id), submission), plan)
+        # The job exists now, and recovery will tell Redis. An error would invite a second copy.
+        with contextlib.suppress(StoreUnavailable):
+            await self._queue.add(job)
+        self._news.ring()
+        return job
+
+    async def _earlier(self, order: Order, content: str) -> Job | None:
+        if not order.idempotency_key or order.dry_run:
+            return None
+        path = keys.idempotency_blob(order.tenant, order.idempotency_key)
+        promise = await self._blobs.get_record(path, Promise)
+        return await self._recovery.find(_kept(promise, order, content)) if promise else None
+
+    async def _promise(self, order: Order, content: str, job_id: str) -> str:
+        """The job's id. Submits that share a key share it, and then write the same blobs."""
+        if not order.idempotency_key:
+            return job_id
+        path = keys.idempotency_blob(order.tenant, order.idempotency_key)
+        promise = Promise(keys.FORMAT, job_id, _fingerprint(order, content))
+        return _kept(await self._blobs.settle(path, promise), order, content)
+
+
+def _fingerprint(order: Order, content: str) -> str:
+    hints = order.hints
+    asked = [content, order.reading, hints.labels, hints.eval, hints.pool]
+    return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
+
+
+def _kept(promise: Promise, order: Order, content: str) -> str:
+    if promise.fingerprint != _fingerprint(order, content):
+        raise RouterError(
+            "conflict",
+            f"This idempotency key made batch_{promise.job} from another file or other options.",
+        )
+    return promise.job

@@ -1,0 +1,153 @@
+"""Works off a leased range. Results are recorded as they come, so a slow line holds up none."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+import structlog
+
+from crossdock_policies.work import Work
+from crossdock_router.background import Alarm
+from crossdock_router.calls.call import Request
+from crossdock_router.errors import StoreUnavailable
+from crossdock_router.jobs.run.lines import Lines
+from crossdock_router.jobs.storage.inputs import Input
+from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
+from crossdock_router.jobs.storage.records import Job, Line
+from crossdock_router.jobs.storage.segments import Outcome, Segment, Segments
+
+log = structlog.get_logger()
+
+_RECORD_SECONDS = 0.5
+# A range that cannot start here may be able to on another replica.
+_IDLE_SECONDS = 20.0
+
+
+class Lease:
+    def __init__(
+        self,
+        job: Job,
+        part: int,
+        grant: Grant,
+        queue: Queue,
+        segments: Segments,
+        lines: Lines,
+        on_line: Callable[[], None],
+    ) -> None:
+        self.job_id = job.id
+        self.stalled = False  # it holds results that it could not record
+        self._job = job
+        self._part = part
+        self._grant = grant
+        self._queue = queue
+        self._segments = segments
+        self._lines = lines
+        self._on_line = on_line
+        self._alarm = Alarm()
+        self._unrecorded: set[int] = set()
+        self._running: dict[int, tuple[asyncio.Task[None], Work]] = {}
+        self._finished: dict[int, Outcome] = {}
+        self._sequence = grant.segments
+        self._uncommitted: Segment | None = None
+        self._winding_down = False
+        self._renewed = self._active = time.monotonic()
+
+    async def start(self, source: Input) -> None:
+        number = self._grant.range_number
+        lines = {line.number: line for line in await source.lines(number)}
+        for sequence in range(self._sequence):
+            for result in (await self._segments.read(self.job_id, number, sequence)).results:
+                del lines[result.number]
+        self._unrecorded = set(lines)
+        for line in lines.values():
+            work, request = self._lines.prepare(self._job, self._part, line)
+            self._running[line.number] = asyncio.create_task(self._run(line, work, request)), work
+
+    def wind_down(self) -> None:
+        """Lets running lines finish, and gives the others back."""
+        self._winding_down = True
+        self._drop([number for number in self._running if not self._has_slot(number)])
+
+    def abort(self) -> None:
+        self._winding_down = True
+        self._drop(list(self._running))
+
+    async def work(self) -> None:
+        try:
+            while self._running or self._finished or self._uncommitted:
+                await self._alarm.sleep(_RECORD_SECONDS)
+                if self._winding_down or self._idle():
+                    self.wind_down()
+                with contextlib.suppress(StoreUnavailable):
+                    await self._renew()
+                try:
+                    await self._record()
+                    self.stalled = False
+                except StoreUnavailable:
+                    self.stalled = True
+            if self._unrecorded:
+                await self._queue.release(self.job_id, self._part, self._grant)
+        finally:
+            self.abort()
+
+    async def _run(self, line: Line, work: Work, request: Request) -> None:
+        try:
+            self._finished[line.number] = await self._lines.run(
+                line, work, request, self._grant.attempts
+            )
+        except Exception:
+            # The line goes back with its range, and runs again.
+            log.exception("line_crashed", job=self._job.public_id, line=line.number)
+        self._running.pop(line.number, None)
+        self._active = time.monotonic()
+        self._on_line()
+        if not self._running:
+            self._alarm.ring()
+
+    def _has_slot(self, number: int) -> bool:
+        claim = self._running[number][1].owner
+        return claim is not None and claim.endpoint is not None
+
+    def _idle(self) -> bool:
+        if any(map(self._has_slot, self._running)):
+            self._active = time.monotonic()
+        return time.monotonic() - self._active > _IDLE_SECONDS
+
+    def _drop(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._running.pop(number)[0].cancel()
+        if numbers and not self._running:
+            self._alarm.ring()
+
+    async def _renew(self) -> None:
+        if self._running and time.monotonic() - self._renewed >= LEASE_SECONDS / 4:
+            if not await self._queue.renew(self.job_id, self._part, self._grant):
+                self.abort()
+            self._renewed = time.monotonic()
+
+    async def _record(self) -> None:
+        await self._commit()
+        if outcomes := list(self._finished.values()):
+            last = len(outcomes) == len(self._unrecorded)
+            self._uncommitted = segment = await self._segments.write(
+                self.job_id, self._part, self._grant.range_number, self._sequence, last, outcomes
+            )
+            self._sequence += 1
+            # If a former holder wrote this number first, its results stand and ours go.
+            recorded = [result.number for result in segment.results]
+            self._unrecorded.difference_update(recorded)
+            self._drop([number for number in recorded if number in self._running])
+            for number in recorded:
+                self._finished.pop(number, None)
+            await self._commit()
+            if self._finished and not self._running:
+                self._alarm.ring()
+
+    async def _commit(self) -> None:
+        if segment := self._uncommitted:
+            number = self._grant.range_number
+            if not await self._segments.commit(self.job_id, number, self._sequence - 1, segment):
+                self.abort()
+                self._finished.clear()
+            self._uncommitted = None

@@ -1,0 +1,115 @@
+"""Runs one line of a job to its result, with bounded retries."""
+
+import asyncio
+import random
+
+import msgspec
+
+from crossdock_backends.failures import EngineError, Unreachable
+from crossdock_policies.fleet.affinity import prefix_hashes
+from crossdock_policies.work import Work
+from crossdock_router.calls.bodies import estimate_tokens, read_body
+from crossdock_router.calls.call import Request
+from crossdock_router.calls.relay import AttemptFailed, Relay
+from crossdock_router.errors import RouterError
+from crossdock_router.jobs.storage.records import Job, Line
+from crossdock_router.jobs.storage.segments import Outcome, Result, line_id, output_line
+from crossdock_router.policy.live import LivePolicy
+from crossdock_router.telemetry.pulse import Pulse
+
+_FIRST_BACKOFF = 0.5
+_LONGEST_BACKOFF = 30.0
+# An engine that is down or asks for patience is not the line's fault, up to a point.
+_UNCHARGED_TRIES = 20
+
+
+class Lines:
+    def __init__(self, live: LivePolicy, relay: Relay, pulse: Pulse) -> None:
+        self._live = live
+        self._relay = relay
+        self._pulse = pulse
+
+    def prepare(self, job: Job, part_number: int, line: Line) -> tuple[Work, Request]:
+        assert job.plan is not None
+        part, data = job.plan.parts[part_number], bytes(line.body)
+        body = read_body(data)
+        prompt = body.prompt_json(part.route)
+        work = Work(
+            lane="batch",
+            model=part.model,
+            tenant=job.submission.tenant,
+            needs=frozenset(part.needs),
+            pool=job.plan.pool,
+            eval=job.plan.eval,
+            prompt_tokens=estimate_tokens(prompt),
+            max_tokens=0 if part.route == "embeddings" else body.token_limit,
+            prefix=prefix_hashes(prompt),
+            job=job.id,
+            part=part_number,
+        )
+        request = Request(line_id(job.id, line.number), part.route, data, job.submission.labels)
+        if part.model != part.named_model:
+            request.edits["model"] = part.model
+        return work, request
+
+    async def run(
+        self, line: Line, work: Work, request: Request, attempts: dict[int, int]
+    ) -> Outcome:
+        """`attempts` counts failures by line number, and outlives this lease."""
+        uncharged = 0
+        while True:
+            try:
+                answer = await self._relay.run(work, request)
+            except AttemptFailed as failed:
+                live = self._live.current
+                self._pulse.observe(live.version, failed.retryable, None)
+                failure = failed.failure
+                busy = isinstance(failure, EngineError) and failure.status == 429
+                if (busy or isinstance(failure, Unreachable)) and uncharged < _UNCHARGED_TRIES:
+                    uncharged += 1
+                else:
+                    attempts[line.number] = attempts.get(line.number, 0) + 1
+                failures = attempts.get(line.number, 0)
+                if not failed.retryable or failures >= live.policy.lanes.batch.max_attempts:
+                    attempts.pop(line.number, None)
+                    return self._outcome(line, work, request, failures, failed.error)
+                work.avoid = frozenset({failed.url})
+                backoff = _FIRST_BACKOFF * 2 ** min(failures + uncharged - 1, 10)
+                wait = min(backoff, _LONGEST_BACKOFF) * random.uniform(0.7, 1.0)
+                await asyncio.sleep(max(wait, getattr(failure, "retry_after", None) or 0))
+            else:
+                self._pulse.observe(self._live.current.version, False, None)
+                tries = attempts.pop(line.number, 0) + 1
+                return self._outcome(line, work, request, tries, answer)
+
+    @staticmethod
+    def _outcome(
+        line: Line, work: Work, request: Request, tries: int, answer: bytes | RouterError
+    ) -> Outcome:
+        assert work.job is not None
+        last = request.attempts[-1]
+        endpoint = last.endpoint
+        body: object
+        if isinstance(answer, RouterError):
+            status, body = answer.status.http, answer.as_openai()
+            error = {"code": answer.code, "message": str(answer)}
+        else:
+            # In JSON a raw line break can only be white space.
+            status, error = 200, None
+            body = msgspec.Raw(answer.replace(b"\n", b"").replace(b"\r", b""))
+        ours = {
+            "lane": "batch",
+            "pool": endpoint.pool,
+            "via": last.via,
+            "device": endpoint.device,
+            "engine": endpoint.engine,
+            "model": work.model,
+            "attempts": tries,
+            "preemptions": work.preemptions,
+        }
+        response = {"status_code": status, "request_id": request.id, "body": body}
+        text = output_line(work.job, line, response, error, ours)
+        result = Result(line.number, error is None, text)
+        return Outcome(
+            result, line.custom_id, endpoint.pool, last.prompt_tokens, last.completion_tokens
+        )

@@ -1,0 +1,291 @@
+"""Jobs in Redis: their records, cursors and leases. The blob store can rebuild all of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from crossdock_router.jobs.storage.records import (
+    RANGE_COMPLETE,
+    RECORDS,
+    End,
+    Job,
+    Part,
+    Submission,
+)
+from crossdock_router.store import keys
+from crossdock_router.store.redis import LUA_NOW, Redis, Script, pairs
+
+LEASE_SECONDS = 12.0
+
+# Every script about one job takes the keys of `_keys`, and the job's id as its first argument.
+_JOB = (
+    LUA_NOW
+    + f"""
+local job, progress, leases, active, id = KEYS[1], KEYS[2], KEYS[3], KEYS[4], ARGV[1]
+local COMPLETE = {RANGE_COMPLETE}
+local function has(field) return redis.call('HEXISTS', job, field) == 1 end
+local function changed() redis.call('ZADD', active, 'XX', string.format('%.6f', now), id) end
+local function state(n) return string.byte(redis.call('GETRANGE', progress, n, n)) or 0 end
+"""
+)
+_ADD = Script(
+    _JOB
+    + """
+if has('submission') then return end
+for i = 3, #ARGV, 2 do redis.call('HSET', job, ARGV[i], ARGV[i + 1]) end
+if ARGV[2] ~= '' then redis.call('SET', progress, ARGV[2]) end
+redis.call('ZADD', active, now, id)
+for i = 5, #KEYS do redis.call('ZADD', KEYS[i], 0, id) end
+"""
+)
+_SET = Script(
+    _JOB
+    + """
+if not has('submission') or has('end') then return end
+local function revision(record) return record and cjson.decode(record).revision or 0 end
+for i = 2, #ARGV, 2 do
+    local name, record = ARGV[i], ARGV[i + 1]
+    if name ~= 'control' or revision(record) > revision(redis.call('HGET', job, name)) then
+        redis.call('HSET', job, name, record)
+    end
+end
+changed()
+"""
+)
+_READ = Script(
+    LUA_NOW
+    + """
+local jobs = {}
+for i, job in ipairs(KEYS) do
+    local counts, plan = {}, redis.call('HGET', job, 'plan')
+    if plan and redis.call('HEXISTS', job, 'end') == 0 then
+        for number, part in ipairs(cjson.decode(plan).parts) do
+            local due = job .. ':due:' .. (number - 1)
+            local lapsed = redis.call('ZCOUNT', due, '-inf', now)
+            local cursor = tonumber(redis.call('HGET', job, 'cursor:' .. (number - 1)) or 0)
+            counts[number] = {part.ranges - cursor + lapsed, redis.call('ZCARD', due) - lapsed}
+        end
+    end
+    jobs[i] = {redis.call('HGETALL', job), counts}
+end
+return jobs
+"""
+)
+# If the reply is lost, a second run takes other ranges, and the first leases simply expire.
+_LEASE = Script(
+    _JOB
+    + """
+local due, cursor, token = KEYS[5], 'cursor:' .. ARGV[2], ARGV[3]
+local first, count, wanted, life = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6]), ARGV[7]
+if not has('plan') or has('stop') or has('end') then return {} end
+local ranges = redis.call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, wanted)
+local position = tonumber(redis.call('HGET', job, cursor) or 0)
+while #ranges < wanted and position < count do
+    if state(first + position) < COMPLETE then table.insert(ranges, first + position) end
+    position = position + 1
+end
+redis.call('HSET', job, cursor, position)
+local granted = {}
+for i, range in ipairs(ranges) do
+    redis.call('ZADD', due, now + life, range)
+    redis.call('HSET', leases, range, token)
+    granted[i] = {tonumber(range), state(range), redis.call('HGET', leases, 'attempts:' .. range)}
+end
+changed()
+return granted
+"""
+)
+_HOLD = Script(
+    _JOB
+    + """
+local due, range, token, life, attempts = KEYS[5], ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5]
+if redis.call('HGET', leases, range) ~= token then return 0 end
+redis.call('ZADD', due, life > 0 and now + life or 0, range)
+if attempts ~= '{}' then redis.call('HSET', leases, 'attempts:' .. range, attempts) end
+if life == 0 then redis.call('HDEL', leases, range) changed() end
+return 1
+"""
+)
+_COMMIT = Script(
+    _JOB
+    + """
+local due, range, sequence, last = KEYS[5], ARGV[2], tonumber(ARGV[3]), ARGV[4] == '1'
+if not has('submission') or has('end') then return -1 end
+local count = state(range) % COMPLETE
+if count ~= sequence then return count end
+redis.call('SETRANGE', progress, range, string.char(count + 1 + (last and COMPLETE or 0)))
+for i = 5, #ARGV, 2 do redis.call('HINCRBY', job, 'total:' .. ARGV[i], ARGV[i + 1]) end
+if last then
+    redis.call('ZREM', due, range)
+    redis.call('HDEL', leases, range, 'attempts:' .. range)
+end
+changed()
+return count + 1
+"""
+)
+_SNAPSHOT = Script("return {redis.call('HGETALL', KEYS[1]), redis.call('GET', KEYS[2]) or ''}")
+
+
+class Grant(NamedTuple):
+    range_number: int
+    token: str
+    segments: int
+    attempts: dict[int, int]  # failures so far, by line number
+
+
+def _keys(job_id: str, *more: str) -> list[str]:
+    own = keys.job(job_id), keys.job_progress(job_id), keys.job_leases(job_id)
+    return [*own, keys.ACTIVE_JOBS, *more]
+
+
+def _indexes(submission: Submission) -> list[str]:
+    listed = submission.kind == "batch"
+    return [keys.index("jobs", None), keys.index("jobs", submission.tenant)] if listed else []
+
+
+def _scratch(job: Job) -> list[str]:
+    """The keys that only a running job has."""
+    dues = [keys.job_due(job.id, part) for part in range(len(job.plan.parts) if job.plan else 0)]
+    return [keys.job_progress(job.id), keys.job_leases(job.id), *dues]
+
+
+def _fields(**records: object) -> list[Any]:
+    return [
+        word
+        for name, record in records.items()
+        if record is not None
+        for word in (name, msgspec.json.encode(record))
+    ]
+
+
+def _records(job: Job) -> list[Any]:
+    return _fields(submission=job.submission, plan=job.plan, control=job.control, stop=job.stop)
+
+
+def _job(flat: list[bytes], ranges: list[list[int]]) -> Job | None:
+    fields = pairs(flat)
+    if "submission" not in fields:
+        return None
+    records: dict[str, Any] = {
+        name: msgspec.json.decode(fields[name], type=kind)
+        for name, kind in RECORDS.items()
+        if name in fields
+    }
+    totals = {name[6:]: int(value) for name, value in fields.items() if name.startswith("total:")}
+    return Job(
+        msgspec.json.decode(fields["submission"], type=Submission),
+        totals=records["end"].totals if "end" in records else totals,
+        ranges=[(free, held) for free, held in ranges],
+        **records,
+    )
+
+
+class Queue:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    async def add(
+        self, job: Job, progress: bytes = b"", totals: Mapping[str, int] | None = None
+    ) -> None:
+        """Adds a job that has not ended, unless Redis has it."""
+        sums = _fields(**{f"total:{name}": value for name, value in (totals or {}).items()})
+        script_keys = _keys(job.id, *_indexes(job.submission))
+        await self._redis.run(_ADD, script_keys, job.id, progress, *_records(job), *sums)
+
+    async def set(self, job_id: str, **records: object) -> None:
+        if fields := _fields(**records):
+            await self._redis.run(_SET, _keys(job_id), job_id, *fields)
+
+    async def get(self, job_id: str) -> Job | None:
+        return (await self.get_many([job_id]))[0]
+
+    async def get_many(self, job_ids: Sequence[str]) -> list[Job | None]:
+        jobs = []
+        for start in range(0, len(job_ids), 100):
+            wanted = [keys.job(job_id) for job_id in job_ids[start : start + 100]]
+            jobs += [_job(*reply) for reply in await self._redis.run(_READ, wanted)]
+        return jobs
+
+    async def get_with_progress(self, job_id: str) -> tuple[Job | None, bytes]:
+        """The totals and the progress are of one moment, so they count the same segments."""
+        job = await self.get(job_id)
+        flat, progress = await self._redis.run(_SNAPSHOT, _keys(job_id))
+        return job and _job(flat, [list(counts) for counts in job.ranges]), progress
+
+    async def active(self) -> dict[str, bytes]:
+        """The jobs that have not ended, each with a mark that changes when the job does."""
+        return pairs(await self._redis.command("ZRANGE", keys.ACTIVE_JOBS, 0, -1, "WITHSCORES"))
+
+    async def ended_before(self, time: float) -> list[str]:
+        found = await self._redis.command("ZRANGEBYSCORE", keys.ENDED_JOBS, "-inf", time)
+        return [job_id.decode() for job_id in found]
+
+    async def lease(self, job_id: str, number: int, part: Part, ranges: int) -> list[Grant]:
+        token = keys.new_id()
+        granted = await self._redis.run(
+            _LEASE,
+            _keys(job_id, keys.job_due(job_id, number)),
+            *(job_id, number, token, part.first_range, part.ranges, ranges, LEASE_SECONDS),
+        )
+        return [
+            Grant(found, token, segments, msgspec.json.decode(tries or b"{}", type=dict[int, int]))
+            for found, segments, tries in granted
+        ]
+
+    async def renew(self, job_id: str, part: int, grant: Grant) -> bool:
+        """False if the lease has passed to another holder."""
+        return await self._hold(job_id, part, grant, LEASE_SECONDS)
+
+    async def release(self, job_id: str, part: int, grant: Grant) -> None:
+        await self._hold(job_id, part, grant, 0)
+
+    async def commit(
+        self,
+        job_id: str,
+        part: int,
+        range_number: int,
+        sequence: int,
+        last: bool,
+        totals: Mapping[str, int],
+    ) -> int | None:
+        """Counts a segment if it is the range's next. Returns how many are counted.
+
+        None means that the job takes no more results.
+        """
+        count = await self._redis.run(
+            _COMMIT,
+            _keys(job_id, keys.job_due(job_id, part)),
+            *(job_id, range_number, sequence, int(last)),
+            *(word for pair in totals.items() for word in pair),
+        )
+        return None if count < 0 else int(count)
+
+    async def progress(self, job_id: str) -> bytes:
+        return bytes(await self._redis.command("GET", keys.job_progress(job_id)) or b"")
+
+    async def end(self, job: Job, end: End) -> None:
+        """Also adds the job, if Redis lacks it."""
+        record = _fields(end=msgspec.structs.replace(end, progress=b""))
+        commands = [
+            ("HSET", keys.job(job.id), *_records(job), *record),
+            *(("ZADD", index, 0, job.id) for index in _indexes(job.submission)),
+            ("ZADD", keys.ENDED_JOBS, end.at, job.id),
+            ("ZREM", keys.ACTIVE_JOBS, job.id),
+            ("UNLINK", *_scratch(job)),
+        ]
+        await self._redis.commands(commands, atomic=True)
+
+    async def forget(self, job: Job) -> None:
+        lists = [keys.ACTIVE_JOBS, keys.ENDED_JOBS, *_indexes(job.submission)]
+        removals = [("ZREM", key, job.id) for key in lists]
+        unlink = ("UNLINK", keys.job(job.id), *_scratch(job))
+        await self._redis.commands([*removals, unlink], atomic=True)
+
+    async def _hold(self, job_id: str, part: int, grant: Grant, life: float) -> bool:
+        held = await self._redis.run(
+            _HOLD,
+            _keys(job_id, keys.job_due(job_id, part)),
+            *(job_id, grant.range_number, grant.token, life, msgspec.json.encode(grant.attempts)),
+        )
+        return bool(held)

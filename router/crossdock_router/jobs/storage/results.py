@@ -1,0 +1,105 @@
+"""Reads a job's results in input order, in flat memory."""
+
+import asyncio
+from bisect import bisect_right
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.jobs.storage.archive import Archive
+from crossdock_router.jobs.storage.inputs import Input
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.records import RANGE_COMPLETE, End, Job, Line, Part
+from crossdock_router.jobs.storage.segments import Result, Segments, output_line, segment_count
+from crossdock_router.store.blobs import Blobs
+
+_RANGES_AT_ONCE = 8
+_WAITS_FOR_THE_END = (0.05, 0.1, 0.25, 0.5, 1, 1)
+_NEVER_RAN = {
+    "cancelled": ("batch_cancelled", "The job was cancelled before this line ran."),
+    "expired": ("batch_expired", "The job's deadline passed before this line ran."),
+}
+
+
+def never_ran(job_id: str, line: Line, status: str) -> Result:
+    code, message = _NEVER_RAN[status]
+    text = output_line(job_id, line, None, {"code": code, "message": message}, {"attempts": 0})
+    return Result(line.number, False, text)
+
+
+def error_file_bytes(job: Job, end: End) -> int:
+    size = end.totals.get("failed_bytes", 0)
+    missing = job.total - end.totals.get("completed", 0) - end.totals.get("failed", 0)
+    if job.plan and missing:
+        empty = never_ran(job.id, Line(0, "", msgspec.Raw()), end.status).text
+        size += missing * (len(empty) - len('""') + len("\n"))
+        size += job.plan.id_bytes - end.totals.get("id_bytes", 0)
+    return size
+
+
+class Results:
+    def __init__(self, queue: Queue, segments: Segments, blobs: Blobs, archive: Archive) -> None:
+        self._archive = archive
+        self._queue = queue
+        self._segments = segments
+        self._blobs = blobs
+
+    async def read(self, job: Job) -> AsyncIterator[list[Result]]:
+        """While the job runs, the results so far. After its end, one for every line."""
+        if job.plan is None:
+            return
+        progress, status = await self._progress(job)
+        source = Input(self._blobs, job.id)
+        streams = [self._part(job, part, progress, status, source) for part in job.plan.parts]
+        waiting: dict[AsyncIterator[list[Result]], list[Result]] = {s: [] for s in streams}
+        while True:
+            for stream in [stream for stream, results in waiting.items() if not results]:
+                if more := await anext(stream, None):
+                    waiting[stream] = more
+                else:
+                    del waiting[stream]
+            if not waiting:
+                return
+            # No part can still bring a line before the earliest of their last lines.
+            safe = min(results[-1].number for results in waiting.values())
+            ready: list[Result] = []
+            for results in waiting.values():
+                count = bisect_right(results, safe, key=lambda result: result.number)
+                ready += results[:count]
+                del results[:count]
+            yield sorted(ready)
+
+    async def _progress(self, job: Job) -> tuple[bytes, str | None]:
+        # Redis first: the job may end, and its progress leave Redis, between the two reads.
+        progress = b"" if job.end else await self._queue.progress(job.id)
+        for wait in _WAITS_FOR_THE_END:
+            if end := await self._archive.end(job.id):
+                return end.progress, end.status
+            if job.end:
+                raise RouterError("not_found", f"The results of {job.public_id} have been removed.")
+            if not await self._archive.is_sealed(job.id):
+                return progress, None
+            # A segment written after the seal may be left out of the end, so none is shown.
+            await asyncio.sleep(wait)
+        raise StoreUnavailable(f"{job.public_id} is ending. Ask for its results again shortly.")
+
+    async def _part(
+        self, job: Job, part: Part, progress: bytes, status: str | None, source: Input
+    ) -> AsyncIterator[list[Result]]:
+        async def read_range(number: int) -> list[Result]:
+            results = []
+            for sequence in range(segment_count(progress, number)):
+                results += (await self._segments.read(job.id, number, sequence)).results
+            if status and not (number < len(progress) and progress[number] & RANGE_COMPLETE):
+                done = {result.number for result in results}
+                lines = [line for line in await source.lines(number) if line.number not in done]
+                results += [never_ran(job.id, line, status) for line in lines]
+            return sorted(results)
+
+        numbers = range(part.first_range, part.first_range + part.ranges)
+        wanted = [number for number in numbers if status or segment_count(progress, number)]
+        step = max(1, _RANGES_AT_ONCE // len(job.plan.parts)) if job.plan else 1
+        for start in range(0, len(wanted), step):
+            for results in await asyncio.gather(*map(read_range, wanted[start : start + step])):
+                yield results

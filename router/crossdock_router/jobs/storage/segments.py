@@ -1,0 +1,179 @@
+"""Result segments: immutable blobs that each hold some of one range's results.
+
+A range's segments are numbered from zero, and a number can be written only once. So the blob
+store alone decides which result a line has, even if Redis forgets a commit or a lease's former
+holder wakes up. Redis counts the segments, and readers take those that it has counted.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from crossdock_router.background import for_each
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.records import RANGE_COMPLETE, Line
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs, Damaged
+
+_READS_AT_ONCE = 16
+
+
+class Result(NamedTuple):
+    number: int
+    ok: bool
+    text: bytes  # the output line, without its line end
+
+
+class Outcome(NamedTuple):
+    """A result with what the job's totals need."""
+
+    result: Result
+    custom_id: str
+    pool: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class _Header(msgspec.Struct):
+    format: int
+    part: int
+    last: bool  # with this segment, every line of the range has a result
+    lines: list[tuple[int, bool]]
+    totals: dict[str, int]
+
+
+class Segment(NamedTuple):
+    header: _Header
+    results: list[Result]
+
+
+def output_line(job_id: str, line: Line, response: Any, error: Any, ours: Any) -> bytes:
+    return msgspec.json.encode(
+        {
+            "id": line_id(job_id, line.number),
+            "custom_id": line.custom_id,
+            "response": response,
+            "error": error,
+            "crossdock": ours,
+        }
+    )
+
+
+def line_id(job_id: str, number: int) -> str:
+    return f"batch_req_{job_id}{number:08x}"
+
+
+def _encode(part: int, last: bool, outcomes: Sequence[Outcome]) -> bytes:
+    totals: Counter[str] = Counter()
+    for result, custom_id, pool, prompt_tokens, completion_tokens in outcomes:
+        kind = "completed" if result.ok else "failed"
+        totals[kind] += 1
+        totals[f"{kind}_bytes"] += len(result.text) + 1
+        totals["id_bytes"] += len(msgspec.json.encode(custom_id))
+        totals["prompt_tokens"] += prompt_tokens
+        totals["completion_tokens"] += completion_tokens
+        if pool:
+            totals[f"pool:{pool}"] += 1
+    totals[f"done:{part}"] = len(outcomes)
+    lines = [(outcome.result.number, outcome.result.ok) for outcome in outcomes]
+    header = msgspec.json.encode(_Header(keys.FORMAT, part, last, lines, totals))
+    return b"\n".join([header, *(outcome.result.text for outcome in outcomes), b""])
+
+
+def _decode(data: bytes) -> Segment:
+    first, *texts, _ = data.split(b"\n")
+    header = msgspec.json.decode(first, type=_Header)
+    return Segment(header, [Result(*line, t) for line, t in zip(header.lines, texts, strict=True)])
+
+
+class Segments:
+    def __init__(self, queue: Queue, blobs: Blobs) -> None:
+        self._queue = queue
+        self._blobs = blobs
+
+    async def read(self, job_id: str, range_number: int, sequence: int) -> Segment:
+        path = keys.job_segment(job_id, range_number, sequence)
+        data = await self._blobs.get(path)
+        if data is None:
+            raise Damaged(f"The blob store has lost {path}.")
+        try:
+            return _decode(data)
+        except (ValueError, msgspec.DecodeError):
+            raise Damaged(f"The blob {path} is not a whole segment.") from None
+
+    async def write(
+        self,
+        job_id: str,
+        part: int,
+        range_number: int,
+        sequence: int,
+        last: bool,
+        outcomes: Sequence[Outcome],
+    ) -> Segment:
+        """Returns the segment that has this number, which is another's if that came first."""
+        data = _encode(part, last, outcomes)
+        earlier = await self._blobs.create(keys.job_segment(job_id, range_number, sequence), data)
+        return _decode(data if earlier is None else earlier)
+
+    async def commit(self, job_id: str, range_number: int, sequence: int, segment: Segment) -> bool:
+        """Counts the segment and any earlier one that Redis lacks. False if the job is closed."""
+        turn = sequence
+        while turn <= sequence:
+            current = segment if turn == sequence else await self.read(job_id, range_number, turn)
+            header = current.header
+            count = await self._queue.commit(
+                job_id, header.part, range_number, turn, header.last, header.totals
+            )
+            if count is None:
+                return False
+            turn = count
+        return True
+
+    async def commit_all(self, job_id: str) -> None:
+        """Counts every segment in the blob store that Redis has not."""
+
+        async def commit_up_to(entry: tuple[int, range]) -> None:
+            number, last = entry[0], entry[1][-1]
+            await self.commit(job_id, number, last, await self.read(job_id, number, last))
+
+        uncounted = await self._uncounted(job_id, await self._queue.progress(job_id))
+        await for_each(uncounted.items(), commit_up_to, _READS_AT_ONCE)
+
+    async def tally(
+        self, job_id: str, progress: bytes, totals: Mapping[str, int]
+    ) -> tuple[bytes, dict[str, int]]:
+        """Adds the segments that a progress and its totals lack, without asking Redis."""
+        uncounted = await self._uncounted(job_id, progress)
+        states = bytearray(progress.ljust(max(uncounted, default=-1) + 1, b"\0"))
+        sums = Counter(totals)
+
+        async def add(entry: tuple[int, range]) -> None:
+            number, sequences = entry
+            for sequence in sequences:
+                header = (await self.read(job_id, number, sequence)).header
+                sums.update(header.totals)
+                states[number] = sequence + 1 + RANGE_COMPLETE * header.last
+
+        await for_each(uncounted.items(), add, _READS_AT_ONCE)
+        return bytes(states), dict(sums)
+
+    async def _uncounted(self, job_id: str, progress: bytes) -> dict[int, range]:
+        """By range, the numbers of the stored segments that lie beyond `progress`."""
+        stored: dict[int, int] = {}
+        async for page in self._blobs.pages(keys.job_segments(job_id)):
+            for name in page:
+                range_text, _, sequence = name.partition("-")
+                if range_text.isdigit() and sequence.isdigit():
+                    number = int(range_text)
+                    stored[number] = max(int(sequence) + 1, stored.get(number, 0))
+        return {
+            number: range(counted, count)
+            for number, count in stored.items()
+            if (counted := segment_count(progress, number)) < count
+        }
+
+
+def segment_count(progress: bytes, range_number: int) -> int:
+    return progress[range_number] % RANGE_COMPLETE if range_number < len(progress) else 0

@@ -1,0 +1,1 @@
+"""Rebuilding Redis, and removing what is old."""

@@ -1,0 +1,178 @@
+"""Brings Redis in line with the blob store.
+
+Redis falls behind when it restarts, fails over or is emptied, and when a router dies between
+writing a blob and telling Redis. The first kind is noticed at once, the second by regular rounds.
+"""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+
+import structlog
+
+from crossdock_router.background import Background, for_each
+from crossdock_router.errors import StoreUnavailable
+from crossdock_router.jobs.run.closer import Closer
+from crossdock_router.jobs.storage.archive import Archive, stored_ids
+from crossdock_router.jobs.storage.files import Files
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.records import Job
+from crossdock_router.jobs.storage.segments import Segments
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs, Damaged
+from crossdock_router.store.pairing import Pairing
+from crossdock_router.store.redis import PATIENCE_SECONDS, Redis
+from crossdock_router.store.turns import take_turn
+
+log = structlog.get_logger()
+
+CHECK_SECONDS = 1.0
+ROUND_SECONDS = 20
+# With many jobs the rounds grow further apart, to take at most this share of one replica's time.
+_DUTY = 0.02
+_LONGEST_REST_SECONDS = 600
+_JOBS_AT_ONCE = 8
+
+
+def _info_field(info: bytes, name: str) -> str:
+    found = re.search(rf"^{name}:(\S+)", info.decode(errors="replace"), re.MULTILINE)
+    return found[1] if found else "unknown"
+
+
+@contextlib.contextmanager
+def _skipping_damage() -> Iterator[None]:
+    """One damaged blob must not keep every other job from coming back."""
+    try:
+        yield
+    except Damaged as error:
+        log.error("blob_damaged", cause=str(error))
+
+
+class Recovery:
+    def __init__(
+        self,
+        redis: Redis,
+        blobs: Blobs,
+        pairing: Pairing,
+        archive: Archive,
+        queue: Queue,
+        segments: Segments,
+        files: Files,
+        closer: Closer,
+        background: Background,
+    ) -> None:
+        self._redis = redis
+        self._blobs = blobs
+        self._pairing = pairing
+        self._archive = archive
+        self._queue = queue
+        self._segments = segments
+        self._files = files
+        self._closer = closer
+        self._background = background
+        self._rebuilds: dict[str, asyncio.Task[None]] = {}
+
+    async def check(self) -> None:
+        """Runs a round if one is due, or if this Redis process has not had one."""
+        info, (recovered_on, resting) = await self._redis.commands(
+            [("INFO", "replication"), ("MGET", keys.RECOVERED_ON, keys.RECOVERY_REST)]
+        )
+        process = _info_field(info, "master_replid").encode()
+        is_new = recovered_on != process
+        if resting and not is_new:
+            return
+        await self._pairing.check()
+        async with take_turn(self._redis, "recover") as ours:
+            if not ours:
+                return
+            if is_new:
+                await self._warn_of_eviction()
+                # If Redis is emptied again meanwhile, this goes too, and the work is redone.
+                await self._redis.command("SET", keys.RECOVERED_ON, "under way")
+            started = time.monotonic()
+            await self.run_round(recount=is_new)
+            rest = 0 if is_new else min((time.monotonic() - started) / _DUTY, _LONGEST_REST_SECONDS)
+            await self._redis.commands(
+                [
+                    ("SET", keys.RECOVERED_ON, process, "XX"),
+                    ("SET", keys.RECOVERY_REST, 1, "EX", max(ROUND_SECONDS, int(rest))),
+                ]
+            )
+
+    async def run_round(self, recount: bool) -> None:
+        """`recount` also looks for results that Redis has not counted."""
+        stored = await stored_ids(self._blobs, keys.JOB_MANIFESTS)
+        active = await self._queue.active()
+        ended = await self._redis.members(keys.ENDED_JOBS, stored)
+        missing = [job_id for job_id in stored if job_id not in active and job_id not in ended]
+        await self._each(list(active), lambda job_id: self.refresh(job_id, recount))
+        await self._each(missing, self._rebuild_once)
+        await self._each(await self._files.out_of_step(), self._files.refresh)
+        if missing:
+            log.info("jobs_recovered", jobs=len(missing))
+
+    async def find(self, job_id: str) -> Job | None:
+        """The job from Redis, rebuilt first if Redis lacks it."""
+        if job := await self._queue.get(job_id):
+            return job
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await self._rebuild_once(job_id)
+        except TimeoutError:
+            raise StoreUnavailable("The job is being read back from the blob store.") from None
+        if job := await self._queue.get(job_id):
+            return job
+        if await self._blobs.get(keys.job_manifest(job_id)):
+            raise StoreUnavailable("Redis has just lost the job. It will be read back.")
+        return None
+
+    async def refresh(self, job_id: str, recount: bool = False) -> None:
+        """Gives Redis the records that it lacks of a job that it knows."""
+        known = await self._queue.get(job_id)
+        if known is None or known.end:
+            return
+        job = await self._archive.read(job_id, known)
+        if job is None:
+            await self._queue.forget(known)  # a snapshot of Redis from before its removal
+        elif job.end:
+            await self._closer.publish(job, job.end)
+        else:
+            if (job.plan, job.control, job.stop) != (known.plan, known.control, known.stop):
+                await self._queue.set(job_id, plan=job.plan, control=job.control, stop=job.stop)
+            if recount:
+                await self._segments.commit_all(job_id)
+
+    async def _rebuild_once(self, job_id: str) -> None:
+        """A large job takes a while, so its callers share one rebuild, which outlives them."""
+        if job_id not in self._rebuilds:
+            task = self._rebuilds[job_id] = self._background.start(self._rebuild(job_id))
+            task.add_done_callback(lambda _: self._rebuilds.pop(job_id))
+        await asyncio.shield(self._rebuilds[job_id])
+
+    async def _rebuild(self, job_id: str) -> None:
+        job = await self._archive.read(job_id)
+        if job and job.end:
+            await self._closer.publish(job, job.end)
+        elif job:
+            # It enters Redis with its progress, so that no finished line is leased again.
+            await self._queue.add(job, *await self._segments.tally(job_id, b"", {}))
+            await self.refresh(job_id)  # it may have been cancelled or paused during the count
+
+    @staticmethod
+    async def _each(ids: Sequence[str], step: Callable[[str], Awaitable[None]]) -> None:
+        async def guarded(our_id: str) -> None:
+            with _skipping_damage():
+                await step(our_id)
+
+        await for_each(ids, guarded, _JOBS_AT_ONCE)
+
+    async def _warn_of_eviction(self) -> None:
+        info = await self._redis.command("INFO", "memory")
+        limit, policy = (_info_field(info, name) for name in ("maxmemory", "maxmemory_policy"))
+        if limit != "0" and policy not in ("noeviction", "unknown"):
+            hint = (
+                "Set maxmemory-policy to noeviction. A job that loses some of its keys can stall."
+            )
+            log.error("redis_may_evict", maxmemory_policy=policy, hint=hint)

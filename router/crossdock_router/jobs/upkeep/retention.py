@@ -1,0 +1,101 @@
+"""Removes old jobs and files, and whatever a killed router left behind."""
+
+import time
+
+import structlog
+
+from crossdock_router.jobs.intake.spool import Spool
+from crossdock_router.jobs.intake.submitter import Promise
+from crossdock_router.jobs.storage.archive import stored_ids
+from crossdock_router.jobs.storage.files import Files
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.records import Job
+from crossdock_router.policy.tenants import Caller
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.pairing import Pairing
+from crossdock_router.store.redis import Redis
+from crossdock_router.store.turns import take_turn
+
+log = structlog.get_logger()
+
+# Longer than any upload, so that nothing still being written looks abandoned.
+_ORPHAN_SECONDS = 86400
+
+
+class Retention:
+    def __init__(
+        self,
+        seconds: float,
+        redis: Redis,
+        blobs: Blobs,
+        pairing: Pairing,
+        queue: Queue,
+        files: Files,
+        spool: Spool,
+    ) -> None:
+        self.every = min(600.0, max(1.0, seconds / 4))
+        self._seconds = seconds
+        self._redis = redis
+        self._blobs = blobs
+        self._pairing = pairing
+        self._queue = queue
+        self._files = files
+        self._spool = spool
+
+    async def sweep(self, now: float | None = None) -> None:
+        now = now or time.time()
+        await self._spool.delete_abandoned(now - _ORPHAN_SECONDS)
+        await self._pairing.check()
+        async with take_turn(self._redis, "retention") as ours:
+            if ours:
+                old = await self._queue.get_many(
+                    await self._queue.ended_before(now - self._seconds)
+                )
+                for job in filter(None, old):
+                    await self._delete_job(job)
+                await self._delete_files(now)
+                await self._delete_orphans(now - _ORPHAN_SECONDS)
+                await self._delete_unused_keys(now - _ORPHAN_SECONDS - self._seconds)
+
+    async def _delete_job(self, job: Job) -> None:
+        # The manifest goes first and Redis last, so a half-deleted job is retried, not revived.
+        await self._blobs.delete(keys.job_manifest(job.id))
+        if job.submission.idempotency_blob:
+            await self._blobs.delete(job.submission.idempotency_blob)
+        for file_id in (job.end.output_file_id, job.end.error_file_id) if job.end else ():
+            if file_id:
+                await self._files.remove(file_id)
+        await self._blobs.delete_folder(keys.job_blobs(job.id))
+        await self._queue.forget(job)
+        log.info("job_removed", job=job.public_id)
+
+    async def _delete_files(self, now: float) -> None:
+        active = await self._queue.get_many(list(await self._queue.active()))
+        in_use = {job.submission.input_file_id for job in active if job}
+        async for file in self._files.each(Caller("", admin=True)):
+            expires_at = file.expires_at or file.created_at + self._seconds
+            if expires_at < now and file.job is None and file.id not in in_use:
+                await self._files.remove(file.id)
+
+    async def _delete_orphans(self, before: float) -> None:
+        def abandoned(found: list[str], owners: list[str]) -> list[str]:
+            strays = filter(keys.is_id, set(found) - set(owners))
+            return [our_id for our_id in strays if keys.id_time(our_id) < before]
+
+        folders = await self._blobs.folders(keys.JOB_BLOBS)
+        for job_id in abandoned(folders, await stored_ids(self._blobs, keys.JOB_MANIFESTS)):
+            if await self._queue.get(job_id) is None:
+                await self._blobs.delete_folder(keys.job_blobs(job_id))
+        contents = list(await self._blobs.names(keys.FILE_BLOBS))
+        for file_id in abandoned(contents, await stored_ids(self._blobs, keys.FILE_MANIFESTS)):
+            await self._blobs.delete(keys.file_blob(file_id))
+        await self._blobs.delete_abandoned_writes(before)
+
+    async def _delete_unused_keys(self, before: float) -> None:
+        """Idempotency keys whose submit failed. The others go with their jobs."""
+        for name, written in (await self._blobs.names(keys.IDEMPOTENCY_BLOBS)).items():
+            path = f"{keys.IDEMPOTENCY_BLOBS}/{name}"
+            promise = await self._blobs.get_record(path, Promise) if written < before else None
+            if promise and await self._blobs.get(keys.job_manifest(promise.job)) is None:
+                await self._blobs.delete(path)
