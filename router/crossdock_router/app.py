@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
 
 import structlog
 
-from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.usage import TokenLimits
 from crossdock_router.admin.operations import Operations
@@ -119,7 +117,7 @@ class Router:
     def _build_request_path(self, first: policy_file.FirstRead) -> None:
         settings = self.settings
         self.pulse = pulse = self._recorder.pulse
-        self.slots = slots.Slots(Scheduler(first.policy, time.time()))
+        self.slots = slots.Slots(first.policy)
         self.endpoints = discovery.Endpoints(self.slots, self._background)
         exposed = not (settings.grpc.loopback and settings.http.loopback)
         self.live = live = LivePolicy(

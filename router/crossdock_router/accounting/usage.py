@@ -44,7 +44,7 @@ class TokenLimits:
         now = time.time()
         if list(_periods(now)) == periods:
             usage = {t: (int(minute.get(t, [0])[0]), int(month.get(t, [0])[0])) for t in tenants}
-            self._slots.apply(self._slots.scheduler.set_tenant_usage(usage, now))
+            self._slots.set_tenant_usage(usage)
 
     def _count(self, entries: list[tuple[Account, Sums]], now: float) -> None:
         periods = _periods(now)

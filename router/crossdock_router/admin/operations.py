@@ -99,7 +99,7 @@ class Operations:
         if not self._redis.up or not self._dispatcher.has_followed:
             # An autoscaler holds its count on an error, where a zero would stop the workers.
             raise StoreUnavailable("The work that jobs need is unknown until Redis answers.")
-        return self._slots.scheduler.needed_endpoints(time.time()).get(pool, 0.0)
+        return self._slots.needed_endpoints().get(pool, 0.0)
 
     def _require_pool(self, pool: str) -> None:
         known = self._live.current.policy.pools
@@ -130,9 +130,7 @@ class Operations:
         """The metrics, under the name that prometheus_client calls."""
         self._recorder.close_books()
         yield from self._recorder.metrics.families()
-        now, live, scheduler = time.time(), self._live.current, self._slots.scheduler
-        view = scheduler.snapshot(now)
-        pools = self.pools()
+        live, view, pools = self._live.current, self._slots.snapshot(), self.pools()
         running: Counter[tuple[str, ...]] = Counter()
         for load in view.endpoints:
             running[load.pool, "interactive"] += load.interactive
@@ -149,7 +147,7 @@ class Operations:
             "pool_drained": ("Whether it is drained.", {p.name: p.draining for p in pools}),
             "endpoints_needed": (
                 "Endpoints that deadlines and callers need; the signal for autoscaling.",
-                scheduler.needed_endpoints(now),
+                self._slots.needed_endpoints(),
             ),
         }
         for name, (text, values) in by_pool.items():

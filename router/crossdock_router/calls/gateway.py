@@ -60,7 +60,7 @@ class Gateway:
 
     def models(self) -> dict[str, list[str]]:
         """Every model and alias that a caller can name, with the pools that serve it."""
-        served = self._slots.scheduler.models()
+        served = self._slots.models()
         aliases = self._live.current.policy.aliases
         return served | {alias: served[name] for alias, name in aliases.items() if name in served}
 

@@ -23,7 +23,7 @@ from crossdock_router.calls.call import Attempt, Request
 from crossdock_router.calls.tickets import Tickets
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.endpoint import Endpoint
-from crossdock_router.fleet.slots import Claim, Preempted, Slots
+from crossdock_router.fleet.slots import Preempted, Reservation, Slots
 
 log = structlog.get_logger()
 
@@ -70,13 +70,12 @@ class NowhereElse(Exception):
 class _Stream:
     """Passes an engine's events to a sink as they arrive, without waking a task."""
 
-    __slots__ = ("_attempt", "_claim", "_sink", "_slots", "judge")
+    __slots__ = ("_attempt", "_reservation", "_sink", "judge")
 
     def __init__(
-        self, slots: Slots, claim: Claim, attempt: Attempt, sink: Sink, wants_usage: bool
+        self, reservation: Reservation, attempt: Attempt, sink: Sink, wants_usage: bool
     ) -> None:
-        self._slots = slots
-        self._claim = claim
+        self._reservation = reservation
         self._attempt = attempt
         self._sink = sink
         self.judge = StreamJudge(wants_usage)
@@ -88,17 +87,16 @@ class _Stream:
             if self._attempt.first_token_at is None:
                 self._open()
             self._sink.send(events)
-        if judge.done and (exchange := self._claim.exchange):
+        if judge.done and (exchange := self._reservation.exchange):
             # The HTTP message normally ends at once, and then its connection can be used again.
             exchange.patience = 0.0
             if judge.failure is not None:
                 exchange.fail(judge.failure)
 
     def _open(self) -> None:
-        assert self._claim.exchange is not None
-        self._attempt.first_token_at = now = time.time()
-        self._slots.scheduler.first_token(self._claim.work, now)
-        self._sink.open(self._claim.exchange.set_paused)
+        assert self._reservation.exchange is not None
+        self._attempt.first_token_at = self._reservation.first_token()
+        self._sink.open(self._reservation.exchange.set_paused)
 
     async def finish(self, exchange: Exchange) -> Usage | None:
         try:
@@ -128,20 +126,20 @@ class Relay:
 
     async def run(self, work: Work, request: Request, sink: Sink | None = None) -> bytes:
         """The answer, or no bytes if it went to `sink`. Preempted work just waits again."""
-        with Claim(self._slots, work) as claim:
+        with Reservation(self._slots, work) as reservation:
             while True:
                 queued = 0.0
-                if (endpoint := claim.endpoint) is None:
+                if (endpoint := reservation.endpoint) is None:
                     since = time.time()
-                    with self._tickets.held_by(claim):
-                        endpoint = await claim.granted()
+                    with self._tickets.held_by(reservation):
+                        endpoint = await reservation.granted()
                     queued = time.time() - since
                 if work.job is None and endpoint.url in work.avoid:
                     raise NowhereElse
-                attempt = Attempt(endpoint, claim.via, time.time(), queued)
+                attempt = Attempt(endpoint, reservation.via, time.time(), queued)
                 request.attempts.append(attempt)
                 try:
-                    return await self._exchange(claim, request, attempt, sink)
+                    return await self._exchange(reservation, request, attempt, sink)
                 except Preempted:
                     attempt.outcome = "preempted"
                 except EngineFailure as failure:
@@ -151,11 +149,11 @@ class Relay:
                     self._ledger.record(work, request.labels, attempt)
 
     async def _exchange(
-        self, claim: Claim, request: Request, attempt: Attempt, sink: Sink | None
+        self, reservation: Reservation, request: Request, attempt: Attempt, sink: Sink | None
     ) -> bytes:
-        work, endpoint = claim.work, attempt.endpoint
-        stream = _Stream(self._slots, claim, attempt, sink, request.wants_usage) if sink else None
-        claim.exchange = exchange = endpoint.origin.post(
+        work, endpoint = reservation.work, attempt.endpoint
+        stream = _Stream(reservation, attempt, sink, request.wants_usage) if sink else None
+        reservation.exchange = exchange = endpoint.origin.post(
             PATHS[request.route],
             self._body_for(endpoint, work, request),
             f"x-request-id: {request.id}\r\n{request.trace_headers}",
@@ -175,13 +173,13 @@ class Relay:
             return exchange.body
         finally:
             exchange.close()
-            claim.exchange = None
+            reservation.exchange = None
             if usage is not None:
-                claim.tokens = usage.tokens
+                reservation.tokens = usage.tokens
             elif attempt.outcome == "ok" or attempt.first_token_at is not None:
                 # Hanging up early must not make tokens free, so estimate what went unreported.
-                claim.tokens = (work.prompt_tokens, stream.judge.chunks if stream else 0)
-            attempt.prompt_tokens, attempt.completion_tokens = claim.tokens
+                reservation.tokens = (work.prompt_tokens, stream.judge.chunks if stream else 0)
+            attempt.prompt_tokens, attempt.completion_tokens = reservation.tokens
 
     @staticmethod
     def _body_for(endpoint: Endpoint, work: Work, request: Request) -> bytes:

@@ -7,7 +7,7 @@ import msgspec
 
 from crossdock_router.background import Alarm
 from crossdock_router.errors import RouterError, StoreUnavailable
-from crossdock_router.fleet.slots import Claim
+from crossdock_router.fleet.slots import Reservation
 from crossdock_router.store import keys
 from crossdock_router.store.redis import LUA_NOW, Redis, Script
 
@@ -38,19 +38,23 @@ class Tickets:
     def __init__(self, redis: Redis, limit: Callable[[], int]) -> None:
         self._redis = redis
         self._limit = limit
-        self._held: dict[str, Claim] = {}
+        self._held: dict[str, Reservation] = {}
         self._new: dict[str, None] = {}
         self._gone: list[str] = []
         self.alarm = Alarm()
 
     @contextmanager
-    def held_by(self, claim: Claim) -> Iterator[None]:
+    def held_by(self, reservation: Reservation) -> Iterator[None]:
         """Holds a ticket while a batch-lane caller waits. Other work needs none."""
-        if claim.work.lane != "batch" or claim.work.job is not None or claim.error is not None:
+        if (
+            reservation.work.lane != "batch"
+            or reservation.work.job is not None
+            or reservation.error is not None
+        ):
             yield
             return
         ticket = keys.new_id()
-        self._held[ticket], self._new[ticket] = claim, None
+        self._held[ticket], self._new[ticket] = reservation, None
         self.alarm.ring()
         try:
             yield
@@ -78,8 +82,10 @@ class Tickets:
         try:
             refused = await self._redis.run(_SYNC, [keys.TICKETS], msgspec.json.encode(sync))
         except StoreUnavailable as error:
-            for claim in self._held.values():
-                claim.refuse(StoreUnavailable(f"The call cannot wait in the batch lane. {error}"))
+            for reservation in self._held.values():
+                reservation.refuse(
+                    StoreUnavailable(f"The call cannot wait in the batch lane. {error}")
+                )
             return
         for ticket in refused:
             if holder := self._held.get(ticket.decode()):

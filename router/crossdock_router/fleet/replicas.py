@@ -81,7 +81,7 @@ class Replicas:
             return
         try:
             await self._pairing.check()
-            demand = self._slots.scheduler.demand()
+            demand = self._slots.demand()
             self._mine = self._state({" ".join(key): n for key, n in demand.items() if any(n)})
             alive, drained, version = await self._redis.run(
                 _BEAT,
@@ -112,7 +112,7 @@ class Replicas:
         await self._redis.command("HDEL", keys.REPLICAS, self.id)
 
     def _state(self, demand: dict[str, tuple[int, int]]) -> ReplicaState:
-        view = self._slots.scheduler.snapshot(time.time())
+        view = self._slots.snapshot()
         return ReplicaState(
             demand,
             {f"{e.pool} {e.url}": n for e in view.endpoints if (n := e.interactive + e.batch)},
@@ -144,4 +144,4 @@ class Replicas:
                 shares[endpoint.pool, endpoint.url] = split[self.id]
         if shares != self._shares:
             self._shares = shares
-            self._slots.apply(self._slots.scheduler.set_shares(shares, time.time()))
+            self._slots.set_shares(shares)

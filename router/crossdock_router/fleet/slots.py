@@ -1,12 +1,15 @@
-"""Drives the scheduler: feeds it events, and carries out its actions."""
+"""The only driver of the scheduler: gives it events and the time, and carries out its actions."""
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from crossdock_backends.client import Exchange
+from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
+from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.scheduler import Scheduler
-from crossdock_policies.work import Abort, Refuse, Start, Work
+from crossdock_policies.scheduler.snapshot import Snapshot
+from crossdock_policies.work import Abort, Action, Start, Work
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.endpoint import Endpoint
 
@@ -23,7 +26,7 @@ class Preempted(Exception):
     """An interactive call took the slot. The work is back in the queue."""
 
 
-class Claim:
+class Reservation:
     """Work's place in a queue, and then its slot. Leaving the context gives up either."""
 
     __slots__ = ("_slots", "_waiter", "endpoint", "error", "exchange", "tokens", "via", "work")
@@ -38,17 +41,19 @@ class Claim:
         self.error: RouterError | None = None
         self.tokens = (0, 0)
 
-    def __enter__(self) -> "Claim":
-        self.work.owner = self
-        self._slots.apply(self._slots.scheduler.arrived(self.work, time.time()))
+    def __enter__(self) -> "Reservation":
+        slots = self._slots
+        actions = slots._scheduler.arrived(self.work, time.time())
+        slots._reservations[self.work] = self
+        slots._apply(actions)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         slots = self._slots
-        actions = slots.scheduler.finished(self.work, time.time(), *self.tokens, failure is None)
-        self.work.owner = None
+        del slots._reservations[self.work]
+        actions = slots._scheduler.finished(self.work, time.time(), *self.tokens, failure is None)
         if actions:
-            slots.apply(actions)
+            slots._apply(actions)
 
     async def granted(self) -> Endpoint:
         while self.endpoint is None:
@@ -58,41 +63,88 @@ class Claim:
             await self._waiter
         return self.endpoint
 
+    def first_token(self) -> float:
+        """Reports that the answer has begun, and returns when."""
+        now = time.time()
+        self._slots._scheduler.first_token(self.work, now)
+        return now
+
     def refuse(self, error: RouterError) -> None:
         self.error = error
-        self.wake()
+        self._wake()
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
 
 class Slots:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+    def __init__(self, policy: Policy) -> None:
+        self._scheduler = Scheduler(policy, time.time())
         self._endpoints: dict[tuple[str, str], Endpoint] = {}
+        self._reservations: dict[Work, Reservation] = {}
+
+    def set_policy(self, policy: Policy) -> None:
+        self._apply(self._scheduler.set_policy(policy, time.time()))
+
+    def set_shares(self, shares: Mapping[tuple[str, str], int] | None) -> None:
+        self._apply(self._scheduler.set_shares(shares, time.time()))
+
+    def set_tenant_usage(self, usage: Mapping[str, tuple[int, int]]) -> None:
+        self._apply(self._scheduler.set_tenant_usage(usage, time.time()))
 
     def endpoint_changed(self, endpoint: Endpoint, draining: bool) -> None:
         self._endpoints[endpoint.pool, endpoint.url] = endpoint
-        self.apply(self.scheduler.endpoint_changed(endpoint.status(draining), time.time()))
+        self._apply(self._scheduler.endpoint_changed(endpoint.status(draining), time.time()))
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
-        self.apply(self.scheduler.endpoint_removed(endpoint.pool, endpoint.url, time.time()))
+        self._apply(self._scheduler.endpoint_removed(endpoint.pool, endpoint.url, time.time()))
         del self._endpoints[endpoint.pool, endpoint.url]
 
-    async def tick(self) -> None:
-        self.apply(self.scheduler.tick(time.time()))
+    def job_changed(self, demand: JobDemand) -> None:
+        self._apply(self._scheduler.job_changed(demand, time.time()))
 
-    def apply(self, actions: Iterable[Start | Abort | Refuse]) -> None:
+    def job_removed(self, job_id: str) -> None:
+        self._apply(self._scheduler.job_removed(job_id, time.time()))
+
+    async def tick(self) -> None:
+        self._apply(self._scheduler.tick(time.time()))
+
+    def is_running(self, work: Work) -> bool:
+        reservation = self._reservations.get(work)
+        return reservation is not None and reservation.endpoint is not None
+
+    def wanted_lines(self) -> list[tuple[str, int, int]]:
+        return self._scheduler.wanted_lines(time.time())
+
+    def check_job(self, demand: JobDemand) -> JobPlan:
+        return self._scheduler.check_job(demand, time.time())
+
+    def forecasts(self) -> dict[str, Forecast]:
+        return self._scheduler.forecasts(time.time())
+
+    def needed_endpoints(self) -> dict[str, float]:
+        return self._scheduler.needed_endpoints(time.time())
+
+    def demand(self) -> dict[tuple[str, str], tuple[int, int]]:
+        return self._scheduler.demand()
+
+    def models(self) -> dict[str, list[str]]:
+        return self._scheduler.models()
+
+    def snapshot(self) -> Snapshot:
+        return self._scheduler.snapshot(time.time())
+
+    def _apply(self, actions: Iterable[Action]) -> None:
         for action in actions:
-            claim: Claim = action.work.owner
+            reservation = self._reservations[action.work]
             if isinstance(action, Start):
-                claim.endpoint = self._endpoints[action.endpoint.pool, action.endpoint.url]
-                claim.via = action.via
-                claim.wake()
+                reservation.endpoint = self._endpoints[action.endpoint.pool, action.endpoint.url]
+                reservation.via = action.via
+                reservation._wake()
             elif isinstance(action, Abort):
-                claim.endpoint = None
-                if claim.exchange is not None:
-                    claim.exchange.fail(Preempted())
+                reservation.endpoint = None
+                if reservation.exchange is not None:
+                    reservation.exchange.fail(Preempted())
             else:
-                claim.refuse(refusal(action.reason, action.message, action.retry_after))
+                reservation.refuse(refusal(action.reason, action.message, action.retry_after))

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import re
-import time
 from dataclasses import dataclass
 
 import structlog
@@ -78,7 +77,7 @@ class LivePolicy:
             if self._started:
                 await self._endpoints.wait_for_each_pool(_POOL_PATIENCE)
             self.current = self._build(policy, secrets, record)
-            self._slots.apply(self._slots.scheduler.set_policy(policy, time.time()))
+            self._slots.set_policy(policy)
             self._endpoints.commit(policy, secrets.access)
             self._started = True
             if record is not None:

@@ -181,14 +181,13 @@ class Checker:
         return decision.eval
 
     def _place(self, submission: Submission, plan: Plan) -> Plan:
-        scheduler, now = self._slots.scheduler, time.time()
         demand = demand_of(Job(submission, plan))
-        verdict = scheduler.check_job(demand, now)
+        verdict = self._slots.check_job(demand)
         if verdict.refusal is not None:
             error = refusal(*verdict.refusal)
             problems = []
             for part, alone in zip(plan.parts, demand.parts, strict=True):
-                own = scheduler.check_job(msgspec.structs.replace(demand, parts=(alone,)), now)
+                own = self._slots.check_job(msgspec.structs.replace(demand, parts=(alone,)))
                 if own.refusal is not None and error.kind != "unknown_pool":
                     code = refusal(*own.refusal).kind
                     problems.append(Problem(part.first_line, own.refusal[1], code))
@@ -198,9 +197,9 @@ class Checker:
         if forecast.waiting:
             warnings.append(f"The job will wait: {forecast.waiting}")
         elif forecast.on_time is False and forecast.finish_at is not None:
+            needed = max(1, round(forecast.finish_at - time.time()))
             warnings.append(
                 f"The deadline of {format_duration(submission.window)} cannot be met: the job "
-                f"needs about {format_duration(max(1, round(forecast.finish_at - now)))}. "
-                "Lines that have not run by then expire."
+                f"needs about {format_duration(needed)}. Lines that have not run by then expire."
             )
         return msgspec.structs.replace(plan, pool=verdict.pool, warnings=warnings)

@@ -68,7 +68,7 @@ class Dispatcher:
     def forecast(self, job_id: str) -> Forecast:
         now = time.time()
         if job_id in self.jobs and abs(now - self._forecasts[0]) > FOLLOW_SECONDS:
-            self._forecasts = now, self._slots.scheduler.forecasts(now)
+            self._forecasts = now, self._slots.forecasts()
         return self._forecasts[1].get(job_id, Forecast()) if job_id in self.jobs else Forecast()
 
     async def follow(self) -> None:
@@ -99,7 +99,7 @@ class Dispatcher:
         # Taking more while results cannot be recorded would only fill memory.
         if not self.jobs or any(lease.stalled for lease in self._leases):
             return
-        for job_id, part, count in self._slots.scheduler.wanted_lines(time.time()):
+        for job_id, part, count in self._slots.wanted_lines():
             if (
                 not self._stopping
                 and job_id in self.jobs
@@ -123,7 +123,7 @@ class Dispatcher:
         if job.stop:
             self._withdraw(job.id)
         elif job.plan:
-            self._slots.apply(self._slots.scheduler.job_changed(demand_of(job), time.time()))
+            self._slots.job_changed(demand_of(job))
             for lease in self._leases if job.paused else ():
                 if lease.job_id == job.id:
                     lease.wind_down()
@@ -133,7 +133,7 @@ class Dispatcher:
         for lease in self._leases:
             if lease.job_id == job_id:
                 lease.abort()
-        self._slots.apply(self._slots.scheduler.job_removed(job_id, time.time()))
+        self._slots.job_removed(job_id)
 
     def _start_chore(self, job: Job, chore: Callable[[Job], Awaitable[bool]]) -> None:
         async def run() -> None:
@@ -161,7 +161,14 @@ class Dispatcher:
         started = False
         for grant in grants:
             lease = Lease(
-                job, part, grant, self._queue, self._segments, self._lines, self._line_finished
+                job,
+                part,
+                grant,
+                self._queue,
+                self._segments,
+                self._lines,
+                self._slots.is_running,
+                self._line_finished,
             )
             try:
                 await lease.start(source)

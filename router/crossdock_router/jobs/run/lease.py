@@ -33,6 +33,7 @@ class Lease:
         queue: Queue,
         segments: Segments,
         lines: Lines,
+        has_slot: Callable[[Work], bool],
         on_line: Callable[[], None],
     ) -> None:
         self.job_id = job.id
@@ -43,6 +44,7 @@ class Lease:
         self._queue = queue
         self._segments = segments
         self._lines = lines
+        self._has_slot = has_slot
         self._on_line = on_line
         self._alarm = Alarm()
         self._unrecorded: set[int] = set()
@@ -67,7 +69,7 @@ class Lease:
     def wind_down(self) -> None:
         """Lets running lines finish, and gives the others back."""
         self._winding_down = True
-        self._drop([number for number in self._running if not self._has_slot(number)])
+        self._drop([n for n, (_, work) in self._running.items() if not self._has_slot(work)])
 
     def abort(self) -> None:
         self._winding_down = True
@@ -105,12 +107,8 @@ class Lease:
         if not self._running:
             self._alarm.ring()
 
-    def _has_slot(self, number: int) -> bool:
-        claim = self._running[number][1].owner
-        return claim is not None and claim.endpoint is not None
-
     def _idle(self) -> bool:
-        if any(map(self._has_slot, self._running)):
+        if any(self._has_slot(work) for _, work in self._running.values()):
             self._active = time.monotonic()
         return time.monotonic() - self._active > _IDLE_SECONDS
 
