@@ -1,24 +1,22 @@
 """Text from the bytes that editors, Windows and spreadsheets save."""
 
-import codecs
+import math
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+from charset_normalizer import from_bytes
+
+_USUAL = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Nearly any bytes are valid UTF-16, so with no mark it needs the zero of an ASCII first character.
+_BY_FIRST_ZERO = {0: ["utf_16_be", "utf_32"], 1: ["utf_16_le"]}
+
+
+def encoding_of(data: bytes) -> str | None:
+    """The codec that reads all of `data`, and drops its byte-order mark."""
+    allowed = _BY_FIRST_ZERO.get(data.find(0, 0, 2), _USUAL)
+    # Scoring one byte leaves validity to decide. Prompts full of symbols would score as noise.
+    match = from_bytes(data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=allowed).best()
+    return None if match is None else match.encoding.replace("utf_8", "utf_8_sig")
 
 
 def decode_text(data: bytes) -> str:
-    """Raises UnicodeDecodeError when `data` is in none of the usual encodings."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if 0 in data[:2]:  # UTF-16 with no mark: the first character is ASCII in all of our formats
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
+    """Also drops the marks inside joined files. Raises UnicodeDecodeError if it is not text."""
+    return data.decode(encoding_of(data) or "utf_8").replace("\ufeff", "")

@@ -121,7 +121,7 @@ def _text(data: bytes, source: str) -> str:
             data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_TRACE_BYTES + 1)
         if len(data) > MAX_TRACE_BYTES:
             raise TraceError(f"{source}: the trace is over the limit of 1 GiB")
-        return decode_text(data).replace("\ufeff", "").removesuffix("\x1a")
+        return decode_text(data).removesuffix("\x1a")
     except (OSError, EOFError, zlib.error) as error:
         raise TraceError(f"{source}: damaged gzip data: {error}") from None
     except UnicodeDecodeError:

@@ -9,6 +9,7 @@ import msgspec
 from crossdock import Client, CrossdockError
 from crossdock.v1 import admin_pb2
 from crossdock_backends.dialects import DIALECTS, with_changes
+from crossdock_policies.encoding import decode_text
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.load import load_policy
 from crossdock_policies.policy.schema import Policy
@@ -110,7 +111,7 @@ def explain(client: Client, file: str | None, as_json: bool, **sample: Any) -> N
 
 
 def _explain(policy: Policy, fleet: list[EndpointStatus], sample: dict[str, Any]) -> Explanation:
-    data = sample["request"].read().removeprefix(b"\xef\xbb\xbf") if sample["request"] else b"{}"
+    data = decode_text(sample["request"].read()).encode() if sample["request"] else b"{}"
     read_body(data)
     flags = ("model", "max_tokens", "service_tier", "stream")
     body = read_body(edit_body(data, {f: sample[f] for f in flags if sample[f] is not None}))

@@ -9,16 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
+from crossdock_policies.encoding import encoding_of
 from crossdock_router import limits
 from crossdock_router.jobs.storage.records import Problem
 
 _CHUNK = 1024 * 1024
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
@@ -27,8 +22,10 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
 }
-# Real UTF-8, a run of high bytes, or a byte that Windows-1252 lacks: all rule that encoding out.
-_NOT_WESTERN = re.compile(rb"[\xc2-\xc3][\x80-\xbf]|[\x80-\xff]{4}|\xe2\x80|[\x81\x8d\x8f\x90\x9d]")
+# A job is paid for, so we refuse what Windows-1252 would garble: UTF-8 or its mark, other scripts.
+_GARBLED = re.compile(
+    rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|\A\xef\xbb\xbf|[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]"
+)
 
 
 class BadFile(Exception):
@@ -48,22 +45,31 @@ def find_encoding(path: Path) -> str:
     for mark, kind in _NOT_TEXT.items():
         if head.startswith(mark):
             raise BadFile(None, f"the file is {kind}; save it as JSON Lines or CSV (gzip is fine)")
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and head[:2].count(0) == 1 and head[:64].count(0) > 1:
-        encoding = "utf-16-le" if head[0] else "utf-16-be"
+    encoding = _sampled_encoding(path, head[:4])
+    if encoding is None or (encoding == "cp1252" and any(map(_GARBLED.search, _chunks(path)))):
+        encoding = "utf_8_sig"  # fails below, at the first bad byte
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     try:
         for chunk in _chunks(path):
             line += decoder.decode(chunk).count("\n")
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        eight_bit = encoding == "utf-8-sig" and not head.startswith(codecs.BOM_UTF8)
-        if eight_bit and not any(map(_NOT_WESTERN.search, _chunks(path))):
-            return "cp1252"
         line += error.object.count(b"\n", 0, error.start)
-        name = encoding.removesuffix("-sig").upper()
+        name = encoding.removesuffix("_sig").replace("_", "-").upper()
         raise BadFile(line, f"the text is not valid {name}; save the file as UTF-8") from None
     return encoding
+
+
+def _sampled_encoding(path: Path, start: bytes) -> str | None:
+    """ASCII tells nothing, so the sample is the file's start and its first chunk with more."""
+    chunks = _chunks(path)
+    sample = next((chunk for chunk in chunks if not chunk.isascii()), b"")
+    sample = sample if sample.startswith(start) else start + sample
+    end = 4 if 0 in start else len(sample)  # UTF-16 and UTF-32 show at once
+    sample += next(chunks, b"")[:3]
+    # One of four cuts in a row falls between two characters. Windows-1252 fits any cut.
+    found = (encoding_of(sample[: end + extra]) for extra in range(4))
+    return min(found, key=lambda name: (name is None, name == "cp1252"))
 
 
 def _open_bytes(path: Path) -> IO[bytes]:

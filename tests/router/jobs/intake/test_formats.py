@@ -95,6 +95,15 @@ def test_plain_rows_read_the_same_however_they_were_saved(read, form):
     assert read(PLAIN_FORMS[form], **PLAIN) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_the_encoding_is_found_wherever_a_chunk_ends(read, monkeypatch, encoding):
+    monkeypatch.setattr("crossdock_router.jobs.intake.text._CHUNK", 16)
+    ending = "é" if encoding == "cp1252" else "é😊" * 9
+    for ascii_letters in range(40, 56):
+        prompt = "a" * ascii_letters + ending
+        assert read(f"question\n{prompt}".encode(encoding), **PLAIN) == [("1", chat(prompt))]
+
+
 def test_a_template_fills_fields_once_and_settings_apply_to_every_row(read):
     row = json.dumps({"id": 7, "turns": ["{id} stays"], "n": 2})
     settings = {"model": "m", "system": "Be brief.", "max_tokens": 9, "temperature": 0.0}
@@ -122,6 +131,9 @@ def test_a_template_fills_fields_once_and_settings_apply_to_every_row(read):
         ('{"body":' + "[" * 100_000 + "]" * 100_000 + "}", {}, "nested too deeply"),
         (CLEAN.encode() + b"\xe9\n", {}, "line 4: the text is not valid UTF-8"),
         ("question\nДля жизни?\n".encode("cp1251") + b"\xef\xf0\xe8\xe2", PLAIN, "not valid UTF-8"),
+        (b"\n\xe9\n" + CLEAN.encode(), {}, "line 2: the text is not valid UTF-8"),
+        ("question\na\n".encode("utf-8-sig") + b"\xe9", PLAIN, "line 3: the text is not valid"),
+        (CLEAN.encode("utf-16") + b"x", {}, "line 4: the text is not valid UTF-16"),
         (gzip.compress(CLEAN.encode())[:-12], {}, "damaged or cut short"),
         (b"PK\x03\x04...", PLAIN, "Excel workbook"),
         (PLAIN_FORMS["JSON Lines"], {}, "line 1: has no `body` (its fields: question, answer)"),
