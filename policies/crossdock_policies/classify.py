@@ -6,7 +6,7 @@ import msgspec
 
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.conditions import Condition, variables_of
-from crossdock_policies.policy.reads import Reads
+from crossdock_policies.policy.reads import Read, fingerprinter, parts
 from crossdock_policies.policy.schema import Lane, Policy
 
 PATIENT_SECONDS = 15 * 60
@@ -37,12 +37,12 @@ class Classifier:
         self._rules = [(rule, Condition(rule.when)) for rule in policy.classify]
         self._signals = policy.signals
         self._batch_tenants = {name for name, t in policy.tenants.items() if t.lane == "batch"}
-        reads = Reads.union(condition.reads for _, condition in self._rules)
-        self._fingerprint = reads.fingerprinter()
+        reads = {read for _, condition in self._rules for read in condition.reads}
+        self._fingerprint = fingerprinter(reads)
         self._remembered: dict[Hashable, _Matched] = {}
-        self.header_names = frozenset(reads.keys["headers"])
+        self.header_names = frozenset(parts(reads, "headers"))
         """The headers that rules name."""
-        self.reads_all_headers = "headers" in reads.whole
+        self.reads_all_headers = Read("headers") in reads
         """Whether a rule also looks at headers that it does not name, as `headers.exists` does."""
 
     def classify(self, facts: Facts) -> Decision:

@@ -64,6 +64,19 @@ def test_names_the_headers_that_rules_read(make_policy):
 
 
 @pytest.mark.parametrize(
+    ("when", "names", "all_of_them"),
+    [
+        ('has(headers.a) // not headers.b\n || """c""" in headers', {"a", "c"}, False),
+        ('model == "headers.a"', set(), False),
+        ('headers.exists(name, headers[name] == headers["a"])', {"a"}, True),
+    ],
+)
+def test_headers_are_found_by_syntax_and_not_by_spelling(make_policy, when, names, all_of_them):
+    classifier = Classifier(make_policy(classify=[{"name": "r", "when": when, "lane": "batch"}]))
+    assert (classifier.header_names, classifier.reads_all_headers) == (names, all_of_them)
+
+
+@pytest.mark.parametrize(
     "when",
     [
         "prompt_tokens > 2 && max_tokens == 3 || deadline_seconds <= 1",
@@ -74,6 +87,10 @@ def test_names_the_headers_that_rules_read(make_policy):
         '"a" + "b" in labels',
         'labels.exists(key, labels[key] == "2") && headers.size() > 1',
         "labels[model] == tenant",
+        "3 < prompt_tokens || max_tokens > -1 && deadline_seconds > max_tokens",
+        '{model: labels.a, "z": tenant}["a"] in [headers.b, string(prompt_tokens)]',
+        '["1"].exists(model, .model == "a" && model == labels.a)',
+        'labels.a.matches(tenant) || """1""" == headers["ba".substring(1)]',
         "stream // it's a comment\n || labels.a == \"1\" || model == 'a'",
     ],
 )

@@ -8,22 +8,17 @@ from cel_expr_python import cel
 from cel_expr_python.ext import ext_strings
 
 from crossdock_policies.facts import Facts
-from crossdock_policies.policy.reads import Reads
+from crossdock_policies.policy.reads import MAPS, NUMBERS, parts, reads_of
 from crossdock_policies.suggest import suggest
 
-_TEXT_MAP = cel.Type.Map(cel.Type.STRING, cel.Type.STRING)
 _VARIABLES = {
-    "tenant": cel.Type.STRING,
-    "model": cel.Type.STRING,
-    "path": cel.Type.STRING,
-    "labels": _TEXT_MAP,
-    "headers": _TEXT_MAP,
+    **dict.fromkeys(("tenant", "model", "path"), cel.Type.STRING),
+    **dict.fromkeys(MAPS, cel.Type.Map(cel.Type.STRING, cel.Type.STRING)),
     "stream": cel.Type.BOOL,
     "service_tier": cel.Type.STRING,
-    "prompt_tokens": cel.Type.INT,
-    "max_tokens": cel.Type.INT,
-    "deadline_seconds": cel.Type.INT,
+    **dict.fromkeys(NUMBERS, cel.Type.INT),
 }
+_ENVIRONMENT = cel.NewEnv(variables=_VARIABLES, extensions=[ext_strings.ExtStrings()])
 _LONGEST = 10_000
 _LARGEST_INT = 2**62
 
@@ -34,33 +29,32 @@ class Condition:
     def __init__(self, text: str) -> None:
         if len(text) > _LONGEST:
             raise ValueError(f"the condition is longer than {_LONGEST:,} characters")
-        self._environment = cel.NewEnv(variables=_VARIABLES, extensions=[ext_strings.ExtStrings()])
         try:
-            self._expression = self._environment.compile(text)
+            self._expression = _ENVIRONMENT.compile(text)
         except RuntimeError as error:
             raise ValueError(_cause(str(error), text)) from None
         if self._expression.return_type() != cel.Type.BOOL:
             raise ValueError('the condition must be true or false, as in model == "llama"')
-        self.reads = Reads.of(text)
-        for name in self.reads.keys["headers"]:
+        self.reads = set(reads_of(self._expression.serialize()))
+        for name in parts(self.reads, "headers"):
             if name != name.lower():
                 raise ValueError(f"header names are lower-case here; write {name.lower()!r}")
-        for pattern in self.reads.patterns:
+        for pattern in parts(self.reads, "matches"):
             # CEL compiles a pattern only when it runs, where an error would mean "no match".
-            outcome = self._environment.compile(f"''.matches({pattern})").eval().value()
+            outcome = _ENVIRONMENT.compile("''.matches(path)").eval(data={"path": pattern}).value()
             if not isinstance(outcome, bool):
                 raise ValueError(str(outcome).removeprefix("INVALID_ARGUMENT: "))
 
-    def evaluate(self, variables: dict[str, Any]) -> bool | str:
+    def evaluate(self, variables: cel.Activation) -> bool | str:
         """True, False, or why the condition cannot be evaluated. Only `is True` is a match."""
         try:
-            outcome = self._expression.eval(data=variables).value()
+            outcome = self._expression.eval(variables).value()
         except (RuntimeError, ValueError, TypeError) as error:  # such as text that is not UTF-8
             return str(error)
         return outcome if isinstance(outcome, bool) else str(outcome)
 
 
-def variables_of(facts: Facts) -> dict[str, Any]:
+def variables_of(facts: Facts) -> cel.Activation:
     """What conditions see. A number that the caller left out is absent, so it matches nothing."""
     variables: dict[str, Any] = {
         "tenant": facts.tenant,
@@ -71,11 +65,11 @@ def variables_of(facts: Facts) -> dict[str, Any]:
         "stream": facts.stream,
         "service_tier": facts.service_tier,
     }
-    for name in ("prompt_tokens", "max_tokens", "deadline_seconds"):
+    for name in NUMBERS:
         number = getattr(facts, name)
         if number is not None:
             variables[name] = math.ceil(max(-_LARGEST_INT, min(number, _LARGEST_INT)))
-    return variables
+    return _ENVIRONMENT.Activation(variables)
 
 
 def _cause(error: str, text: str) -> str:

@@ -1,121 +1,103 @@
 """Which facts a condition reads, so that requests that agree on them can share one evaluation.
 
-CEL takes about 10 µs a rule. Most conditions look at one label or compare a count with a number,
-and then only that label, or the side of that number, can change the outcome.
+Most conditions look at one label or compare a count with a number, and then only that label, or
+the side of that number, can change the outcome.
 """
 
 import math
-import re
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Iterator
 from operator import attrgetter
-from typing import Self
+from typing import Any, NamedTuple
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from crossdock_policies.facts import Facts
 
-_MAPS = ("labels", "headers")
-_NUMBERS = ("prompt_tokens", "max_tokens", "deadline_seconds")
-_SCALARS = ("tenant", "model", "path", "stream", "service_tier")
-_TOKEN = re.compile(
-    r"""[rR](?:"[^"]*"|'[^']*')|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|&&|\|\||[<>=!]=|\S"""
-)
-_COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-# What may stand on either side of a comparison without being part of it.
-_BEFORE = ("", "(", "&&", "||", "?", ":", ",")
-_AFTER = ("", ")", "&&", "||", "?", ":", ",")
+MAPS = ("labels", "headers")
+NUMBERS = ("prompt_tokens", "max_tokens", "deadline_seconds")
+_COMPARISONS = ("_<_", "_<=_", "_>_", "_>=_", "_==_", "_!=_")
+
+# cel-expr-python ships no classes for its tree, so these are paths of field numbers from an `Expr`
+# of the CEL specification's syntax.proto.
+_ROOT = (2, 4)  # from the `Any` that holds a `CheckedExpr`
+_INT, _TEXT, _NAME = (3, 3), (3, 6), (4, 1)
+_OPERAND, _FIELD = (5, 1), (5, 2)
+_TARGET, _FUNCTION, _ARGUMENT = (6, 1), (6, 2), (6, 3)
+_IN_LISTS_MAPS_AND_LOOPS = ((7, 1), (8, 2, 3), (8, 2, 4), (9, 2), (9, 4), (9, 5), (9, 6), (9, 7))
 
 
-@dataclass(slots=True)
-class Reads:
-    whole: set[str] = field(default_factory=set)
-    """Variables whose exact value matters."""
-    keys: dict[str, set[str]] = field(default_factory=lambda: {name: set() for name in _MAPS})
-    limits: dict[str, set[int]] = field(default_factory=lambda: {name: set() for name in _NUMBERS})
-    patterns: list[str] = field(default_factory=list)
-    """The literals passed to `matches`."""
-
-    @classmethod
-    def of(cls, condition: str) -> Self:
-        reads = cls()
-        tokens = ["", "", "", *_TOKEN.findall(condition), "", "", ""]
-        for index in range(3, len(tokens) - 3):
-            reads._note(tokens[index], tokens[index - 3 : index], tokens[index + 1 : index + 4])
-        has_comment = any(pair == ("/", "/") for pair in pairwise(tokens))
-        if has_comment or '"""' in condition or "'''" in condition:  # beyond this tokeniser
-            reads.whole.update(name for name in _MAPS + _NUMBERS + _SCALARS if name in condition)
-            reads.patterns.clear()
-        return reads
-
-    @classmethod
-    def union(cls, many: Iterable["Reads"]) -> Self:
-        reads = cls()
-        for one in many:
-            reads.whole |= one.whole
-            for name in _MAPS:
-                reads.keys[name] |= one.keys[name]
-            for name in _NUMBERS:
-                reads.limits[name] |= one.limits[name]
-        return reads
-
-    def fingerprinter(self) -> Callable[[Facts], Hashable]:
-        """A function whose results are equal only for facts that the conditions treat alike."""
-        exact = [name for name in _SCALARS + _NUMBERS if name in self.whole]
-        scalars = attrgetter("job", *exact)
-        whole_maps = [name for name in _MAPS if name in self.whole]
-        labels, headers = list(self.keys["labels"]), list(self.keys["headers"])
-        # With both n and n + 1 as edges, "below", "equal" and "above" fall in different ranges.
-        edges = [
-            (name, sorted(limits | {limit + 1 for limit in limits}))
-            for name, limits in self.limits.items()
-            if limits
-        ]
-
-        def fingerprint(facts: Facts) -> Hashable:
-            parts: list[Hashable] = [scalars(facts)]
-            for key in labels:
-                parts.append(facts.labels.get(key))
-            for key in headers:
-                parts.append(facts.headers.get(key))
-            for name, sorted_edges in edges:
-                value = getattr(facts, name)
-                parts.append(-1 if value is None else bisect_right(sorted_edges, math.ceil(value)))
-            for name in whole_maps:
-                parts.append(tuple(getattr(facts, name).items()))
-            return tuple(parts)
-
-        return fingerprint
-
-    def _note(self, token: str, before: list[str], after: list[str]) -> None:
-        if token in _SCALARS:
-            self.whole.add(token)
-        elif token in _MAPS:
-            key = _key_read(before, after)
-            if key is None:
-                self.whole.add(token)
-            else:
-                self.keys[token].add(key)
-        elif token in _NUMBERS:
-            compared = before[2] in _BEFORE and after[0] in _COMPARISONS and after[2] in _AFTER
-            if compared and re.fullmatch("[0-9]{1,15}", after[1]):
-                self.limits[token].add(int(after[1]))
-            else:
-                self.whole.add(token)
-        elif token == "matches" and after[::2] == ["(", ")"] and after[1][-1] in "\"'":
-            self.patterns.append(after[1])
+class Read(NamedTuple):
+    name: str
+    """A variable, or `matches`."""
+    part: Any = None
+    """A map's key, the number compared with, or the pattern. None when the whole value matters."""
 
 
-def _key_read(before: list[str], after: list[str]) -> str | None:
-    """The key in `map.key`, `map["key"]` or `"key" in map`."""
-    if after[0] == ".":
-        return after[1] if after[1].isidentifier() and after[2] != "(" else None
-    if after[0] == "[":
-        return _plain_text(after[1]) if after[2] == "]" else None
-    if before[2] == "in" and before[0] in _BEFORE:
-        return _plain_text(before[1])
-    return None
+def reads_of(compiled: bytes) -> Iterator[Read]:
+    waiting = _at(compiled, _ROOT)
+    while waiting:
+        node = waiting.pop()
+        inner = [child for path in (_OPERAND, _TARGET, _ARGUMENT) for child in _at(node, path)]
+        match _leaf(node, _FUNCTION), [_leaf(child, _NAME) for child in inner]:
+            case None, [name] if name in MAPS:
+                read = Read(name, _leaf(node, _FIELD))
+            case "_[_]", [name, None] if name in MAPS:
+                read = Read(name, _leaf(inner[1], _TEXT))
+            case "@in", [None, name] if name in MAPS:
+                read = Read(name, _leaf(inner[0], _TEXT))
+            case function, [name, None] if name in NUMBERS and function in _COMPARISONS:
+                read = Read(name, _leaf(inner[1], _INT))
+            case "matches", _:
+                read = Read("matches", _leaf(inner[-1], _TEXT))
+            case _:
+                read = Read(_leaf(node, _NAME) or "")
+        yield read
+        if read.part is None or read.name == "matches":
+            waiting += inner + [c for path in _IN_LISTS_MAPS_AND_LOOPS for c in _at(node, path)]
 
 
-def _plain_text(token: str) -> str | None:
-    return token[1:-1] if token.startswith(("'", '"')) and "\\" not in token else None
+def parts(reads: set[Read], name: str) -> set[Any]:
+    return {read.part for read in reads if read.name == name} - {None}
+
+
+def fingerprinter(reads: set[Read]) -> Callable[[Facts], Hashable]:
+    """A function whose results are equal only for facts that the conditions treat alike."""
+    whole = [name for name in Facts.__struct_fields__ if Read(name) in reads]
+    scalars = attrgetter("job", *(name for name in whole if name not in MAPS))
+    whole_maps = [name for name in whole if name in MAPS]
+    labels, headers = list(parts(reads, "labels")), list(parts(reads, "headers"))
+    # With both n and n + 1 as edges, "below", "equal" and "above" fall in different ranges.
+    edges = [
+        (name, sorted(limits | {limit + 1 for limit in limits}))
+        for name in NUMBERS
+        if (limits := parts(reads, name))
+    ]
+
+    def fingerprint(facts: Facts) -> Hashable:
+        found = [scalars(facts), *map(facts.labels.get, labels), *map(facts.headers.get, headers)]
+        for name, sorted_edges in edges:
+            value = getattr(facts, name)
+            found.append(-1 if value is None else bisect_right(sorted_edges, math.ceil(value)))
+        for name in whole_maps:
+            found.append(tuple(getattr(facts, name).items()))
+        return tuple(found)
+
+    return fingerprint
+
+
+def _at(message: bytes, path: tuple[int, ...]) -> list[Any]:
+    found: list[Any] = [message]
+    for number in path:
+        fields = (field for data in found for field in UnknownFieldSet(Empty.FromString(data)))
+        found = [field.data for field in fields if field.field_number == number]
+    return found
+
+
+def _leaf(node: bytes, path: tuple[int, ...]) -> Any:
+    value = next(iter(_at(node, path)), None)
+    if isinstance(value, int):
+        return value - 2**64 if value >= 2**63 else value  # the wire has no sign
+    text = None if value is None else value.decode()
+    return text.lstrip(".") if text and path == _NAME else text
