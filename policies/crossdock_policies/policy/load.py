@@ -20,12 +20,12 @@ MAX_POLICY_BYTES = 1024 * 1024
 _MAY_BE_BLANK = ("aliases", "classify", "signals", "affinity", "plugins")
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 # What a copy from a web page or a chat message leaves behind.
-_PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+_PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None})
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
 @dataclass(frozen=True, slots=True, order=True)
-class Problem:
+class PolicyProblem:
     source: str
     line: int
     column: int
@@ -36,7 +36,7 @@ class Problem:
 
 
 class PolicyError(ValueError):
-    def __init__(self, problems: list[Problem]) -> None:
+    def __init__(self, problems: list[PolicyProblem]) -> None:
         super().__init__("\n".join(map(str, problems)))
         self.problems = problems
 
@@ -47,14 +47,16 @@ def decode_policy(data: bytes, source: str) -> str:
         return decode_text(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise PolicyError([Problem(source, line, 1, "not text; save the file as UTF-8")]) from None
+        raise PolicyError(
+            [PolicyProblem(source, line, 1, "not text; save the file as UTF-8")]
+        ) from None
 
 
 def load_policy(text: str | bytes, source: str) -> Policy:
     return _load(text, source)[0]
 
 
-def policy_warnings(text: str | bytes, source: str) -> list[Problem]:
+def policy_warnings(text: str | bytes, source: str) -> list[PolicyProblem]:
     """What is valid but probably not meant. A policy with errors has no warnings yet."""
     try:
         policy, document = _load(text, source)
@@ -83,7 +85,7 @@ def _load(text: str | bytes, source: str) -> tuple[Policy, Document]:
     try:
         document = Document(_tidied(text))
     except UnreadableError as error:
-        raise PolicyError([Problem(source, *error.position, str(error))]) from None
+        raise PolicyError([PolicyProblem(source, *error.position, str(error))]) from None
     data = document.root.plain()
     findings = list(_curly_quotes(data, ()))
     if isinstance(data, dict):
@@ -103,7 +105,9 @@ def _load(text: str | bytes, source: str) -> tuple[Policy, Document]:
     except ValidationError as error:
         findings += schema_findings(error)
     problems = _located(findings, document, source)
-    problems += [Problem(source, *position, message) for position, message in document.duplicates]
+    problems += [
+        PolicyProblem(source, *position, message) for position, message in document.duplicates
+    ]
     if problems or policy is None:
         raise PolicyError(sorted(set(problems)))
     return policy, document
@@ -111,7 +115,7 @@ def _load(text: str | bytes, source: str) -> tuple[Policy, Document]:
 
 def _check_size(size: int, source: str) -> None:
     if size > MAX_POLICY_BYTES:
-        raise PolicyError([Problem(source, 1, 1, "the policy is over the limit of 1 MiB")])
+        raise PolicyError([PolicyProblem(source, 1, 1, "the policy is over the limit of 1 MiB")])
 
 
 def _tidied(text: str) -> str:
@@ -137,8 +141,10 @@ def _curly_quotes(data: object, path: tuple[str | int, ...]) -> Iterable[Finding
             yield from _curly_quotes(value, (*path, index))
 
 
-def _located(findings: Iterable[Finding], document: Document, source: str) -> list[Problem]:
+def _located(findings: Iterable[Finding], document: Document, source: str) -> list[PolicyProblem]:
     return [
-        Problem(source, *document.root.locate(finding.path, key=finding.at_key), finding.message)
+        PolicyProblem(
+            source, *document.root.locate(finding.path, key=finding.at_key), finding.message
+        )
         for finding in findings
     ]

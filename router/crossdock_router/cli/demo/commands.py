@@ -13,7 +13,7 @@ import click
 from crossdock import Client, CrossdockError
 from crossdock_router.cli import options
 from crossdock_router.cli.batch.progress import wait_for
-from crossdock_router.cli.demo.processes import FRAMEWORKS, Fleet, running_fleet
+from crossdock_router.cli.demo.processes import FRAMEWORKS, Processes, running_processes
 from crossdock_router.cli.output import note, print_json, print_table, say, seconds
 from crossdock_router.cli.report import fetch_report
 from crossdock_router.cli.sample_prompts import BULK_PROMPTS, CHAT_PROMPTS, EVAL_QUESTIONS
@@ -35,24 +35,24 @@ def demo(model: str, keep: bool, as_json: bool) -> None:
     _download(model)
     with (
         tempfile.TemporaryDirectory(prefix="crossdock-demo-") as folder,
-        running_fleet(Path(folder), usual_ports=keep) as fleet,
+        running_processes(Path(folder), usual_ports=keep) as processes,
     ):
         note(f"Starting a torch worker and a JAX worker with {model} ...")
-        fleet.start_workers(model)
+        processes.start_workers(model)
         note("Starting Redis and the router ...")
-        fleet.start_router()
+        processes.start_router()
         try:
-            with Client(fleet.grpc) as client:
+            with Client(processes.grpc) as client:
                 outcome = _run_traffic(client, model)
         except CrossdockError as error:
-            fleet.check()
+            processes.check()
             raise click.ClickException(str(error)) from None
         if as_json:
-            print_json(outcome | {"workers": fleet.workers})
+            print_json(outcome | {"workers": processes.workers})
         else:
-            _print_report(fleet, outcome)
+            _print_report(processes, outcome)
         if keep:
-            _keep(fleet)
+            _keep(processes)
 
 
 def _download(model: str) -> None:
@@ -118,7 +118,7 @@ def _chat(client: Client, model: str, prompt: str) -> dict[str, Any]:
     return {"text": text, "pool": route.pool, "first_token_seconds": first_token}
 
 
-def _print_report(fleet: Fleet, outcome: dict[str, Any]) -> None:
+def _print_report(processes: Processes, outcome: dict[str, Any]) -> None:
     rows = [row | row["group"] for row in outcome["report"]["rows"]]
     work = sorted((row for row in rows if row["kind"] == "work"), key=lambda row: row["label:job"])
     say("\nRouting report\n")
@@ -142,20 +142,20 @@ def _print_report(fleet: Fleet, outcome: dict[str, Any]) -> None:
     quiz = outcome["eval"]
     say(f"\nBackfill gave way to chat {preempted} times; the preempted lines ran again.")
     say(f"The eval stayed on {', '.join(quiz['pools'])}: {quiz['right']}/{quiz['lines']} right.")
-    for pool, worker in fleet.workers.items():
+    for pool, worker in processes.workers.items():
         if worker["device"] != pool:
             device = worker["device"].upper()
             say(f"No {pool.upper()} was found, so the pool named {pool} ran on the {device}.")
 
 
-def _keep(fleet: Fleet) -> None:
+def _keep(processes: Processes) -> None:
     note(
         f"\nStill running; Ctrl-C stops everything.\n"
-        f"  Dashboard   http://{fleet.http}/\n"
-        f"  OpenAI URL  http://{fleet.http}/v1\n"
-        f"  Policy      {fleet.policy_file} (it reloads when edited; its prices are examples)\n"
-        f'  Try         crossdock chat "Hello" --server {fleet.grpc}'
+        f"  Dashboard   http://{processes.http}/\n"
+        f"  OpenAI URL  http://{processes.http}/v1\n"
+        f"  Policy      {processes.policy_file} (it reloads when edited; its prices are examples)\n"
+        f'  Try         crossdock chat "Hello" --server {processes.grpc}'
     )
     while True:
-        fleet.check()
+        processes.check()
         time.sleep(1)

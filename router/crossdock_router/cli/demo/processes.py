@@ -55,7 +55,7 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGINT)
 
 
-class Fleet:
+class Processes:
     def __init__(self, folder: Path, usual_ports: bool) -> None:
         self.policy_file = folder / "policy.yaml"
         self.grpc = _free_address(50051 if usual_ports else 0)
@@ -134,14 +134,14 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def running_fleet(folder: Path, usual_ports: bool) -> Iterator[Fleet]:
-    fleet = Fleet(folder, usual_ports)
+def running_processes(folder: Path, usual_ports: bool) -> Iterator[Processes]:
+    processes = Processes(folder, usual_ports)
     stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     for number in stops:
         signal.signal(number, signal.default_int_handler)
     try:
-        yield fleet
+        yield processes
     finally:
         for number in stops:
             signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-        fleet.stop()
+        processes.stop()
