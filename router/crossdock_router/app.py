@@ -5,14 +5,17 @@ import contextlib
 from collections.abc import AsyncIterator
 
 import structlog
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from crossdock_router.accounting.ledger import Ledger
-from crossdock_router.accounting.usage import TokenLimits
+from crossdock_router.accounting.usage import TenantUsage
 from crossdock_router.admin.operations import Operations
 from crossdock_router.background import Alarm, Background
 from crossdock_router.calls.gateway import Gateway
+from crossdock_router.calls.recorder import FLUSH_SECONDS, Recorder
 from crossdock_router.calls.relay import Relay
 from crossdock_router.calls.tickets import RENEW_SECONDS, Tickets
+from crossdock_router.calls.traces import Traces
 from crossdock_router.edges.dashboard.pages import DashboardRoutes
 from crossdock_router.edges.dashboard.state import DashboardState
 from crossdock_router.edges.grpc.admin import AdminService
@@ -31,10 +34,8 @@ from crossdock_router.errors import StartupError, StoreUnavailable
 from crossdock_router.fleet import endpoints as discovery
 from crossdock_router.fleet import replicas, slots
 from crossdock_router.jobs.intake.checker import Checker
-from crossdock_router.jobs.intake.spool import Spool
 from crossdock_router.jobs.intake.submitter import Submitter
 from crossdock_router.jobs.run import dispatcher
-from crossdock_router.jobs.run.closer import Closer
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.archive import Archive
@@ -42,7 +43,9 @@ from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.results import Results
 from crossdock_router.jobs.storage.segments import Segments
+from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.jobs.upkeep import recovery
+from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.jobs.upkeep.retention import Retention
 from crossdock_router.policy import file as policy_file
 from crossdock_router.policy import guard
@@ -57,8 +60,8 @@ from crossdock_router.store.counters import Counters
 from crossdock_router.store.embedded import EmbeddedRedis
 from crossdock_router.store.pairing import Pairing, WrongStore
 from crossdock_router.store.redis import Redis
-from crossdock_router.telemetry.recorder import FLUSH_SECONDS, Recorder
-from crossdock_router.telemetry.traces import Traces
+from crossdock_router.telemetry.metrics import Metrics
+from crossdock_router.telemetry.timeline import Timeline
 from crossdock_router.telemetry.traffic import Traffic
 
 log = structlog.get_logger()
@@ -96,8 +99,12 @@ class Router:
         self._draining = False
         self._embedded = embedded
         self._background = Background()
+        self._policy_news = Alarm()
         self._build_stores(embedded.url if embedded else settings.redis or "")
-        self._build_request_path(first)
+        self._build_telemetry()
+        self._build_fleet(first)
+        self._build_policy(first)
+        self._build_calls()
         self._build_jobs()
         self._build_edges()
 
@@ -108,38 +115,50 @@ class Router:
         self._pairing = Pairing(self.redis, self.blobs)
         self._counters = Counters(self.redis, self._id)
         self._ledger = Ledger(self._counters)
+
+    def _build_telemetry(self) -> None:
+        self.timeline = Timeline(self._counters)
+        self._metrics = Metrics()
         self._traffic = Traffic(self.redis)
         self._traces = Traces()
         self._recorder = Recorder(
-            self._ledger, self._counters, self._traffic, self._traces, self.settings.log_calls
+            self._ledger,
+            self._metrics,
+            self.timeline,
+            self._counters,
+            self._traffic,
+            self._traces,
+            self.settings.log_calls,
         )
 
-    def _build_request_path(self, first: policy_file.FirstRead) -> None:
-        settings = self.settings
-        self.pulse = pulse = self._recorder.pulse
+    def _build_fleet(self, first: policy_file.FirstRead) -> None:
         self.slots = slots.Slots(first.policy)
         self.endpoints = discovery.Endpoints(self.slots, self._background)
+        self.replicas = replicas.Replicas(
+            self._id, self.redis, self._pairing, self.slots, self.endpoints, self._heard_of_version
+        )
+
+    def _build_policy(self, first: policy_file.FirstRead) -> None:
+        settings, endpoints = self.settings, self.endpoints
         exposed = not (settings.grpc.loopback and settings.http.loopback)
+        needs_tenants = exposed and not settings.allow_anonymous
+        secrets = SecretReader(first.path.parent)
         self.live = live = LivePolicy(
-            first.policy,
-            SecretReader(first.path.parent),
-            self.slots,
-            self.endpoints,
-            needs_tenants=exposed and not settings.allow_anonymous,
+            first.policy, secrets, endpoints.prepare, endpoints.commit, needs_tenants
         )
         if problems := live.problems(first.policy):
             raise StartupError("\n".join(f"{first.path}: {problem}" for problem in problems))
         self._versions = PolicyVersions(self.redis, self.blobs)
-        self._editor = PolicyEditor(live, self._versions, self.redis, pulse)
+        self._editor = PolicyEditor(live, self._versions, self.redis, self.timeline)
         self._policy_file = policy_file.PolicyFile(first, settings.state_dir, self._editor, live)
-        self._guard = guard.PolicyGuard(live, self._editor, pulse)
+        self._guard = guard.PolicyGuard(live, self._editor, self.timeline)
+
+    def _build_calls(self) -> None:
+        live, recorder = self.live, self._recorder
         self._tickets = Tickets(self.redis, lambda: live.current.policy.lanes.batch.max_queue)
-        self._relay = Relay(self.slots, self._tickets, self._ledger)
-        self._gateway = Gateway(live, self.slots, self.endpoints, self._relay, self._recorder)
-        self._token_limits = TokenLimits(live, self.slots, self._counters, self._recorder)
-        self.replicas = replicas.Replicas(
-            self._id, self.redis, self._pairing, self.slots, self.endpoints, self._ledger
-        )
+        self._relay = relay = Relay(self.slots, self._tickets, self._ledger)
+        self._gateway = Gateway(live, self.slots, self.endpoints, relay, self._traces, recorder)
+        self._tenant_usage = TenantUsage(live, self.slots, self._counters, recorder.close_books)
 
     def _build_jobs(self) -> None:
         redis, blobs, pairing, live = self.redis, self.blobs, self._pairing, self.live
@@ -147,11 +166,10 @@ class Router:
         segments = Segments(queue, blobs)
         self._files = files = Files(redis, blobs)
         self._spool = spool = Spool(self.settings.state_dir)
+        self._results = results = Results(queue, segments, blobs, archive)
         closer = Closer(redis, blobs, archive, queue, segments, files)
-        checker = Checker(
-            live, self.slots, self.endpoints, redis, blobs, queue, files, spool, closer
-        )
-        lines = Lines(live, self._relay, self._recorder.pulse)
+        checker = Checker(live, self.slots, self.endpoints, redis, blobs, files, spool, closer)
+        lines = Lines(live, self._relay, self.timeline)
         self._dispatcher = dispatcher.Dispatcher(
             queue, segments, blobs, pairing, lines, checker, closer, self.slots, self._background
         )
@@ -159,28 +177,19 @@ class Router:
         self.recovery = recovery.Recovery(
             redis, blobs, pairing, archive, queue, segments, files, closer, self._background
         )
-        submitter = Submitter(
-            live, pairing, blobs, queue, files, spool, checker, self.recovery, news
-        )
         self.retention = Retention(
             self.settings.retention, redis, blobs, pairing, queue, files, spool
         )
-        results = Results(queue, segments, blobs, archive)
+        self._submitter = submitter = Submitter(
+            live, pairing, blobs, queue, files, spool, checker, self.recovery, news
+        )
         self._jobs = Jobs(
-            redis,
-            blobs,
-            pairing,
-            archive,
-            queue,
-            results,
-            submitter,
-            closer,
-            self.recovery,
-            self._dispatcher,
+            redis, blobs, pairing, archive, queue, results, submitter, closer, self.recovery, news
         )
 
     def _build_edges(self) -> None:
-        gateway, jobs = self._gateway, self._jobs
+        gateway, jobs, files = self._gateway, self._jobs, self._files
+        submitter, results = self._submitter, self._results
         self._operations = operations = Operations(
             self.live,
             self.slots,
@@ -190,21 +199,36 @@ class Router:
             self.redis,
             self._ledger,
             self._recorder,
+            self._metrics,
+            self.timeline,
         )
         self.grpc = GrpcServer(
             InferenceService(gateway),
-            JobsService(gateway, jobs),
+            JobsService(gateway, jobs, submitter, results, self._dispatcher),
             AdminService(gateway, operations, self._editor, self._traffic),
         )
-        routes = Routes(gateway)
-        InferenceRoutes(routes, gateway, BackgroundResponses(routes, jobs))
-        FileRoutes(routes, self._files, self._spool, jobs, self._pairing)
-        BatchRoutes(routes, jobs, self._files)
-        StatusRoutes(routes, operations, self._not_ready)
-        DashboardRoutes(
-            routes, DashboardState(self.live, operations, self.pulse, jobs, self._editor)
+        registry = CollectorRegistry()
+        registry.register(operations)
+        ProcessCollector(registry=registry)
+        responses = BackgroundResponses(jobs, submitter, results)
+        dashboard = DashboardState(
+            self.live,
+            operations,
+            self.replicas,
+            self.timeline,
+            jobs,
+            self._dispatcher,
+            self._editor,
         )
-        self.http = HttpServer(routes.handle)
+        routes = [
+            *responses.routes(),
+            *InferenceRoutes(gateway, responses).routes(),
+            *FileRoutes(files, self._spool, jobs, results, self._pairing).routes(),
+            *BatchRoutes(jobs, submitter, self._dispatcher, files).routes(),
+            *StatusRoutes(operations, registry, self._not_ready).routes(),
+            *DashboardRoutes(dashboard).routes(),
+        ]
+        self.http = HttpServer(Routes(gateway, routes).handle)
 
     async def start(self) -> None:
         announced = None
@@ -220,33 +244,30 @@ class Router:
         await self._policy_file.start(announced)
         if self.redis.up:
             with contextlib.suppress(StoreUnavailable):
-                await self.replicas.beat()
+                await self.replicas.heartbeat()
         self._start_loops()
         await self.http.start()
         await self.grpc.start()
         self._background.start(self._become_ready())
 
     def _start_loops(self) -> None:
-        repeat, policy_news = self._background.repeat, Alarm()
-        self.replicas.on_policy_version = lambda version: (
-            policy_news.ring() if version != self.live.current.version else None
-        )
+        repeat = self._background.repeat
         repeat(self.slots.tick, slots.TICK_SECONDS)
         repeat(self.endpoints.sweep, 0.5)
         repeat(self.endpoints.follow_dns, discovery.DNS_SECONDS)
         repeat(self.http.sweep, 2)
-        repeat(self.replicas.beat, replicas.BEAT_SECONDS)
-        repeat(self._editor.follow, 30, policy_news)
+        repeat(self.replicas.heartbeat, replicas.BEAT_SECONDS)
+        repeat(self._editor.follow, 30, self._policy_news)
         repeat(self._policy_file.poll, policy_file.POLL_SECONDS)
         repeat(self._guard.check, guard.CHECK_SECONDS)
         repeat(self.live.reread_secrets, SECRETS_SECONDS)
         repeat(self._tickets.sync, RENEW_SECONDS, self._tickets.alarm)
         repeat(self._tickets.renew, RENEW_SECONDS)
         for step in (
-            self.replicas.bill_uptime,
+            self._operations.bill_uptime,
             self._operations.sample_queues,
             self._recorder.flush,
-            self._token_limits.sync,
+            self._tenant_usage.sync,
         ):
             repeat(step, FLUSH_SECONDS)
         repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)
@@ -255,6 +276,10 @@ class Router:
         repeat(self.retention.sweep, self.retention.every)
         if self._embedded:
             repeat(self._embedded.ensure_running, 2)
+
+    def _heard_of_version(self, version: int) -> None:
+        if version != self.live.current.version:
+            self._policy_news.ring()
 
     async def _become_ready(self) -> None:
         await self.endpoints.wait_for_probes()

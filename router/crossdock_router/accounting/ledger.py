@@ -1,16 +1,16 @@
 """Records tokens, time and dollars. docs/costs.md gives the method."""
 
+import time
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import msgspec
 
 from crossdock_policies.policy.schema import Pool
 from crossdock_policies.work import Work
-from crossdock_router.calls.call import Attempt
-from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.fleet.endpoint import Attempt, Endpoint
 from crossdock_router.store import keys
 from crossdock_router.store.counters import Counters
+from crossdock_router.telemetry.sums import Account, Labels, Sums
 
 HOUR, DAY = 3600, 86400
 HOURS_KEPT = 8 * 24
@@ -23,44 +23,6 @@ _LABEL_VALUES_PER_DAY = 200
 _LABEL_SETS_PER_DAY = 2000
 _KINDS = {"ok": "work", "preempted": "preempted"}
 
-Labels = tuple[tuple[str, str], ...]
-
-
-class Account(NamedTuple):
-    """`kind` is work, preempted or failed, or "uptime" for what a pool cost in all."""
-
-    kind: str
-    pool: str
-    device: str = ""
-    model: str = ""
-    lane: str = ""
-    via: str = ""
-    tenant: str = ""
-    job: str = ""
-    labels: Labels = ()
-
-
-class Sums(msgspec.Struct, array_like=True, gc=False):
-    """Stored by position, so new fields go last."""
-
-    requests: float = 0
-    prompt_tokens: float = 0
-    completion_tokens: float = 0
-    slot_seconds: float = 0
-    usd: float = 0
-    unpriced: float = 0  # above zero, `usd` is not the whole cost
-    queue_seconds: float = 0
-    first_token_seconds: float = 0
-    streams: float = 0
-
-    @property
-    def tokens(self) -> float:
-        return self.prompt_tokens + self.completion_tokens
-
-    def add(self, other: "Sums") -> None:
-        for name in self.__struct_fields__:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-
 
 def price(pool: Pool, seconds: float, prompt: float, completion: float) -> float | None:
     if pool.usd_per_endpoint_hour is not None:
@@ -70,10 +32,19 @@ def price(pool: Pool, seconds: float, prompt: float, completion: float) -> float
     return None
 
 
+def tenant_periods(now: float) -> dict[str, int]:
+    """The keys of this minute and this month, with how long to keep each."""
+    return {
+        keys.tenant_tokens(time.strftime("%Y-%m-%dT%H:%M", time.gmtime(now))): 180,
+        keys.tenant_tokens(time.strftime("%Y-%m", time.gmtime(now))): 35 * DAY,
+    }
+
+
 class Ledger:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._open: dict[tuple[object, ...], Sums] = {}
+        self._billed_until = time.monotonic()
         self._day = 0
         self._label_values: dict[str, set[str]] = {}
         self._label_sets: set[Labels] = set()
@@ -111,7 +82,10 @@ class Ledger:
             waited = attempt.first_token_at - attempt.started + attempt.queue_seconds
             sums.first_token_seconds += waited
 
-    def record_uptime(self, endpoints: Iterable[Endpoint], seconds: float) -> None:
+    def record_uptime(self, endpoints: Iterable[Endpoint], replicas: int) -> None:
+        """Books this replica's part of what the endpoints have cost since the last call."""
+        now = time.monotonic()
+        seconds, self._billed_until = (now - self._billed_until) / replicas, now
         for endpoint in endpoints:
             pool = endpoint.config
             if pool.usd_per_million_tokens is None and (endpoint.healthy or not pool.metered):
@@ -127,10 +101,14 @@ class Ledger:
         entries = [(Account._make(account), sums) for account, sums in self._open.items()]
         self._open = {}
         hour, day = int(now // HOUR), int(now // DAY)
+        periods = tenant_periods(now)
         for account, sums in entries:
             field, values = msgspec.json.encode(account).decode(), msgspec.structs.astuple(sums)
             self._counters.add(keys.ledger("hour", hour), field, values, HOURS_KEPT * HOUR)
             self._counters.add(keys.ledger("day", day), field, values, DAYS_KEPT * DAY)
+            if account.tenant and sums.tokens:
+                for key, keep in periods.items():
+                    self._counters.add(key, account.tenant, (sums.tokens,), keep)
         if day != self._day:
             self._day, self._label_values, self._label_sets = day, {}, set()
         return entries

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from crossdock.v1 import admin_pb2
 from crossdock_policies.policy.schema import Policy
-from crossdock_router.accounting.ledger import Account, Sums, price
+from crossdock_router.accounting.ledger import price
 from crossdock_router.errors import invalid
+from crossdock_router.telemetry.sums import Account, Sums
 
 GROUPS = ("pool", "model", "lane", "tenant", "label", "job", "device", "via")
 _KIND_ORDER = ("work", "preempted", "failed", "idle")

@@ -9,18 +9,18 @@ from prometheus_client.metrics_core import Metric
 from crossdock.v1 import admin_pb2
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.report import build_report, check_groups
+from crossdock_router.calls.recorder import Recorder
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.replicas import Replicas
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.run.dispatcher import Dispatcher
-from crossdock_router.jobs.storage.records import Job
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store import keys
 from crossdock_router.store.redis import Redis
-from crossdock_router.telemetry.metrics import gauge
-from crossdock_router.telemetry.recorder import Recorder
+from crossdock_router.telemetry.metrics import Metrics, gauge
+from crossdock_router.telemetry.timeline import Timeline
 
 
 class Operations:
@@ -34,6 +34,8 @@ class Operations:
         redis: Redis,
         ledger: Ledger,
         recorder: Recorder,
+        metrics: Metrics,
+        timeline: Timeline,
     ) -> None:
         self._live = live
         self._slots = slots
@@ -43,15 +45,8 @@ class Operations:
         self._redis = redis
         self._ledger = ledger
         self._recorder = recorder
-
-    @property
-    def replica_count(self) -> int:
-        return 1 + len(self._replicas.others)
-
-    def active_jobs(self) -> dict[str, Job]:
-        return {
-            i: job for i, job in self._dispatcher.jobs.items() if job.submission.kind == "batch"
-        }
+        self._metrics = metrics
+        self._timeline = timeline
 
     def pools(self) -> list[admin_pb2.Pool]:
         policy = self._live.current.policy
@@ -92,7 +87,7 @@ class Operations:
         if pool not in self._endpoints.drained:
             self._require_pool(pool)
         await self._redis.command("SADD" if drain else "SREM", keys.DRAINED, pool)
-        await self._replicas.beat()
+        await self._replicas.heartbeat()
 
     def needed_endpoints(self, pool: str) -> float:
         self._require_pool(pool)
@@ -107,9 +102,12 @@ class Operations:
             message = f"There is no pool {pool[:80]!r}. The pools are: {', '.join(known)}."
             raise RouterError("unknown_pool", message)
 
+    async def bill_uptime(self) -> None:
+        self._ledger.record_uptime(self._endpoints.all(), self._replicas.count)
+
     async def report(self, since: float, by: Sequence[str]) -> admin_pb2.Report:
         groups, now = check_groups(by), time.time()
-        await self._replicas.bill_uptime()
+        await self.bill_uptime()
         await self._recorder.flush()
         start, entries = await self._ledger.read(since, now)
         return build_report(entries, groups, self._live.current.policy, start, now)
@@ -124,12 +122,12 @@ class Operations:
         )
 
     async def sample_queues(self) -> None:
-        self._recorder.pulse.note_queues(self.queue_depths(), time.time())
+        self._timeline.note_queues(self.queue_depths(), time.time())
 
     def collect(self) -> Iterator[Metric]:
         """The metrics, under the name that prometheus_client calls."""
         self._recorder.close_books()
-        yield from self._recorder.metrics.families()
+        yield from self._metrics.families()
         live, view, pools = self._live.current, self._slots.snapshot(), self.pools()
         running: Counter[tuple[str, ...]] = Counter()
         for load in view.endpoints:
@@ -158,7 +156,7 @@ class Operations:
             "jobs_waiting": ("Jobs that cannot run.", sum(bool(f.waiting) for f in forecasts)),
             "job_lines_left": ("Lines without a result.", sum(j.lines_left for j in jobs.values())),
             "redis_up": ("Whether Redis answered its last call.", self._redis.up),
-            "replicas": ("Replicas that this one knows of.", self.replica_count),
+            "replicas": ("Replicas that this one knows of.", self._replicas.count),
             "policy_version": ("The live policy's version.", live.version),
             "first_token_goal_seconds": ("ttft_p95.", live.policy.lanes.interactive.ttft_p95),
         }

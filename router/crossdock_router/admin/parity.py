@@ -10,7 +10,7 @@ _RAW_BYTES = re.compile(r"bytes:((?:\\x[0-9a-f]{2})+)")
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PromptParity:
     """One prompt. Past the first different token the contexts differ, so nothing compares."""
 
     tokens: int
@@ -40,7 +40,7 @@ def _whole_characters(tokens: Sequence[TokenLogprob]) -> list[TokenLogprob]:
     return whole
 
 
-def compare(first: Sequence[TokenLogprob], second: Sequence[TokenLogprob]) -> Comparison:
+def compare(first: Sequence[TokenLogprob], second: Sequence[TokenLogprob]) -> PromptParity:
     first, second = _whole_characters(first), _whole_characters(second)
     tokens = max(len(first), len(second))
     drifts: list[float] = []
@@ -53,14 +53,14 @@ def compare(first: Sequence[TokenLogprob], second: Sequence[TokenLogprob]) -> Co
                 if other.token == rival.token
             ]
             gap = max(gaps) if len(gaps) >= 2 else None
-            return Comparison(tokens, position, drifts, (ours.token, theirs.token), gap)
+            return PromptParity(tokens, position, drifts, (ours.token, theirs.token), gap)
         drifts.append(abs(ours.logprob - theirs.logprob))
     agreed = min(len(first), len(second))
     # Some engines spell out the end-of-text token and some do not.
     if tokens - agreed <= 1:
-        return Comparison(agreed, agreed, drifts)
+        return PromptParity(agreed, agreed, drifts)
     ends = [side[agreed].token if len(side) > agreed else "(end)" for side in (first, second)]
-    return Comparison(tokens, agreed, drifts, (ends[0], ends[1]))
+    return PromptParity(tokens, agreed, drifts, (ends[0], ends[1]))
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Parity:
     failures: list[str]
 
 
-def judge(comparisons: Sequence[Comparison], tolerance: float, min_agreement: float) -> Parity:
+def judge(comparisons: Sequence[PromptParity], tolerance: float, min_agreement: float) -> Parity:
     """A prompt that parts ways at a near tie counts only up to that point."""
     ties = [c for c in comparisons if c.near_tie(tolerance)]
     counted = sum(c.agreed if c.near_tie(tolerance) else c.tokens for c in comparisons)

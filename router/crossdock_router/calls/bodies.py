@@ -6,15 +6,10 @@ from typing import Any
 
 import msgspec
 
+from crossdock_backends.routes import PATHS
 from crossdock_router import limits
 from crossdock_router.errors import invalid
 
-PATHS = {
-    "chat": "/v1/chat/completions",
-    "completions": "/v1/completions",
-    "embeddings": "/v1/embeddings",
-    "responses": "/v1/responses",
-}
 PROMPT_FIELDS = {
     "chat": "messages",
     "completions": "prompt",

@@ -9,25 +9,10 @@ from crossdock_policies.classify import Decision
 from crossdock_policies.facts import Facts
 from crossdock_policies.work import Work
 from crossdock_router.calls.hints import Hints
-from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.fleet.endpoint import Attempt
 
 
-class Attempt(msgspec.Struct, gc=False):
-    """One try on one endpoint."""
-
-    endpoint: Endpoint
-    via: str
-    started: float
-    queue_seconds: float
-    # "ok", "preempted", "cancelled", or an error's kind.
-    outcome: str = "cancelled"
-    seconds: float = 0.0
-    first_token_at: float | None = None
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-
-
-class Request(msgspec.Struct, gc=False):
+class EngineRequest(msgspec.Struct, gc=False):
     """What goes to an engine, for a call or for a job's line."""
 
     id: str

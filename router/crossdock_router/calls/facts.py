@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from crossdock_backends.routes import PATHS
 from crossdock_policies.facts import Facts
 from crossdock_router import limits
-from crossdock_router.calls.bodies import PATHS, Body, check_labels, estimate_tokens
+from crossdock_router.calls.bodies import Body, check_labels, estimate_tokens
 from crossdock_router.calls.hints import Hints
 
 

@@ -4,15 +4,16 @@ from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_policies.work import Work
 from crossdock_router import limits
 from crossdock_router.calls.bodies import Body, read_body
-from crossdock_router.calls.call import Call, Request
+from crossdock_router.calls.call import Call, EngineRequest
 from crossdock_router.calls.facts import facts_of
+from crossdock_router.calls.recorder import Recorder
 from crossdock_router.calls.relay import AttemptFailed, NowhereElse, Relay, Sink
+from crossdock_router.calls.traces import Traces
 from crossdock_router.errors import RouterError, invalid
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.tenants import Caller
-from crossdock_router.telemetry.recorder import Recorder
 
 MAX_ATTEMPTS = 3
 
@@ -23,12 +24,19 @@ class RunInBackground(Exception):
 
 class Gateway:
     def __init__(
-        self, live: LivePolicy, slots: Slots, endpoints: Endpoints, relay: Relay, recorder: Recorder
+        self,
+        live: LivePolicy,
+        slots: Slots,
+        endpoints: Endpoints,
+        relay: Relay,
+        traces: Traces,
+        recorder: Recorder,
     ) -> None:
         self._live = live
         self._slots = slots
         self._endpoints = endpoints
         self._relay = relay
+        self._traces = traces
         self._recorder = recorder
 
     def identify(self, headers: dict[str, str]) -> Caller:
@@ -41,7 +49,7 @@ class Gateway:
 
     async def serve(self, caller: Caller, call: Call, sink: Sink) -> bytes | None:
         """Classifies, places, relays and records. A streamed answer goes to `sink`."""
-        trace = self._recorder.begin(call)
+        trace = self._traces.begin(call)
         try:
             body = read_body(call.body)
             work = self._classify(caller, call, body)
@@ -108,7 +116,7 @@ class Gateway:
         raise invalid(f"Name a model. The fleet has: {', '.join(sorted(models)[:20])}.", "model")
 
     @staticmethod
-    def _request(call: Call, body: Body, work: Work, trace_headers: str) -> Request:
+    def _request(call: Call, body: Body, work: Work, trace_headers: str) -> EngineRequest:
         assert call.facts is not None
         edits: dict[str, object] = {} if body.model == work.model else {"model": work.model}
         options = body.stream_options or {}
@@ -116,11 +124,13 @@ class Gateway:
         if work.stream and not wants_usage:
             edits["stream_options"] = {**options, "include_usage": True}
         labels = call.facts.labels
-        return Request(
+        return EngineRequest(
             call.id, call.route, call.body, labels, wants_usage, edits, trace_headers, call.attempts
         )
 
-    async def _relay_with_failover(self, work: Work, request: Request, sink: Sink | None) -> bytes:
+    async def _relay_with_failover(
+        self, work: Work, request: EngineRequest, sink: Sink | None
+    ) -> bytes:
         """Tries other endpoints, but only until the caller has received a byte."""
         error: RouterError | None = None
         for _ in range(MAX_ATTEMPTS):

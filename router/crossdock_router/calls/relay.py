@@ -15,14 +15,15 @@ from crossdock_backends.failures import (
     Unreachable,
     read_error,
 )
+from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
 from crossdock_policies.work import Work
 from crossdock_router.accounting.ledger import Ledger
-from crossdock_router.calls.bodies import PATHS, edit_body
-from crossdock_router.calls.call import Attempt, Request
+from crossdock_router.calls.bodies import edit_body
+from crossdock_router.calls.call import EngineRequest
 from crossdock_router.calls.tickets import Tickets
 from crossdock_router.errors import RouterError
-from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.fleet.endpoint import Attempt, Endpoint
 from crossdock_router.fleet.slots import Preempted, Reservation, Slots
 
 log = structlog.get_logger()
@@ -67,7 +68,7 @@ class NowhereElse(Exception):
     """Only an endpoint that has already failed this call could take it."""
 
 
-class _Stream:
+class _RelayedStream:
     """Passes an engine's events to a sink as they arrive, without waking a task."""
 
     __slots__ = ("_attempt", "_reservation", "_sink", "judge")
@@ -124,7 +125,7 @@ class Relay:
         self._tickets = tickets
         self._ledger = ledger
 
-    async def run(self, work: Work, request: Request, sink: Sink | None = None) -> bytes:
+    async def run(self, work: Work, request: EngineRequest, sink: Sink | None = None) -> bytes:
         """The answer, or no bytes if it went to `sink`. Preempted work just waits again."""
         with Reservation(self._slots, work) as reservation:
             while True:
@@ -149,10 +150,10 @@ class Relay:
                     self._ledger.record(work, request.labels, attempt)
 
     async def _exchange(
-        self, reservation: Reservation, request: Request, attempt: Attempt, sink: Sink | None
+        self, reservation: Reservation, request: EngineRequest, attempt: Attempt, sink: Sink | None
     ) -> bytes:
         work, endpoint = reservation.work, attempt.endpoint
-        stream = _Stream(reservation, attempt, sink, request.wants_usage) if sink else None
+        stream = _RelayedStream(reservation, attempt, sink, request.wants_usage) if sink else None
         reservation.exchange = exchange = endpoint.origin.post(
             PATHS[request.route],
             self._body_for(endpoint, work, request),
@@ -182,14 +183,14 @@ class Relay:
             attempt.prompt_tokens, attempt.completion_tokens = reservation.tokens
 
     @staticmethod
-    def _body_for(endpoint: Endpoint, work: Work, request: Request) -> bytes:
+    def _body_for(endpoint: Endpoint, work: Work, request: EngineRequest) -> bytes:
         edits = request.edits
         if endpoint.priorities:
             edits = {**edits, "priority": endpoint.priorities[work.lane]}
         return edit_body(request.body, edits) if edits else request.body
 
     @staticmethod
-    def _failed(failure: EngineFailure, request: Request, attempt: Attempt) -> AttemptFailed:
+    def _failed(failure: EngineFailure, request: EngineRequest, attempt: Attempt) -> AttemptFailed:
         endpoint = attempt.endpoint
         failed = AttemptFailed(failure, attempt)
         attempt.outcome = failed.error.kind

@@ -1,11 +1,10 @@
 """One engine address: its connections, and what probes have learned of it."""
 
 import asyncio
-import ssl
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
+import msgspec
 import structlog
 
 from crossdock_backends import probe
@@ -13,24 +12,16 @@ from crossdock_backends.client import Origin
 from crossdock_backends.dialects import DIALECTS, with_changes
 from crossdock_backends.failures import Disconnected, EngineFailure
 from crossdock_backends.probe import Inventory
+from crossdock_backends.routes import PATHS
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.schema import Pool
 from crossdock_router.background import Alarm
-from crossdock_router.calls.bodies import PATHS
+from crossdock_router.policy.secrets import Access
 
 log = structlog.get_logger()
 
 _INVENTORY_EVERY = 3  # probes
 _SILENT_PROBES = 3  # after this many in a row, work on the endpoint moves elsewhere
-
-
-@dataclass(frozen=True)
-class Access:
-    """How to connect. A change needs new connections."""
-
-    key: str | None = None
-    tls: ssl.SSLContext | None = None
-    host_name: str | None = None
 
 
 class Endpoint:
@@ -149,3 +140,18 @@ class Endpoint:
             log.info("endpoint_up", pool=self.pool, endpoint=self.url, device=self.device)
         if changed:
             self._changed(self)
+
+
+class Attempt(msgspec.Struct, gc=False):
+    """One try on one endpoint."""
+
+    endpoint: Endpoint
+    via: str
+    started: float
+    queue_seconds: float
+    # "ok", "preempted", "cancelled", or an error's kind.
+    outcome: str = "cancelled"
+    seconds: float = 0.0
+    first_token_at: float | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0

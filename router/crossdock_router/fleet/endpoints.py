@@ -14,14 +14,19 @@ import structlog
 
 from crossdock_policies.policy.schema import Policy
 from crossdock_router.background import Background
-from crossdock_router.fleet.endpoint import Access, Endpoint
+from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.fleet.slots import Slots
+from crossdock_router.policy.secrets import Access
 
 log = structlog.get_logger()
 
 DNS_SECONDS = 3.0
 _PROBE_SECONDS = 1.0
 _PROBES_PER_SECOND = 100  # a large fleet is probed less often, so that probing stays cheap
+# How long an edit waits for its new endpoints' first probes, so that no call finds them unknown.
+_PROBE_PATIENCE = 0.7
+# It waits this much longer for a pool with no healthy endpoint yet, whose calls would fail.
+_POOL_PATIENCE = 10.0
 _NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
 
 _Key = tuple[str, str]
@@ -46,32 +51,21 @@ class Endpoints:
     def all(self) -> list[Endpoint]:
         return list(self._current.values())
 
-    async def prepare(self, policy: Policy, access: Mapping[str, Access], patience: float) -> None:
+    async def prepare(self, policy: Policy, access: Mapping[str, Access], serving: bool) -> None:
         """Adds a policy's new endpoints and lets them be probed before it takes effect."""
         self._policy = None
-        await self._look_up(policy, patience)
+        await self._look_up(policy, _PROBE_PATIENCE)
         self._add(policy, access)
-        await self.wait_for_probes(patience)
+        await self._wait_for_first_probes(self._is_current, _PROBE_PATIENCE)
+        if serving:
+            await self._wait_for_first_probes(lambda e: not self._healthy[e.pool], _POOL_PATIENCE)
 
     def commit(self, policy: Policy, access: Mapping[str, Access]) -> None:
-        self._policy = (policy, access)
-        wanted = self._add(policy, access)
-        for key, endpoint in list(self._current.items()):
-            if key in wanted:
-                endpoint.configure(policy.pools[endpoint.pool], wanted[key])
-                self._report(endpoint)
-            else:
-                self._leaving.append(self._current.pop(key))
-                self._probers.pop(key).cancel()
-                self._healthy.get(endpoint.pool, set()).discard(endpoint.url)
-                self._slots.endpoint_removed(endpoint)
+        self._slots.set_policy(policy)
+        self._match(policy, access)
 
-    async def wait_for_probes(self, patience: float | None = None) -> None:
-        await self._wait_for_first_probes(self._is_current, patience)
-
-    async def wait_for_each_pool(self, patience: float) -> None:
-        """Until every pool has a healthy endpoint, or has heard from all that it has."""
-        await self._wait_for_first_probes(lambda e: not self._healthy[e.pool], patience)
+    async def wait_for_probes(self) -> None:
+        await self._wait_for_first_probes(self._is_current, None)
 
     def set_drained(self, pools: frozenset[str]) -> None:
         changed, self.drained = pools ^ self.drained, pools
@@ -82,7 +76,7 @@ class Endpoints:
     async def follow_dns(self) -> None:
         settled = self._policy
         if settled and await self._look_up(settled[0], DNS_SECONDS) and self._policy is settled:
-            self.commit(*settled)
+            self._match(*settled)
 
     async def sweep(self) -> None:
         now = time.monotonic()
@@ -95,6 +89,19 @@ class Endpoints:
     def close(self) -> None:
         for endpoint in (*self._current.values(), *self._leaving):
             endpoint.close()
+
+    def _match(self, policy: Policy, access: Mapping[str, Access]) -> None:
+        self._policy = (policy, access)
+        wanted = self._add(policy, access)
+        for key, endpoint in list(self._current.items()):
+            if key in wanted:
+                endpoint.configure(policy.pools[endpoint.pool], wanted[key])
+                self._report(endpoint)
+            else:
+                self._leaving.append(self._current.pop(key))
+                self._probers.pop(key).cancel()
+                self._healthy.get(endpoint.pool, set()).discard(endpoint.url)
+                self._slots.endpoint_removed(endpoint)
 
     def _add(self, policy: Policy, access: Mapping[str, Access]) -> dict[_Key, Access]:
         wanted: dict[_Key, Access] = {}

@@ -7,7 +7,6 @@ import msgspec
 import structlog
 
 from crossdock_policies.fleet.shares import split_slots
-from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.store import keys
@@ -55,27 +54,29 @@ class Replicas:
         pairing: Pairing,
         slots: Slots,
         endpoints: Endpoints,
-        ledger: Ledger,
+        on_policy_version: Callable[[int], None],
     ) -> None:
-        self.id = replica
+        self._replica = replica
         self.others: dict[str, ReplicaState] = {}
-        self.on_policy_version: Callable[[int], None] = lambda version: None
         self._redis = redis
         self._pairing = pairing
         self._slots = slots
         self._endpoints = endpoints
-        self._ledger = ledger
-        self._billed_until = time.monotonic()
+        self._on_policy_version = on_policy_version
         self._shares: dict[tuple[str, str], int] | None = None
         self._mine = ReplicaState()
         self._refused = self._left = False
         self._last_beat = time.monotonic()
         self._back_since = 0.0
 
+    @property
+    def count(self) -> int:
+        return 1 + len(self.others)
+
     def states(self) -> list[ReplicaState]:
         return [self._state({}), *self.others.values()]
 
-    async def beat(self) -> None:
+    async def heartbeat(self) -> None:
         """While Redis is away this fails, and the others count as they last reported."""
         if self._left:
             return
@@ -86,7 +87,7 @@ class Replicas:
             alive, drained, version = await self._redis.run(
                 _BEAT,
                 [keys.REPLICAS, keys.DRAINED, keys.POLICY],
-                self.id,
+                self._replica,
                 msgspec.json.encode(self._mine),
                 _LIFE_SECONDS,
             )
@@ -97,19 +98,13 @@ class Replicas:
             self._refused = True
             raise
         finally:
-            self._share(self._mine)
+            self._share()
         self._endpoints.set_drained(frozenset(pool.decode() for pool in drained))
-        self.on_policy_version(int(version))
-
-    async def bill_uptime(self) -> None:
-        """Each replica books its part of what the endpoints cost."""
-        now = time.monotonic()
-        seconds, self._billed_until = now - self._billed_until, now
-        self._ledger.record_uptime(self._endpoints.all(), seconds / (1 + len(self.others)))
+        self._on_policy_version(int(version))
 
     async def leave(self) -> None:
         self._left = True
-        await self._redis.command("HDEL", keys.REPLICAS, self.id)
+        await self._redis.command("HDEL", keys.REPLICAS, self._replica)
 
     def _state(self, demand: dict[str, tuple[int, int]]) -> ReplicaState:
         view = self._slots.snapshot()
@@ -127,21 +122,21 @@ class Replicas:
         others = {
             replica: msgspec.json.decode(state, type=ReplicaState)
             for replica, state in alive.items()
-            if replica != self.id
+            if replica != self._replica
         }
         # The first replica back after an outage is not alone; the others have yet to report.
         self.others = self.others | others if now - self._back_since < 2 else others
 
-    def _share(self, mine: ReplicaState) -> None:
+    def _share(self) -> None:
         shares = None
         if self.others:
-            states = {**self.others, self.id: mine}
+            states = {**self.others, self._replica: self._mine}
             shares = {}
             for endpoint in self._endpoints.all():
                 name = f"{endpoint.pool} {endpoint.url}"
                 demands = {replica: s.demand.get(name, (0, 0)) for replica, s in states.items()}
                 split = split_slots(endpoint.config.max_concurrency, demands, name)
-                shares[endpoint.pool, endpoint.url] = split[self.id]
+                shares[endpoint.pool, endpoint.url] = split[self._replica]
         if shares != self._shares:
             self._shares = shares
             self._slots.set_shares(shares)

@@ -6,18 +6,18 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from crossdock_router.calls.bodies import PATHS
+from crossdock_backends.routes import PATHS
+from crossdock_router.background import Alarm
 from crossdock_router.calls.hints import Hints
 from crossdock_router.errors import RouterError, StoreUnavailable
-from crossdock_router.jobs.intake.submitter import Order, Submitter
-from crossdock_router.jobs.run.closer import Closer
-from crossdock_router.jobs.run.dispatcher import Dispatcher
+from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
 from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import page_of_ids
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import Control, Job, Reading
 from crossdock_router.jobs.storage.results import Results
+from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.jobs.upkeep.recovery import Recovery
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.store import keys
@@ -52,11 +52,10 @@ class Jobs:
         submitter: Submitter,
         closer: Closer,
         recovery: Recovery,
-        dispatcher: Dispatcher,
+        news: Alarm,
     ) -> None:
-        self.submit, self.submit_stored = submitter.submit, submitter.submit_stored
-        self.results = results.read
-        self.forecast = dispatcher.forecast
+        self._results = results
+        self._submitter = submitter
         self.closing = False
         self._redis = redis
         self._blobs = blobs
@@ -65,7 +64,7 @@ class Jobs:
         self._queue = queue
         self._closer = closer
         self._recovery = recovery
-        self._news = dispatcher.follow_alarm
+        self._news = news
 
     async def get(self, caller: Caller, public_id: str, kind: str = "batch") -> Job:
         job_id = _our_id(public_id, kind)
@@ -126,10 +125,10 @@ class Jobs:
             raise RouterError("conflict", f"{job.public_id} has no failed line to retry.")
         first = job.submission
         hints = Hints(None, job.plan.pool, first.labels, job.plan.eval, deadline or first.window)
-        order = Order(
+        spec = JobSpec(
             first.tenant, hints, Reading(), f"{job.public_id}_retry.jsonl", retry_of=job.id
         )
-        return await self.submit(order, self._failed_lines(job))
+        return await self._submitter.submit(spec, self._failed_lines(job))
 
     async def _failed_lines(self, job: Job) -> AsyncIterator[bytes]:
         """A job file of the lines that did not succeed, in their first order."""
@@ -137,7 +136,7 @@ class Jobs:
         source = Input(self._blobs, job.id)
         ranges = [iter(range(p.first_range, p.first_range + p.ranges)) for p in job.plan.parts]
         loaded: list[dict[int, bytes]] = [{} for _ in ranges]
-        async for results in self.results(job):
+        async for results in self._results.read(job):
             for result in results:
                 # Every line comes by in order, so each part needs only its next range.
                 for part, lines, numbers in zip(job.plan.parts, loaded, ranges, strict=True):

@@ -14,7 +14,7 @@ from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.versions import Guard, PolicyVersion, PolicyVersions, fingerprint
 from crossdock_router.store.redis import Redis
-from crossdock_router.telemetry.pulse import Pulse
+from crossdock_router.telemetry.timeline import Timeline
 
 log = structlog.get_logger()
 
@@ -33,12 +33,12 @@ class Edit:
 
 class PolicyEditor:
     def __init__(
-        self, live: LivePolicy, versions: PolicyVersions, redis: Redis, pulse: Pulse
+        self, live: LivePolicy, versions: PolicyVersions, redis: Redis, timeline: Timeline
     ) -> None:
         self._live = live
         self._versions = versions
         self._redis = redis
-        self._pulse = pulse
+        self._timeline = timeline
         self._lock = asyncio.Lock()
 
     async def latest(self) -> PolicyVersion | None:
@@ -68,7 +68,7 @@ class PolicyEditor:
             await self._redis.command("PING")
         guard = None
         if edit.guard_seconds:
-            guard = Guard(time.time() + edit.guard_seconds, await self._pulse.baseline())
+            guard = Guard(time.time() + edit.guard_seconds, await self._timeline.baseline())
         async with self._lock:
             record = await self._publish(text, policy, edit, guard)
         if self._redis.up:

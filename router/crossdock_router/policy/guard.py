@@ -7,7 +7,7 @@ import structlog
 from crossdock_router.errors import RouterError
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.telemetry.pulse import Health, Pulse
+from crossdock_router.telemetry.timeline import Health, Timeline
 
 log = structlog.get_logger()
 
@@ -41,10 +41,10 @@ def harm(before: Health, after: Health, goal: float | None) -> str | None:
 
 
 class PolicyGuard:
-    def __init__(self, live: LivePolicy, editor: PolicyEditor, pulse: Pulse) -> None:
+    def __init__(self, live: LivePolicy, editor: PolicyEditor, timeline: Timeline) -> None:
         self._live = live
         self._editor = editor
-        self._pulse = pulse
+        self._timeline = timeline
 
     async def check(self) -> None:
         live = self._live.current
@@ -52,7 +52,7 @@ class PolicyGuard:
         # The last calls of the watch take a moment to reach Redis.
         if guard is None or time.time() > guard.until + 2:
             return
-        after = await self._pulse.health_under(live.version)
+        after = await self._timeline.health_under(live.version)
         if reason := harm(guard.baseline, after, live.policy.lanes.interactive.ttft_p95):
             edit = Edit("guard", "guard", reason, if_version=live.version, force=True)
             try:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import re
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 import structlog
@@ -10,24 +11,18 @@ import structlog
 from crossdock_policies.classify import Classifier
 from crossdock_policies.policy.load import load_policy
 from crossdock_policies.policy.schema import Policy
-from crossdock_router.fleet.endpoints import Endpoints
-from crossdock_router.fleet.slots import Slots
-from crossdock_router.policy.secrets import SecretReader, Secrets
+from crossdock_router.policy.secrets import Access, SecretReader, Secrets
 from crossdock_router.policy.tenants import Keyring
 from crossdock_router.policy.versions import PolicyVersion
 
 log = structlog.get_logger()
 
 SECRETS_SECONDS = 5.0
-# How long an edit waits for its new endpoints' first probes, so that no call finds them unknown.
-_PROBE_PATIENCE = 0.7
-# It waits this much longer for a pool with no healthy endpoint yet, whose calls would fail.
-_POOL_PATIENCE = 10.0
 _SECRET_HEADER = re.compile("auth|cookie|credential|jwt|key|pass|secret|session|signature|token")
 
 
 @dataclass(frozen=True, slots=True)
-class Live:
+class CompiledPolicy:
     policy: Policy
     classifier: Classifier
     keyring: Keyring
@@ -41,14 +36,15 @@ class LivePolicy:
         self,
         policy: Policy,
         secrets: SecretReader,
-        slots: Slots,
-        endpoints: Endpoints,
+        prepare: Callable[[Policy, Mapping[str, Access], bool], Awaitable[None]],
+        commit: Callable[[Policy, Mapping[str, Access]], None],
         needs_tenants: bool,
     ) -> None:
-        self.needs_tenants = needs_tenants
+        """`prepare` readies the fleet for a new policy, and `commit` switches it over."""
+        self._needs_tenants = needs_tenants
         self._secrets = secrets
-        self._slots = slots
-        self._endpoints = endpoints
+        self._prepare = prepare
+        self._commit = commit
         self._lock = asyncio.Lock()
         self._problems: list[str] = []
         self._started = False
@@ -57,7 +53,7 @@ class LivePolicy:
     def problems(self, policy: Policy) -> list[str]:
         """Why this replica could not run the policy as written."""
         problems = self._secrets.read(policy).problems
-        if self.needs_tenants and not policy.tenants:
+        if self._needs_tenants and not policy.tenants:
             problems.append(
                 "the policy has no tenants, so anyone who can reach this router could use and "
                 "reconfigure it; add tenants, listen on loopback, or pass --allow-anonymous"
@@ -73,12 +69,9 @@ class LivePolicy:
             if record is not None:
                 policy = load_policy(record.text, f"version {record.version}")
             secrets = self._read_secrets(policy)
-            await self._endpoints.prepare(policy, secrets.access, _PROBE_PATIENCE)
-            if self._started:
-                await self._endpoints.wait_for_each_pool(_POOL_PATIENCE)
+            await self._prepare(policy, secrets.access, self._started)
             self.current = self._build(policy, secrets, record)
-            self._slots.set_policy(policy)
-            self._endpoints.commit(policy, secrets.access)
+            self._commit(policy, secrets.access)
             self._started = True
             if record is not None:
                 log.info(
@@ -100,12 +93,14 @@ class LivePolicy:
 
     def _keyring(self, policy: Policy, secrets: Secrets) -> Keyring:
         # A replica on loopback may have published a policy that would leave this one open.
-        return Keyring({}) if self.needs_tenants and not policy.tenants else secrets.keyring
+        return Keyring({}) if self._needs_tenants and not policy.tenants else secrets.keyring
 
-    def _build(self, policy: Policy, secrets: Secrets, record: PolicyVersion | None) -> Live:
+    def _build(
+        self, policy: Policy, secrets: Secrets, record: PolicyVersion | None
+    ) -> CompiledPolicy:
         classifier = Classifier(policy)
         named = {name for name in classifier.header_names if not _SECRET_HEADER.search(name)}
-        return Live(
+        return CompiledPolicy(
             policy,
             classifier,
             self._keyring(policy, secrets),

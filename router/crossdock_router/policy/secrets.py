@@ -7,8 +7,16 @@ from pathlib import Path
 
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.policy.schema import Policy, Tenant
-from crossdock_router.fleet.endpoint import Access
 from crossdock_router.policy.tenants import Caller, Keyring, digest
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to connect to a pool. A change needs new connections."""
+
+    key: str | None = None
+    tls: ssl.SSLContext | None = None
+    host_name: str | None = None
 
 
 @dataclass

@@ -8,7 +8,7 @@ import msgspec
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.redis import Redis, Script
-from crossdock_router.telemetry.pulse import Health
+from crossdock_router.telemetry.timeline import Health
 
 _ANNOUNCE = Script("""
 if tonumber(redis.call('HGET', KEYS[1], 'version') or 0) < tonumber(ARGV[1]) then

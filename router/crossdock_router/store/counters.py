@@ -1,7 +1,7 @@
 """Counts that are added locally and reach Redis in the background, each exactly once."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -26,11 +26,19 @@ return 1
 """)
 
 
-def add_into(table: Table, field: str, values: Sequence[float]) -> None:
+def _add_into(table: Table, field: str, values: Sequence[float]) -> None:
     sums = table.setdefault(field, [])
     sums.extend([0] * (len(values) - len(sums)))
     for position, value in enumerate(values):
         sums[position] += value
+
+
+def merge(tables: Iterable[Table]) -> Table:
+    merged: Table = {}
+    for table in tables:
+        for field, values in table.items():
+            _add_into(merged, field, values)
+    return merged
 
 
 class Counters:
@@ -45,14 +53,10 @@ class Counters:
         self._lock = asyncio.Lock()
 
     def add(self, key: str, field: str, values: Sequence[float], keep_seconds: int) -> None:
-        add_into(self._pending.setdefault(key, (keep_seconds, {}))[1], field, values)
+        _add_into(self._pending.setdefault(key, (keep_seconds, {}))[1], field, values)
 
     def unsent(self, key: str) -> Table:
-        table: Table = {}
-        for batch in (self._sending, self._pending):
-            for field, values in batch.get(key, (0, {}))[1].items():
-                add_into(table, field, values)
-        return table
+        return merge(batch[key][1] for batch in (self._sending, self._pending) if key in batch)
 
     def between_flushes(self) -> asyncio.Lock:
         """While this is held, a count is either in Redis or unsent, and stays so."""

@@ -76,8 +76,8 @@ def file(file_id: str) -> str:
     return f"{_PREFIX}file:{file_id}"
 
 
-def turn(task: str) -> str:
-    return f"{_PREFIX}turn:{task}"
+def lock(chore: str) -> str:
+    return f"{_PREFIX}turn:{chore}"
 
 
 def flushed(replica: str) -> str:
@@ -93,7 +93,7 @@ def tenant_tokens(period: str) -> str:
     return f"{_PREFIX}tokens:{period}"
 
 
-def pulse(number: int) -> str:
+def timeline(number: int) -> str:
     return f"{_PREFIX}pulse:{number}"
 
 

@@ -7,7 +7,7 @@ from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.redis import Redis, Script
 
-_CLAIM = Script("redis.call('SETNX', KEYS[1], ARGV[1]) return redis.call('GET', KEYS[1])")
+_PAIR = Script("redis.call('SETNX', KEYS[1], ARGV[1]) return redis.call('GET', KEYS[1])")
 
 
 class _Identity(msgspec.Struct):
@@ -31,7 +31,7 @@ class Pairing:
             self._identity = await self._identify()
         if self._identity.format > keys.FORMAT:
             raise WrongStore(f"A newer Crossdock wrote {self._blobs.location}. Upgrade this one.")
-        theirs = await self._redis.run(_CLAIM, [keys.BLOB_STORE], self._identity.id)
+        theirs = await self._redis.run(_PAIR, [keys.BLOB_STORE], self._identity.id)
         if theirs.decode() != self._identity.id:
             raise WrongStore(
                 f"The Redis at {self._redis.address} belongs to another blob store than "

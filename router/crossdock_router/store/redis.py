@@ -48,7 +48,7 @@ class Redis:
         self.up = True
         self._warned_at, self._warning_stands = -float(_QUIET_SECONDS), False
         self._sentinels: list[aioredis.Redis] = []
-        self._turns = asyncio.Semaphore(_CONNECTIONS)
+        self._connections = asyncio.Semaphore(_CONNECTIONS)
         options: dict[str, Any] = {
             "protocol": 2,
             "socket_timeout": None,
@@ -104,7 +104,7 @@ class Redis:
 
     async def _ask(self, call: Callable[[], Awaitable[Any]]) -> Any:
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS), self._turns:
+            async with asyncio.timeout(PATIENCE_SECONDS), self._connections:
                 reply = await call()
         except (RedisError, OSError) as error:
             cause = _cause(error)

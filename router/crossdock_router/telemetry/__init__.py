@@ -1,1 +1,1 @@
-"""What the router records about its work: logs, metrics, traces and recent calls."""
+"""What the router records about its work: logs, metrics, a timeline and recent calls."""

@@ -13,7 +13,7 @@ from prometheus_client.metrics_core import (
     Metric,
 )
 
-from crossdock_router.accounting.ledger import Account, Sums
+from crossdock_router.telemetry.sums import Account, Sums
 from crossdock_router.telemetry.traffic import CallRecord
 
 _BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2, 5, 10, 30, 60, 300)

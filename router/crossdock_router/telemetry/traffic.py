@@ -5,14 +5,12 @@ from collections.abc import AsyncIterator, Mapping
 
 import msgspec
 
-from crossdock_router.calls.call import Call
 from crossdock_router.store import keys
 from crossdock_router.store.redis import Redis, Script
 
 MAX_BYTES = 16 * 1024 * 1024
 _UNSENT_CALLS = 20_000
 _CALLS_PER_CHUNK = 500
-_HEADER_CHARS = 200
 
 # A chunk can only be sent twice in a row, so comparing it with the head makes this idempotent.
 _APPEND = Script("""
@@ -67,48 +65,6 @@ class CallRecord(msgspec.Struct, array_like=True, gc=False):
     prompt_tokens: int
     completion_tokens: int
     attempts: list[AttemptRecord]
-
-
-def record_of(call: Call, header_names: frozenset[str], now: float) -> CallRecord | None:
-    """None for a call that was refused before it could be classified."""
-    facts, work, decision = call.facts, call.work, call.decision
-    if facts is None or work is None or decision is None:
-        return None
-    last = call.attempts[-1] if call.attempts else None
-    return CallRecord(
-        call.id,
-        call.at,
-        facts.tenant,
-        facts.model,
-        facts.path,
-        facts.labels,
-        {name: call.headers[name][:_HEADER_CHARS] for name in header_names if name in call.headers},
-        facts.stream,
-        facts.service_tier,
-        facts.prompt_tokens,
-        facts.max_tokens,
-        facts.deadline_seconds,
-        facts.lane_hint,
-        facts.eval_hint,
-        facts.scoring,
-        work.pool,
-        work.needs,
-        work.prefix,
-        decision.lane,
-        decision.rule,
-        decision.eval,
-        call.policy_version,
-        call.outcome,
-        call.queue_seconds if last else now - call.at,
-        last.first_token_at - call.at if last and last.first_token_at else None,
-        now - call.at,
-        last.prompt_tokens if last else 0,
-        last.completion_tokens if last else 0,
-        [
-            AttemptRecord(a.endpoint.pool, a.endpoint.url, a.via, a.outcome, a.seconds)
-            for a in call.attempts
-        ],
-    )
 
 
 class Traffic:

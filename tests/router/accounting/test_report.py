@@ -2,8 +2,8 @@ import pytest
 import yaml
 
 from crossdock_policies.policy.load import load_policy
-from crossdock_router.accounting.ledger import Account, Sums
 from crossdock_router.accounting.report import build_report
+from crossdock_router.telemetry.sums import Account, Sums
 from support.stack import chat, policy, pool
 
 POLICY = load_policy(yaml.safe_dump(policy(pool(accelerator="gpu"), pool(accelerator="tpu"))), "p")

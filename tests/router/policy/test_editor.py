@@ -6,7 +6,7 @@ import pytest
 
 from crossdock import CrossdockError
 from crossdock_router.policy.guard import harm
-from crossdock_router.telemetry.pulse import Health
+from crossdock_router.telemetry.timeline import Health
 from support.engine import answers
 from support.stack import chat, collect, job_file, policy, pool
 from support.waiting import until
@@ -65,7 +65,7 @@ async def test_fifty_applies_and_rollbacks_on_two_loaded_replicas_fail_no_call(s
 
 async def test_an_edit_waits_for_a_new_pool_that_is_slow_to_answer(stack, engine, tpu, monkeypatch):
     front = await stack.router(only("old", engine))
-    monkeypatch.setattr("crossdock_router.policy.live._PROBE_PATIENCE", 0)
+    monkeypatch.setattr("crossdock_router.fleet.endpoints._PROBE_PATIENCE", 0)
     tpu.awake.clear()
     load, edit = Load([front]), asyncio.create_task(front.apply(only("new", tpu)))
     await until(lambda: "new" in {endpoint.pool for endpoint in front.router.endpoints.all()})
@@ -130,7 +130,7 @@ async def test_a_guarded_edit_that_does_harm_rolls_itself_back(stack, engine, fa
     load = Load([other], callers=8)
 
     async def has_baseline():
-        return (await editor.router.pulse.baseline()).timed_calls > 200
+        return (await editor.router.timeline.baseline()).timed_calls > 200
 
     await until(has_baseline)
     await editor.apply(only("bad", bad), guard={"seconds": 300})

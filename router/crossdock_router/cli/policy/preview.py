@@ -9,6 +9,7 @@ import msgspec
 from crossdock import Client, CrossdockError
 from crossdock.v1 import admin_pb2
 from crossdock_backends.dialects import DIALECTS, with_changes
+from crossdock_backends.routes import PATHS
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.load import load_policy
@@ -16,7 +17,7 @@ from crossdock_policies.policy.schema import Policy
 from crossdock_policies.preview import diff as replays
 from crossdock_policies.preview.explain import Explanation
 from crossdock_policies.preview.explain import explain as explain_request
-from crossdock_router.calls.bodies import PATHS, edit_body, read_body
+from crossdock_router.calls.bodies import edit_body, read_body
 from crossdock_router.calls.facts import facts_of
 from crossdock_router.calls.hints import read_hints
 from crossdock_router.cli import options

@@ -8,13 +8,15 @@ from crossdock_router.accounting.ledger import HOUR
 from crossdock_router.admin.messages import plain
 from crossdock_router.admin.operations import Operations
 from crossdock_router.errors import StoreUnavailable
+from crossdock_router.fleet.replicas import Replicas
+from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.views import job_message
 from crossdock_router.policy.editor import PolicyEditor
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.tenants import Caller
-from crossdock_router.store.counters import Table
-from crossdock_router.telemetry.pulse import Pulse, health_of, merge, percentile
+from crossdock_router.store.counters import Table, merge
+from crossdock_router.telemetry.timeline import Timeline, health_of, percentile
 
 WINDOW_SECONDS = 300
 _POINT_SECONDS = 6
@@ -52,14 +54,18 @@ class DashboardState:
         self,
         live: LivePolicy,
         operations: Operations,
-        pulse: Pulse,
+        replicas: Replicas,
+        timeline: Timeline,
         jobs: Jobs,
+        dispatcher: Dispatcher,
         editor: PolicyEditor,
     ) -> None:
         self._live = live
         self._operations = operations
-        self._pulse = pulse
+        self._timeline = timeline
+        self._replicas = replicas
         self._jobs = jobs
+        self._dispatcher = dispatcher
         self._editor = editor
         self._shared: tuple[float, dict[str, Any]] = (0.0, {})
         self._history: list[dict[str, Any]] = []
@@ -79,17 +85,17 @@ class DashboardState:
             "window": WINDOW_SECONDS,
             "goal": live.policy.lanes.interactive.ttft_p95,
             "version": live.version,
-            "replicas": self._operations.replica_count,
+            "replicas": self._replicas.count,
             "pools": plain(self._operations.pools()),
             "waiting": self._operations.queue_depths(),
         }
 
     async def _read_shared(self) -> dict[str, Any]:
-        beats = await self._pulse.beats(WINDOW_SECONDS)
+        intervals = await self._timeline.intervals(WINDOW_SECONDS)
         points: dict[int, list[Table]] = {}
-        for at, table in beats.items():
+        for at, table in intervals.items():
             points.setdefault(at - at % _POINT_SECONDS, []).append(table)
-        whole = merge(beats.values())
+        whole = merge(intervals.values())
         if not self._history or self._history[0]["version"] != self._live.current.version:
             shown = ("version", "at", "author", "source", "note", "changes")
             history = await self._editor.history(_VERSIONS)
@@ -106,9 +112,10 @@ class DashboardState:
     async def _recent_jobs(self) -> list[dict[str, Any]]:
         """Those that are running, and then the latest to have ended."""
         latest, _ = await self._jobs.page(Caller("", admin=True), "", _JOBS)
-        jobs = self._operations.active_jobs() | {job.id: job for job in latest}
+        active = (job for job in self._dispatcher.jobs.values() if job.submission.kind == "batch")
+        jobs = {job.id: job for job in (*active, *latest)}
         ordered = sorted(jobs.values(), key=lambda job: (job.end is None, job.id), reverse=True)
         return [
-            plain(job_message(job, self._jobs.forecast(job.id))) | {"batch_json": None}
+            plain(job_message(job, self._dispatcher.forecast(job.id))) | {"batch_json": None}
             for job in ordered[:_JOBS]
         ]

@@ -11,20 +11,22 @@ from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import Hints
 from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
 from crossdock_router.errors import invalid
-from crossdock_router.jobs.intake.submitter import Order
+from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
+from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.records import Job, Reading
+from crossdock_router.jobs.storage.results import Results
 from crossdock_router.jobs.views import job_message
 from crossdock_router.policy.tenants import Caller
 
 _RESULT_BYTES_PER_MESSAGE = limits.MIB
 
 
-def _order(tenant: str, options: pb.JobOptions) -> Order:
+def _spec(tenant: str, options: pb.JobOptions) -> JobSpec:
     if not math.isfinite(options.temperature) or options.max_tokens < 0:
         raise invalid("temperature must be a finite number, and max_tokens not negative.")
     given = {field.name: value for field, value in options.ListFields()}
-    return Order(
+    return JobSpec(
         tenant,
         Hints(
             pool=options.pool or None,
@@ -40,9 +42,19 @@ def _order(tenant: str, options: pb.JobOptions) -> Order:
 
 
 class JobsService(jobs_pb2_grpc.JobsServicer):
-    def __init__(self, gateway: Gateway, jobs: Jobs) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        jobs: Jobs,
+        submitter: Submitter,
+        results: Results,
+        dispatcher: Dispatcher,
+    ) -> None:
         self._gateway = gateway
         self._jobs = jobs
+        self._submitter = submitter
+        self._results = results
+        self._dispatcher = dispatcher
 
     @method
     async def SubmitJob(
@@ -57,9 +69,9 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             async for message in messages:
                 yield message.chunk
 
-        order = _order(caller.tenant, first.options)
-        reply = self._message(await self._jobs.submit(order, chunks()))
-        if order.dry_run:
+        spec = _spec(caller.tenant, first.options)
+        reply = self._message(await self._submitter.submit(spec, chunks()))
+        if spec.dry_run:
             reply.id, reply.status, reply.batch_json = "", "checked", ""
         return reply
 
@@ -114,7 +126,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         job = await self._jobs.get(self._caller(context), request.id)
         lines: list[str] = []
         size = 0
-        async for results in self._jobs.results(job):
+        async for results in self._results.read(job):
             for result in results:
                 if lines and size + len(result.text) > _RESULT_BYTES_PER_MESSAGE:
                     await context.write(pb.Results(lines=lines))
@@ -128,4 +140,4 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         return self._gateway.identify(headers_of(context))
 
     def _message(self, job: Job) -> pb.Job:
-        return job_message(job, self._jobs.forecast(job.id))
+        return job_message(job, self._dispatcher.forecast(job.id))

@@ -33,7 +33,7 @@ class _Message(msgspec.Struct, gc=False):
     tool_calls: list[_ToolCall] | None = None
 
 
-class _Choice(msgspec.Struct, gc=False):
+class _AnswerChoice(msgspec.Struct, gc=False):
     text: str | None = None
     message: _Message | None = None
     delta: _Message | None = None
@@ -42,7 +42,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 
 class _Answer(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
+    choices: list[_AnswerChoice] | None = None
 
 
 class _Embedding(msgspec.Struct, gc=False):
@@ -114,17 +114,17 @@ def embed_body(request: pb.EmbedRequest) -> bytes:
 
 
 def _message(message: pb.Message) -> dict[str, Any]:
-    turn: dict[str, Any] = {"role": message.role or "user", "content": message.content}
+    entry: dict[str, Any] = {"role": message.role or "user", "content": message.content}
     if message.name:
-        turn["name"] = message.name
+        entry["name"] = message.name
     if message.tool_call_id:
-        turn["tool_call_id"] = message.tool_call_id
+        entry["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
-        turn["tool_calls"] = [
+        entry["tool_calls"] = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in message.tool_calls
         ]
-    return turn
+    return entry
 
 
 def _tool(tool: pb.Tool) -> dict[str, Any]:

@@ -1,15 +1,18 @@
 """OpenAI's Batches routes."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from crossdock_router.calls.bodies import PATHS, check_labels
+from crossdock_backends.routes import PATHS
+from crossdock_router.calls.bodies import check_labels
 from crossdock_router.calls.hints import read_deadline, read_hints
-from crossdock_router.edges.http.routes import Request, Routes, page
+from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
 from crossdock_router.errors import invalid
 from crossdock_router.jobs.intake.formats import route_of
-from crossdock_router.jobs.intake.submitter import Order
+from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
+from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.records import Job, Reading
@@ -30,15 +33,21 @@ class _Create(msgspec.Struct):
 
 
 class BatchRoutes:
-    def __init__(self, routes: Routes, jobs: Jobs, files: Files) -> None:
+    def __init__(
+        self, jobs: Jobs, submitter: Submitter, dispatcher: Dispatcher, files: Files
+    ) -> None:
         self._jobs = jobs
+        self._submitter = submitter
+        self._dispatcher = dispatcher
         self._files = files
-        routes.add("POST", "/v1/batches", self._create)
-        routes.add("GET", "/v1/batches", self._list)
-        routes.add("GET", "/v1/batches/{}", self._retrieve)
-        routes.add("POST", "/v1/batches/{}/cancel", self._cancel)
 
-    async def _create(self, request: Request) -> None:
+    def routes(self) -> Iterator[ApiRoute]:
+        yield ApiRoute("POST", "/v1/batches", self._create)
+        yield ApiRoute("GET", "/v1/batches", self._list)
+        yield ApiRoute("GET", "/v1/batches/{}", self._retrieve)
+        yield ApiRoute("POST", "/v1/batches/{}/cancel", self._cancel)
+
+    async def _create(self, request: ApiRequest) -> None:
         asked, headers = await request.json(_Create), request.http.headers
         route = route_of(asked.endpoint)
         if route is None:
@@ -51,28 +60,28 @@ class BatchRoutes:
             hints.deadline = read_deadline(asked.completion_window, "completion_window")
         fields = {name: getattr(asked.crossdock, name) for name in Reading.__struct_fields__}
         file = await self._files.get(request.caller, asked.input_file_id)
-        order = Order(
+        spec = JobSpec(
             request.caller.tenant,
             hints,
             msgspec.structs.replace(Reading(**fields), route=route),
             file.filename,
             headers.get("idempotency-key", ""),
         )
-        self._respond(request, await self._jobs.submit_stored(order, file, PATHS[route]))
+        self._respond(request, await self._submitter.submit_stored(spec, file, PATHS[route]))
 
-    async def _list(self, request: Request) -> None:
+    async def _list(self, request: ApiRequest) -> None:
         after = request.http.query.get("after", "")
         jobs, has_more = await self._jobs.page(request.caller, after, request.limit(20, 100))
         request.http.respond_json(page([self._view(job) for job in jobs], has_more))
 
-    async def _retrieve(self, request: Request) -> None:
+    async def _retrieve(self, request: ApiRequest) -> None:
         self._respond(request, await self._jobs.get(request.caller, request.argument))
 
-    async def _cancel(self, request: Request) -> None:
+    async def _cancel(self, request: ApiRequest) -> None:
         self._respond(request, await self._jobs.cancel(request.caller, request.argument))
 
     def _view(self, job: Job) -> dict[str, Any]:
-        return batch_object(job, self._jobs.forecast(job.id))
+        return batch_object(job, self._dispatcher.forecast(job.id))
 
-    def _respond(self, request: Request, job: Job) -> None:
+    def _respond(self, request: ApiRequest, job: Job) -> None:
         request.http.respond_json(self._view(job))

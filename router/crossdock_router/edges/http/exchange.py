@@ -18,7 +18,7 @@ _STATUS_LINES = {
 _READ_AHEAD_BYTES = limits.MIB
 
 
-class Exchange:
+class HttpExchange:
     __slots__ = (
         "_buffered",
         "_chunked",

@@ -1,16 +1,17 @@
 """OpenAI's Files routes."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from crossdock_router import limits
 from crossdock_router.edges.http.multipart import Form
-from crossdock_router.edges.http.routes import Request, Routes, page
+from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
 from crossdock_router.errors import invalid
-from crossdock_router.jobs.intake.spool import Spool
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.files import File, Files, file_id
+from crossdock_router.jobs.storage.results import Results
+from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.store import keys
 from crossdock_router.store.pairing import Pairing
 
@@ -30,19 +31,22 @@ def _file_object(file: File) -> dict[str, Any]:
 
 class FileRoutes:
     def __init__(
-        self, routes: Routes, files: Files, spool: Spool, jobs: Jobs, pairing: Pairing
+        self, files: Files, spool: Spool, jobs: Jobs, results: Results, pairing: Pairing
     ) -> None:
         self._files = files
         self._spool = spool
         self._jobs = jobs
+        self._results = results
         self._pairing = pairing
-        routes.add("POST", "/v1/files", self._create)
-        routes.add("GET", "/v1/files", self._list)
-        routes.add("GET", "/v1/files/{}", self._retrieve)
-        routes.add("DELETE", "/v1/files/{}", self._delete)
-        routes.add("GET", "/v1/files/{}/content", self._content)
 
-    async def _create(self, request: Request) -> None:
+    def routes(self) -> Iterator[ApiRoute]:
+        yield ApiRoute("POST", "/v1/files", self._create)
+        yield ApiRoute("GET", "/v1/files", self._list)
+        yield ApiRoute("GET", "/v1/files/{}", self._retrieve)
+        yield ApiRoute("DELETE", "/v1/files/{}", self._delete)
+        yield ApiRoute("GET", "/v1/files/{}/content", self._content)
+
+    async def _create(self, request: ApiRequest) -> None:
         form = Form(request.http)
         await self._pairing.check()
         async with self._spool.receive(form.file()) as upload:
@@ -62,7 +66,7 @@ class FileRoutes:
             )
             request.http.respond_json(_file_object(await self._files.store(file, upload)))
 
-    async def _list(self, request: Request) -> None:
+    async def _list(self, request: ApiRequest) -> None:
         query, limit, now = request.http.query, request.limit(10_000, 10_000), time.time()
         if query.get("order", "desc") not in ("asc", "desc"):
             raise invalid("order is 'asc' or 'desc'.", "order")
@@ -78,20 +82,20 @@ class FileRoutes:
                 break
         request.http.respond_json(page(found[:limit], len(found) > limit))
 
-    async def _retrieve(self, request: Request) -> None:
+    async def _retrieve(self, request: ApiRequest) -> None:
         file = await self._files.get(request.caller, request.argument)
         request.http.respond_json(_file_object(file))
 
-    async def _delete(self, request: Request) -> None:
+    async def _delete(self, request: ApiRequest) -> None:
         file = await self._files.get(request.caller, request.argument)
         await self._files.delete(file)
         request.http.respond_json({"id": f"file-{file.id}", "object": "file", "deleted": True})
 
-    async def _content(self, request: Request) -> None:
+    async def _content(self, request: ApiRequest) -> None:
         file = await self._files.get(request.caller, request.argument)
 
         async def results(job_id: str) -> AsyncIterator[bytes]:
-            async for batch in self._jobs.results(await self._jobs.get(request.caller, job_id)):
+            async for batch in self._results.read(await self._jobs.get(request.caller, job_id)):
                 yield b"".join(r.text + b"\n" for r in batch if r.ok == file.successes)
 
         request.http.response_headers += "x-content-type-options: nosniff\r\n"

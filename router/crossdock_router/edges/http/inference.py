@@ -2,20 +2,20 @@
 
 import string
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
-from crossdock_router.calls.bodies import PATHS
+from crossdock_backends.routes import PATHS
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway, RunInBackground
 from crossdock_router.calls.hints import read_hints
-from crossdock_router.edges.http.exchange import Exchange
+from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.responses import BackgroundResponses
-from crossdock_router.edges.http.routes import Request, Routes
+from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import RouterError
 
 _EVENTS = "text/event-stream; charset=utf-8"
@@ -28,7 +28,7 @@ def _header_lines(lane: str, rule: str, pool: str, device: str) -> str:
     return "".join(f"x-crossdock-{k}: {quote(v, _PLAIN)}\r\n" for k, v in named.items() if v)
 
 
-def _route_headers(call: Call) -> str:
+def _placement_headers(call: Call) -> str:
     if call.decision is None:
         return ""
     endpoint = call.attempts[-1].endpoint if call.attempts else None
@@ -39,7 +39,7 @@ def _route_headers(call: Call) -> str:
 class _EventStream:
     __slots__ = ("_call", "_http", "send")
 
-    def __init__(self, http: Exchange, call: Call) -> None:
+    def __init__(self, http: HttpExchange, call: Call) -> None:
         self._http = http
         self._call = call
         self.send = http.stream
@@ -48,7 +48,7 @@ class _EventStream:
         self._http.on_backpressure = set_paused
         self._http.stream_type = _EVENTS
         self._http.response_headers += (
-            f"{_route_headers(self._call)}cache-control: no-cache\r\nx-accel-buffering: no\r\n"
+            f"{_placement_headers(self._call)}cache-control: no-cache\r\nx-accel-buffering: no\r\n"
         )
 
     def end(self, error: RouterError | None = None) -> None:
@@ -65,16 +65,18 @@ class _EventStream:
 
 
 class InferenceRoutes:
-    def __init__(self, routes: Routes, gateway: Gateway, background: BackgroundResponses) -> None:
+    def __init__(self, gateway: Gateway, background: BackgroundResponses) -> None:
         self._gateway = gateway
         self._background = background
         self._started = int(time.time())
-        for route, path in PATHS.items():
-            routes.add("POST", path, partial(self._infer, route))
-        routes.add("GET", "/v1/models", self._list_models)
-        routes.add("GET", "/v1/models/{...}", self._get_model)
 
-    async def _infer(self, route: str, request: Request) -> None:
+    def routes(self) -> Iterator[ApiRoute]:
+        for route, path in PATHS.items():
+            yield ApiRoute("POST", path, partial(self._infer, route))
+        yield ApiRoute("GET", "/v1/models", self._list_models)
+        yield ApiRoute("GET", "/v1/models/{...}", self._get_model)
+
+    async def _infer(self, route: str, request: ApiRequest) -> None:
         http = request.http
         call = Call(request.id, route, await http.read(), http.headers, read_hints(http.headers))
         stream = _EventStream(http, call)
@@ -84,14 +86,14 @@ class InferenceRoutes:
             await self._background.create(request, call)
         except RouterError as error:
             if not http.started:
-                http.response_headers += _route_headers(call)
+                http.response_headers += _placement_headers(call)
                 raise
             stream.end(error)
         else:
             if answer is None:
                 stream.end()
             else:
-                http.response_headers += _route_headers(call)
+                http.response_headers += _placement_headers(call)
                 http.respond(200, answer)
 
     def _model(self, name: str, pools: list[str]) -> dict[str, Any]:
@@ -103,11 +105,11 @@ class InferenceRoutes:
             "crossdock": {"pools": pools},
         }
 
-    async def _list_models(self, request: Request) -> None:
+    async def _list_models(self, request: ApiRequest) -> None:
         models = [self._model(*entry) for entry in sorted(self._gateway.models().items())]
         request.http.respond_json({"object": "list", "data": models})
 
-    async def _get_model(self, request: Request) -> None:
+    async def _get_model(self, request: ApiRequest) -> None:
         name = request.argument
         pools = self._gateway.models().get(name)
         if pools is None:

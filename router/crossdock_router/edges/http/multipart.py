@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from crossdock_router.edges.http.exchange import Exchange
+from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.errors import invalid
 
 _FIELD_BYTES = 64 * 1024
@@ -14,7 +14,7 @@ _FIELD_BYTES = 64 * 1024
 class Form:
     """`fields` and `filename` are complete once `file` has been read to its end."""
 
-    def __init__(self, http: Exchange) -> None:
+    def __init__(self, http: HttpExchange) -> None:
         kind, options = parse_options_header(http.headers.get("content-type", "").encode())
         if kind != b"multipart/form-data" or not options.get(b"boundary"):
             raise invalid("Send the file as multipart/form-data, with `file` and `purpose`.")

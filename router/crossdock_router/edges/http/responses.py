@@ -1,27 +1,32 @@
 """Responses with `background: true`. Each is a job of one line."""
 
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import msgspec
 
-from crossdock_router.calls.bodies import PATHS
+from crossdock_backends.routes import PATHS
 from crossdock_router.calls.call import Call
-from crossdock_router.edges.http.routes import Request, Routes
+from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import invalid
-from crossdock_router.jobs.intake.submitter import Order
+from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.records import Job, Reading
+from crossdock_router.jobs.storage.results import Results
 
 
 class BackgroundResponses:
-    def __init__(self, routes: Routes, jobs: Jobs) -> None:
+    def __init__(self, jobs: Jobs, submitter: Submitter, results: Results) -> None:
         self._jobs = jobs
-        routes.add("GET", "/v1/responses/{}", self._retrieve)
-        routes.add("POST", "/v1/responses/{}/cancel", self._cancel)
+        self._submitter = submitter
+        self._results = results
 
-    async def create(self, request: Request, call: Call) -> None:
+    def routes(self) -> Iterator[ApiRoute]:
+        yield ApiRoute("GET", "/v1/responses/{}", self._retrieve)
+        yield ApiRoute("POST", "/v1/responses/{}/cancel", self._cancel)
+
+    async def create(self, request: ApiRequest, call: Call) -> None:
         facts, decision = call.facts, call.decision
         assert facts is not None and decision is not None
         if facts.stream:
@@ -32,7 +37,7 @@ class BackgroundResponses:
             yield msgspec.json.encode({"custom_id": "1", "url": PATHS["responses"], "body": body})
 
         hints = dataclasses.replace(call.hints, labels=dict(facts.labels), eval=decision.eval)
-        order = Order(
+        spec = JobSpec(
             request.caller.tenant,
             hints,
             Reading(model=facts.model),
@@ -40,15 +45,15 @@ class BackgroundResponses:
             idempotency_key=call.headers.get("idempotency-key", ""),
             kind="response",
         )
-        job = await self._jobs.submit(order, line())
+        job = await self._submitter.submit(spec, line())
         request.http.response_headers += "x-crossdock-lane: batch\r\nx-crossdock-rule: job\r\n"
         request.http.respond_json(await self._response(job))
 
-    async def _retrieve(self, request: Request) -> None:
+    async def _retrieve(self, request: ApiRequest) -> None:
         job = await self._jobs.get(request.caller, request.argument, "response")
         request.http.respond_json(await self._response(job))
 
-    async def _cancel(self, request: Request) -> None:
+    async def _cancel(self, request: ApiRequest) -> None:
         job = await self._jobs.cancel(request.caller, request.argument, "response")
         request.http.respond_json(await self._response(job))
 
@@ -68,7 +73,7 @@ class BackgroundResponses:
         if job.status in ("cancelling", "cancelled"):
             response["status"] = "cancelled"
         elif job.end:
-            async for results in self._jobs.results(job):
+            async for results in self._results.read(job):
                 line = msgspec.json.decode(results[0].text)
                 if results[0].ok:
                     response |= line["response"]["body"]

@@ -1,9 +1,9 @@
 """Finds a request's handler, checks its key, and turns errors into OpenAI's shape."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -11,7 +11,7 @@ import structlog
 
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import read_request_id
-from crossdock_router.edges.http.exchange import Exchange
+from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.errors import RouterError, internal_error, invalid
 from crossdock_router.policy.tenants import Caller
 
@@ -22,8 +22,8 @@ _NOBODY = Caller("", admin=False)
 
 
 @dataclass(slots=True)
-class Request:
-    http: Exchange
+class ApiRequest:
+    http: HttpExchange
     id: str
     caller: Caller
     argument: str  # what {} matched in the path
@@ -41,43 +41,48 @@ class Request:
         return int(text)
 
 
-Handler = Callable[[Request], Awaitable[None]]
-Access = Literal["anyone", "tenant", "admin"]
+Handler = Callable[[ApiRequest], Awaitable[None]]
+Audience = Literal["anyone", "tenant", "admin"]
+
+
+class ApiRoute(NamedTuple):
+    method: str
+    path: str  # {} matches one segment, and {...} the rest
+    handler: Handler
+    audience: Audience = "tenant"
 
 
 class Routes:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, routes: Iterable[ApiRoute]) -> None:
         self._gateway = gateway
-        self._exact: dict[str, dict[str, tuple[Handler, Access]]] = {}
-        self._patterns: dict[re.Pattern[str], dict[str, tuple[Handler, Access]]] = {}
+        self._exact: dict[str, dict[str, ApiRoute]] = {}
+        self._patterns: dict[re.Pattern[str], dict[str, ApiRoute]] = {}
+        for route in routes:
+            if "{" in route.path:
+                pattern = re.compile(route.path.replace("{...}", "(.+)").replace("{}", "([^/]+)"))
+                methods = self._patterns.setdefault(pattern, {})
+            else:
+                methods = self._exact.setdefault(route.path, {})
+            methods[route.method] = route
+            if route.method == "GET" and route.audience == "anyone":
+                methods["HEAD"] = route
 
-    def add(self, method: str, path: str, handler: Handler, access: Access = "tenant") -> None:
-        """In `path`, {} matches one segment and {...} the rest."""
-        if "{" in path:
-            pattern = re.compile(path.replace("{...}", "(.+)").replace("{}", "([^/]+)"))
-            methods = self._patterns.setdefault(pattern, {})
-        else:
-            methods = self._exact.setdefault(path, {})
-        methods[method] = (handler, access)
-        if method == "GET" and access == "anyone":
-            methods["HEAD"] = (handler, access)
-
-    async def handle(self, http: Exchange) -> None:
+    async def handle(self, http: HttpExchange) -> None:
         request_id = read_request_id(http.headers)
         http.response_headers = f"x-request-id: {request_id}\r\n"
         try:
-            handler, access, argument = self._find(http)
-            caller = _NOBODY if access == "anyone" else self._gateway.identify(http.headers)
-            if access == "admin":
+            route, argument = self._find(http)
+            caller = _NOBODY if route.audience == "anyone" else self._gateway.identify(http.headers)
+            if route.audience == "admin":
                 caller.require_admin()
-            await handler(Request(http, request_id, caller, argument))
+            await route.handler(ApiRequest(http, request_id, caller, argument))
         except RouterError as error:
             _send_error(http, error)
         except Exception:
             log.exception("call_crashed", request_id=request_id)
             _send_error(http, internal_error())
 
-    def _find(self, http: Exchange) -> tuple[Handler, Access, str]:
+    def _find(self, http: HttpExchange) -> tuple[ApiRoute, str]:
         path, argument = http.path, ""
         methods = self._exact.get(path)
         if methods is None:
@@ -97,10 +102,10 @@ class Routes:
             allowed = ", ".join(methods)
             http.response_headers += f"allow: {allowed}\r\n"
             raise RouterError("method_not_allowed", f"{path[:200]} takes {allowed}.")
-        return *methods[http.method], argument
+        return methods[http.method], argument
 
 
-def _send_error(http: Exchange, error: RouterError) -> None:
+def _send_error(http: HttpExchange, error: RouterError) -> None:
     if http.started:
         return
     if error.retry_after:

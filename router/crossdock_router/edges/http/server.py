@@ -11,10 +11,10 @@ from typing import cast
 import httptools
 
 from crossdock_router import limits
-from crossdock_router.edges.http.exchange import Exchange
+from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.errors import RouterError, invalid
 
-Handler = Callable[[Exchange], Awaitable[None]]
+Handler = Callable[[HttpExchange], Awaitable[None]]
 
 _BACKLOG = 16384
 _MAX_PIPELINED = 16
@@ -25,7 +25,7 @@ _LINGER_SECONDS = 5.0
 class HttpServer:
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
-        self.connections: set[_Connection] = set()
+        self.connections: set[_CallerConnection] = set()
         self.closing = False
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
@@ -35,7 +35,11 @@ class HttpServer:
             (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
         )
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: _Connection(self), sock=listener, ssl=tls, backlog=_BACKLOG, start_serving=False
+            lambda: _CallerConnection(self),
+            sock=listener,
+            ssl=tls,
+            backlog=_BACKLOG,
+            start_serving=False,
         )
         return int(listener.getsockname()[1])
 
@@ -62,18 +66,18 @@ class HttpServer:
                 connection.transport.abort()
 
 
-class _Connection(asyncio.Protocol):
+class _CallerConnection(asyncio.Protocol):
     def __init__(self, server: HttpServer) -> None:
         self._server = server
         self._parser = httptools.HttpRequestParser(self)
         self._target = b""
         self._headers: dict[str, str] = {}
         self._head_bytes = 0
-        self._incoming: Exchange | None = None  # the one whose body is arriving
-        self._queue: deque[Exchange] = deque()
+        self._incoming: HttpExchange | None = None  # the one whose body is arriving
+        self._queue: deque[HttpExchange] = deque()
         # One task serves the whole connection, since a task for each request would cost more.
         self._task: asyncio.Task[None] | None = None
-        self._turn: asyncio.Future[None] | None = None
+        self._next_request: asyncio.Future[None] | None = None
         self._serving = False
         self._active = True
         self._write_paused = self._discarding = False
@@ -137,7 +141,7 @@ class _Connection(asyncio.Protocol):
         self._head_bytes, self._head_since = 0, 0.0
         if parser.should_upgrade():
             return
-        self._incoming = Exchange(
+        self._incoming = HttpExchange(
             self.transport,
             parser.get_method().decode(),
             self._target.decode(errors="replace"),
@@ -192,15 +196,15 @@ class _Connection(asyncio.Protocol):
     def _next(self) -> None:
         if self._queue and not (self._serving or self._write_paused or self._discarding):
             self._serving = True
-            if self._turn is None:
+            if self._next_request is None:
                 self._task = asyncio.create_task(self._serve())
-            elif not self._turn.done():
-                self._turn.set_result(None)
+            elif not self._next_request.done():
+                self._next_request.set_result(None)
 
     async def _serve(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            self._turn = turn = loop.create_future()
+            self._next_request = next_request = loop.create_future()
             self._queue[0].keep_alive &= not self._server.closing
             try:
                 await self._server.handler(self._queue[0])
@@ -208,9 +212,9 @@ class _Connection(asyncio.Protocol):
                 self._end(self._queue.popleft())
             if self.transport.is_closing():
                 return
-            await turn
+            await next_request
 
-    def _end(self, exchange: Exchange) -> None:
+    def _end(self, exchange: HttpExchange) -> None:
         self._serving, self._active = False, True
         if not exchange.finished:
             self.transport.abort()  # the only way left to say that the response is cut short
@@ -226,7 +230,7 @@ class _Connection(asyncio.Protocol):
     def _refuse(self, error: RouterError) -> None:
         self._head_bytes, self._head_since = 0, 0.0
         if not self._serving:
-            answer = Exchange(self.transport, "GET", "", {}, False, False)
+            answer = HttpExchange(self.transport, "GET", "", {}, False, False)
             answer.respond_json(error.as_openai(), error.status.http)
             self._linger()
         else:

@@ -6,24 +6,23 @@ import time
 
 import msgspec
 
+from crossdock_backends.routes import PATHS
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.durations import format_duration
-from crossdock_router.calls.bodies import PATHS
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots, refusal
 from crossdock_router.jobs.intake import ingest
-from crossdock_router.jobs.intake.spool import Spool, Upload
-from crossdock_router.jobs.run.closer import Closer
 from crossdock_router.jobs.storage.files import Files
-from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import RANGE_LINES, Job, Part, Plan, Problem, Submission
+from crossdock_router.jobs.storage.spool import Spool, Upload
+from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.locks import try_lock
 from crossdock_router.store.redis import Redis
-from crossdock_router.store.turns import take_turn
 
 _SMALL_FILE_BYTES = 64 * 1024
 _PROCESSES = 2
@@ -74,7 +73,6 @@ class Checker:
         endpoints: Endpoints,
         redis: Redis,
         blobs: Blobs,
-        queue: Queue,
         files: Files,
         spool: Spool,
         closer: Closer,
@@ -84,7 +82,6 @@ class Checker:
         self._endpoints = endpoints
         self._redis = redis
         self._blobs = blobs
-        self._queue = queue
         self._files = files
         self._spool = spool
         self._closer = closer
@@ -115,7 +112,7 @@ class Checker:
 
     async def check_stored(self, job: Job) -> bool:
         """Checks a job that was made from a stored file. False if another replica is at it."""
-        async with take_turn(self._redis, f"check:{job.id}") as ours:
+        async with try_lock(self._redis, f"check:{job.id}") as ours:
             if not ours:
                 return False
             earlier = await self._blobs.get_record(keys.job_plan(job.id), Plan)
@@ -150,8 +147,8 @@ class Checker:
                 start_new_session=True,
             )
             try:
-                order = msgspec.json.encode([str(source), str(source.parent), reading])
-                output, _ = await process.communicate(order)
+                arguments = msgspec.json.encode([str(source), str(source.parent), reading])
+                output, _ = await process.communicate(arguments)
             finally:
                 if process.returncode is None:
                     process.kill()

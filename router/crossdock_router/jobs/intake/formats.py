@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from crossdock_backends.routes import PATHS
 from crossdock_router import limits
-from crossdock_router.calls.bodies import PATHS, PROMPT_FIELDS, Body, edit_body, read_body
+from crossdock_router.calls.bodies import PROMPT_FIELDS, Body, edit_body, read_body
 from crossdock_router.errors import RouterError
 from crossdock_router.jobs.intake.csv_rows import csv_rows
 from crossdock_router.jobs.intake.json_rows import PADDING, json_rows

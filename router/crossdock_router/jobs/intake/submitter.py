@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from crossdock_backends.routes import PATHS
 from crossdock_router import limits
 from crossdock_router.background import Alarm
-from crossdock_router.calls.bodies import PATHS
 from crossdock_router.calls.hints import Hints
 from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.jobs.intake.checker import Checker
-from crossdock_router.jobs.intake.spool import Spool
 from crossdock_router.jobs.storage.files import File, Files
 from crossdock_router.jobs.storage.queue import Queue
-from crossdock_router.jobs.storage.records import Job, Plan, Reading, Submission
+from crossdock_router.jobs.storage.records import IdempotencyRecord, Job, Plan, Reading, Submission
+from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.jobs.upkeep.recovery import Recovery
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store import keys
@@ -26,7 +26,7 @@ from crossdock_router.store.pairing import Pairing
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     """What a caller asks of a new job."""
 
     tenant: str
@@ -37,14 +37,6 @@ class Order:
     dry_run: bool = False
     kind: str = "batch"
     retry_of: str | None = None
-
-
-class Promise(msgspec.Struct, frozen=True):
-    """What an idempotency key stands for."""
-
-    format: int
-    job: str
-    fingerprint: str
 
 
 class Submitter:
@@ -70,25 +62,25 @@ class Submitter:
         self._recovery = recovery
         self._news = news
 
-    async def submit(self, order: Order, chunks: AsyncIterable[bytes]) -> Job:
+    async def submit(self, spec: JobSpec, chunks: AsyncIterable[bytes]) -> Job:
         """Checks the whole file first, so a refused job leaves nothing behind."""
-        if not order.dry_run:
+        if not spec.dry_run:
             await self._pairing.check()  # fail before the upload, not after it
         async with self._spool.receive(chunks) as upload:
-            if earlier := await self._earlier(order, upload.sha256):
+            if earlier := await self._earlier(spec, upload.sha256):
                 return earlier
-            draft = self._submission(order, keys.new_id())
+            draft = self._submission(spec, keys.new_id())
             plan = await self._checker.check(draft, upload)
-            if order.dry_run:
+            if spec.dry_run:
                 return Job(draft, plan)
-            job_id = await self._promise(order, upload.sha256, draft.id)
+            job_id = await self._reserve_id(spec, upload.sha256, draft.id)
             submission = msgspec.structs.replace(
                 draft, id=job_id, input_file_id=job_id, endpoint=PATHS[plan.parts[0].route]
             )
-            if order.kind == "batch":
+            if spec.kind == "batch":
                 file = File(
                     id=job_id,
-                    tenant=order.tenant,
+                    tenant=spec.tenant,
                     created_at=draft.created_at,
                     filename=draft.filename or "input.jsonl",
                     purpose="batch",
@@ -97,33 +89,33 @@ class Submitter:
                 await self._files.store(file, upload)
             return await self._add(submission, await self._checker.store(job_id, upload, plan))
 
-    async def submit_stored(self, order: Order, file: File, endpoint: str) -> Job:
+    async def submit_stored(self, spec: JobSpec, file: File, endpoint: str) -> Job:
         """OpenAI's way: the job starts as `validating`, and any replica checks it."""
         if file.job is not None:
             raise invalid("That file holds a job's results, not requests.", "input_file_id")
         await self._pairing.check()
-        if earlier := await self._earlier(order, file.id):
+        if earlier := await self._earlier(spec, file.id):
             return earlier
-        draft = self._submission(order, await self._promise(order, file.id, keys.new_id()))
+        draft = self._submission(spec, await self._reserve_id(spec, file.id, keys.new_id()))
         submission = msgspec.structs.replace(draft, input_file_id=file.id, endpoint=endpoint)
         return await self._add(submission, None)
 
-    def _submission(self, order: Order, job_id: str) -> Submission:
-        key = order.idempotency_key
+    def _submission(self, spec: JobSpec, job_id: str) -> Submission:
+        key = spec.idempotency_key
         return Submission(
             id=job_id,
-            kind=order.kind,
-            tenant=order.tenant,
+            kind=spec.kind,
+            tenant=spec.tenant,
             created_at=time.time(),
-            window=order.hints.deadline or self._live.current.policy.lanes.batch.deadline,
+            window=spec.hints.deadline or self._live.current.policy.lanes.batch.deadline,
             input_file_id=job_id,
-            filename=order.filename[: limits.NAME_CHARS],
-            reading=order.reading,
-            labels=order.hints.labels,
-            eval=order.hints.eval,
-            pool=order.hints.pool,
-            retry_of=order.retry_of,
-            idempotency_blob=keys.idempotency_blob(order.tenant, key) if key else None,
+            filename=spec.filename[: limits.NAME_CHARS],
+            reading=spec.reading,
+            labels=spec.hints.labels,
+            eval=spec.hints.eval,
+            pool=spec.hints.pool,
+            retry_of=spec.retry_of,
+            idempotency_blob=keys.idempotency_blob(spec.tenant, key) if key else None,
         )
 
     async def _add(self, submission: Submission, plan: Plan | None) -> Job:
@@ -134,32 +126,32 @@ class Submitter:
         self._news.ring()
         return job
 
-    async def _earlier(self, order: Order, content: str) -> Job | None:
-        if not order.idempotency_key or order.dry_run:
+    async def _earlier(self, spec: JobSpec, content: str) -> Job | None:
+        if not spec.idempotency_key or spec.dry_run:
             return None
-        path = keys.idempotency_blob(order.tenant, order.idempotency_key)
-        promise = await self._blobs.get_record(path, Promise)
-        return await self._recovery.find(_kept(promise, order, content)) if promise else None
+        path = keys.idempotency_blob(spec.tenant, spec.idempotency_key)
+        record = await self._blobs.get_record(path, IdempotencyRecord)
+        return await self._recovery.find(_same_job(record, spec, content)) if record else None
 
-    async def _promise(self, order: Order, content: str, job_id: str) -> str:
+    async def _reserve_id(self, spec: JobSpec, content: str, job_id: str) -> str:
         """The job's id. Submits that share a key share it, and then write the same blobs."""
-        if not order.idempotency_key:
+        if not spec.idempotency_key:
             return job_id
-        path = keys.idempotency_blob(order.tenant, order.idempotency_key)
-        promise = Promise(keys.FORMAT, job_id, _fingerprint(order, content))
-        return _kept(await self._blobs.settle(path, promise), order, content)
+        path = keys.idempotency_blob(spec.tenant, spec.idempotency_key)
+        record = IdempotencyRecord(keys.FORMAT, job_id, _fingerprint(spec, content))
+        return _same_job(await self._blobs.settle(path, record), spec, content)
 
 
-def _fingerprint(order: Order, content: str) -> str:
-    hints = order.hints
-    asked = [content, order.reading, hints.labels, hints.eval, hints.pool]
+def _fingerprint(spec: JobSpec, content: str) -> str:
+    hints = spec.hints
+    asked = [content, spec.reading, hints.labels, hints.eval, hints.pool]
     return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
 
 
-def _kept(promise: Promise, order: Order, content: str) -> str:
-    if promise.fingerprint != _fingerprint(order, content):
+def _same_job(record: IdempotencyRecord, spec: JobSpec, content: str) -> str:
+    if record.fingerprint != _fingerprint(spec, content):
         raise RouterError(
             "conflict",
-            f"This idempotency key made batch_{promise.job} from another file or other options.",
+            f"This idempotency key made batch_{record.job} from another file or other options.",
         )
-    return promise.job
+    return record.job

@@ -1,1 +1,1 @@
-"""Leasing a job's lines, running them and ending the job."""
+"""Leasing a job's lines and running them."""

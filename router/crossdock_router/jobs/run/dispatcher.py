@@ -14,13 +14,13 @@ from crossdock_router.background import Alarm, Background
 from crossdock_router.errors import StoreUnavailable
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.intake.checker import Checker, demand_of
-from crossdock_router.jobs.run.closer import Closer
 from crossdock_router.jobs.run.lease import Lease
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import RANGE_LINES, Job
 from crossdock_router.jobs.storage.segments import Segments
+from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.store.blobs import Blobs, Damaged
 from crossdock_router.store.pairing import Pairing
 

@@ -9,7 +9,7 @@ import structlog
 
 from crossdock_policies.work import Work
 from crossdock_router.background import Alarm
-from crossdock_router.calls.call import Request
+from crossdock_router.calls.call import EngineRequest
 from crossdock_router.errors import StoreUnavailable
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.storage.inputs import Input
@@ -93,7 +93,7 @@ class Lease:
         finally:
             self.abort()
 
-    async def _run(self, line: Line, work: Work, request: Request) -> None:
+    async def _run(self, line: Line, work: Work, request: EngineRequest) -> None:
         try:
             self._finished[line.number] = await self._lines.run(
                 line, work, request, self._grant.attempts

@@ -9,13 +9,13 @@ from crossdock_backends.failures import EngineError, Unreachable
 from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_policies.work import Work
 from crossdock_router.calls.bodies import estimate_tokens, read_body
-from crossdock_router.calls.call import Request
+from crossdock_router.calls.call import EngineRequest
 from crossdock_router.calls.relay import AttemptFailed, Relay
 from crossdock_router.errors import RouterError
 from crossdock_router.jobs.storage.records import Job, Line
 from crossdock_router.jobs.storage.segments import Outcome, Result, line_id, output_line
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.telemetry.pulse import Pulse
+from crossdock_router.telemetry.timeline import Timeline
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 30.0
@@ -24,12 +24,12 @@ _UNCHARGED_TRIES = 20
 
 
 class Lines:
-    def __init__(self, live: LivePolicy, relay: Relay, pulse: Pulse) -> None:
+    def __init__(self, live: LivePolicy, relay: Relay, timeline: Timeline) -> None:
         self._live = live
         self._relay = relay
-        self._pulse = pulse
+        self._timeline = timeline
 
-    def prepare(self, job: Job, part_number: int, line: Line) -> tuple[Work, Request]:
+    def prepare(self, job: Job, part_number: int, line: Line) -> tuple[Work, EngineRequest]:
         assert job.plan is not None
         part, data = job.plan.parts[part_number], bytes(line.body)
         body = read_body(data)
@@ -47,13 +47,15 @@ class Lines:
             job=job.id,
             part=part_number,
         )
-        request = Request(line_id(job.id, line.number), part.route, data, job.submission.labels)
+        request = EngineRequest(
+            line_id(job.id, line.number), part.route, data, job.submission.labels
+        )
         if part.model != part.named_model:
             request.edits["model"] = part.model
         return work, request
 
     async def run(
-        self, line: Line, work: Work, request: Request, attempts: dict[int, int]
+        self, line: Line, work: Work, request: EngineRequest, attempts: dict[int, int]
     ) -> Outcome:
         """`attempts` counts failures by line number, and outlives this lease."""
         uncharged = 0
@@ -62,7 +64,7 @@ class Lines:
                 answer = await self._relay.run(work, request)
             except AttemptFailed as failed:
                 live = self._live.current
-                self._pulse.observe(live.version, failed.retryable, None)
+                self._timeline.observe(live.version, failed.retryable, None)
                 failure = failed.failure
                 busy = isinstance(failure, EngineError) and failure.status == 429
                 if (busy or isinstance(failure, Unreachable)) and uncharged < _UNCHARGED_TRIES:
@@ -78,13 +80,13 @@ class Lines:
                 wait = min(backoff, _LONGEST_BACKOFF) * random.uniform(0.7, 1.0)
                 await asyncio.sleep(max(wait, getattr(failure, "retry_after", None) or 0))
             else:
-                self._pulse.observe(self._live.current.version, False, None)
+                self._timeline.observe(self._live.current.version, False, None)
                 tries = attempts.pop(line.number, 0) + 1
                 return self._outcome(line, work, request, tries, answer)
 
     @staticmethod
     def _outcome(
-        line: Line, work: Work, request: Request, tries: int, answer: bytes | RouterError
+        line: Line, work: Work, request: EngineRequest, tries: int, answer: bytes | RouterError
     ) -> Outcome:
         assert work.job is not None
         last = request.attempts[-1]

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from crossdock_router.errors import RouterError, StoreUnavailable
-from crossdock_router.jobs.intake.spool import Upload
+from crossdock_router.jobs.storage.spool import Upload
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs

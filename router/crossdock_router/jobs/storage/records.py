@@ -128,6 +128,14 @@ class End(msgspec.Struct, frozen=True, kw_only=True):
     progress: bytes = b""  # kept in the blob only
 
 
+class IdempotencyRecord(msgspec.Struct, frozen=True):
+    """What an idempotency key stands for."""
+
+    format: int
+    job: str
+    fingerprint: str
+
+
 RECORDS = {"plan": Plan, "control": Control, "stop": Stop, "end": End}
 
 

@@ -119,16 +119,16 @@ class Segments:
 
     async def commit(self, job_id: str, range_number: int, sequence: int, segment: Segment) -> bool:
         """Counts the segment and any earlier one that Redis lacks. False if the job is closed."""
-        turn = sequence
-        while turn <= sequence:
-            current = segment if turn == sequence else await self.read(job_id, range_number, turn)
+        due = sequence
+        while due <= sequence:
+            current = segment if due == sequence else await self.read(job_id, range_number, due)
             header = current.header
             count = await self._queue.commit(
-                job_id, header.part, range_number, turn, header.last, header.totals
+                job_id, header.part, range_number, due, header.last, header.totals
             )
             if count is None:
                 return False
-            turn = count
+            due = count
         return True
 
     async def commit_all(self, job_id: str) -> None:

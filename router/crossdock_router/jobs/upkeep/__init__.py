@@ -1,1 +1,1 @@
-"""Rebuilding Redis, and removing what is old."""
+"""Ending jobs, rebuilding Redis, and removing what is old."""

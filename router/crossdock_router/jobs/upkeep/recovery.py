@@ -5,26 +5,25 @@ writing a blob and telling Redis. The first kind is noticed at once, the second 
 """
 
 import asyncio
-import contextlib
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import structlog
 
 from crossdock_router.background import Background, for_each
 from crossdock_router.errors import StoreUnavailable
-from crossdock_router.jobs.run.closer import Closer
 from crossdock_router.jobs.storage.archive import Archive, stored_ids
 from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import Job
 from crossdock_router.jobs.storage.segments import Segments
+from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs, Damaged
+from crossdock_router.store.locks import try_lock
 from crossdock_router.store.pairing import Pairing
 from crossdock_router.store.redis import PATIENCE_SECONDS, Redis
-from crossdock_router.store.turns import take_turn
 
 log = structlog.get_logger()
 
@@ -39,15 +38,6 @@ _JOBS_AT_ONCE = 8
 def _info_field(info: bytes, name: str) -> str:
     found = re.search(rf"^{name}:(\S+)", info.decode(errors="replace"), re.MULTILINE)
     return found[1] if found else "unknown"
-
-
-@contextlib.contextmanager
-def _skipping_damage() -> Iterator[None]:
-    """One damaged blob must not keep every other job from coming back."""
-    try:
-        yield
-    except Damaged as error:
-        log.error("blob_damaged", cause=str(error))
 
 
 class Recovery:
@@ -84,7 +74,7 @@ class Recovery:
         if resting and not is_new:
             return
         await self._pairing.check()
-        async with take_turn(self._redis, "recover") as ours:
+        async with try_lock(self._redis, "recover") as ours:
             if not ours:
                 return
             if is_new:
@@ -163,8 +153,11 @@ class Recovery:
     @staticmethod
     async def _each(ids: Sequence[str], step: Callable[[str], Awaitable[None]]) -> None:
         async def guarded(our_id: str) -> None:
-            with _skipping_damage():
+            try:
                 await step(our_id)
+            except Damaged as error:
+                # One damaged blob must not keep every other job from coming back.
+                log.error("blob_damaged", cause=str(error))
 
         await for_each(ids, guarded, _JOBS_AT_ONCE)
 

@@ -4,18 +4,17 @@ import time
 
 import structlog
 
-from crossdock_router.jobs.intake.spool import Spool
-from crossdock_router.jobs.intake.submitter import Promise
 from crossdock_router.jobs.storage.archive import stored_ids
 from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.queue import Queue
-from crossdock_router.jobs.storage.records import Job
+from crossdock_router.jobs.storage.records import IdempotencyRecord, Job
+from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.locks import try_lock
 from crossdock_router.store.pairing import Pairing
 from crossdock_router.store.redis import Redis
-from crossdock_router.store.turns import take_turn
 
 log = structlog.get_logger()
 
@@ -47,7 +46,7 @@ class Retention:
         now = now or time.time()
         await self._spool.delete_abandoned(now - _ORPHAN_SECONDS)
         await self._pairing.check()
-        async with take_turn(self._redis, "retention") as ours:
+        async with try_lock(self._redis, "retention") as ours:
             if ours:
                 old = await self._queue.get_many(
                     await self._queue.ended_before(now - self._seconds)
@@ -96,6 +95,8 @@ class Retention:
         """Idempotency keys whose submit failed. The others go with their jobs."""
         for name, written in (await self._blobs.names(keys.IDEMPOTENCY_BLOBS)).items():
             path = f"{keys.IDEMPOTENCY_BLOBS}/{name}"
-            promise = await self._blobs.get_record(path, Promise) if written < before else None
-            if promise and await self._blobs.get(keys.job_manifest(promise.job)) is None:
+            record = (
+                await self._blobs.get_record(path, IdempotencyRecord) if written < before else None
+            )
+            if record and await self._blobs.get(keys.job_manifest(record.job)) is None:
                 await self._blobs.delete(path)

@@ -9,9 +9,8 @@ from aiohttp import web
 from crossdock import CrossdockError
 from crossdock.v1 import jobs_pb2
 from crossdock_router.errors import StartupError
-from crossdock_router.jobs.intake.submitter import Promise
 from crossdock_router.jobs.storage.archive import Archive
-from crossdock_router.jobs.storage.records import Stop
+from crossdock_router.jobs.storage.records import IdempotencyRecord, Stop
 from crossdock_router.store import keys
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import free_port, until
@@ -313,7 +312,7 @@ async def test_a_job_whose_input_is_lost_holds_up_no_other(stack, engine):
 async def test_retention_removes_the_key_of_a_submit_that_failed(stack, engine):
     front = await stack.router(policy(engine), await stack.redis())
     path = keys.idempotency_blob("", "k")
-    await front.router.blobs.settle(path, Promise(keys.FORMAT, keys.new_id(), "file"))
+    await front.router.blobs.settle(path, IdempotencyRecord(keys.FORMAT, keys.new_id(), "file"))
 
     async def gone():
         await front.router.retention.sweep(time.time() + 32 * 86400)

@@ -77,7 +77,7 @@ async def test_the_record_of_calls_drops_its_oldest(front, monkeypatch):
 
 async def test_counts_whose_reply_was_lost_are_added_once(front, monkeypatch):
     redis = front.router.redis
-    counters, key, run = Counters(redis, "replica"), keys.pulse(0), redis.run
+    counters, key, run = Counters(redis, "replica"), keys.timeline(0), redis.run
 
     async def loses_the_reply(script, script_keys, *arguments):
         reply = await run(script, script_keys, *arguments)

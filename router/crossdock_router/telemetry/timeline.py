@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from crossdock_router.accounting.ledger import Account, Sums
 from crossdock_router.store import keys
-from crossdock_router.store.counters import Counters, Table, add_into
+from crossdock_router.store.counters import Counters, Table, merge
+from crossdock_router.telemetry.sums import Account, Sums
 
-BEAT_SECONDS = 2
+INTERVAL_SECONDS = 2
 BASELINE_SECONDS = 300
 _KEEP_SECONDS = 900
 _HEALTH_KEEP_SECONDS = 7 * 86400
@@ -39,14 +39,6 @@ def percentile(counts: Sequence[float], share: float) -> float | None:
     return None
 
 
-def merge(tables: Iterable[Table]) -> Table:
-    merged: Table = {}
-    for table in tables:
-        for field, values in table.items():
-            add_into(merged, field, values)
-    return merged
-
-
 def health_of(table: Table) -> Health:
     calls, errors = table.get("outcomes", (0, 0))
     timed = table.get("first-token", ())
@@ -61,7 +53,7 @@ class _Tally:
         self.first_token = [0] * (len(_BOUNDS) + 1)
 
 
-class Pulse:
+class Timeline:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._by_version: dict[int, _Tally] = {}
@@ -74,33 +66,33 @@ class Pulse:
         if first_token is not None:
             tally.first_token[bisect_left(_BOUNDS, first_token)] += 1
 
-    def close_beat(self, entries: Iterable[tuple[Account, Sums]], now: float) -> None:
-        beat = keys.pulse(int(now // BEAT_SECONDS))
+    def close_interval(self, entries: Iterable[tuple[Account, Sums]], now: float) -> None:
+        interval = keys.timeline(int(now // INTERVAL_SECONDS))
         for version, tally in self._by_version.items():
             health = keys.policy_health(version)
-            for key, keep in ((beat, _KEEP_SECONDS), (health, _HEALTH_KEEP_SECONDS)):
+            for key, keep in ((interval, _KEEP_SECONDS), (health, _HEALTH_KEEP_SECONDS)):
                 self._counters.add(key, "outcomes", (tally.calls, tally.errors), keep)
                 self._counters.add(key, "first-token", tally.first_token, keep)
         self._by_version = {}
         for account, sums in entries:
             if account.kind in ("work", "preempted"):
                 flow = f"{account.kind} {account.lane} {account.via} {account.pool}"
-                self._counters.add(beat, flow, (sums.requests, sums.tokens), _KEEP_SECONDS)
+                self._counters.add(interval, flow, (sums.requests, sums.tokens), _KEEP_SECONDS)
 
     def note_queues(self, depths: Sequence[float], now: float) -> None:
         """One sample of the fleet's waiting calls in each lane and its unfinished job lines."""
-        beat = keys.pulse(int(now // BEAT_SECONDS))
-        self._counters.add(beat, "queues", (1, *depths), _KEEP_SECONDS)
+        interval = keys.timeline(int(now // INTERVAL_SECONDS))
+        self._counters.add(interval, "queues", (1, *depths), _KEEP_SECONDS)
 
-    async def beats(self, seconds: float) -> dict[int, Table]:
+    async def intervals(self, seconds: float) -> dict[int, Table]:
         """By the time at which each began, oldest first."""
-        last = int(time.time() // BEAT_SECONDS)
-        numbers = range(last - int(seconds // BEAT_SECONDS), last + 1)
-        tables = await self._counters.read([keys.pulse(number) for number in numbers])
-        return {n * BEAT_SECONDS: table for n, table in zip(numbers, tables, strict=True)}
+        last = int(time.time() // INTERVAL_SECONDS)
+        numbers = range(last - int(seconds // INTERVAL_SECONDS), last + 1)
+        tables = await self._counters.read([keys.timeline(number) for number in numbers])
+        return {n * INTERVAL_SECONDS: table for n, table in zip(numbers, tables, strict=True)}
 
     async def baseline(self) -> Health:
-        return health_of(merge((await self.beats(BASELINE_SECONDS)).values()))
+        return health_of(merge((await self.intervals(BASELINE_SECONDS)).values()))
 
     async def health_under(self, version: int) -> Health:
         return health_of(merge(await self._counters.read([keys.policy_health(version)])))

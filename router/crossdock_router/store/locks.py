@@ -12,9 +12,9 @@ _LIFE_SECONDS = 8
 
 
 @contextlib.asynccontextmanager
-async def take_turn(redis: Redis, chore: str) -> AsyncIterator[bool]:
+async def try_lock(redis: Redis, chore: str) -> AsyncIterator[bool]:
     """Gives False if another replica is at it."""
-    key = keys.turn(chore)
+    key = keys.lock(chore)
     if not await redis.command("SET", key, 1, "NX", "EX", _LIFE_SECONDS):
         yield False
         return

@@ -11,8 +11,8 @@ from crossdock_router.jobs.storage.results import error_file_bytes
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.locks import try_lock
 from crossdock_router.store.redis import Redis
-from crossdock_router.store.turns import take_turn
 
 
 class Closer:
@@ -44,7 +44,7 @@ class Closer:
 
     async def close(self, job: Job) -> bool:
         """Takes a due job one step toward its end. False if it did not."""
-        async with take_turn(self._redis, f"close:{job.id}") as ours:
+        async with try_lock(self._redis, f"close:{job.id}") as ours:
             if not ours:
                 return False
             counted, progress = await self._queue.get_with_progress(job.id)

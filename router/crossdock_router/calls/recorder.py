@@ -1,0 +1,128 @@
+"""Records each call in memory, and moves the sums to Redis once a second."""
+
+import asyncio
+import time
+
+import structlog
+
+from crossdock_router.accounting.ledger import Ledger
+from crossdock_router.calls.call import Call
+from crossdock_router.calls.traces import Trace, Traces
+from crossdock_router.store.counters import Counters
+from crossdock_router.telemetry.metrics import Metrics
+from crossdock_router.telemetry.timeline import Timeline
+from crossdock_router.telemetry.traffic import AttemptRecord, CallRecord, Traffic
+
+log = structlog.get_logger()
+
+FLUSH_SECONDS = 1.0
+_HEADER_CHARS = 200
+
+
+def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallRecord | None:
+    """None for a call that was refused before it could be classified."""
+    facts, work, decision = call.facts, call.work, call.decision
+    if facts is None or work is None or decision is None:
+        return None
+    last = call.attempts[-1] if call.attempts else None
+    return CallRecord(
+        call.id,
+        call.at,
+        facts.tenant,
+        facts.model,
+        facts.path,
+        facts.labels,
+        {name: call.headers[name][:_HEADER_CHARS] for name in header_names if name in call.headers},
+        facts.stream,
+        facts.service_tier,
+        facts.prompt_tokens,
+        facts.max_tokens,
+        facts.deadline_seconds,
+        facts.lane_hint,
+        facts.eval_hint,
+        facts.scoring,
+        work.pool,
+        work.needs,
+        work.prefix,
+        decision.lane,
+        decision.rule,
+        decision.eval,
+        call.policy_version,
+        call.outcome,
+        call.queue_seconds if last else now - call.at,
+        last.first_token_at - call.at if last and last.first_token_at else None,
+        now - call.at,
+        last.prompt_tokens if last else 0,
+        last.completion_tokens if last else 0,
+        [
+            AttemptRecord(a.endpoint.pool, a.endpoint.url, a.via, a.outcome, a.seconds)
+            for a in call.attempts
+        ],
+    )
+
+
+class Recorder:
+    def __init__(
+        self,
+        ledger: Ledger,
+        metrics: Metrics,
+        timeline: Timeline,
+        counters: Counters,
+        traffic: Traffic,
+        traces: Traces,
+        log_calls: bool,
+    ) -> None:
+        self._metrics = metrics
+        self._timeline = timeline
+        self._ledger = ledger
+        self._counters = counters
+        self._traffic = traffic
+        self._traces = traces
+        self._log_calls = log_calls
+        self._ended: list[tuple[Call, Trace | None, frozenset[str], float]] = []
+
+    def refused(self, outcome: str, policy_version: int) -> None:
+        self._metrics.count_refusal(outcome)
+        self._timeline.observe(policy_version, True, None)
+
+    def end(self, call: Call, trace: Trace | None, header_names: frozenset[str]) -> None:
+        """The record follows the answer, together with the others that ended meanwhile."""
+        if not self._ended:
+            asyncio.get_running_loop().call_soon(self._record_ended)
+        self._ended.append((call, trace, header_names, time.time()))
+
+    def _record_ended(self) -> None:
+        ended, self._ended = self._ended, []
+        for entry in ended:
+            self._record(*entry)
+
+    def _record(
+        self, call: Call, trace: Trace | None, header_names: frozenset[str], now: float
+    ) -> None:
+        failed = call.outcome != "ok" and call.outcome != "cancelled"
+        if record := _record_of(call, header_names, now):
+            self._traffic.add(record)
+            self._metrics.count_call(record)
+            first_token = record.first_token_seconds if record.lane == "interactive" else None
+            self._timeline.observe(call.policy_version, failed, first_token)
+        else:
+            self._metrics.count_refusal(call.outcome)
+        if trace and trace.span:
+            self._traces.end(call, trace.span)
+        if failed or self._log_calls:
+            shown = ("tenant", "model", "lane", "rule", "queue_seconds", "seconds")
+            details = {name: getattr(record, name) for name in shown} if record else {}
+            pool = call.attempts[-1].endpoint.pool if call.attempts else None
+            log.info("call", request_id=call.id, outcome=call.outcome, pool=pool, **details)
+
+    def close_books(self) -> None:
+        self._record_ended()
+        now = time.time()
+        entries = self._ledger.close_books(now)
+        self._metrics.count_work(entries)
+        self._timeline.close_interval(entries, now)
+
+    async def flush(self) -> None:
+        self.close_books()
+        await self._counters.flush()
+        await self._traffic.flush()
