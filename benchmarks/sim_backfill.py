@@ -76,7 +76,7 @@ def main() -> None:
                 policy,
                 workload(burst, line_tokens),
                 imagined_endpoints(policy),
-                scheduler=strategy.scheduler,
+                placement=strategy.placement,
                 engine=SteadyEngine,
             )
             result = replay.run().summary(policy)

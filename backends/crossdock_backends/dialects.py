@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 _GENERATE = frozenset({"chat", "completions"})
 _ROUTES = _GENERATE | {"embeddings", "responses"}
@@ -62,6 +63,14 @@ DIALECTS = {
     "transformers": Dialect(_GENERATE | {"responses"}),
     "openai": Dialect(_ROUTES | _SAMPLES, health_path=None),
 }
+
+ENGINE_FEATURES = frozenset[str]().union(*(dialect.features for dialect in DIALECTS.values()))
+"""The features that a dialect can bring. Any other is a tag that only the policy gives."""
+
+if TYPE_CHECKING:
+    EngineName = str
+else:
+    EngineName = Literal[tuple(DIALECTS)]
 
 
 def with_changes(features: frozenset[str], changes: Sequence[str]) -> frozenset[str]:

@@ -1,9 +1,10 @@
 """What the scheduler is given, and what it answers."""
 
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import msgspec
 
+from crossdock_policies import tuning
 from crossdock_policies.policy.schema import Lane
 
 Via = Literal["own", "spill", "backfill"]
@@ -16,14 +17,6 @@ Reason = Literal[
     "timeout",
     "token_limit",
 ]
-
-ENGINE_FEATURES = frozenset(
-    {"chat", "completions", "embeddings", "responses"}
-    | {"token_ids", "prompt_logprobs", "logprobs", "echo", "n"}
-)
-"""The features that a dialect can bring. Any other is a tag that only the policy gives."""
-
-_USUAL_OUTPUT_TOKENS = 256
 
 
 class Work(msgspec.Struct, kw_only=True, eq=False):
@@ -50,11 +43,9 @@ class Work(msgspec.Struct, kw_only=True, eq=False):
     """URLs that already failed this work."""
     preemptions: int = 0
     """Counted up by the scheduler."""
-    owner: Any = None
-    """The driver's own handle."""
 
 
-class Address(Protocol):
+class Destination(Protocol):
     @property
     def pool(self) -> str: ...
     @property
@@ -63,7 +54,7 @@ class Address(Protocol):
 
 class Start(msgspec.Struct):
     work: Work
-    endpoint: Address
+    endpoint: Destination
     via: Via
 
 
@@ -84,7 +75,6 @@ Action = Start | Abort | Refuse
 
 
 def expected_output(max_tokens: float | None) -> float:
-    """A guess at an answer's length. Callers often set `max_tokens` far above what they get."""
-    if max_tokens is None or max_tokens > _USUAL_OUTPUT_TOKENS:
-        return _USUAL_OUTPUT_TOKENS
+    if max_tokens is None or max_tokens > tuning.USUAL_OUTPUT_TOKENS:
+        return tuning.USUAL_OUTPUT_TOKENS
     return max_tokens if max_tokens > 0 else 0

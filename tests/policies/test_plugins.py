@@ -1,9 +1,13 @@
+import random
 import tomllib
 from pathlib import Path
 
 import pytest
 
+from crossdock_policies.facts import Facts
+from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.load import PolicyError
+from crossdock_policies.preview.explain import explain
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"
 
@@ -16,11 +20,24 @@ class Broken:
         return 1 / self.factor
 
 
+class Indifferent:
+    def __init__(self, options):
+        pass
+
+    def allows(self, request, endpoint):
+        return True
+
+    def score(self, request, endpoint):
+        return 0
+
+
 @pytest.fixture(autouse=True)
 def installed(tmp_path, monkeypatch):
-    """The metadata that installing the example would write, and a broken plug-in beside it."""
+    """The metadata that installing the example would write, and two more plug-ins beside it."""
     project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
-    points = project["entry-points"]["crossdock.plugins"] | {"broken": f"{__name__}:Broken"}
+    points = project["entry-points"]["crossdock.plugins"] | {
+        kind.__name__.lower(): f"{__name__}:{kind.__name__}" for kind in (Broken, Indifferent)
+    }
     metadata = tmp_path / "example-1.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: example\nVersion: 1\n")
@@ -66,3 +83,35 @@ def test_a_scorer_that_raises_is_reported_and_fails_no_call(drive):
 def test_bad_options_are_an_error_in_the_policy(make_policy):
     with pytest.raises(PolicyError, match="'long-prompts' failed to start"):
         make_policy(plugins=[{"name": "long-prompts", "options": {"tokens": "many"}}])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_plug_in_with_no_opinion_changes_no_placement(drive, seed):
+    def placements(plugins):
+        rng = random.Random(seed)
+        urls = [f"http://gpu{n}" for n in range(rng.choice([3, 12, 50]))]
+        driver = drive(pools={"gpu": {"endpoints": urls, "max_concurrency": 16}}, plugins=plugins)
+        for _ in range(600):
+            prefix = (rng.randrange(20),) * rng.randrange(2)
+            call = driver.call(stream=True, prompt_tokens=rng.randrange(9000), prefix=prefix)
+            yield driver.url_of(call)
+            driver.send("first_token", rng.choice(list(driver.running)))
+            if len(driver.running) > 8 * len(urls) or rng.random() < 0.3:
+                driver.finish(rng.choice(list(driver.running)))
+
+    assert list(placements([{"name": "indifferent"}])) == list(placements([]))
+
+
+def test_explain_runs_the_plug_ins_and_lists_them_with_the_built_in_rules(make_policy):
+    plugins = [{"name": "long-prompts", "weight": 3, "options": {"tokens": 1000, "tag": "big"}}]
+    policy = make_policy(plugins=plugins, interactive={"spill": ["tpu"]})
+    endpoints = [
+        EndpointStatus(pool, f"http://{pool}", True, frozenset("m"), frozenset(tags))
+        for pool, tags in [("gpu", []), ("tpu", ["big"])]
+    ]
+    found = explain(policy, Facts(model="m", prompt_tokens=5000), frozenset(), None, endpoints)
+    assert [(pool.name, pool.tier) for pool in found.pools] == [("tpu", 2), ("gpu", None)]
+    assert found.pools[1].why.endswith("dropped by the filter long-prompts")
+    assert [link.name for link in found.filters][-3:] == ["health", "retry", "long-prompts"]
+    weights = {link.name: link.weight for link in found.scorers}
+    assert weights == {"load": 1, "unread": 0.25, "prefix": 1, "long-prompts": 3}

@@ -4,13 +4,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from crossdock_policies import tuning
 from crossdock_policies.fleet.pools import PoolState
-from crossdock_policies.fleet.reach import RouteKey
 from crossdock_policies.fleet.speed import Ratio, effort
-from crossdock_policies.work import Reason, expected_output
-
-_ASSUMED_TOKEN_SECONDS = 0.025
-"""The pace of one slot on a pool that has not been measured."""
+from crossdock_policies.work import Reason, Work, expected_output
 
 
 class JobPart(msgspec.Struct, frozen=True):
@@ -35,8 +32,10 @@ class JobDemand(msgspec.Struct, frozen=True):
     paused: bool
     parts: tuple[JobPart, ...]
 
-    def route_key(self, part: JobPart) -> RouteKey:
-        return "batch", part.model, part.needs, self.pool, self.eval
+    def kind_of(self, part: JobPart) -> Work:
+        return Work(
+            lane="batch", model=part.model, needs=part.needs, pool=self.pool, eval=self.eval
+        )
 
 
 class Forecast(msgspec.Struct, frozen=True):
@@ -55,7 +54,7 @@ class JobPlan(msgspec.Struct, frozen=True):
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class JobState:
     demand: JobDemand
     known_since: float = 0.0
     urgent: bool = False
@@ -91,4 +90,4 @@ class Job:
         if speed and part not in self._output and (usual := speed.output_tokens.value):
             output = min(usual, lines.max_tokens or usual)
         size = effort(lines.prompt_tokens, output)
-        return size * (pace or _ASSUMED_TOKEN_SECONDS), bool(pace)
+        return size * (pace or tuning.ASSUMED_TOKEN_SECONDS), bool(pace)

@@ -2,30 +2,24 @@
 
 Each pool is treated as a stream of lines per second. Jobs claim those streams in deadline order,
 first where the capacity is already paid for and then, only as far as a deadline needs, where it
-costs money. The plan is made again every second, so an estimate that was wrong is soon corrected.
+costs money.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from crossdock_policies.deadlines.demand import Forecast, Job
+from crossdock_policies import tuning
+from crossdock_policies.deadlines.demand import Forecast, JobState
 from crossdock_policies.fleet.pools import PoolState
-from crossdock_policies.fleet.reach import Route, Routes
-from crossdock_policies.scheduler.budgets import TokenLimits
+from crossdock_policies.fleet.reach import Reach, ReachOf
 
-# Parts of the time left until a deadline.
-_URGENT_ABOVE = 0.7
-_PAY_ABOVE = 0.9
-_HOPELESS_ABOVE = 1.25
-_WAIT_FOR_REPAIR_BELOW = 0.5
-_MEASURE_FIRST_BELOW = 0.05
-_SURELY_LATE_ABOVE = 20
-"""Even with no measurement: no engine is this many times faster than the assumed pace."""
 
-_REPORT_SECONDS = 2.0
+class TenantLimits(Protocol):
+    def exceeded(self, tenant: str, now: float) -> tuple[str, float] | None: ...
+    def per_minute(self, tenant: str) -> int | None: ...
 
 
 class _Supply(NamedTuple):
@@ -38,7 +32,7 @@ class _Supply(NamedTuple):
 
 @dataclass(slots=True)
 class Outlook:
-    job: Job
+    job: JobState
     urgent: bool = False
     metered_pools: dict[int, set[str]] = field(default_factory=dict)
     forecast: Forecast = field(default_factory=Forecast)
@@ -48,27 +42,27 @@ class Outlook:
     seconds_in_order: float = 0.0
     """If jobs ran in deadline order."""
     measured: bool = True
-    tight: bool = False
+    at_risk: bool = False
     hopeless: bool = False
     waiting: str | None = None
 
 
-class Plan:
+class DeadlinePlan:
     def __init__(
-        self, jobs: Iterable[Job], routes: Routes, limits: TokenLimits, now: float
+        self, jobs: Iterable[JobState], reach_of: ReachOf, limits: TenantLimits, now: float
     ) -> None:
         self.needed_endpoints: dict[str, float] = defaultdict(float)
-        self._routes, self._limits, self._now = routes, limits, now
+        self._reach_of, self._limits, self._now = reach_of, limits, now
         self._booked: dict[str, float] = defaultdict(float)
         """For each pool, the seconds that earlier deadlines take."""
-        self._lent: dict[str, float] = defaultdict(float)
-        self._owed: dict[str, float] = defaultdict(float)
+        self._promised_seconds: dict[str, float] = defaultdict(float)
+        self._endpoint_seconds: dict[str, float] = defaultdict(float)
         outlooks = [self._book(job) for job in sorted(jobs, key=lambda job: job.demand.deadline)]
         _mark_urgent(outlooks)
         self._forecast(outlooks)
         self.outlooks = {outlook.job.demand.id: outlook for outlook in outlooks}
 
-    def _book(self, job: Job) -> Outlook:
+    def _book(self, job: JobState) -> Outlook:
         outlook = Outlook(job)
         if job.demand.paused:
             outlook.waiting = "the job is paused"
@@ -77,51 +71,52 @@ class Plan:
         for index, part in enumerate(job.demand.parts):
             if part.lines_left > 0:
                 self._book_part(outlook, index, window)
-        if budget := self._limits.budgets.get(job.demand.tenant):
-            if exceeded := self._limits.exceeded(job.demand.tenant, self._now):
-                outlook.waiting = outlook.waiting or exceeded[0]
-            if budget.per_minute:
-                tokens = sum(
-                    part.lines_left * (part.prompt_tokens + job.output_tokens(index))
-                    for index, part in enumerate(job.demand.parts)
-                )
-                least = (tokens / budget.per_minute - 1) * 60
-                outlook.seconds_in_order = max(outlook.seconds_in_order, least)
-                outlook.seconds_alone = max(outlook.seconds_alone, least)
+        if exceeded := self._limits.exceeded(job.demand.tenant, self._now):
+            outlook.waiting = outlook.waiting or exceeded[0]
+        if per_minute := self._limits.per_minute(job.demand.tenant):
+            tokens = sum(
+                part.lines_left * (part.prompt_tokens + job.output_tokens(index))
+                for index, part in enumerate(job.demand.parts)
+            )
+            least = (tokens / per_minute - 1) * 60
+            outlook.seconds_in_order = max(outlook.seconds_in_order, least)
+            outlook.seconds_alone = max(outlook.seconds_alone, least)
         return outlook
 
     def _book_part(self, outlook: Outlook, index: int, window: float) -> None:
         job = outlook.job
         lines = job.demand.parts[index].lines_left
-        route = self._routes.find(job.demand.route_key(job.demand.parts[index]))
-        supplies = _supplies(job, index, route)
+        reach = self._reach_of(job.demand.kind_of(job.demand.parts[index]))
+        supplies = _supplies(job, index, reach)
         self._note_need(lines, supplies, window)
         chosen = [s for s in supplies if s.lines_per_second and not s.pool.metered]
-        for_hire = [s for s in supplies if s.lines_per_second and s.pool.metered]
+        metered = [s for s in supplies if s.lines_per_second and s.pool.metered]
         down = [s for s in supplies if s.own and not s.pool.metered and not s.lines_per_second]
-        if down and _seconds(lines, for_hire, self._booked) < window * _WAIT_FOR_REPAIR_BELOW:
-            for_hire = []  # there is still time to wait for the pool that is already paid for
+        if down and _seconds(lines, metered, self._booked) < window * tuning.WAIT_FOR_REPAIR_BELOW:
+            metered = []  # there is still time to wait for the pool that is already paid for
         seconds = _seconds(lines, chosen, self._booked)
-        while for_hire and seconds > window * _PAY_ABOVE:
-            outlook.tight |= bool(chosen)
-            chosen.append(for_hire.pop(0))
+        while metered and seconds > window * tuning.PAY_ABOVE:
+            outlook.at_risk |= bool(chosen)
+            chosen.append(metered.pop(0))
             seconds = _seconds(lines, chosen, self._booked)
         free = [supply for supply in chosen if not supply.pool.metered]
         guessing = free and not any(supply.measured for supply in free)
-        if not (guessing and self._now - job.known_since < window * _MEASURE_FIRST_BELOW):
+        if not (guessing and self._now - job.known_since < window * tuning.MEASURE_FIRST_BELOW):
             outlook.metered_pools[index] = {s.pool.name for s in chosen if s.pool.metered}
         if not chosen:
-            outlook.waiting = outlook.waiting or _why_waiting(route)
+            outlook.waiting = outlook.waiting or _why_waiting(reach)
             return
         outlook.pools.update(supply.pool.name for supply in chosen)
         outlook.measured &= any(supply.measured for supply in chosen)
         outlook.seconds_alone += _seconds(lines, chosen, defaultdict(float))
         outlook.seconds_in_order = max(outlook.seconds_in_order, seconds)
         # Near a deadline the estimate is as coarse as one slow line and one progress report.
-        blur = max(job.longest_line, _tail(chosen)) + _REPORT_SECONDS
-        outlook.tight |= seconds + blur > window * _URGENT_ABOVE
-        if seconds - blur > window * (_HOPELESS_ABOVE if job.longest_line else _SURELY_LATE_ABOVE):
-            outlook.hopeless = True  # it must not drag feasible deadlines down with it
+        uncertainty = max(job.longest_line, _tail(chosen)) + tuning.REPORT_SECONDS
+        outlook.at_risk |= seconds + uncertainty > window * tuning.URGENT_ABOVE
+        if seconds - uncertainty > window * (
+            tuning.HOPELESS_ABOVE if job.longest_line else tuning.SURELY_LATE_ABOVE
+        ):
+            outlook.hopeless = True
             return
         flowing = seconds - _tail(chosen)
         for supply in chosen:
@@ -129,21 +124,25 @@ class Plan:
 
     def _note_need(self, lines: float, supplies: list[_Supply], window: float) -> None:
         """Count the endpoints that own pools need for the lines that backfill will not take."""
-        window *= _PAY_ABOVE
+        window *= tuning.PAY_ABOVE
         for supply in sorted(supplies, key=lambda s: (s.pool.metered, s.own)):
             pool = supply.pool
             if lines <= 1e-6:
                 return
             if supply.own:
-                self._owed[pool.name] += lines * supply.line_seconds / pool.settings.max_concurrency
-                needed = self._owed[pool.name] / max(window, supply.line_seconds)
+                self._endpoint_seconds[pool.name] += (
+                    lines * supply.line_seconds / pool.settings.max_concurrency
+                )
+                needed = self._endpoint_seconds[pool.name] / max(window, supply.line_seconds)
                 least = 0.0 if pool.up else 1.0
                 self.needed_endpoints[pool.name] = max(
                     self.needed_endpoints[pool.name], needed, least
                 )
             if supply.lines_per_second:
-                seconds = min(lines / supply.lines_per_second, window - self._lent[pool.name])
-                self._lent[pool.name] += max(0.0, seconds)
+                seconds = min(
+                    lines / supply.lines_per_second, window - self._promised_seconds[pool.name]
+                )
+                self._promised_seconds[pool.name] += max(0.0, seconds)
                 lines -= max(0.0, seconds) * supply.lines_per_second
             elif supply.own and not pool.groups:
                 return  # scaling this pool up comes before scaling a dearer one
@@ -161,7 +160,10 @@ class Plan:
             sharing = sorted((o for o in rivals if not o.urgent), key=lambda o: o.seconds_alone)
             for position, outlook in enumerate(sharing):
                 alone = outlook.seconds_alone
-                shared = min(ahead + alone * (len(sharing) - position), alone * 16 * len(sharing))
+                shared = min(
+                    ahead + alone * (len(sharing) - position),
+                    alone * tuning.FAIR_START_EVERY * len(sharing),
+                )
                 ahead += alone
                 window = outlook.job.demand.deadline - self._now
                 if outlook.seconds_in_order <= window:  # it would turn urgent before it was late
@@ -175,22 +177,22 @@ class Plan:
         window = outlook.job.demand.deadline - self._now
         if outlook.measured:
             outlook.forecast = Forecast(self._now + seconds, seconds <= window)
-        elif outlook.seconds_in_order > window * _SURELY_LATE_ABOVE:
+        elif outlook.seconds_in_order > window * tuning.SURELY_LATE_ABOVE:
             outlook.forecast = Forecast(on_time=False)
 
 
-def _supplies(job: Job, index: int, route: Route) -> list[_Supply]:
-    """What each of the route's pools could give the job, cheapest first."""
+def _supplies(job: JobState, index: int, reach: Reach) -> list[_Supply]:
+    """What each of the reach's pools could give the job, cheapest first."""
     supplies = []
     model = job.demand.parts[index].model
-    for pool in sorted(route.own_pools + route.other_pools, key=lambda p: p.cost_rank(model)):
-        endpoints = sum(group.up for group in route.groups if group.pool is pool)
+    for pool in sorted(reach.pools, key=lambda p: p.cost_rank(model)):
+        endpoints = sum(group.up for group in reach.groups if group.pool is pool)
         spare = pool.spare
         if job.demand.eval and pool.slots:
-            spare = min(spare, pool.batch_allowance(firm=True) / pool.slots)
+            spare = min(spare, pool.batch_allowance(unpreemptible=True) / pool.slots)
         slots = endpoints * pool.settings.max_concurrency * max(spare, 1e-4)
         seconds, measured = job.line_seconds(index, pool)
-        supplies.append(_Supply(pool, pool in route.own_pools, slots / seconds, seconds, measured))
+        supplies.append(_Supply(pool, pool in reach.own_pools, slots / seconds, seconds, measured))
     return supplies
 
 
@@ -216,15 +218,17 @@ def _mark_urgent(outlooks: list[Outlook]) -> None:
     """A tight deadline holds only if the earlier ones on its pools also run in order."""
     contended: set[str] = set()
     for outlook in reversed(outlooks):
-        if not outlook.hopeless and (outlook.tight or outlook.pools & contended):
+        if not outlook.hopeless and (outlook.at_risk or outlook.pools & contended):
             outlook.urgent = True
             contended |= outlook.pools
 
 
-def _why_waiting(route: Route) -> str:
-    if route.refusal is not None:
-        return route.refusal[1]
-    pool = (route.own_pools + route.other_pools)[0]
+def _why_waiting(reach: Reach) -> str:
+    if reach.refusal is not None:
+        return reach.refusal[1]
+    pool = reach.pools[0]
     if not pool.groups:
         return f"pool {pool.name!r} has no endpoints"
-    return f"pool {pool.name!r} has no healthy endpoint for {route.key[1]!r} that is not draining"
+    return (
+        f"pool {pool.name!r} has no healthy endpoint for {reach.kind.model!r} that is not draining"
+    )

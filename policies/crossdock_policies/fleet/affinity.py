@@ -3,11 +3,11 @@
 import zlib
 from typing import Generic, TypeVar
 
+from crossdock_policies import tuning
+
 # Blocks grow with depth, so that a long prompt costs few hashes. A prompt shorter than the first
 # block is too cheap to be worth steering.
 _BLOCK_ENDS = tuple(int(512 * 1.3**index) for index in range(20))
-_LEAST_MATCHED = 0.1
-_BLOCKS_PER_GENERATION = 100_000
 
 Place = TypeVar("Place")
 
@@ -36,14 +36,14 @@ class PrefixIndex(Generic[Place]):
 
     def find(self, prefix: tuple[int, ...]) -> tuple[Place | None, float]:
         """Where the longest part of `prefix` last went, if it is big enough, and how big it is."""
-        for index in range(len(prefix) - 1, int(len(prefix) * _LEAST_MATCHED) - 1, -1):
+        for index in range(len(prefix) - 1, int(len(prefix) * tuning.LEAST_MATCHED) - 1, -1):
             place = self._new.get(prefix[index]) or self._old.get(prefix[index])
             if place is not None:
                 return place, (index + 1) / len(prefix)
         return None, 0.0
 
     def record(self, prefix: tuple[int, ...], place: Place) -> None:
-        if len(self._new) >= _BLOCKS_PER_GENERATION:
+        if len(self._new) >= tuning.BLOCKS_PER_GENERATION:
             self._old, self._new = self._new, {}
         for block in prefix:
             self._new[block] = place

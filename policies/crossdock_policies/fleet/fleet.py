@@ -1,11 +1,11 @@
 """Keeps pools and endpoints in step with the policy, the probes and this replica's shares."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from crossdock_policies.fleet.groups import Endpoint, Group
-from crossdock_policies.fleet.pools import PoolState
+from crossdock_backends.dialects import ENGINE_FEATURES, with_changes
+from crossdock_policies.fleet.pools import EndpointState, Group, PoolState
 from crossdock_policies.policy.schema import Policy
 
 
@@ -23,10 +23,10 @@ class Fleet:
     def __init__(self, policy: Policy) -> None:
         self.pools: dict[str, PoolState] = {}
         """The policy's pools."""
-        self.endpoints: dict[tuple[str, str], Endpoint] = {}
+        self.endpoints: dict[tuple[str, str], EndpointState] = {}
         """Includes removed endpoints until their work has ended."""
-        self.shape = 0
-        """Changes whenever a group appears or goes, which outdates routes."""
+        self.regrouped = False
+        """Set whenever a group appears or goes, which outdates every reach."""
         self._retired: dict[str, PoolState] = {}
         self._leaving: set[tuple[str, str]] = set()
         self._statuses: dict[tuple[str, str], EndpointStatus] = {}
@@ -36,14 +36,14 @@ class Fleet:
     def set_policy(self, policy: Policy) -> None:
         # A pool that comes back, as on a rollback, must still count the work that it is draining.
         known = self._retired | self.pools
-        self.pools = {}
+        self.pools, self.lanes = {}, policy.lanes
         for name, settings in policy.pools.items():
             pool = self.pools[name] = known.pop(name, PoolState(name, settings))
-            pool.settings, pool.metered = settings, settings.metered
+            pool.settings = settings
             pool.serves_chat = name in policy.lanes.interactive.pools
             pool.serves_batch = name in policy.lanes.batch.pools
         self._retired = {name: p for name, p in known.items() if p.interactive or p.batch}
-        self.shape += 1
+        self.regrouped = True
         for key in list(self._statuses):
             self._refresh(key)
 
@@ -66,6 +66,22 @@ class Fleet:
             self._leaving.remove(key)
             del self.endpoints[key]
 
+    def models(self, pools: Iterable[str]) -> dict[str, list[str]]:
+        """Each model that these pools are known to serve, with the pools that do."""
+        served: dict[str, list[str]] = {}
+        for name in pools:
+            for model in sorted(self.pools[name].models or ()):
+                served.setdefault(model, []).append(name)
+        return served
+
+    def samples(self, name: str) -> list[EndpointState]:
+        """One endpoint of each group. For a pool with none, one such as the policy describes."""
+        pool = self.pools[name]
+        if not pool.groups:
+            features = with_changes(ENGINE_FEATURES, pool.settings.features)
+            return [EndpointState(Group(pool, pool.models, features), "")]
+        return [next(iter(group.members.values())) for group in pool.groups.values()]
+
     def _limit(self, key: tuple[str, str]) -> int:
         most = self.pools[key[0]].settings.max_concurrency
         return most if self._shares is None else max(0, min(most, self._shares.get(key, 0)))
@@ -81,8 +97,10 @@ class Fleet:
             kind = (status.models if listed is None else frozenset(listed), status.features)
             if kind not in pool.groups:
                 pool.groups[kind] = Group(pool, *kind)
-                self.shape += 1
-            endpoint = self.endpoints[key] = endpoint or Endpoint(pool.groups[kind], status.url)
+                self.regrouped = True
+            endpoint = self.endpoints[key] = endpoint or EndpointState(
+                pool.groups[kind], status.url
+            )
             up = status.healthy and not status.draining
             pool.groups[kind].add(endpoint, up, self._limit(key))
             self._leaving.discard(key)
@@ -93,4 +111,4 @@ class Fleet:
             self.endpoints.pop(key, None)
         if former and not former.members:
             del former.pool.groups[former.models, former.features]
-            self.shape += 1
+            self.regrouped = True

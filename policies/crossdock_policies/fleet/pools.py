@@ -1,69 +1,206 @@
-"""One pool as the scheduler sees it: its load, its room for batch work, and its cost."""
+"""Pools, their endpoints, and who holds each slot."""
+
+from __future__ import annotations
 
 import math
 
-from crossdock_policies.fleet.groups import Group
-from crossdock_policies.fleet.speed import Speed
-from crossdock_policies.policy.schema import Pool
-from crossdock_policies.scheduler.backfill import Throttle
-from crossdock_policies.scheduler.claim import Claim
+import msgspec
 
-_MOST_MODELS_MEASURED = 1024
-_LEAST_BESIDE_SPILL = 0.125
+from crossdock_policies import tuning
+from crossdock_policies.fleet.affinity import PrefixIndex
+from crossdock_policies.fleet.load import LoadIndex
+from crossdock_policies.fleet.speed import Speed
+from crossdock_policies.fleet.throttle import Throttle
+from crossdock_policies.policy.schema import Pool
+from crossdock_policies.work import Work
+
+
+class Slot(msgspec.Struct, eq=False):
+    work: Work
+    endpoint: EndpointState
+    started_at: float
+    running_at_start: int
+    tokens_to_read: int
+    """Its prompt, and the prompts that the endpoint had yet to read when it started."""
+    beside_batch: bool
+    first_token_at: float | None = None
+
+
+class EndpointState:
+    def __init__(self, group: Group, url: str) -> None:
+        self.group = group
+        self.pool = group.pool.name
+        self.url = url
+        self.up = False
+        """Healthy and not draining."""
+        self.limit = self.running = self.peak_interactive = 0
+        self.unread_tokens = 0
+        """The prompts of streams that have had no first token yet."""
+        self.interactive: set[Slot] = set()
+        self.preemptible: dict[Slot, None] = {}
+        """Oldest first."""
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.group.features
+
+    def occupy(self, work: Work, now: float, protected: bool) -> Slot:
+        """`protected` batch work is not preemptible where it otherwise would be."""
+        group, pool = self.group, self.group.pool
+        to_read = self.unread_tokens + work.prompt_tokens
+        slot = Slot(
+            work, self, now, self.running + 1, to_read, self.running > len(self.interactive)
+        )
+        if work.stream:
+            self.unread_tokens = to_read
+        if work.lane == "interactive":
+            pool.interactive.add(slot)
+            self.interactive.add(slot)
+            if len(self.interactive) > self.peak_interactive:
+                self.peak_interactive = len(self.interactive)
+        else:
+            pool.batch.add(slot)
+            if work.eval or work.stream or protected:
+                pool.unpreemptible.add(slot)
+            if not (work.eval or protected) and (pool.serves_chat or not pool.serves_batch):
+                pool.preemptible[slot] = self.preemptible[slot] = None
+        self._set_running(self.running + 1)
+        if work.prefix and group.up > 1:
+            group.prefixes.record(work.prefix, self)
+        return slot
+
+    def note_first_token(self, slot: Slot, now: float) -> None:
+        slot.first_token_at = now
+        if slot.work.stream:
+            self.unread_tokens -= slot.work.prompt_tokens
+        if slot in self.preemptible:  # its caller has bytes now
+            del self.preemptible[slot], self.group.pool.preemptible[slot]
+
+    def vacate(self, slot: Slot) -> None:
+        work, pool = slot.work, self.group.pool
+        if work.stream and slot.first_token_at is None:
+            self.unread_tokens -= work.prompt_tokens
+        if work.lane == "interactive":
+            pool.interactive.remove(slot)
+            self.interactive.remove(slot)
+        else:
+            pool.batch.remove(slot)
+            pool.unpreemptible.discard(slot)
+            if slot in self.preemptible:
+                del self.preemptible[slot], pool.preemptible[slot]
+        self._set_running(self.running - 1)
+
+    def _set_running(self, running: int) -> None:
+        if self.up:
+            self.group.with_room.remove(self, self.running, self.limit)
+            self.group.with_room.add(self, running, self.limit)
+        self.running = running
+
+
+class Group:
+    """A pool's endpoints that serve the same models with the same features."""
+
+    def __init__(
+        self, pool: PoolState, models: frozenset[str] | None, features: frozenset[str]
+    ) -> None:
+        self.pool = pool
+        self.models = models
+        self.features = features
+        self.members: dict[str, EndpointState] = {}
+        self.up = self.slots = 0
+        self.with_room: LoadIndex[EndpointState] = LoadIndex()
+        self.prefixes: PrefixIndex[EndpointState] = PrefixIndex()
+
+    def add(self, endpoint: EndpointState, up: bool, limit: int) -> None:
+        endpoint.group, endpoint.up, endpoint.limit = self, up, limit
+        self.members[endpoint.url] = endpoint
+        if up:
+            self.up += 1
+            self.slots += limit
+            self.with_room.add(endpoint, endpoint.running, limit)
+
+    def remove(self, endpoint: EndpointState) -> None:
+        del self.members[endpoint.url]
+        if endpoint.up:
+            self.up -= 1
+            self.slots -= endpoint.limit
+            self.with_room.remove(endpoint, endpoint.running, endpoint.limit)
+        endpoint.up = False
 
 
 class PoolState:
     def __init__(self, name: str, settings: Pool) -> None:
         self.name = name
         self.settings = settings
-        self.metered = False
         self.serves_chat = self.serves_batch = False
         """Whether it is one of that lane's own pools."""
         self.groups: dict[tuple[frozenset[str] | None, frozenset[str]], Group] = {}
-        self.up = self.slots = self.interactive = self.batch = self.lines = 0
-        self.firm = 0
-        """Running batch work that cannot be preempted: evals and streams."""
-        self.preemptible: dict[Claim, None] = {}
+        self.interactive: set[Slot] = set()
+        self.batch: set[Slot] = set()
+        self.preemptible: dict[Slot, None] = {}
         """Oldest first."""
+        self.unpreemptible: set[Slot] = set()
+        """Evals, protected lines, and streams, which are so from their first token."""
         self.throttle = Throttle()
-        self.hurried = False
-        """Whether a job that uses it is at risk of being late."""
+        self.deadline_at_risk = False
         self.spare = 1.0
         """The part of its slots that batch work could use lately."""
         self.speeds: dict[str, Speed] = {}
 
+    @property
+    def metered(self) -> bool:
+        return self.settings.metered
+
+    @property
+    def up(self) -> int:
+        return sum([group.up for group in self.groups.values()])
+
+    @property
+    def slots(self) -> int:
+        return sum([group.slots for group in self.groups.values()])
+
+    @property
+    def models(self) -> frozenset[str] | None:
+        """None while neither the policy nor an endpoint has said."""
+        known = [group.models for group in self.groups.values() if group.models is not None]
+        if self.settings.models is None and not known:
+            return None
+        return frozenset(self.settings.models or ()).union(*known)
+
     def speed(self, model: str) -> Speed:
         speed = self.speeds.get(model)
         if speed is None:
-            if len(self.speeds) >= _MOST_MODELS_MEASURED:
+            if len(self.speeds) >= tuning.MOST_MODELS_MEASURED:
                 self.speeds.clear()
             speed = self.speeds[model] = Speed()
         return speed
 
-    def batch_allowance(self, firm: bool = False) -> int:
-        """The most batch work that may run here now; with `firm`, the most of that kind."""
-        if not self.serves_chat:  # only spilled calls slow it, and they are guests here
-            return math.ceil(max(self.throttle.fraction, _LEAST_BESIDE_SPILL) * self.slots)
-        # A few slots stay free while chat runs, so that its ordinary ebb and flow aborts nothing.
-        room = self.slots - self.interactive - int(math.sqrt(self.interactive) / 2)
-        allowed = max(0, min(room, int(self.throttle.fraction * self.slots + 0.5)))
-        if self.serves_batch or not self.interactive:
-            allowed = max(allowed, min(self.up, self.slots))
-        if firm:  # chat cannot take these slots back, so some must stay out of their reach
-            return min(allowed, max(1, self.slots * (3 if self.serves_batch else 1) // 4))
-        return allowed
-
-    def admits_batch(self, firm: bool) -> bool:
+    def batch_allowance(self, unpreemptible: bool = False) -> int:
+        """The most batch work that may run here now, or the most of that kind."""
+        slots, calls = self.slots, len(self.interactive)
         if not self.serves_chat:
-            return self.throttle.fraction == 1 or self.batch < self.batch_allowance()
-        return self.batch < self.batch_allowance() and (
-            not firm or self.firm < self.batch_allowance(firm=True)
+            return math.ceil(max(self.throttle.fraction, tuning.LEAST_BESIDE_SPILL) * slots)
+        room = slots - calls - int(math.sqrt(calls) * tuning.HEADROOM_DEVIATIONS)
+        allowed = max(0, min(room, int(self.throttle.fraction * slots + 0.5)))
+        if allowed < slots and (self.serves_batch or not calls):
+            allowed = max(allowed, min(self.up, slots))
+        if not unpreemptible:
+            return allowed
+        if self.serves_batch:
+            return min(allowed, max(1, int(slots * tuning.UNPREEMPTIBLE_IN_SHARED_POOL)))
+        return min(allowed, max(1, int(slots * tuning.UNPREEMPTIBLE_IN_BACKFILL_POOL)))
+
+    def admits_batch(self, unpreemptible: bool) -> bool:
+        if not self.serves_chat:
+            return self.throttle.fraction == 1 or len(self.batch) < self.batch_allowance()
+        return len(self.batch) < self.batch_allowance() and (
+            not unpreemptible or len(self.unpreemptible) < self.batch_allowance(unpreemptible)
         )
 
     def note_spare(self) -> None:
-        if self.slots:
-            spare = max(0, min(self.slots - self.interactive, self.batch_allowance())) / self.slots
-            self.spare += (spare - self.spare) * 0.05
+        if slots := self.slots:
+            spare = max(0, min(slots - len(self.interactive), self.batch_allowance())) / slots
+            self.spare += (spare - self.spare) * tuning.SPARE_SMOOTHING
 
     def marginal_cost(self, model: str) -> float | None:
         """The dollars that a million more tokens would cost, or None when that is not known."""

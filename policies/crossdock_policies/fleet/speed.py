@@ -2,15 +2,11 @@
 
 import math
 
-_KEEP = 0.98
-_FLAT = 400.0
-"""Added to a variance, it keeps a trend flat until prompts have differed by tens of tokens."""
-_PROMPT_TOKEN_EFFORT = 0.05
-"""The slot time of a prompt token beside that of an output token, until a job shows its own."""
+from crossdock_policies import tuning
 
 
 def effort(prompt_tokens: float, output_tokens: float) -> float:
-    return 1 + output_tokens + prompt_tokens * _PROMPT_TOKEN_EFFORT
+    return 1 + output_tokens + prompt_tokens * tuning.PROMPT_TOKEN_EFFORT
 
 
 class Ratio:
@@ -22,8 +18,8 @@ class Ratio:
         self.above = self.below = 0.0
 
     def add(self, above: float, below: float = 1.0) -> None:
-        self.above = self.above * _KEEP + above
-        self.below = self.below * _KEEP + below
+        self.above = self.above * tuning.KEEP + above
+        self.below = self.below * tuning.KEEP + below
 
     @property
     def value(self) -> float | None:
@@ -39,19 +35,23 @@ class Trend:
         self._count = self._x = self._y = self._xx = self._xy = self._yy = 0.0
 
     def add(self, x: float, y: float) -> None:
-        self._count = self._count * _KEEP + 1.0
-        self._x = self._x * _KEEP + x
-        self._y = self._y * _KEEP + y
-        self._xx = self._xx * _KEEP + x * x
-        self._xy = self._xy * _KEEP + x * y
-        self._yy = self._yy * _KEEP + y * y
+        self._count = self._count * tuning.KEEP + 1.0
+        self._x = self._x * tuning.KEEP + x
+        self._y = self._y * tuning.KEEP + y
+        self._xx = self._xx * tuning.KEEP + x * x
+        self._xy = self._xy * tuning.KEEP + x * y
+        self._yy = self._yy * tuning.KEEP + y * y
 
     def margin(self) -> float:
         """How far above the line the 95th percentile lies, if the errors are normal."""
         count = self._count or 1.0
         mean_x, mean_y = self._x / count, self._y / count
         covariance = self._xy / count - mean_x * mean_y
-        explained = covariance * covariance / (abs(self._xx / count - mean_x * mean_x) + _FLAT)
+        explained = (
+            covariance
+            * covariance
+            / (abs(self._xx / count - mean_x * mean_x) + tuning.FLAT_VARIANCE)
+        )
         unexplained = self._yy / count - mean_y * mean_y - explained
         return 1.645 * math.sqrt(unexplained) if unexplained > 0 else 0.0
 
@@ -64,7 +64,7 @@ class Trend:
         if not count:
             return None
         mean_x, mean_y = self._x / count, self._y / count
-        spread = abs(self._xx / count - mean_x * mean_x) + _FLAT
+        spread = abs(self._xx / count - mean_x * mean_x) + tuning.FLAT_VARIANCE
         slope = (self._xy / count - mean_x * mean_y) / spread
         if slope <= 0:
             return mean_y

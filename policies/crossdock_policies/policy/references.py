@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from crossdock_backends.dialects import ENGINE_FEATURES
 from crossdock_policies.plugins import PluginError, load_plugin
 from crossdock_policies.policy.findings import Finding
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.suggest import suggest
-from crossdock_policies.work import ENGINE_FEATURES
 
 
 def reference_errors(data: dict[str, Any]) -> Iterator[Finding]:

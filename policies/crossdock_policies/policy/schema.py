@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from crossdock_backends.dialects import EngineName
 from crossdock_policies.policy.conditions import Condition
 from crossdock_policies.policy.values import (
     Count,
@@ -26,7 +27,6 @@ from crossdock_policies.policy.values import (
 )
 
 Lane = Literal["interactive", "batch"]
-Engine = Literal["crossdock", "vllm", "sglang", "llamacpp", "transformers", "openai"]
 PoolNames = Annotated[list[str], OneOrMany]
 
 
@@ -69,7 +69,7 @@ class Pool(Section):
     """Base URLs. dns+http://host:port makes every address of the name an endpoint."""
     chip: Text | None = None
     """For reports, and to pick the simulator's profile."""
-    engine: Annotated[Engine, LowerCase] = "openai"
+    engine: Annotated[EngineName, LowerCase] = "openai"
     """The dialect that the endpoints speak."""
     max_concurrency: Annotated[PositiveCount, Field(le=1_000_000)] = 64
     """Calls and lines at once on each endpoint, across all replicas."""

@@ -5,18 +5,16 @@ from collections.abc import Sequence
 
 import msgspec
 
+from crossdock_backends.dialects import with_changes
 from crossdock_policies.fleet.affinity import token_blocks
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.schema import Policy, Profile
-from crossdock_policies.preview.changes import describe_changes
 from crossdock_policies.sim.fit import profile_from_calls
 from crossdock_policies.sim.recorded import RecordedCall
 from crossdock_policies.sim.replay import Replay, imagined_endpoints
 from crossdock_policies.sim.results import CallOutcome, Record, percentile
 from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
 from crossdock_policies.sim.workload import Workload
-
-__all__ = ["ChangeReplay", "Effect", "Move", "RecordedCall", "describe_changes", "replay_change"]
 
 
 class Move(msgspec.Struct, frozen=True):
@@ -122,12 +120,9 @@ def _endpoints(
             for status in statuses or [msgspec.structs.replace(like or imagined[name], url=url)]:
                 features = status.features
                 if former is None or former.features != pool.features:
-                    undone = frozenset(former.features if former else ())
-                    restored = {feature[1:] for feature in undone if feature.startswith("-")}
-                    features = (features - undone | restored).union(pool.features)
-                    features -= {
-                        feature[1:] for feature in pool.features if feature.startswith("-")
-                    }
+                    before = former.features if former else []
+                    undo = [name[1:] if name[0] == "-" else f"-{name}" for name in before]
+                    features = with_changes(with_changes(features, undo), pool.features)
                 changed = msgspec.structs.replace(status, pool=name, features=features)
                 endpoints[name, status.url] = changed
     return list(endpoints.values())

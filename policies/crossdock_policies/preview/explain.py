@@ -1,4 +1,4 @@
-"""Why a request would take its lane, and why each pool would be taken or dropped."""
+"""Why a request would take its lane, and what the placement chain would do with it."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,11 @@ from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.fleet.pools import PoolState
-from crossdock_policies.fleet.reach import Route, Routes, fit
+from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.policy.schema import Lane, Policy
-from crossdock_policies.suggest import list_names
+from crossdock_policies.scheduler.placement.chain import Chain, last_to_drop
+from crossdock_policies.scheduler.placement.tiers import describe, in_order
+from crossdock_policies.work import Work
 
 
 class RuleOutcome(msgspec.Struct, frozen=True):
@@ -23,6 +25,13 @@ class PoolOutcome(msgspec.Struct, frozen=True):
     name: str
     taken: bool
     why: str
+    tier: int | None = None
+
+
+class Link(msgspec.Struct, frozen=True):
+    name: str
+    about: str
+    weight: float = 1.0
 
 
 class Explanation(msgspec.Struct, frozen=True):
@@ -35,6 +44,8 @@ class Explanation(msgspec.Struct, frozen=True):
     """The pools that are taken come first, in the order in which they are tried."""
     refusal: str | None
     """What the caller would be told, if no pool can serve the request."""
+    filters: list[Link]
+    scorers: list[Link]
 
 
 def explain(
@@ -54,27 +65,42 @@ def explain(
     fleet = Fleet(policy)
     for status in endpoints:
         fleet.update(status)
-    needs |= decision.needs
-    routes = Routes(policy, fleet)
-    route = routes.find((decision.lane, facts.model, needs, pool_pin, decision.eval))
-    in_order = sorted(route.own_pools + route.other_pools, key=lambda p: _turn(p, route))
-    unprobed = {name for name in policy.pools if not _probed(name, endpoints)}
-    pools = [_candidate(pool, route, pool.name in unprobed) for pool in in_order]
-    pools.sort(key=lambda pool: not pool.taken)
-    pools += [
-        PoolOutcome(name, False, _why_dropped(pool, route, routes))
-        for name, pool in fleet.pools.items()
-        if pool not in in_order
+    work = Work(
+        lane=decision.lane,
+        model=facts.model,
+        tenant=facts.tenant,
+        needs=needs | decision.needs,
+        pool=pool_pin,
+        eval=decision.eval,
+        prompt_tokens=facts.prompt_tokens,
+        max_tokens=facts.max_tokens,
+        job="job" if facts.job else None,
+    )
+    chain = Chain(policy, fleet)
+    reach = chain.reach(work)
+    pools = [
+        _candidate(chain, work, reach, pool, describe(tier, work), number, endpoints)
+        for number, tier in enumerate(in_order(reach), 1)
+        for pool in tier.pools
     ]
-    refusal = route.refusal or route.doubt
+    pools.sort(key=lambda pool: not pool.taken)
+    for name in fleet.pools:
+        if fleet.pools[name] not in reach.pools:
+            why = "an eval uses only the lane's first pool that serves its model"
+            if verdict := last_to_drop(chain.kind_filters, work, fleet.samples(name)):
+                why = verdict[0].why_not(work, verdict[1][0])
+            pools.append(PoolOutcome(name, False, why))
+    refusal = reach.refusal or reach.likely_refusal
     return Explanation(
         decision.rule,
         decision.lane,
         decision.eval,
-        sorted(needs),
+        sorted(work.needs),
         rules,
         pools,
         refusal and refusal[1],
+        [Link(check.name, check.about) for check in chain.filters],
+        [Link(scorer.name, scorer.about, scorer.weight) for scorer in chain.scorers],
     )
 
 
@@ -87,52 +113,22 @@ def _rule_outcome(name: str, outcome: bool | str | None) -> RuleOutcome:
     return RuleOutcome(name, outcome, "matches" if outcome else "does not match")
 
 
-def _probed(pool: str, endpoints: Sequence[EndpointStatus]) -> bool:
-    return any(status.pool == pool and status.models is not None for status in endpoints)
-
-
-def _turn(pool: PoolState, route: Route) -> tuple[object, ...]:
-    borrowed, cost = pool not in route.own_pools, pool.cost_rank(route.key[1])
-    return (borrowed, cost) if route.key[0] == "interactive" else (cost, borrowed)
-
-
-def _candidate(pool: PoolState, route: Route, unprobed: bool) -> PoolOutcome:
-    lane, model, _, pin, is_eval = route.key
-    if pin is not None:
-        why = "the request is pinned to it"
-    elif is_eval:
-        why = "the lane's first pool for this model, where an eval stays"
-    elif pool in route.own_pools:
-        why = f"one of the {lane} lane's own pools"
-    elif lane == "interactive":
-        why = "spill: used when the lane's own pools would be too slow"
-    else:
-        why = "backfill: used while it has idle slots, and given back to chat"
-    if pool.metered:
-        why += "; it costs money, so it is used only when the pools already paid for will not do"
+def _candidate(
+    chain: Chain,
+    work: Work,
+    reach: Reach,
+    pool: PoolState,
+    why: str,
+    tier: int,
+    endpoints: Sequence[EndpointStatus],
+) -> PoolOutcome:
+    members = [e for group in reach.groups if group.pool is pool for e in group.members.values()]
+    probed = any(status.pool == pool.name and status.models is not None for status in endpoints)
+    filters = chain.unindexed_filters if probed else chain.work_filters
     if not pool.settings.endpoints:
         return PoolOutcome(pool.name, False, f"{why}; but it has no endpoints")
-    if unprobed:
-        unknown = "its health is" if pool.settings.models else "its health and models are"
-        return PoolOutcome(pool.name, True, f"{why}; {unknown} not known")
-    if not any(group.up for group in route.groups if group.pool is pool):
-        why += f"; but every endpoint for {model!r} is unhealthy or draining"
-        return PoolOutcome(pool.name, False, why)
-    return PoolOutcome(pool.name, True, why)
-
-
-def _why_dropped(pool: PoolState, route: Route, routes: Routes) -> str:
-    lane, model, needs, pin, is_eval = route.key
-    own, others = routes.policy.lanes.pools_of(lane)
-    if pool.name not in own + others:
-        return f"not a pool of the {lane} lane"
-    if pin is not None and pin != pool.name:
-        return f"the request is pinned to {pin!r}"
-    found = fit(pool, model, needs)
-    if found.verdict == "no_model":
-        return f"does not serve {model!r}; its models: {list_names(routes.models([pool.name]))}"
-    if found.verdict == "no_feature":
-        return f"lacks the feature {list_names(found.missing)}"
-    if is_eval and pool.name in others:
-        return "evals never spill or backfill"
-    return "an eval uses only the lane's first pool that serves its model"
+    if verdict := last_to_drop(filters, work, members):
+        return PoolOutcome(pool.name, False, f"{why}; but {verdict[0].why_not(work, members[0])}")
+    if not probed:
+        why += f"; its health {'is' if pool.settings.models else 'and models are'} not known"
+    return PoolOutcome(pool.name, True, why, tier)

@@ -2,18 +2,15 @@
 
 import math
 
-from crossdock_policies.fleet.reach import Route
+from crossdock_policies import tuning
+from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import BatchLane, InteractiveLane
 from crossdock_policies.scheduler.claim import Claim
 from crossdock_policies.scheduler.fairness import FairQueue
-from crossdock_policies.scheduler.plugin_chain import PluginChain
+from crossdock_policies.scheduler.placement.chain import Chain, last_to_drop
 from crossdock_policies.suggest import list_names
 from crossdock_policies.work import Refuse, Work
-
-_LONGEST_RETRY = 120.0
-"""The OpenAI SDK ignores a longer Retry-After."""
-_CALLS_TO_TRUST = 5
 
 
 def patience(work: Work, lane: InteractiveLane | BatchLane) -> float:
@@ -22,42 +19,39 @@ def patience(work: Work, lane: InteractiveLane | BatchLane) -> float:
     return work.max_wait if work.lane == "batch" else min(work.max_wait, lane.max_wait)
 
 
-def hopeless(work: Work, route: Route, plugins: PluginChain) -> Refuse | None:
+def hopeless(work: Work, reach: Reach, chain: Chain) -> Refuse | None:
     """The refusal of a caller for whom waiting makes no sense."""
-    if refusal := route.refusal or route.doubt:
+    if refusal := reach.refusal or reach.likely_refusal:
         return Refuse(work, *refusal)
-    if not any(group.up for group in route.groups):
+    if not any(group.up for group in reach.groups):
         if work.lane == "batch":
             return None
-        pools = list_names(pool.name for pool in route.own_pools + route.other_pools)
+        pools = list_names(pool.name for pool in reach.pools)
         message = f"no healthy endpoint serves {work.model[:200]!r}; pools tried: {pools}"
         return Refuse(work, "unavailable", message, 1.0)
-    if plugins.filters and not any(
-        plugins.allows(work, endpoint)
-        for group in route.groups
-        for endpoint in group.members.values()
-        if endpoint.up or work.lane == "batch"
-    ):
-        names = list_names(entry.name for entry, _ in plugins.filters)
-        return Refuse(work, "unavailable", f"plug-ins allow this request on no endpoint: {names}")
+    if chain.work_filters:
+        members = (endpoint for group in reach.groups for endpoint in group.members.values())
+        usable = [endpoint for endpoint in members if endpoint.up or work.lane == "batch"]
+        if verdict := last_to_drop(chain.work_filters, work, usable):
+            return Refuse(work, *verdict[0].refusal(work, {e.pool: e for e in verdict[1]}))
     return None
 
 
-def predict_wait(claim: Claim, route: Route, queue: FairQueue, now: float) -> float | None:
+def predict_wait(claim: Claim, reach: Reach, queue: FairQueue, now: float) -> float | None:
     """Seconds until an interactive call gets a slot. Also notes when its own pools would answer."""
     work = claim.work
     own_rate = other_rate = first_token = 0.0
     trusted = True
-    for group in route.groups:
+    for group in reach.groups:
         if not group.slots:
             continue
         speed = group.pool.speed(work.model)
-        trusted &= speed.call_seconds.below >= _CALLS_TO_TRUST
+        trusted &= speed.call_seconds.below >= tuning.CALLS_TO_TRUST
         # Batch work that is still there could not be preempted, and may stay for long.
-        slots = group.slots * max(0.0, 1 - group.pool.batch / group.pool.slots)
+        slots = group.slots * max(0.0, 1 - len(group.pool.batch) / group.pool.slots)
         trusted &= slots > 0
         if seconds := speed.call_seconds.value:
-            if group.pool in route.own_pools:
+            if group.pool in reach.own_pools:
                 own_rate += slots / seconds
                 usual = speed.first_token.at(work.prompt_tokens) or 0.0
                 first_token = max(first_token, usual + speed.first_token.margin())
@@ -65,19 +59,21 @@ def predict_wait(claim: Claim, route: Route, queue: FairQueue, now: float) -> fl
                 other_rate += slots / seconds
     waiting: dict[str, int] = {}
     for flow in queue.flows.values():
-        if flow.route is route:
+        if flow.reach is reach:
             waiting[flow.tenant] = waiting.get(flow.tenant, 0) + len(flow.claims)
     # Tenants take turns, so a long queue of someone else's is not all ahead of this call.
     turn = waiting.pop(work.tenant, 0) + 1
     position = turn + sum(min(turn, count) for count in waiting.values())
     if own_rate and not work.avoid:
-        # Slots come free at random, and the goal is a 95th percentile: allow two deviations.
-        claim.own_first_token_at = now + (position + 2 * position**0.5) / own_rate + first_token
+        unlucky = position + tuning.WAIT_DEVIATIONS * position**0.5
+        claim.own_first_token_at = now + unlucky / own_rate + first_token
     return position / (own_rate + other_rate) if trusted and own_rate + other_rate else None
 
 
 def overloaded(work: Work, cause: str, wait: float | None) -> Refuse:
-    retry_after = min(_LONGEST_RETRY, math.ceil(wait or (1 if work.lane == "interactive" else 30)))
+    retry_after = min(
+        tuning.LONGEST_RETRY_SECONDS, math.ceil(wait or (1 if work.lane == "interactive" else 30))
+    )
     return Refuse(work, "overloaded", f"the {work.lane} lane is overloaded: {cause}", retry_after)
 
 
@@ -85,7 +81,7 @@ def timed_out(claim: Claim, cause: str | None, now: float) -> Refuse:
     work = claim.work
     message = f"waited {format_duration(round(now - claim.arrived_at, 1))} in the {work.lane} lane"
     if cause is None:
-        up = claim.flow is not None and any(group.up for group in claim.flow.route.groups)
+        up = claim.flow is not None and any(group.up for group in claim.flow.reach.groups)
         cause = "no slot came free" if up else "no endpoint was healthy"
     return Refuse(
         work, "timeout", f"{message}: {cause}", 1.0 if work.lane == "interactive" else 30.0

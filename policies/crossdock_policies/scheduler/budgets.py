@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from crossdock_policies import tuning
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.claim import Claim
 from crossdock_policies.work import expected_output
-
-_CLOCK_STEP_SECONDS = 5.0
-"""A clock that steps back by less than this does not reopen the minute before."""
 
 
 @dataclass(slots=True)
@@ -21,31 +19,31 @@ class _Budget:
     in_flight: float = 0.0
 
 
-class TokenLimits:
+class Budgets:
     def __init__(self, policy: Policy, now: float) -> None:
-        self.budgets: dict[str, _Budget] = {}
+        self.limited: dict[str, _Budget] = {}
         """Only tenants that have a limit."""
         self._minute_end = self._month_end = 0.0
         self._roll(now)
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
-        before, self.budgets = self.budgets, {}
+        before, self.limited = self.limited, {}
         for name, tenant in policy.tenants.items():
             if tenant.tokens_per_minute or tenant.tokens_per_month:
-                budget = self.budgets[name] = before.get(name) or _Budget()
+                budget = self.limited[name] = before.get(name) or _Budget()
                 budget.per_minute = tenant.tokens_per_minute
                 budget.per_month = tenant.tokens_per_month
 
     def set_usage(self, usage: Mapping[str, tuple[int, int]], now: float) -> None:
         self._roll(now)
-        for name, budget in self.budgets.items():
+        for name, budget in self.limited.items():
             if name in usage:
                 budget.minute, budget.month = usage[name]
 
     def exceeded(self, tenant: str, now: float) -> tuple[str, float] | None:
         """The limit that the tenant has reached, in words, and the seconds until it lifts."""
-        budget = self.budgets.get(tenant)
+        budget = self.limited.get(tenant)
         if budget is None:
             return None
         self._roll(now)
@@ -58,14 +56,17 @@ class TokenLimits:
             return message, self._minute_end - now
         return None
 
+    def per_minute(self, tenant: str) -> int | None:
+        return self.limited[tenant].per_minute if tenant in self.limited else None
+
     def reserve(self, claim: Claim) -> None:
         work = claim.work
-        if budget := self.budgets.get(work.tenant):
+        if budget := self.limited.get(work.tenant):
             claim.reserved = 1 + work.prompt_tokens + expected_output(work.max_tokens)
             budget.in_flight += claim.reserved
 
     def settle(self, claim: Claim, tokens: int, now: float) -> None:
-        if budget := self.budgets.get(claim.work.tenant):
+        if budget := self.limited.get(claim.work.tenant):
             self._roll(now)
             budget.in_flight = max(0.0, budget.in_flight - claim.reserved)
             budget.minute += tokens
@@ -73,12 +74,12 @@ class TokenLimits:
         claim.reserved = 0.0
 
     def _roll(self, now: float) -> None:
-        if self._minute_end - 60 - _CLOCK_STEP_SECONDS <= now < self._minute_end:
+        if self._minute_end - 60 - tuning.CLOCK_STEP_SECONDS <= now < self._minute_end:
             return
         self._minute_end = (now // 60 + 1) * 60
         today = datetime.fromtimestamp(now, UTC)
         next_month = datetime(today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC)
-        for budget in self.budgets.values():
+        for budget in self.limited.values():
             budget.minute = 0.0
             if next_month.timestamp() != self._month_end:
                 budget.month = 0.0

@@ -1,24 +1,18 @@
 """A lane's waiting work, and whose turn it is."""
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 
-import msgspec
-
-from crossdock_policies.deadlines.demand import Job
-from crossdock_policies.fleet.reach import Route
+from crossdock_policies import tuning
+from crossdock_policies.deadlines.demand import JobState
+from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.scheduler.claim import Claim
-from crossdock_policies.work import Work, expected_output
-
-_CREDIT_TURNS = 4
-"""How many turns someone who was idle may be owed."""
-_FAIR_TURN_EVERY = 16
-"""One start in this many ignores deadlines, so that urgent jobs starve nobody."""
+from crossdock_policies.scheduler.claim import Claim, Flow
+from crossdock_policies.work import expected_output
 
 
-class Turns:
+class FairShares:
     """Start-time fair queueing: whoever has been served least goes next."""
 
     __slots__ = ("_floor", "_served", "_usual_cost")
@@ -35,7 +29,7 @@ class Turns:
         before = self.served(name)
         self._served[name] = before + cost
         self._usual_cost += (cost - self._usual_cost) * 0.1
-        self._floor = max(self._floor, before - _CREDIT_TURNS * self._usual_cost)
+        self._floor = max(self._floor, before - tuning.CREDIT_STARTS * self._usual_cost)
 
     def correct(self, name: str | None, cost: float) -> None:
         if name in self._served:
@@ -45,28 +39,11 @@ class Turns:
         self._served.pop(name, None)
 
 
-class Flow(msgspec.Struct, eq=False):
-    """Waiting work that is alike for placement: if the first cannot start, none can."""
-
-    key: Hashable
-    route: Route
-    tenant: str
-    job: Job | None
-    claims: OrderedDict[Claim, None]
-
-    @property
-    def head(self) -> Claim:
-        return next(iter(self.claims))
-
-
 class FairQueue:
     def __init__(self, policy: Policy) -> None:
         self.flows: dict[Hashable, Flow] = {}
-        self.callers = self.lines = 0
-        self.lines_of: dict[tuple[str, int], int] = {}
-        """Waiting lines by job and part."""
-        self._tenants = Turns()
-        self._jobs: dict[str, Turns] = {}
+        self._tenants = FairShares()
+        self._jobs: dict[str, FairShares] = {}
         self._starts = 0
         self._next_expiry = math.inf
         self.set_policy(policy)
@@ -75,18 +52,18 @@ class FairQueue:
         self._weights = {name: tenant.weight for name, tenant in policy.tenants.items()}
         self._max_preemptions = policy.lanes.batch.max_preemptions
 
-    def add(self, claim: Claim, route: Route, job: Job | None) -> Flow:
+    def add(self, claim: Claim, reach: Reach, job: JobState | None) -> Flow:
         work = claim.work
-        worn = work.preemptions >= self._max_preemptions
-        key = (route.key, work.tenant, work.job, work.part, work.stream, work.avoid, worn)
+        often_preempted = work.preemptions >= self._max_preemptions
+        kind = (work.model, work.needs, work.pool, work.eval)
+        key = (kind, work.tenant, work.job, work.part, work.stream, work.avoid, often_preempted)
         flow = self.flows.get(key)
         if flow is None:
-            flow = self.flows[key] = Flow(key, route, work.tenant, job, OrderedDict())
+            flow = self.flows[key] = Flow(key, reach, work.tenant, job, OrderedDict())
         flow.claims[claim] = None
         if work.preemptions:  # it has waited its turn once already
             flow.claims.move_to_end(claim, last=False)
         claim.flow = flow
-        self._count(work, 1)
         if claim.expires_at < self._next_expiry:
             self._next_expiry = claim.expires_at
         return flow
@@ -97,23 +74,24 @@ class FairQueue:
             del flow.claims[claim]
             if not flow.claims:
                 del self.flows[flow.key]
-            self._count(claim.work, -1)
 
     def in_order(self) -> list[Flow]:
         """Jobs whose deadline is at risk, then callers, then other jobs; each by fair share."""
         flows = list(self.flows.values())
         if len(flows) > 1:
-            hurry = self._starts % _FAIR_TURN_EVERY != _FAIR_TURN_EVERY - 1
-            flows.sort(key=lambda f: (*self.rank(f.tenant, f.job, hurry), f.head.arrived_at))
+            by_deadline = self._starts % tuning.FAIR_START_EVERY != tuning.FAIR_START_EVERY - 1
+            flows.sort(key=lambda f: (*self.rank(f.tenant, f.job, by_deadline), f.head.arrived_at))
         return flows
 
-    def rank(self, tenant: str, job: Job | None, hurry: bool) -> tuple[float, float, float]:
-        """Lower goes first. With `hurry`, deadlines at risk count."""
+    def rank(
+        self, tenant: str, job: JobState | None, by_deadline: bool
+    ) -> tuple[float, float, float]:
+        """Lower goes first. With `by_deadline`, deadlines at risk count."""
         if job is None:
             return 1, self._tenants.served(tenant), 0
-        turns = self._jobs.get(tenant)
-        served = turns.served(job.demand.id) if turns else 0
-        if hurry and job.urgent:
+        shares = self._jobs.get(tenant)
+        served = shares.served(job.demand.id) if shares else 0
+        if by_deadline and job.urgent:
             return 0, job.demand.deadline, served
         return 2, self._tenants.served(tenant), served
 
@@ -125,7 +103,7 @@ class FairQueue:
         self._tenants.charge(work.tenant, claim.charged / self._weights.get(work.tenant, 1.0))
         if work.job is not None:
             if work.tenant not in self._jobs:
-                self._jobs[work.tenant] = Turns()
+                self._jobs[work.tenant] = FairShares()
             self._jobs[work.tenant].charge(work.job, claim.charged)
 
     def settle(self, claim: Claim, tokens: float) -> None:
@@ -136,8 +114,8 @@ class FairQueue:
             self._jobs[work.tenant].correct(work.job, error)
 
     def forget_job(self, job_id: str) -> None:
-        for turns in self._jobs.values():
-            turns.forget(job_id)
+        for shares in self._jobs.values():
+            shares.forget(job_id)
 
     def expired(self, now: float) -> list[Claim]:
         if now < self._next_expiry:
@@ -147,30 +125,30 @@ class FairQueue:
         self._next_expiry = min(later, default=math.inf)
         return [claim for claim in claims if claim.expires_at <= now]
 
-    def callers_by_tenant(self) -> dict[str, int]:
-        counts: dict[str, int] = {}
+    def callers(self) -> Counter[str]:
+        """How many of each tenant wait."""
+        counts: Counter[str] = Counter()
         for flow in self.flows.values():
             if flow.job is None:
-                counts[flow.tenant] = counts.get(flow.tenant, 0) + len(flow.claims)
+                counts[flow.tenant] += len(flow.claims)
+        return counts
+
+    def lines(self) -> dict[tuple[str, int], int]:
+        """How many of each job and part wait."""
+        counts: dict[tuple[str, int], int] = {}
+        for flow in self.flows.values():
+            if flow.job is not None:
+                part = flow.job.demand.id, flow.head.work.part
+                counts[part] = counts.get(part, 0) + len(flow.claims)
         return counts
 
     def crowding_out(self, tenant: str) -> Claim | None:
         """In a full queue, the newest call of a tenant who holds more of it than `tenant` does."""
-        counts = self.callers_by_tenant()
+        counts = self.callers()
         weight = self._weights.get
         hog = max(counts, key=lambda name: counts[name] / weight(name, 1.0), default=tenant)
-        mine = (counts.get(tenant, 0) + 1) / weight(tenant, 1.0)
+        mine = (counts[tenant] + 1) / weight(tenant, 1.0)
         if hog == tenant or (counts[hog] - 1) / weight(hog, 1.0) < mine:
             return None
         flows = (flow for flow in self.flows.values() if flow.job is None and flow.tenant == hog)
         return max((next(reversed(flow.claims)) for flow in flows), key=lambda c: c.arrived_at)
-
-    def _count(self, work: Work, change: int) -> None:
-        if work.job is None:
-            self.callers += change
-            return
-        self.lines += change
-        part = (work.job, work.part)
-        self.lines_of[part] = count = self.lines_of.get(part, 0) + change
-        if not count:
-            del self.lines_of[part]

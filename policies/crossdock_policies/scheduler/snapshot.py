@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from crossdock_policies.deadlines.demand import Job
+from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.leasing import usable_groups
 from crossdock_policies.fleet.fleet import Fleet
-from crossdock_policies.fleet.groups import Group
-from crossdock_policies.fleet.pools import PoolState
-from crossdock_policies.fleet.reach import Routes
+from crossdock_policies.fleet.pools import Group
+from crossdock_policies.fleet.reach import ReachOf
 from crossdock_policies.policy.schema import Lane
 from crossdock_policies.scheduler.fairness import FairQueue
 
@@ -52,22 +51,25 @@ def take_snapshot(
 ) -> Snapshot:
     endpoints = []
     for e in fleet.endpoints.values():
-        batch = e.running - e.interactive
+        batch = e.running - len(e.interactive)
         backfilling = 0 if e.group.pool.serves_batch else batch
         endpoints.append(
-            EndpointLoad(e.pool, e.url, e.up, e.interactive, batch, backfilling, e.limit)
+            EndpointLoad(e.pool, e.url, e.up, len(e.interactive), batch, backfilling, e.limit)
         )
     return Snapshot(
         endpoints,
-        {lane: LaneQueue(queue.callers, queue.lines) for lane, queue in queues.items()},
-        [cost for pool in fleet.pools.values() for cost in _costs(pool)],
+        {
+            lane: LaneQueue(queue.callers().total(), sum(queue.lines().values()))
+            for lane, queue in queues.items()
+        },
+        [ModelCost(n, m, p.marginal_cost(m)) for n, p in fleet.pools.items() for m in p.speeds],
         {name: pool.batch_allowance() for name, pool in fleet.pools.items()},
         dict(plugin_errors),
     )
 
 
 def slot_demand(
-    fleet: Fleet, routes: Routes, queues: Mapping[Lane, FairQueue], jobs: Iterable[Job]
+    fleet: Fleet, reach_of: ReachOf, queues: Mapping[Lane, FairQueue], jobs: Iterable[JobState]
 ) -> dict[tuple[str, str], tuple[int, int]]:
     """The slots that each lane could use on each endpoint. Resets the interactive peaks."""
     waiting: dict[tuple[Lane, Group], float] = defaultdict(float)
@@ -80,15 +82,15 @@ def slot_demand(
     for lane, queue in queues.items():
         for flow in queue.flows.values():
             if flow.job is None or not flow.job.demand.paused:
-                spread(lane, len(flow.claims), flow.route.groups)
+                spread(lane, len(flow.claims), flow.reach.groups)
     for job in jobs:
         for index, part in enumerate(() if job.demand.paused else job.demand.parts):
-            route = routes.find(job.demand.route_key(part))
-            spread("batch", max(0, part.lines_unleased), usable_groups(job, index, route))
+            reach = reach_of(job.demand.kind_of(part))
+            spread("batch", max(0, part.lines_unleased), usable_groups(job, index, reach))
     demand = {}
     for key, endpoint in fleet.endpoints.items():
-        interactive, batch = endpoint.peak_interactive, endpoint.running - endpoint.interactive
-        endpoint.peak_interactive = endpoint.interactive
+        interactive, batch = endpoint.peak_interactive, endpoint.running - len(endpoint.interactive)
+        endpoint.peak_interactive = len(endpoint.interactive)
         if endpoint.up:
             interactive += math.ceil(waiting.get(("interactive", endpoint.group), 0))
             batch += math.ceil(waiting.get(("batch", endpoint.group), 0))
@@ -99,17 +101,16 @@ def slot_demand(
 
 def endpoints_for_callers(fleet: Fleet, queues: Mapping[Lane, FairQueue]) -> dict[str, float]:
     """The endpoints that running and waiting callers fill."""
-    callers = {name: p.interactive + p.batch - p.lines for name, p in fleet.pools.items()}
+    callers = {
+        name: len(pool.interactive) + sum(slot.work.job is None for slot in pool.batch)
+        for name, pool in fleet.pools.items()
+    }
     for queue in queues.values():
         for flow in queue.flows.values():
-            if flow.job is None and flow.route.own_pools:
-                callers[flow.route.own_pools[0].name] += len(flow.claims)
+            if flow.job is None and flow.reach.own_pools:
+                callers[flow.reach.own_pools[0].name] += len(flow.claims)
     needed = {}
     for name, pool in fleet.pools.items():
         least = 1.0 if callers[name] and not pool.up else 0.0
         needed[name] = max(least, callers[name] / pool.settings.max_concurrency)
     return needed
-
-
-def _costs(pool: PoolState) -> list[ModelCost]:
-    return [ModelCost(pool.name, model, pool.marginal_cost(model)) for model in pool.speeds]

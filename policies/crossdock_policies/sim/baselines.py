@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from crossdock_policies.deadlines.demand import Job
-from crossdock_policies.fleet.groups import Endpoint, Group
-from crossdock_policies.fleet.reach import Route
+from crossdock_policies.deadlines.demand import JobState
+from crossdock_policies.fleet.fleet import Fleet
+from crossdock_policies.fleet.pools import EndpointState
+from crossdock_policies.fleet.reach import Reach
+from crossdock_policies.fleet.throttle import Throttle
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.scheduler.backfill import Throttle
 from crossdock_policies.scheduler.claim import Claim
-from crossdock_policies.scheduler.placement import Accepts, Placement
-from crossdock_policies.scheduler.scheduler import Scheduler
+from crossdock_policies.scheduler.placement.placement import Placement
 
 GATE_THRESHOLDS = (0.125, 0.25, 0.5, 0.8)
 
@@ -24,7 +24,7 @@ GATE_THRESHOLDS = (0.125, 0.25, 0.5, 0.8)
 class Strategy:
     name: str
     policy: Policy
-    scheduler: Callable[[Policy, float], Scheduler] = Scheduler
+    placement: Callable[[Policy, Fleet], Placement] = Placement
     setting: str = ""
 
 
@@ -43,7 +43,7 @@ def strategies(policy: Policy) -> dict[str, list[Strategy]]:
         "gpu-only": [Strategy("gpu-only", split.model_copy(update={"pools": gpus}))],
         "static-split": [Strategy("static-split", split)],
         "saturation-gate": [
-            Strategy("saturation-gate", gate, partial(_GateScheduler, load), f"below {load:.0%}")
+            Strategy("saturation-gate", gate, partial(_GatePlacement, load), f"below {load:.0%}")
             for load in GATE_THRESHOLDS
         ],
     }
@@ -60,28 +60,24 @@ def _with_lanes(policy: Policy, backfill: list[str]) -> Policy:
 class _GatePlacement(Placement):
     """Batch work starts on a chat endpoint only while its load is under a threshold, and stays."""
 
-    def __init__(self, policy: Policy, threshold: float) -> None:
-        super().__init__(policy)
+    def __init__(self, threshold: float, policy: Policy, fleet: Fleet) -> None:
+        super().__init__(policy, fleet)
         self._threshold = threshold
+        for pool in fleet.pools.values():
+            pool.throttle = _NoThrottle()
 
-    def for_batch(self, claim: Claim, route: Route, job: Job | None, now: float) -> Endpoint | None:
-        endpoint = super().for_batch(claim, route, job, now)
+    def for_batch(
+        self, claim: Claim, reach: Reach, job: JobState | None, now: float
+    ) -> EndpointState | None:
+        endpoint = super().for_batch(claim, reach, job, now)
         if endpoint is None or not endpoint.group.pool.serves_chat:
             return endpoint
         return endpoint if endpoint.running < endpoint.limit * self._threshold else None
 
-    def _make_room(self, groups: list[Group], accepts: Accepts) -> None:
+    def by_preempting(self, *_: object) -> None:
         return None
 
 
 class _NoThrottle(Throttle):
     def note_slow(self, started_at: float, in_use: float, now: float) -> None:
         """A gate does not look at latency."""
-
-
-class _GateScheduler(Scheduler):
-    def __init__(self, threshold: float, policy: Policy, now: float) -> None:
-        super().__init__(policy, now)
-        self._placement = _GatePlacement(policy, threshold)
-        for pool in self._fleet.pools.values():
-            pool.throttle = _NoThrottle()

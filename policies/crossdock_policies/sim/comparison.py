@@ -8,7 +8,7 @@ from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.baselines import Strategy, strategies
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.replay import Replay, imagined_endpoints
-from crossdock_policies.sim.results import Record, Result
+from crossdock_policies.sim.results import Record, Summary
 from crossdock_policies.sim.sizing import Counts, SizedFleet, Sizer, lower_bound
 from crossdock_policies.sim.workload import Workload
 
@@ -16,7 +16,7 @@ OnReplay = Callable[[Strategy, Counts], None]
 
 
 class Comparison(msgspec.Struct):
-    results: dict[str, Result]
+    results: dict[str, Summary]
     settings: dict[str, str]
     """The variant of each strategy that did best."""
     least_usd_per_hour: float | None
@@ -41,7 +41,7 @@ def compare(
             on_replay(strategy, counts)
             endpoints = imagined_endpoints(strategy.policy, counts)
             record = Replay(
-                strategy.policy, workload, endpoints, scheduler=strategy.scheduler
+                strategy.policy, workload, endpoints, placement=strategy.placement
             ).run()
             runs.append((record.summary(strategy.policy), strategy.setting, record))
             if runs[-1][0].meets_goals:
@@ -64,5 +64,5 @@ def _chosen(policy: Policy, baselines: bool) -> dict[str, list[Strategy]]:
     return every if baselines else {"crossdock": every["crossdock"]}
 
 
-def _merit(result: Result) -> tuple[bool, int, float]:
+def _merit(result: Summary) -> tuple[bool, int, float]:
     return result.meets_chat_goal, result.deadlines_met, result.within_goal or 0.0

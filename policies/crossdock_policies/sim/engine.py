@@ -8,19 +8,21 @@ that is being read. Steps that only decode are taken together, which is what mak
 import heapq
 import math
 from collections import OrderedDict, deque
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 
+from crossdock_backends.dialects import DIALECTS
 from crossdock_policies.policy.schema import Pool, Profile
 from crossdock_policies.sim.profiles import profile_of
 from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
+from crossdock_policies.work import Work
 
 
 class Sequence(msgspec.Struct, eq=False):
     call: TraceCall
     urgent: bool
-    owner: Any = None
+    work: Work | None = None
     unread: int | None = None
     """The prompt tokens left to read; None until the engine admits it."""
     last_step: int | None = None
@@ -172,5 +174,5 @@ class BatchingEngine:
 
 
 def engine_for(pool: Pool) -> Engine:
-    by_dialect = pool.priority == "auto" and pool.engine in ("crossdock", "vllm", "sglang")
-    return BatchingEngine(profile_of(pool)[0], by_dialect or pool.priority.endswith("_first"))
+    sends_priority = bool(DIALECTS[pool.engine].priorities(pool.priority))
+    return BatchingEngine(profile_of(pool)[0], sends_priority)

@@ -7,17 +7,25 @@ from itertools import count
 
 import msgspec
 
+from crossdock_backends.dialects import DIALECTS, with_changes
 from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
-from crossdock_policies.fleet.fleet import EndpointStatus
+from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.policy.schema import Policy, Pool
+from crossdock_policies.scheduler.placement.placement import Placement
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.engine import Engine, Sequence, engine_for
 from crossdock_policies.sim.feeder import SIMULATED_MODEL, Feeder
-from crossdock_policies.sim.results import GOAL_SHARE, CallOutcome, Machine, Record, Sample
+from crossdock_policies.sim.results import (
+    GOAL_SHARE,
+    CallOutcome,
+    Record,
+    Sample,
+    SimulatedEndpoint,
+)
 from crossdock_policies.sim.traces import TraceCall
 from crossdock_policies.sim.workload import Workload
-from crossdock_policies.work import ENGINE_FEATURES, Abort, Action, Start, Work
+from crossdock_policies.work import Abort, Action, Start, Work
 
 _TICK_SECONDS = 0.1
 _LINES_BETWEEN_LEASES = 8
@@ -29,7 +37,7 @@ class _Trip(msgspec.Struct):
 
     call: TraceCall
     outcome: CallOutcome | None
-    machine: Machine | None = None
+    endpoint: SimulatedEndpoint | None = None
     sequence: Sequence | None = None
     started_at: float = 0.0
 
@@ -37,11 +45,10 @@ class _Trip(msgspec.Struct):
 def imagined_endpoints(
     policy: Policy, counts: Mapping[str, int] | None = None
 ) -> list[EndpointStatus]:
-    """Healthy endpoints with every engine feature: as many as `counts` or the policy says."""
+    """Healthy endpoints with their dialect's features: as many as `counts` or the policy says."""
     endpoints = []
     for name, pool in policy.pools.items():
-        removed = {feature[1:] for feature in pool.features if feature.startswith("-")}
-        features = ENGINE_FEATURES.union(pool.features) - removed
+        features = with_changes(DIALECTS[pool.engine].features, pool.features)
         for index in range((counts or {}).get(name, len(pool.endpoints))):
             endpoints.append(EndpointStatus(name, f"sim://{name}/{index}", True, None, features))
     return endpoints
@@ -54,7 +61,7 @@ class Replay:
         workload: Workload,
         endpoints: Iterable[EndpointStatus],
         *,
-        scheduler: Callable[[Policy, float], Scheduler] = Scheduler,
+        placement: Callable[[Policy, Fleet], Placement] = Placement,
         engine: Callable[[Pool], Engine] = engine_for,
     ) -> None:
         if workload.jobs or any(call.facts is None for call in workload.calls):
@@ -65,15 +72,16 @@ class Replay:
             policy = policy.model_copy(update={"pools": pools})
         self._policy, self._workload = policy, workload
         self._classifier = Classifier(policy)
-        self._scheduler = scheduler(policy, 0.0)
-        self._machines: dict[tuple[str, str], Machine] = {}
+        self._scheduler = Scheduler(policy, 0.0, placement)
+        self._trips: dict[Work, _Trip] = {}
+        self._endpoints: dict[tuple[str, str], SimulatedEndpoint] = {}
         for status in endpoints:
             self._scheduler.endpoint_changed(status, 0.0)
-            machine = Machine(status.pool, engine(policy.pools[status.pool]))
-            self._machines[status.pool, status.url] = machine
+            endpoint = SimulatedEndpoint(status.pool, engine(policy.pools[status.pool]))
+            self._endpoints[status.pool, status.url] = endpoint
         self._feeder = Feeder(workload.jobs, self._scheduler, self._classifier, self._carry_out)
-        self._record = Record(list(self._machines.values()), jobs=self._feeder.outcomes)
-        self._calendar: list[tuple[float, int, Machine]] = []
+        self._record = Record(list(self._endpoints.values()), jobs=self._feeder.outcomes)
+        self._calendar: list[tuple[float, int, SimulatedEndpoint]] = []
         self._order = count()
         self._now = self._sampled_at = 0.0
         self._open_calls = self._running = self._lines_since_lease = self._slow_calls = 0
@@ -133,8 +141,8 @@ class Replay:
             max_tokens=facts.max_tokens,
             prefix=call.prefix,
             max_wait=facts.deadline_seconds,
-            owner=_Trip(call, outcome),
         )
+        self._trips[work] = _Trip(call, outcome)
         self._carry_out(self._scheduler.arrived(work, self._now))
 
     def _tick(self, whole_second: bool) -> None:
@@ -153,25 +161,27 @@ class Replay:
     def _lease(self) -> None:
         self._lines_since_lease = 0
         for work, line in self._feeder.lease(self._now):
-            work.owner = _Trip(line, None)
+            self._trips[work] = _Trip(line, None)
             self._carry_out(self._scheduler.arrived(work, self._now))
 
-    def _advance(self, machine: Machine) -> None:
-        if machine.scheduled != self._now:  # the engine has changed its plans since
+    def _advance(self, endpoint: SimulatedEndpoint) -> None:
+        if endpoint.scheduled != self._now:  # the engine has changed its plans since
             return
-        machine.scheduled = math.inf
-        started, ended = machine.engine.advance(self._now)
-        self._schedule(machine)
+        endpoint.scheduled = math.inf
+        started, ended = endpoint.engine.advance(self._now)
+        self._schedule(endpoint)
         for sequence in started:
-            self._first_token(sequence.owner)
+            if sequence.work in self._trips:
+                self._first_token(sequence.work)
         for sequence in ended:
-            if sequence.owner.owner.sequence is sequence:  # else preempted in this same instant
-                self._finish(sequence.owner, machine)
+            # It may have been preempted in this same instant.
+            if sequence.work in self._trips and self._trips[sequence.work].sequence is sequence:
+                self._finish(sequence.work, endpoint)
         if self._lines_since_lease >= _LINES_BETWEEN_LEASES:
             self._lease()
 
     def _first_token(self, work: Work) -> None:
-        outcome: CallOutcome | None = work.owner.outcome
+        outcome = self._trips[work].outcome
         if work.stream:
             self._scheduler.first_token(work, self._now)
         if outcome is not None:
@@ -179,41 +189,43 @@ class Replay:
             goal = self._policy.lanes.interactive.ttft_p95 or math.inf
             self._slow_calls += work.lane == "interactive" and outcome.first_token_seconds > goal
 
-    def _finish(self, work: Work, machine: Machine) -> None:
-        trip: _Trip = work.owner
+    def _finish(self, work: Work, endpoint: SimulatedEndpoint) -> None:
+        trip = self._trips.pop(work)
         call, now = trip.call, self._now
         self._running -= 1
         self._record.seconds = now
-        machine.prompt_tokens += call.prompt_tokens
-        machine.output_tokens += call.output_tokens
-        machine.kept_slot_seconds += now - trip.started_at
-        machine.minutes_up.update(range(int(trip.started_at // 60), int(now // 60) + 1))
+        endpoint.prompt_tokens += call.prompt_tokens
+        endpoint.output_tokens += call.output_tokens
+        endpoint.kept_slot_seconds += now - trip.started_at
+        endpoint.minutes_up.update(range(int(trip.started_at // 60), int(now // 60) + 1))
         self._carry_out(self._scheduler.finished(work, now, call.prompt_tokens, call.output_tokens))
         if (outcome := trip.outcome) is not None:
             self._open_calls -= 1
-            machine.calls += 1
+            endpoint.calls += 1
             outcome.seconds = now - outcome.at
             if call.output_tokens > 1:
                 decoding = outcome.seconds - (outcome.first_token_seconds or 0.0)
                 outcome.token_seconds = decoding / (call.output_tokens - 1)
         elif work.job is not None:
-            machine.lines += 1
+            endpoint.lines += 1
             self._lines_since_lease += 1
             self._feeder.line_done(work.job, now)
 
     def _carry_out(self, actions: Iterable[Action]) -> None:
         for action in actions:
             work = action.work
-            trip: _Trip = work.owner
+            trip = self._trips[work]
             if isinstance(action, Start):
-                machine = trip.machine = self._machines[action.endpoint.pool, action.endpoint.url]
+                endpoint = trip.endpoint = self._endpoints[
+                    action.endpoint.pool, action.endpoint.url
+                ]
                 trip.sequence = Sequence(trip.call, work.lane == "interactive", work)
                 trip.started_at = self._now
                 if trip.outcome is not None:
-                    trip.outcome.pool, trip.outcome.via = machine.pool, action.via
+                    trip.outcome.pool, trip.outcome.via = endpoint.pool, action.via
                 self._running += 1
-                machine.engine.submit(trip.sequence, self._now)
-                self._schedule(machine)
+                endpoint.engine.submit(trip.sequence, self._now)
+                self._schedule(endpoint)
             elif isinstance(action, Abort):
                 self._abort(trip)
             elif trip.outcome is not None:
@@ -222,17 +234,17 @@ class Replay:
                 self._refused = True
 
     def _abort(self, trip: _Trip) -> None:
-        machine, sequence, trip.sequence = trip.machine, trip.sequence, None
-        if machine is not None and sequence is not None:
+        endpoint, sequence, trip.sequence = trip.endpoint, trip.sequence, None
+        if endpoint is not None and sequence is not None:
             self._running -= 1
             self._record.preemptions += 1
-            machine.lost_slot_seconds += self._now - trip.started_at
+            endpoint.lost_slot_seconds += self._now - trip.started_at
             if not sequence.gone:
-                machine.engine.abort(sequence, self._now)
-                self._schedule(machine)
+                endpoint.engine.abort(sequence, self._now)
+                self._schedule(endpoint)
 
-    def _schedule(self, machine: Machine) -> None:
-        if machine.engine.next_event != machine.scheduled:
-            machine.scheduled = machine.engine.next_event
-            if machine.scheduled < math.inf:
-                heapq.heappush(self._calendar, (machine.scheduled, next(self._order), machine))
+    def _schedule(self, endpoint: SimulatedEndpoint) -> None:
+        if endpoint.engine.next_event != endpoint.scheduled:
+            endpoint.scheduled = endpoint.engine.next_event
+            if endpoint.scheduled < math.inf:
+                heapq.heappush(self._calendar, (endpoint.scheduled, next(self._order), endpoint))

@@ -42,7 +42,7 @@ class Sample(msgspec.Struct):
 
 
 @dataclass(slots=True, eq=False)
-class Machine:
+class SimulatedEndpoint:
     """One simulated endpoint."""
 
     pool: str
@@ -77,7 +77,7 @@ class PoolResult(msgspec.Struct):
     """The slot time of its busiest endpoint, over the mean."""
 
 
-class Result(msgspec.Struct):
+class Summary(msgspec.Struct):
     seconds: float
     usd: float | None
     """None when a pool has no price."""
@@ -109,22 +109,22 @@ class Result(msgspec.Struct):
 class Record:
     """All that a replay saw."""
 
-    machines: list[Machine]
+    endpoints: list[SimulatedEndpoint]
     calls: list[CallOutcome] = field(default_factory=list)
     jobs: list[JobOutcome] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     preemptions: int = 0
     seconds: float = 0.0
 
-    def summary(self, policy: Policy) -> Result:
+    def summary(self, policy: Policy) -> Summary:
         chat = [call for call in self.calls if call.lane == "interactive"]
         waits = sorted(c.first_token_seconds for c in chat if c.first_token_seconds is not None)
         paces = sorted(c.token_seconds for c in chat if c.token_seconds is not None)
         goal = policy.lanes.interactive.ttft_p95
-        names = Counter(machine.pool for machine in self.machines)
+        names = Counter(endpoint.pool for endpoint in self.endpoints)
         pools = [self._pool(name, policy.pools[name]) for name in names]
         bills = [pool.usd for pool in pools if pool.usd is not None]
-        return Result(
+        return Summary(
             seconds=self.seconds,
             usd=sum(bills) if len(bills) == len(pools) else None,
             calls=len(self.calls),
@@ -137,43 +137,43 @@ class Record:
             within_goal=sum(wait <= goal for wait in waits) / len(chat) if goal and chat else None,
             jobs=len(self.jobs),
             deadlines_met=sum(job.finished is not None for job in self.jobs),
-            lines=sum(machine.lines for machine in self.machines),
+            lines=sum(endpoint.lines for endpoint in self.endpoints),
             preemptions=self.preemptions,
             pools=pools,
         )
 
     def _pool(self, name: str, pool: Pool) -> PoolResult:
-        machines = [machine for machine in self.machines if machine.pool == name]
-        endpoint_seconds = max(self.seconds, 1e-9) * len(machines)
+        endpoints = [endpoint for endpoint in self.endpoints if endpoint.pool == name]
+        endpoint_seconds = max(self.seconds, 1e-9) * len(endpoints)
         slot_seconds = endpoint_seconds * pool.max_concurrency
-        loads = [machine.kept_slot_seconds for machine in machines]
-        prompt_tokens = sum(machine.prompt_tokens for machine in machines)
+        loads = [endpoint.kept_slot_seconds for endpoint in endpoints]
+        prompt_tokens = sum(endpoint.prompt_tokens for endpoint in endpoints)
         return PoolResult(
             name=name,
-            endpoints=len(machines),
+            endpoints=len(endpoints),
             profile=profile_of(pool)[1],
-            calls=sum(machine.calls for machine in machines),
-            lines=sum(machine.lines for machine in machines),
-            usd=self._bill(pool, machines),
-            utilisation=sum(m.engine.working_seconds for m in machines) / endpoint_seconds,
+            calls=sum(endpoint.calls for endpoint in endpoints),
+            lines=sum(endpoint.lines for endpoint in endpoints),
+            usd=self._bill(pool, endpoints),
+            utilisation=sum(m.engine.working_seconds for m in endpoints) / endpoint_seconds,
             slot_use=sum(loads) / slot_seconds,
-            slot_waste=sum(machine.lost_slot_seconds for machine in machines) / slot_seconds,
-            prefix_hits=sum(m.engine.cached_tokens for m in machines) / max(1, prompt_tokens),
+            slot_waste=sum(endpoint.lost_slot_seconds for endpoint in endpoints) / slot_seconds,
+            prefix_hits=sum(m.engine.cached_tokens for m in endpoints) / max(1, prompt_tokens),
             peak_to_mean_load=max(loads) * len(loads) / sum(loads) if sum(loads) else 1.0,
         )
 
-    def _bill(self, pool: Pool, machines: list[Machine]) -> float | None:
+    def _bill(self, pool: Pool, endpoints: list[SimulatedEndpoint]) -> float | None:
         if (price := pool.usd_per_million_tokens) is not None:
             spent = (
-                m.prompt_tokens * price.input + m.output_tokens * price.output for m in machines
+                m.prompt_tokens * price.input + m.output_tokens * price.output for m in endpoints
             )
             return sum(spent) / 1e6
         if pool.usd_per_endpoint_hour is None:
             return None
         if pool.billing == "on_demand":
-            seconds = sum(min(len(m.minutes_up) * 60, self.seconds) for m in machines)
+            seconds = sum(min(len(m.minutes_up) * 60, self.seconds) for m in endpoints)
         else:
-            seconds = len(machines) * self.seconds
+            seconds = len(endpoints) * self.seconds
         return seconds / 3600 * pool.usd_per_endpoint_hour
 
 

@@ -10,7 +10,7 @@ from crossdock_policies.sim.baselines import Strategy
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.profiles import profile_of
 from crossdock_policies.sim.replay import Replay, imagined_endpoints
-from crossdock_policies.sim.results import GOAL_SHARE, Result
+from crossdock_policies.sim.results import GOAL_SHARE, Summary
 from crossdock_policies.sim.workload import Workload
 
 Counts = dict[str, int]
@@ -27,7 +27,7 @@ class SizedFleet(msgspec.Struct):
     endpoints: Counts
     usd_per_hour: float
     setting: str = ""
-    result: Result | None = None
+    result: Summary | None = None
 
 
 def fleets_by_price(policy: Policy) -> Iterator[tuple[float, Counts]]:
@@ -75,7 +75,7 @@ class Sizer:
     ) -> None:
         self._variants, self._workload, self._on_replay = variants, workload, on_replay
         self._hindsight = Hindsight(variants[0].policy, workload)
-        self._results: dict[tuple[str, frozenset[tuple[str, int]]], Result] = {}
+        self._results: dict[tuple[str, frozenset[tuple[str, int]]], Summary] = {}
         self._too_small: list[tuple[str, Counts]] = []
         """Fleets that failed, cut down to the pools that could have been the cause."""
 
@@ -95,7 +95,7 @@ class Sizer:
                         return SizedFleet(counts, usd, strategy.setting, result)
         return None
 
-    def _passing_result(self, strategy: Strategy, counts: Counts) -> Result | None:
+    def _passing_result(self, strategy: Strategy, counts: Counts) -> Summary | None:
         key = (strategy.setting, frozenset(counts.items()))
         if key not in self._results:
             if any(
@@ -106,7 +106,7 @@ class Sizer:
             self._on_replay(strategy, counts)
             policy = strategy.policy
             endpoints = imagined_endpoints(policy, counts)
-            replay = Replay(policy, self._workload, endpoints, scheduler=strategy.scheduler)
+            replay = Replay(policy, self._workload, endpoints, placement=strategy.placement)
             record = replay.run(stop_on_failure=True)
             result = self._results[key] = record.summary(policy)
             if not result.meets_goals:
@@ -116,7 +116,7 @@ class Sizer:
         return result if result.meets_goals else None
 
 
-def _to_blame(policy: Policy, counts: Counts, result: Result, late: bool) -> Counts:
+def _to_blame(policy: Policy, counts: Counts, result: Summary, late: bool) -> Counts:
     """Where the lanes share no pool, one lane's failure says nothing of the other's pools."""
     chat, batch = set(policy.lanes.used_pools("interactive")), set(policy.lanes.used_pools("batch"))
     if chat & batch or result.refused:

@@ -9,7 +9,7 @@ import structlog
 
 from crossdock_policies.policy.load import PolicyError, load_policy
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.preview.diff import describe_changes
+from crossdock_policies.preview.changes import describe_changes
 from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.versions import Guard, PolicyVersion, PolicyVersions, fingerprint

@@ -2,7 +2,9 @@ import pytest
 
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus
-from crossdock_policies.preview.diff import Move, RecordedCall, describe_changes, replay_change
+from crossdock_policies.preview.changes import describe_changes
+from crossdock_policies.preview.diff import Move, replay_change
+from crossdock_policies.sim.recorded import RecordedCall
 
 CHAT = frozenset({"chat"})
 PRICED = {"gpu": {"usd_per_endpoint_hour": 36}, "tpu": {"usd_per_endpoint_hour": 3.6}}

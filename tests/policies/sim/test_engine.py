@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from crossdock_policies.policy.schema import Profile
-from crossdock_policies.sim.engine import BatchingEngine, Sequence
+from crossdock_policies.policy.schema import Pool, Profile
+from crossdock_policies.sim.engine import BatchingEngine, Sequence, engine_for
 from crossdock_policies.sim.traces import TraceCall
 
 PROFILE = Profile(prefill_tokens_per_second=1000, step_ms=10, sequence_ms=5, prefill_chunk=100)
@@ -39,6 +39,20 @@ def test_a_prompt_that_is_being_read_slows_the_others_decoding():
 def test_priority_jumps_the_queue_but_not_the_running_step(priority, first_token):
     calls = sequence(100, 1), sequence(100, 1), sequence(100, 1, urgent=True)
     assert run(BatchingEngine(PROFILE, priority), *calls)[2][0] == first_token
+
+
+@pytest.mark.parametrize(
+    ("settings", "first_token"),
+    [
+        ({"engine": "crossdock"}, 0.22),
+        ({"engine": "vllm"}, 0.33),
+        ({"engine": "vllm", "priority": "low_first"}, 0.22),
+    ],
+)
+def test_priority_is_simulated_only_where_the_router_would_send_it(settings, first_token):
+    engine = engine_for(Pool(accelerator="gpu", endpoints=[], profile=PROFILE, **settings))
+    calls = sequence(100, 1), sequence(100, 1), sequence(100, 1, urgent=True)
+    assert run(engine, *calls)[2][0] == first_token
 
 
 def test_a_cached_prefix_is_not_read_again():

@@ -15,6 +15,7 @@ from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.load import load_policy
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.preview import diff as replays
+from crossdock_policies.preview.changes import describe_changes
 from crossdock_policies.preview.explain import Explanation
 from crossdock_policies.preview.explain import explain as explain_request
 from crossdock_router.calls.bodies import edit_body, read_body
@@ -84,7 +85,7 @@ def _fleet(policy: Policy, live: Sequence[EndpointStatus]) -> list[EndpointStatu
 @options.as_json
 @options.with_client
 def explain(client: Client, file: str | None, as_json: bool, **sample: Any) -> None:
-    """Show the rule that a sample request matches, and why each pool is taken or dropped.
+    """Show a sample request's rule, and the filters, tiers and scorers that place it.
 
     It uses FILE, or else the live policy. With FILE it needs no router.
     """
@@ -105,8 +106,16 @@ def explain(client: Client, file: str | None, as_json: bool, **sample: Any) -> N
     if found.rules:
         print_table(["rule", "outcome"], ((rule.name, rule.why) for rule in found.rules))
         say()
-    rows = ((pool.name, "taken" if pool.taken else "dropped", pool.why) for pool in found.pools)
+    print_table(["filter", "keeps an endpoint that"], ((f.name, f.about) for f in found.filters))
+    say()
+    rows = (
+        (pool.name, f"taken, tier {pool.tier}" if pool.taken else "dropped", pool.why)
+        for pool in found.pools
+    )
     print_table(["pool", "", "why"], rows)
+    say()
+    scorers = ((scorer.name, f"{scorer.weight:g}", scorer.about) for scorer in found.scorers)
+    print_table(["scorer", "weight", "prefers an endpoint if"], scorers)
     if found.refusal:
         say(f"\nThe call would be refused: {found.refusal}")
 
@@ -151,7 +160,7 @@ def diff(client: Client, file: str, against: str | None, as_json: bool) -> None:
         version, old = _live_policy(client)
         if calls := [as_recorded(call) for call in fetch_calls(client, limit=_REPLAYED_CALLS)]:
             replay = replays.replay_change(old, new, calls, _statuses(client.list_pools()))
-    changes = replays.describe_changes(old, new)
+    changes = describe_changes(old, new)
     if as_json:
         found = {"live_version": version, "changes": changes, "replay": replay}
         print_json(msgspec.to_builtins(found))

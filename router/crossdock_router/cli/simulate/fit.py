@@ -25,7 +25,7 @@ _TIMEOUT_SECONDS = 300
 _WORDS = ("ship", "road", "box", "rain", "salt", "door", "wheel", "map", "rope", "night", "iron")
 
 
-class _Stream(NamedTuple):
+class _TimedStream(NamedTuple):
     prompt_tokens: int
     sent_at: float
     chunk_times: list[float]
@@ -77,7 +77,7 @@ class _Endpoint:
         self._key = key
         self.model = model or self._first_model()
 
-    def stream(self, words: int, new_tokens: int) -> _Stream:
+    def stream(self, words: int, new_tokens: int) -> _TimedStream:
         # Random words come first, so that no prefix cache can help.
         filler = " ".join(random.choices(_WORDS, k=words))
         prompt = f"{random.randrange(10**6)} {filler}\nWrite a very long story with those words."
@@ -103,7 +103,7 @@ class _Endpoint:
                     times.append(time.perf_counter())
         if not times:
             raise click.ClickException(f"{self._base} streamed no text for {self.model!r}")
-        return _Stream(prompt_tokens, sent_at, times)
+        return _TimedStream(prompt_tokens, sent_at, times)
 
     def _first_model(self) -> str:
         with self._request("/models", None) as response:

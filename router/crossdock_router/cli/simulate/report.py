@@ -15,7 +15,7 @@ from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.baselines import Strategy
 from crossdock_policies.sim.comparison import Comparison, OnReplay, Sizing
 from crossdock_policies.sim.profiles import profile_of
-from crossdock_policies.sim.results import Result
+from crossdock_policies.sim.results import Summary
 from crossdock_policies.sim.sizing import Counts, SizedFleet
 
 
@@ -75,7 +75,7 @@ def print_sizing(policy: Policy, sizing: Sizing, as_json: bool) -> None:
     _print_assumptions(console, policy)
 
 
-def _rows(policy: Policy) -> dict[str, Callable[[Result], str]]:
+def _rows(policy: Policy) -> dict[str, Callable[[Summary], str]]:
     goal = policy.lanes.interactive.ttft_p95
     within = f"within {format_duration(goal)}" if goal else "within goal (none set)"
     return {
@@ -124,7 +124,7 @@ def _fleet(counts: Counts) -> str:
     return " + ".join(f"{count} {name}" for name, count in counts.items() if count) or "nothing"
 
 
-def _deadlines(result: Result) -> str:
+def _deadlines(result: Summary) -> str:
     return f"{result.deadlines_met} of {result.jobs}"
 
 

@@ -1,0 +1,40 @@
+"""Endpoints by their load, so that finding the least loaded costs the same among 10 or 1,000."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+_Item = TypeVar("_Item")
+
+
+class LoadIndex(Generic[_Item]):
+    """Holds only what has room. Within a load, the longest unchanged comes first."""
+
+    __slots__ = ("_by_load", "_least", "free")
+
+    def __init__(self) -> None:
+        self.free = 0
+        self._by_load: list[OrderedDict[_Item, None]] = []
+        self._least = 0
+
+    def __iter__(self) -> Iterator[_Item]:
+        """Least loaded first."""
+        if self.free:
+            while not self._by_load[self._least]:
+                self._least += 1
+            for load in range(self._least, len(self._by_load)):
+                yield from self._by_load[load]
+
+    def add(self, item: _Item, load: int, limit: int) -> None:
+        if load < limit:
+            while len(self._by_load) <= load:
+                self._by_load.append(OrderedDict())
+            self._by_load[load][item] = None
+            self.free += limit - load
+            if load < self._least:
+                self._least = load
+
+    def remove(self, item: _Item, load: int, limit: int) -> None:
+        if load < limit:
+            del self._by_load[load][item]
+            self.free -= limit - load

@@ -1,0 +1,136 @@
+"""The one chain that places all work, with the indexes that make it fast."""
+
+from collections.abc import Sequence
+
+from crossdock_policies import tuning
+from crossdock_policies.fleet.fleet import Fleet
+from crossdock_policies.fleet.pools import EndpointState, Group, PoolState
+from crossdock_policies.fleet.reach import Reach
+from crossdock_policies.plugins import Filter, Scorer, load_plugin
+from crossdock_policies.policy.schema import Policy
+from crossdock_policies.scheduler.placement.filters import Check, built_in_filters
+from crossdock_policies.scheduler.placement.plugged import PluggedFilter, PluggedScorer
+from crossdock_policies.scheduler.placement.scorers import Favouring, built_in_scorers
+from crossdock_policies.scheduler.placement.tiers import build_tiers
+from crossdock_policies.work import Reason, Work
+
+
+def passes(filters: Sequence[Check], work: Work, endpoint: EndpointState) -> bool:
+    for check in filters:  # noqa: SIM110 - a generator would cost more than the filters
+        if not check.allows(work, endpoint):
+            return False
+    return True
+
+
+def last_to_drop(
+    filters: Sequence[Check], work: Work, endpoints: Sequence[EndpointState]
+) -> tuple[Check, Sequence[EndpointState]] | None:
+    """If no endpoint passes: the filter that drops the last of them, and those."""
+    for check in filters:
+        left = [endpoint for endpoint in endpoints if check.allows(work, endpoint)]
+        if endpoints and not left:
+            return check, endpoints
+        endpoints = left
+    return None
+
+
+class Chain:
+    def __init__(self, policy: Policy, fleet: Fleet) -> None:
+        self.filters, self.scorers = built_in_filters(fleet), built_in_scorers(policy)
+        self.plugin_errors: dict[str, str] = {}
+        """Each plug-in's latest exception."""
+        for entry in policy.plugins:
+            plugin = load_plugin(entry.name, entry.options)
+            if isinstance(plugin, Filter):
+                self.filters.append(PluggedFilter(entry, plugin, self.plugin_errors))
+            if isinstance(plugin, Scorer):
+                self.scorers.append(PluggedScorer(entry, plugin, self.plugin_errors))
+        self.kind_filters = [check for check in self.filters if check.reads == "kind"]
+        self.work_filters = [check for check in self.filters if check.reads == "work"]
+        self.unindexed_filters = [check for check in self.filters if check.reads != "kind"]
+        self._load, *rest = self.scorers
+        self._favouring = [scorer for scorer in rest if isinstance(scorer, Favouring)]
+        self._most_beside_load = sum(s.weight for s in rest if s not in self._favouring)
+        self._fleet = fleet
+        self._reaches: dict[tuple[object, ...], Reach] = {}
+
+    def reach(self, work: Work) -> Reach:
+        """The answer of the filters that read only the work's kind, kept until groups change."""
+        key = (work.lane, work.model, work.needs, work.pool, work.eval)
+        reach = self._reaches.get(key)
+        if reach is None:
+            lane, model, needs, pool, is_eval = key
+            kind = Work(lane=lane, model=model, needs=needs, pool=pool, eval=is_eval)
+            reach = self._find_reach(kind)
+            if reach.refusal is None and reach.likely_refusal is None:  # typos are not worth memory
+                if len(self._reaches) >= tuning.MOST_KINDS:
+                    self._reaches.clear()
+                self._reaches[key] = reach
+        return reach
+
+    def forget_reaches(self) -> None:
+        self._reaches.clear()
+
+    def best(
+        self, work: Work, groups: list[Group], filters: Sequence[Check]
+    ) -> EndpointState | None:
+        """The endpoint with room that scores highest. Of equals, the longest unused."""
+        best, top = None, -1.0
+        for group in groups:
+            if not group.with_room.free:
+                continue
+            for scorer in self._favouring:
+                favourite = scorer.favourite(work, group)
+                allowed = favourite and passes(filters, work, favourite)
+                if favourite and allowed and (score := self.score(work, favourite)) > top:
+                    best, top = favourite, score
+            scored = 0
+            for endpoint in group.with_room:
+                # From here on, load is higher than any other scorer could make up for.
+                if best and top >= self._load.score(work, endpoint) + self._most_beside_load:
+                    break
+                if passes(filters, work, endpoint):
+                    if (score := self.score(work, endpoint)) > top:
+                        best, top = endpoint, score
+                    if (scored := scored + 1) == tuning.MOST_SCORED:
+                        break
+        return best
+
+    def score(self, work: Work, endpoint: EndpointState) -> float:
+        total = 0.0
+        for scorer in self.scorers:
+            total += scorer.weight * scorer.score(work, endpoint)
+        return total
+
+    def _find_reach(self, kind: Work) -> Reach:
+        fleet = self._fleet
+        groups: dict[PoolState, list[Group]] = {}
+        dropped: dict[Check, dict[str, EndpointState]] = {}
+        for name in dict.fromkeys([*fleet.lanes.used_pools(kind.lane), *fleet.pools]):
+            samples = fleet.samples(name)
+            if verdict := last_to_drop(self.kind_filters, kind, samples):
+                dropped.setdefault(verdict[0], {})[name] = verdict[1][0]
+            else:
+                able = (e.group for e in samples if passes(self.kind_filters, kind, e))
+                groups[fleet.pools[name]] = [group for group in able if group.members]
+
+        def refusal() -> tuple[Reason, str]:
+            last = max(dropped, key=self.filters.index)
+            return last.refusal(kind, dropped[last])
+
+        if not groups:
+            return Reach(kind, refusal=refusal())
+        known = [pool for pool in groups if pool.models is not None]
+        pools = (known or list(groups))[:1] if kind.eval else list(groups)
+        own_names = [kind.pool] if kind.pool else fleet.lanes.pools_of(kind.lane)[0]
+        own = [pool for pool in pools if pool.name in own_names]
+        groups = {pool: groups[pool] for pool in pools}
+        return Reach(
+            kind,
+            pools,
+            own,
+            [group for able in groups.values() for group in able],
+            build_tiers(kind, groups, own),
+            any(pool.metered for pool in pools),
+            likely_refusal=None if known or own else refusal(),
+        )

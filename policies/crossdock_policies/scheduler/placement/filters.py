@@ -1,0 +1,141 @@
+"""Where work may run. A new filter is a class here, and an entry in `built_in_filters`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Literal
+
+from crossdock_policies.fleet.fleet import Fleet
+from crossdock_policies.fleet.pools import EndpointState
+from crossdock_policies.suggest import list_names
+from crossdock_policies.work import Reason, Work
+
+Dropped = Mapping[str, EndpointState]
+"""By pool, one endpoint that a filter has dropped."""
+
+
+class Check(ABC):
+    """A filter, with the words that explain it. `allows` is that of a plug-in."""
+
+    name: str
+    about: str
+    reads: Literal["kind", "work", "moment"] = "kind"
+    """What its answer depends on, which says how long the answer can be kept.
+
+    kind: only the fields of `Reach.kind`, and the endpoint's group. work: any field of the work.
+    moment: things that waiting may change, so its "no" refuses nobody.
+    """
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    @abstractmethod
+    def allows(self, work: Work, endpoint: EndpointState) -> bool: ...
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        return f"dropped by the filter {self.name}"
+
+    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+        """What the caller is told when this filter drops the last pools."""
+        return "unavailable", f"the filter {self.name} allows this request on no endpoint"
+
+
+class LanePools(Check):
+    name, about = "lane", "is one of the lane's pools"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        return endpoint.pool in self._fleet.lanes.used_pools(work.lane)
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        return f"not a pool of the {work.lane} lane"
+
+
+class Pin(Check):
+    name, about = "pin", "is the pool that the request names, if it names one"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        return work.pool in (None, endpoint.pool)
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        return f"the request is pinned to {work.pool!r}"
+
+    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+        message = f"the {work.lane} lane has no pool {str(work.pool)[:80]!r}"
+        return "unknown_pool", f"{message}; its pools: {list_names(dropped)}"
+
+
+class EvalStaysHome(Check):
+    name, about = "eval", "is one of the lane's own pools, for an eval that names none"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        own = self._fleet.lanes.pools_of(work.lane)[0]
+        return not work.eval or work.pool is not None or endpoint.pool in own
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        return "evals never spill or backfill"
+
+
+class ServesModel(Check):
+    name, about = "model", "serves the model"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        group = endpoint.group
+        # An endpoint that has not said what it serves is taken to be like the others in its pool.
+        models = group.pool.models if group.models is None else group.models
+        return models is None or work.model in models
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        served = list_names(endpoint.group.pool.models or ())
+        return f"does not serve {work.model!r}; its models: {served}"
+
+    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+        served = list_names(self._fleet.models(dropped))
+        message = f"{_where(work)} does not serve the model {work.model[:200]!r}"
+        message += f"; its models: {served}"
+        if elsewhere := self._fleet.models(self._fleet.pools).get(work.model):
+            message += f". It is served by: {list_names(elsewhere)}"
+            if work.eval and work.pool is None:
+                message += ", but evals never spill or backfill"
+        return "unknown_model", message
+
+
+class HasFeatures(Check):
+    name, about = "features", "has the features that the request needs"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        return work.needs <= endpoint.features
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        return f"lacks the feature {list_names(work.needs - endpoint.features)}"
+
+    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+        causes = (
+            f"{pool} lacks {list_names(work.needs - e.features)}" for pool, e in dropped.items()
+        )
+        message = f"{_where(work)} cannot serve this request to {work.model!r}"
+        return "missing_feature", f"{message}: {'; '.join(causes)}"
+
+
+class Healthy(Check):
+    name, about, reads = "health", "is healthy and not draining", "moment"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        return endpoint.up
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        return f"every endpoint for {work.model!r} is unhealthy or draining"
+
+
+class NotFailedBefore(Check):
+    name, about, reads = "retry", "has not failed this request, while another could serve", "moment"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        return endpoint.url not in work.avoid
+
+
+def built_in_filters(fleet: Fleet) -> list[Check]:
+    kinds = (LanePools, Pin, EvalStaysHome, ServesModel, HasFeatures, Healthy, NotFailedBefore)
+    return [kind(fleet) for kind in kinds]
+
+
+def _where(work: Work) -> str:
+    return f"the {work.lane} lane" if work.pool is None else f"pool {work.pool!r}"

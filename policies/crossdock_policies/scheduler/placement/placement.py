@@ -1,0 +1,185 @@
+"""Walks the tiers for some work: when a call spills or preempts, and when a line may pay."""
+
+import math
+
+from crossdock_policies import tuning
+from crossdock_policies.deadlines.demand import JobState
+from crossdock_policies.fleet.fleet import Fleet
+from crossdock_policies.fleet.pools import EndpointState, Group, Slot
+from crossdock_policies.fleet.reach import Reach, Tier
+from crossdock_policies.policy.schema import Policy
+from crossdock_policies.scheduler.claim import Claim
+from crossdock_policies.scheduler.placement.chain import Chain, passes
+from crossdock_policies.scheduler.placement.filters import Check, NotFailedBefore
+from crossdock_policies.scheduler.placement.tiers import in_order
+from crossdock_policies.work import Work
+
+
+class Placement:
+    def __init__(self, policy: Policy, fleet: Fleet) -> None:
+        self.chain = Chain(policy, fleet)
+        self._goal = policy.lanes.interactive.ttft_p95
+        self._max_preemptions = policy.lanes.batch.max_preemptions
+        self._retrying = self.chain.unindexed_filters
+        self._filters = [c for c in self._retrying if not isinstance(c, NotFailedBefore)]
+
+    def for_call(self, claim: Claim, reach: Reach, now: float) -> EndpointState | None:
+        """For interactive work. A full endpoint is returned when preemption can make room on it."""
+        work, tiers = claim.work, in_order(reach)
+        filters = self._filters_of_retry(claim, tiers, now) if work.avoid else self._filters
+        for tier in tiers:
+            if tier.own and (own := self._with_room(work, tier.groups, filters)):
+                break
+        else:
+            own = _without_share(work, tiers, filters)
+        if own is None or tiers[-1].own or self._goal is None:
+            return own
+        speed = own.group.pool.speed(work.model)
+        predicted = speed.first_token.at(own.unread_tokens + work.prompt_tokens)
+        if predicted is None or predicted + speed.first_token.margin() <= self._goal:
+            return own
+        if abs(now - speed.first_token_at) > tuning.OWN_STALE_SECONDS:
+            speed.first_token_at = now
+            return own
+        return self._spill_if_faster(claim, tiers, predicted, now) or own
+
+    def for_spill(self, claim: Claim, reach: Reach, now: float) -> EndpointState | None:
+        """For interactive work that found its own pools full."""
+        waited = now - claim.arrived_at
+        # A call that has outwaited its prediction is expected to wait as long again.
+        remaining = max(claim.own_first_token_at - now, waited)
+        if self._goal is None:
+            remaining = math.inf
+        elif waited + remaining <= self._goal:
+            return None
+        return self._spill_if_faster(claim, in_order(reach), remaining, now)
+
+    def for_batch(
+        self, claim: Claim, reach: Reach, job: JobState | None, now: float
+    ) -> EndpointState | None:
+        work = claim.work
+        tiers = _affordable(claim, reach, job, now) if reach.has_metered else reach.tiers
+        if self.often_preempted(work):
+            safe = [
+                tier._replace(groups=groups)
+                for tier in tiers
+                if (groups := [group for group in tier.groups if _never_preempts(group)])
+            ]
+            tiers = safe or tiers
+        filters = self._filters_of_retry(claim, tiers, now) if work.avoid else self._filters
+        unpreemptible = work.eval or work.stream
+        for tier in tiers:
+            groups = [
+                group
+                for group in tier.groups
+                if group.with_room.free and group.pool.admits_batch(unpreemptible)
+            ]
+            if groups and (endpoint := self.chain.best(work, groups, filters)):
+                return endpoint
+        return None
+
+    def often_preempted(self, work: Work) -> bool:
+        return work.preemptions >= self._max_preemptions
+
+    def protects(self, work: Work, endpoint: EndpointState) -> bool:
+        """A few lines that keep being preempted, and have no safe pool, may run to their end."""
+        pool = endpoint.group.pool
+        if work.job is None or not self.often_preempted(work) or pool.serves_batch:
+            return False
+        return len(pool.unpreemptible) < pool.slots // tuning.SLOTS_PER_PROTECTED_LINE
+
+    def victim_on(self, endpoint: EndpointState) -> Slot:
+        """The work that loses least by being preempted, sparing what has suffered often."""
+        for slot in reversed(endpoint.preemptible):
+            if not self.often_preempted(slot.work):
+                return slot
+        return min(reversed(endpoint.preemptible), key=lambda slot: slot.work.preemptions)
+
+    def by_preempting(
+        self, work: Work, groups: list[Group], filters: list[Check]
+    ) -> EndpointState | None:
+        """The endpoint of the newest preemptible work."""
+        newest = last_resort = None
+        for group in groups:
+            for slot in reversed(group.pool.preemptible):
+                endpoint = slot.endpoint
+                if (
+                    endpoint.group is not group
+                    or endpoint.running - len(endpoint.preemptible) >= endpoint.limit
+                    or not passes(filters, work, endpoint)
+                ):
+                    continue
+                if self.often_preempted(slot.work):
+                    last_resort = last_resort or endpoint
+                    continue
+                if newest is None or slot.started_at > newest.started_at:
+                    newest = slot
+                break
+        return newest.endpoint if newest else last_resort
+
+    def _with_room(
+        self, work: Work, groups: list[Group], filters: list[Check]
+    ) -> EndpointState | None:
+        return self.chain.best(work, groups, filters) or self.by_preempting(work, groups, filters)
+
+    def _spill_if_faster(
+        self, claim: Claim, tiers: list[Tier], own_seconds: float, now: float
+    ) -> EndpointState | None:
+        work = claim.work
+        filters = self._filters_of_retry(claim, tiers, now) if work.avoid else self._filters
+        for tier in tiers:
+            if not tier.own and (endpoint := self._with_room(work, tier.groups, filters)):
+                speed = endpoint.group.pool.speed(work.model)
+                predicted = speed.first_token.at(endpoint.unread_tokens + work.prompt_tokens)
+                if predicted is None or predicted < own_seconds:
+                    return endpoint
+                if abs(now - speed.first_token_at) > tuning.SPILL_STALE_SECONDS:
+                    speed.first_token_at = now
+                    return endpoint
+        return None
+
+    def _filters_of_retry(self, claim: Claim, tiers: list[Tier], now: float) -> list[Check]:
+        """Work avoids the endpoints that failed it only while another could serve."""
+        has_another = now - claim.arrived_at < tuning.AVOID_SECONDS and any(
+            endpoint.limit and passes(self._retrying, claim.work, endpoint)
+            for tier in tiers
+            for group in tier.groups
+            for endpoint in group.members.values()
+        )
+        return self._retrying if has_another else self._filters
+
+
+def _affordable(claim: Claim, reach: Reach, job: JobState | None, now: float) -> list[Tier]:
+    """The tiers that are paid for, and then the metered ones that this batch work may use."""
+    tiers = in_order(reach)
+    paid = [tier for tier in tiers if not tier.metered]
+    metered = tiers[len(paid) :]
+    if job is not None and job.metered_pools is not None:
+        allowed = job.metered_pools.get(claim.work.part, ())
+        planned = [tier for tier in metered if tier.groups and tier.pools[0].name in allowed]
+        if planned or paid:
+            return paid + planned
+    if now - claim.arrived_at > claim.expires_at - now:  # half of its patience is gone
+        return tiers
+    if any(map(_is_up, paid)):
+        return paid
+    return paid + list(filter(_is_up, metered))[:1]
+
+
+def _without_share(work: Work, tiers: list[Tier], filters: list[Check]) -> EndpointState | None:
+    """A replica with no share of a pool may still run one interactive call there."""
+    for group in (group for tier in tiers if tier.own for group in tier.groups):
+        members = group.members.values()
+        if not group.slots and not any(endpoint.interactive for endpoint in members):
+            for endpoint in members:
+                if passes(filters, work, endpoint):
+                    return endpoint
+    return None
+
+
+def _is_up(tier: Tier) -> bool:
+    return any(group.up for group in tier.groups)
+
+
+def _never_preempts(group: Group) -> bool:
+    return group.slots > 0 and group.pool.serves_batch and not group.pool.serves_chat

@@ -1,0 +1,72 @@
+"""Which endpoint is best. A new scorer is a class here, and an entry in `built_in_scorers`."""
+
+from abc import ABC, abstractmethod
+
+from crossdock_policies import tuning
+from crossdock_policies.fleet.pools import EndpointState, Group
+from crossdock_policies.policy.schema import Policy
+from crossdock_policies.work import Work
+
+
+class Preference(ABC):
+    """A scorer, with the words that explain it. `score` is that of a plug-in."""
+
+    name: str
+    about: str
+    weight = 1.0
+
+    @abstractmethod
+    def score(self, work: Work, endpoint: EndpointState) -> float:
+        """From 0 to 1, where higher is better."""
+
+
+class Favouring(Preference):
+    """Gives 1 to at most one endpoint of a group, which is scored however loaded it is."""
+
+    @abstractmethod
+    def favourite(self, work: Work, group: Group) -> EndpointState | None: ...
+
+    def score(self, work: Work, endpoint: EndpointState) -> float:
+        return self.favourite(work, endpoint.group) is endpoint
+
+
+class LowLoad(Preference):
+    name, about = "load", "few of its slots are in use"
+
+    def score(self, work: Work, endpoint: EndpointState) -> float:
+        return 1 - endpoint.running / endpoint.group.pool.settings.max_concurrency
+
+
+class LittleToRead(Preference):
+    name, about = "unread", "it has few prompt tokens yet to read"
+    weight = tuning.UNREAD_WEIGHT
+
+    def score(self, work: Work, endpoint: EndpointState) -> float:
+        return 1 / (1 + endpoint.unread_tokens / tuning.UNREAD_HALF_SCORE_TOKENS)
+
+
+class CachedPrefix(Favouring):
+    name, about = "prefix", "it has seen the prompt's prefix, and is within affinity.max_load"
+
+    def __init__(self, max_load: float) -> None:
+        self._max_load = max_load
+
+    def favourite(self, work: Work, group: Group) -> EndpointState | None:
+        if not work.prefix or group.up < 2:
+            return None
+        endpoint, matched = group.prefixes.find(work.prefix)
+        if endpoint is None or endpoint.group is not group:
+            return None
+        if endpoint.unread_tokens:
+            behind = endpoint.unread_tokens - next(iter(group.with_room)).unread_tokens
+            if behind > matched * work.prompt_tokens * tuning.QUEUED_TOKENS_PER_CACHED:
+                return None
+        mean = (group.slots - group.with_room.free) / group.up
+        bound = min(self._max_load * (mean + 1), endpoint.limit)
+        return endpoint if endpoint.running < bound else None
+
+
+def built_in_scorers(policy: Policy) -> list[Preference]:
+    """Load comes first: endpoints are scored in its order."""
+    prefix = [CachedPrefix(policy.affinity.max_load)] if policy.affinity.enabled else []
+    return [LowLoad(), LittleToRead(), *prefix]

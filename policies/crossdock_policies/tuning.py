@@ -1,0 +1,122 @@
+"""The scheduler's tuning constants, each with its reason.
+
+After a change, run `benchmarks/sim_scenarios.py`. A heuristic that neither those scenarios nor the
+tests notice is not worth keeping.
+"""
+
+# Placement.
+
+MOST_SCORED = 32
+"""Of a group's least loaded endpoints, so that placing costs the same in a fleet of any size."""
+UNREAD_WEIGHT = 0.25
+"""Prompts that are still being read delay a first token more than a few running answers do."""
+UNREAD_HALF_SCORE_TOKENS = 2048
+"""The prompt tokens that an engine usually reads in one step."""
+QUEUED_TOKENS_PER_CACHED = 4
+"""A cached token is worth waiting behind this many, since it also saves everyone's time."""
+LEAST_MATCHED = 0.1
+"""A smaller share of a prompt is usually a system prompt, which every endpoint has cached."""
+AVOID_SECONDS = 30.0
+"""After this long, the endpoint that failed some work is better than more waiting."""
+OWN_STALE_SECONDS = 2.0
+"""After this long with no sample, a call goes to a slow own pool to see if it has recovered."""
+SPILL_STALE_SECONDS = 30.0
+"""The same for a spill pool, where a wrong guess costs more."""
+
+# Admission.
+
+LONGEST_RETRY_SECONDS = 120.0
+"""The OpenAI SDK ignores a longer Retry-After."""
+CALLS_TO_TRUST = 5
+"""A wait that is predicted from fewer calls refuses nobody."""
+WAIT_DEVIATIONS = 2
+"""Slots come free at random, and the goal is a 95th percentile."""
+
+# Backfill.
+
+CUT = 0.75
+GROWTH = 1.008
+"""What a slow and a good call do to the allowance. They balance at about 3% slow calls."""
+LATE_CUT = 0.9
+"""For a slow call that began before the last cut could help it."""
+SMALLEST_ALLOWANCE = 0.001
+"""Growth multiplies, so it could never leave zero."""
+FULL_WEIGHT_CALLS_PER_SECOND = 10.0
+"""Above this rate each call counts for less, or the allowance would outrun its own effects."""
+QUIET_SECONDS = 30.0
+QUIET_DOUBLING_SECONDS = 10.0
+"""With no chat to protect, the slots go back, slowly enough that a lull loses little."""
+SHED_ABOVE = 2
+"""Batch work at this multiple of its allowance is preempted: its lines are not ending in time."""
+LEAST_BESIDE_SPILL = 0.125
+"""Spilled calls are guests in a batch pool, so they cannot stop its jobs."""
+HEADROOM_DEVIATIONS = 0.5
+"""Slots stay free beside chat, so that its ordinary ebb and flow preempts nothing."""
+UNPREEMPTIBLE_IN_SHARED_POOL = 0.75
+UNPREEMPTIBLE_IN_BACKFILL_POOL = 0.25
+"""Chat cannot take these slots back, so some must stay out of their reach."""
+SLOTS_PER_PROTECTED_LINE = 16
+"""A line that is longer than the gaps in chat would otherwise never end."""
+SLOW_FIRST_TOKEN = (1.5, 0.02)
+SLOW_TOKEN = (4, 0.005)
+"""With no goal, a call is slow above this multiple of a quiet engine's time, plus these seconds."""
+QUIET_MARGIN = 1.1
+"""A call that would miss the goal on a quiet engine is no reason to stop batch work."""
+
+# Fairness.
+
+CREDIT_STARTS = 4
+"""Someone who was idle goes first this many times, and cannot save up for a flood."""
+FAIR_START_EVERY = 16
+"""One start in this many ignores deadlines, so that urgent jobs starve nobody."""
+
+# Deadlines. The first five are parts of the time that a job has left.
+
+URGENT_ABOVE = 0.7
+"""Going first is free, so it starts early enough to absorb a wrong estimate."""
+PAY_ABOVE = 0.9
+"""Metered pools cost money, so they wait until little is to spare."""
+HOPELESS_ABOVE = 1.25
+"""A job that cannot be saved must not make others late too."""
+WAIT_FOR_REPAIR_BELOW = 0.5
+"""While metered pools would need less, a pool that is paid for may yet come back."""
+MEASURE_FIRST_BELOW = 0.05
+"""No money is spent on a guess while the first lines are being timed."""
+SURELY_LATE_ABOVE = 20
+"""Even with no measurement: no engine is this many times faster than the assumed pace."""
+ASSUMED_TOKEN_SECONDS = 0.025
+"""The pace of one slot on a pool that has not been measured."""
+REPORT_SECONDS = 2.0
+"""How old a job's count of lines can be."""
+PLAN_SECONDS = 1.0
+"""A plan that is made this often soon corrects a wrong estimate."""
+SPARE_SMOOTHING = 0.05
+"""A plan counts on the backfill of about the last 20 s, which evens out bursts of chat."""
+READ_AHEAD_SECONDS = 0.1
+"""About the time that leasing takes, so that no slot waits for it."""
+
+# Estimates.
+
+KEEP = 0.98
+"""What is left of a measurement after each newer one, so about the last 50 count."""
+FLAT_VARIANCE = 400.0
+"""It keeps a trend flat until prompts have differed by tens of tokens."""
+PROMPT_TOKEN_EFFORT = 0.05
+"""The slot time of a prompt token beside that of an output token, until a job shows its own."""
+USUAL_OUTPUT_TOKENS = 256
+"""Callers often set `max_tokens` far above what they get."""
+CLOCK_STEP_SECONDS = 5.0
+"""A clock that steps back by less than this does not reopen the last minute's token limit."""
+
+# Bounds on memory and CPU.
+
+MOST_KINDS = 4096
+MOST_MODELS_MEASURED = 1024
+"""Callers choose these names, so both tables start again when they are full."""
+BLOCKS_PER_GENERATION = 100_000
+"""Two generations of prefix hashes take about 20 MB, and outlast an engine's cache."""
+MOST_JOBS_PLANNED_AT_ONCE = 64
+"""With more, a change waits for the next tick, so that a flood of submits costs one plan."""
+MOST_READ_AHEAD = 1024
+MOST_OPEN_PARTS = 8
+"""Leased lines are in memory. The second is for each tenant and kind of work."""
