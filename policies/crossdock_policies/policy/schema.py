@@ -169,7 +169,7 @@ class BatchLane(Section):
     deadline: Duration = 86_400.0
     """The deadline of a job that states none."""
     max_queue: Count = 10_000
-    """The most callers waiting on one replica."""
+    """The most callers waiting, on all replicas together."""
     max_wait: Duration = 240.0
     """The longest wait of a caller who states no deadline."""
     max_attempts: PositiveCount = 3
