@@ -76,7 +76,8 @@ def fingerprinter(reads: set[Read]) -> Callable[[Facts], Hashable]:
     ]
 
     def fingerprint(facts: Facts) -> Hashable:
-        found = [scalars(facts), *map(facts.labels.get, labels), *map(facts.headers.get, headers)]
+        found: list[Hashable] = [scalars(facts), *map(facts.labels.get, labels)]
+        found += map(facts.headers.get, headers)
         for name, sorted_edges in edges:
             value = getattr(facts, name)
             found.append(-1 if value is None else bisect_right(sorted_edges, math.ceil(value)))
@@ -90,8 +91,8 @@ def fingerprinter(reads: set[Read]) -> Callable[[Facts], Hashable]:
 def _at(message: bytes, path: tuple[int, ...]) -> list[Any]:
     found: list[Any] = [message]
     for number in path:
-        fields = (field for data in found for field in UnknownFieldSet(Empty.FromString(data)))
-        found = [field.data for field in fields if field.field_number == number]
+        messages: list[Any] = [UnknownFieldSet(Empty.FromString(data)) for data in found]
+        found = [field.data for one in messages for field in one if field.field_number == number]
     return found
 
 
