@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test test-full chaos lint stubs promises
 
 demo: .venv/torch,jax.installed
-	$(BIN)/crossdock demo
+	@$(BIN)/crossdock demo
 
 test: .venv/dev.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -32,5 +32,5 @@ promises: .venv/dev.installed
 	RECORD_PROMISES=1 $(BIN)/pytest -q tests/promises
 
 .venv/%.installed: pyproject.toml scripts/install
-	PYTHON="$(PYTHON)" scripts/install $*
-	touch $@
+	@PYTHON="$(PYTHON)" scripts/install $*
+	@touch $@
