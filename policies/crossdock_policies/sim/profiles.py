@@ -1,8 +1,8 @@
 """Speed profiles of chips, worked out from their data sheets.
 
 Each assumes one chip to an endpoint and a dense model of 8 billion parameters in BF16. Prefill is
-bound by arithmetic and decoding by memory bandwidth. The two efficiencies are the ones that
-reproduce Google's published token times for Llama-3.3-70B on eight v6e chips.
+bound by arithmetic and decoding by memory bandwidth. The two efficiencies were fitted to
+Google's published token times for Llama-3.3-70B on eight v6e chips, and are rough elsewhere.
 """
 
 import re

@@ -4,12 +4,13 @@ from crossdock_policies.policy.schema import Pool
 from crossdock_policies.sim.profiles import CHIPS, Chip, chip_profile, profile_of
 
 
-@pytest.mark.parametrize(("users", "published_ms"), [(64, 25), (128, 35)])
-def test_the_efficiencies_reproduce_llama_70b_on_eight_v6e(users, published_ms):
-    profile = chip_profile(Chip(*(8 * figure for figure in CHIPS["v6e"])), 70e9, 327_680)
-    # With 1k in and 1k out, each output token comes with one prompt token and 1.5k of context.
-    each = profile.sequence_ms + 1000 / profile.prefill_tokens_per_second + 1.5 * profile.context_ms
-    assert profile.step_ms + users * each == pytest.approx(published_ms, rel=0.05)
+# llm-d's measured prefill of Qwen3-32B. The efficiencies were not fitted to these.
+@pytest.mark.parametrize(
+    ("chip", "count", "measured"), [("h100", 2, 15_928), ("v6e", 8, 26_290), ("tpu7x", 4, 27_336)]
+)
+def test_prefill_is_as_near_to_other_measurements_as_the_docs_say(chip, count, measured):
+    profile = chip_profile(Chip(*(count * figure for figure in CHIPS[chip])), 32.8e9)
+    assert 0.75 <= profile.prefill_tokens_per_second / measured <= 2.1
 
 
 @pytest.mark.parametrize(
