@@ -1,6 +1,7 @@
 """What the gateway costs, beside SMG, LiteLLM and nginx in the same run. Linux, two cores or more.
 
     .venv/bin/python benchmarks/gateway [http] [grpc] [streams] [endpoints] [startup]
+    .venv/bin/python benchmarks/gateway --against OTHER_CHECKOUT
 
 Each contender has the last core to itself. The callers and the fake engine share the first, and
 every reply is checked. The peers are installed into .tools/ on first use.
@@ -18,6 +19,7 @@ import uvloop
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 
+import measure_against
 import measure_grpc
 import measure_http
 import measure_scale
@@ -34,10 +36,13 @@ MEASURES = {
 
 
 async def main(options: argparse.Namespace) -> None:
-    for name in options.measures or MEASURES:
+    measures = [MEASURES[name] for name in options.measures]
+    if options.against:
+        measures.append(measure_against.compare)
+    for measure in measures or MEASURES.values():
         with tempfile.TemporaryDirectory() as folder:
             async with Bench(Path(folder), options) as bench:
-                await MEASURES[name](bench)
+                await measure(bench)
         print(flush=True)
 
 
@@ -47,7 +52,12 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=2, help="of each run")
     parser.add_argument("--rounds", type=int, default=7, help="figures are medians of these")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
+    parser.add_argument("--against", type=Path, help="another checkout, to compare routers with")
     arguments = parser.parse_args()
+    if arguments.against:
+        arguments.against = arguments.against.resolve()
+        if not (arguments.against / "router" / "crossdock_router").is_dir():
+            parser.error(f"{arguments.against} is not a checkout of Crossdock")
     if unknown := set(arguments.measures) - MEASURES.keys():
         parser.error(f"no such measure: {', '.join(sorted(unknown))}")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

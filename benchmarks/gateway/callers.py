@@ -27,19 +27,23 @@ def messages(ticket: str) -> list[dict[str, str]]:
 
 
 class HttpCaller(asyncio.Protocol):
-    """One kept-alive connection. With `tokens`, its calls are streams of that many chunks."""
+    """One kept-alive connection. With `tokens`, its calls are streams of that many chunks.
+
+    A rule reads `x-team`. Unless calls are `alike`, each has its own, so no verdict is reused.
+    """
 
     @classmethod
-    async def connect(cls, port: int, tokens: int = 0) -> "HttpCaller":
+    async def connect(cls, port: int, tokens: int = 0, alike: bool = False) -> "HttpCaller":
         loop = asyncio.get_running_loop()
-        return (await loop.create_connection(lambda: cls(tokens), "127.0.0.1", port))[1]
+        return (await loop.create_connection(lambda: cls(tokens, alike), "127.0.0.1", port))[1]
 
-    def __init__(self, tokens: int) -> None:
+    def __init__(self, tokens: int, alike: bool) -> None:
         fields = {"max_tokens": tokens or 64, "stream": bool(tokens), "temperature": 0.7}
         body = json.dumps({"model": MODEL, "messages": messages("@" * 16)} | fields)
-        self._before, self._after = (
+        team = ("a" if alike else "@") * 16
+        self._around_tickets = (
             f"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\naccept: */*\r\n"
-            f"user-agent: benchmark\r\nauthorization: Bearer {KEY}\r\n"
+            f"user-agent: benchmark\r\nauthorization: Bearer {KEY}\r\nx-team: {team}\r\n"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
         ).split(b"@" * 16)
         self._words = tokens - 1 if tokens else 40
@@ -51,7 +55,7 @@ class HttpCaller(asyncio.Protocol):
     async def call(self) -> None:
         ticket = new_ticket().encode()
         self._done = asyncio.get_running_loop().create_future()
-        self.transport.write(self._before + ticket + self._after)
+        self.transport.write(ticket.join(self._around_tickets))
         await self._done
         reply, status = b"".join(self._pieces), self._parser.get_status_code()
         self._pieces.clear()
@@ -87,9 +91,9 @@ async def keep_calling(calls: list[Call], seconds: float) -> list[float]:
 
 
 async def call_over_http(
-    port: int, seconds: float, connections: int = CONNECTIONS, tokens: int = 0
+    port: int, seconds: float, connections: int = CONNECTIONS, tokens: int = 0, alike: bool = False
 ) -> list[float]:
-    callers = [await HttpCaller.connect(port, tokens) for _ in range(connections)]
+    callers = [await HttpCaller.connect(port, tokens, alike) for _ in range(connections)]
     try:
         return await keep_calling([caller.call for caller in callers], seconds)
     finally:

@@ -3,10 +3,12 @@
 import argparse
 import asyncio
 import contextlib
+import os
 import signal
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Awaitable
 from pathlib import Path
 
@@ -20,8 +22,10 @@ from support.tools import tool
 from support.waiting import free_port
 
 _HERE = Path(__file__).parent
-_PEERS = _HERE.parents[1] / ".tools" / "peers"
-_PEER_PACKAGES = ("smg", "litellm[proxy]", "granian", "pyqwest")
+_ROOT = _HERE.parents[1]
+_PACKAGE_FOLDERS = ("protos", "policies", "backends", "router")
+_PEERS = _ROOT / ".tools" / "peers"
+_PEER_PACKAGES = ("smg==1.13.0", "litellm[proxy]==1.108.22", "granian==2.8.10", "pyqwest==0.16.0")
 # LiteLLM fetches these tables from the internet unless told to use its own copies.
 _LITELLM_DOWNLOADS = (
     "MODEL_COST_MAP",
@@ -59,10 +63,11 @@ http {{
 
 
 def _peer_program(name: str) -> Path:
-    if not (_PEERS / "complete").exists():
+    installed, wanted = _PEERS / "complete", " ".join(_PEER_PACKAGES)
+    if not installed.exists() or installed.read_text() != wanted:
         subprocess.run([sys.executable, "-m", "venv", _PEERS], check=True)
         subprocess.run([_PEERS / "bin" / "pip", "install", "-q", *_PEER_PACKAGES], check=True)
-        (_PEERS / "complete").touch()
+        installed.write_text(wanted)
     return _PEERS / "bin" / name
 
 
@@ -76,10 +81,12 @@ class Contender(Process):
         return [root, *root.children(recursive=True)]
 
     def cpu_seconds(self) -> float:
+        """By the kernel's nanosecond clocks: the usual ticks of 10 ms are too coarse for a turn."""
         total = 0.0
         for process in self.tree():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                total += sum(process.cpu_times()[:4])  # user and system, with ended children's
+            with contextlib.suppress(psutil.NoSuchProcess, OSError):
+                clock = (~process.pid << 3) | 2  # what clock_getcpuclockid(3) returns on Linux
+                total += time.clock_gettime(clock) + sum(process.cpu_times()[2:4])  # ended children
         return total
 
     def megabytes(self) -> float:
@@ -95,6 +102,7 @@ class Bench:
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
         self.folder, self.core, self.without = folder, options.core, options.without
         self.seconds, self.rounds = options.seconds, options.rounds
+        self.against = options.against
         self.engine = EchoEngine()
         self._started: list[Contender] = []
 
@@ -116,7 +124,9 @@ class Bench:
                 figures[contender.name].append(await measure(contender))
         return {name: statistics.median(values) for name, values in figures.items()}
 
-    async def crossdock(self, endpoints: int = 1, slots: int = 256) -> Contender:
+    async def crossdock(
+        self, endpoints: int = 1, slots: int = 256, checkout: Path = _ROOT
+    ) -> Contender:
         """With keys, five rules, prices for the ledger, metrics, and its private Redis."""
         urls = [f"{self.engine.url}/{number}" for number in range(endpoints)]
         pool = {"accelerator": "cpu", "engine": "vllm", "endpoints": urls, "max_concurrency": slots}
@@ -130,11 +140,15 @@ class Bench:
             "lanes": {"interactive": {"pools": ["main"]}, "batch": {"pools": ["main"]}},
             "tenants": {"chat": {"key_env": "CHAT_KEY", "admin": True}},
         }
-        name, port, grpc = f"Crossdock-{endpoints}", free_port(), f"127.0.0.1:{free_port()}"
+        name = f"Crossdock-{len(self._started)}"
+        port, grpc = free_port(), f"127.0.0.1:{free_port()}"
+        path = os.pathsep.join(str(checkout / folder) for folder in _PACKAGE_FOLDERS)
         (policy := self.folder / f"{name}.yaml").write_text(yaml.safe_dump(rules))
         command = [*CROSSDOCK, "serve", "--policy", policy, "--state-dir", self.folder / name]
         command += ["--http", f"127.0.0.1:{port}", "--grpc", grpc]
-        contender = await self._start(name.removesuffix("-1"), port, command, CHAT_KEY=KEY)
+        contender = await self._start(
+            name.removesuffix("-0"), port, command, CHAT_KEY=KEY, PYTHONPATH=path
+        )
         contender.grpc = grpc
         return contender
 

@@ -12,11 +12,12 @@ _CHUNKS = 100
 async def _call(client: AsyncClient, tokens: int) -> int:
     """Returns how many messages the answer took."""
     ticket = new_ticket()
+    options = {"model": MODEL, "labels": {"job": ticket}}  # a rule reads it: no verdict is reused
     if tokens:
-        stream = client.stream_generate(messages(ticket), model=MODEL, max_tokens=tokens)
+        stream = client.stream_generate(messages(ticket), max_tokens=tokens, **options)
         replies = [reply async for reply in stream]
     else:
-        replies = [await client.generate(messages(ticket), model=MODEL, max_tokens=64)]
+        replies = [await client.generate(messages(ticket), max_tokens=64, **options)]
     text = "".join(reply.text for reply in replies)
     whole = text.startswith(ticket) and text.count(" word") == (tokens - 1 if tokens else 40)
     if not (whole and replies[-1].finish_reason):
