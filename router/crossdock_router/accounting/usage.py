@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from crossdock_router.accounting.ledger import tenant_periods
 from crossdock_router.fleet.slots import Slots
@@ -9,14 +10,12 @@ from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store.counters import Counters, merge
 
 
+@dataclass(eq=False)
 class TenantUsage:
-    def __init__(
-        self, live: LivePolicy, slots: Slots, counters: Counters, close_books: Callable[[], None]
-    ) -> None:
-        self._live = live
-        self._slots = slots
-        self._counters = counters
-        self._close_books = close_books
+    _live: LivePolicy
+    _slots: Slots
+    _counters: Counters
+    _close_books: Callable[[], None]
 
     async def sync(self) -> None:
         tenants = self._live.current.policy.tenants

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from prometheus_client.metrics_core import Metric
 
@@ -23,30 +24,18 @@ from crossdock_router.telemetry.metrics import Metrics, gauge
 from crossdock_router.telemetry.timeline import Timeline
 
 
+@dataclass(eq=False)
 class Operations:
-    def __init__(
-        self,
-        live: LivePolicy,
-        slots: Slots,
-        endpoints: Endpoints,
-        replicas: Replicas,
-        dispatcher: Dispatcher,
-        redis: Redis,
-        ledger: Ledger,
-        recorder: Recorder,
-        metrics: Metrics,
-        timeline: Timeline,
-    ) -> None:
-        self._live = live
-        self._slots = slots
-        self._endpoints = endpoints
-        self._replicas = replicas
-        self._dispatcher = dispatcher
-        self._redis = redis
-        self._ledger = ledger
-        self._recorder = recorder
-        self._metrics = metrics
-        self._timeline = timeline
+    _live: LivePolicy
+    _slots: Slots
+    _endpoints: Endpoints
+    _replicas: Replicas
+    _dispatcher: Dispatcher
+    _redis: Redis
+    _ledger: Ledger
+    _recorder: Recorder
+    _metrics: Metrics
+    _timeline: Timeline
 
     def pools(self) -> list[admin_pb2.Pool]:
         policy = self._live.current.policy

@@ -1,5 +1,7 @@
 """The one request path. Both edges call `Gateway.serve`."""
 
+from dataclasses import dataclass
+
 from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_policies.work import Work
 from crossdock_router import limits
@@ -22,22 +24,14 @@ class RunInBackground(Exception):
     """The call asked for `background`, so its edge must submit it as a job."""
 
 
+@dataclass(eq=False)
 class Gateway:
-    def __init__(
-        self,
-        live: LivePolicy,
-        slots: Slots,
-        endpoints: Endpoints,
-        relay: Relay,
-        traces: Traces,
-        recorder: Recorder,
-    ) -> None:
-        self._live = live
-        self._slots = slots
-        self._endpoints = endpoints
-        self._relay = relay
-        self._traces = traces
-        self._recorder = recorder
+    _live: LivePolicy
+    _slots: Slots
+    _endpoints: Endpoints
+    _relay: Relay
+    _traces: Traces
+    _recorder: Recorder
 
     def identify(self, headers: dict[str, str]) -> Caller:
         """Edges call this before they read a body. It takes the key out of `headers`."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 
 import structlog
 
@@ -61,24 +62,17 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
     )
 
 
+@dataclass(eq=False)
 class Recorder:
-    def __init__(
-        self,
-        ledger: Ledger,
-        metrics: Metrics,
-        timeline: Timeline,
-        counters: Counters,
-        traffic: Traffic,
-        traces: Traces,
-        log_calls: bool,
-    ) -> None:
-        self._metrics = metrics
-        self._timeline = timeline
-        self._ledger = ledger
-        self._counters = counters
-        self._traffic = traffic
-        self._traces = traces
-        self._log_calls = log_calls
+    _ledger: Ledger
+    _metrics: Metrics
+    _timeline: Timeline
+    _counters: Counters
+    _traffic: Traffic
+    _traces: Traces
+    _log_calls: bool
+
+    def __post_init__(self) -> None:
         self._ended: list[tuple[Call, Trace | None, frozenset[str], float]] = []
 
     def refused(self, outcome: str, policy_version: int) -> None:

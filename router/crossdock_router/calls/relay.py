@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import structlog
@@ -119,11 +120,11 @@ class _RelayedStream:
         return self.judge.usage
 
 
+@dataclass(eq=False)
 class Relay:
-    def __init__(self, slots: Slots, tickets: Tickets, ledger: Ledger) -> None:
-        self._slots = slots
-        self._tickets = tickets
-        self._ledger = ledger
+    _slots: Slots
+    _tickets: Tickets
+    _ledger: Ledger
 
     async def run(self, work: Work, request: EngineRequest, sink: Sink | None = None) -> bytes:
         """The answer, or no bytes if it went to `sink`. Preempted work just waits again."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import msgspec
 import structlog
@@ -46,23 +47,17 @@ class ReplicaState(msgspec.Struct):
     waiting: dict[str, int] = {}
 
 
+@dataclass(eq=False)
 class Replicas:
-    def __init__(
-        self,
-        replica: str,
-        redis: Redis,
-        pairing: Pairing,
-        slots: Slots,
-        endpoints: Endpoints,
-        on_policy_version: Callable[[int], None],
-    ) -> None:
-        self._replica = replica
+    _replica: str
+    _redis: Redis
+    _pairing: Pairing
+    _slots: Slots
+    _endpoints: Endpoints
+    _on_policy_version: Callable[[int], None]
+
+    def __post_init__(self) -> None:
         self.others: dict[str, ReplicaState] = {}
-        self._redis = redis
-        self._pairing = pairing
-        self._slots = slots
-        self._endpoints = endpoints
-        self._on_policy_version = on_policy_version
         self._shares: dict[tuple[str, str], int] | None = None
         self._mine = ReplicaState()
         self._refused = self._left = False

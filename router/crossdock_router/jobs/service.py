@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 import msgspec
 
@@ -40,31 +41,21 @@ def _our_id(public_id: str, kind: str = "batch") -> str:
     return job_id
 
 
+@dataclass(eq=False)
 class Jobs:
-    def __init__(
-        self,
-        redis: Redis,
-        blobs: Blobs,
-        pairing: Pairing,
-        archive: Archive,
-        queue: Queue,
-        results: Results,
-        submitter: Submitter,
-        closer: Closer,
-        recovery: Recovery,
-        news: Alarm,
-    ) -> None:
-        self._results = results
-        self._submitter = submitter
+    _redis: Redis
+    _blobs: Blobs
+    _pairing: Pairing
+    _archive: Archive
+    _queue: Queue
+    _results: Results
+    _submitter: Submitter
+    _closer: Closer
+    _recovery: Recovery
+    _news: Alarm
+
+    def __post_init__(self) -> None:
         self.closing = False
-        self._redis = redis
-        self._blobs = blobs
-        self._pairing = pairing
-        self._archive = archive
-        self._queue = queue
-        self._closer = closer
-        self._recovery = recovery
-        self._news = news
 
     async def get(self, caller: Caller, public_id: str, kind: str = "batch") -> Job:
         job_id = _our_id(public_id, kind)

@@ -31,14 +31,14 @@ class Edit:
     guard_seconds: float | None = None
 
 
+@dataclass(eq=False)
 class PolicyEditor:
-    def __init__(
-        self, live: LivePolicy, versions: PolicyVersions, redis: Redis, timeline: Timeline
-    ) -> None:
-        self._live = live
-        self._versions = versions
-        self._redis = redis
-        self._timeline = timeline
+    _live: LivePolicy
+    _versions: PolicyVersions
+    _redis: Redis
+    _timeline: Timeline
+
+    def __post_init__(self) -> None:
         self._lock = asyncio.Lock()
 
     async def latest(self) -> PolicyVersion | None:

@@ -1,6 +1,7 @@
 """Rolls a guarded edit back if it makes things worse. Every replica watches, so any can act."""
 
 import time
+from dataclasses import dataclass
 
 import structlog
 
@@ -40,11 +41,11 @@ def harm(before: Health, after: Health, goal: float | None) -> str | None:
     return None
 
 
+@dataclass(eq=False)
 class PolicyGuard:
-    def __init__(self, live: LivePolicy, editor: PolicyEditor, timeline: Timeline) -> None:
-        self._live = live
-        self._editor = editor
-        self._timeline = timeline
+    _live: LivePolicy
+    _editor: PolicyEditor
+    _timeline: Timeline
 
     async def check(self) -> None:
         live = self._live.current

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from dataclasses import dataclass
 
 import msgspec
 
@@ -40,10 +41,10 @@ def fingerprint(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
+@dataclass(eq=False)
 class PolicyVersions:
-    def __init__(self, redis: Redis, blobs: Blobs) -> None:
-        self._redis = redis
-        self._blobs = blobs
+    _redis: Redis
+    _blobs: Blobs
 
     async def get(self, version: int) -> PolicyVersion | None:
         return await self._blobs.get_record(keys.policy_blob(version), PolicyVersion)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from crossdock_router.accounting.ledger import HOUR
@@ -49,24 +50,17 @@ def _point(at: int, tables: Sequence[Table]) -> dict[str, Any]:
     }
 
 
+@dataclass(eq=False)
 class DashboardState:
-    def __init__(
-        self,
-        live: LivePolicy,
-        operations: Operations,
-        replicas: Replicas,
-        timeline: Timeline,
-        jobs: Jobs,
-        dispatcher: Dispatcher,
-        editor: PolicyEditor,
-    ) -> None:
-        self._live = live
-        self._operations = operations
-        self._timeline = timeline
-        self._replicas = replicas
-        self._jobs = jobs
-        self._dispatcher = dispatcher
-        self._editor = editor
+    _live: LivePolicy
+    _operations: Operations
+    _replicas: Replicas
+    _timeline: Timeline
+    _jobs: Jobs
+    _dispatcher: Dispatcher
+    _editor: PolicyEditor
+
+    def __post_init__(self) -> None:
         self._shared: tuple[float, dict[str, Any]] = (0.0, {})
         self._history: list[dict[str, Any]] = []
 

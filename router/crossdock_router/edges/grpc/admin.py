@@ -1,5 +1,7 @@
 """The Admin service."""
 
+from dataclasses import dataclass
+
 import msgspec
 
 from crossdock.v1 import admin_pb2 as pb
@@ -49,14 +51,12 @@ def _edit(
     return Edit(source, author or "anonymous", note, seen, request.force, guard)
 
 
+@dataclass(eq=False)
 class AdminService(admin_pb2_grpc.AdminServicer):
-    def __init__(
-        self, gateway: Gateway, operations: Operations, editor: PolicyEditor, traffic: Traffic
-    ) -> None:
-        self._gateway = gateway
-        self._operations = operations
-        self._editor = editor
-        self._traffic = traffic
+    _gateway: Gateway
+    _operations: Operations
+    _editor: PolicyEditor
+    _traffic: Traffic
 
     @method
     async def ListPools(self, _: pb.ListPoolsRequest, context: Context) -> pb.ListPoolsResponse:

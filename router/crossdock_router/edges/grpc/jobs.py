@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from crossdock.v1 import jobs_pb2 as pb
 from crossdock.v1 import jobs_pb2_grpc
@@ -41,20 +42,13 @@ def _spec(tenant: str, options: pb.JobOptions) -> JobSpec:
     )
 
 
+@dataclass(eq=False)
 class JobsService(jobs_pb2_grpc.JobsServicer):
-    def __init__(
-        self,
-        gateway: Gateway,
-        jobs: Jobs,
-        submitter: Submitter,
-        results: Results,
-        dispatcher: Dispatcher,
-    ) -> None:
-        self._gateway = gateway
-        self._jobs = jobs
-        self._submitter = submitter
-        self._results = results
-        self._dispatcher = dispatcher
+    _gateway: Gateway
+    _jobs: Jobs
+    _submitter: Submitter
+    _results: Results
+    _dispatcher: Dispatcher
 
     @method
     async def SubmitJob(

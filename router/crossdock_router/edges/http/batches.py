@@ -1,6 +1,7 @@
 """OpenAI's Batches routes."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -32,14 +33,12 @@ class _Create(msgspec.Struct):
     crossdock: _Ours = _Ours()
 
 
+@dataclass(eq=False)
 class BatchRoutes:
-    def __init__(
-        self, jobs: Jobs, submitter: Submitter, dispatcher: Dispatcher, files: Files
-    ) -> None:
-        self._jobs = jobs
-        self._submitter = submitter
-        self._dispatcher = dispatcher
-        self._files = files
+    _jobs: Jobs
+    _submitter: Submitter
+    _dispatcher: Dispatcher
+    _files: Files
 
     def routes(self) -> Iterator[ApiRoute]:
         yield ApiRoute("POST", "/v1/batches", self._create)

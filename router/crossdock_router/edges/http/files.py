@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from crossdock_router import limits
@@ -29,15 +30,13 @@ def _file_object(file: File) -> dict[str, Any]:
     }
 
 
+@dataclass(eq=False)
 class FileRoutes:
-    def __init__(
-        self, files: Files, spool: Spool, jobs: Jobs, results: Results, pairing: Pairing
-    ) -> None:
-        self._files = files
-        self._spool = spool
-        self._jobs = jobs
-        self._results = results
-        self._pairing = pairing
+    _files: Files
+    _spool: Spool
+    _jobs: Jobs
+    _results: Results
+    _pairing: Pairing
 
     def routes(self) -> Iterator[ApiRoute]:
         yield ApiRoute("POST", "/v1/files", self._create)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -16,11 +17,11 @@ from crossdock_router.jobs.storage.records import Job, Reading
 from crossdock_router.jobs.storage.results import Results
 
 
+@dataclass(eq=False)
 class BackgroundResponses:
-    def __init__(self, jobs: Jobs, submitter: Submitter, results: Results) -> None:
-        self._jobs = jobs
-        self._submitter = submitter
-        self._results = results
+    _jobs: Jobs
+    _submitter: Submitter
+    _results: Results
 
     def routes(self) -> Iterator[ApiRoute]:
         yield ApiRoute("GET", "/v1/responses/{}", self._retrieve)

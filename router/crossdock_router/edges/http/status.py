@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, generate_latest
 
@@ -10,13 +11,11 @@ from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import RouterError
 
 
+@dataclass(eq=False)
 class StatusRoutes:
-    def __init__(
-        self, operations: Operations, registry: CollectorRegistry, not_ready: Callable[[], str]
-    ) -> None:
-        self._operations = operations
-        self._not_ready = not_ready
-        self._registry = registry
+    _operations: Operations
+    _registry: CollectorRegistry
+    _not_ready: Callable[[], str]
 
     def routes(self) -> Iterator[ApiRoute]:
         yield ApiRoute("GET", "/healthz", self._health, "anyone")

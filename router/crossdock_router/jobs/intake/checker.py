@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from dataclasses import dataclass
 
 import msgspec
 
@@ -65,26 +66,18 @@ def demand_of(job: Job) -> JobDemand:
     )
 
 
+@dataclass(eq=False)
 class Checker:
-    def __init__(
-        self,
-        live: LivePolicy,
-        slots: Slots,
-        endpoints: Endpoints,
-        redis: Redis,
-        blobs: Blobs,
-        files: Files,
-        spool: Spool,
-        closer: Closer,
-    ) -> None:
-        self._live = live
-        self._slots = slots
-        self._endpoints = endpoints
-        self._redis = redis
-        self._blobs = blobs
-        self._files = files
-        self._spool = spool
-        self._closer = closer
+    _live: LivePolicy
+    _slots: Slots
+    _endpoints: Endpoints
+    _redis: Redis
+    _blobs: Blobs
+    _files: Files
+    _spool: Spool
+    _closer: Closer
+
+    def __post_init__(self) -> None:
         self._processes = asyncio.Semaphore(_PROCESSES)
 
     async def check(self, submission: Submission, upload: Upload) -> Plan:

@@ -39,28 +39,17 @@ class JobSpec:
     retry_of: str | None = None
 
 
+@dataclass(eq=False)
 class Submitter:
-    def __init__(
-        self,
-        live: LivePolicy,
-        pairing: Pairing,
-        blobs: Blobs,
-        queue: Queue,
-        files: Files,
-        spool: Spool,
-        checker: Checker,
-        recovery: Recovery,
-        news: Alarm,
-    ) -> None:
-        self._live = live
-        self._pairing = pairing
-        self._blobs = blobs
-        self._queue = queue
-        self._files = files
-        self._spool = spool
-        self._checker = checker
-        self._recovery = recovery
-        self._news = news
+    _live: LivePolicy
+    _pairing: Pairing
+    _blobs: Blobs
+    _queue: Queue
+    _files: Files
+    _spool: Spool
+    _checker: Checker
+    _recovery: Recovery
+    _news: Alarm
 
     async def submit(self, spec: JobSpec, chunks: AsyncIterable[bytes]) -> Job:
         """Checks the whole file first, so a refused job leaves nothing behind."""

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 import structlog
 
@@ -32,31 +33,22 @@ _RANGES_AT_ONCE = 8
 _LINES_PER_FEED = 8
 
 
+@dataclass(eq=False)
 class Dispatcher:
-    def __init__(
-        self,
-        queue: Queue,
-        segments: Segments,
-        blobs: Blobs,
-        pairing: Pairing,
-        lines: Lines,
-        checker: Checker,
-        closer: Closer,
-        slots: Slots,
-        background: Background,
-    ) -> None:
+    _queue: Queue
+    _segments: Segments
+    _blobs: Blobs
+    _pairing: Pairing
+    _lines: Lines
+    _checker: Checker
+    _closer: Closer
+    _slots: Slots
+    _background: Background
+
+    def __post_init__(self) -> None:
         self.jobs: dict[str, Job] = {}
         self.has_followed = False
         self.follow_alarm, self.feed_alarm = Alarm(), Alarm()
-        self._queue = queue
-        self._segments = segments
-        self._blobs = blobs
-        self._pairing = pairing
-        self._lines = lines
-        self._checker = checker
-        self._closer = closer
-        self._slots = slots
-        self._background = background
         self._marks: dict[str, bytes] = {}
         self._inputs: dict[str, Input] = {}
         self._leases: dict[Lease, asyncio.Task[None]] = {}

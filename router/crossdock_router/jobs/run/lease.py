@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import structlog
 
@@ -24,33 +25,25 @@ _RECORD_SECONDS = 0.5
 _IDLE_SECONDS = 20.0
 
 
+@dataclass(eq=False)
 class Lease:
-    def __init__(
-        self,
-        job: Job,
-        part: int,
-        grant: Grant,
-        queue: Queue,
-        segments: Segments,
-        lines: Lines,
-        has_slot: Callable[[Work], bool],
-        on_line: Callable[[], None],
-    ) -> None:
-        self.job_id = job.id
+    _job: Job
+    _part: int
+    _grant: Grant
+    _queue: Queue
+    _segments: Segments
+    _lines: Lines
+    _has_slot: Callable[[Work], bool]
+    _on_line: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.job_id = self._job.id
         self.stalled = False  # it holds results that it could not record
-        self._job = job
-        self._part = part
-        self._grant = grant
-        self._queue = queue
-        self._segments = segments
-        self._lines = lines
-        self._has_slot = has_slot
-        self._on_line = on_line
         self._alarm = Alarm()
         self._unrecorded: set[int] = set()
         self._running: dict[int, tuple[asyncio.Task[None], Work]] = {}
         self._finished: dict[int, Outcome] = {}
-        self._sequence = grant.segments
+        self._sequence = self._grant.segments
         self._uncommitted: Segment | None = None
         self._winding_down = False
         self._renewed = self._active = time.monotonic()

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from dataclasses import dataclass
 
 import msgspec
 
@@ -23,11 +24,11 @@ _LONGEST_BACKOFF = 30.0
 _UNCHARGED_TRIES = 20
 
 
+@dataclass(eq=False)
 class Lines:
-    def __init__(self, live: LivePolicy, relay: Relay, timeline: Timeline) -> None:
-        self._live = live
-        self._relay = relay
-        self._timeline = timeline
+    _live: LivePolicy
+    _relay: Relay
+    _timeline: Timeline
 
     def prepare(self, job: Job, part_number: int, line: Line) -> tuple[Work, EngineRequest]:
         assert job.plan is not None

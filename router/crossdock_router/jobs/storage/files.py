@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 import msgspec
 
@@ -57,10 +58,10 @@ def _no_such_file(public_id: str) -> RouterError:
     return RouterError("not_found", f"There is no file {public_id[:80]!r}.")
 
 
+@dataclass(eq=False)
 class Files:
-    def __init__(self, redis: Redis, blobs: Blobs) -> None:
-        self._redis = redis
-        self._blobs = blobs
+    _redis: Redis
+    _blobs: Blobs
 
     async def store(self, file: File, upload: Upload) -> File:
         await self._blobs.put(keys.file_blob(file.id), upload.path)

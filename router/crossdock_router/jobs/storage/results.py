@@ -3,6 +3,7 @@
 import asyncio
 from bisect import bisect_right
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 import msgspec
 
@@ -38,12 +39,12 @@ def error_file_bytes(job: Job, end: End) -> int:
     return size
 
 
+@dataclass(eq=False)
 class Results:
-    def __init__(self, queue: Queue, segments: Segments, blobs: Blobs, archive: Archive) -> None:
-        self._archive = archive
-        self._queue = queue
-        self._segments = segments
-        self._blobs = blobs
+    _queue: Queue
+    _segments: Segments
+    _blobs: Blobs
+    _archive: Archive
 
     async def read(self, job: Job) -> AsyncIterator[list[Result]]:
         """While the job runs, the results so far. After its end, one for every line."""

@@ -7,6 +7,7 @@ holder wakes up. Redis counts the segments, and readers take those that it has c
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
@@ -88,10 +89,10 @@ def _decode(data: bytes) -> Segment:
     return Segment(header, [Result(*line, t) for line, t in zip(header.lines, texts, strict=True)])
 
 
+@dataclass(eq=False)
 class Segments:
-    def __init__(self, queue: Queue, blobs: Blobs) -> None:
-        self._queue = queue
-        self._blobs = blobs
+    _queue: Queue
+    _blobs: Blobs
 
     async def read(self, job_id: str, range_number: int, sequence: int) -> Segment:
         path = keys.job_segment(job_id, range_number, sequence)

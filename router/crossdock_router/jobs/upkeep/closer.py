@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from dataclasses import dataclass
 
 from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import File, Files
@@ -15,22 +16,14 @@ from crossdock_router.store.locks import try_lock
 from crossdock_router.store.redis import Redis
 
 
+@dataclass(eq=False)
 class Closer:
-    def __init__(
-        self,
-        redis: Redis,
-        blobs: Blobs,
-        archive: Archive,
-        queue: Queue,
-        segments: Segments,
-        files: Files,
-    ) -> None:
-        self._redis = redis
-        self._blobs = blobs
-        self._archive = archive
-        self._queue = queue
-        self._segments = segments
-        self._files = files
+    _redis: Redis
+    _blobs: Blobs
+    _archive: Archive
+    _queue: Queue
+    _segments: Segments
+    _files: Files
 
     @staticmethod
     def is_due(job: Job) -> bool:

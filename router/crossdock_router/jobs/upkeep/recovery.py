@@ -8,6 +8,7 @@ import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 import structlog
 
@@ -40,28 +41,19 @@ def _info_field(info: bytes, name: str) -> str:
     return found[1] if found else "unknown"
 
 
+@dataclass(eq=False)
 class Recovery:
-    def __init__(
-        self,
-        redis: Redis,
-        blobs: Blobs,
-        pairing: Pairing,
-        archive: Archive,
-        queue: Queue,
-        segments: Segments,
-        files: Files,
-        closer: Closer,
-        background: Background,
-    ) -> None:
-        self._redis = redis
-        self._blobs = blobs
-        self._pairing = pairing
-        self._archive = archive
-        self._queue = queue
-        self._segments = segments
-        self._files = files
-        self._closer = closer
-        self._background = background
+    _redis: Redis
+    _blobs: Blobs
+    _pairing: Pairing
+    _archive: Archive
+    _queue: Queue
+    _segments: Segments
+    _files: Files
+    _closer: Closer
+    _background: Background
+
+    def __post_init__(self) -> None:
         self._rebuilds: dict[str, asyncio.Task[None]] = {}
 
     async def check(self) -> None:

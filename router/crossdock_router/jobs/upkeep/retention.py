@@ -1,6 +1,7 @@
 """Removes old jobs and files, and whatever a killed router left behind."""
 
 import time
+from dataclasses import dataclass
 
 import structlog
 
@@ -22,25 +23,18 @@ log = structlog.get_logger()
 _ORPHAN_SECONDS = 86400
 
 
+@dataclass(eq=False)
 class Retention:
-    def __init__(
-        self,
-        seconds: float,
-        redis: Redis,
-        blobs: Blobs,
-        pairing: Pairing,
-        queue: Queue,
-        files: Files,
-        spool: Spool,
-    ) -> None:
-        self.every = min(600.0, max(1.0, seconds / 4))
-        self._seconds = seconds
-        self._redis = redis
-        self._blobs = blobs
-        self._pairing = pairing
-        self._queue = queue
-        self._files = files
-        self._spool = spool
+    _seconds: float
+    _redis: Redis
+    _blobs: Blobs
+    _pairing: Pairing
+    _queue: Queue
+    _files: Files
+    _spool: Spool
+
+    def __post_init__(self) -> None:
+        self.every = min(600.0, max(1.0, self._seconds / 4))
 
     async def sweep(self, now: float | None = None) -> None:
         now = now or time.time()
