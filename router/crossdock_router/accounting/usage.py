@@ -29,6 +29,6 @@ class TenantUsage:
                 merge([table, self._counters.unsent(key)])
                 for key, table in zip(periods, shared, strict=True)
             )
+        usage = {t: (int(minute.get(t, [0])[0]), int(month.get(t, [0])[0])) for t in tenants}
         if list(tenant_periods(time.time())) == periods:
-            usage = {t: (int(minute.get(t, [0])[0]), int(month.get(t, [0])[0])) for t in tenants}
             self._slots.set_tenant_usage(usage)

@@ -69,18 +69,14 @@ class NowhereElse(Exception):
     """Only an endpoint that has already failed this call could take it."""
 
 
+@dataclass(slots=True, eq=False)
 class _RelayedStream:
     """Passes an engine's events to a sink as they arrive, without waking a task."""
 
-    __slots__ = ("_attempt", "_reservation", "_sink", "judge")
-
-    def __init__(
-        self, reservation: Reservation, attempt: Attempt, sink: Sink, wants_usage: bool
-    ) -> None:
-        self._reservation = reservation
-        self._attempt = attempt
-        self._sink = sink
-        self.judge = StreamJudge(wants_usage)
+    _reservation: Reservation
+    _attempt: Attempt
+    _sink: Sink
+    judge: StreamJudge
 
     def feed(self, data: bytes | None) -> None:
         """None marks the end of the stream."""
@@ -154,7 +150,9 @@ class Relay:
         self, reservation: Reservation, request: EngineRequest, attempt: Attempt, sink: Sink | None
     ) -> bytes:
         work, endpoint = reservation.work, attempt.endpoint
-        stream = _RelayedStream(reservation, attempt, sink, request.wants_usage) if sink else None
+        stream = None
+        if sink:
+            stream = _RelayedStream(reservation, attempt, sink, StreamJudge(request.wants_usage))
         reservation.exchange = exchange = endpoint.origin.post(
             PATHS[request.route],
             self._body_for(endpoint, work, request),

@@ -12,34 +12,25 @@ if TYPE_CHECKING:
     from crossdock import Client
 
 
-class _Duration(click.ParamType[float]):
-    name = "duration"
+class _Parsed(click.ParamType[Any]):
+    def __init__(self, name: str, parse: Callable[[str], Any], hint: str = "") -> None:
+        self.name, self._parse, self._hint = name, parse, hint
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        from crossdock_policies.policy.durations import parse_duration
-
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return parse_duration(value) if isinstance(value, str) else float(value)
+            return self._parse(value) if isinstance(value, str) else value
         except ValueError as error:
-            self.fail(str(error), param, ctx)
+            self.fail(f"{error}{self._hint}", param, ctx)
 
 
-class _Address(click.ParamType[Address]):
-    name = "host:port"
+def _duration(text: str) -> float:
+    from crossdock_policies.policy.durations import parse_duration
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> Address:
-        try:
-            return value if isinstance(value, Address) else Address.parse(value)
-        except ValueError as error:
-            self.fail(f"{error}, such as 127.0.0.1:8080.", param, ctx)
+    return parse_duration(text)
 
 
-DURATION = _Duration()
-ADDRESS = _Address()
+DURATION = _Parsed("duration", _duration)
+ADDRESS = _Parsed("host:port", Address.parse, ", such as 127.0.0.1:8080.")
 LANE = click.Choice(["interactive", "batch"])
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

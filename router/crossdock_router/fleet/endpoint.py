@@ -1,6 +1,5 @@
 """One engine address: its connections, and what probes have learned of it."""
 
-import asyncio
 import time
 from collections.abc import Callable
 
@@ -38,7 +37,7 @@ class Endpoint:
         self.problem = "not probed yet"
         self.inventory: Inventory | None = None
         self.gauges: dict[str, float] = {}
-        self.probed = asyncio.Event()
+        self.probed = False
         self.alarm = Alarm()
         self._changed = changed
         self._rounds = self._silent_probes = 0
@@ -82,7 +81,7 @@ class Endpoint:
                 inventory = await probe.read_inventory(self._probe_origin, not self.config.models)
             self._silent_probes = 0
             self._learn("", inventory)
-            self.probed.set()
+            self.probed = True
             if due:
                 self.gauges = await probe.read_gauges(self._probe_origin, self._dialect)
         except Disconnected as failure:
@@ -96,7 +95,7 @@ class Endpoint:
         except EngineFailure as failure:
             self._learn(str(failure), inventory)
         self._rounds += 1
-        self.probed.set()
+        self.probed = True
 
     def sweep(self, now: float) -> None:
         for origin in (self.origin, self._probe_origin, *self._old_origins):
@@ -129,7 +128,7 @@ class Endpoint:
         self.device: str = (self.inventory and self.inventory.device) or self.config.accelerator
 
     def _learn(self, problem: str, inventory: Inventory | None) -> None:
-        news = bool(problem) != bool(self.problem) or not self.probed.is_set()
+        news = bool(problem) != bool(self.problem) or not self.probed
         changed = news or inventory != self.inventory
         self.problem, self.inventory = problem, inventory
         if changed:

@@ -125,7 +125,7 @@ class Endpoints:
         endpoints = self.all()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
-                while any(not e.probed.is_set() and needed(e) for e in endpoints):
+                while any(not e.probed and needed(e) for e in endpoints):
                     await asyncio.sleep(0.005)
 
     def _is_current(self, endpoint: Endpoint) -> bool:
@@ -143,7 +143,7 @@ class Endpoints:
                 await endpoint.probe(len(self._healthy[endpoint.pool]) > endpoint.healthy)
             except Exception:
                 log.exception("probe_failed", endpoint=endpoint.url)
-                endpoint.probed.set()
+                endpoint.probed = True
             seconds = max(_PROBE_SECONDS, len(self._current) / _PROBES_PER_SECOND)
             # The floor keeps an endpoint that fails calls but passes probes from spinning us.
             await asyncio.sleep(0.2)

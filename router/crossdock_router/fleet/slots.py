@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from crossdock_backends.client import Exchange
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
@@ -26,20 +27,18 @@ class Preempted(Exception):
     """An interactive call took the slot. The work is back in the queue."""
 
 
+@dataclass(slots=True, eq=False)
 class Reservation:
     """Work's place in a queue, and then its slot. Leaving the context gives up either."""
 
-    __slots__ = ("_slots", "_waiter", "endpoint", "error", "exchange", "tokens", "via", "work")
-
-    def __init__(self, slots: "Slots", work: Work) -> None:
-        self._slots = slots
-        self._waiter: asyncio.Future[None] | None = None
-        self.work = work
-        self.endpoint: Endpoint | None = None
-        self.via = ""
-        self.exchange: Exchange | None = None
-        self.error: RouterError | None = None
-        self.tokens = (0, 0)
+    _slots: "Slots"
+    work: Work
+    endpoint: Endpoint | None = None
+    via: str = ""
+    exchange: Exchange | None = None
+    error: RouterError | None = None
+    tokens: tuple[int, int] = (0, 0)
+    _waiter: asyncio.Future[None] | None = None
 
     def __enter__(self) -> "Reservation":
         slots = self._slots

@@ -23,6 +23,9 @@ class Caller:
             )
 
 
+ANY_ADMIN = Caller("", admin=True)
+
+
 def digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
@@ -32,7 +35,7 @@ class Keyring:
 
     def __init__(self, callers: Mapping[bytes, Caller] | None) -> None:
         """None means that the policy has no tenants, so anyone may do anything."""
-        self._anyone = Caller("", admin=True) if callers is None else None
+        self._anyone = ANY_ADMIN if callers is None else None
         self._callers = {known[:8]: (known, caller) for known, caller in (callers or {}).items()}
 
     def identify(self, authorization: str | None) -> Caller:

@@ -15,7 +15,7 @@ from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.views import job_message
 from crossdock_router.policy.editor import PolicyEditor
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.policy.tenants import Caller
+from crossdock_router.policy.tenants import ANY_ADMIN
 from crossdock_router.store.counters import Table, merge
 from crossdock_router.telemetry.timeline import Timeline, health_of, percentile
 
@@ -105,7 +105,7 @@ class DashboardState:
 
     async def _recent_jobs(self) -> list[dict[str, Any]]:
         """Those that are running, and then the latest to have ended."""
-        latest, _ = await self._jobs.page(Caller("", admin=True), "", _JOBS)
+        latest, _ = await self._jobs.page(ANY_ADMIN, "", _JOBS)
         active = (job for job in self._dispatcher.jobs.values() if job.submission.kind == "batch")
         jobs = {job.id: job for job in (*active, *latest)}
         ordered = sorted(jobs.values(), key=lambda job: (job.end is None, job.id), reverse=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl
@@ -18,53 +19,29 @@ _STATUS_LINES = {
 _READ_AHEAD_BYTES = limits.MIB
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class HttpExchange:
-    __slots__ = (
-        "_buffered",
-        "_chunked",
-        "_pieces",
-        "_transport",
-        "_waiter",
-        "complete",
-        "finished",
-        "headers",
-        "keep_alive",
-        "method",
-        "on_backpressure",
-        "path",
-        "query_text",
-        "response_headers",
-        "started",
-        "stream_type",
-        "write_paused",
-    )
-
-    def __init__(
-        self,
-        transport: asyncio.Transport,
-        method: str,
-        target: str,
-        headers: dict[str, str],
-        keep_alive: bool,
-        chunked: bool,
-    ) -> None:
-        self.method = method
-        self.path, _, self.query_text = target.partition("?")
-        self.headers = headers
-        self.keep_alive = keep_alive
-        self.response_headers = ""  # whole lines, sent with whatever response follows
-        self.stream_type = JSON
-        self.complete = self.started = self.finished = self.write_paused = False
-        self.on_backpressure: Callable[[bool], None] | None = None
-        self._transport = transport
-        self._chunked = chunked
-        self._pieces: list[bytes] = []
-        self._buffered = 0
-        self._waiter: asyncio.Future[None] | None = None
+    _transport: asyncio.Transport
+    method: str
+    path: str
+    _query_text: str
+    headers: dict[str, str]
+    keep_alive: bool
+    _chunked: bool
+    response_headers: str = ""  # whole lines, sent with whatever response follows
+    stream_type: str = JSON
+    complete: bool = False  # the request has arrived whole
+    started: bool = False
+    finished: bool = False
+    write_paused: bool = False
+    on_backpressure: Callable[[bool], None] | None = None
+    _pieces: list[bytes] = field(default_factory=list)
+    _buffered: int = 0
+    _waiter: asyncio.Future[None] | None = None
 
     @property
     def query(self) -> dict[str, str]:
-        return dict(parse_qsl(self.query_text))
+        return dict(parse_qsl(self._query_text))
 
     @property
     def awaiting_body(self) -> bool:

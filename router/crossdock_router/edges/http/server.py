@@ -141,10 +141,12 @@ class _CallerConnection(asyncio.Protocol):
         self._head_bytes, self._head_since = 0, 0.0
         if parser.should_upgrade():
             return
+        path, _, query = self._target.decode(errors="replace").partition("?")
         self._incoming = HttpExchange(
             self.transport,
             parser.get_method().decode(),
-            self._target.decode(errors="replace"),
+            path,
+            query,
             headers,
             parser.should_keep_alive(),
             parser.get_http_version() != "1.0",
@@ -230,7 +232,7 @@ class _CallerConnection(asyncio.Protocol):
     def _refuse(self, error: RouterError) -> None:
         self._head_bytes, self._head_since = 0, 0.0
         if not self._serving:
-            answer = HttpExchange(self.transport, "GET", "", {}, False, False)
+            answer = HttpExchange(self.transport, "GET", "", "", {}, False, False)
             answer.respond_json(error.as_openai(), error.status.http)
             self._linger()
         else:

@@ -154,12 +154,11 @@ class Dispatcher:
         for grant in grants:
             lease = Lease(
                 job,
-                part,
                 grant,
                 self._queue,
                 self._segments,
                 self._lines,
-                self._slots.is_running,
+                self._slots,
                 self._line_finished,
             )
             try:

@@ -12,6 +12,7 @@ from crossdock_policies.work import Work
 from crossdock_router.background import Alarm
 from crossdock_router.calls.call import EngineRequest
 from crossdock_router.errors import StoreUnavailable
+from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
@@ -28,12 +29,11 @@ _IDLE_SECONDS = 20.0
 @dataclass(eq=False)
 class Lease:
     _job: Job
-    _part: int
     _grant: Grant
     _queue: Queue
     _segments: Segments
     _lines: Lines
-    _has_slot: Callable[[Work], bool]
+    _slots: Slots
     _on_line: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -56,13 +56,14 @@ class Lease:
                 del lines[result.number]
         self._unrecorded = set(lines)
         for line in lines.values():
-            work, request = self._lines.prepare(self._job, self._part, line)
+            work, request = self._lines.prepare(self._job, self._grant.part, line)
             self._running[line.number] = asyncio.create_task(self._run(line, work, request)), work
 
     def wind_down(self) -> None:
         """Lets running lines finish, and gives the others back."""
         self._winding_down = True
-        self._drop([n for n, (_, work) in self._running.items() if not self._has_slot(work)])
+        waiting = [n for n, (_, work) in self._running.items() if not self._slots.is_running(work)]
+        self._drop(waiting)
 
     def abort(self) -> None:
         self._winding_down = True
@@ -82,7 +83,7 @@ class Lease:
                 except StoreUnavailable:
                     self.stalled = True
             if self._unrecorded:
-                await self._queue.release(self.job_id, self._part, self._grant)
+                await self._queue.release(self._grant)
         finally:
             self.abort()
 
@@ -101,7 +102,7 @@ class Lease:
             self._alarm.ring()
 
     def _idle(self) -> bool:
-        if any(self._has_slot(work) for _, work in self._running.values()):
+        if any(self._slots.is_running(work) for _, work in self._running.values()):
             self._active = time.monotonic()
         return time.monotonic() - self._active > _IDLE_SECONDS
 
@@ -113,7 +114,7 @@ class Lease:
 
     async def _renew(self) -> None:
         if self._running and time.monotonic() - self._renewed >= LEASE_SECONDS / 4:
-            if not await self._queue.renew(self.job_id, self._part, self._grant):
+            if not await self._queue.renew(self._grant):
                 self.abort()
             self._renewed = time.monotonic()
 
@@ -122,7 +123,7 @@ class Lease:
         if outcomes := list(self._finished.values()):
             last = len(outcomes) == len(self._unrecorded)
             self._uncommitted = segment = await self._segments.write(
-                self.job_id, self._part, self._grant.range_number, self._sequence, last, outcomes
+                self._grant, self._sequence, last, outcomes
             )
             self._sequence += 1
             # If a former holder wrote this number first, its results stand and ours go.

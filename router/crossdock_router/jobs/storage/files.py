@@ -9,7 +9,7 @@ import msgspec
 
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.jobs.storage.spool import Upload
-from crossdock_router.policy.tenants import Caller
+from crossdock_router.policy.tenants import ANY_ADMIN, Caller
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.redis import Redis
@@ -80,8 +80,8 @@ class Files:
         names = await self._blobs.names(keys.FILE_MANIFESTS)
         stored = filter(keys.is_id, (name.removesuffix(".json") for name in names))
         differing = {our_id for our_id in stored if f"{our_id}.deleted" not in names}
-        everyone, after = Caller("", admin=True), None
-        while ids := await page_of_ids(self._redis, "files", everyone, after, 1000):
+        after = None
+        while ids := await page_of_ids(self._redis, "files", ANY_ADMIN, after, 1000):
             differing.symmetric_difference_update(ids)
             after = ids[-1]
         return sorted(differing, reverse=True)

@@ -11,12 +11,14 @@ from crossdock_router.jobs.storage.records import (
     End,
     Job,
     Part,
+    SegmentHeader,
     Submission,
 )
 from crossdock_router.store import keys
 from crossdock_router.store.redis import LUA_NOW, Redis, Script, pairs
 
 LEASE_SECONDS = 12.0
+_decode_attempts = msgspec.json.Decoder(dict[int, int]).decode
 
 # Every script about one job takes the keys of `_keys`, and the job's id as its first argument.
 _JOB = (
@@ -128,6 +130,10 @@ _SNAPSHOT = Script("return {redis.call('HGETALL', KEYS[1]), redis.call('GET', KE
 
 
 class Grant(NamedTuple):
+    """A range of a job's lines, as a lease gives it."""
+
+    job_id: str
+    part: int
     range_number: int
     token: str
     segments: int
@@ -229,25 +235,19 @@ class Queue:
             *(job_id, number, token, part.first_range, part.ranges, ranges, LEASE_SECONDS),
         )
         return [
-            Grant(found, token, segments, msgspec.json.decode(tries or b"{}", type=dict[int, int]))
+            Grant(job_id, number, found, token, segments, _decode_attempts(tries or b"{}"))
             for found, segments, tries in granted
         ]
 
-    async def renew(self, job_id: str, part: int, grant: Grant) -> bool:
+    async def renew(self, grant: Grant) -> bool:
         """False if the lease has passed to another holder."""
-        return await self._hold(job_id, part, grant, LEASE_SECONDS)
+        return await self._hold(grant, LEASE_SECONDS)
 
-    async def release(self, job_id: str, part: int, grant: Grant) -> None:
-        await self._hold(job_id, part, grant, 0)
+    async def release(self, grant: Grant) -> None:
+        await self._hold(grant, 0)
 
     async def commit(
-        self,
-        job_id: str,
-        part: int,
-        range_number: int,
-        sequence: int,
-        last: bool,
-        totals: Mapping[str, int],
+        self, job_id: str, range_number: int, sequence: int, header: SegmentHeader
     ) -> int | None:
         """Counts a segment if it is the range's next. Returns how many are counted.
 
@@ -255,9 +255,9 @@ class Queue:
         """
         count = await self._redis.run(
             _COMMIT,
-            _keys(job_id, keys.job_due(job_id, part)),
-            *(job_id, range_number, sequence, int(last)),
-            *(word for pair in totals.items() for word in pair),
+            _keys(job_id, keys.job_due(job_id, header.part)),
+            *(job_id, range_number, sequence, int(header.last)),
+            *(word for pair in header.totals.items() for word in pair),
         )
         return None if count < 0 else int(count)
 
@@ -282,7 +282,8 @@ class Queue:
         unlink = ("UNLINK", keys.job(job.id), *_scratch(job))
         await self._redis.commands([*removals, unlink], atomic=True)
 
-    async def _hold(self, job_id: str, part: int, grant: Grant, life: float) -> bool:
+    async def _hold(self, grant: Grant, life: float) -> bool:
+        job_id, part = grant.job_id, grant.part
         held = await self._redis.run(
             _HOLD,
             _keys(job_id, keys.job_due(job_id, part)),

@@ -128,6 +128,14 @@ class End(msgspec.Struct, frozen=True, kw_only=True):
     progress: bytes = b""  # kept in the blob only
 
 
+class SegmentHeader(msgspec.Struct):
+    format: int
+    part: int
+    last: bool  # with this segment, every line of the range has a result
+    lines: list[tuple[int, bool]]
+    totals: dict[str, int]
+
+
 class IdempotencyRecord(msgspec.Struct, frozen=True):
     """What an idempotency key stands for."""
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from crossdock_router.background import for_each
-from crossdock_router.jobs.storage.queue import Queue
-from crossdock_router.jobs.storage.records import RANGE_COMPLETE, Line
+from crossdock_router.jobs.storage.queue import Grant, Queue
+from crossdock_router.jobs.storage.records import RANGE_COMPLETE, Line, SegmentHeader
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs, Damaged
 
@@ -37,16 +37,8 @@ class Outcome(NamedTuple):
     completion_tokens: int
 
 
-class _Header(msgspec.Struct):
-    format: int
-    part: int
-    last: bool  # with this segment, every line of the range has a result
-    lines: list[tuple[int, bool]]
-    totals: dict[str, int]
-
-
 class Segment(NamedTuple):
-    header: _Header
+    header: SegmentHeader
     results: list[Result]
 
 
@@ -79,13 +71,13 @@ def _encode(part: int, last: bool, outcomes: Sequence[Outcome]) -> bytes:
             totals[f"pool:{pool}"] += 1
     totals[f"done:{part}"] = len(outcomes)
     lines = [(outcome.result.number, outcome.result.ok) for outcome in outcomes]
-    header = msgspec.json.encode(_Header(keys.FORMAT, part, last, lines, totals))
+    header = msgspec.json.encode(SegmentHeader(keys.FORMAT, part, last, lines, totals))
     return b"\n".join([header, *(outcome.result.text for outcome in outcomes), b""])
 
 
 def _decode(data: bytes) -> Segment:
     first, *texts, _ = data.split(b"\n")
-    header = msgspec.json.decode(first, type=_Header)
+    header = msgspec.json.decode(first, type=SegmentHeader)
     return Segment(header, [Result(*line, t) for line, t in zip(header.lines, texts, strict=True)])
 
 
@@ -105,17 +97,12 @@ class Segments:
             raise Damaged(f"The blob {path} is not a whole segment.") from None
 
     async def write(
-        self,
-        job_id: str,
-        part: int,
-        range_number: int,
-        sequence: int,
-        last: bool,
-        outcomes: Sequence[Outcome],
+        self, grant: Grant, sequence: int, last: bool, outcomes: Sequence[Outcome]
     ) -> Segment:
         """Returns the segment that has this number, which is another's if that came first."""
-        data = _encode(part, last, outcomes)
-        earlier = await self._blobs.create(keys.job_segment(job_id, range_number, sequence), data)
+        data = _encode(grant.part, last, outcomes)
+        path = keys.job_segment(grant.job_id, grant.range_number, sequence)
+        earlier = await self._blobs.create(path, data)
         return _decode(data if earlier is None else earlier)
 
     async def commit(self, job_id: str, range_number: int, sequence: int, segment: Segment) -> bool:
@@ -123,10 +110,7 @@ class Segments:
         due = sequence
         while due <= sequence:
             current = segment if due == sequence else await self.read(job_id, range_number, due)
-            header = current.header
-            count = await self._queue.commit(
-                job_id, header.part, range_number, due, header.last, header.totals
-            )
+            count = await self._queue.commit(job_id, range_number, due, current.header)
             if count is None:
                 return False
             due = count

@@ -10,7 +10,7 @@ from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import IdempotencyRecord, Job
 from crossdock_router.jobs.storage.spool import Spool
-from crossdock_router.policy.tenants import Caller
+from crossdock_router.policy.tenants import ANY_ADMIN
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.locks import try_lock
@@ -66,7 +66,7 @@ class Retention:
     async def _delete_files(self, now: float) -> None:
         active = await self._queue.get_many(list(await self._queue.active()))
         in_use = {job.submission.input_file_id for job in active if job}
-        async for file in self._files.each(Caller("", admin=True)):
+        async for file in self._files.each(ANY_ADMIN):
             expires_at = file.expires_at or file.created_at + self._seconds
             if expires_at < now and file.job is None and file.id not in in_use:
                 await self._files.remove(file.id)
