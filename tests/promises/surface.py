@@ -89,5 +89,5 @@ def _signature(function, path):
 def http_routes(router):
     routes = router.http.handler.__self__
     for path, methods in [*routes._exact.items(), *routes._patterns.items()]:
-        for method, (_, access) in methods.items():
-            yield f"{method} {getattr(path, 'pattern', path)} for {access}"
+        for method, route in methods.items():
+            yield f"{method} {getattr(path, 'pattern', path)} for {route.audience}"
