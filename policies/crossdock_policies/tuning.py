@@ -16,8 +16,6 @@ QUEUED_TOKENS_PER_CACHED = 4
 """A cached token is worth waiting behind this many, since it also saves everyone's time."""
 LEAST_MATCHED = 0.1
 """A smaller share of a prompt is usually a system prompt, which every endpoint has cached."""
-AVOID_SECONDS = 30.0
-"""After this long, the endpoint that failed some work is better than more waiting."""
 OWN_STALE_SECONDS = 2.0
 """After this long with no sample, a call goes to a slow own pool to see if it has recovered."""
 SPILL_STALE_SECONDS = 30.0
@@ -105,8 +103,6 @@ PROMPT_TOKEN_EFFORT = 0.05
 """The slot time of a prompt token beside that of an output token, until a job shows its own."""
 USUAL_OUTPUT_TOKENS = 256
 """Callers often set `max_tokens` far above what they get."""
-CLOCK_STEP_SECONDS = 5.0
-"""A clock that steps back by less than this does not reopen the last minute's token limit."""
 
 # Bounds on memory and CPU.
 

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Generic, TypeVar
 
 _Item = TypeVar("_Item")
@@ -17,13 +18,16 @@ class LoadIndex(Generic[_Item]):
         self._by_load: list[OrderedDict[_Item, None]] = []
         self._least = 0
 
+    def first(self) -> _Item:
+        """The least loaded. Call only when `free` is not zero."""
+        while not self._by_load[self._least]:
+            self._least += 1
+        return next(iter(self._by_load[self._least]))
+
     def __iter__(self) -> Iterator[_Item]:
         """Least loaded first."""
-        if self.free:
-            while not self._by_load[self._least]:
-                self._least += 1
-            for load in range(self._least, len(self._by_load)):
-                yield from self._by_load[load]
+        self.first()
+        return chain.from_iterable(islice(self._by_load, self._least, None))
 
     def add(self, item: _Item, load: int, limit: int) -> None:
         if load < limit:

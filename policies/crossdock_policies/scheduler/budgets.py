@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from crossdock_policies import tuning
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.claim import Claim
 from crossdock_policies.work import expected_output
@@ -74,7 +73,7 @@ class Budgets:
         claim.reserved = 0.0
 
     def _roll(self, now: float) -> None:
-        if self._minute_end - 60 - tuning.CLOCK_STEP_SECONDS <= now < self._minute_end:
+        if self._minute_end - 60 <= now < self._minute_end:
             return
         self._minute_end = (now // 60 + 1) * 60
         today = datetime.fromtimestamp(now, UTC)

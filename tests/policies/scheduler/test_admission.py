@@ -23,6 +23,14 @@ def test_a_call_that_would_wait_too_long_is_refused_at_once(drive):
     assert driver.refused[calls[4]].retry_after == 3
 
 
+def test_one_slow_call_while_an_engine_warms_up_refuses_nobody(drive):
+    driver = drive(interactive={"max_wait": "12s"})
+    driver.measure(seconds=100, times=1)
+    for _ in range(5):
+        driver.call()
+    assert not driver.refused
+
+
 def test_a_batch_caller_waits_until_max_wait_or_its_own_deadline(drive):
     driver = drive(pools={"tpu": {"endpoints": []}})
     plain, patient, (line,) = (

@@ -51,7 +51,7 @@ class Chain:
         self._load, *rest = self.scorers
         self._favouring = [scorer for scorer in rest if isinstance(scorer, Favouring)]
         self._most_beside_load = sum(s.weight for s in rest if s not in self._favouring)
-        self._fleet = fleet
+        self._fleet, self._has_plugins = fleet, bool(policy.plugins)
         self._reaches: dict[tuple[object, ...], Reach] = {}
 
     def reach(self, work: Work) -> Reach:
@@ -79,6 +79,9 @@ class Chain:
         for group in groups:
             if not group.with_room.free:
                 continue
+            if group.up == 1 == len(groups) and not self._has_plugins:  # no score could matter
+                only = group.with_room.first()
+                return only if passes(filters, work, only) else None
             for scorer in self._favouring:
                 favourite = scorer.favourite(work, group)
                 allowed = favourite and passes(filters, work, favourite)

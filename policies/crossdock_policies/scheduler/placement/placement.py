@@ -26,7 +26,7 @@ class Placement:
     def for_call(self, claim: Claim, reach: Reach, now: float) -> EndpointState | None:
         """For interactive work. A full endpoint is returned when preemption can make room on it."""
         work, tiers = claim.work, in_order(reach)
-        filters = self._filters_of_retry(claim, tiers, now) if work.avoid else self._filters
+        filters = self._filters_of_retry(work, tiers) if work.avoid else self._filters
         for tier in tiers:
             if tier.own and (own := self._with_room(work, tier.groups, filters)):
                 break
@@ -66,7 +66,7 @@ class Placement:
                 if (groups := [group for group in tier.groups if _never_preempts(group)])
             ]
             tiers = safe or tiers
-        filters = self._filters_of_retry(claim, tiers, now) if work.avoid else self._filters
+        filters = self._filters_of_retry(work, tiers) if work.avoid else self._filters
         unpreemptible = work.eval or work.stream
         for tier in tiers:
             groups = [
@@ -126,7 +126,7 @@ class Placement:
         self, claim: Claim, tiers: list[Tier], own_seconds: float, now: float
     ) -> EndpointState | None:
         work = claim.work
-        filters = self._filters_of_retry(claim, tiers, now) if work.avoid else self._filters
+        filters = self._filters_of_retry(work, tiers) if work.avoid else self._filters
         for tier in tiers:
             if not tier.own and (endpoint := self._with_room(work, tier.groups, filters)):
                 speed = endpoint.group.pool.speed(work.model)
@@ -138,10 +138,10 @@ class Placement:
                     return endpoint
         return None
 
-    def _filters_of_retry(self, claim: Claim, tiers: list[Tier], now: float) -> list[Check]:
+    def _filters_of_retry(self, work: Work, tiers: list[Tier]) -> list[Check]:
         """Work avoids the endpoints that failed it only while another could serve."""
-        has_another = now - claim.arrived_at < tuning.AVOID_SECONDS and any(
-            endpoint.limit and passes(self._retrying, claim.work, endpoint)
+        has_another = any(
+            endpoint.limit and passes(self._retrying, work, endpoint)
             for tier in tiers
             for group in tier.groups
             for endpoint in group.members.values()

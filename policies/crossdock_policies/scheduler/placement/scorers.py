@@ -58,7 +58,7 @@ class CachedPrefix(Favouring):
         if endpoint is None or endpoint.group is not group:
             return None
         if endpoint.unread_tokens:
-            behind = endpoint.unread_tokens - next(iter(group.with_room)).unread_tokens
+            behind = endpoint.unread_tokens - group.with_room.first().unread_tokens
             if behind > matched * work.prompt_tokens * tuning.QUEUED_TOKENS_PER_CACHED:
                 return None
         mean = (group.slots - group.with_room.free) / group.up

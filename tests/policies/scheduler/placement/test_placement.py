@@ -71,6 +71,13 @@ def test_a_slow_pool_with_room_spills_only_to_a_faster_one(drive, spill_first_to
     assert driver.pool_of(driver.call()) == "gpu"  # to learn whether it has recovered
 
 
+def test_a_spill_pool_that_was_slow_once_is_tried_again_later(drive):
+    driver = drive(interactive=SPILL)
+    driver.measure(seconds=2, first_token=2, pool="tpu")
+    driver.measure(seconds=1, first_token=1, pool="gpu", times=40)
+    assert [driver.pool_of(driver.call()) for _ in range(2)] == ["tpu", "gpu"]
+
+
 def test_chat_spills_when_its_own_pool_is_down_unless_it_is_an_eval(drive):
     driver = drive(interactive=SPILL)
     driver.endpoint("gpu", healthy=False)
