@@ -21,9 +21,9 @@ GPU_USD = 6.0
 POLICY = """
 version: 1
 pools:
-  gpu: {accelerator: gpu, chip: h100, engine: vllm, endpoints: [], max_concurrency: 64,
+  gpu: {accelerator: gpu, chip: h100, engine: vllm, priority: low_first, endpoints: [],
         usd_per_endpoint_hour: GPU_USD}
-  tpu: {accelerator: tpu, chip: v6e, engine: vllm, endpoints: [], max_concurrency: 64,
+  tpu: {accelerator: tpu, chip: v6e, engine: vllm, priority: low_first, endpoints: [],
         usd_per_endpoint_hour: TPU_USD}
 lanes:
   interactive: {pools: [gpu], spill: [tpu], ttft_p95: 500ms}
