@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from crossdock_policies.classify import Classifier
+from crossdock_policies.classify import Classifier, Decision
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
 from crossdock_policies.scheduler.scheduler import Scheduler
@@ -21,8 +21,7 @@ _LEASE_LINES = 64
 class _Fed:
     trace: TraceJob
     outcome: JobOutcome
-    eval: bool
-    needs: frozenset[str]
+    decision: Decision
     mean_prompt: float
     leased: int = 0
 
@@ -41,9 +40,8 @@ class Feeder:
             lines = len(job.lines)
             prompt = sum(line.prompt_tokens for line in job.lines) / lines
             facts = Facts(model=SIMULATED_MODEL, tenant=job.tenant, job=True)
-            decision = classifier.classify(facts)
             outcome = JobOutcome(job.submitted, job.deadline, lines, lines)
-            fed = _Fed(job, outcome, decision.eval, decision.needs, prompt)
+            fed = _Fed(job, outcome, classifier.classify(facts), prompt)
             self._coming.append((f"job-{number}", fed))
         self.outcomes = [fed.outcome for _, fed in self._coming]
         self.active: dict[str, _Fed] = {}
@@ -78,8 +76,8 @@ class Feeder:
                     lane="batch",
                     model=SIMULATED_MODEL,
                     tenant=fed.trace.tenant,
-                    needs=fed.needs,
-                    eval=fed.eval,
+                    needs=fed.decision.needs,
+                    eval=fed.decision.eval,
                     prompt_tokens=line.prompt_tokens,
                     prefix=line.prefix,
                     job=name,
@@ -98,9 +96,9 @@ class Feeder:
         fed = self.active[name]
         left, unleased = fed.outcome.lines_left, fed.outcome.lines - fed.leased
         # The scheduler is not told the answers' lengths, since a router does not know them.
-        part = JobPart(SIMULATED_MODEL, fed.needs, left, unleased, fed.mean_prompt, None)
+        part = JobPart(SIMULATED_MODEL, fed.decision.needs, left, unleased, fed.mean_prompt, None)
         job = fed.trace
-        demand = JobDemand(name, job.tenant, job.deadline, fed.eval, None, False, (part,))
+        demand = JobDemand(name, job.tenant, job.deadline, fed.decision.eval, None, False, (part,))
         self._carry_out(self._scheduler.job_changed(demand, now))
 
     def _end(self, name: str, now: float) -> None:

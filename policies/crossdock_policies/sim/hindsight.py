@@ -25,6 +25,7 @@ class Hindsight:
     def __init__(self, policy: Policy, workload: Workload) -> None:
         self._policy, self._workload = policy, workload
         self._pools = policy.lanes.used_pools()
+        self._prices = {name: policy.pools[name].usd_per_endpoint_hour for name in self._pools}
         self._cache = PrefixCache(2**62)
         self._calls = self._sizes(workload.calls)
         self._jobs = [self._sizes(job.lines) for job in workload.jobs]
@@ -45,8 +46,7 @@ class Hindsight:
 
     def least_usd_per_hour(self) -> float | None:
         """The bound if endpoints could be bought in fractions. None without hourly prices."""
-        prices = {name: self._policy.pools[name].usd_per_endpoint_hour for name in self._pools}
-        return max((need for worth, need in self._needs if worth == prices), default=None)
+        return max((need for worth, need in self._needs if worth == self._prices), default=None)
 
     def _sizes(self, calls: Sequence[TraceCall]) -> list[tuple[int, int, int]]:
         """For each: the prompt tokens to read, the tokens to decode, and their total context."""
@@ -78,9 +78,8 @@ class Hindsight:
 
     def _valuations(self, by_chunks: bool) -> Iterator[dict[str, float]]:
         """Any worth given to each pool's time yields a valid bound. These yield tight ones."""
-        prices = {name: self._policy.pools[name].usd_per_endpoint_hour for name in self._pools}
-        if None not in prices.values():
-            yield {name: price or 0.0 for name, price in prices.items()}
+        if None not in self._prices.values():
+            yield {name: price or 0.0 for name, price in self._prices.items()}
         sample = self._calls[::50] + [size for job in self._jobs for size in job[::50]]
         times = self._times(sample, "interactive", by_chunks) | self._times(
             sample, "batch", by_chunks

@@ -1,7 +1,7 @@
 """Searches for the cheapest fleet that meets the goals."""
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
@@ -59,7 +59,7 @@ def lower_bound(policy: Policy, workload: Workload) -> SizedFleet | None:
     """The cheapest fleet that hindsight does not rule out."""
     hindsight = Hindsight(policy, workload)
     for usd, counts in fleets_by_price(policy):
-        if _has_chat_pool(policy, workload, counts) and hindsight.could_serve(counts):
+        if _might_do(policy, workload, hindsight, counts):
             return SizedFleet(counts, usd)
     return None
 
@@ -87,9 +87,7 @@ class Sizer:
         for usd, counts in fleets_by_price(priced or policy):
             if len(self._results) > limit:
                 break
-            if _has_chat_pool(policy, self._workload, counts) and self._hindsight.could_serve(
-                counts
-            ):
+            if _might_do(policy, self._workload, self._hindsight, counts):
                 for strategy in self._variants:
                     if result := self._passing_result(strategy, counts):
                         return SizedFleet(counts, usd, strategy.setting, result)
@@ -124,8 +122,9 @@ def _to_blame(policy: Policy, counts: Counts, result: Summary, late: bool) -> Co
     return {name: counts[name] for name in (batch if late else chat)}
 
 
-def _has_chat_pool(policy: Policy, workload: Workload, counts: Mapping[str, int]) -> bool:
-    return not workload.calls or any(counts[name] for name in policy.lanes.interactive.pools)
+def _might_do(policy: Policy, workload: Workload, hindsight: Hindsight, counts: Counts) -> bool:
+    has_chat_pool = any(counts[name] for name in policy.lanes.interactive.pools)
+    return (has_chat_pool or not workload.calls) and hindsight.could_serve(counts)
 
 
 def _check_goal_is_reachable(policy: Policy, workload: Workload) -> None:
