@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from crossdock_policies.policy.durations import parse_duration
 from crossdock_router.settings import Address
 
 if TYPE_CHECKING:
@@ -23,13 +24,7 @@ class _Parsed(click.ParamType[Any]):
             self.fail(f"{error}{self._hint}", param, ctx)
 
 
-def _duration(text: str) -> float:
-    from crossdock_policies.policy.durations import parse_duration
-
-    return parse_duration(text)
-
-
-DURATION = _Parsed("duration", _duration)
+DURATION = _Parsed("duration", parse_duration)
 ADDRESS = _Parsed("host:port", Address.parse, ", such as 127.0.0.1:8080.")
 LANE = click.Choice(["interactive", "batch"])
 

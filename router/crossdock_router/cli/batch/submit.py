@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import click
+from rich import progress
 from rich.console import Console
-from rich.progress import wrap_file
 
 from crossdock import Client, CrossdockError, Job
 from crossdock_router.cli import options
@@ -85,16 +85,10 @@ def _on_disk(file: str) -> Iterator[Path]:
         raise click.ClickException(f"Cannot read {file}: {error.strerror}.") from None
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes]]:
-    size = path.stat().st_size
-    quiet = size < _BAR_BYTES or not sys.stderr.isatty()
+def _opened(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    quiet = path.stat().st_size < _BAR_BYTES or not sys.stderr.isatty()
     console = Console(stderr=True)
-    with (
-        path.open("rb") as file,
-        wrap_file(file, size, description="uploading", console=console, disable=quiet) as stream,
-    ):
-        yield stream
+    return progress.open(path, "rb", description="uploading", console=console, disable=quiet)
 
 
 def _check_here(path: Path, name: str, settings: dict[str, Any]) -> Job:
