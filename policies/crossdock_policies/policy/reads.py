@@ -76,8 +76,11 @@ def fingerprinter(reads: set[Read]) -> Callable[[Facts], Hashable]:
     ]
 
     def fingerprint(facts: Facts) -> Hashable:
-        found: list[Hashable] = [scalars(facts), *map(facts.labels.get, labels)]
-        found += map(facts.headers.get, headers)
+        found: list[Hashable] = [scalars(facts)]
+        for key in labels:  # plain loops: `map` costs more than these few look-ups
+            found.append(facts.labels.get(key))
+        for key in headers:
+            found.append(facts.headers.get(key))
         for name, sorted_edges in edges:
             value = getattr(facts, name)
             found.append(-1 if value is None else bisect_right(sorted_edges, math.ceil(value)))
