@@ -5,31 +5,20 @@ from typing import Any
 import msgspec
 
 from crossdock_backends.failures import EngineFailure, read_error
+from crossdock_backends.usage import Tokens, Usage, of_choices
 
 BROKEN_FINISHES = ("abort", "error")
 RESPONSE_ENDS = ("completed", "incomplete")
 
 
-class Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-
-    @property
-    def tokens(self) -> tuple[int, int]:
-        return (
-            self.prompt_tokens or self.input_tokens or 0,
-            self.completion_tokens or self.output_tokens or 0,
-        )
-
-
 class _Choice(msgspec.Struct, gc=False):
     index: int | None = 0
     finish_reason: str | None = None
+    usage: Usage | None = None
 
 
 class _Response(msgspec.Struct, gc=False):
+    status: Any = None
     usage: Usage | None = None
 
 
@@ -43,10 +32,11 @@ class Answer(msgspec.Struct, gc=False):
     status: Any = None
     type: Any = None
     response: _Response | None = None
+    x_groq: _Response | None = None
     data: msgspec.Raw = msgspec.Raw()
 
 
-_decode = msgspec.json.Decoder(Answer).decode
+_decode = msgspec.json.Decoder(Answer, strict=False).decode
 
 
 def read_answer(data: bytes) -> Answer:
@@ -63,8 +53,8 @@ def aborted(reason: str) -> EngineFailure:
     return EngineFailure(f"The engine gave up on the request (finish reason {reason!r}).")
 
 
-def judge_answer(body: bytes, route: str) -> Usage | None:
-    """Raises unless `body` is a complete answer."""
+def judge_answer(body: bytes, route: str, per_prompt: int = 1) -> Tokens | None:
+    """Raises unless `body` is a complete answer. `per_prompt` is the request's `n`."""
     answer = read_answer(body)
     if route == "embeddings":
         complete = bytes(answer.data).startswith(b"[")
@@ -78,4 +68,7 @@ def judge_answer(body: bytes, route: str) -> Usage | None:
             complete = complete and bool(choice.finish_reason)
     if not complete:
         raise EngineFailure("The engine's answer is incomplete: it has no finish reason.")
-    return answer.usage
+    if answer.usage is not None:
+        return answer.usage.tokens()
+    each = [choice.usage.tokens() for choice in answer.choices or () if choice.usage]
+    return of_choices(each, per_prompt) if each else None

@@ -5,21 +5,43 @@ A streamed body goes to a callback as it arrives, so relaying a chunk wakes no t
 
 import asyncio
 import math
+import re
 import ssl
+import time
 from collections.abc import Callable
+from email.utils import parsedate_to_datetime
 from typing import cast
 from urllib.parse import urlsplit
 
 import httptools
 
-from crossdock_backends.failures import Disconnected, EngineFailure, Unreachable
+from crossdock_backends.failures import (
+    Disconnected,
+    EngineFailure,
+    Silent,
+    StaleConnection,
+    Unreachable,
+)
 
 MAX_ANSWER_BYTES = 256 * 1024 * 1024
 CONNECT_SECONDS = 5.0
 # vLLM closes an idle connection after 5 seconds. Closing first avoids the race.
 _IDLE_SECONDS = 3.0
+_LONGEST_RETRY_SECONDS = 3600.0
+_VERSION = re.compile(r"/v[0-9]+[a-z0-9]*$")
 
-OnStream = Callable[[bytes], None]
+OnStream = Callable[[bytes], bool]
+"""Says whether the bytes were progress. If not, the engine still counts as silent."""
+
+
+def _seconds_from_now(retry_after: str) -> float | None:
+    try:
+        is_date = ":" in retry_after
+        until = parsedate_to_datetime(retry_after).timestamp() if is_date else None
+        seconds = float(retry_after) if until is None else until - time.time()
+    except (ValueError, OverflowError):
+        return None
+    return min(seconds, _LONGEST_RETRY_SECONDS) if seconds > 0 else None
 
 
 class Exchange:
@@ -93,6 +115,9 @@ class Origin:
         self._tls = (tls or ssl.create_default_context()) if secure else None
         self._server_name = (host_name or parts.hostname) if secure else None
         self._prefix = parts.path.rstrip("/")
+        self.has_path = bool(self._prefix)
+        self.path_is_versioned = bool(_VERSION.search(self._prefix))
+        """Whether the URL's path takes the place of /v1, as in /api/paas/v4."""
         host = f"{host_name}:{self._address[1]}" if host_name else parts.netloc
         self._headers = f"host: {host}\r\nuser-agent: crossdock\r\n"
         if key:
@@ -110,19 +135,21 @@ class Origin:
     ) -> Exchange:
         """`headers` are whole lines. `on_stream` gets the body of a 200 event stream."""
         head = (
-            f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}{headers}"
+            f"POST {self._target(path)} HTTP/1.1\r\n{self._headers}{headers}"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )
         return self._start(head.encode() + body, on_stream, patience)
 
     async def get(self, path: str, timeout: float) -> tuple[int, bytes]:
-        head = f"GET {self._prefix}{path} HTTP/1.1\r\n{self._headers}\r\n"
+        head = f"GET {self._target(path)} HTTP/1.1\r\n{self._headers}\r\n"
         exchange = self._start(head.encode(), None, math.inf)
         try:
             async with asyncio.timeout(timeout):
                 await exchange.done
         except TimeoutError:
-            raise Disconnected(f"No answer within {timeout:g} s.") from None
+            raise Silent(f"No answer within {timeout:g} s.") from None
+        except StaleConnection:
+            return await self.get(path, timeout)  # on a new connection; a GET may run twice
         finally:
             exchange.close()
         return exchange.status, exchange.body
@@ -141,6 +168,9 @@ class Origin:
         for connection in list(self._open):
             connection.fail(Disconnected("The router closed the connection."))
 
+    def _target(self, path: str) -> str:
+        return self._prefix + (path.removeprefix("/v1") if self.path_is_versioned else path)
+
     def _start(self, request: bytes, on_stream: OnStream | None, patience: float) -> Exchange:
         exchange = Exchange(self._loop.create_future(), request, on_stream, patience)
         while self._idle:
@@ -148,11 +178,8 @@ class Origin:
             if connection.usable:
                 connection.send(exchange)
                 return exchange
-        self._connect_for(exchange)
-        return exchange
-
-    def _connect_for(self, exchange: Exchange) -> None:
         exchange._connecting = self._loop.create_task(self._connect(exchange))
+        return exchange
 
     async def _connect(self, exchange: Exchange) -> None:
         try:
@@ -228,7 +255,7 @@ class _Connection(asyncio.Protocol):
             return
         limit = self._exchange.patience if self._exchange else _IDLE_SECONDS
         if self.silence(now) >= limit:
-            self.fail(Disconnected(f"The engine was silent for {limit:g} s."))
+            self.fail(Silent(f"The engine was silent for {limit:g} s."))
 
     def _detach(self) -> None:
         if self._exchange is not None:
@@ -251,7 +278,6 @@ class _Connection(asyncio.Protocol):
         if exchange is None:
             self.drop()
             return
-        self._active = True
         self._received += len(data)
         broken = None
         try:
@@ -259,13 +285,16 @@ class _Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             broken = EngineFailure(f"The engine's answer is not valid HTTP: {error}")
         if not exchange.streamed:
+            # Some APIs keep a plain call's connection alive with blank lines.
+            self._active |= not (self._pieces and self._pieces[-1].isspace())
             if self._received > MAX_ANSWER_BYTES:
                 broken = EngineFailure("The engine's answer is larger than 256 MiB.")
         elif self._pieces and exchange.on_stream is not None:
             # One call for all that one read held, so that writes merge under load.
             piece = b"".join(self._pieces)
             self._pieces.clear()
-            exchange.on_stream(piece)
+            if exchange.on_stream(piece):
+                self._active = True
         if broken is not None:
             exchange.fail(broken)
         elif self._complete and self._exchange is exchange:
@@ -290,9 +319,10 @@ class _Connection(asyncio.Protocol):
             self._finish(exchange)
             return
         self._detach()
-        if self._reused and not self._received and not exchange.done.done():
-            # The engine closed an idle connection while our request was on its way.
-            self._origin._connect_for(exchange)
+        if self._reused and not self._received:
+            for idle in list(self._origin._idle):  # they are no younger
+                idle.drop()
+            exchange.fail(StaleConnection("The engine closed the connection before it answered."))
         else:
             exchange.fail(Disconnected("The engine closed the connection before it finished."))
 
@@ -301,8 +331,7 @@ class _Connection(asyncio.Protocol):
             return
         exchange.status = self._parser.get_status_code()
         if exchange.status != 200:
-            if (seconds := self._header(b"retry-after")).isdigit():
-                exchange.retry_after = min(float(seconds), 3600.0)
+            exchange.retry_after = _seconds_from_now(self._header(b"retry-after").decode("latin-1"))
         elif exchange.on_stream is not None:
             exchange.streamed = self._header(b"content-type").startswith(b"text/event-stream")
 

@@ -53,6 +53,8 @@ DIALECTS = {
     ),
     "sglang": Dialect(
         _ROUTES | _SAMPLES | _SCORING,
+        # Its /health can pass while generation is stuck.
+        health_path="/health_generate",
         slow_health_seconds=25.0,
         gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"),
     ),

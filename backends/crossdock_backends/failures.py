@@ -1,10 +1,20 @@
 """The ways in which a request to an engine fails."""
 
+import re
 from typing import Any
 
 import msgspec
 
 _MAX_MESSAGE = 2000
+_MAX_CODE = 100
+# An error inside a 200 has no status of its own, but its code or type may stand for one.
+_STATUSES = {
+    **dict.fromkeys(("invalid_request_error", "BadRequestError", "invalid_prompt"), 400),
+    **dict.fromkeys(("context_length_exceeded", "exceed_context_size_error"), 400),
+    **dict.fromkeys(("model_not_found", "NotFoundError"), 404),
+    **dict.fromkeys(("rate_limit_exceeded", "rate_limit_error"), 429),
+    **dict.fromkeys(("overloaded_error", "ServiceUnavailableError"), 503),
+}
 
 
 class EngineFailure(Exception):
@@ -16,7 +26,15 @@ class Unreachable(EngineFailure):
 
 
 class Disconnected(EngineFailure):
-    """The connection broke or fell silent."""
+    """The connection broke, or was given up."""
+
+
+class Silent(Disconnected):
+    """No answer came in time."""
+
+
+class StaleConnection(Disconnected):
+    """A reused connection broke before any answer. The engine may have closed it as idle."""
 
 
 class EngineError(EngineFailure):
@@ -36,11 +54,6 @@ class EngineError(EngineFailure):
         self.param = param
         self.retry_after = retry_after
 
-    @property
-    def callers_fault(self) -> bool:
-        # 401 and 403 are about the pool's key, which the caller never sees.
-        return 400 <= self.status < 500 and self.status not in (401, 403, 407, 408, 409, 429)
-
 
 def read_error(body: bytes, status: int | None, retry_after: float | None = None) -> EngineError:
     """Reads any engine's error shape. Without a status, takes the one inside the body."""
@@ -48,20 +61,21 @@ def read_error(body: bytes, status: int | None, retry_after: float | None = None
         error: Any = msgspec.json.decode(body)
     except (ValueError, RecursionError):
         error = body.decode(errors="replace").strip()
+    if isinstance(error, list) and len(error) == 1:
+        error = error[0]
     for wrapper in ("response", "error", "detail"):
-        if isinstance(error, dict) and error.get(wrapper):
-            error = error[wrapper]
+        if isinstance(error, dict) and (inner := error.get(wrapper)):
+            error = inner if isinstance(inner, dict) else {"message": inner} | error
     if not isinstance(error, dict):
         error = {"message": error}
-    code, param = error.get("code"), error.get("param")
-    if status is None:
-        status = 400 if error.get("type") == "invalid_request_error" else 500
-        if isinstance(code, int) and 400 <= code < 600:
-            status = code
+    code, param = str(error.get("code") or "")[:_MAX_CODE], error.get("param")
+    # vLLM and SGLang put the HTTP status where others put a code.
+    stated = int(code) if re.fullmatch("[45][0-9][0-9]", code) else None
+    status = status or stated or _STATUSES.get(code) or _STATUSES.get(str(error.get("type")), 500)
     return EngineError(
         str(error.get("message") or f"The engine reported error {status} with no message."),
         status,
-        code if isinstance(code, str) else None,
+        None if stated else code or None,
         param if isinstance(param, str) else None,
         retry_after,
     )

@@ -1,20 +1,29 @@
-"""Asks an endpoint whether it is well, what it serves and how busy it is."""
+"""Asks an endpoint whether it is well, whether it can answer, what it serves and how busy it is."""
 
 import asyncio
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from crossdock_backends.answers import judge_answer
 from crossdock_backends.client import Origin
 from crossdock_backends.dialects import Dialect
-from crossdock_backends.failures import EngineFailure
+from crossdock_backends.failures import EngineFailure, Silent, StaleConnection, read_error
+from crossdock_backends.routes import PATHS
 
 PROBE_SECONDS = 3.0
 
 # SGLang reports a total, with an empty priority, and then each priority's part of it.
 _PART_OF_A_TOTAL = re.compile(r'[{,]priority="[^"]')
+_SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
+    "chat": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "completions": {"prompt": "Hi", "max_tokens": 1},
+    "embeddings": {"input": "Hi"},
+    "responses": {"input": "Hi", "max_output_tokens": 16},  # the least that OpenAI takes
+}
 
 
 class _Worker(msgspec.Struct):
@@ -53,6 +62,8 @@ async def check_health(origin: Origin, dialect: Dialect) -> None:
         status, _ = await origin.get(dialect.health_path, PROBE_SECONDS)
     else:
         status = await _slow_status(origin, dialect.health_path, dialect.slow_health_seconds)
+    if status == 404 and dialect.health_path != "/health":  # a proxy may pass only the usual route
+        status, _ = await origin.get("/health", dialect.slow_health_seconds or PROBE_SECONDS)
     if status != 200:
         raise EngineFailure(f"{dialect.health_path} answered {status}.")
 
@@ -67,6 +78,40 @@ async def _slow_status(origin: Origin, path: str, seconds: float) -> int:
     finally:
         health.cancel()
         await asyncio.gather(health, return_exceptions=True)
+
+
+async def send_test(
+    origin: Origin, model: str, route: str, fields: dict[str, Any], seconds: float
+) -> None:
+    """Raises unless the engine answers the smallest request of a route."""
+    body = msgspec.json.encode({"model": model} | _SMALLEST_REQUESTS[route] | fields)
+    exchange = origin.post(PATHS[route], body, "x-request-id: crossdock-test\r\n", math.inf, None)
+    try:
+        async with asyncio.timeout(seconds):
+            await exchange.done
+    except TimeoutError:
+        raise Silent(f"No answer within {seconds:g} s.") from None
+    except StaleConnection:
+        await send_test(origin, model, route, fields, seconds)
+        return
+    finally:
+        exchange.close()
+    if exchange.status != 200:
+        raise read_error(exchange.body, exchange.status, exchange.retry_after)
+    judge_answer(exchange.body, route)
+
+
+async def find_api_path(origin: Origin) -> None:
+    """A URL's path may come before /v1 or in its place. The list of models shows which."""
+    guess = origin.path_is_versioned
+    try:
+        for versioned in (guess, not guess) if origin.has_path else ():
+            origin.path_is_versioned = versioned
+            if (await origin.get("/v1/models", PROBE_SECONDS))[0] == 200:
+                guess = versioned
+                return
+    finally:
+        origin.path_is_versioned = guess
 
 
 async def read_inventory(origin: Origin, required: bool = True) -> Inventory:

@@ -1,8 +1,11 @@
 """Server-sent events: from bytes in arbitrary pieces to whole events."""
 
+import re
+
 from crossdock_backends.failures import EngineFailure
 
 MAX_EVENT_BYTES = 64 * 1024 * 1024
+_COMMENTS = re.compile(rb"(?::[^\n]*\n)+")
 
 
 class EventSplitter:
@@ -31,7 +34,10 @@ class EventSplitter:
             pending.clear()
         events = data.split(b"\n\n")
         if rest := events.pop():
-            pending += rest
+            if _COMMENTS.fullmatch(rest):  # a keep-alive need not end in a blank line
+                events.append(rest)
+            else:
+                pending += rest
         return events
 
     def end(self) -> list[bytes]:

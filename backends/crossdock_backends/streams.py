@@ -9,12 +9,12 @@ from crossdock_backends.answers import (
     BROKEN_FINISHES,
     RESPONSE_ENDS,
     Answer,
-    Usage,
     aborted,
     read_answer,
 )
 from crossdock_backends.failures import EngineFailure, read_error
 from crossdock_backends.sse import EventSplitter, parse_event
+from crossdock_backends.usage import Tokens, Usage, of_choices
 
 _STRING = rb'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
 _is_string = re.compile(_STRING).fullmatch
@@ -48,26 +48,14 @@ def _only_opens(event: bytes) -> bool:
             return False
         if any(value for name, value in choice.delta.items() if name != "role"):
             return False
-    return bool(opening.choices) or opening.type in _OPENINGS
+    return opening.choices is not None or opening.type in _OPENINGS
 
 
 class StreamJudge:
-    __slots__ = (
-        "_after",
-        "_before",
-        "_choices",
-        "_held",
-        "_splitter",
-        "_wants_usage",
-        "chunks",
-        "done",
-        "failure",
-        "usage",
-    )
-
-    def __init__(self, wants_usage: bool) -> None:
+    def __init__(self, wants_usage: bool, per_prompt: int = 1) -> None:
+        """`per_prompt` is the request's `n`."""
         self._splitter = EventSplitter()
-        self._wants_usage = wants_usage
+        self._wants_usage, self._per_prompt = wants_usage, per_prompt
         self._choices: dict[int | None, bool] = {}  # whether each has finished
         # Openings wait for the first output, so that they do not pass for a first token.
         self._held: list[bytes] | None = []
@@ -75,12 +63,24 @@ class StreamJudge:
         self._before = self._after = b""
         self.chunks = 0
         self.done = False
-        self.usage: Usage | None = None
+        self.progress = 0
+        """Counts the events that show work. A keep-alive shows none."""
+        self.kept_alive = False
+        """Whether the last bytes ended a keep-alive."""
+        self._usage: dict[int | None, Tokens] = {}  # by choice, and with None of the whole answer
         self.failure: EngineFailure | None = None
 
     @property
     def complete(self) -> bool:
         return bool(self._choices) and all(self._choices.values())
+
+    @property
+    def usage(self) -> Tokens | None:
+        whole = self._usage.get(None)
+        if each := [tokens for index, tokens in self._usage.items() if index is not None]:
+            total = of_choices(each, self._per_prompt)
+            return total.at_least(whole) if whole else total
+        return whole
 
     def feed(self, data: bytes) -> bytes:
         """Whole events to pass on, each with its blank line."""
@@ -93,8 +93,9 @@ class StreamJudge:
             and _is_string(data, len(before), len(data) - len(after))
         ):
             self.chunks += 1
+            self.progress += 1
             return data
-        chunks = self.chunks
+        chunks, self.kept_alive = self.chunks, False
         try:
             passed = self._judge(self._splitter.feed(data))
         except EngineFailure as failure:
@@ -130,15 +131,24 @@ class StreamJudge:
         if data == b"[DONE]":
             self.done = True
         if self.done or not data:
+            self.kept_alive = not self.done and event.strip() != b""
             return False
         chunk = read_answer(data)
-        if chunk.usage is not None:
-            self.usage = chunk.usage
+        if chunk.type == "ping":
+            self.kept_alive = True
+            return False
+        self.progress += 1
+        if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
+            # Beside one of several choices, it counts that choice alone.
+            indexes = [choice.index or 0 for choice in chunk.choices or ()]
+            self._count(indexes[0] if len(indexes) == 1 else None, usage)
             if not chunk.choices:
                 return self._wants_usage
         if chunk.choices:
             self.chunks += 1
             for choice in chunk.choices:
+                if choice.usage is not None:
+                    self._count(choice.index or 0, choice.usage)
                 if not (reason := choice.finish_reason):
                     self._choices.setdefault(choice.index, False)
                 elif reason in BROKEN_FINISHES:
@@ -149,12 +159,20 @@ class StreamJudge:
             self._see_response_event(chunk, data)
         return True
 
+    def _count(self, choice: int | None, usage: Usage) -> None:
+        tokens, before = usage.tokens(), self._usage.get(choice)
+        self._usage[choice] = tokens.at_least(before) if before else tokens
+
     def _see_response_event(self, event: Answer, data: bytes) -> None:
         kind = event.type.removeprefix("response.")
         if kind in ("error", "failed"):
             raise read_error(data, None)
         if kind in RESPONSE_ENDS:
+            response = event.response
+            if response and response.usage:
+                self._count(None, response.usage)
+            if response and response.status in ("cancelled", "failed"):  # vLLM, when it aborts
+                raise aborted(response.status)
             self._choices[0] = self.done = True
-            self.usage = event.response.usage if event.response else None
         elif kind.endswith(".delta"):
             self.chunks += 1

@@ -12,6 +12,8 @@ UNREAD_WEIGHT = 0.25
 """Prompts that are still being read delay a first token more than a few running answers do."""
 UNREAD_HALF_SCORE_TOKENS = 2048
 """The prompt tokens that an engine usually reads in one step."""
+TRUST_WEIGHT = 3.0
+"""More than the other built-in scorers together: failing fast looks like low load."""
 QUEUED_TOKENS_PER_CACHED = 4
 """A cached token is worth waiting behind this many, since it also saves everyone's time."""
 LEAST_MATCHED = 0.1

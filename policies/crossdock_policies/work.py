@@ -39,6 +39,10 @@ class Work(msgspec.Struct, kw_only=True, eq=False):
     """An index into the job's `parts`."""
     max_wait: float | None = None
     """The caller's stated deadline, in seconds from its arrival."""
+    waited: float = 0.0
+    """The seconds that earlier attempts spent in the queue."""
+    sequences: int = 1
+    """`n` times the number of prompts. Each takes a slot."""
     avoid: frozenset[str] = frozenset()
     """URLs that already failed this work."""
     preemptions: int = 0

@@ -1,11 +1,13 @@
 """The router in front of fakes that behave as vLLM and SGLang do."""
 
 import asyncio
+from dataclasses import replace
 
 import openai
 import pytest
 
 from crossdock_backends import probe
+from crossdock_backends.dialects import DIALECTS
 from support.engine import MODEL, chunk, event, sends
 from support.stack import chat, job_file, policy, pool
 from support.vendor_engines import Sglang, Vllm
@@ -110,6 +112,14 @@ async def test_a_long_step_in_sglang_is_waited_out_but_a_frozen_server_is_not(st
 
     engine.awake.clear()
     assert (await call).status == 502
+
+
+async def test_a_stuck_sglang_is_out_though_its_health_route_passes(stack, monkeypatch):
+    monkeypatch.setitem(DIALECTS, "sglang", replace(DIALECTS["sglang"], slow_health_seconds=0.2))
+    engine = await stack.engine(Sglang)
+    front = await router_for(stack, engine, engine="sglang")
+    engine.stepping.clear()
+    assert "No answer" in (await endpoint_where(front, lambda it: not it.healthy)).problem
 
 
 @pytest.mark.parametrize("dialect", ["llamacpp", "transformers"])

@@ -32,7 +32,7 @@ def test_any_text_survives_any_cuts_and_line_ends(texts, line_end, noise, cuts):
     stream = b"".join(noise + piece for piece in [*raw, usage, b"data: [DONE]\n\n"])
     judge, passed = judged(stream.replace(b"\n", line_end), cuts)
     assert [json.loads(parse_event(piece)[1]) for piece in passed] == chunks
-    assert (judge.complete, judge.failure, judge.usage.tokens) == (True, None, (3, 4))
+    assert (judge.complete, judge.failure, judge.usage[:2]) == (True, None, (3, 4))
 
 
 @given(st.lists(st.one_of(st.binary(), st.sampled_from([b"data: ", b"\n\n", b"{", b"error:"]))))

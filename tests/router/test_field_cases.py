@@ -7,9 +7,11 @@ import random
 import openai
 import psutil
 import pytest
+from aiohttp import web
+from openai.types.responses import ResponseErrorEvent
 
 from crossdock import CrossdockError
-from support.engine import MODEL, answers, chunk, event, sends
+from support.engine import EVENTS, MODEL, Engine, answers, chunk, event, sends
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import until
 
@@ -289,3 +291,97 @@ async def test_a_200_mb_upload_leaves_memory_flat_and_chat_served(stack, engine,
     assert (stored.bytes, job.total) == (path.stat().st_size, 20_000)
     assert stored.bytes > 200e6 and chats > 10
     assert peak - before < 60e6
+
+
+def pings(ping, release, *, first=HEL):
+    async def script(request, body):
+        if body["messages"][0]["content"] != "hi":
+            return None
+        response = web.StreamResponse(headers=EVENTS if body.get("stream") else {})
+        await response.prepare(request)
+        await response.write(first)
+        while not release.is_set():
+            await asyncio.sleep(0.05)
+            await response.write(ping)
+        await response.write(WHOLE.removeprefix(HEL))
+        return response
+
+    return script
+
+
+PINGS = [b": ping\n\n", b": ping\r\n", b'event: ping\ndata: {"type": "ping"}\n\n']
+
+
+@pytest.mark.parametrize("ping", PINGS)
+async def test_an_engines_keep_alives_reach_the_caller_as_comments(stack, front, engine, ping):
+    engine.script = pings(ping, engine.release)
+    over_sdk, over_grpc = (asyncio.create_task(read(front)) for read in (read_http, read_grpc))
+    url = f"{front.url}/v1/chat/completions"
+    async with stack.session.post(url, json=chat("hi", stream=True)) as response:
+        events = [await response.content.readuntil(b"\n\n") for _ in range(4)]
+    assert events == [HEL] + [b": keep-alive\n\n"] * 3
+    engine.release.set()
+    assert await over_sdk == await over_grpc == ("Héllo", None)
+
+
+@pytest.mark.parametrize("ping", PINGS)
+async def test_a_stream_of_nothing_but_keep_alives_is_stalled(stack, engine, ping):
+    front = await stack.router(policy(pool(engine, timeout="500ms")))
+    engine.script = pings(ping, engine.release)
+    text, error = await read_http(front)
+    assert text == "Hél" and "silent for 0.5 s" in str(error)
+
+
+async def test_a_plain_answer_of_nothing_but_blank_lines_is_stalled(stack, engine):
+    front = await stack.router(policy(pool(engine, timeout="500ms")))
+    engine.script = pings(b"\n", engine.release, first=b"\n")
+    assert b"silent for 0.5 s" in (await front.post(chat("hi"))).content_bytes
+
+
+@pytest.mark.parametrize(
+    ("last", "code"),
+    [
+        ({"type": "response.completed", "response": {"status": "cancelled"}}, "engine_failed"),
+        ({"type": "error", "code": "context_length_exceeded"}, "context_length_exceeded"),
+        ({"type": "response.failed", "response": {"error": {"code": "theirs"}}}, "theirs"),
+    ],
+)
+async def test_a_response_that_ends_badly_ends_in_a_numbered_error(front, engine, last, code):
+    delta = {"type": "response.output_text.delta", "delta": "Hel", "sequence_number": 4}
+    engine.script = sends(event(delta), event(last | {"sequence_number": 5}))
+    response = await front.post({"model": MODEL, "input": "hi", "stream": True}, "/v1/responses")
+    error = ResponseErrorEvent.model_validate_json(response.content_bytes.split(b"data: ")[-1])
+    assert (error.sequence_number, error.code) == (5, code)
+
+
+@pytest.mark.parametrize(
+    ("written", "served", "lists_models"),
+    [
+        ("/api/paas/v4", "/api/paas/v4", False),
+        ("/api/paas/v4/", "/api/paas/v4", True),
+        ("/v1beta/openai", "/v1beta/openai", True),
+        ("/v2/id/openai", "/v2/id/openai/v1", False),
+        ("/v2/v1", "/v2/v1", False),
+        ("/v2", "/v2/v1", True),
+    ],
+)
+async def test_a_base_url_may_have_a_version_of_its_own(stack, written, served, lists_models):
+    class Hosted(Engine):
+        def add_routes(self, app):
+            app.router.add_post(served + "/{route:chat/completions}", self._post)
+            if lists_models:
+                app.router.add_get(f"{served}/models", self.list_models)
+
+    hosted = await stack.engine(Hosted)
+    front = await stack.router(policy(pool(hosted.url + written, engine="openai", models=[MODEL])))
+    assert await read_http(front) == ("hi", None)
+
+
+async def test_a_batchs_usage_sums_cached_and_reasoning_tokens(front, tpu):
+    usage = {"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 4}}
+    usage |= {"completion_tokens": 5, "completion_tokens_details": {"reasoning_tokens": 3}}
+    tpu.script = answers(200, chunk("a", "stop") | {"usage": usage})
+    job, _ = await front.run_job(job_file(["a", "b"]))
+    usage = (await front.openai.batches.retrieve(job.id)).usage
+    assert usage.input_tokens_details.cached_tokens == 8
+    assert usage.output_tokens_details.reasoning_tokens == 6

@@ -31,6 +31,10 @@ def prompt_of(body):
     return str(body.get("prompt", body.get("input", "")))
 
 
+def is_test(request):
+    return request.headers.get("x-request-id") == "crossdock-test"
+
+
 def event(value):
     return b"data: %b\n\n" % json.dumps(value).encode()
 
@@ -47,9 +51,11 @@ def chunk(text=None, finish=None, chat=True):
 
 
 def sends(*pieces, then_die=False):
-    """A script that streams exactly these bytes."""
+    """A script that streams exactly these bytes, to all but the router's test requests."""
 
     async def script(request, body):
+        if is_test(request):
+            return None
         response = web.StreamResponse(headers=EVENTS)
         await response.prepare(request)
         for piece in pieces:
@@ -77,6 +83,7 @@ class Engine:
         self.prefill, self.token = prefill, token
         self.prefix, self.key = prefix, key
         self.seen: list[Seen] = []
+        self.tests: list[Seen] = []  # the router's own test requests
         self.running = self.peak = self.aborted = self.answered = 0
         self.script = None  # takes over every POST unless it returns None
         self.release = asyncio.Event()
@@ -127,7 +134,9 @@ class Engine:
         body = await request.json()
         if self.remember:
             headers = {name.lower(): value for name, value in request.headers.items()}
-            self.seen.append(Seen(request.path, body, headers))
+            (self.tests if is_test(request) else self.seen).append(
+                Seen(request.path, body, headers)
+            )
         self.running += 1
         self.peak = max(self.peak, self.running)
         try:

@@ -226,6 +226,9 @@ def _mark_urgent(outlooks: list[Outlook]) -> None:
 def _why_waiting(reach: Reach) -> str:
     if reach.refusal is not None:
         return reach.refusal[1]
+    for pool in reach.pools:
+        if outage := pool.outage(reach.kind.model):
+            return f"pool {pool.name!r} is out for {reach.kind.model!r}: {outage.cause}"
     pool = reach.pools[0]
     if not pool.groups:
         return f"pool {pool.name!r} has no endpoints"

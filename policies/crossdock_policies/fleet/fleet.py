@@ -1,11 +1,12 @@
 """Keeps pools and endpoints in step with the policy, the probes and this replica's shares."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import msgspec
 
 from crossdock_backends.dialects import ENGINE_FEATURES, with_changes
-from crossdock_policies.fleet.pools import EndpointState, Group, PoolState
+from crossdock_policies.fleet.pools import EndpointState, Group, Outage, PoolState
 from crossdock_policies.policy.schema import Policy
 
 
@@ -17,6 +18,11 @@ class EndpointStatus(msgspec.Struct, frozen=True):
     """None until first learned."""
     features: frozenset[str]
     draining: bool = False
+    outages: Mapping[str, Outage] = {}
+    """The models that it is out for."""
+    suspect: bool = False
+    share: float = 1.0
+    """The part of its slots that it may use while it comes back."""
 
 
 class Fleet:
@@ -79,11 +85,11 @@ class Fleet:
         pool = self.pools[name]
         if not pool.groups:
             features = with_changes(ENGINE_FEATURES, pool.settings.features)
-            return [EndpointState(Group(pool, pool.models, features), "")]
+            return [EndpointState(Group(pool, pool.models, features, frozenset()), "")]
         return [next(iter(group.members.values())) for group in pool.groups.values()]
 
     def _limit(self, key: tuple[str, str]) -> int:
-        most = self.pools[key[0]].settings.max_concurrency
+        most = math.ceil(self.pools[key[0]].settings.max_concurrency * self._statuses[key].share)
         return most if self._shares is None else max(0, min(most, self._shares.get(key, 0)))
 
     def _refresh(self, key: tuple[str, str]) -> None:
@@ -94,13 +100,15 @@ class Fleet:
             former.remove(endpoint)
         if status and pool:
             listed = pool.settings.models
-            kind = (status.models if listed is None else frozenset(listed), status.features)
+            models = status.models if listed is None else frozenset(listed)
+            kind = (models, status.features, frozenset(status.outages))
             if kind not in pool.groups:
                 pool.groups[kind] = Group(pool, *kind)
                 self.regrouped = True
             endpoint = self.endpoints[key] = endpoint or EndpointState(
                 pool.groups[kind], status.url
             )
+            endpoint.outages, endpoint.suspect = status.outages, status.suspect
             up = status.healthy and not status.draining
             pool.groups[kind].add(endpoint, up, self._limit(key))
             self._leaving.discard(key)
@@ -110,5 +118,5 @@ class Fleet:
             self._leaving.discard(key)
             self.endpoints.pop(key, None)
         if former and not former.members:
-            del former.pool.groups[former.models, former.features]
+            del former.pool.groups[former.models, former.features, former.out_for]
             self.regrouped = True

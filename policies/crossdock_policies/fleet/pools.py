@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,6 +17,12 @@ from crossdock_policies.policy.schema import Pool
 from crossdock_policies.work import Work
 
 
+class Outage(NamedTuple):
+    cause: str
+    until: float
+    """When the endpoint is next tested."""
+
+
 class Slot(msgspec.Struct, eq=False):
     work: Work
     endpoint: EndpointState
@@ -24,6 +32,8 @@ class Slot(msgspec.Struct, eq=False):
     """Its prompt, and the prompts that the endpoint had yet to read when it started."""
     beside_batch: bool
     first_token_at: float | None = None
+    more: tuple[Slot, ...] = ()
+    """For the work's other sequences."""
 
 
 class EndpointState:
@@ -33,6 +43,10 @@ class EndpointState:
         self.url = url
         self.up = False
         """Healthy and not draining."""
+        self.suspect = False
+        self.outages: Mapping[str, Outage] = {}
+        self.kept_for: Work | None = None
+        """Work of several sequences, for which slots are being saved up."""
         self.limit = self.running = self.peak_interactive = 0
         self.unread_tokens = 0
         """The prompts of streams that have had no first token yet."""
@@ -44,15 +58,45 @@ class EndpointState:
     def features(self) -> frozenset[str]:
         return self.group.features
 
+    def slots_for(self, work: Work) -> int:
+        return max(1, min(work.sequences, self.limit))
+
     def occupy(self, work: Work, now: float, protected: bool) -> Slot:
         """`protected` batch work is not preemptible where it otherwise would be."""
-        group, pool = self.group, self.group.pool
         to_read = self.unread_tokens + work.prompt_tokens
         slot = Slot(
             work, self, now, self.running + 1, to_read, self.running > len(self.interactive)
         )
         if work.stream:
             self.unread_tokens = to_read
+        if work.prefix and self.group.up > 1:
+            self.group.prefixes.record(work.prefix, self)
+        self._take(slot, protected)
+        if work.sequences > 1:
+            slot.more = tuple(
+                msgspec.structs.replace(slot) for _ in range(self.slots_for(work) - 1)
+            )
+            for other in slot.more:
+                self._take(other, protected)
+        return slot
+
+    def note_first_token(self, slot: Slot, now: float) -> None:
+        slot.first_token_at = now
+        if slot.work.stream:
+            self.unread_tokens -= slot.work.prompt_tokens
+        if slot in self.preemptible:  # its caller has bytes now
+            for each in (slot, *slot.more):
+                del self.preemptible[each], self.group.pool.preemptible[each]
+
+    def vacate(self, slot: Slot) -> None:
+        if slot.work.stream and slot.first_token_at is None:
+            self.unread_tokens -= slot.work.prompt_tokens
+        self._give_back(slot)
+        for other in slot.more:
+            self._give_back(other)
+
+    def _take(self, slot: Slot, protected: bool) -> None:
+        work, pool = slot.work, self.group.pool
         if work.lane == "interactive":
             pool.interactive.add(slot)
             self.interactive.add(slot)
@@ -65,22 +109,10 @@ class EndpointState:
             if not (work.eval or protected) and (pool.serves_chat or not pool.serves_batch):
                 pool.preemptible[slot] = self.preemptible[slot] = None
         self._set_running(self.running + 1)
-        if work.prefix and group.up > 1:
-            group.prefixes.record(work.prefix, self)
-        return slot
 
-    def note_first_token(self, slot: Slot, now: float) -> None:
-        slot.first_token_at = now
-        if slot.work.stream:
-            self.unread_tokens -= slot.work.prompt_tokens
-        if slot in self.preemptible:  # its caller has bytes now
-            del self.preemptible[slot], self.group.pool.preemptible[slot]
-
-    def vacate(self, slot: Slot) -> None:
-        work, pool = slot.work, self.group.pool
-        if work.stream and slot.first_token_at is None:
-            self.unread_tokens -= work.prompt_tokens
-        if work.lane == "interactive":
+    def _give_back(self, slot: Slot) -> None:
+        pool = self.group.pool
+        if slot.work.lane == "interactive":
             pool.interactive.remove(slot)
             self.interactive.remove(slot)
         else:
@@ -101,11 +133,17 @@ class Group:
     """A pool's endpoints that serve the same models with the same features."""
 
     def __init__(
-        self, pool: PoolState, models: frozenset[str] | None, features: frozenset[str]
+        self,
+        pool: PoolState,
+        models: frozenset[str] | None,
+        features: frozenset[str],
+        out_for: frozenset[str],
     ) -> None:
         self.pool = pool
         self.models = models
         self.features = features
+        self.out_for = out_for
+        """Models that these endpoints should serve, but fail to."""
         self.members: dict[str, EndpointState] = {}
         self.up = self.slots = 0
         self.with_room: LoadIndex[EndpointState] = LoadIndex()
@@ -134,7 +172,7 @@ class PoolState:
         self.settings = settings
         self.serves_chat = self.serves_batch = False
         """Whether it is one of that lane's own pools."""
-        self.groups: dict[tuple[frozenset[str] | None, frozenset[str]], Group] = {}
+        self.groups: dict[tuple[object, ...], Group] = {}
         self.interactive: set[Slot] = set()
         self.batch: set[Slot] = set()
         self.preemptible: dict[Slot, None] = {}
@@ -166,6 +204,12 @@ class PoolState:
         if self.settings.models is None and not known:
             return None
         return frozenset(self.settings.models or ()).union(*known)
+
+    def outage(self, model: str) -> Outage | None:
+        """Of the endpoints that are out for the model, the one that may come back first."""
+        groups = (group for group in self.groups.values() if model in group.out_for)
+        outages = (e.outages[model] for group in groups for e in group.members.values())
+        return min(outages, key=lambda outage: outage.until, default=None)
 
     def speed(self, model: str) -> Speed:
         speed = self.speeds.get(model)

@@ -57,7 +57,8 @@ def _url(text: str) -> str:
         raise ValueError(f"{text!r} must start with http://, https:// or dns+http://")
     if not parts.hostname or port == 0:
         raise ValueError(f"{text!r} needs a host, and a port other than 0")
-    path = parts.path.rstrip("/").removesuffix("/v1")
+    # After another version, as in /v2/v1, the /v1 must stay, or that version would take its place.
+    path = re.sub(r"(?<!/v[0-9])/v1$", "", parts.path.rstrip("/"))
     return f"{parts.scheme}://{parts.netloc.lower()}{path}"
 
 

@@ -14,20 +14,26 @@ from crossdock_policies.work import Refuse, Work
 
 
 def patience(work: Work, lane: InteractiveLane | BatchLane) -> float:
+    left = lane.max_wait - work.waited
     if work.max_wait is None:
-        return lane.max_wait
-    return work.max_wait if work.lane == "batch" else min(work.max_wait, lane.max_wait)
+        return left
+    return work.max_wait if work.lane == "batch" else min(work.max_wait, left)
 
 
-def hopeless(work: Work, reach: Reach, chain: Chain) -> Refuse | None:
+def hopeless(work: Work, reach: Reach, chain: Chain, now: float) -> Refuse | None:
     """The refusal of a caller for whom waiting makes no sense."""
     if refusal := reach.refusal or reach.likely_refusal:
         return Refuse(work, *refusal)
+    members = (endpoint for group in reach.groups for endpoint in group.members.values())
+    if work.avoid and not any(e.up and e.url not in work.avoid for e in members):
+        return Refuse(work, "unavailable", "every healthy endpoint has failed this call")
     if not any(group.up for group in reach.groups):
         if work.lane == "batch":
             return None
         pools = list_names(pool.name for pool in reach.pools)
         message = f"no healthy endpoint serves {work.model[:200]!r}; pools tried: {pools}"
+        if outage := next(filter(None, (pool.outage(work.model) for pool in reach.pools)), None):
+            return Refuse(work, "unavailable", f"{message}; {outage.cause}", outage.until - now)
         return Refuse(work, "unavailable", message, 1.0)
     if chain.work_filters:
         members = (endpoint for group in reach.groups for endpoint in group.members.values())

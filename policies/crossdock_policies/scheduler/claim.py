@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import msgspec
 
 from crossdock_policies.deadlines.demand import JobState
-from crossdock_policies.fleet.pools import Slot
+from crossdock_policies.fleet.pools import EndpointState, Slot
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.work import Work
 
@@ -22,12 +22,21 @@ class Claim(msgspec.Struct, eq=False):
     expires_at: float = math.inf
     own_first_token_at: float = math.inf
     """When the lane's own pools are predicted to answer; it decides whether to spill."""
+    kept: EndpointState | None = None
+    """Where slots are being saved up for it."""
     # While it runs.
     slot: Slot | None = None
     charged: float = 0.0
     """The estimate, in tokens, that its tenant's fair share was charged."""
     reserved: float = 0.0
     """The estimate held against its tenant's token limits."""
+
+    def keep(self, endpoint: EndpointState | None) -> None:
+        if self.kept is not None and self.kept.kept_for is self.work:
+            self.kept.kept_for = None
+        self.kept = endpoint
+        if endpoint is not None:
+            endpoint.kept_for = self.work
 
 
 class Flow(msgspec.Struct, eq=False):

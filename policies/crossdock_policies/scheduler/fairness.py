@@ -55,7 +55,7 @@ class FairQueue:
     def add(self, claim: Claim, reach: Reach, job: JobState | None) -> Flow:
         work = claim.work
         often_preempted = work.preemptions >= self._max_preemptions
-        kind = (work.model, work.needs, work.pool, work.eval)
+        kind = (work.model, work.needs, work.pool, work.eval, work.sequences > 1)
         key = (kind, work.tenant, work.job, work.part, work.stream, work.avoid, often_preempted)
         flow = self.flows.get(key)
         if flow is None:
@@ -71,6 +71,7 @@ class FairQueue:
     def remove(self, claim: Claim) -> None:
         flow, claim.flow = claim.flow, None
         if flow is not None:
+            claim.keep(None)
             del flow.claims[claim]
             if not flow.claims:
                 del self.flows[flow.key]

@@ -59,7 +59,9 @@ class Scheduler:
             self._admit(claim, reach, now, actions)
         elif self._budgets.limited and (exceeded := self._budgets.exceeded(work.tenant, now)):
             self._refuse(Refuse(work, "token_limit", *exceeded), actions)
-        elif endpoint := self._placement.for_call(claim, reach, now):
+        elif (endpoint := self._placement.for_call(claim, reach, now)) and (
+            work.sequences == 1 or _fits(work, endpoint)
+        ):
             if self._start(claim, endpoint, now, actions):
                 self._dispatch(now, actions)
         else:
@@ -208,7 +210,7 @@ class Scheduler:
     def _admit(self, claim: Claim, reach: Reach, now: float, actions: list[Action]) -> None:
         """Spill, queue or refuse a caller."""
         work, queue = claim.work, self._queues[claim.work.lane]
-        if refusal := admission.hopeless(work, reach, self._placement.chain):
+        if refusal := admission.hopeless(work, reach, self._placement.chain, now):
             self._refuse(refusal, actions)
             return
         lane = self._fleet.lanes.batch if work.lane == "batch" else self._fleet.lanes.interactive
@@ -260,11 +262,15 @@ class Scheduler:
             endpoint = placement.for_call(claim, flow.reach, now)
             endpoint = endpoint or placement.for_spill(claim, flow.reach, now)
         elif (flow.job and flow.job.demand.paused) or self._budgets.exceeded(flow.tenant, now):
+            claim.keep(None)
             return False
         else:
             endpoint = placement.for_batch(claim, flow.reach, flow.job, now)
             if endpoint is None and flow.job and placement.chain.work_filters:
                 flow.claims.move_to_end(claim)  # a filter may treat the next line differently
+        if endpoint is not None and claim.work.sequences > 1 and not _fits(claim.work, endpoint):
+            claim.keep(endpoint)  # or smaller work would take each slot as it came free
+            return False
         if endpoint is None:
             return False
         queue = self._queues[claim.work.lane]
@@ -282,8 +288,8 @@ class Scheduler:
         protect: bool = False,
     ) -> bool:
         """Returns whether other work was preempted to make room."""
-        preempted = False
-        while endpoint.running >= endpoint.limit and endpoint.preemptible:
+        preempted, more = False, claim.work.sequences > 1 and endpoint.slots_for(claim.work) - 1
+        while endpoint.running + more >= endpoint.limit and endpoint.preemptible:
             self._preempt(self._placement.victim_on(endpoint), now, actions)
             preempted = True
         work, pool = claim.work, endpoint.group.pool
@@ -298,7 +304,7 @@ class Scheduler:
 
     def _preempt(self, slot: Slot, now: float, actions: list[Action]) -> None:
         work, claim = slot.work, self._claims[slot.work]
-        slot.endpoint.vacate(slot)
+        slot.endpoint.vacate(claim.slot or slot)  # with the work's other slots
         claim.slot = None
         self._batch.settle(claim, 0)
         self._budgets.settle(claim, 0, now)
@@ -322,7 +328,7 @@ class Scheduler:
             if regrouped:
                 flow.reach = chain.reach(flow.reach.kind)
             while flow.job is None and flow.claims:
-                refusal = admission.hopeless(flow.head.work, flow.reach, chain)
+                refusal = admission.hopeless(flow.head.work, flow.reach, chain, now)
                 if refusal is None:
                     break
                 self._refuse(refusal, actions)
@@ -341,3 +347,8 @@ class Scheduler:
 
     def _flows_of(self, job_id: str) -> list[Flow]:
         return [f for f in self._batch.flows.values() if f.job and f.job.demand.id == job_id]
+
+
+def _fits(work: Work, endpoint: EndpointState) -> bool:
+    staying = endpoint.running - (len(endpoint.preemptible) if work.lane == "interactive" else 0)
+    return staying + endpoint.slots_for(work) <= max(1, endpoint.limit)

@@ -147,7 +147,7 @@ class Endpoint(_message.Message):
     url: _builtins.str
     healthy: _builtins.bool
     problem: _builtins.str
-    """Why it is not healthy."""
+    """Why it is not healthy, or why it is out for some of its models."""
     device: _builtins.str
     running: _builtins.int
     engine_running: _builtins.float

@@ -66,12 +66,12 @@ class Ledger:
             self._bounded(labels) if labels else (),
         )
         sums.requests += 1
-        sums.prompt_tokens += attempt.prompt_tokens
-        sums.completion_tokens += attempt.completion_tokens
+        sums.prompt_tokens += attempt.tokens.prompt
+        sums.completion_tokens += attempt.tokens.completion
         sums.slot_seconds += attempt.seconds
         sums.queue_seconds += attempt.queue_seconds
         usd = price(
-            endpoint.config, attempt.seconds, attempt.prompt_tokens, attempt.completion_tokens
+            endpoint.config, attempt.seconds, attempt.tokens.prompt, attempt.tokens.completion
         )
         if usd is None:
             sums.unpriced += 1

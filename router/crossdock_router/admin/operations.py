@@ -167,8 +167,8 @@ def _endpoint_message(endpoint: Endpoint, running: int) -> admin_pb2.Endpoint:
     status, gauges = endpoint.status(False), endpoint.gauges
     return admin_pb2.Endpoint(
         url=endpoint.url,
-        healthy=endpoint.healthy,
-        problem=endpoint.problem,
+        healthy=endpoint.serving,
+        problem=endpoint.why_out,
         device=endpoint.inventory.device if endpoint.inventory else "",
         models=sorted(status.models or ()),
         features=sorted(status.features),

@@ -21,6 +21,7 @@ _ROUTE_NEEDS = {route: frozenset({route}) for route in PATHS}
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_ATTACHMENT = 1000
 _TOKEN_IDS = re.compile(rb"\[[\s\[]*\d")
+_PROMPT_LIST = re.compile(rb'\[\s*["\[]')
 _ATTACHMENT = re.compile(rb";base64,[^\"]*")
 
 
@@ -61,6 +62,16 @@ class Body(msgspec.Struct, gc=False):
     def prompt_json(self, route: str) -> bytes:
         return bytes(getattr(self, PROMPT_FIELDS[route]))
 
+    @property
+    def per_prompt(self) -> int:
+        return int(min(self.n, 2**31)) if self.n is not None and self.n > 1 else 1
+
+    def sequences(self, route: str, prompt: bytes) -> int:
+        prompts = 1
+        if route == "completions" and _PROMPT_LIST.match(prompt):
+            prompts = len(_decode_list(prompt))
+        return prompts * self.per_prompt
+
     def needs(self, route: str, prompt: bytes) -> frozenset[str]:
         """The features without which an engine might answer 200 and ignore a field."""
         needs = _ROUTE_NEEDS[route]
@@ -79,6 +90,7 @@ class Body(msgspec.Struct, gc=False):
 
 # Engines take "20" for 20, so the router must too.
 _decode_body = msgspec.json.Decoder(Body, strict=False).decode
+_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 

@@ -19,9 +19,12 @@ class EngineRequest(msgspec.Struct, gc=False):
     route: str
     body: bytes
     labels: Mapping[str, str]
+    per_prompt: int = 1
     wants_usage: bool = False
     # Edits that every engine gets, made in one pass with those for the chosen one.
     edits: dict[str, object] = {}
+    # Fields that the answer can do without, if an engine does not take them.
+    additions: dict[str, object] = {}
     trace_headers: str = ""
     attempts: list[Attempt] = []
 

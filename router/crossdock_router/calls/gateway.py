@@ -8,16 +8,15 @@ from crossdock_router import limits
 from crossdock_router.calls.bodies import Body, read_body
 from crossdock_router.calls.call import Call, EngineRequest
 from crossdock_router.calls.facts import facts_of
+from crossdock_router.calls.failover import answer_call
 from crossdock_router.calls.recorder import Recorder
-from crossdock_router.calls.relay import AttemptFailed, NowhereElse, Relay, Sink
+from crossdock_router.calls.relay import Relay, Sink
 from crossdock_router.calls.traces import Traces
 from crossdock_router.errors import RouterError, invalid
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.tenants import Caller
-
-MAX_ATTEMPTS = 3
 
 
 class RunInBackground(Exception):
@@ -51,7 +50,7 @@ class Gateway:
                 call.outcome = "ok"
                 raise RunInBackground
             request = self._request(call, body, work, trace.headers if trace else "")
-            answer = await self._relay_with_failover(work, request, sink if work.stream else None)
+            answer = await answer_call(self._relay, work, request, sink if work.stream else None)
             call.outcome = "ok"
             return None if work.stream else answer
         except RouterError as error:
@@ -91,6 +90,7 @@ class Gateway:
             max_tokens=facts.max_tokens,
             prefix=prefix_hashes(prompt),
             max_wait=hints.deadline,
+            sequences=body.sequences(call.route, prompt),
         )
         return call.work
 
@@ -115,29 +115,19 @@ class Gateway:
         edits: dict[str, object] = {} if body.model == work.model else {"model": work.model}
         options = body.stream_options or {}
         wants_usage = call.route == "responses" or bool(options.get("include_usage"))
+        additions: dict[str, object] = {}
         if work.stream and not wants_usage:
-            edits["stream_options"] = {**options, "include_usage": True}
+            additions["stream_options"] = {**options, "include_usage": True}
         labels = call.facts.labels
         return EngineRequest(
-            call.id, call.route, call.body, labels, wants_usage, edits, trace_headers, call.attempts
+            call.id,
+            call.route,
+            call.body,
+            labels,
+            body.per_prompt,
+            wants_usage,
+            edits,
+            additions,
+            trace_headers,
+            call.attempts,
         )
-
-    async def _relay_with_failover(
-        self, work: Work, request: EngineRequest, sink: Sink | None
-    ) -> bytes:
-        """Tries other endpoints, but only until the caller has received a byte."""
-        error: RouterError | None = None
-        for _ in range(MAX_ATTEMPTS):
-            try:
-                return await self._relay.run(work, request, sink)
-            except AttemptFailed as failed:
-                error = failed.error
-                if not failed.retryable:
-                    break
-                work.avoid |= {failed.url}
-            except (NowhereElse, RouterError):
-                if error is None:
-                    raise
-                break
-        assert error is not None
-        raise error

@@ -53,8 +53,8 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
         call.queue_seconds if last else now - call.at,
         last.first_token_at - call.at if last and last.first_token_at else None,
         now - call.at,
-        last.prompt_tokens if last else 0,
-        last.completion_tokens if last else 0,
+        last.tokens.prompt if last else 0,
+        last.tokens.completion if last else 0,
         [
             AttemptRecord(a.endpoint.pool, a.endpoint.url, a.via, a.outcome, a.seconds)
             for a in call.attempts

@@ -1,5 +1,6 @@
 """Runs one piece of work on an engine: waits for a slot, sends it, and judges the answer."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,30 +8,22 @@ from typing import Protocol
 
 import structlog
 
-from crossdock_backends.answers import Usage, judge_answer
+from crossdock_backends.answers import judge_answer
 from crossdock_backends.client import Exchange
-from crossdock_backends.failures import (
-    Disconnected,
-    EngineError,
-    EngineFailure,
-    Unreachable,
-    read_error,
-)
+from crossdock_backends.failures import Disconnected, EngineFailure, StaleConnection, read_error
 from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
+from crossdock_backends.usage import Tokens
 from crossdock_policies.work import Work
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.calls.bodies import edit_body
 from crossdock_router.calls.call import EngineRequest
 from crossdock_router.calls.tickets import Tickets
-from crossdock_router.errors import RouterError
-from crossdock_router.fleet.endpoint import Attempt, Endpoint
+from crossdock_router.fleet.endpoint import Attempt
+from crossdock_router.fleet.failures import REJECTS, Row, callers_error, cause_of, row_of
 from crossdock_router.fleet.slots import Preempted, Reservation, Slots
 
 log = structlog.get_logger()
-
-_CALLER_ERRORS = {404: "not_found", 413: "too_large"}
-_BUSY_ERRORS = {429: "overloaded", 503: "unavailable"}
 
 
 class Sink(Protocol):
@@ -42,31 +35,28 @@ class Sink(Protocol):
     def send(self, events: bytes, /) -> None:
         """Whole events, each with its blank line."""
 
-
-def as_router_error(failure: EngineFailure, pool: str) -> RouterError:
-    if not isinstance(failure, EngineError):
-        return RouterError("engine_failed", f"Pool {pool}: {failure}")
-    if failure.callers_fault:
-        kind = _CALLER_ERRORS.get(failure.status, "invalid_request")
-        return RouterError(kind, str(failure), code=failure.code, param=failure.param)
-    if failure.status in (401, 403):
-        # The engine's own message may quote the pool's key.
-        return RouterError("engine_failed", f"Pool {pool} refused the router's key.")
-    kind = _BUSY_ERRORS.get(failure.status, "engine_failed")
-    return RouterError(kind, f"Pool {pool}: {failure}", retry_after=failure.retry_after)
+    def keep_alive(self) -> None:
+        """The engine has said that it is still there."""
 
 
+@dataclass(eq=False)
 class AttemptFailed(Exception):
-    def __init__(self, failure: EngineFailure, attempt: Attempt) -> None:
-        self.failure = failure
-        self.error = as_router_error(failure, attempt.endpoint.pool)
-        self.url = attempt.endpoint.url
-        callers_fault = isinstance(failure, EngineError) and failure.callers_fault
-        self.retryable = not callers_fault and attempt.first_token_at is None
+    failure: EngineFailure
+    row: Row
+    attempt: Attempt
+    _sound: asyncio.Future[bool]
 
+    @property
+    def connection_was_stale(self) -> bool:
+        return isinstance(self.failure, StaleConnection)
 
-class NowhereElse(Exception):
-    """Only an endpoint that has already failed this call could take it."""
+    @property
+    def endpoint_at_fault(self) -> bool:
+        """As far as is known yet."""
+        return self._sound.done() and not self._sound.result()
+
+    async def endpoint_is_sound(self) -> bool:
+        return await asyncio.shield(self._sound)
 
 
 @dataclass(slots=True, eq=False)
@@ -78,25 +68,29 @@ class _RelayedStream:
     _sink: Sink
     judge: StreamJudge
 
-    def feed(self, data: bytes | None) -> None:
-        """None marks the end of the stream."""
+    def feed(self, data: bytes | None) -> bool:
+        """None marks the end of the stream. Says whether the answer has moved on."""
         judge = self.judge
+        progress = judge.progress
         if events := judge.end() if data is None else judge.feed(data):
             if self._attempt.first_token_at is None:
                 self._open()
             self._sink.send(events)
+        elif judge.kept_alive and self._attempt.first_token_at is not None:
+            self._sink.keep_alive()
         if judge.done and (exchange := self._reservation.exchange):
             # The HTTP message normally ends at once, and then its connection can be used again.
             exchange.patience = 0.0
             if judge.failure is not None:
                 exchange.fail(judge.failure)
+        return judge.progress != progress
 
     def _open(self) -> None:
         assert self._reservation.exchange is not None
         self._attempt.first_token_at = self._reservation.first_token()
         self._sink.open(self._reservation.exchange.set_paused)
 
-    async def finish(self, exchange: Exchange) -> Usage | None:
+    async def finish(self, exchange: Exchange) -> None:
         try:
             await exchange.done
         except Disconnected:
@@ -113,7 +107,6 @@ class _RelayedStream:
             raise self.judge.failure
         if not self.judge.complete:
             raise EngineFailure("The engine ended the stream with no finish reason.")
-        return self.judge.usage
 
 
 @dataclass(eq=False)
@@ -124,6 +117,7 @@ class Relay:
 
     async def run(self, work: Work, request: EngineRequest, sink: Sink | None = None) -> bytes:
         """The answer, or no bytes if it went to `sink`. Preempted work just waits again."""
+        left_out: tuple[str, ...] = ()
         with Reservation(self._slots, work) as reservation:
             while True:
                 queued = 0.0
@@ -132,76 +126,82 @@ class Relay:
                     with self._tickets.held_by(reservation):
                         endpoint = await reservation.granted()
                     queued = time.time() - since
-                if work.job is None and endpoint.url in work.avoid:
-                    raise NowhereElse
                 attempt = Attempt(endpoint, reservation.via, time.time(), queued)
                 request.attempts.append(attempt)
+                added = request.additions
+                if endpoint.priorities:
+                    added = {**added, "priority": endpoint.priorities[work.lane]}
+                if added:
+                    added = endpoint.added_fields.wanted(request.route, added, left_out)
                 try:
-                    return await self._exchange(reservation, request, attempt, sink)
+                    answer = await self._exchange(reservation, request, added, attempt, sink)
                 except Preempted:
                     attempt.outcome = "preempted"
                 except EngineFailure as failure:
-                    raise self._failed(failure, request, attempt) from None
+                    attempt.outcome = callers_error(failure, endpoint.pool, sound=False).kind
+                    blamed = endpoint.added_fields.to_blame(request.route, added, failure)
+                    if not blamed or attempt.first_token_at is not None:
+                        raise _failed(failure, work, request, attempt) from None
+                    left_out += tuple(blamed)
+                else:
+                    endpoint.health.succeeded(endpoint.config.max_concurrency)
+                    if added or left_out:
+                        endpoint.added_fields.answered(request.route, added, left_out)
+                    return answer
                 finally:
                     attempt.seconds = time.time() - attempt.started
                     self._ledger.record(work, request.labels, attempt)
 
     async def _exchange(
-        self, reservation: Reservation, request: EngineRequest, attempt: Attempt, sink: Sink | None
+        self,
+        reservation: Reservation,
+        request: EngineRequest,
+        added: dict[str, object],
+        attempt: Attempt,
+        sink: Sink | None,
     ) -> bytes:
-        work, endpoint = reservation.work, attempt.endpoint
+        endpoint, edits = attempt.endpoint, request.edits | added if added else request.edits
         stream = None
         if sink:
-            stream = _RelayedStream(reservation, attempt, sink, StreamJudge(request.wants_usage))
+            judge = StreamJudge(request.wants_usage, request.per_prompt)
+            stream = _RelayedStream(reservation, attempt, sink, judge)
         reservation.exchange = exchange = endpoint.origin.post(
             PATHS[request.route],
-            self._body_for(endpoint, work, request),
+            edit_body(request.body, edits) if edits else request.body,
             f"x-request-id: {request.id}\r\n{request.trace_headers}",
             endpoint.config.timeout,
             stream.feed if stream else None,
         )
-        usage = None
+        tokens = None
         try:
             if stream:
-                usage = await stream.finish(exchange)
+                await stream.finish(exchange)
             else:
                 await exchange.done
                 if exchange.status != 200:
                     raise read_error(exchange.body, exchange.status, exchange.retry_after)
-                usage = judge_answer(exchange.body, request.route)
+                tokens = judge_answer(exchange.body, request.route, request.per_prompt)
             attempt.outcome = "ok"
             return exchange.body
         finally:
             exchange.close()
             reservation.exchange = None
-            if usage is not None:
-                reservation.tokens = usage.tokens
-            elif attempt.outcome == "ok" or attempt.first_token_at is not None:
+            if stream:
+                tokens = stream.judge.usage
+            if tokens is None and (attempt.outcome == "ok" or attempt.first_token_at is not None):
                 # Hanging up early must not make tokens free, so estimate what went unreported.
-                reservation.tokens = (work.prompt_tokens, stream.judge.chunks if stream else 0)
-            attempt.prompt_tokens, attempt.completion_tokens = reservation.tokens
+                tokens = Tokens(
+                    reservation.work.prompt_tokens, stream.judge.chunks if stream else 0
+                )
+            if tokens is not None:
+                attempt.tokens, reservation.tokens = tokens, tokens[:2]
 
-    @staticmethod
-    def _body_for(endpoint: Endpoint, work: Work, request: EngineRequest) -> bytes:
-        edits = request.edits
-        if endpoint.priorities:
-            edits = {**edits, "priority": endpoint.priorities[work.lane]}
-        return edit_body(request.body, edits) if edits else request.body
 
-    @staticmethod
-    def _failed(failure: EngineFailure, request: EngineRequest, attempt: Attempt) -> AttemptFailed:
-        endpoint = attempt.endpoint
-        failed = AttemptFailed(failure, attempt)
-        attempt.outcome = failed.error.kind
-        # Only a failed connection marks an endpoint down. Any answer, even a 500, may be the
-        # doing of one caller's request, so there the probes decide.
-        if isinstance(failure, Unreachable):
-            endpoint.mark_down(str(failure))
-        elif isinstance(failure, Disconnected):
-            endpoint.alarm.ring()
-        if failed.error.status.http >= 500:
-            # An engine's own message can quote the prompt.
-            quiet = isinstance(failure, EngineError)
-            cause = f"status {getattr(failure, 'status', '')}" if quiet else str(failure)
-            log.warning("attempt_failed", request_id=request.id, endpoint=endpoint.url, cause=cause)
-        return failed
+def _failed(
+    failure: EngineFailure, work: Work, request: EngineRequest, attempt: Attempt
+) -> AttemptFailed:
+    endpoint, row = attempt.endpoint, row_of(failure)
+    if row is not REJECTS:
+        cause = cause_of(failure)
+        log.warning("attempt_failed", request_id=request.id, endpoint=endpoint.url, cause=cause)
+    return AttemptFailed(failure, row, attempt, endpoint.failed(failure, work.model, request.route))

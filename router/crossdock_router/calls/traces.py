@@ -74,8 +74,8 @@ class Traces:
             details = {
                 "crossdock.pool": attempt.endpoint.pool,
                 "crossdock.endpoint": attempt.endpoint.url,
-                "gen_ai.usage.input_tokens": attempt.prompt_tokens,
-                "gen_ai.usage.output_tokens": attempt.completion_tokens,
+                "gen_ai.usage.input_tokens": attempt.tokens.prompt,
+                "gen_ai.usage.output_tokens": attempt.tokens.completion,
             }
             span.set_attributes(details)
             span.add_event(f"attempt {attempt.outcome}", details, int(attempt.started * 1e9))

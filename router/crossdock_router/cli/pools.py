@@ -46,8 +46,9 @@ def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
     )
     for pool in found:
         for endpoint in pool.endpoints:
-            if not endpoint.healthy:
-                note(f"{pool.name} {endpoint.url} is down: {endpoint.problem}")
+            if endpoint.problem:
+                state = "" if endpoint.problem.startswith("out for ") else "down: "
+                note(f"{pool.name} {endpoint.url} is {state}{endpoint.problem}")
 
 
 @click.group(invoke_without_command=True)

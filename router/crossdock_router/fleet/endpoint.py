@@ -1,5 +1,6 @@
 """One engine address: its connections, and what probes have learned of it."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -9,18 +10,32 @@ import structlog
 from crossdock_backends import probe
 from crossdock_backends.client import Origin
 from crossdock_backends.dialects import DIALECTS, with_changes
-from crossdock_backends.failures import Disconnected, EngineFailure
+from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, Silent
 from crossdock_backends.probe import Inventory
 from crossdock_backends.routes import PATHS
+from crossdock_backends.usage import Tokens
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.schema import Pool
+from crossdock_policies.suggest import list_names
 from crossdock_router.background import Alarm
+from crossdock_router.fleet.added_fields import AddedFields
+from crossdock_router.fleet.failures import (
+    FAILS,
+    REFUSES_US,
+    REJECTS,
+    UNREACHABLE,
+    cause_of,
+    row_of,
+)
+from crossdock_router.fleet.health import Health
 from crossdock_router.policy.secrets import Access
 
 log = structlog.get_logger()
 
 _INVENTORY_EVERY = 3  # probes
 _SILENT_PROBES = 3  # after this many in a row, work on the endpoint moves elsewhere
+TEST_SECONDS = 10.0
+_MISSED_MODEL_SECONDS = 3600.0  # after this, a model that went from the list was meant to
 
 
 class Endpoint:
@@ -39,7 +54,10 @@ class Endpoint:
         self.gauges: dict[str, float] = {}
         self.probed = False
         self.alarm = Alarm()
+        self.health = Health(url, self._test, lambda: changed(self))
+        self.added_fields = AddedFields()
         self._changed = changed
+        self._missed_models: dict[str, float] = {}
         self._rounds = self._silent_probes = 0
         self._old_origins: list[Origin] = []
         self._connect(access)
@@ -50,6 +68,27 @@ class Endpoint:
         return not self.problem
 
     @property
+    def models(self) -> frozenset[str]:
+        listed = self.inventory.models if self.inventory else ()
+        return frozenset(self.config.models or listed)
+
+    @property
+    def serving(self) -> bool:
+        outages = self.health.outages
+        return self.healthy and not (outages and self.models <= outages.keys())
+
+    @property
+    def why_out(self) -> str:
+        """Why it gets no work, or none for some model. Empty if all is well."""
+        causes = [f"out for {m}: {outage.cause}" for m, outage in self.health.outages.items()]
+        since = time.monotonic() - _MISSED_MODEL_SECONDS
+        missed = [m for m, at in self._missed_models.items() if at > since and m not in self.models]
+        if missed:
+            now = list_names(self.models)
+            causes.append(f"out for {list_names(missed)}: it no longer lists that; it lists {now}")
+        return self.problem or "; ".join(causes)
+
+    @property
     def in_use(self) -> bool:
         return self.origin.in_use or bool(self._old_origins)
 
@@ -58,6 +97,8 @@ class Endpoint:
         if access != self._access:
             self._old_origins += (self.origin, self._probe_origin)
             self._connect(access)
+            for origin in (self.origin, self._probe_origin):
+                origin.path_is_versioned = self._old_origins[-1].path_is_versioned
             self.alarm.ring()
         self._identify()
 
@@ -66,15 +107,34 @@ class Endpoint:
         if self.inventory and self.inventory.routes is not None:
             features -= PATHS.keys() - self.inventory.routes
         models = self.inventory.models if self.inventory else None
-        return EndpointStatus(self.pool, self.url, self.healthy, models, features, draining)
+        health = self.health
+        standing = dict(health.outages), health.suspect, health.share
+        return EndpointStatus(
+            self.pool, self.url, self.healthy, models, features, draining, *standing
+        )
 
-    def mark_down(self, problem: str) -> None:
-        self._learn(problem, self.inventory)
-        self.alarm.ring()
+    def failed(self, failure: EngineFailure, model: str, route: str) -> asyncio.Future[bool]:
+        """Does what the failure table says. The result is whether the endpoint is sound."""
+        effect = row_of(failure).endpoint
+        if isinstance(failure, Disconnected):
+            self.alarm.ring()
+        if effect == "suspect" and self.healthy:
+            return self.health.examine(model, route)
+        if effect == "down":
+            self._mark_down(failure)
+        elif effect == "rests" and isinstance(failure, EngineError):
+            seconds = failure.retry_after or 0.0
+            self.health.rest(model, route, seconds, f"{cause_of(failure)} of {seconds:.0f} s")
+        sound = asyncio.get_running_loop().create_future()
+        sound.set_result(effect == "sound")
+        return sound
 
     async def probe(self, has_healthy_peer: bool) -> None:
         inventory = self.inventory
         try:
+            if not self.healthy:
+                await probe.find_api_path(self._probe_origin)
+                self.origin.path_is_versioned = self._probe_origin.path_is_versioned
             await probe.check_health(self._probe_origin, self._dialect)
             due = self._rounds % _INVENTORY_EVERY == 0
             if due or not self.healthy or self._dialect.health_path is None:
@@ -98,6 +158,7 @@ class Endpoint:
         self.probed = True
 
     def sweep(self, now: float) -> None:
+        self.health.sweep(now)
         for origin in (self.origin, self._probe_origin, *self._old_origins):
             origin.sweep(now)
         for origin in [origin for origin in self._old_origins if not origin.in_use]:
@@ -105,8 +166,47 @@ class Endpoint:
             self._old_origins.remove(origin)
 
     def close(self) -> None:
+        self.health.close()
         for origin in (self.origin, self._probe_origin, *self._old_origins):
             origin.close()
+
+    def _mark_down(self, failure: EngineFailure) -> None:
+        self._learn(str(failure), self.inventory)
+        self.alarm.ring()
+
+    async def _test(self, model: str, route: str) -> EngineFailure | None:
+        """Tries other routes too, since the engine may simply lack the one that a caller used."""
+        if model not in self.models:
+            raise LookupError(model)
+        features, first = self.status(False).features, None
+        for each in dict.fromkeys([route, *(r for r in PATHS if r in features - {"responses"})]):
+            failure = await self._test_route(model, each)
+            if failure is None or (first is None and row_of(failure) is REJECTS):
+                return None
+            first = first or failure
+            if row_of(failure) is UNREACHABLE:
+                self._mark_down(failure)
+                return failure
+            if not isinstance(failure, EngineError) or row_of(failure) not in (
+                FAILS,
+                REFUSES_US,
+                REJECTS,
+            ):
+                break
+        return first
+
+    async def _test_route(self, model: str, route: str) -> EngineFailure | None:
+        urgent = {"priority": self.priorities["interactive"]} if self.priorities else {}
+        fields = self.added_fields.taken(route, urgent)
+        seconds, before = min(TEST_SECONDS, self.config.timeout), self.health.answers
+        try:
+            await probe.send_test(self.origin, model, route, fields, seconds)
+        except Silent as failure:
+            # An engine that answers others meanwhile has only a long queue.
+            return failure if self.health.answers == before else None
+        except EngineFailure as failure:
+            return failure
+        return None
 
     def _connect(self, access: Access) -> None:
         self._access = access
@@ -130,6 +230,11 @@ class Endpoint:
     def _learn(self, problem: str, inventory: Inventory | None) -> None:
         news = bool(problem) != bool(self.problem) or not self.probed
         changed = news or inventory != self.inventory
+        if self.inventory and inventory and changed:
+            gone = self.inventory.models - inventory.models
+            self._missed_models = dict.fromkeys(gone, time.monotonic()) or self._missed_models
+        if news:  # it may have been started again with other flags
+            self.added_fields = AddedFields()
         self.problem, self.inventory = problem, inventory
         if changed:
             self._identify()
@@ -152,5 +257,4 @@ class Attempt(msgspec.Struct, gc=False):
     outcome: str = "cancelled"
     seconds: float = 0.0
     first_token_at: float | None = None
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    tokens: Tokens = Tokens()

@@ -82,6 +82,9 @@ class Endpoints:
         now = time.monotonic()
         for endpoint in (*self._current.values(), *self._leaving):
             endpoint.sweep(now)
+        for endpoint in [e for e in self._current.values() if e.health.fails_often]:
+            others = (e for e in self._current.values() if e.pool == endpoint.pool and e.healthy)
+            endpoint.health.leave_if_outlier([e.health for e in others if e is not endpoint])
         for endpoint in [endpoint for endpoint in self._leaving if not endpoint.in_use]:
             endpoint.close()
             self._leaving.remove(endpoint)

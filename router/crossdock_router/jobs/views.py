@@ -65,9 +65,9 @@ def batch_object(job: Job, forecast: Forecast) -> dict[str, Any]:
         "request_counts": {"total": job.total, "completed": job.completed, "failed": job.failed},
         "usage": {
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens_details": {"cached_tokens": job.totals.get("cached_tokens", 0)},
             "output_tokens": completion,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": job.totals.get("reasoning_tokens", 0)},
             "total_tokens": prompt + completion,
         },
         "metadata": submission.labels or None,

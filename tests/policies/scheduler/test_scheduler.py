@@ -128,7 +128,8 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
 
     driver = drive(**settings())
     addresses = [(pool, f"http://{pool}{n}") for pool in ("gpu", "tpu", "api") for n in range(2)]
-    held, firm = {}, set()  # a dict keeps its order, so each seed is one schedule
+    slots = {}
+    held, streaming = {}, set()  # a dict keeps its order, so each seed is one schedule
     for address in addresses:
         driver.endpoint(*address)
     for _ in range(500):
@@ -138,6 +139,7 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
             "tenant": rng.choice("ab"),
             "eval": rng.random() < 0.1,
             "prefix": (rng.randrange(3),),
+            "sequences": rng.choice([1, 1, 1, 1, 2, 20]),
             "prompt_tokens": rng.randrange(100),
             "avoid": frozenset(url for _, url in rng.sample(addresses, rng.choice([0, 0, 2]))),
         }
@@ -154,7 +156,7 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
             del held[work]
             driver.finish(work)
         elif roll < 0.78 and (streams := [work for work in driver.running if work.stream]):
-            firm.add(work := rng.choice(streams))
+            streaming.add(work := rng.choice(streams))
             driver.send("first_token", work)
         elif roll < 0.88:
             driver.wait(rng.choice([0.1, 0.1, 1.5, -0.5]))
@@ -172,8 +174,11 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
             driver.send("set_policy", driver.policy)
 
         for work in driver.aborted[aborts:]:
-            assert work.lane == "batch" and not work.eval and work not in firm
-        load = Counter(start.endpoint.url for start in driver.running.values())
+            assert work.lane == "batch" and not work.eval and work not in streaming
+        for work, start in driver.running.items():
+            if before.get(work) is not start:
+                slots[work] = start.endpoint.slots_for(work)
+        load = Counter(s.endpoint.url for w, s in driver.running.items() for _ in range(slots[w]))
         for work, start in driver.running.items():
             if before.get(work) is not start:
                 assert load[start.endpoint.url] <= driver.policy.pools[

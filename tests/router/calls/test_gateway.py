@@ -34,14 +34,19 @@ async def test_a_call_fails_over_before_its_first_byte(stack):
 async def test_every_engine_failure_is_an_error_in_openais_shape(
     front, engine, status, body, ours, cause
 ):
-    engine.script = answers(status, body, {"retry-after": "7"})
+    fails = answers(status, body, {"retry-after": "7"})
+
+    async def fails_the_caller_alone(request, asked):
+        return await fails(request, asked) if asked == chat("hi") else None
+
+    engine.script = fails_the_caller_alone
     response = await front.post(chat("hi"))
     message = (await response.json())["error"]["message"]
     assert response.status == ours
     assert cause in message and "sk-secret" not in message
     assert response.headers.get("retry-after") == ("7" if ours == 429 else None)
     assert len(engine.seen) == 1, "the same endpoint is not asked twice"
-    assert all(e.healthy for found in await front.client.list_pools() for e in found.endpoints)
+    assert (await front.client.list_pools())[0].endpoints[0].healthy == (status != 429)
 
 
 async def test_a_full_pool_queues_up_to_its_bound_and_then_says_when_to_retry(stack, engine):

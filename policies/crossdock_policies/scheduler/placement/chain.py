@@ -115,7 +115,9 @@ class Chain:
                 dropped.setdefault(verdict[0], {})[name] = verdict[1][0]
             else:
                 able = (e.group for e in samples if passes(self.kind_filters, kind, e))
-                groups[fleet.pools[name]] = [group for group in able if group.members]
+                groups[fleet.pools[name]] = [
+                    group for group in able if group.members and kind.model not in group.out_for
+                ]
 
         def refusal() -> tuple[Reason, str]:
             last = max(dropped, key=self.filters.index)

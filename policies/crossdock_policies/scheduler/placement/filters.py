@@ -116,24 +116,43 @@ class HasFeatures(Check):
 
 
 class Healthy(Check):
-    name, about, reads = "health", "is healthy and not draining", "moment"
+    name, about, reads = "health", "is healthy for the model and not draining", "moment"
 
     def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        return endpoint.up
+        if endpoint.suspect and work.lane == "batch":  # it can wait for the test
+            return False
+        return endpoint.up and work.model not in endpoint.outages
 
     def why_not(self, work: Work, endpoint: EndpointState) -> str:
         return f"every endpoint for {work.model!r} is unhealthy or draining"
 
 
+class NotKept(Check):
+    name, about, reads = "kept", "is not saving up slots for a request of many sequences", "moment"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        other = endpoint.kept_for
+        return other is None or other is work or (other.lane, work.lane) == ("batch", "interactive")
+
+
 class NotFailedBefore(Check):
-    name, about, reads = "retry", "has not failed this request, while another could serve", "moment"
+    name, about, reads = "retry", "has not failed this request", "moment"
 
     def allows(self, work: Work, endpoint: EndpointState) -> bool:
         return endpoint.url not in work.avoid
 
 
 def built_in_filters(fleet: Fleet) -> list[Check]:
-    kinds = (LanePools, Pin, EvalStaysHome, ServesModel, HasFeatures, Healthy, NotFailedBefore)
+    kinds = (
+        LanePools,
+        Pin,
+        EvalStaysHome,
+        ServesModel,
+        HasFeatures,
+        NotKept,
+        Healthy,
+        NotFailedBefore,
+    )
     return [kind(fleet) for kind in kinds]
 
 

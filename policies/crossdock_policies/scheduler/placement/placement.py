@@ -139,8 +139,8 @@ class Placement:
         return None
 
     def _filters_of_retry(self, work: Work, tiers: list[Tier]) -> list[Check]:
-        """Work avoids the endpoints that failed it only while another could serve."""
-        has_another = any(
+        """A line goes back to an endpoint that failed it if no other could serve. No call does."""
+        has_another = work.job is None or any(
             endpoint.limit and passes(self._retrying, work, endpoint)
             for tier in tiers
             for group in tier.groups

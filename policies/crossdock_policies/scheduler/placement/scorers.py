@@ -45,6 +45,14 @@ class LittleToRead(Preference):
         return 1 / (1 + endpoint.unread_tokens / tuning.UNREAD_HALF_SCORE_TOKENS)
 
 
+class NotSuspect(Preference):
+    name, about = "trust", "it is not being tested after a failure"
+    weight = tuning.TRUST_WEIGHT
+
+    def score(self, work: Work, endpoint: EndpointState) -> float:
+        return not endpoint.suspect
+
+
 class CachedPrefix(Favouring):
     name, about = "prefix", "it has seen the prompt's prefix, and is within affinity.max_load"
 
@@ -69,4 +77,4 @@ class CachedPrefix(Favouring):
 def built_in_scorers(policy: Policy) -> list[Preference]:
     """Load comes first: endpoints are scored in its order."""
     prefix = [CachedPrefix(policy.affinity.max_load)] if policy.affinity.enabled else []
-    return [LowLoad(), LittleToRead(), *prefix]
+    return [LowLoad(), LittleToRead(), NotSuspect(), *prefix]

@@ -10,7 +10,7 @@ import msgspec
 from crossdock_backends.client import Origin
 from crossdock_backends.dialects import DIALECTS
 from crossdock_backends.failures import EngineFailure
-from crossdock_backends.probe import Inventory, read_inventory
+from crossdock_backends.probe import Inventory, find_api_path, read_inventory
 from crossdock_policies.policy.load import (
     PolicyError,
     decode_policy,
@@ -109,6 +109,7 @@ def init(endpoints: tuple[str, ...], output: Path | None) -> None:
 async def _ask(url: str) -> Inventory:
     origin = Origin(url.removeprefix("dns+"))
     try:
+        await find_api_path(origin)
         return await read_inventory(origin)
     except EngineFailure as failure:
         note(f"Warning: {urlsplit(url).netloc} did not answer, so its engine is a guess. {failure}")

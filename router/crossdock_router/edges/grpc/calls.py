@@ -52,7 +52,8 @@ def method(handler: _Method) -> Any:
 
 
 async def _abort(context: Context, error: RouterError) -> NoReturn:
-    trailers = [("x-crossdock-error", error.code if error.code.isidentifier() else error.kind)]
+    sendable = error.code.isascii() and error.code.isprintable()
+    trailers = [("x-crossdock-error", error.code if sendable else error.kind)]
     if error.retry_after:
         trailers.append(("retry-after", str(error.retry_after)))
     message = str(error)

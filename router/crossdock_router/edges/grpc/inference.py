@@ -41,6 +41,9 @@ class _Backlog:
             self._stall = loop.call_later(limits.SLOW_CLIENT_SECONDS, self.on_stall)
         self.wake()
 
+    def keep_alive(self) -> None:
+        """HTTP/2 has pings of its own."""
+
     def wake(self, *_: object) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
@@ -79,8 +82,8 @@ def _describe_route(route: pb.Route, call: Call) -> None:
 
 def _describe_end(reply: pb.GenerateResponse | pb.EmbedResponse, call: Call) -> None:
     _describe_route(reply.route, call)
-    reply.usage.prompt_tokens = call.attempts[-1].prompt_tokens
-    reply.usage.completion_tokens = call.attempts[-1].completion_tokens
+    reply.usage.prompt_tokens = call.attempts[-1].tokens.prompt
+    reply.usage.completion_tokens = call.attempts[-1].tokens.completion
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):

@@ -101,8 +101,6 @@ def generate_body(request: pb.GenerateRequest, stream: bool) -> tuple[str, bytes
         elif name == "logprobs":
             body |= {"logprobs": True, "top_logprobs": value} if chat else {"logprobs": value}
     body["stream"] = stream
-    if stream:
-        body["stream_options"] = {"include_usage": True}
     return "chat" if chat else "completions", msgspec.json.encode(body)
 
 

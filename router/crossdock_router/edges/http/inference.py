@@ -1,5 +1,6 @@
 """OpenAI's inference routes, and the model list."""
 
+import re
 import string
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import RouterError
 
 _EVENTS = "text/event-stream; charset=utf-8"
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?([0-9]{1,15})')
 _PLAIN = string.punctuation.replace("%", "") + " "
 
 
@@ -37,12 +39,22 @@ def _placement_headers(call: Call) -> str:
 
 
 class _EventStream:
-    __slots__ = ("_call", "_http", "send")
+    __slots__ = ("_call", "_http", "_last_events", "send")
 
     def __init__(self, http: HttpExchange, call: Call) -> None:
         self._http = http
         self._call = call
-        self.send = http.stream
+        self._last_events = b""
+        self.send: Callable[[bytes], None] = http.stream
+        if call.route == "responses":
+            self.send = self._send_numbered
+
+    def _send_numbered(self, events: bytes) -> None:
+        self._last_events = events
+        self._http.stream(events)
+
+    def keep_alive(self) -> None:
+        self._http.stream(b": keep-alive\n\n")
 
     def open(self, set_paused: Callable[[bool], None]) -> None:
         self._http.on_backpressure = set_paused
@@ -58,6 +70,8 @@ class _EventStream:
         elif responses:
             # The SDK raises on the `error` key; the others are the Responses API's own.
             event = error.as_openai()["error"] | error.as_openai() | {"type": "error"}
+            numbers = _SEQUENCE_NUMBER.findall(self._last_events)
+            event["sequence_number"] = int(numbers[-1]) + 1 if numbers else 0
             last = b"event: error\ndata: %b\n\n" % msgspec.json.encode(event)
         else:
             last = b"data: %b\n\n" % msgspec.json.encode(error.as_openai())

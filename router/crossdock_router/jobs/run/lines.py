@@ -1,27 +1,21 @@
-"""Runs one line of a job to its result, with bounded retries."""
+"""Runs one line of a job to its result."""
 
-import asyncio
-import random
 from dataclasses import dataclass
 
 import msgspec
 
-from crossdock_backends.failures import EngineError, Unreachable
 from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_policies.work import Work
 from crossdock_router.calls.bodies import estimate_tokens, read_body
 from crossdock_router.calls.call import EngineRequest
-from crossdock_router.calls.relay import AttemptFailed, Relay
+from crossdock_router.calls.failover import answer_line
+from crossdock_router.calls.relay import Relay
 from crossdock_router.errors import RouterError
+from crossdock_router.fleet.failures import REJECTS, Row
 from crossdock_router.jobs.storage.records import Job, Line
 from crossdock_router.jobs.storage.segments import Outcome, Result, line_id, output_line
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.telemetry.timeline import Timeline
-
-_FIRST_BACKOFF = 0.5
-_LONGEST_BACKOFF = 30.0
-# An engine that is down or asks for patience is not the line's fault, up to a point.
-_UNCHARGED_TRIES = 20
 
 
 @dataclass(eq=False)
@@ -47,9 +41,10 @@ class Lines:
             prefix=prefix_hashes(prompt),
             job=job.id,
             part=part_number,
+            sequences=body.sequences(part.route, prompt),
         )
         request = EngineRequest(
-            line_id(job.id, line.number), part.route, data, job.submission.labels
+            line_id(job.id, line.number), part.route, data, job.submission.labels, body.per_prompt
         )
         if part.model != part.named_model:
             request.edits["model"] = part.model
@@ -59,31 +54,20 @@ class Lines:
         self, line: Line, work: Work, request: EngineRequest, attempts: dict[int, int]
     ) -> Outcome:
         """`attempts` counts failures by line number, and outlives this lease."""
-        uncharged = 0
-        while True:
-            try:
-                answer = await self._relay.run(work, request)
-            except AttemptFailed as failed:
-                live = self._live.current
-                self._timeline.observe(live.version, failed.retryable, None)
-                failure = failed.failure
-                busy = isinstance(failure, EngineError) and failure.status == 429
-                if (busy or isinstance(failure, Unreachable)) and uncharged < _UNCHARGED_TRIES:
-                    uncharged += 1
-                else:
-                    attempts[line.number] = attempts.get(line.number, 0) + 1
-                failures = attempts.get(line.number, 0)
-                if not failed.retryable or failures >= live.policy.lanes.batch.max_attempts:
-                    attempts.pop(line.number, None)
-                    return self._outcome(line, work, request, failures, failed.error)
-                work.avoid = frozenset({failed.url})
-                backoff = _FIRST_BACKOFF * 2 ** min(failures + uncharged - 1, 10)
-                wait = min(backoff, _LONGEST_BACKOFF) * random.uniform(0.7, 1.0)
-                await asyncio.sleep(max(wait, getattr(failure, "retry_after", None) or 0))
-            else:
-                self._timeline.observe(self._live.current.version, False, None)
-                tries = attempts.pop(line.number, 0) + 1
-                return self._outcome(line, work, request, tries, answer)
+
+        def may_go_on(row: Row, charged: bool) -> bool:
+            live = self._live.current
+            self._timeline.observe(live.version, row is not REJECTS, None)
+            if charged:
+                attempts[line.number] = attempts.get(line.number, 0) + 1
+            return attempts.get(line.number, 0) < live.policy.lanes.batch.max_attempts
+
+        try:
+            answer = await answer_line(self._relay, work, request, may_go_on)
+        except RouterError as error:
+            return self._outcome(line, work, request, attempts.pop(line.number, 0), error)
+        self._timeline.observe(self._live.current.version, False, None)
+        return self._outcome(line, work, request, attempts.pop(line.number, 0) + 1, answer)
 
     @staticmethod
     def _outcome(
@@ -113,6 +97,4 @@ class Lines:
         response = {"status_code": status, "request_id": request.id, "body": body}
         text = output_line(work.job, line, response, error, ours)
         result = Result(line.number, error is None, text)
-        return Outcome(
-            result, line.custom_id, endpoint.pool, last.prompt_tokens, last.completion_tokens
-        )
+        return Outcome(result, line.custom_id, endpoint.pool, last.tokens)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from crossdock_backends.usage import Tokens
 from crossdock_router.background import for_each
 from crossdock_router.jobs.storage.queue import Grant, Queue
 from crossdock_router.jobs.storage.records import RANGE_COMPLETE, Line, SegmentHeader
@@ -33,8 +34,7 @@ class Outcome(NamedTuple):
     result: Result
     custom_id: str
     pool: str
-    prompt_tokens: int
-    completion_tokens: int
+    tokens: Tokens
 
 
 class Segment(NamedTuple):
@@ -60,13 +60,12 @@ def line_id(job_id: str, number: int) -> str:
 
 def _encode(part: int, last: bool, outcomes: Sequence[Outcome]) -> bytes:
     totals: Counter[str] = Counter()
-    for result, custom_id, pool, prompt_tokens, completion_tokens in outcomes:
+    for result, custom_id, pool, tokens in outcomes:
         kind = "completed" if result.ok else "failed"
         totals[kind] += 1
         totals[f"{kind}_bytes"] += len(result.text) + 1
         totals["id_bytes"] += len(msgspec.json.encode(custom_id))
-        totals["prompt_tokens"] += prompt_tokens
-        totals["completion_tokens"] += completion_tokens
+        totals.update({f"{kind}_tokens": count for kind, count in tokens._asdict().items()})
         if pool:
             totals[f"pool:{pool}"] += 1
     totals[f"done:{part}"] = len(outcomes)

@@ -2,6 +2,8 @@ from collections import Counter
 
 import pytest
 
+from crossdock_policies.fleet.pools import Outage
+
 SPILL = {"spill": ["tpu"], "ttft_p95": "500ms"}
 API = {"usd_per_million_tokens": {"input": 1, "output": 2}}
 
@@ -21,14 +23,83 @@ def test_calls_spread_evenly_whether_they_overlap_or_not(drive):
     assert set(Counter(driver.url_of(driver.call()) for _ in range(40)).values()) == {10}
 
 
-def test_a_retry_waits_for_another_endpoint_but_takes_the_only_one(drive):
+def test_a_retried_line_waits_for_another_endpoint_but_takes_the_only_one(drive):
     driver = drive()
-    avoid = frozenset({"http://gpu"})
-    driver.endpoint("gpu", "http://other")
-    retries = [driver.call(avoid=avoid) for _ in range(3)]
+    driver.endpoint("tpu", "http://other")
+    retries = driver.lines(3, avoid=frozenset({"http://tpu"}))
+    assert [driver.url_of(line) for line in driver.running] == ["http://other"] * 2
+    driver.endpoint("tpu", "http://other", healthy=False)
+    assert driver.url_of(retries[2]) == "http://tpu"
+
+
+@pytest.mark.parametrize(("lane", "pool"), [("interactive", "gpu"), ("batch", "tpu")])
+def test_a_retried_call_waits_for_another_endpoint_and_is_refused_once_there_is_none(
+    drive, lane, pool
+):
+    driver = drive()
+    avoid = frozenset({f"http://{pool}"})
+    driver.endpoint(pool, "http://other")
+    retries = [driver.call(lane, avoid=avoid) for _ in range(3)]
     assert [driver.url_of(call) for call in driver.running] == ["http://other"] * 2
-    driver.endpoint("gpu", "http://other", healthy=False)
-    assert driver.url_of(retries[2]) == "http://gpu"
+    driver.endpoint(pool, "http://other", healthy=False)
+    assert list(driver.refused) == retries[2:]
+    assert driver.call(lane, avoid=avoid) in driver.refused
+
+
+def test_a_suspect_endpoint_is_a_calls_last_choice_and_gets_no_line(drive):
+    driver = drive(batch={"pools": ["gpu"]})
+    driver.endpoint("gpu", "http://suspect", suspect=True)
+    driver.lines(3)
+    assert [driver.url_of(line) for line in driver.running] == ["http://gpu"] * 2
+    driver = drive()
+    driver.endpoint("gpu", "http://suspect", suspect=True)
+    urls = [driver.url_of(driver.call()) for _ in range(3)]
+    assert urls == ["http://gpu", "http://gpu", "http://suspect"]
+
+
+def test_an_endpoint_that_is_out_for_one_model_serves_its_others(drive):
+    driver = drive()
+    outages = {"m": Outage("it wants payment", driver.now + 90)}
+    for pool in ("gpu", "tpu"):
+        driver.endpoint(pool, models=["m", "n"], outages=outages)
+    assert driver.call(model="n") in driver.running
+    refusal = driver.refused[driver.call()]
+    assert (refusal.reason, refusal.retry_after) == ("unavailable", 90)
+    driver.job()
+    assert driver.ask("wanted_lines") == []
+    assert driver.ask("forecasts")["job"].waiting == "pool 'tpu' is out for 'm': it wants payment"
+
+
+def test_an_endpoint_that_is_coming_back_gets_its_share_of_slots(drive):
+    driver = drive(pools={"tpu": {"max_concurrency": 64}})
+    driver.endpoint("tpu", share=1 / 16)
+    driver.lines(70)
+    assert len(driver.running) == 4
+    driver.endpoint("tpu")
+    assert len(driver.running) == 64
+
+
+def test_each_sequence_takes_a_slot_and_small_work_does_not_starve_large(drive):
+    driver = drive(pools={"gpu": {"max_concurrency": 4}})
+    small = [driver.call() for _ in range(3)]
+    large, late = driver.call(sequences=3), driver.call()
+    driver.finish(small[0])
+    assert list(driver.running) == small[1:]
+    driver.finish(small[1])
+    assert list(driver.running) == [small[2], large]
+    driver.finish(large)
+    huge = driver.call(sequences=100)
+    driver.finish(small[2]), driver.finish(late)
+    assert list(driver.running) == [huge]
+    assert driver.call() not in driver.running
+
+
+def test_a_call_of_many_sequences_preempts_as_many_slots(drive):
+    driver = drive(pools={"gpu": {"max_concurrency": 4}}, batch={"pools": ["gpu"]})
+    first, second = driver.lines(2)
+    (double,) = driver.lines(1, sequences=2)
+    call = driver.call(sequences=3)
+    assert (driver.aborted, list(driver.running)) == ([double, second], [first, call])
 
 
 def test_a_prompt_follows_its_prefix_until_that_endpoint_is_too_busy(drive):

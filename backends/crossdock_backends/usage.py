@@ -1,0 +1,61 @@
+"""Token counts, however an engine arranges them."""
+
+from typing import NamedTuple
+
+import msgspec
+
+
+class Tokens(NamedTuple):
+    prompt: int = 0
+    completion: int = 0
+    cached: int = 0
+    """A part of `prompt`, as `reasoning` is of `completion`."""
+    reasoning: int = 0
+
+    def at_least(self, other: "Tokens") -> "Tokens":
+        """A stream may report its counts so far many times, or each count once."""
+        return Tokens(*map(max, self, other))
+
+
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: float | None = None
+    reasoning_tokens: float | None = None
+
+
+_NO_DETAILS = _Details()
+
+
+class Usage(msgspec.Struct, gc=False):
+    prompt_tokens: float | None = None
+    completion_tokens: float | None = None
+    input_tokens: float | None = None
+    output_tokens: float | None = None
+    total_tokens: float | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+    reasoning_tokens: float | None = None  # SGLang
+    prompt_cache_hit_tokens: float | None = None  # DeepSeek
+
+    def tokens(self) -> Tokens:
+        prompt = self.prompt_tokens or self.input_tokens or 0
+        completion = self.completion_tokens or self.output_tokens or 0
+        # Some APIs leave reasoning out of the completion, and embeddings may have only a total.
+        if (unnamed := (self.total_tokens or 0) - prompt - completion) > 0:
+            prompt, completion = (prompt, completion + unnamed) if prompt else (unnamed, completion)
+        read = self.prompt_tokens_details or self.input_tokens_details or _NO_DETAILS
+        written = self.completion_tokens_details or self.output_tokens_details or _NO_DETAILS
+        return Tokens(
+            int(prompt),
+            int(completion),
+            int(read.cached_tokens or self.prompt_cache_hit_tokens or 0),
+            int(written.reasoning_tokens or self.reasoning_tokens or 0),
+        )
+
+
+def of_choices(each: list[Tokens], per_prompt: int) -> Tokens:
+    """The sum of counts that come choice by choice, where `per_prompt` choices share a prompt."""
+    prompt, completion, cached, reasoning = map(sum, zip(*each, strict=True))
+    sharing = min(per_prompt, len(each))
+    return Tokens(prompt // sharing, completion, cached // sharing, reasoning)

@@ -1,0 +1,313 @@
+"""Each row of the failure table, for calls and lines, while /health passes throughout."""
+
+import asyncio
+import itertools
+import time
+
+import pytest
+from aiohttp import web
+
+from crossdock import CrossdockError
+from support.engine import MODEL, answers, prompt_of
+from support.stack import chat, collect, job_file, policy, pool, text_of
+from support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr("crossdock_router.fleet.health.LONGEST_PAUSE_SECONDS", 0.25)
+    monkeypatch.setattr("crossdock_router.calls.failover.FIRST_BACKOFF_SECONDS", 0.01)
+
+
+def error(status, headers=None, code="their_code"):
+    return answers(status, {"error": {"message": "no, with sk-secret", "code": code}}, headers)
+
+
+def only(condition, script):
+    async def sometimes(request, body):
+        return await script(request, body) if condition(body) else None
+
+    return sometimes
+
+
+def is_poison(body):
+    return prompt_of(body).startswith("poison")
+
+
+async def endpoint_of(front, engine):
+    pools = await front.client.list_pools()
+    return next(e for found in pools for e in found.endpoints if e.url == engine.url)
+
+
+async def is_out(front, engine, out=True):
+    async def shown():
+        endpoint = await endpoint_of(front, engine)
+        return endpoint.healthy != out and endpoint
+
+    return await until(shown)
+
+
+async def statuses(front, calls, callers=16, text="hi"):
+    async def caller():
+        return [(await front.post(chat(text))).status for _ in range(calls // callers)]
+
+    return [s for some in await asyncio.gather(*(caller() for _ in range(callers))) for s in some]
+
+
+async def test_endpoints_that_fail_fast_attract_no_traffic_and_come_back_unaided(stack):
+    engines = [await stack.engine(prefill=0.01) for _ in range(8)]
+    front = await stack.router(policy(pool(*engines)))
+    for engine in engines[:3]:
+        engine.script = error(500)
+    assert await statuses(front, 400) == [200] * 400
+    assert sum(len(engine.seen) for engine in engines[:3]) < 30
+    assert "test request failed" in (await endpoint_of(front, engines[0])).problem
+
+    engines[0].script = None
+    await is_out(front, engines[0], False)
+    before = len(engines[0].seen)
+    await statuses(front, 160)
+    assert len(engines[0].seen) - before > 10
+
+
+@pytest.mark.parametrize("status", [401, 402, 403, 404, 429, 500, 503])
+async def test_every_line_succeeds_on_the_endpoint_that_works(stack, engine, tpu, status):
+    front = await stack.router(policy(pool(engine, tpu), batch={"max_attempts": 1}))
+    engine.script = error(status)
+    job, results = await front.run_job(job_file(["hi"] * 200))
+    assert (job.completed, {r["crossdock"]["attempts"] for r in results}) == (200, {1})
+    shown = await front.cli("pools") if status == 404 else None
+    assert not shown or f"{engine.url} is out for {MODEL}: a test request failed" in shown.err
+
+
+@pytest.mark.parametrize(
+    ("status", "why"), [(503, "is busy"), (402, "wants payment"), (500, "fails (status 500)")]
+)
+async def test_a_job_waits_for_a_broken_pool_with_few_tries_and_says_why(
+    stack, engine, tpu, status, why
+):
+    front = await stack.router(policy(engine, pool(tpu, max_concurrency=8)))
+    tpu.script = error(status)
+    job = await front.client.submit_job(job_file(["hi"] * 200))
+    job = await front.job_reaches(job.id, lambda job: job.waiting)
+    assert why in job.waiting and "sk-secret" not in job.waiting
+    await until(lambda: len(tpu.tests) >= 5)
+    assert len(tpu.seen) <= 8
+    tpu.script = None
+    assert (await front.client.wait_for_job(job.id)).completed == 200
+
+
+@pytest.mark.parametrize(("status", "ours"), [(500, 502), (404, 404), (403, 403), (503, 503)])
+async def test_poison_lines_fail_alone_with_the_engines_code(front, tpu, status, ours):
+    tpu.script = only(is_poison, error(status))
+    job, results = await front.run_job(job_file(["fine"] * 20 + ["poison"] * 30 + ["fine"] * 20))
+    assert (job.completed, job.failed) == (40, 30)
+    for result in results[20:50]:
+        assert (result["response"]["status_code"], result["error"]["code"]) == (ours, "their_code")
+        assert result["crossdock"]["attempts"] == 3
+
+
+@pytest.mark.parametrize("status", [500, 404, 401, 503])
+async def test_one_callers_errors_take_no_pool_from_the_others(stack, engine, tpu, status):
+    front = await stack.router(policy(pool(engine, tpu)))
+    engine.script = tpu.script = only(is_poison, error(status))
+    poisoned, fine = await asyncio.gather(
+        statuses(front, 160, 8, "poison"), statuses(front, 160, 4)
+    )
+    assert set(fine) == {200} and 200 not in poisoned
+
+
+async def test_a_route_that_an_engine_lacks_does_not_take_its_model_out(front, engine):
+    engine.script = only(lambda body: "input" in body, error(404))
+    assert (await front.post({"model": MODEL, "input": "hi"}, "/v1/embeddings")).status == 404
+    assert (await front.post(chat("hi"))).status == 200
+
+
+async def test_a_broken_model_leaves_the_endpoints_other_models_in(stack):
+    engine = await stack.engine(models=[MODEL, "adapter"])
+    front = await stack.router(policy(engine))
+    engine.script = only(lambda body: body["model"] == "adapter", error(404, code=None))
+    response = await front.post(chat("hi", model="adapter"))
+    assert response.status == 502
+    assert "does not have the model" in (await response.json())["error"]["message"]
+    assert (await front.post(chat("hi"))).status == 200
+    shown = await endpoint_of(front, engine)
+    assert shown.healthy and shown.problem.startswith("out for adapter")
+
+
+async def test_an_endpoint_that_now_lists_another_model_says_so(stack, engine, tpu):
+    front = await stack.router(policy(pool(engine, tpu)))
+    engine.models = ["other"]
+
+    async def problem():
+        return (await endpoint_of(front, engine)).problem
+
+    assert await until(problem) == f"out for {MODEL}: it no longer lists that; it lists other"
+
+
+@pytest.mark.parametrize("form", ["600", "600.0", "date"])
+async def test_an_endpoint_rests_for_all_of_retry_after(front, engine, tpu, form):
+    date = time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime(time.time() + 600))
+    engine.script = tpu.script = error(429, {"retry-after": date if form == "date" else form})
+    assert (await front.post(chat("hi"))).status == 429
+    job = await front.client.submit_job(job_file(["hi"]))
+    job = await front.job_reaches(job.id, lambda job: job.waiting)
+    assert "asks for a rest" in job.waiting
+    second = await front.post(chat("hi"))
+    assert 590 < int(second.headers["retry-after"]) <= 600
+    assert [len(e.seen + e.tests) for e in (engine, tpu)] == [1, 1]
+
+
+@pytest.mark.parametrize("lane", ["interactive", "batch"])
+async def test_a_call_that_has_failed_everywhere_hears_so_without_queueing(stack, engine, lane):
+    front = await stack.router(policy(pool(engine, max_concurrency=1)))
+    failing = asyncio.Event()
+
+    async def fails_when_told(request, body):
+        await failing.wait()
+        return await error(500)(request, body)
+
+    engine.script = only(is_poison, fails_when_told)
+    call = asyncio.create_task(front.post(chat("poison"), x_crossdock_lane=lane))
+    await until(lambda: engine.running)
+    blocker = asyncio.create_task(front.post(chat("hold"), x_crossdock_lane=lane))
+    await until(lambda: front.router.slots.snapshot().lanes[lane].waiting_callers)
+    failing.set()
+    assert (await asyncio.wait_for(call, 10)).status == 502
+    engine.release.set()
+    assert (await blocker).status == 200
+
+
+async def test_failing_over_does_not_restart_a_deadline(stack, engine, tpu):
+    front = await stack.router(policy(pool(engine, tpu, max_concurrency=1)))
+    blocker = asyncio.create_task(front.post(chat("hold")))
+    await until(lambda: engine.running or tpu.running)
+
+    async def fails_late(request, body):
+        await asyncio.sleep(0.5)
+        return await error(500)(request, body)
+
+    engine.script = tpu.script = only(is_poison, fails_late)
+    call = asyncio.create_task(front.post(chat("poison"), x_crossdock_deadline="20s"))
+    await until(lambda: front.router.slots.snapshot().lanes["interactive"].waiting_callers)
+    left = [work.max_wait for work in front.router.slots._reservations if work.avoid]
+    assert len(left) == 1 and left[0] <= 19.5
+    engine.release.set(), tpu.release.set()
+    await asyncio.gather(call, blocker)
+
+
+async def test_a_request_sent_again_after_a_reused_connection_broke_is_an_attempt(front, engine):
+    async def hangs_up(request, body):
+        engine.script = None
+        request.transport.close()
+        await asyncio.Event().wait()
+
+    await front.post(chat("first"))
+    engine.script = hangs_up
+    assert (await front.post(chat("second"), x_request_id="twice")).status == 200
+    (call,) = (await front.cli("calls", "twice", "--json")).json
+    assert [attempt["outcome"] for attempt in call["attempts"]] == ["engine_failed", "ok"]
+    assert [seen.prompt for seen in engine.seen] == ["first", "second", "second"]
+
+
+async def test_an_endpoint_that_passes_tests_but_fails_far_more_than_the_others_is_out(stack):
+    engines = [await stack.engine() for _ in range(3)]
+    front = await stack.router(policy(pool(*engines)))
+    turns = itertools.cycle([True, False])
+    engines[0].script = only(lambda body: prompt_of(body) == "hi" and next(turns), error(500))
+
+    async def out():
+        assert set(await statuses(front, 32)) == {200}
+        return (await endpoint_of(front, engines[0])).problem
+
+    assert "and its neighbours 0%" in await until(out)
+
+
+async def test_a_line_that_breaks_every_engine_that_it_meets_fails_in_the_end(
+    front, tpu, monkeypatch
+):
+    monkeypatch.setattr("crossdock_router.calls.failover._FREE_TRIES", 2)
+
+    broken_for = 0
+
+    async def breaks_for_a_while(request, body):
+        nonlocal broken_for
+        broken_for = 4 if is_poison(body) else broken_for - 1  # past a test on each of three routes
+        return await error(500)(request, body) if broken_for > 0 else None
+
+    tpu.script = breaks_for_a_while
+    job, _ = await front.run_job(job_file(["poison"]))
+    assert (job.failed, len(tpu.seen)) == (1, 5)
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(422, "stream_options: extra input"), (400, "Invalid request")]
+)
+async def test_a_field_that_the_router_adds_never_costs_the_answer(front, engine, status, message):
+    engine.script = only(
+        lambda body: "stream_options" in body, answers(status, {"detail": message})
+    )
+    assert b'"hi"' in (await front.post(chat("hi", stream=True))).content_bytes
+    replies = await collect(front.client.stream_generate("one two", model=MODEL))
+    assert "".join(reply.text for reply in replies) == "one two"
+    assert replies[-1].usage.completion_tokens > 0
+    assert ["stream_options" in seen.body for seen in engine.seen] == [True, False, False]
+    own = chat("hi", stream=True, stream_options={"include_usage": True})
+    assert (await front.post(own)).status == 400
+
+
+async def test_a_priority_that_the_engine_refuses_costs_no_line(stack, engine):
+    front = await stack.router(policy(pool(engine, priority="high_first")))
+    refuses = answers(503, {"message": "priority is disabled"})
+    engine.script = only(lambda body: "priority" in body, refuses)
+    _, results = await front.run_job(job_file(["a", "b"]))
+    assert [(text_of(r), r["crossdock"]["attempts"]) for r in results] == [("a", 1), ("b", 1)]
+
+
+async def test_a_bad_request_does_not_teach_the_router_to_leave_a_field_out(front, engine):
+    assert (await front.post(chat("reject", stream=True))).status == 400
+    await front.post(chat("hi", stream=True))
+    assert (await front.post(chat("reject", stream=True))).status == 400
+    assert ["stream_options" in seen.body for seen in engine.seen] == [True, False, True, True]
+
+
+@pytest.mark.parametrize(("status", "code"), [(400, "content-filter"), (500, "1214"), (429, "tpm")])
+async def test_an_error_keeps_the_engines_code_on_every_route(front, engine, tpu, status, code):
+    engine.script = tpu.script = only(is_poison, error(status, code=code))
+    routes = {"chat/completions": chat("poison"), "completions": {"prompt": "poison"}}
+    routes |= {route: {"input": "poison"} for route in ("embeddings", "responses")}
+    for (route, body), stream in itertools.product(routes.items(), (False, True)):
+        response = await front.post(body | {"model": MODEL, "stream": stream}, f"/v1/{route}")
+        assert (await response.json())["error"]["code"] == code, route
+    with pytest.raises(CrossdockError) as raised:
+        await front.client.generate("poison")
+    assert raised.value.code == code
+
+    asked = {"model": MODEL, "input": "poison", "background": True}
+    path = "/v1/responses/" + (await (await front.post(asked, "/v1/responses")).json())["id"]
+
+    async def its_error():
+        return (await (await front.request("GET", path)).json())["error"]
+
+    assert (await until(its_error))["code"] == code
+
+
+async def test_n_and_prompt_lists_take_a_slot_for_each_sequence(stack, engine):
+    front = await stack.router(policy(pool(engine, max_concurrency=4)))
+    sequences = peak = 0
+
+    async def counts(request, body):
+        nonlocal sequences, peak
+        these = body.get("n", 1) * (len(body["prompt"]) if "prompt" in body else 1)
+        sequences += these
+        peak = max(peak, sequences)
+        await asyncio.sleep(0.02)
+        sequences -= these
+        return web.json_response({"choices": [{"text": "", "finish_reason": "stop"}]})
+
+    engine.script = counts
+    listed = {"model": MODEL, "prompt": ["a", "b"], "n": 2}
+    calls = [front.post(chat("hi", n=3)) for _ in range(4)]
+    calls += [front.post(listed, "/v1/completions") for _ in range(4)]
+    job, *replies = await asyncio.gather(front.run_job(job_file(["hi"] * 4, n=3)), *calls)
+    assert (job[0].completed, {reply.status for reply in replies}, peak) == (4, {200}, 4)
