@@ -287,9 +287,9 @@ async def test_an_error_keeps_the_engines_code_on_every_route(front, engine, tpu
     path = "/v1/responses/" + (await (await front.post(asked, "/v1/responses")).json())["id"]
 
     async def its_error():
-        return (await (await front.request("GET", path)).json())["error"]
+        return (await (await front.request("GET", path)).json()).get("crossdock")
 
-    assert (await until(its_error))["code"] == code
+    assert (await until(its_error))["error_code"] == code
 
 
 async def test_n_and_prompt_lists_take_a_slot_for_each_sequence(stack, engine):

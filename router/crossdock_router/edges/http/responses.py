@@ -10,7 +10,7 @@ import msgspec
 from crossdock_backends.routes import PATHS
 from crossdock_router.calls.call import Call
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
-from crossdock_router.errors import STATUSES, invalid
+from crossdock_router.errors import invalid
 from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.records import Job, Reading
@@ -80,9 +80,9 @@ class BackgroundResponses:
                     response |= line["response"]["body"]
                 else:
                     bad = line["response"] and line["response"]["status_code"] < 500
-                    error = line["error"]
-                    if error["code"] in STATUSES or not line["response"]:  # not an engine's own
-                        error["code"] = "invalid_prompt" if bad else "server_error"
+                    # OpenAI's type allows only its own codes here, so the engine's goes with ours.
+                    line["crossdock"]["error_code"] = line["error"]["code"]
+                    error = line["error"] | {"code": "invalid_prompt" if bad else "server_error"}
                     response |= {"status": "failed", "error": error}
                 response["crossdock"] = line["crossdock"]
         return response | {"id": job.public_id, "background": True}
