@@ -55,6 +55,17 @@ def test_each_kind_of_violation_is_found(listing, lines, kinds):
     assert {violation.kind for violation in checker.violations} == kinds
 
 
+@pytest.mark.parametrize("poison", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+def test_poison_lines_must_fail_and_no_others_may(poison, fails):
+    prompt = "poison two" if poison else "two"
+    checker, expected = Checker(), Expected("job", {"a": "one", "b": prompt})
+    failure = json.dumps({"custom_id": "b", "error": {"code": "engine_failed"}})
+    lines = [A, failure if fails else line("b", prompt)]
+    checker.saw_end(expected, job(completed=2 - fails, failed=int(fails)), lines)
+    assert bool(checker.violations) == (poison != fails)
+
+
 async def test_results_that_really_ran_again_are_found(stack):
     engine = await stack.engine(NeverTheSame)
     front = await stack.router(policy(engine), await stack.redis())

@@ -14,7 +14,7 @@ async def test_every_kind_of_fault_leaves_every_line_with_one_lasting_result(sta
     outcome = await run_chaos(stack, seed=1, fault_count=0)
     assert outcome.checker.violations == set()
     assert outcome.crashes == []
-    assert len(outcome.faults) == 12 and outcome.checker.rereads > 1000
+    assert len(outcome.faults) == 24 and outcome.checker.rereads > 1000
 
 
 async def test_a_router_that_cannot_write_its_log_still_works(stack, engine):

@@ -89,7 +89,7 @@ class Callers:
     async def _submit(self, number):
         name, chance = f"job-{number}", self._chance
         prompts = {
-            f"id-{n}": ("reject " if chance.random() < 0.02 else "")
+            f"id-{n}": chance.choices(("", "reject ", "poison "), (97.5, 2, 0.5))[0]
             + f"{name} line {n}"
             + " word" * chance.choice((0, 1, 2, 12))
             for n in range(chance.randint(100, 500))

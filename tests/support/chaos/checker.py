@@ -81,6 +81,8 @@ class Checker:
         for result in results:
             prompt = expected.prompts.get(result["custom_id"], "")
             right = "context_length_exceeded" if prompt.startswith("reject") else prompt
+            if prompt.startswith("poison"):
+                right = "engine_failed"
             if _answer(result) not in (right, f"batch_{job.status}"):
                 self._report("wrong", expected, f"{prompt!r} got {json.dumps(result)}")
         failed = sum(result["error"] is not None for result in results)

@@ -4,11 +4,16 @@ import asyncio
 import contextlib
 import resource
 import signal
+import time
 
+import aiohttp
 import psutil
 
 from crossdock_router.jobs.storage.queue import LEASE_SECONDS
+from support.chaos.engine import WAYS
 from support.waiting import until
+
+POOL_TIMEOUT_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -40,18 +45,25 @@ def unable_to_write(*processes):
 
 
 class Faults:
-    def __init__(self, fronts, engines, redis, chance):
+    def __init__(self, fronts, engines, redis, session, chance):
         self._fronts, self._engines, self._redis, self._chance = fronts, engines, redis, chance
-        self._disturbed = set()
+        self._session, self._disturbed = session, set()
 
     def by_target(self):
-        """The faults of one list take turns. The lists run side by side."""
+        """The faults of one list take turns, with a rest of up to so many seconds before each.
+
+        The lists run side by side.
+        """
         routers = [self.kill_router, self.restart_router, self.freeze_router, self.fill_disk]
+        one_engine = [self._wrong_answers(way, whole_pool=False) for way in WAYS]
         return [
-            routers,
-            [self.freeze_router_past_its_leases, self.kill_router, self.fill_shared_disk],
-            [self.kill_engine, self.freeze_engine],
-            [self.wipe_redis, self.fail_over, self.roll_redis_back, self.freeze_redis],
+            (routers, 3),
+            ([self.freeze_router_past_its_leases, self.kill_router, self.fill_shared_disk], 3),
+            ([self.kill_engine, self.freeze_engine], 3),
+            ([self.wipe_redis, self.fail_over, self.roll_redis_back, self.freeze_redis], 3),
+            (one_engine, 0.6),
+            (one_engine, 0.6),
+            ([self._wrong_answers(way, whole_pool=True) for way in WAYS], 8),
         ]
 
     async def kill_router(self):
@@ -121,6 +133,21 @@ class Faults:
             master.kill()
         await self._redis.replaced(master)
         await self._redis.restart(master)
+
+    def _wrong_answers(self, way, whole_pool):
+        async def order(engine, end):
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):  # it is dead or frozen
+                async with asyncio.timeout(0.5):
+                    await self._session.post(f"{engine.url}/break", json={"way": way, "until": end})
+
+        async def fault():
+            seconds = self._chance.uniform(0.2, 2) + POOL_TIMEOUT_SECONDS * (way == "stall")
+            engines = self._engines if whole_pool else [self._chance.choice(self._engines)]
+            orders = (order(engine, time.time() + seconds) for engine in engines)
+            await asyncio.gather(asyncio.sleep(seconds), *orders)
+
+        fault.__name__ = f"{way} from {'the pool' if whole_pool else 'one engine'}"
+        return fault
 
     @contextlib.contextmanager
     def _one_router(self):

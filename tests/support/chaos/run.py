@@ -1,4 +1,4 @@
-"""One chaos run: three routers, two engines, and Redis under Sentinel."""
+"""One chaos run: three routers, four engines, and Redis under Sentinel."""
 
 import asyncio
 import itertools
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from support.chaos.callers import Callers
 from support.chaos.checker import Checker
-from support.chaos.faults import Faults
+from support.chaos.faults import POOL_TIMEOUT_SECONDS, Faults
 from support.sentinel import SentinelGroup
 from support.stack import collect, policy, pool
 
@@ -31,19 +31,20 @@ async def run_chaos(stack, seed, fault_count, say=lambda text: None):
     """The seed fixes the order of each target's faults. Their overlap depends on timing."""
     redis, *engines = await asyncio.gather(
         SentinelGroup.start(stack),
-        *(stack.engine_process("--token", 0.03, module="support.chaos.engine") for _ in range(2)),
+        *(stack.engine_process("--token", 0.03, module="support.chaos.engine") for _ in range(4)),
     )
-    # With more attempts than faults can use up, any line that fails is the router's doing.
-    rules = policy(pool(*(e.url for e in engines), max_concurrency=16), batch={"max_attempts": 10})
+    rules = policy(pool(*engines, max_concurrency=16, timeout=f"{POOL_TIMEOUT_SECONDS}s"))
     fronts = await asyncio.gather(*(stack.router_process(rules, redis=redis) for _ in range(3)))
     checker, injected = Checker(), Counter()
     callers = Callers(fronts, checker, random.Random(f"{seed} callers"))
-    faults = Faults(fronts, engines, redis, random.Random(f"{seed} faults"))
+    faults = Faults(fronts, engines, redis, stack.session, random.Random(f"{seed} faults"))
 
-    async def inject(kinds, chance):
+    async def inject(kinds, rest, chance):
         for round_number in itertools.count():
             for fault in chance.sample(kinds, len(kinds)):
-                await asyncio.sleep(chance.uniform(0.5, 3))
+                await asyncio.sleep(
+                    chance.uniform(1 / 6, 1) * (rest if round_number else min(rest, 2))
+                )
                 if round_number and injected.total() >= fault_count:
                     return  # the first round is always whole, so that every kind occurs
                 injected[fault.__name__] += 1
@@ -55,7 +56,7 @@ async def run_chaos(stack, seed, fault_count, say=lambda text: None):
             group.create_task(callers.keep_calling())
         targets = faults.by_target()
         await asyncio.gather(
-            *(inject(kinds, random.Random(f"{seed} {n}")) for n, kinds in enumerate(targets))
+            *(inject(*target, random.Random(f"{seed} {n}")) for n, target in enumerate(targets))
         )
         callers.stopping = True
     await callers.resume_doubtful_jobs()
