@@ -117,7 +117,12 @@ class Jobs:
         first = job.submission
         hints = Hints(None, job.plan.pool, first.labels, job.plan.eval, deadline or first.window)
         spec = JobSpec(
-            first.tenant, hints, Reading(), f"{job.public_id}_retry.jsonl", retry_of=job.id
+            first.tenant,
+            hints,
+            Reading(),
+            f"{job.public_id}_retry.jsonl",
+            retry_of=job.id,
+            output_seconds=first.output_seconds,
         )
         return await self._submitter.submit(spec, self._failed_lines(job))
 

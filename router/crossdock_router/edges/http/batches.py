@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -25,11 +25,17 @@ class _Ours(Reading, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pool: str | None = None
 
 
+class _Expiry(msgspec.Struct):
+    anchor: Literal["created_at"]
+    seconds: Annotated[int, msgspec.Meta(ge=3600, le=30 * 86400)]
+
+
 class _Create(msgspec.Struct):
     input_file_id: str
     endpoint: str
     completion_window: str | None = None
     metadata: dict[str, Any] | None = None
+    output_expires_after: _Expiry | None = None
     crossdock: _Ours = _Ours()
 
 
@@ -65,6 +71,7 @@ class BatchRoutes:
             msgspec.structs.replace(Reading(**fields), route=route),
             file.filename,
             headers.get("idempotency-key", ""),
+            output_seconds=expiry.seconds if (expiry := asked.output_expires_after) else None,
         )
         self._respond(request, await self._submitter.submit_stored(spec, file, PATHS[route]))
 

@@ -37,6 +37,7 @@ class JobSpec:
     dry_run: bool = False
     kind: str = "batch"
     retry_of: str | None = None
+    output_seconds: int | None = None
 
 
 @dataclass(eq=False)
@@ -105,6 +106,7 @@ class Submitter:
             pool=spec.hints.pool,
             retry_of=spec.retry_of,
             idempotency_blob=keys.idempotency_blob(spec.tenant, key) if key else None,
+            output_seconds=spec.output_seconds,
         )
 
     async def _add(self, submission: Submission, plan: Plan | None) -> Job:
@@ -134,6 +136,8 @@ class Submitter:
 def _fingerprint(spec: JobSpec, content: str) -> str:
     hints = spec.hints
     asked = [content, spec.reading, hints.labels, hints.eval, hints.pool]
+    if spec.output_seconds:  # only if set, so that stored fingerprints still match
+        asked.append(spec.output_seconds)
     return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
 
 

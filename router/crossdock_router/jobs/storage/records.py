@@ -82,6 +82,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     pool: str | None = None
     retry_of: str | None = None
     idempotency_blob: str | None = None
+    output_seconds: int | None = None  # how long its result files last
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

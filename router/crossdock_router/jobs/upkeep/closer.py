@@ -79,6 +79,7 @@ class Closer:
 
     async def publish(self, job: Job, end: End) -> None:
         """Makes a settled end known: first its files, then its status."""
+        life = job.submission.output_seconds
         for file_id, successes in ((end.output_file_id, True), (end.error_file_id, False)):
             if file_id is not None:
                 file = File(
@@ -88,6 +89,7 @@ class Closer:
                     filename=f"{job.public_id}_{'output' if successes else 'error'}.jsonl",
                     purpose="batch_output",
                     size=end.totals["completed_bytes"] if successes else error_file_bytes(job, end),
+                    expires_at=end.at + life if life else None,
                     job=job.id,
                     successes=successes,
                 )

@@ -46,7 +46,8 @@ class Retention:
                     await self._queue.ended_before(now - self._seconds)
                 )
                 for job in filter(None, old):
-                    await self._delete_job(job)
+                    if not job.end or job.end.at + (job.submission.output_seconds or 0) < now:
+                        await self._delete_job(job)
                 await self._delete_files(now)
                 await self._delete_orphans(now - _ORPHAN_SECONDS)
                 await self._delete_unused_keys(now - _ORPHAN_SECONDS - self._seconds)
@@ -68,8 +69,9 @@ class Retention:
         in_use = {job.submission.input_file_id for job in active if job}
         async for file in self._files.each(ANY_ADMIN):
             expires_at = file.expires_at or file.created_at + self._seconds
-            if expires_at < now and file.job is None and file.id not in in_use:
-                await self._files.remove(file.id)
+            goes_with_its_job = file.job is not None and file.expires_at is None
+            if expires_at < now and not goes_with_its_job and file.id not in in_use:
+                await self._files.delete(file)
 
     async def _delete_orphans(self, before: float) -> None:
         def abandoned(found: list[str], owners: list[str]) -> list[str]:
