@@ -266,6 +266,7 @@ class Router:
         for step in (
             self._operations.bill_uptime,
             self._operations.sample_queues,
+            self._operations.log_plugin_errors,
             self._recorder.flush,
             self._tenant_usage.sync,
         ):

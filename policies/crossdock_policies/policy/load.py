@@ -11,7 +11,12 @@ from crossdock_policies.encoding import decode_text
 from crossdock_policies.policy.document import Document, UnreadableError
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.findings import Finding, schema_findings
-from crossdock_policies.policy.references import oversights, reference_errors, repeat_errors
+from crossdock_policies.policy.references import (
+    oversights,
+    plugin_errors,
+    reference_errors,
+    repeat_errors,
+)
 from crossdock_policies.policy.schema import Policy
 
 MAX_POLICY_BYTES = 1024 * 1024
@@ -56,6 +61,11 @@ def load_policy(text: str | bytes, source: str) -> Policy:
     return _load(text, source)[0]
 
 
+def load_stored_policy(text: str, source: str) -> Policy:
+    """For a policy that was accepted once. Its plug-ins may have been uninstalled since."""
+    return _load(text, source, check_plugins=False)[0]
+
+
 def policy_warnings(text: str | bytes, source: str) -> list[PolicyProblem]:
     """What is valid but probably not meant. A policy with errors has no warnings yet."""
     try:
@@ -79,7 +89,7 @@ def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
-def _load(text: str | bytes, source: str) -> tuple[Policy, Document]:
+def _load(text: str | bytes, source: str, check_plugins: bool = True) -> tuple[Policy, Document]:
     text = decode_policy(text, source) if isinstance(text, bytes) else text
     _check_size(len(text), source)
     try:
@@ -96,6 +106,8 @@ def _load(text: str | bytes, source: str) -> tuple[Policy, Document]:
             if not key.startswith("x-") and not (value is None and key in _MAY_BE_BLANK)
         }
         findings += reference_errors(data)
+        if check_plugins:
+            findings += plugin_errors(data)
         if not data.get("tenants"):
             data.pop("tenants", None)  # reported above, with the reason
     policy = None

@@ -35,6 +35,9 @@ def reference_errors(data: dict[str, Any]) -> Iterator[Finding]:
         if rule["name"] in rule_names:
             yield Finding(("classify", index, "name"), f"two rules are named {rule['name']!r}")
         rule_names.append(rule["name"])
+
+
+def plugin_errors(data: dict[str, Any]) -> Iterator[Finding]:
     for index, plugin in _entries(data, "plugins"):
         try:
             load_plugin(plugin["name"], _section(plugin, "options"))

@@ -126,7 +126,6 @@ class Scheduler:
     # Events of the fleet and the policy.
 
     def set_policy(self, policy: Policy, now: float) -> Sequence[Action]:
-        # First, because a plug-in may fail to load.
         self._placement = self._make_placement(policy, self._fleet)
         for part in (self._fleet, self._budgets, self._chat, self._batch):
             part.set_policy(policy)

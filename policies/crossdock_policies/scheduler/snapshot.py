@@ -13,6 +13,7 @@ from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.reach import ReachOf
 from crossdock_policies.policy.schema import Lane
 from crossdock_policies.scheduler.fairness import FairQueue
+from crossdock_policies.scheduler.placement.plugged import PluginErrors
 
 
 class EndpointLoad(msgspec.Struct, frozen=True):
@@ -44,10 +45,13 @@ class Snapshot(msgspec.Struct, frozen=True):
     batch_allowance: dict[str, int]
     """For each pool, the most batch work that this replica would run there now."""
     plugin_errors: dict[str, str]
+    """Each plug-in's latest error under this policy."""
+    plugin_error_counts: dict[str, int]
+    missing_plugins: list[str]
 
 
 def take_snapshot(
-    fleet: Fleet, queues: Mapping[Lane, FairQueue], plugin_errors: dict[str, str]
+    fleet: Fleet, queues: Mapping[Lane, FairQueue], plugin_errors: PluginErrors
 ) -> Snapshot:
     endpoints = []
     for e in fleet.endpoints.values():
@@ -64,7 +68,9 @@ def take_snapshot(
         },
         [ModelCost(n, m, p.marginal_cost(m)) for n, p in fleet.pools.items() for m in p.speeds],
         {name: pool.batch_allowance() for name, pool in fleet.pools.items()},
-        dict(plugin_errors),
+        dict(plugin_errors.latest),
+        dict(plugin_errors.counts),
+        list(plugin_errors.missing),
     )
 
 

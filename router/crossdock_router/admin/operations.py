@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import structlog
 from prometheus_client.metrics_core import Metric
 
 from crossdock.v1 import admin_pb2
@@ -20,8 +21,12 @@ from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store import keys
 from crossdock_router.store.redis import Redis
-from crossdock_router.telemetry.metrics import Metrics, gauge
+from crossdock_router.telemetry.metrics import Metrics, counter, gauge
 from crossdock_router.telemetry.timeline import Timeline
+
+log = structlog.get_logger()
+
+_PLUGIN_LOG_SECONDS = 60.0
 
 
 @dataclass(eq=False)
@@ -36,6 +41,28 @@ class Operations:
     _recorder: Recorder
     _metrics: Metrics
     _timeline: Timeline
+
+    def __post_init__(self) -> None:
+        self._logged: dict[str, tuple[float, int, int]] = {}
+        """By plug-in: when its errors were logged, under which policy version, and their count."""
+
+    def plugin_errors(self) -> list[admin_pb2.PluginError]:
+        view = self._slots.snapshot()
+        return [
+            admin_pb2.PluginError(plugin=name, count=view.plugin_error_counts[name], latest=latest)
+            for name, latest in view.plugin_errors.items()
+        ]
+
+    async def log_plugin_errors(self) -> None:
+        """A plug-in may raise on every request, so its errors are logged as a count."""
+        live, now = self._live.current, time.monotonic()
+        for error in self.plugin_errors() if live.policy.plugins else ():
+            at, version, count = self._logged.get(error.plugin, (0.0, -1, 0))
+            if version != live.version or (count != error.count and now - at > _PLUGIN_LOG_SECONDS):
+                self._logged[error.plugin] = now, live.version, error.count
+                log.error(
+                    "plugin_failed", plugin=error.plugin, count=error.count, cause=error.latest
+                )
 
     def pools(self) -> list[admin_pb2.Pool]:
         policy = self._live.current.policy
@@ -154,6 +181,8 @@ class Operations:
         yield gauge("running", "Work on engines, from this replica.", ["pool", "lane"], running)
         waiting = {(lane,): queue.waiting_callers for lane, queue in view.lanes.items()}
         yield gauge("calls_waiting", "Calls that wait on this replica.", ["lane"], waiting)
+        errors = {(p.name,): view.plugin_error_counts.get(p.name, 0) for p in live.policy.plugins}
+        yield counter("plugin_errors", "Exceptions, and failures to load.", ["plugin"], errors)
         marginal = {
             (cost.pool, cost.model): cost.marginal_usd_per_million_tokens
             for cost in view.costs

@@ -57,7 +57,11 @@ def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
 def pools(client: Client, as_json: bool) -> None:
     """Show the fleet, or drain a pool."""
     if click.get_current_context().invoked_subcommand is None:
-        show_pools(client.list_pools(), as_json)
+        found = client.call(client.admin.ListPools, admin_pb2.ListPoolsRequest())
+        show_pools(found.pools, as_json)
+        for error in found.plugin_errors:
+            times = f" ({error.count:,} errors so far)" if error.count > 1 else ""
+            note(f"The plug-in {error.plugin} {error.latest}{times}")
 
 
 def _set_drained(client: Client, pool: str, drained: bool) -> Sequence[admin_pb2.Pool]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from crossdock_policies.policy.load import PolicyError, load_policy
+from crossdock_policies.policy.load import PolicyError, load_policy, load_stored_policy
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.preview.changes import describe_changes
 from crossdock_router.errors import RouterError, StoreUnavailable, invalid
@@ -121,7 +121,7 @@ class PolicyEditor:
                 files = [*(other for other in files if other != mark), mark][-_REMEMBERED_FILES:]
             changes = []
             if before is not None:
-                old = load_policy(before.text, f"version {number}")
+                old = load_stored_policy(before.text, f"version {number}")
                 changes = describe_changes(old, policy)
                 if not edit.force:
                     _refuse_to_unlock(old, policy)

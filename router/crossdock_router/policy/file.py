@@ -8,7 +8,12 @@ from pathlib import Path
 
 import structlog
 
-from crossdock_policies.policy.load import PolicyError, decode_policy, load_policy
+from crossdock_policies.policy.load import (
+    PolicyError,
+    decode_policy,
+    load_policy,
+    load_stored_policy,
+)
 from crossdock_policies.policy.schema import Policy
 from crossdock_router.errors import RouterError, StartupError, StoreUnavailable
 from crossdock_router.policy.editor import Edit, PolicyEditor
@@ -28,13 +33,21 @@ class FirstRead:
     text: str
     policy: Policy
     modified: float
+    plugin_problems: str = ""
+    """They stop the start only if the file is new, which the stores have yet to tell."""
 
 
 def read_first(path: Path) -> FirstRead:
     try:
         data, modified = path.read_bytes(), path.stat().st_mtime
         text = decode_policy(data, str(path))
-        return FirstRead(path, data, text, load_policy(text, str(path)), modified)
+        try:
+            return FirstRead(path, data, text, load_policy(text, str(path)), modified)
+        except PolicyError as error:
+            with contextlib.suppress(PolicyError):
+                policy = load_stored_policy(text, str(path))
+                return FirstRead(path, data, text, policy, modified, str(error))
+            raise
     except OSError as error:
         raise StartupError(f"Cannot read the policy {path}: {error.strerror}.") from None
     except PolicyError as error:
@@ -70,6 +83,8 @@ class PolicyFile:
 
     async def start(self, announced: PolicyVersion | None) -> None:
         """Starts on the live version or on the file, whichever is newer."""
+        if self._first.plugin_problems and not await self._was_accepted(announced):
+            raise StartupError(self._first.plugin_problems)
         try:
             await self._introduce()
         except StoreUnavailable:
@@ -94,10 +109,25 @@ class PolicyFile:
                 self._reject([str(problem) for problem in error.problems])
         self._handled = read
 
+    async def _was_accepted(self, announced: PolicyVersion | None) -> bool:
+        mark = fingerprint(self._first.text)
+        try:
+            live = await self._editor.latest()
+        except StoreUnavailable:
+            if announced is None:
+                return self._last_here() == mark
+            live = announced
+        return live is not None and (
+            live.text == self._first.text
+            or (mark in live.files and not file_is_news(self._first, live, self._last_here()))
+        )
+
+    def _last_here(self) -> str | None:
+        return self._memory.read_text() if self._memory.exists() else None
+
     async def _introduce(self) -> None:
         live = await self._editor.latest()
-        last_here = self._memory.read_text() if self._memory.exists() else None
-        if file_is_news(self._first, live, last_here):
+        if file_is_news(self._first, live, self._last_here()):
             await self._publish(self._first.text)
         elif live is not None and live.text != self._first.text:
             log.warning(

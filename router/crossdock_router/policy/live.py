@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import structlog
 
 from crossdock_policies.classify import Classifier
-from crossdock_policies.policy.load import load_policy
+from crossdock_policies.policy.load import load_stored_policy
 from crossdock_policies.policy.schema import Policy
 from crossdock_router.policy.secrets import Access, SecretReader, Secrets
 from crossdock_router.policy.tenants import Keyring
@@ -67,7 +67,7 @@ class LivePolicy:
                 return
             policy = self.current.policy
             if record is not None:
-                policy = load_policy(record.text, f"version {record.version}")
+                policy = load_stored_policy(record.text, f"version {record.version}")
             secrets = self._read_secrets(policy)
             await self._prepare(policy, secrets.access, self._started)
             self.current = self._build(policy, secrets, record)

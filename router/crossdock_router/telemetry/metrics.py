@@ -34,7 +34,7 @@ def gauge(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metr
     return family
 
 
-def _counter(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+def counter(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
     family = CounterMetricFamily(f"crossdock_{name}", text, labels=labels)
     for values, sample in samples.items():
         family.add_metric(values, sample)
@@ -82,7 +82,7 @@ class Metrics:
 
     def families(self) -> Iterator[Metric]:
         labels = ("lane", "pool", "rule", "tenant", "outcome")
-        yield _counter("calls", "Calls, by how they ended.", labels, self._calls)
+        yield counter("calls", "Calls, by how they ended.", labels, self._calls)
         for name, field, text in (
             ("attempts", "requests", "Attempts of calls and job lines on an engine."),
             ("prompt_tokens", "prompt_tokens", "Prompt tokens."),
@@ -96,7 +96,7 @@ class Metrics:
                 if not (field == "usd" and sums.unpriced and not sums.usd)
                 and (values[0] != "uptime" or field in ("slot_seconds", "usd"))
             }
-            yield _counter(name, text, _WORK_LABELS, samples)
+            yield counter(name, text, _WORK_LABELS, samples)
         edges = [*map(str, _BOUNDS), "+Inf"]
         for position, (name, text) in enumerate(_HISTOGRAMS.items()):
             family = HistogramMetricFamily(

@@ -6,10 +6,15 @@ from crossdock_policies import tuning
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import EndpointState, Group, PoolState
 from crossdock_policies.fleet.reach import Reach
-from crossdock_policies.plugins import Filter, Scorer, load_plugin
+from crossdock_policies.plugins import Filter, PluginError, Scorer, load_plugin
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.placement.filters import Check, built_in_filters
-from crossdock_policies.scheduler.placement.plugged import PluggedFilter, PluggedScorer
+from crossdock_policies.scheduler.placement.plugged import (
+    MissingPlugin,
+    PluggedFilter,
+    PluggedScorer,
+    PluginErrors,
+)
 from crossdock_policies.scheduler.placement.scorers import Favouring, built_in_scorers
 from crossdock_policies.scheduler.placement.tiers import build_tiers
 from crossdock_policies.work import Reason, Work
@@ -37,10 +42,13 @@ def last_to_drop(
 class Chain:
     def __init__(self, policy: Policy, fleet: Fleet) -> None:
         self.filters, self.scorers = built_in_filters(fleet), built_in_scorers(policy)
-        self.plugin_errors: dict[str, str] = {}
-        """Each plug-in's latest exception."""
+        self.plugin_errors = PluginErrors()
         for entry in policy.plugins:
-            plugin = load_plugin(entry.name, entry.options)
+            try:
+                plugin = load_plugin(entry.name, entry.options)
+            except PluginError as error:
+                self.filters.append(MissingPlugin(entry, str(error), self.plugin_errors))
+                continue
             if isinstance(plugin, Filter):
                 self.filters.append(PluggedFilter(entry, plugin, self.plugin_errors))
             if isinstance(plugin, Scorer):

@@ -1,17 +1,53 @@
 """A plug-in as a link of the chain. One that raises never takes the router down."""
 
+from collections import Counter
+
 from crossdock_policies.fleet.pools import EndpointState
 from crossdock_policies.plugins import Filter, Scorer
 from crossdock_policies.policy.schema import Plugin
-from crossdock_policies.scheduler.placement.filters import Check
+from crossdock_policies.scheduler.placement.filters import Check, Dropped
 from crossdock_policies.scheduler.placement.scorers import Preference
-from crossdock_policies.work import Work
+from crossdock_policies.work import Reason, Work
+
+_MOST_ERROR_CHARS = 300
+
+
+class PluginErrors:
+    def __init__(self) -> None:
+        self.latest: dict[str, str] = {}
+        self.counts: Counter[str] = Counter()
+        self.missing: list[str] = []
+
+    def add(self, name: str, error: str) -> None:
+        # Protobuf cannot carry a lone surrogate.
+        self.latest[name] = error[:_MOST_ERROR_CHARS].encode(errors="replace").decode()
+        self.counts[name] += 1
+
+
+class MissingPlugin(Check):
+    """Stands in for one that cannot be loaded. It may have been a filter, so it says no."""
+
+    about, reads = "none: the plug-in cannot be loaded", "work"
+
+    def __init__(self, entry: Plugin, cause: str, errors: PluginErrors) -> None:
+        self.name = entry.name
+        errors.add(self.name, f"cannot be loaded, so no work may run: {cause}")
+        errors.missing.append(self.name)
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        return False
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        return f"the policy's plug-in {self.name} cannot be loaded"
+
+    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+        return "unavailable", f"the policy's plug-in {self.name} cannot be loaded"
 
 
 class PluggedFilter(Check):
     about, reads = "a plug-in allows it", "work"
 
-    def __init__(self, entry: Plugin, plugin: Filter, errors: dict[str, str]) -> None:
+    def __init__(self, entry: Plugin, plugin: Filter, errors: PluginErrors) -> None:
         self.name, self._plugin, self._errors = entry.name, plugin, errors
 
     def allows(self, work: Work, endpoint: EndpointState) -> bool:
@@ -19,14 +55,14 @@ class PluggedFilter(Check):
             return self._plugin.allows(work, endpoint)
         except Exception as error:
             # A filter may be what keeps data off some hardware, so a broken one says no.
-            self._errors[self.name] = repr(error)
+            self._errors.add(self.name, f"raised {error!r}")
             return False
 
 
 class PluggedScorer(Preference):
     about = "a plug-in prefers it"
 
-    def __init__(self, entry: Plugin, plugin: Scorer, errors: dict[str, str]) -> None:
+    def __init__(self, entry: Plugin, plugin: Scorer, errors: PluginErrors) -> None:
         self.name, self.weight = entry.name, entry.weight
         self._plugin, self._errors = plugin, errors
 
@@ -34,5 +70,5 @@ class PluggedScorer(Preference):
         try:
             return min(1.0, max(0.0, self._plugin.score(work, endpoint)))
         except Exception as error:
-            self._errors[self.name] = repr(error)
+            self._errors.add(self.name, f"raised {error!r}")
             return 0.0

@@ -12,7 +12,8 @@ from crossdock_backends.dialects import DIALECTS, with_changes
 from crossdock_backends.routes import PATHS
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.fleet.fleet import EndpointStatus
-from crossdock_policies.policy.load import load_policy
+from crossdock_policies.plugins import PluginError, load_plugin
+from crossdock_policies.policy.load import load_stored_policy
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.preview import diff as replays
 from crossdock_policies.preview.changes import describe_changes
@@ -32,7 +33,13 @@ _REPLAYED_CALLS = 20_000
 
 def _live_policy(client: Client) -> tuple[int, Policy]:
     live = client.call(client.admin.GetPolicy, admin_pb2.GetPolicyRequest())
-    return live.version, load_policy(live.text, f"version {live.version}")
+    policy = load_stored_policy(live.text, f"version {live.version}")
+    for entry in policy.plugins:
+        try:
+            load_plugin(entry.name, entry.options)
+        except PluginError as error:
+            note(f"Warning: here, the live version allows no request: {error}")
+    return live.version, policy
 
 
 def _statuses(pools: Sequence[admin_pb2.Pool]) -> list[EndpointStatus]:

@@ -61,7 +61,9 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     @method
     async def ListPools(self, _: pb.ListPoolsRequest, context: Context) -> pb.ListPoolsResponse:
         self._admin(context)
-        return pb.ListPoolsResponse(pools=self._operations.pools())
+        return pb.ListPoolsResponse(
+            pools=self._operations.pools(), plugin_errors=self._operations.plugin_errors()
+        )
 
     @method
     async def DrainPool(
