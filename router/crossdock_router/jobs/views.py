@@ -23,7 +23,7 @@ def _ours(job: Job, forecast: Forecast) -> dict[str, Any]:
         "pool": plan.pool if plan else job.submission.pool,
         "models": list(dict.fromkeys(part.model for part in plan.parts)) if plan else [],
         "paused": job.paused,
-        "waiting": forecast.waiting if running else None,
+        "waiting": None if job.end else forecast.waiting,
         "estimated_finish_at": forecast.finish_at if running else None,
         "warnings": plan.warnings if plan else [],
         "lines_by_pool": {k[5:]: n for k, n in sorted(job.totals.items()) if k.startswith("pool:")},

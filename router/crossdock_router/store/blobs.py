@@ -77,7 +77,19 @@ class Blobs:
 
     async def get_range(self, path: str, start: int, length: int) -> bytes:
         with self._errors():
-            return bytes(await self._store.get_range_async(path, start=start, length=length))
+            try:
+                data = bytes(await self._store.get_range_async(path, start=start, length=length))
+            except (FileNotFoundError, NotFoundError):
+                raise Damaged(f"The blob store has lost {path}.") from None
+            except BaseError:
+                # Each store has its own error for a range that starts past the end.
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    if (await self._store.head_async(path))["size"] > start:
+                        raise
+                data = b""
+        if len(data) < length:
+            raise Damaged(f"The blob {path} is cut short.")
+        return data
 
     async def read(self, path: str, size: int) -> AsyncIterator[bytes]:
         # In ranges, so that a slow reader holds no request open against the store's timeout.

@@ -21,7 +21,7 @@ from crossdock_router.jobs.storage.spool import Spool, Upload
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store import keys
-from crossdock_router.store.blobs import Blobs
+from crossdock_router.store.blobs import Blobs, Damaged
 from crossdock_router.store.locks import try_lock
 from crossdock_router.store.redis import Redis
 
@@ -113,16 +113,18 @@ class Checker:
             return True
 
     async def _verdict(self, job: Job) -> Plan:
-        file = await self._files.find(job.submission.input_file_id)
-        if file is None:
-            return Plan.without_lines([Problem(None, "the input file was deleted")])
         try:
+            file = await self._files.find(job.submission.input_file_id)
+            if file is None:
+                return Plan.without_lines([Problem(None, "the input file was deleted")])
             async with self._spool.receive(self._files.content(file)) as upload:
                 plan = await self.check(job.submission, upload)
                 await self._store_lines(job.id, upload)
                 return plan
         except JobRefused as refused:
             return Plan.without_lines(refused.problems)
+        except Damaged as error:
+            return Plan.without_lines([Problem(None, f"the input file cannot be read. {error}")])
 
     async def _store_lines(self, job_id: str, upload: Upload) -> None:
         for name in ("input", "index"):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+import msgspec
 import structlog
 
 from crossdock_policies.deadlines.demand import Forecast
@@ -15,10 +16,11 @@ from crossdock_router.background import Alarm, Background
 from crossdock_router.errors import StoreUnavailable
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.intake.checker import Checker, demand_of
+from crossdock_router.jobs.run.holds import Holds
 from crossdock_router.jobs.run.lease import Lease
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.storage.inputs import Input
-from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
 from crossdock_router.jobs.storage.records import RANGE_LINES, Job
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.jobs.upkeep.closer import Closer
@@ -31,6 +33,8 @@ FOLLOW_SECONDS = 0.5
 FEED_SECONDS = 0.2
 _RANGES_AT_ONCE = 8
 _LINES_PER_FEED = 8
+# How long other jobs wait for one job's input to be read.
+_TURN_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -52,16 +56,26 @@ class Dispatcher:
         self._marks: dict[str, bytes] = {}
         self._inputs: dict[str, Input] = {}
         self._leases: dict[Lease, asyncio.Task[None]] = {}
+        self._holds = Holds()
         self._chores: set[str] = set()
         self._forecasts: tuple[float, dict[str, Forecast]] = (0.0, {})
         self._finished_lines = 0
         self._stopping = False
 
     def forecast(self, job_id: str) -> Forecast:
-        now = time.time()
-        if job_id in self.jobs and abs(now - self._forecasts[0]) > FOLLOW_SECONDS:
-            self._forecasts = now, self._slots.forecasts()
-        return self._forecasts[1].get(job_id, Forecast()) if job_id in self.jobs else Forecast()
+        job, now = self.jobs.get(job_id), time.time()
+        if job is None:
+            return Forecast()
+        cause = None if job.paused else self._holds.cause(job_id)
+        if cause or job.status != "in_progress":
+            return Forecast(waiting=cause)
+        if abs(now - self._forecasts[0]) > FOLLOW_SECONDS:
+            forecasts = self._slots.forecasts()
+            if missing := self._slots.snapshot().missing_plugins:
+                cause = f"the policy's plug-in {missing[0]} cannot be loaded"
+                forecasts = dict.fromkeys(forecasts, Forecast(waiting=cause))
+            self._forecasts = now, forecasts
+        return self._forecasts[1].get(job_id, Forecast())
 
     async def follow(self) -> None:
         """Catches up with what any replica did to any job."""
@@ -78,6 +92,9 @@ class Dispatcher:
         for job_id in self.jobs.keys() - marks.keys():
             del self.jobs[job_id]
             self._withdraw(job_id)
+        for lease, task in self._leases.items():
+            if lease.stall and lease.job_id not in marks:
+                task.cancel()  # nothing would take its results now
         self._marks, self.has_followed = marks, True
         for job in self.jobs.values():
             if job.plan is None and job.stop is None:
@@ -88,13 +105,16 @@ class Dispatcher:
             self.feed_alarm.ring()
 
     async def feed(self) -> None:
-        # Taking more while results cannot be recorded would only fill memory.
-        if not self.jobs or any(lease.stalled for lease in self._leases):
+        for job_id in self._holds.review(self.jobs, self._leases) & self.jobs.keys():
+            self._update(self.jobs[job_id])
+            self._forecasts = 0.0, {}
+        if not self.jobs:
             return
         for job_id, part, count in self._slots.wanted_lines():
             if (
                 not self._stopping
                 and job_id in self.jobs
+                and job_id not in self._holds.reading_since
                 and await self._lease(job_id, part, count)
             ):
                 await asyncio.sleep(0)  # its lines arrive, which changes what is wanted
@@ -115,7 +135,9 @@ class Dispatcher:
         if job.stop:
             self._withdraw(job.id)
         elif job.plan:
-            self._slots.job_changed(demand_of(job))
+            # To the scheduler a held job is paused, so that its room goes to the others.
+            paused = job.paused or job.id in self._holds.held
+            self._slots.job_changed(msgspec.structs.replace(demand_of(job), paused=paused))
             for lease in self._leases if job.paused else ():
                 if lease.job_id == job.id:
                     lease.wind_down()
@@ -131,7 +153,10 @@ class Dispatcher:
         async def run() -> None:
             try:
                 if await chore(job):
+                    self._holds.clear(job.id)
                     self.follow_alarm.ring()
+            except StoreUnavailable as error:
+                self._holds.failed(job.id, str(error))
             finally:
                 self._chores.discard(job.id)
 
@@ -149,30 +174,46 @@ class Dispatcher:
             free, held = counts[part]
             counts[part] = (max(0, free - ranges) if len(grants) == ranges else 0, held + ranges)
             self._update(dataclasses.replace(latest, ranges=counts))
-        source = self._inputs.setdefault(job_id, Input(self._blobs, job_id))
-        started = False
-        for grant in grants:
-            lease = Lease(
-                job,
-                grant,
-                self._queue,
-                self._segments,
-                self._lines,
-                self._slots,
-                self._line_finished,
-            )
-            try:
+        if not grants:
+            return False
+        self._holds.reading_since[job_id] = time.monotonic()
+        opening = self._background.start(self._open(job, grants))
+        await asyncio.wait([opening], timeout=_TURN_SECONDS)
+        return True
+
+    async def _open(self, job: Job, grants: list[Grant]) -> None:
+        source = self._inputs.setdefault(job.id, Input(self._blobs, job.id))
+        try:
+            for position, grant in enumerate(grants):
+                self._holds.reading_since[job.id] = time.monotonic()
+                try:
+                    await self._start(job, grant, source)
+                except StoreUnavailable as error:
+                    self._holds.failed(job.id, f"its input cannot be read. {error}")
+                    self._inputs.pop(job.id, None)  # its index may be what is damaged
+                    if not isinstance(error, Damaged):
+                        for unread in grants[position:]:
+                            await self._queue.release(unread)
+                        return
+                    # This lease is left to expire, so that the job's other ranges go first.
+                    log.error("blob_damaged", job=job.public_id, cause=str(error))
+        finally:
+            del self._holds.reading_since[job.id]
+
+    async def _start(self, job: Job, grant: Grant, source: Input) -> None:
+        lease = Lease(
+            job, grant, self._queue, self._segments, self._lines, self._slots, self._line_finished
+        )
+        try:
+            async with asyncio.timeout(LEASE_SECONDS):
                 await lease.start(source)
-            except Damaged as error:
-                # The lease expires and is tried again. Other jobs must not wait for that.
-                log.error("blob_damaged", job=job.public_id, cause=str(error))
-                continue
-            started = True
-            self._leases[lease] = self._background.start(self._work(lease))
-            latest = self.jobs.get(job_id)
-            if latest is None or latest.stop or latest.paused or self._stopping:
-                lease.abort()
-        return started
+        except TimeoutError:
+            raise StoreUnavailable("The blob store does not answer.") from None
+        self._holds.clear(job.id)
+        self._leases[lease] = self._background.start(self._work(lease))
+        latest = self.jobs.get(job.id)
+        if latest is None or latest.stop or latest.paused or self._stopping:
+            lease.abort()
 
     async def _work(self, lease: Lease) -> None:
         try:

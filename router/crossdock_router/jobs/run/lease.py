@@ -24,6 +24,9 @@ log = structlog.get_logger()
 _RECORD_SECONDS = 0.5
 # A range that cannot start here may be able to on another replica.
 _IDLE_SECONDS = 20.0
+SLOW_SECONDS = 3.0
+"""A read or a write that takes longer holds its job back, as one that failed does."""
+_LINE_OVERHEAD_BYTES = 4096
 
 
 @dataclass(eq=False)
@@ -38,7 +41,8 @@ class Lease:
 
     def __post_init__(self) -> None:
         self.job_id = self._job.id
-        self.stalled = False  # it holds results that it could not record
+        self._failure: str | None = None
+        self._recording_since: float | None = None
         self._alarm = Alarm()
         self._unrecorded: set[int] = set()
         self._running: dict[int, tuple[asyncio.Task[None], Work]] = {}
@@ -47,6 +51,19 @@ class Lease:
         self._uncommitted: Segment | None = None
         self._winding_down = False
         self._renewed = self._active = time.monotonic()
+
+    @property
+    def stall(self) -> str | None:
+        """Why it holds results that it has not recorded."""
+        since = self._recording_since
+        slow = since is not None and time.monotonic() - since > SLOW_SECONDS
+        return self._failure or ("The store does not answer." if slow else None)
+
+    @property
+    def bytes_held(self) -> int:
+        sizes = [len(outcome.result.text) for outcome in self._finished.values()]
+        sizes += [4 * work.prompt_tokens for _, work in self._running.values()]
+        return sum(sizes) + _LINE_OVERHEAD_BYTES * len(sizes)
 
     async def start(self, source: Input) -> None:
         number = self._grant.range_number
@@ -77,11 +94,13 @@ class Lease:
                     self.wind_down()
                 with contextlib.suppress(StoreUnavailable):
                     await self._renew()
+                self._recording_since = time.monotonic()
                 try:
                     await self._record()
-                    self.stalled = False
-                except StoreUnavailable:
-                    self.stalled = True
+                    self._failure = None
+                except StoreUnavailable as error:
+                    self._failure = str(error)
+                self._recording_since = None
             if self._unrecorded:
                 await self._queue.release(self._grant)
         finally:

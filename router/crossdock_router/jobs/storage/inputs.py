@@ -20,6 +20,8 @@ class Input:
             self._index = await self._blobs.get(keys.job_blob(self._job_id, "index"))
             if self._index is None:
                 raise Damaged(f"The blob store has lost the input of job {self._job_id}.")
+        if len(self._index) < (range_number + 1) * INDEX_ENTRY.size:
+            raise Damaged(f"The blob {keys.job_blob(self._job_id, 'index')} is cut short.")
         start, length = INDEX_ENTRY.unpack_from(self._index, range_number * INDEX_ENTRY.size)
         path = keys.job_blob(self._job_id, "input")
         try:

@@ -1,0 +1,120 @@
+"""A store that fails for one job holds up that job alone."""
+
+import asyncio
+
+import pytest
+
+from crossdock_router.errors import StoreUnavailable
+from crossdock_router.jobs.run import holds
+from crossdock_router.store import keys
+from support.stack import job_file, policy, pool
+from support.waiting import until
+
+
+@pytest.fixture
+async def front(stack, engine, monkeypatch):
+    for module in ("holds", "lease"):
+        monkeypatch.setattr(f"crossdock_router.jobs.run.{module}.SLOW_SECONDS", 0.5)
+    front = await stack.router(policy(pool(engine, max_concurrency=2)), await stack.redis())
+    await front.admin("DrainPool", pool="gpu", drain=True)
+    return front
+
+
+def break_store(front, method, part_of_path, hangs=False):
+    real, mended = getattr(front.router.blobs, method), asyncio.Event()
+
+    async def broken(path, *arguments):
+        if part_of_path in path and not mended.is_set():
+            if not hangs:
+                raise StoreUnavailable("The blob store failed: no space")
+            await mended.wait()
+        return await real(path, *arguments)
+
+    setattr(front.router.blobs, method, broken)
+    return mended
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.parametrize(
+    ("method", "why"), [("create", "results cannot be written"), ("get_range", "cannot be read")]
+)
+async def test_a_job_that_the_store_fails_waits_alone_and_says_why(front, method, why, hangs):
+    stuck = await front.client.submit_job(job_file(["a"] * 200), deadline=60)
+    mended = break_store(front, method, stuck.id[6:], hangs)
+    await front.admin("DrainPool", pool="gpu", drain=False)
+    await front.job_reaches(stuck.id, lambda job: why in job.waiting)
+    assert (await front.run_job(job_file(["b"] * 70)))[0].completed == 70
+    mended.set()
+    assert (await front.client.wait_for_job(stuck.id, timeout=30)).completed == 200
+
+
+async def test_a_full_store_stops_all_leasing_once_enough_is_held(front, engine, monkeypatch):
+    monkeypatch.setattr(holds, "MOST_UNRECORDED_BYTES", 1)
+    first = [await front.client.submit_job(job_file(["a"])) for _ in range(2)]
+    mended = break_store(front, "create", "/results/")
+    await front.admin("DrainPool", pool="gpu", drain=False)
+    for job in first:
+        await front.job_reaches(job.id, lambda job: "no space" in job.waiting)
+    late = await front.client.submit_job(job_file(["b"]))
+    await front.job_reaches(late.id, lambda job: "other jobs" in job.waiting)
+    assert len(engine.seen) == 2
+    mended.set()
+    for job in (*first, late):
+        assert (await front.client.wait_for_job(job.id, timeout=30)).completed == 1
+    assert len(engine.seen) == 3
+
+
+async def create_batch(front, file, **fields):
+    return await front.openai.batches.create(
+        input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h", **fields
+    )
+
+
+@pytest.mark.parametrize(
+    ("blob", "left", "cause"),
+    [
+        (keys.file_blob, None, "has lost"),
+        (keys.file_blob, 0, "cut short"),
+        (keys.file_blob, 20, "cut short"),
+        (keys.file_manifest, 20, "is damaged"),
+    ],
+)
+async def test_a_job_whose_file_is_lost_or_damaged_fails_with_the_cause(
+    stack, front, blob, left, cause
+):
+    file = await front.openai.files.create(file=("f", job_file(["a"])), purpose="batch")
+    damaged = asyncio.Event()
+    checker = front.router._dispatcher._checker
+    check = checker.check_stored
+
+    async def check_later(job):
+        await damaged.wait()
+        return await check(job)
+
+    checker.check_stored = check_later
+    batch = await create_batch(front, file)
+    path = stack.blobs / blob(file.id[5:])
+    path.unlink() if left is None else path.write_bytes(path.read_bytes()[:left])
+    damaged.set()
+    job = await front.client.wait_for_job(batch.id, timeout=10)
+    assert job.status == "failed" and cause in job.errors[0]
+
+
+async def test_a_job_whose_file_cannot_be_read_for_now_says_so_and_goes_on(front):
+    file = await front.openai.files.create(file=("f", job_file(["a"])), purpose="batch")
+    mended = break_store(front, "get_range", file.id[5:])
+    batch = await create_batch(front, file)
+    job = await front.job_reaches(batch.id, lambda job: "no space" in job.waiting)
+    assert job.status == "validating"
+    mended.set()
+    await front.job_reaches(batch.id, lambda job: job.status == "in_progress")
+
+
+async def test_results_that_can_never_be_written_go_when_their_job_ends(front):
+    job = await front.client.submit_job(job_file(["a"]))
+    break_store(front, "create", "/results/")
+    await front.admin("DrainPool", pool="gpu", drain=False)
+    await front.job_reaches(job.id, lambda job: "no space" in job.waiting)
+    await front.router.redis.command("DEL", keys.job_due(job.id[6:], 0))  # as if it had lapsed
+    await front.client.cancel_job(job.id)
+    await until(lambda: not front.router._dispatcher._leases)
