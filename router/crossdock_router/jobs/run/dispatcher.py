@@ -131,8 +131,9 @@ class Dispatcher:
                 await asyncio.wait(self._leases.values(), timeout=patience)
 
     def _update(self, job: Job) -> None:
-        self.jobs[job.id] = job
-        if job.stop:
+        known, self.jobs[job.id] = self.jobs.get(job.id), job
+        # Redis can forget a plan, until the job's check reads it back.
+        if job.stop or (known and known.plan and not job.plan):
             self._withdraw(job.id)
         elif job.plan:
             # To the scheduler a held job is paused, so that its room goes to the others.
@@ -166,7 +167,8 @@ class Dispatcher:
 
     async def _lease(self, job_id: str, part: int, count: int) -> bool:
         job = self.jobs[job_id]
-        assert job.plan is not None
+        if job.plan is None:
+            return False
         ranges = min(_RANGES_AT_ONCE, math.ceil(count / RANGE_LINES))
         grants = await self._queue.lease(job_id, part, job.plan.parts[part], ranges)
         if (latest := self.jobs.get(job_id)) and latest.ranges:

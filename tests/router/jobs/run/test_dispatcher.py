@@ -118,3 +118,16 @@ async def test_results_that_can_never_be_written_go_when_their_job_ends(front):
     await front.router.redis.command("DEL", keys.job_due(job.id[6:], 0))  # as if it had lapsed
     await front.client.cancel_job(job.id)
     await until(lambda: not front.router._dispatcher._leases)
+
+
+async def test_a_job_whose_plan_redis_has_lost_holds_up_no_other(front):
+    lost = (await front.client.submit_job(job_file(["a"] * 200), deadline=60)).id[6:]
+    await until(lambda: lost in front.router._dispatcher.jobs)
+    mended = break_store(front, "get", keys.job_plan(lost), hangs=True)
+    forget = [("HDEL", keys.job(lost), "plan"), ("ZINCRBY", keys.ACTIVE_JOBS, 1, lost)]
+    await front.router.redis.commands(forget, atomic=True)
+    await until(lambda: front.router._dispatcher.jobs[lost].plan is None)
+    await front.admin("DrainPool", pool="gpu", drain=False)
+    assert (await front.run_job(job_file(["b"])))[0].completed == 1
+    mended.set()
+    assert (await front.client.wait_for_job(f"batch_{lost}", timeout=30)).completed == 200
