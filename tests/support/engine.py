@@ -31,6 +31,15 @@ def prompt_of(body):
     return str(body.get("prompt", body.get("input", "")))
 
 
+def prompts_of(body):
+    """One for each prompt of a list. A token id is read as a word."""
+    prompt = body.get("prompt")
+    if not isinstance(prompt, list) or not prompt:
+        return [prompt_of(body)]
+    each = [prompt] if isinstance(prompt[0], int) else prompt
+    return [" ".join(map(str, one)) if isinstance(one, list) else str(one) for one in each]
+
+
 def is_test(request):
     return request.headers.get("x-request-id") == "crossdock-test"
 
@@ -39,14 +48,14 @@ def event(value):
     return b"data: %b\n\n" % json.dumps(value).encode()
 
 
-def chunk(text=None, finish=None, chat=True):
+def chunk(text=None, finish=None, chat=True, index=0):
     piece = {"delta": {"content": text}} if chat else {"text": text or ""}
     return {
         "id": "cmpl-1",
         "object": "chat.completion.chunk" if chat else "text_completion",
         "created": 1,
         "model": MODEL,
-        "choices": [{"index": 0, **piece, "finish_reason": finish}],
+        "choices": [{"index": index, **piece, "finish_reason": finish}],
     }
 
 
@@ -75,11 +84,34 @@ def answers(status, value, headers=None):
     return script
 
 
+def _repeat(prompt, body):
+    """The tokens of the answer, and its finish reason."""
+    words, stop = prompt.split(), body.get("stop") or []
+    kept = words[: body.get("max_tokens", body.get("max_output_tokens"))]
+    finish = "length" if len(kept) < len(words) else "stop"
+    for word in [stop] if isinstance(stop, str) else stop:
+        if word in kept:
+            kept, finish = kept[: kept.index(word)], "stop"
+    return [w if n == 0 else f" {w}" for n, w in enumerate(kept)], finish
+
+
+def _logprobs(body, prompt, tokens):
+    if "messages" in body:
+        scores = [{"token": token, "logprob": -1.0, "bytes": None} for token in tokens]
+        return {"content": [score | {"top_logprobs": [score]} for score in scores]}
+    if not body.get("echo"):
+        return {"tokens": tokens, "token_logprobs": [-1.0] * len(tokens)}
+    tokens = prompt.split() + tokens
+    return {"tokens": tokens, "token_logprobs": [None] + [-1.0] * (len(tokens) - 1)}
+
+
 class Engine:
     """Prompts that start with "hold" wait for `release`; those with "reject" get a 400."""
 
-    def __init__(self, models=(MODEL,), prefill=0.0, token=0.0, slots=None, prefix="", key=None):
-        self.models = list(models)
+    def __init__(
+        self, models=(MODEL,), prefill=0.0, token=0.0, slots=None, prefix="", key=None, context=None
+    ):
+        self.models, self.context = list(models), context
         self.prefill, self.token = prefill, token
         self.prefix, self.key = prefix, key
         self.seen: list[Seen] = []
@@ -153,9 +185,14 @@ class Engine:
         finally:
             self.running -= 1
 
+    def too_long(self, body):
+        if self.context and any(len(one.split()) > self.context for one in prompts_of(body)):
+            return True
+        return prompt_of(body).startswith("reject")
+
     async def answer(self, request, body):
         prompt, route = prompt_of(body), request.match_info["route"]
-        if prompt.startswith("reject"):
+        if self.too_long(body):
             error = {"message": "the prompt is too long", "code": "context_length_exceeded"}
             return web.json_response({"error": error}, status=400)
         if prompt.startswith("hold"):
@@ -164,16 +201,16 @@ class Engine:
             await asyncio.sleep(self.prefill)
         if route == "embeddings":
             return web.json_response(self._embeddings(body))
-        words = prompt.split()
-        limit = body.get("max_tokens")
-        tokens = [w if n == 0 else f" {w}" for n, w in enumerate(words[:limit])]
-        finish = "length" if len(tokens) < len(words) else "stop"
-        usage = {"prompt_tokens": len(words), "completion_tokens": len(tokens)}
-        usage["total_tokens"] = len(words) + len(tokens)
+        prompts = prompts_of(body)
+        samples = [(one, *_repeat(one, body)) for one in prompts for _ in range(body.get("n") or 1)]
+        tokens = [token for _, written, _ in samples for token in written]
+        read = sum(len(one.split()) for one in prompts)
+        usage = {"prompt_tokens": read, "completion_tokens": len(tokens)}
+        usage["total_tokens"] = read + len(tokens)
         if route == "responses":
             whole, events = self._response(body, tokens, usage)
         else:
-            whole, events = self._completion(body, tokens, finish, usage)
+            whole, events = self._completion(body, samples, usage)
         if not body.get("stream"):
             if self.token:
                 await asyncio.sleep(self.token * len(tokens))
@@ -187,20 +224,26 @@ class Engine:
         await response.write_eof()
         return response
 
-    def _completion(self, body, tokens, finish, usage):
-        chat, text = "messages" in body, "".join(tokens)
-        piece = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
+    def _completion(self, body, samples, usage):
+        chat, choices = "messages" in body, []
+        for index, (prompt, tokens, finish) in enumerate(samples):
+            text = (prompt if body.get("echo") else "") + "".join(tokens)
+            piece = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
+            if body.get("logprobs"):
+                piece["logprobs"] = _logprobs(body, prompt, tokens)
+            choices.append({"index": index, **piece, "finish_reason": finish})
         whole = chunk() | {
             "object": "chat.completion" if chat else "text_completion",
             "model": body["model"],
-            "choices": [{"index": 0, **piece, "finish_reason": finish}],
+            "choices": choices,
             "usage": usage,
         }
 
         def events():
-            for token in tokens:
-                yield event(chunk(token, chat=chat))
-            yield event(chunk(finish=finish, chat=chat))
+            for index, (_, tokens, finish) in enumerate(samples):
+                for token in tokens:
+                    yield event(chunk(token, chat=chat, index=index))
+                yield event(chunk(finish=finish, chat=chat, index=index))
             if (body.get("stream_options") or {}).get("include_usage"):
                 yield event(chunk(chat=chat) | {"choices": [], "usage": usage})
             yield b"data: [DONE]\n\n"

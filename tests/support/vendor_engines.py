@@ -9,7 +9,7 @@ import itertools
 
 from aiohttp import web
 
-from support.engine import EVENTS, Engine, chunk, event, prompt_of
+from support.engine import EVENTS, Engine, chunk, event, prompt_of, prompts_of
 
 DONE = b"data: [DONE]\n\n"
 
@@ -19,13 +19,14 @@ class _Vendor(Engine):
 
     owner: str
 
-    def __init__(self, priority_scheduling=False, metrics=True, **settings):
-        super().__init__(**settings)
+    def __init__(self, priority_scheduling=False, metrics=True, context=8192, **settings):
+        super().__init__(context=context, **settings)
         self.priority_scheduling, self.metrics_on = priority_scheduling, metrics
         self.dead = False
         self.started = []  # prompts, in the order in which they got the slot
         self.waiting = {}  # each request's priority, by its rank
         self.active = []  # the priority of the one that has the slot
+        self.siblings = 0  # sequences beyond each request's first, which wait for the slot too
         self._arrivals = itertools.count()
         self._changed = asyncio.Event()
 
@@ -40,7 +41,8 @@ class _Vendor(Engine):
 
     async def list_models(self, request):
         await self.awake.wait()
-        card = {"object": "model", "owned_by": self.owner, "parent": None, "max_model_len": 8192}
+        card = {"object": "model", "owned_by": self.owner, "parent": None}
+        card["max_model_len"] = self.context
         cards = [card | {"id": name, "root": name} for name in self.models]
         return web.json_response({"object": "list", "data": cards})
 
@@ -48,11 +50,16 @@ class _Vendor(Engine):
         prompt = prompt_of(body)
         if (refusal := self.refusal(body)) is not None:
             return refusal
-        async with self._slot(body.get("priority")):
-            self.started.append(prompt)
-            if prompt.startswith(("fail", "abort")):
-                return await self._end_badly(request, body, prompt.split()[0])
-            return await super().answer(request, body)
+        siblings = len(prompts_of(body)) * (body.get("n") or 1) - 1
+        self.siblings += siblings
+        try:
+            async with self._slot(body.get("priority")):
+                self.started.append(prompt)
+                if prompt.startswith(("fail", "abort")):
+                    return await self._end_badly(request, body, prompt.split()[0])
+                return await super().answer(request, body)
+        finally:
+            self.siblings -= siblings
 
     @contextlib.asynccontextmanager
     async def _slot(self, priority):
@@ -96,16 +103,18 @@ class Vllm(_Vendor):
         return priority or 0
 
     def refusal(self, body):
+        if body["model"] not in self.models:
+            return self.error_response(f"The model `{body['model']}` does not exist.", 404)
         if body.get("stream_options") and not body.get("stream"):
             return self.error_response("stream_options needs a stream", 400)
         if body.get("priority") and not self.priority_scheduling:  # as older releases do
             return self.error_response("priority scheduling is off", 400)
-        if prompt_of(body).startswith("reject"):
+        if self.too_long(body):
             return self.error_response("the prompt is too long", 400)
         return None
 
     def error(self, message, status):
-        kind = "BadRequestError" if status == 400 else "InternalServerError"
+        kind = {400: "BadRequestError", 404: "NotFoundError"}.get(status, "InternalServerError")
         return {"message": message, "type": kind, "param": None, "code": status}
 
     def error_response(self, message, status):
@@ -114,11 +123,9 @@ class Vllm(_Vendor):
     def gauges(self):
         labels = f'engine="0",model_name="{self.models[0]}"'
         yield f"vllm:num_requests_running{{{labels}}}", len(self.active)
-        yield f"vllm:num_requests_waiting{{{labels}}}", len(self.waiting)
-        yield (
-            f'vllm:num_requests_waiting_by_reason{{{labels},reason="capacity"}}',
-            len(self.waiting),
-        )
+        waiting = len(self.waiting) + self.siblings
+        yield f"vllm:num_requests_waiting{{{labels}}}", waiting
+        yield f'vllm:num_requests_waiting_by_reason{{{labels},reason="capacity"}}', waiting
         yield f"vllm:kv_cache_usage_perc{{{labels}}}", len(self.active) / 2
 
 
@@ -150,7 +157,7 @@ class Sglang(_Vendor):
         # As with --abort-on-priority-when-disabled.
         if body.get("priority") is not None and not self.priority_scheduling:
             return self.error_response("priority is disabled", 503)
-        if prompt_of(body).startswith("reject"):
+        if self.too_long(body):
             return self.error_response("the prompt is too long", 400)
         return None
 
@@ -169,7 +176,8 @@ class Sglang(_Vendor):
     def gauges(self):
         usual = f'model_name="{self.models[0]}",pp_rank="0",tp_rank="0"'
         total = f'{usual},priority=""' if self.priority_scheduling else usual
-        queues = {"num_running_reqs": self.active, "num_queue_reqs": list(self.waiting.values())}
+        waiting = [*self.waiting.values(), *self.active * self.siblings]
+        queues = {"num_running_reqs": self.active, "num_queue_reqs": waiting}
         for name, priorities in queues.items():
             yield f"sglang:{name}{{{total}}}", len(priorities)
             for level in set(priorities) if self.priority_scheduling else ():
