@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
-.PHONY: demo test test-full chaos lint stubs promises
+.PHONY: demo test test-full contract chaos lint stubs promises
 
 demo: .venv/torch,jax.installed
 	@$(BIN)/crossdock demo
@@ -13,6 +13,11 @@ test: .venv/dev.installed
 # Adds the tests that need large outside tools. They fetch what they need into .tools/.
 test-full: test
 	$(BIN)/pytest -q -m full
+
+# Checks that the engine at ENGINE_URL does what the router relies on. See docs/engines.md.
+contract: .venv/dev.installed
+	@test -n "$$ENGINE_URL" || { echo "Usage: make contract ENGINE_URL=http://HOST:PORT" >&2; exit 2; }
+	$(BIN)/pytest -q -rfEx --tb=short tests/contract -k yours
 
 chaos: .venv/dev.installed
 	$(BIN)/python benchmarks/chaos.py
