@@ -54,6 +54,10 @@ def test_engines_may_spell_a_split_character_and_the_end_differently(other, diff
     assert compare(*sides).divergence == ((" é", " è") if differs else None)
 
 
-async def test_a_pool_that_ignores_logprobs_cannot_pass(front):
+async def test_a_pool_that_ignores_logprobs_cannot_pass(front, tpu):
+    async def ignores_logprobs(request, body):
+        return await tpu.answer(request, body | {"logprobs": None})
+
+    tpu.script = ignores_logprobs
     done = await front.cli("parity", "gpu", "tpu")
     assert done.code == 1 and "no log-probabilities" in done.err
