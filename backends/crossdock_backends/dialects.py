@@ -27,6 +27,13 @@ class Dialect:
     priority: str = "off"
     # The engine's gauges for running requests, waiting requests and KV cache use.
     gauges: tuple[str, ...] = ()
+    # With the feature `resume` it goes on from a partial answer's text. With this, also from the
+    # ids of `return_token_ids`, and it has the feature `resume:NAME` for work that needs them.
+    resumes_by_ids: bool = False
+    # Whether a chat template may strip white space from the end of the text to go on from.
+    trims_answers: bool = False
+    # Whether it takes `stream_interval`.
+    merges_chunks: bool = False
 
     def priorities(self, setting: str) -> dict[str, int]:
         """The `priority` to send for each lane under a pool's setting; empty to send none."""
@@ -35,8 +42,10 @@ class Dialect:
 
 DIALECTS = {
     "crossdock": Dialect(
-        _GENERATE | {"embeddings"} | _SAMPLES | _SCORING,
+        _GENERATE | {"embeddings"} | _SAMPLES | _SCORING | {"resume", "resume:crossdock"},
         priority="low_first",
+        resumes_by_ids=True,
+        merges_chunks=True,
         gauges=(
             "crossdock_worker_requests_running",
             "crossdock_worker_requests_waiting",
@@ -44,7 +53,10 @@ DIALECTS = {
         ),
     ),
     "vllm": Dialect(
-        _ROUTES | _SAMPLES | _SCORING,
+        _ROUTES | _SAMPLES | _SCORING | {"resume", "resume:vllm"},
+        resumes_by_ids=True,
+        trims_answers=True,
+        merges_chunks=True,
         gauges=(
             "vllm:num_requests_running",
             "vllm:num_requests_waiting",
@@ -52,14 +64,14 @@ DIALECTS = {
         ),
     ),
     "sglang": Dialect(
-        _ROUTES | _SAMPLES | _SCORING,
+        _ROUTES | _SAMPLES | _SCORING | {"resume"},
         # Its /health can pass while generation is stuck.
         health_path="/health_generate",
         slow_health_seconds=25.0,
         gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"),
     ),
     "llamacpp": Dialect(
-        _ROUTES | _SAMPLES | {"token_ids"},
+        _ROUTES | _SAMPLES | {"token_ids", "resume"},
         gauges=("llamacpp:requests_processing", "llamacpp:requests_deferred"),
     ),
     "transformers": Dialect(_GENERATE | {"responses"}),

@@ -1,7 +1,7 @@
 """Judges an engine's stream as it arrives, and picks the events that the caller should get."""
 
 import re
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -17,8 +17,12 @@ from crossdock_backends.sse import EventSplitter, parse_event
 from crossdock_backends.usage import Tokens, Usage, of_choices
 
 _STRING = rb'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
-_is_string = re.compile(_STRING).fullmatch
-_find_text = re.compile(rb'"(?:content|text|reasoning\w*|arguments)": ?"(%b)"' % _STRING).search
+_is_text = re.compile(rb"(?=.)%b" % _STRING).fullmatch
+_is_text_and_ids = re.compile(rb'(?!")(%b)("[^\[]*+\[)([0-9, ]++)' % _STRING).fullmatch
+_find_ids = re.compile(rb'"token_ids": ?\[([0-9, ]+)\]').search
+_find_text = re.compile(
+    rb'"(?:content|text|reasoning\w*|arguments)": ?"(?!")(%b)"' % _STRING
+).search
 
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
 _MOST_HELD = 256
@@ -51,16 +55,31 @@ def _only_opens(event: bytes) -> bool:
     return opening.choices is not None or opening.type in _OPENINGS
 
 
+class ChunkEditor(Protocol):
+    """Sees each event that passes, and says what the caller gets in its place."""
+
+    quick_field: str | None
+    ended: bool
+
+    def add(self, event: bytes, data: bytes) -> bytes: ...
+    def add_quickly(self, text: bytes, ids: bytes) -> bool: ...
+    def usage_event(self) -> bytes: ...
+
+
 class StreamJudge:
-    def __init__(self, wants_usage: bool, per_prompt: int = 1) -> None:
+    def __init__(
+        self, wants_usage: bool, per_prompt: int = 1, editor: ChunkEditor | None = None
+    ) -> None:
         """`per_prompt` is the request's `n`."""
         self._splitter = EventSplitter()
         self._wants_usage, self._per_prompt = wants_usage, per_prompt
+        self._editor = editor
         self._choices: dict[int | None, bool] = {}  # whether each has finished
         # Openings wait for the first output, so that they do not pass for a first token.
         self._held: list[bytes] | None = []
-        # The bytes around the text of the last ordinary chunk.
-        self._before = self._after = b""
+        # The bytes around the text and ids of the last ordinary chunk, and around the text passed.
+        self._before = self._between = self._after = b""
+        self._passed_as: tuple[bytes, bytes] | None = None
         self.chunks = 0
         self.done = False
         self.progress = 0
@@ -82,28 +101,40 @@ class StreamJudge:
             return total.at_least(whole) if whole else total
         return whole
 
+    def shortcut(self, data: bytes) -> bytes | None:
+        """Most chunks differ from the last only in their text, so they have the same verdict."""
+        before, after = self._before, self._after
+        if not (before and data.startswith(before) and data.endswith(after)):
+            return None
+        start, end, ids = len(before), len(data) - len(after), b""
+        if self._between:
+            found = _is_text_and_ids(data, start, end)
+            if not found or found[2] != self._between:
+                return None
+            text, ids = found[1], found[3].replace(b" ", b"")
+        elif not _is_text(data, start, end):
+            return None
+        elif self._editor is None:
+            self.chunks += 1
+            return data
+        else:
+            text = data[start:end]
+        if self._editor and not self._editor.add_quickly(text, ids):
+            return None
+        self.chunks += 1
+        return text.join(self._passed_as) if self._passed_as else b""
+
     def feed(self, data: bytes) -> bytes:
         """Whole events to pass on, each with its blank line."""
-        before, after = self._before, self._after
-        # Most chunks differ from the last only in their text, so they have the same verdict.
-        if (
-            before
-            and data.startswith(before)
-            and data.endswith(after)
-            and _is_string(data, len(before), len(data) - len(after))
-        ):
-            self.chunks += 1
-            self.progress += 1
-            return data
-        chunks, self.kept_alive = self.chunks, False
+        self.kept_alive = False
         try:
-            passed = self._judge(self._splitter.feed(data))
+            events = self._splitter.feed(data)
         except EngineFailure as failure:
-            self.failure, self.done, passed = failure, True, b""
+            self.failure, self.done = failure, True
+            return b""
+        passed = self._judge(events)
         if self.done or not self._splitter.between_events:
             self._before = b""
-        elif passed == data and self.chunks == chunks + 1 and (text := _find_text(data)):
-            self._before, self._after = data[: text.start(1)], data[text.end(1) :]
         return passed
 
     def end(self) -> bytes:
@@ -113,30 +144,64 @@ class StreamJudge:
         passed = []
         try:
             for event in events:
-                if not self.done and self._passes(event):
-                    passed.append(event.strip(b"\n"))
+                if self.done:
+                    break
+                if (quick := self.shortcut(event + b"\n\n")) is not None:
+                    self.progress += 1
+                    passed.append(quick)
+                    continue
+                chunks, self._before = self.chunks, b""
+                out = self._edited(event.strip(b"\n"))
+                passed.append(out and out + b"\n\n")
+                if self._held is not None and out:
+                    if len(self._held) < _MOST_HELD and _only_opens(out):
+                        self._held.append(passed.pop())
+                        continue
+                    passed[-1:-1], self._held = self._held, None
+                if self.chunks > chunks:
+                    self._learn_shape(event + b"\n\n", passed[-1])
         except EngineFailure as failure:
             self.failure, self.done = failure, True
-        if self._held is not None and passed:
-            if len(self._held) < _MOST_HELD and all(map(_only_opens, passed)):
-                self._held += passed
-                return b""
-            passed, self._held = self._held + passed, None
-        return b"\n\n".join(passed) + b"\n\n" if passed else b""
+        return b"".join(passed)
 
-    def _passes(self, event: bytes) -> bool:
+    def _edited(self, event: bytes) -> bytes:
         name, data = parse_event(event)
+        passes, editor = self._passes(name, data), self._editor
+        if not data:
+            self.kept_alive = bool(event)
+        if passes is None or editor is None:
+            return event if passes else b""
+        out = editor.add(event, data)
+        if editor.ended:
+            self._choices[0] = self.done = True
+            return out + b"\n\n" + editor.usage_event() if out and self._wants_usage else out
+        return out if passes else b""
+
+    def _learn_shape(self, event: bytes, passed: bytes) -> None:
+        editor, text = self._editor, _find_text(event)
+        if not text or (editor and not editor.quick_field):
+            return
+        ids = _find_ids(event, text.end(1)) if editor else None
+        self._before, self._after = event[: text.start(1)], event[(ids or text).end(1) :]
+        self._between = event[text.end(1) : ids.start(1)] if ids else b""
+        self._passed_as = None
+        if passed and (text := _find_text(passed)):
+            self._passed_as = passed[: text.start(1)], passed[text.end(1) :]
+        elif passed:
+            self._before = b""
+
+    def _passes(self, name: bytes, data: bytes) -> bool | None:
+        """Whether the caller gets the event. None if it is no part of the answer."""
         if name == b"error":
             raise read_error(data, None)
         if data == b"[DONE]":
             self.done = True
         if self.done or not data:
-            self.kept_alive = not self.done and event.strip() != b""
-            return False
+            return None
         chunk = read_answer(data)
         if chunk.type == "ping":
             self.kept_alive = True
-            return False
+            return None
         self.progress += 1
         if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
             # Beside one of several choices, it counts that choice alone.

@@ -12,7 +12,7 @@ UNREAD_WEIGHT = 0.25
 """Prompts that are still being read delay a first token more than a few running answers do."""
 UNREAD_HALF_SCORE_TOKENS = 2048
 """The prompt tokens that an engine usually reads in one step."""
-TRUST_WEIGHT = 3.0
+TRUST_WEIGHT = 4.0
 """More than the other built-in scorers together: failing fast looks like low load."""
 QUEUED_TOKENS_PER_CACHED = 4
 """A cached token is worth waiting behind this many, since it also saves everyone's time."""
@@ -57,6 +57,8 @@ UNPREEMPTIBLE_IN_BACKFILL_POOL = 0.25
 """Chat cannot take these slots back, so some must stay out of their reach."""
 SLOTS_PER_PROTECTED_LINE = 16
 """A line that is longer than the gaps in chat would otherwise never end."""
+MOST_VICTIMS = 64
+"""The newest batch work that is compared, so that preempting costs the same in any fleet."""
 SLOW_FIRST_TOKEN = (1.5, 0.02)
 SLOW_TOKEN = (4, 0.005)
 """With no goal, a call is slow above this multiple of a quiet engine's time, plus these seconds."""

@@ -46,7 +46,15 @@ class Work(msgspec.Struct, kw_only=True, eq=False):
     avoid: frozenset[str] = frozenset()
     """URLs that already failed this work."""
     preemptions: int = 0
-    """Counted up by the scheduler."""
+    """Counted up by the scheduler, as is the next."""
+    restarts: int = 0
+    """The preemptions after which it was no further on."""
+    resumable: bool = False
+    """Batch work whose answer is kept when it is stopped on an endpoint that has `resume`."""
+    kept_tokens: int = 0
+    """The partial answer that it will go on from."""
+    last_url: str | None = None
+    """Where that answer is probably still cached."""
 
 
 class Destination(Protocol):

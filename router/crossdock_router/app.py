@@ -40,6 +40,7 @@ from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import Files
+from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.results import Results
 from crossdock_router.jobs.storage.segments import Segments
@@ -171,7 +172,16 @@ class Router:
         checker = Checker(live, self.slots, self.endpoints, redis, blobs, files, spool, closer)
         lines = Lines(live, self._relay, self.timeline)
         self._dispatcher = dispatcher.Dispatcher(
-            queue, segments, blobs, pairing, lines, checker, closer, self.slots, self._background
+            queue,
+            segments,
+            Partials(blobs),
+            blobs,
+            pairing,
+            lines,
+            checker,
+            closer,
+            self.slots,
+            self._background,
         )
         news = self._dispatcher.follow_alarm
         self.recovery = recovery.Recovery(

@@ -9,6 +9,7 @@ FILE_BYTES = 16 * 1024 * MIB  # both as sent and after decompression
 FILE_LINES = 10_000_000
 CUSTOM_ID_CHARS = 512
 JOB_PARTS = 256  # different models and features in one job
+PARTIAL_BYTES_PER_RANGE = 32 * MIB  # of saved answers, for up to 64 lines
 
 LABELS = 32
 LABEL_KEY_CHARS = 128

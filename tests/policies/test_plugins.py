@@ -114,4 +114,11 @@ def test_explain_runs_the_plug_ins_and_lists_them_with_the_built_in_rules(make_p
     assert found.pools[1].why.endswith("dropped by the filter long-prompts")
     assert [link.name for link in found.filters][-3:] == ["health", "retry", "long-prompts"]
     weights = {link.name: link.weight for link in found.scorers}
-    assert weights == {"load": 1, "unread": 0.25, "trust": 3, "prefix": 1, "long-prompts": 3}
+    assert weights == {
+        "load": 1,
+        "unread": 0.25,
+        "trust": 4,
+        "resume": 1,
+        "prefix": 1,
+        "long-prompts": 3,
+    }

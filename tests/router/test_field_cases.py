@@ -86,16 +86,18 @@ async def test_an_error_field_inside_a_200_before_any_token_keeps_its_status(fro
     assert (text, error.status_code, error.body["message"]) == ("", 400, "too long")
 
 
-async def test_no_second_answer_follows_bytes_that_went_out(stack):
+@pytest.mark.parametrize(("features", "requests"), [(["-resume"], 2), ([], 4)])
+async def test_no_second_answer_follows_bytes_that_went_out(stack, features, requests):
+    """These engines start again, whatever they are asked to go on from."""
     engines = [await stack.engine() for _ in range(2)]
-    front = await stack.router(policy(pool(*engines)))
+    front = await stack.router(policy(pool(*engines, features=features)))
     for engine in engines:
         engine.script = sends(HEL, then_die=True)
     for read in (read_http, read_grpc):
         text, error = await read(front)
         assert text == "Hél"
         assert "closed the connection" in str(error)
-    assert sum(len(engine.seen) for engine in engines) == 2
+    assert sum(len(engine.seen) for engine in engines) == requests
 
 
 async def test_a_job_line_records_only_a_complete_attempt(front, tpu):
@@ -197,7 +199,9 @@ async def test_unknown_fields_reach_the_engine_on_every_lane_after_an_alias(stac
     await front.post(body)
     await front.post(body, "/batch/v1/chat/completions")
     await front.run_job(job_file(["hi"], model="gpt-4o", **extra))
-    assert [seen.body for seen in engine.seen] == [body | {"model": MODEL}] * 3
+    assert [{key: s.body[key] for key in body} for s in engine.seen] == [
+        body | {"model": MODEL}
+    ] * 3
 
 
 async def test_a_job_file_as_windows_saves_it_equals_a_clean_one(front):

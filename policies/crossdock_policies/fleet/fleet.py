@@ -109,6 +109,7 @@ class Fleet:
                 pool.groups[kind], status.url
             )
             endpoint.outages, endpoint.suspect = status.outages, status.suspect
+            endpoint.draining = status.draining
             up = status.healthy and not status.draining
             pool.groups[kind].add(endpoint, up, self._limit(key))
             self._leaving.discard(key)

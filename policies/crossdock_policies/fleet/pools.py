@@ -43,7 +43,7 @@ class EndpointState:
         self.url = url
         self.up = False
         """Healthy and not draining."""
-        self.suspect = False
+        self.suspect = self.draining = False
         self.outages: Mapping[str, Outage] = {}
         self.kept_for: Work | None = None
         """Work of several sequences, for which slots are being saved up."""
@@ -60,6 +60,9 @@ class EndpointState:
 
     def slots_for(self, work: Work) -> int:
         return max(1, min(work.sequences, self.limit))
+
+    def can_resume(self, work: Work) -> bool:
+        return work.resumable and "resume" in self.group.features
 
     def occupy(self, work: Work, now: float, protected: bool) -> Slot:
         """`protected` batch work is not preemptible where it otherwise would be."""
@@ -78,15 +81,25 @@ class EndpointState:
             )
             for other in slot.more:
                 self._take(other, protected)
+        if work.lane == "batch":
+            self.hold_if_needed(slot)
         return slot
 
     def note_first_token(self, slot: Slot, now: float) -> None:
         slot.first_token_at = now
         if slot.work.stream:
             self.unread_tokens -= slot.work.prompt_tokens
-        if slot in self.preemptible:  # its caller has bytes now
+        if slot.work.lane == "batch":
+            self.hold_if_needed(slot)
+
+    def hold_if_needed(self, slot: Slot) -> None:
+        """An eval, or a stream whose caller has had bytes, must be resumed or else left to run."""
+        work, pool = slot.work, self.group.pool
+        if (work.eval or work.stream) and not self.can_resume(work):
             for each in (slot, *slot.more):
-                del self.preemptible[each], self.group.pool.preemptible[each]
+                pool.unpreemptible.add(each)
+                if each in self.preemptible and (work.eval or slot.first_token_at is not None):
+                    del self.preemptible[each], pool.preemptible[each]
 
     def vacate(self, slot: Slot) -> None:
         if slot.work.stream and slot.first_token_at is None:
@@ -104,9 +117,9 @@ class EndpointState:
                 self.peak_interactive = len(self.interactive)
         else:
             pool.batch.add(slot)
-            if work.eval or work.stream or protected:
+            if protected:
                 pool.unpreemptible.add(slot)
-            if not (work.eval or protected) and (pool.serves_chat or not pool.serves_batch):
+            elif pool.serves_chat or not pool.serves_batch:
                 pool.preemptible[slot] = self.preemptible[slot] = None
         self._set_running(self.running + 1)
 
@@ -178,7 +191,7 @@ class PoolState:
         self.preemptible: dict[Slot, None] = {}
         """Oldest first."""
         self.unpreemptible: set[Slot] = set()
-        """Evals, protected lines, and streams, which are so from their first token."""
+        """Protected lines, and evals and streams that cannot be resumed."""
         self.throttle = Throttle()
         self.deadline_at_risk = False
         self.spare = 1.0

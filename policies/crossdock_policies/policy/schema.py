@@ -175,7 +175,7 @@ class BatchLane(Section):
     max_attempts: PositiveCount = 3
     """Tries for a line that an engine fails. Preemptions do not count."""
     max_preemptions: PositiveCount = 3
-    """After this many, a line goes to a pool where it is safe."""
+    """After this many that leave it no further on, a line goes to a pool where it is safe."""
 
 
 class Lanes(Section):

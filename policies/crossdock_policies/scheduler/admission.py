@@ -14,6 +14,8 @@ from crossdock_policies.work import Refuse, Work
 
 
 def patience(work: Work, lane: InteractiveLane | BatchLane) -> float:
+    if work.kept_tokens:  # its answer has begun, and what is written must not be lost to a queue
+        return math.inf if work.lane == "batch" else lane.max_wait
     left = lane.max_wait - work.waited
     if work.max_wait is None:
         return left

@@ -26,6 +26,8 @@ class Claim(msgspec.Struct, eq=False):
     """Where slots are being saved up for it."""
     # While it runs.
     slot: Slot | None = None
+    kept_seconds: float = 0.0
+    """How long it ran before the preemptions that it was resumed after."""
     charged: float = 0.0
     """The estimate, in tokens, that its tenant's fair share was charged."""
     reserved: float = 0.0

@@ -54,14 +54,14 @@ class FairQueue:
 
     def add(self, claim: Claim, reach: Reach, job: JobState | None) -> Flow:
         work = claim.work
-        often_preempted = work.preemptions >= self._max_preemptions
-        kind = (work.model, work.needs, work.pool, work.eval, work.sequences > 1)
-        key = (kind, work.tenant, work.job, work.part, work.stream, work.avoid, often_preempted)
+        often_restarted = work.restarts >= self._max_preemptions
+        kind = (work.model, work.needs, work.pool, work.eval, work.sequences > 1, work.resumable)
+        key = (kind, work.tenant, work.job, work.part, work.stream, work.avoid, often_restarted)
         flow = self.flows.get(key)
         if flow is None:
             flow = self.flows[key] = Flow(key, reach, work.tenant, job, OrderedDict())
         flow.claims[claim] = None
-        if work.preemptions:  # it has waited its turn once already
+        if work.preemptions or work.kept_tokens:  # it has waited its turn once already
             flow.claims.move_to_end(claim, last=False)
         claim.flow = flow
         if claim.expires_at < self._next_expiry:

@@ -3,6 +3,7 @@
 Events go in, and the actions that come out must be carried out in order.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from crossdock_policies.deadlines.active import ActiveJobs
@@ -57,7 +58,11 @@ class Scheduler:
             self._wait(claim, reach, now, actions)
         elif work.lane == "batch":
             self._admit(claim, reach, now, actions)
-        elif self._budgets.limited and (exceeded := self._budgets.exceeded(work.tenant, now)):
+        elif (
+            self._budgets.limited
+            and not work.kept_tokens
+            and (exceeded := self._budgets.exceeded(work.tenant, now))
+        ):
             self._refuse(Refuse(work, "token_limit", *exceeded), actions)
         elif (endpoint := self._placement.for_call(claim, reach, now)) and (
             work.sequences == 1 or _fits(work, endpoint)
@@ -73,6 +78,12 @@ class Scheduler:
         if claim is not None and (slot := claim.slot) and slot.first_token_at is None:
             slot.endpoint.note_first_token(slot, now)
             learn_from_first_token(slot, claim.arrived_at, self._fleet.lanes.interactive, now)
+
+    def cannot_resume(self, work: Work) -> None:
+        """Its answer has come to something that no engine could go on from."""
+        work.resumable = False
+        if (claim := self._claims.get(work)) and claim.slot:
+            claim.slot.endpoint.hold_if_needed(claim.slot)
 
     def finished(
         self,
@@ -92,9 +103,11 @@ class Scheduler:
         endpoint, tokens = slot.endpoint, prompt_tokens + completion_tokens
         if ok and tokens:
             lane = self._fleet.lanes.interactive
-            learn_from_success(slot, lane, prompt_tokens, completion_tokens, now)
+            kept = min(work.kept_tokens, completion_tokens)
+            learn_from_success(slot, lane, prompt_tokens + kept, completion_tokens - kept, now)
             if work.job is not None and (job := self._jobs.active.get(work.job)):
                 seconds = max(0.0, now - slot.started_at)
+                seconds += claim.kept_seconds
                 job.record(work.part, endpoint.pool, seconds, completion_tokens)
         endpoint.vacate(slot)
         if claim.charged and tokens:
@@ -147,7 +160,7 @@ class Scheduler:
         actions: list[Action] = []
         for endpoint in self._fleet.endpoints.values():
             while endpoint.up and endpoint.running > endpoint.limit and endpoint.preemptible:
-                self._preempt(self._placement.victim_on(endpoint), now, actions)
+                self._preempt(self._placement.victim(endpoint.preemptible, now), now, actions)
         return self._dispatch(now, actions)
 
     def set_tenant_usage(
@@ -222,7 +235,7 @@ class Scheduler:
         if wait is not None and wait > patience:
             cause = f"the wait for a slot would be about {wait:.1f} s"
             self._refuse(admission.overloaded(work, cause, wait - patience), actions)
-        elif (callers := queue.callers().total()) > lane.max_queue:
+        elif (callers := queue.callers().total()) > lane.max_queue and not work.kept_tokens:
             loser = queue.crowding_out(work.tenant) or claim
             cause = f"{callers - 1} calls are already waiting"
             self._refuse(admission.overloaded(loser.work, cause, wait), actions)
@@ -289,7 +302,7 @@ class Scheduler:
         """Returns whether other work was preempted to make room."""
         preempted, more = False, claim.work.sequences > 1 and endpoint.slots_for(claim.work) - 1
         while endpoint.running + more >= endpoint.limit and endpoint.preemptible:
-            self._preempt(self._placement.victim_on(endpoint), now, actions)
+            self._preempt(self._placement.victim(endpoint.preemptible, now), now, actions)
             preempted = True
         work, pool = claim.work, endpoint.group.pool
         claim.slot = endpoint.occupy(work, now, protect)
@@ -308,7 +321,13 @@ class Scheduler:
         self._batch.settle(claim, 0)
         self._budgets.settle(claim, 0, now)
         work.preemptions += 1
-        claim.expires_at += max(0.0, now - slot.started_at)  # running was not waiting
+        ran = max(0.0, now - slot.started_at)
+        if slot.endpoint.can_resume(work) and slot.first_token_at is not None:
+            claim.kept_seconds += ran
+            claim.expires_at = math.inf
+        else:
+            work.restarts += 1
+            claim.expires_at += ran  # running was not waiting
         self._batch.add(claim, self._reach(work), self._jobs.of(work))
         actions.append(Abort(work))
 
@@ -339,10 +358,21 @@ class Scheduler:
         for pool in self._fleet.pools.values():
             pool.throttle.relax(elapsed, now)
             pool.note_spare()
+            for slot in [slot for slot in pool.batch if self._should_move(slot)]:
+                self._preempt(slot, now, actions)
             if pool.throttle.must_shed:
                 pool.throttle.must_shed = False
                 while pool.preemptible and len(pool.batch) > pool.batch_allowance():
-                    self._preempt(next(reversed(pool.preemptible)), now, actions)
+                    self._preempt(self._placement.victim(pool.preemptible, now), now, actions)
+
+    def _should_move(self, slot: Slot) -> bool:
+        """Off a draining endpoint, if it loses nothing by that and has somewhere to go."""
+        endpoint, work = slot.endpoint, slot.work
+        return (
+            endpoint.draining
+            and endpoint.can_resume(work)
+            and any(g.up and "resume" in g.features for g in self._reach(work).groups)
+        )
 
     def _flows_of(self, job_id: str) -> list[Flow]:
         return [f for f in self._batch.flows.values() if f.job and f.job.demand.id == job_id]

@@ -337,7 +337,7 @@ class ReportRow(_message.Message):
     MEAN_QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     MEAN_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"work", or a cost that bought no answer: "preempted", "failed" or "idle"."""
+    """"work", or a cost that bought no answer: "reread", "preempted", "failed" or "idle"."""
     requests: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int

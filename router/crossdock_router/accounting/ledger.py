@@ -1,10 +1,11 @@
 """Records tokens, time and dollars. docs/costs.md gives the method."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
+from crossdock_backends.usage import Tokens
 from crossdock_policies.policy.schema import Pool
 from crossdock_policies.work import Work
 from crossdock_router.fleet.endpoint import Attempt, Endpoint
@@ -50,12 +51,51 @@ class Ledger:
         self._label_sets: set[Labels] = set()
 
     def record(self, work: Work, labels: Mapping[str, str], attempt: Attempt) -> None:
-        endpoint = attempt.endpoint
-        streamed = attempt.first_token_at is not None
+        """An attempt that stands alone."""
         # A caller who hung up mid-stream still got tokens.
-        used = attempt.outcome == "cancelled" and streamed
+        used = attempt.outcome == "cancelled" and attempt.first_token_at is not None
+        kind = "work" if used else _KINDS.get(attempt.outcome, "failed")
+        self._add_attempt(
+            self._add(kind, work, labels, attempt, attempt.tokens, attempt.seconds), attempt
+        )
+
+    def record_lost(self, work: Work, labels: Mapping[str, str], attempt: Attempt) -> None:
+        """An attempt whose tokens were thrown away. They are no part of its tenant's usage."""
+        kind = _KINDS.get(attempt.outcome, "failed")
+        tokens = Tokens(0, attempt.written if kind == "preempted" else 0)
+        self._add_attempt(self._add(kind, work, labels, attempt, tokens, attempt.seconds), attempt)
+
+    def record_answer(
+        self, work: Work, labels: Mapping[str, str], attempts: Sequence[Attempt], total: Tokens
+    ) -> None:
+        """The attempts that wrote one answer count as one request, with its `total` tokens."""
+        prompt, left, last = total.prompt, total.completion, attempts[-1]
+        kind = "work" if last.outcome in ("ok", "cancelled", "preempted") else "failed"
+        for attempt in attempts:
+            reading = 0.0
+            if attempt.reread and attempt.output_at is not None:
+                reading = attempt.output_at - attempt.started
+                self._add(
+                    "reread", work, labels, attempt, Tokens(attempt.reread), reading
+                ).requests += 1
+            tokens = Tokens(prompt, left if attempt is last else min(left, attempt.written))
+            sums = self._add(kind, work, labels, attempt, tokens, attempt.seconds - reading)
+            prompt, left = 0, left - tokens.completion
+            if attempt is attempts[0]:
+                self._add_attempt(sums, attempt)
+
+    def _add(
+        self,
+        kind: str,
+        work: Work,
+        labels: Mapping[str, str],
+        attempt: Attempt,
+        tokens: Tokens,
+        seconds: float,
+    ) -> Sums:
+        endpoint = attempt.endpoint
         sums = self._sums(
-            "work" if used else _KINDS.get(attempt.outcome, "failed"),
+            kind,
             endpoint.pool,
             endpoint.device,
             work.model,
@@ -65,18 +105,20 @@ class Ledger:
             work.job or "",
             self._bounded(labels) if labels else (),
         )
-        sums.requests += 1
-        sums.prompt_tokens += attempt.tokens.prompt
-        sums.completion_tokens += attempt.tokens.completion
-        sums.slot_seconds += attempt.seconds
-        sums.queue_seconds += attempt.queue_seconds
-        usd = price(
-            endpoint.config, attempt.seconds, attempt.tokens.prompt, attempt.tokens.completion
-        )
+        sums.prompt_tokens += tokens.prompt
+        sums.completion_tokens += tokens.completion
+        sums.slot_seconds += seconds
+        usd = price(endpoint.config, seconds, tokens.prompt, tokens.completion)
         if usd is None:
             sums.unpriced += 1
         else:
             sums.usd += usd
+        return sums
+
+    @staticmethod
+    def _add_attempt(sums: Sums, attempt: Attempt) -> None:
+        sums.requests += 1
+        sums.queue_seconds += attempt.queue_seconds
         if attempt.first_token_at is not None:
             sums.streams += 1
             waited = attempt.first_token_at - attempt.started + attempt.queue_seconds
@@ -106,7 +148,7 @@ class Ledger:
             field, values = msgspec.json.encode(account).decode(), msgspec.structs.astuple(sums)
             self._counters.add(keys.ledger("hour", hour), field, values, HOURS_KEPT * HOUR)
             self._counters.add(keys.ledger("day", day), field, values, DAYS_KEPT * DAY)
-            if account.tenant and sums.tokens:
+            if account.tenant and sums.tokens and account.kind in ("work", "failed"):
                 for key, keep in periods.items():
                     self._counters.add(key, account.tenant, (sums.tokens,), keep)
         if day != self._day:

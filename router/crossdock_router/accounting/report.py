@@ -10,7 +10,7 @@ from crossdock_router.errors import invalid
 from crossdock_router.telemetry.sums import Account, Sums
 
 GROUPS = ("pool", "model", "lane", "tenant", "label", "job", "device", "via")
-_KIND_ORDER = ("work", "preempted", "failed", "idle")
+_KIND_ORDER = ("work", "reread", "preempted", "failed", "idle")
 
 _METHOD = (
     "An hourly price is split by slot time; slot time that nothing used is idle. Savings price "

@@ -42,6 +42,41 @@ class Body(msgspec.Struct, gc=False):
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
     input: msgspec.Raw = msgspec.Raw()
+    # These decide whether an answer can be resumed. Judging their values is left to the engine.
+    tools: msgspec.Raw = msgspec.Raw()
+    functions: msgspec.Raw = msgspec.Raw()
+    response_format: msgspec.Raw = msgspec.Raw()
+    stop: Any = None
+    stop_token_ids: Any = None
+    include_stop_str_in_output: Any = None
+    skip_special_tokens: Any = None
+    min_tokens: Any = None
+    seed: Any = None
+    suffix: Any = None
+    best_of: Any = None
+    use_beam_search: Any = None
+    audio: Any = None
+    kv_transfer_params: Any = None
+    return_token_ids: Any = None
+    truncate_prompt_tokens: Any = None
+    thinking_token_budget: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    repetition_penalty: Any = None
+    repeat_penalty: Any = None
+    dry_multiplier: Any = None
+    mirostat: Any = None
+    tool_choice: Any = None
+    function_call: Any = None
+    structured_outputs: Any = None
+    grammar: Any = None
+    json_schema: Any = None
+    regex: Any = None
+    ebnf: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
 
     @property
     def token_limit(self) -> int | None:

@@ -8,7 +8,10 @@ import msgspec
 from crossdock_policies.classify import Decision
 from crossdock_policies.facts import Facts
 from crossdock_policies.work import Work
+from crossdock_router.calls.bodies import Body
 from crossdock_router.calls.hints import Hints
+from crossdock_router.calls.resuming.terms import can_be_assembled, terms_of_resuming
+from crossdock_router.calls.resuming.transcript import Transcript
 from crossdock_router.fleet.endpoint import Attempt
 
 
@@ -27,6 +30,22 @@ class EngineRequest(msgspec.Struct, gc=False):
     additions: dict[str, object] = {}
     trace_headers: str = ""
     attempts: list[Attempt] = []
+    transcript: Transcript | None = None
+    unbooked: list[Attempt] = []
+
+    def keep_answer(self, work: Work, body: Body, resume: bool) -> None:
+        """Keeps the answer of work that streams, and makes batch work stream, if it can."""
+        terms = terms_of_resuming(body, self.route, work.sequences) if resume else None
+        assembled = not work.stream and can_be_assembled(body, self.route)
+        if assembled:
+            usage = {} if self.route == "responses" else {"stream_options": {"include_usage": True}}
+            self.additions = {"stream": True, **usage}
+        if terms or assembled:
+            self.transcript = Transcript(self.route, terms, assembled, work.prompt_tokens)
+        # Once a caller has had part of a tool call, its slot cannot be taken back.
+        work.resumable = work.lane == "batch" and bool(
+            terms and not (work.stream and terms.has_tools)
+        )
 
 
 class Call(msgspec.Struct, gc=False):

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from crossdock_policies.work import Work
 from crossdock_router.calls.call import EngineRequest
-from crossdock_router.calls.relay import AttemptFailed, Relay, Sink
+from crossdock_router.calls.relay import AttemptFailed, Relay
+from crossdock_router.calls.stream import Sink
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.failures import BUSY, FAILS, REFUSES_US, UNREACHABLE, Row, callers_error
 
@@ -24,32 +25,34 @@ _BUSY_FOR_IT_ALONE = 4
 
 
 async def answer_call(relay: Relay, work: Work, request: EngineRequest, sink: Sink | None) -> bytes:
-    """Tries each endpoint once, and only until the caller has received a byte."""
+    """Tries each endpoint once. After the caller's first byte, only to resume its answer."""
     failures: list[AttemptFailed] = []
-    began, deadline = time.time(), work.max_wait
-    while True:
-        try:
-            answer = await relay.run(work, request, sink)
-        except AttemptFailed as failed:
-            failures.append(failed)
-            if failed.attempt.first_token_at is not None or not failed.row.goes_elsewhere:
+    began, deadline, needs = time.time(), work.max_wait, work.needs
+    try:
+        while True:
+            try:
+                answer = await relay.run(work, request, sink)
+            except AttemptFailed as failed:
+                failures.append(failed)
+                if not _call_may_go_on(work, request, failures):
+                    break
+                if not failed.connection_was_stale:
+                    work.avoid |= {failed.attempt.endpoint.url}
+                work.waited = sum(attempt.queue_seconds for attempt in request.attempts)
+                if deadline is not None:
+                    work.max_wait = deadline - (time.time() - began)
+            except RouterError:
+                if not failures:
+                    raise
                 break
-            # A call does not wait for tests, so an endpoint is sound until one has failed.
-            if sum(not earlier.endpoint_at_fault for earlier in failures) >= CALL_ATTEMPTS:
-                break
-            if not failed.connection_was_stale:
-                work.avoid |= {failed.attempt.endpoint.url}
-            work.waited = sum(attempt.queue_seconds for attempt in request.attempts)
-            if deadline is not None:
-                work.max_wait = deadline - (time.time() - began)
-        except RouterError:
-            if not failures:
-                raise
-            break
-        else:
-            if failures:
-                _blame(failures, work, request)
-            return answer
+            else:
+                if failures:
+                    _blame(failures, work, request)
+                return answer
+    finally:
+        work.needs = needs
+        if request.unbooked:
+            relay.give_up(work, request)
     last, sound = failures[-1], False
     if last.row is REFUSES_US:
         with contextlib.suppress(TimeoutError):
@@ -57,10 +60,28 @@ async def answer_call(relay: Relay, work: Work, request: EngineRequest, sink: Si
     raise callers_error(last.failure, last.attempt.endpoint.pool, sound)
 
 
+def _call_may_go_on(work: Work, request: EngineRequest, failures: list[AttemptFailed]) -> bool:
+    has_bytes = any(attempt.first_token_at is not None for attempt in request.attempts)
+    if not failures[-1].row.goes_elsewhere or (has_bytes and not work.kept_tokens):
+        return False
+    # A call does not wait for tests, so an endpoint is sound until one has failed.
+    return sum(not failed.endpoint_at_fault for failed in failures) < CALL_ATTEMPTS
+
+
 async def answer_line(
     relay: Relay, work: Work, request: EngineRequest, may_go_on: Callable[[Row, bool], bool]
 ) -> bytes:
     """`may_go_on` hears of each failure, and whether it uses up one of the line's attempts."""
+    try:
+        return await _answer_line(relay, work, request, may_go_on)
+    finally:
+        if request.unbooked:
+            relay.give_up(work, request)
+
+
+async def _answer_line(
+    relay: Relay, work: Work, request: EngineRequest, may_go_on: Callable[[Row, bool], bool]
+) -> bytes:
     failures: list[AttemptFailed] = []
     free_tries = _FREE_TRIES
     while True:
@@ -68,6 +89,11 @@ async def answer_line(
             answer = await relay.run(work, request)
         except AttemptFailed as failed:
             failures.append(failed)
+            if failed.attempt.written and work.kept_tokens and failed.row.goes_elsewhere:
+                # It has moved on, so it is no poison, and it will end.
+                may_go_on(failed.row, False)
+                work.avoid = frozenset({failed.attempt.endpoint.url})
+                continue
             row, sound = failed.row, await failed.endpoint_is_sound()
             charged = row.charged == "yes" or (row.charged != "no" and sound)
             if not charged and row is not UNREACHABLE:

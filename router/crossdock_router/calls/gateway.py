@@ -10,7 +10,8 @@ from crossdock_router.calls.call import Call, EngineRequest
 from crossdock_router.calls.facts import facts_of
 from crossdock_router.calls.failover import answer_call
 from crossdock_router.calls.recorder import Recorder
-from crossdock_router.calls.relay import Relay, Sink
+from crossdock_router.calls.relay import Relay
+from crossdock_router.calls.stream import Sink
 from crossdock_router.calls.traces import Traces
 from crossdock_router.errors import RouterError, invalid
 from crossdock_router.fleet.endpoints import Endpoints
@@ -50,6 +51,8 @@ class Gateway:
                 call.outcome = "ok"
                 raise RunInBackground
             request = self._request(call, body, work, trace.headers if trace else "")
+            if work.stream or work.lane == "batch":
+                request.keep_answer(work, body, call.hints.resume)
             answer = await answer_call(self._relay, work, request, sink if work.stream else None)
             call.outcome = "ok"
             return None if work.stream else answer

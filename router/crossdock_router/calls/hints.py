@@ -12,7 +12,7 @@ from crossdock_router.calls.bodies import check_labels
 from crossdock_router.errors import invalid
 
 _HEADERS = frozenset(
-    f"x-crossdock-{name}" for name in ("lane", "pool", "labels", "eval", "deadline")
+    f"x-crossdock-{name}" for name in ("lane", "pool", "labels", "eval", "deadline", "resume")
 )
 _LANES: dict[str, Lane] = {"interactive": "interactive", "batch": "batch"}
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -26,6 +26,7 @@ class Hints:
     labels: dict[str, str] = field(default_factory=dict)
     eval: bool = False
     deadline: float | None = None
+    resume: bool = True
 
 
 def read_hints(headers: Mapping[str, str]) -> Hints:
@@ -36,16 +37,21 @@ def read_hints(headers: Mapping[str, str]) -> Hints:
         if lane not in _LANES:
             raise invalid(f"x-crossdock-lane is 'interactive' or 'batch', not {lane[:40]!r}.")
         hints.lane = _LANES[lane]
-    if truth := headers.get("x-crossdock-eval", "").lower():
-        if truth not in _TRUTHS:
-            raise invalid(f"x-crossdock-eval is 'true' or 'false', not {truth[:40]!r}.")
-        hints.eval = _TRUTHS[truth]
+    hints.eval = _truth(headers, "x-crossdock-eval", False)
+    hints.resume = _truth(headers, "x-crossdock-resume", True)
     if deadline := headers.get("x-crossdock-deadline"):
         hints.deadline = read_deadline(deadline, "x-crossdock-deadline")
     if labels := headers.get("x-crossdock-labels"):
         hints.labels = read_labels(labels, "x-crossdock-labels")
     hints.pool = headers.get("x-crossdock-pool", "")[: limits.NAME_CHARS] or None
     return hints
+
+
+def _truth(headers: Mapping[str, str], name: str, default: bool) -> bool:
+    text = headers.get(name, "").lower()
+    if text and text not in _TRUTHS:
+        raise invalid(f"{name} is 'true' or 'false', not {text[:40]!r}.")
+    return _TRUTHS.get(text, default)
 
 
 def read_labels(text: str, source: str) -> dict[str, str]:

@@ -51,7 +51,7 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
         call.policy_version,
         call.outcome,
         call.queue_seconds if last else now - call.at,
-        last.first_token_at - call.at if last and last.first_token_at else None,
+        next((a.first_token_at - call.at for a in call.attempts if a.first_token_at), None),
         now - call.at,
         last.tokens.prompt if last else 0,
         last.tokens.completion if last else 0,

@@ -2,15 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import structlog
 
 from crossdock_backends.answers import judge_answer
-from crossdock_backends.client import Exchange
-from crossdock_backends.failures import Disconnected, EngineFailure, StaleConnection, read_error
+from crossdock_backends.failures import EngineFailure, StaleConnection, read_error
 from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
 from crossdock_backends.usage import Tokens
@@ -18,25 +15,21 @@ from crossdock_policies.work import Work
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.calls.bodies import edit_body
 from crossdock_router.calls.call import EngineRequest
+from crossdock_router.calls.resuming.continuation import continuation, recording_fields
+from crossdock_router.calls.resuming.transcript import BadSeam, Transcript
+from crossdock_router.calls.stream import EngineStream, Sink
 from crossdock_router.calls.tickets import Tickets
-from crossdock_router.fleet.endpoint import Attempt
+from crossdock_router.errors import RouterError
+from crossdock_router.fleet.endpoint import Attempt, Endpoint
 from crossdock_router.fleet.failures import REJECTS, Row, callers_error, cause_of, row_of
 from crossdock_router.fleet.slots import Preempted, Reservation, Slots
 
 log = structlog.get_logger()
 
+KEEP_ALIVE_SECONDS = 10.0
+_STREAMING = ("stream", "stream_options")
 
-class Sink(Protocol):
-    """Where an edge takes a stream's events."""
-
-    def open(self, set_paused: Callable[[bool], None]) -> None:
-        """Comes before the first event. Call `set_paused` when the reader falls behind."""
-
-    def send(self, events: bytes, /) -> None:
-        """Whole events, each with its blank line."""
-
-    def keep_alive(self) -> None:
-        """The engine has said that it is still there."""
+Fields = dict[str, object]
 
 
 @dataclass(eq=False)
@@ -59,56 +52,6 @@ class AttemptFailed(Exception):
         return await asyncio.shield(self._sound)
 
 
-@dataclass(slots=True, eq=False)
-class _RelayedStream:
-    """Passes an engine's events to a sink as they arrive, without waking a task."""
-
-    _reservation: Reservation
-    _attempt: Attempt
-    _sink: Sink
-    judge: StreamJudge
-
-    def feed(self, data: bytes | None) -> bool:
-        """None marks the end of the stream. Says whether the answer has moved on."""
-        judge = self.judge
-        progress = judge.progress
-        if events := judge.end() if data is None else judge.feed(data):
-            if self._attempt.first_token_at is None:
-                self._open()
-            self._sink.send(events)
-        elif judge.kept_alive and self._attempt.first_token_at is not None:
-            self._sink.keep_alive()
-        if judge.done and (exchange := self._reservation.exchange):
-            # The HTTP message normally ends at once, and then its connection can be used again.
-            exchange.patience = 0.0
-            if judge.failure is not None:
-                exchange.fail(judge.failure)
-        return judge.progress != progress
-
-    def _open(self) -> None:
-        assert self._reservation.exchange is not None
-        self._attempt.first_token_at = self._reservation.first_token()
-        self._sink.open(self._reservation.exchange.set_paused)
-
-    async def finish(self, exchange: Exchange) -> None:
-        try:
-            await exchange.done
-        except Disconnected:
-            if not self.judge.complete:
-                raise
-        else:
-            if exchange.status != 200:
-                raise read_error(exchange.body, exchange.status, exchange.retry_after)
-            if not exchange.streamed:
-                judge_answer(exchange.body, "chat")
-                raise EngineFailure("The engine answered a streaming call without a stream.")
-            self.feed(None)
-        if self.judge.failure is not None:
-            raise self.judge.failure
-        if not self.judge.complete:
-            raise EngineFailure("The engine ended the stream with no finish reason.")
-
-
 @dataclass(eq=False)
 class Relay:
     _slots: Slots
@@ -123,48 +66,107 @@ class Relay:
                 queued = 0.0
                 if (endpoint := reservation.endpoint) is None:
                     since = time.time()
-                    with self._tickets.held_by(reservation):
-                        endpoint = await reservation.granted()
+                    endpoint = await self._wait(reservation, sink)
                     queued = time.time() - since
                 attempt = Attempt(endpoint, reservation.via, time.time(), queued)
+                edits, added = self._fields(work, request, attempt, left_out)
                 request.attempts.append(attempt)
-                added = request.additions
-                if endpoint.priorities:
-                    added = {**added, "priority": endpoint.priorities[work.lane]}
-                if added:
-                    added = endpoint.added_fields.wanted(request.route, added, left_out)
                 try:
-                    answer = await self._exchange(reservation, request, added, attempt, sink)
+                    answer = await self._exchange(reservation, request, edits, attempt, sink)
                 except Preempted:
                     attempt.outcome = "preempted"
+                except BadSeam:
+                    attempt.outcome = "engine_failed"
                 except EngineFailure as failure:
                     attempt.outcome = callers_error(failure, endpoint.pool, sound=False).kind
                     blamed = endpoint.added_fields.to_blame(request.route, added, failure)
-                    if not blamed or attempt.first_token_at is not None:
+                    if blamed and attempt.output_at is None:
+                        left_out += tuple(blamed)
+                    elif attempt.reread and row_of(failure) is REJECTS and sink is None:
+                        self._start_again(work, request)  # it was our request that it rejected
+                    else:
                         raise _failed(failure, work, request, attempt) from None
-                    left_out += tuple(blamed)
                 else:
                     endpoint.health.succeeded(endpoint.config.max_concurrency)
                     if added or left_out:
                         endpoint.added_fields.answered(request.route, added, left_out)
                     return answer
                 finally:
-                    attempt.seconds = time.time() - attempt.started
-                    self._ledger.record(work, request.labels, attempt)
+                    self._end(work, request, attempt)
+                if sink and work.kept_tokens and attempt.outcome == "preempted":
+                    reservation.queue_again()  # only for endpoints that can go on with it
+
+    def give_up(self, work: Work, request: EngineRequest) -> None:
+        """Books the attempts of an answer that will not be finished here."""
+        assert request.transcript is not None
+        # A caller who hangs up, or has had part of a stream, still used the tokens.
+        if work.job is None and (work.stream or request.attempts[-1].outcome == "cancelled"):
+            total = request.attempts[-1].tokens = request.transcript.counted()
+            self._ledger.record_answer(work, request.labels, request.unbooked, total)
+            request.unbooked.clear()
+        self._book_as_lost(work, request)
+
+    async def _wait(self, reservation: Reservation, sink: Sink | None) -> Endpoint:
+        if not reservation.work.kept_tokens:
+            with self._tickets.held_by(reservation):
+                return await reservation.granted()
+        while True:
+            try:
+                return await asyncio.wait_for(reservation.granted(), KEEP_ALIVE_SECONDS)
+            except TimeoutError:
+                if sink:
+                    sink.keep_alive()
+
+    def _fields(
+        self, work: Work, request: EngineRequest, attempt: Attempt, left_out: tuple[str, ...]
+    ) -> tuple[Fields, Fields]:
+        """All edits for the endpoint, and those of them that the answer can do without."""
+        endpoint, transcript, added = attempt.endpoint, request.transcript, request.additions
+        if endpoint.priorities:
+            added = {**added, "priority": endpoint.priorities[work.lane]}
+        if transcript is None:
+            if added:
+                added = endpoint.added_fields.wanted(request.route, added, left_out)
+            return request.edits | added if added else request.edits, added
+        terms = transcript.terms if "resume" in endpoint.features else None
+        recording = recording_fields(terms, endpoint.dialect, transcript)
+        wanted = endpoint.added_fields.wanted(request.route, added | recording, left_out)
+        if transcript.assembled and any(
+            name in added and name not in wanted for name in _STREAMING
+        ):
+            terms, wanted = None, {name: wanted[name] for name in wanted.keys() & {"priority"}}
+        elif not recording.keys() <= wanted.keys():  # they work only together
+            wanted = {name: value for name, value in wanted.items() if name not in recording}
+        going_on = None
+        if transcript.partial.tokens and terms:
+            going_on = continuation(transcript, endpoint.dialect_name, endpoint.dialect)
+        if going_on is None and transcript.partial.tokens and not transcript.assembled:
+            raise RouterError("engine_failed", "The answer broke off, and no engine can resume it.")
+        if going_on is None:
+            self._start_again(work, request)
+        else:
+            attempt.reread = transcript.counted()[0] + transcript.partial.tokens
+        wants_ids = "return_token_ids" in wanted
+        transcript.begin(
+            endpoint.pool, endpoint.url, endpoint.dialect_name, wants_ids, resumes=bool(terms)
+        )
+        return request.edits | wanted | (going_on or {}), wanted
 
     async def _exchange(
         self,
         reservation: Reservation,
         request: EngineRequest,
-        added: dict[str, object],
+        edits: Fields,
         attempt: Attempt,
         sink: Sink | None,
     ) -> bytes:
-        endpoint, edits = attempt.endpoint, request.edits | added if added else request.edits
+        endpoint, transcript = attempt.endpoint, request.transcript
+        if transcript and attempt.reread and transcript.is_at_its_limit:
+            return self._finish_alone(reservation, request, transcript, attempt, sink)
         stream = None
-        if sink:
-            judge = StreamJudge(request.wants_usage, request.per_prompt)
-            stream = _RelayedStream(reservation, attempt, sink, judge)
+        if sink or "stream" in edits:
+            judge = StreamJudge(request.wants_usage, request.per_prompt, transcript)
+            stream = EngineStream(reservation, attempt, sink, transcript, judge)
         reservation.exchange = exchange = endpoint.origin.post(
             PATHS[request.route],
             edit_body(request.body, edits) if edits else request.body,
@@ -174,27 +176,83 @@ class Relay:
         )
         tokens = None
         try:
-            if stream:
-                await stream.finish(exchange)
-            else:
-                await exchange.done
-                if exchange.status != 200:
-                    raise read_error(exchange.body, exchange.status, exchange.retry_after)
+            await (stream.finish(exchange) if stream else exchange.done)
+            if exchange.status != 200:
+                raise read_error(exchange.body, exchange.status, exchange.retry_after)
+            if not exchange.streamed:
                 tokens = judge_answer(exchange.body, request.route, request.per_prompt)
+                if sink or attempt.reread:
+                    raise EngineFailure("The engine answered a streaming call without a stream.")
             attempt.outcome = "ok"
-            return exchange.body
         finally:
             exchange.close()
             reservation.exchange = None
-            if stream:
+            if stream and exchange.streamed:
                 tokens = stream.judge.usage
-            if tokens is None and (attempt.outcome == "ok" or attempt.first_token_at is not None):
+                if transcript:
+                    tokens = transcript.unbroken(tokens) if attempt.outcome == "ok" else None
+            if tokens is None and (
+                attempt.outcome == "ok" or (attempt.output_at and not transcript)
+            ):
                 # Hanging up early must not make tokens free, so estimate what went unreported.
                 tokens = Tokens(
                     reservation.work.prompt_tokens, stream.judge.chunks if stream else 0
                 )
             if tokens is not None:
                 attempt.tokens, reservation.tokens = tokens, tokens[:2]
+        if transcript and transcript.assembled and exchange.streamed:
+            return transcript.answer(attempt.tokens)
+        return exchange.body
+
+    @staticmethod
+    def _finish_alone(
+        reservation: Reservation,
+        request: EngineRequest,
+        transcript: Transcript,
+        attempt: Attempt,
+        sink: Sink | None,
+    ) -> bytes:
+        """Only the finish reason was lost, and no engine takes a request for no tokens."""
+        events = transcript.end_at_limit(request.wants_usage)
+        attempt.outcome, attempt.reread, attempt.tokens = "ok", 0, transcript.counted()
+        reservation.tokens = attempt.tokens[:2]
+        if sink:
+            sink.send(events + b"\n\n")
+        return b"" if sink else transcript.answer(attempt.tokens)
+
+    def _end(self, work: Work, request: EngineRequest, attempt: Attempt) -> None:
+        attempt.seconds = time.time() - attempt.started
+        transcript = request.transcript
+        if transcript is None:
+            self._ledger.record(work, request.labels, attempt)
+            return
+        attempt.written = max(0, transcript.partial.tokens - transcript.tokens_before)
+        # Whether its tokens were of use is known only when the answer ends or starts again.
+        if attempt.written or attempt.outcome == "ok":
+            request.unbooked.append(attempt)
+        else:
+            self._ledger.record(work, request.labels, attempt)
+        if attempt.outcome == "ok":
+            self._ledger.record_answer(work, request.labels, request.unbooked, attempt.tokens)
+            request.unbooked.clear()
+        elif transcript.can_go_on():
+            work.kept_tokens, work.last_url = transcript.partial.tokens, transcript.partial.url
+            if work.kept_tokens and not transcript.assembled:
+                work.needs |= transcript.needs()
+        else:
+            work.kept_tokens, work.last_url = 0, None
+            work.resumable = transcript.assembled and bool(transcript.terms)  # its next start is
+
+    def _start_again(self, work: Work, request: EngineRequest) -> None:
+        assert request.transcript is not None
+        request.transcript.start_again()
+        work.kept_tokens = 0
+        self._book_as_lost(work, request)
+
+    def _book_as_lost(self, work: Work, request: EngineRequest) -> None:
+        for attempt in request.unbooked:
+            self._ledger.record_lost(work, request.labels, attempt)
+        request.unbooked.clear()
 
 
 def _failed(

@@ -1,9 +1,12 @@
 """Fields that the router adds to a request must never cost the caller its answer."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from crossdock_backends.failures import EngineError, EngineFailure
 from crossdock_router.fleet.failures import REJECTS, row_of
+
+_TOO_LONG = ("context_length_exceeded", "string_above_max_length")
 
 
 class AddedFields:
@@ -28,8 +31,12 @@ class AddedFields:
         """The fields without which the request is worth another try."""
         if not isinstance(failure, EngineError):
             return []
-        named = [name for name in sent if name in str(failure) or name == failure.param]
-        if named or row_of(failure) is not REJECTS:
+        named = [
+            name
+            for name in sent
+            if re.search(rf"\b{name}\b", str(failure)) or name == failure.param
+        ]
+        if named or row_of(failure) is not REJECTS or failure.param or failure.code in _TOO_LONG:
             return named
         return [name for name in sent if (route, name) not in self._taken]
 

@@ -103,14 +103,11 @@ class Endpoint:
         self._identify()
 
     def status(self, draining: bool) -> EndpointStatus:
-        features = with_changes(self._dialect.features, self.config.features)
-        if self.inventory and self.inventory.routes is not None:
-            features -= PATHS.keys() - self.inventory.routes
         models = self.inventory.models if self.inventory else None
         health = self.health
         standing = dict(health.outages), health.suspect, health.share
         return EndpointStatus(
-            self.pool, self.url, self.healthy, models, features, draining, *standing
+            self.pool, self.url, self.healthy, models, self.features, draining, *standing
         )
 
     def failed(self, failure: EngineFailure, model: str, route: str) -> asyncio.Future[bool]:
@@ -135,15 +132,15 @@ class Endpoint:
             if not self.healthy:
                 await probe.find_api_path(self._probe_origin)
                 self.origin.path_is_versioned = self._probe_origin.path_is_versioned
-            await probe.check_health(self._probe_origin, self._dialect)
+            await probe.check_health(self._probe_origin, self.dialect)
             due = self._rounds % _INVENTORY_EVERY == 0
-            if due or not self.healthy or self._dialect.health_path is None:
+            if due or not self.healthy or self.dialect.health_path is None:
                 inventory = await probe.read_inventory(self._probe_origin, not self.config.models)
             self._silent_probes = 0
             self._learn("", inventory)
             self.probed = True
             if due:
-                self.gauges = await probe.read_gauges(self._probe_origin, self._dialect)
+                self.gauges = await probe.read_gauges(self._probe_origin, self.dialect)
         except Disconnected as failure:
             self._silent_probes += 1
             hung = self._silent_probes >= _SILENT_PROBES
@@ -178,8 +175,10 @@ class Endpoint:
         """Tries other routes too, since the engine may simply lack the one that a caller used."""
         if model not in self.models:
             raise LookupError(model)
-        features, first = self.status(False).features, None
-        for each in dict.fromkeys([route, *(r for r in PATHS if r in features - {"responses"})]):
+        first = None
+        for each in dict.fromkeys(
+            [route, *(r for r in PATHS if r in self.features - {"responses"})]
+        ):
             failure = await self._test_route(model, each)
             if failure is None or (first is None and row_of(failure) is REJECTS):
                 return None
@@ -221,8 +220,11 @@ class Endpoint:
         if self.inventory and "engine" not in self.config.model_fields_set:
             # Where the policy names no engine, believe one that names itself.
             engine = self.inventory.engine if self.inventory.engine in DIALECTS else engine
-        self._dialect = DIALECTS[engine]
-        self.priorities = self._dialect.priorities(self.config.priority)
+        self.dialect_name, self.dialect = engine, DIALECTS[engine]
+        self.features = with_changes(self.dialect.features, self.config.features)
+        if self.inventory and self.inventory.routes is not None:
+            self.features -= PATHS.keys() - self.inventory.routes
+        self.priorities = self.dialect.priorities(self.config.priority)
         framework = self.inventory and self.inventory.framework
         self.engine: str = f"crossdock-{framework}" if framework else engine
         self.device: str = (self.inventory and self.inventory.device) or self.config.accelerator
@@ -257,4 +259,10 @@ class Attempt(msgspec.Struct, gc=False):
     outcome: str = "cancelled"
     seconds: float = 0.0
     first_token_at: float | None = None
+    """When the caller got its first event of this attempt."""
+    output_at: float | None = None
     tokens: Tokens = Tokens()
+    """Of the whole answer, in the attempt that ends it."""
+    written: int = 0
+    reread: int = 0
+    """The tokens of the prompt and the partial answer that it went on from."""

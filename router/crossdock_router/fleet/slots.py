@@ -62,11 +62,16 @@ class Reservation:
             await self._waiter
         return self.endpoint
 
-    def first_token(self) -> float:
-        """Reports that the answer has begun, and returns when."""
-        now = time.time()
-        self._slots._scheduler.first_token(self.work, now)
-        return now
+    def first_token(self) -> None:
+        self._slots._scheduler.first_token(self.work, time.time())
+
+    def cannot_resume(self) -> None:
+        self._slots._scheduler.cannot_resume(self.work)
+
+    def queue_again(self) -> None:
+        """After a change to the work's needs."""
+        self.endpoint = None
+        self._slots._apply(self._slots._scheduler.arrived(self.work, time.time()))
 
     def refuse(self, error: RouterError) -> None:
         self.error = error

@@ -115,7 +115,9 @@ class Jobs:
         if job.plan is None or not job.failed:
             raise RouterError("conflict", f"{job.public_id} has no failed line to retry.")
         first = job.submission
-        hints = Hints(None, job.plan.pool, first.labels, job.plan.eval, deadline or first.window)
+        hints = Hints(
+            None, job.plan.pool, first.labels, job.plan.eval, deadline or first.window, first.resume
+        )
         spec = JobSpec(
             first.tenant,
             hints,

@@ -145,6 +145,14 @@ def job_segment(job_id: str, range_number: int, sequence: int) -> str:
     return f"{job_segments(job_id)}/{range_number}-{sequence}"
 
 
+def job_partials(job_id: str) -> str:
+    return job_blob(job_id, "partials")
+
+
+def job_partial(job_id: str, range_number: int) -> str:
+    return f"{job_partials(job_id)}/{range_number}.json"
+
+
 def file_manifest(file_id: str) -> str:
     return f"{FILE_MANIFESTS}/{file_id}.json"
 

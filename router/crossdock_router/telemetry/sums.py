@@ -8,7 +8,7 @@ Labels = tuple[tuple[str, str], ...]
 
 
 class Account(NamedTuple):
-    """`kind` is work, preempted or failed, or "uptime" for what a pool cost in all."""
+    """`kind` is work, reread, preempted or failed, or "uptime" for what a pool cost in all."""
 
     kind: str
     pool: str

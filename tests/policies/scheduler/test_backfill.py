@@ -36,7 +36,7 @@ def test_a_line_that_keeps_being_preempted_waits_for_a_safe_pool(drive):
 
 def test_with_no_safe_pool_a_few_such_lines_run_to_their_end(drive):
     driver = gpu_only(drive, 16)
-    lines = driver.lines(3, preemptions=3)
+    lines = driver.lines(3, restarts=3)
     for _ in range(16):
         driver.call()
     assert [line in driver.running for line in lines] == [True, False, False]
@@ -105,3 +105,56 @@ def test_slow_spilled_calls_hold_back_new_lines_but_abort_none(drive):
     driver.wait(1)
     assert driver.ask("snapshot").batch_allowance["tpu"] == 8
     assert not driver.aborted
+
+
+RESUMES = frozenset({"chat", "resume"})
+
+
+def resuming(drive, slots, **more):
+    driver = gpu_only(drive, slots, **more)
+    driver.endpoint("gpu", features=RESUMES)
+    return driver
+
+
+def test_what_can_be_resumed_goes_first_and_of_that_the_cheapest_to_read_again(drive):
+    driver = resuming(drive, 4)
+    (long_prompt,) = driver.lines(1, resumable=True, prompt_tokens=9000)
+    (long_answer,) = driver.lines(1, resumable=True, kept_tokens=500)
+    (short,) = driver.lines(1, resumable=True, prompt_tokens=100)
+    (seeded,) = driver.lines(1)
+    for _ in range(4):
+        driver.call()
+    assert driver.aborted == [short, long_answer, long_prompt, seeded]
+
+
+@pytest.mark.parametrize(("writes", "restarts"), [(True, 0), (False, 3)])
+def test_only_a_preemption_that_leaves_a_line_no_further_on_counts(drive, writes, restarts):
+    driver = resuming(drive, 1)
+    (line,) = driver.lines(1, resumable=True)
+    for _ in range(3):
+        if writes:
+            driver.send("first_token", line)
+        driver.finish(driver.call())
+    assert (line.preemptions, line.restarts) == (3, restarts)
+
+
+def test_streams_and_evals_that_resume_may_fill_a_pool_and_give_way(drive):
+    driver = drive(batch={"pools": ["gpu"]}, pools={"gpu": {"max_concurrency": 4}})
+    driver.endpoint("gpu", features=RESUMES)
+    streams = [driver.call("batch", stream=True, resumable=True) for _ in range(2)]
+    evals = driver.lines(2, eval=True, resumable=True)
+    for work in streams + evals:
+        driver.send("first_token", work)
+    driver.scheduler.cannot_resume(streams[0])
+    for _ in range(4):
+        driver.call()
+    driver.wait(1000)
+    assert set(driver.aborted) == {streams[1], *evals}
+    assert streams[1] not in driver.refused
+
+
+def test_a_line_goes_back_to_the_endpoint_that_wrote_its_start(drive):
+    driver = resuming(drive, 4)
+    driver.endpoint("gpu", "http://idle", features=RESUMES)
+    lines = driver.lines(3, resumable=True, kept_tokens=50, last_url="http://gpu")
+    assert {driver.url_of(line) for line in lines} == {"http://gpu"}

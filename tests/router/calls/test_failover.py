@@ -265,10 +265,11 @@ async def test_a_priority_that_the_engine_refuses_costs_no_line(stack, engine):
 
 
 async def test_a_bad_request_does_not_teach_the_router_to_leave_a_field_out(front, engine):
-    assert (await front.post(chat("reject", stream=True))).status == 400
-    await front.post(chat("hi", stream=True))
-    assert (await front.post(chat("reject", stream=True))).status == 400
-    assert ["stream_options" in seen.body for seen in engine.seen] == [True, False, True, True]
+    engine.script = only(is_poison, error(400))
+    for text, status in [("reject", 400), ("poison", 400), ("hi", 200), ("poison", 400)]:
+        assert (await front.post(chat(text, stream=True))).status == status
+    sent = ["stream_options" in seen.body for seen in engine.seen]
+    assert sent == [True, True, False, True, True]
 
 
 @pytest.mark.parametrize(("status", "code"), [(400, "content-filter"), (500, "1214"), (429, "tpm")])

@@ -146,9 +146,9 @@ async def test_chat_preempts_backfill_and_the_line_runs_again_uncharged(stack, e
     assert (kinds["work"], kinds["preempted"]) == (3, 1)
 
 
-async def test_a_batch_caller_who_has_received_bytes_is_never_preempted(stack):
+async def test_a_batch_caller_who_has_received_bytes_and_cannot_resume_is_never_preempted(stack):
     engine = await stack.engine(token=0.02)
-    front = await stack.router(policy(pool(engine, max_concurrency=1)))
+    front = await stack.router(policy(pool(engine, max_concurrency=1, features=["-resume"])))
     stream = front.client.stream_generate("word " * 20, lane="batch")
     first = await anext(stream)
     urgent = asyncio.create_task(front.client.generate("now"))

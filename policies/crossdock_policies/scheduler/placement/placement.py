@@ -1,6 +1,8 @@
 """Walks the tiers for some work: when a call spills or preempts, and when a line may pay."""
 
 import math
+from collections.abc import Reversible
+from itertools import islice
 
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import JobState
@@ -28,7 +30,7 @@ class Placement:
         work, tiers = claim.work, in_order(reach)
         filters = self._filters_of_retry(work, tiers) if work.avoid else self._filters
         for tier in tiers:
-            if tier.own and (own := self._with_room(work, tier.groups, filters)):
+            if tier.own and (own := self._with_room(work, tier.groups, filters, now)):
                 break
         else:
             own = _without_share(work, tiers, filters)
@@ -59,7 +61,7 @@ class Placement:
     ) -> EndpointState | None:
         work = claim.work
         tiers = _affordable(claim, reach, job, now) if reach.has_metered else reach.tiers
-        if self.often_preempted(work):
+        if self.often_restarted(work):
             safe = [
                 tier._replace(groups=groups)
                 for tier in tiers
@@ -67,60 +69,64 @@ class Placement:
             ]
             tiers = safe or tiers
         filters = self._filters_of_retry(work, tiers) if work.avoid else self._filters
-        unpreemptible = work.eval or work.stream
+        needs_hold = work.eval or work.stream
         for tier in tiers:
             groups = [
                 group
                 for group in tier.groups
-                if group.with_room.free and group.pool.admits_batch(unpreemptible)
+                if group.with_room.free
+                and group.pool.admits_batch(
+                    needs_hold and not (work.resumable and "resume" in group.features)
+                )
             ]
             if groups and (endpoint := self.chain.best(work, groups, filters)):
                 return endpoint
         return None
 
-    def often_preempted(self, work: Work) -> bool:
-        return work.preemptions >= self._max_preemptions
+    def often_restarted(self, work: Work) -> bool:
+        return work.restarts >= self._max_preemptions
 
     def protects(self, work: Work, endpoint: EndpointState) -> bool:
         """A few lines that keep being preempted, and have no safe pool, may run to their end."""
         pool = endpoint.group.pool
-        if work.job is None or not self.often_preempted(work) or pool.serves_batch:
+        if work.job is None or not self.often_restarted(work) or pool.serves_batch:
             return False
         return len(pool.unpreemptible) < pool.slots // tuning.SLOTS_PER_PROTECTED_LINE
 
-    def victim_on(self, endpoint: EndpointState) -> Slot:
-        """The work that loses least by being preempted, sparing what has suffered often."""
-        for slot in reversed(endpoint.preemptible):
-            if not self.often_preempted(slot.work):
-                return slot
-        return min(reversed(endpoint.preemptible), key=lambda slot: slot.work.preemptions)
+    def victim(self, slots: Reversible[Slot], now: float) -> Slot:
+        """The work that loses least by being preempted."""
+        return min(islice(reversed(slots), tuning.MOST_VICTIMS), key=lambda s: self._loss(s, now))
 
     def by_preempting(
-        self, work: Work, groups: list[Group], filters: list[Check]
+        self, work: Work, groups: list[Group], filters: list[Check], now: float
     ) -> EndpointState | None:
-        """The endpoint of the newest preemptible work."""
-        newest = last_resort = None
-        for group in groups:
-            for slot in reversed(group.pool.preemptible):
-                endpoint = slot.endpoint
-                if (
-                    endpoint.group is not group
-                    or endpoint.running - len(endpoint.preemptible) >= endpoint.limit
-                    or not passes(filters, work, endpoint)
-                ):
-                    continue
-                if self.often_preempted(slot.work):
-                    last_resort = last_resort or endpoint
-                    continue
-                if newest is None or slot.started_at > newest.started_at:
-                    newest = slot
-                break
-        return newest.endpoint if newest else last_resort
+        takable = (
+            slot
+            for group in groups
+            for slot in reversed(group.pool.preemptible)
+            if (endpoint := slot.endpoint).group is group
+            and endpoint.running - len(endpoint.preemptible) < endpoint.limit
+            and passes(filters, work, endpoint)
+        )
+        candidates = islice(takable, tuning.MOST_VICTIMS)
+        victim = min(candidates, key=lambda slot: self._loss(slot, now), default=None)
+        return victim.endpoint if victim else None
+
+    def _loss(self, slot: Slot, now: float) -> tuple[int, bool, float]:
+        """Work that is often restarted goes last, and work that can be resumed first."""
+        work, seconds = slot.work, now - slot.started_at
+        restarts = work.restarts if self.often_restarted(work) else 0
+        if not slot.endpoint.can_resume(work):
+            return restarts, True, seconds
+        speed = slot.endpoint.group.pool.speed(work.model)
+        written = seconds / (speed.line_pace.value or tuning.ASSUMED_TOKEN_SECONDS)
+        return restarts, False, work.prompt_tokens + work.kept_tokens + written
 
     def _with_room(
-        self, work: Work, groups: list[Group], filters: list[Check]
+        self, work: Work, groups: list[Group], filters: list[Check], now: float
     ) -> EndpointState | None:
-        return self.chain.best(work, groups, filters) or self.by_preempting(work, groups, filters)
+        best = self.chain.best(work, groups, filters)
+        return best or self.by_preempting(work, groups, filters, now)
 
     def _spill_if_faster(
         self, claim: Claim, tiers: list[Tier], own_seconds: float, now: float
@@ -128,7 +134,7 @@ class Placement:
         work = claim.work
         filters = self._filters_of_retry(work, tiers) if work.avoid else self._filters
         for tier in tiers:
-            if not tier.own and (endpoint := self._with_room(work, tier.groups, filters)):
+            if not tier.own and (endpoint := self._with_room(work, tier.groups, filters, now)):
                 speed = endpoint.group.pool.speed(work.model)
                 predicted = speed.first_token.at(endpoint.unread_tokens + work.prompt_tokens)
                 if predicted is None or predicted < own_seconds:

@@ -74,7 +74,15 @@ class CachedPrefix(Favouring):
         return endpoint if endpoint.running < bound else None
 
 
+class WroteItsStart(Favouring):
+    name, about = "resume", "it wrote the partial answer, and probably has it cached"
+
+    def favourite(self, work: Work, group: Group) -> EndpointState | None:
+        endpoint = group.members.get(work.last_url) if work.last_url else None
+        return endpoint if endpoint and endpoint.running < endpoint.limit else None
+
+
 def built_in_scorers(policy: Policy) -> list[Preference]:
     """Load comes first: endpoints are scored in its order."""
     prefix = [CachedPrefix(policy.affinity.max_load)] if policy.affinity.enabled else []
-    return [LowLoad(), LittleToRead(), NotSuspect(), *prefix]
+    return [LowLoad(), LittleToRead(), NotSuspect(), WroteItsStart(), *prefix]

@@ -31,6 +31,7 @@ class _Backlog:
 
     def open(self, set_paused: Callable[[bool], None]) -> None:
         self._set_paused = set_paused
+        set_paused(self._stall is not None)
 
     def send(self, events: bytes) -> None:
         self.events += events[:-2].split(b"\n\n")

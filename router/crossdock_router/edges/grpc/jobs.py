@@ -9,7 +9,7 @@ from crossdock.v1 import jobs_pb2_grpc
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
 from crossdock_router.calls.gateway import Gateway
-from crossdock_router.calls.hints import Hints
+from crossdock_router.calls.hints import Hints, read_hints
 from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
 from crossdock_router.errors import invalid
 from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
@@ -23,7 +23,7 @@ from crossdock_router.policy.tenants import Caller
 _RESULT_BYTES_PER_MESSAGE = limits.MIB
 
 
-def _spec(tenant: str, options: pb.JobOptions) -> JobSpec:
+def _spec(tenant: str, options: pb.JobOptions, resume: bool) -> JobSpec:
     if not math.isfinite(options.temperature) or options.max_tokens < 0:
         raise invalid("temperature must be a finite number, and max_tokens not negative.")
     given = {field.name: value for field, value in options.ListFields()}
@@ -34,6 +34,7 @@ def _spec(tenant: str, options: pb.JobOptions) -> JobSpec:
             labels=check_labels(options.labels, "labels"),
             eval=options.eval,
             deadline=seconds_of(options, "deadline"),
+            resume=resume,
         ),
         Reading(**{name: given[name] for name in Reading.__struct_fields__ if name in given}),
         options.filename,
@@ -63,7 +64,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             async for message in messages:
                 yield message.chunk
 
-        spec = _spec(caller.tenant, first.options)
+        spec = _spec(caller.tenant, first.options, read_hints(headers_of(context)).resume)
         reply = self._message(await self._submitter.submit(spec, chunks()))
         if spec.dry_run:
             reply.id, reply.status, reply.batch_json = "", "checked", ""

@@ -58,6 +58,9 @@ class _EventStream:
 
     def open(self, set_paused: Callable[[bool], None]) -> None:
         self._http.on_backpressure = set_paused
+        if self._http.started:
+            set_paused(self._http.write_paused)
+            return
         self._http.stream_type = _EVENTS
         self._http.response_headers += (
             f"{_placement_headers(self._call)}cache-control: no-cache\r\nx-accel-buffering: no\r\n"

@@ -104,6 +104,7 @@ class Submitter:
             labels=spec.hints.labels,
             eval=spec.hints.eval,
             pool=spec.hints.pool,
+            resume=spec.hints.resume,
             retry_of=spec.retry_of,
             idempotency_blob=keys.idempotency_blob(spec.tenant, key) if key else None,
             output_seconds=spec.output_seconds,

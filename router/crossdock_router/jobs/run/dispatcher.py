@@ -20,6 +20,7 @@ from crossdock_router.jobs.run.holds import Holds
 from crossdock_router.jobs.run.lease import Lease
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.storage.inputs import Input
+from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
 from crossdock_router.jobs.storage.records import RANGE_LINES, Job
 from crossdock_router.jobs.storage.segments import Segments
@@ -41,6 +42,7 @@ _TURN_SECONDS = 0.25
 class Dispatcher:
     _queue: Queue
     _segments: Segments
+    _partials: Partials
     _blobs: Blobs
     _pairing: Pairing
     _lines: Lines
@@ -147,7 +149,7 @@ class Dispatcher:
         self._inputs.pop(job_id, None)
         for lease in self._leases:
             if lease.job_id == job_id:
-                lease.abort()
+                lease.abandon()
         self._slots.job_removed(job_id)
 
     def _start_chore(self, job: Job, chore: Callable[[Job], Awaitable[bool]]) -> None:
@@ -204,7 +206,14 @@ class Dispatcher:
 
     async def _start(self, job: Job, grant: Grant, source: Input) -> None:
         lease = Lease(
-            job, grant, self._queue, self._segments, self._lines, self._slots, self._line_finished
+            job,
+            grant,
+            self._queue,
+            self._segments,
+            self._partials,
+            self._lines,
+            self._slots,
+            self._line_finished,
         )
         try:
             async with asyncio.timeout(LEASE_SECONDS):

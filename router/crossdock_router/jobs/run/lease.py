@@ -11,10 +11,12 @@ import structlog
 from crossdock_policies.work import Work
 from crossdock_router.background import Alarm
 from crossdock_router.calls.call import EngineRequest
+from crossdock_router.calls.resuming.transcript import Transcript
 from crossdock_router.errors import StoreUnavailable
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.storage.inputs import Input
+from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
 from crossdock_router.jobs.storage.records import Job, Line
 from crossdock_router.jobs.storage.segments import Outcome, Segment, Segments
@@ -22,6 +24,7 @@ from crossdock_router.jobs.storage.segments import Outcome, Segment, Segments
 log = structlog.get_logger()
 
 _RECORD_SECONDS = 0.5
+SAVE_SECONDS = 10.0
 # A range that cannot start here may be able to on another replica.
 _IDLE_SECONDS = 20.0
 SLOW_SECONDS = 3.0
@@ -35,6 +38,7 @@ class Lease:
     _grant: Grant
     _queue: Queue
     _segments: Segments
+    _partials: Partials
     _lines: Lines
     _slots: Slots
     _on_line: Callable[[], None]
@@ -50,7 +54,9 @@ class Lease:
         self._sequence = self._grant.segments
         self._uncommitted: Segment | None = None
         self._winding_down = False
-        self._renewed = self._active = time.monotonic()
+        self._transcripts: dict[int, Transcript] = {}
+        self._saved_tokens = 0
+        self._renewed = self._active = self._saved_at = time.monotonic()
 
     @property
     def stall(self) -> str | None:
@@ -67,13 +73,21 @@ class Lease:
 
     async def start(self, source: Input) -> None:
         number = self._grant.range_number
-        lines = {line.number: line for line in await source.lines(number)}
+        read, saved = await asyncio.gather(
+            source.lines(number), self._partials.read(self.job_id, number)
+        )
+        self._saved_tokens = sum(partial.tokens for partial in saved.values())
+        lines = {line.number: line for line in read}
         for sequence in range(self._sequence):
             for result in (await self._segments.read(self.job_id, number, sequence)).results:
                 del lines[result.number]
         self._unrecorded = set(lines)
         for line in lines.values():
-            work, request = self._lines.prepare(self._job, self._grant.part, line)
+            work, request = self._lines.prepare(
+                self._job, self._grant.part, line, saved.get(line.number)
+            )
+            if request.transcript:
+                self._transcripts[line.number] = request.transcript
             self._running[line.number] = asyncio.create_task(self._run(line, work, request)), work
 
     def wind_down(self) -> None:
@@ -81,6 +95,11 @@ class Lease:
         self._winding_down = True
         waiting = [n for n, (_, work) in self._running.items() if not self._slots.is_running(work)]
         self._drop(waiting)
+
+    def abandon(self) -> None:
+        """The job has stopped, so no line will be resumed."""
+        self._transcripts.clear()
+        self.abort()
 
     def abort(self) -> None:
         self._winding_down = True
@@ -101,6 +120,9 @@ class Lease:
                 except StoreUnavailable as error:
                     self._failure = str(error)
                 self._recording_since = None
+                if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+                    await self._save_partials()
+            await self._save_partials()
             if self._unrecorded:
                 await self._queue.release(self._grant)
         finally:
@@ -115,6 +137,7 @@ class Lease:
             # The line goes back with its range, and runs again.
             log.exception("line_crashed", job=self._job.public_id, line=line.number)
         self._running.pop(line.number, None)
+        self._transcripts.pop(line.number, None)
         self._active = time.monotonic()
         self._on_line()
         if not self._running:
@@ -137,6 +160,18 @@ class Lease:
                 self.abort()
             self._renewed = time.monotonic()
 
+    async def _save_partials(self) -> None:
+        """Also removes what is saved, once no line needs it."""
+        partials = {
+            number: transcript.partial
+            for number, transcript in self._transcripts.items()
+            if transcript.partial.tokens and transcript.can_go_on()
+        }
+        tokens = sum(partial.tokens for partial in partials.values())
+        if tokens != self._saved_tokens:
+            await self._partials.save(self.job_id, self._grant.range_number, partials)
+        self._saved_tokens, self._saved_at = tokens, time.monotonic()
+
     async def _record(self) -> None:
         await self._commit()
         if outcomes := list(self._finished.values()):
@@ -151,6 +186,7 @@ class Lease:
             self._drop([number for number in recorded if number in self._running])
             for number in recorded:
                 self._finished.pop(number, None)
+                self._transcripts.pop(number, None)
             await self._commit()
             if self._finished and not self._running:
                 self._alarm.ring()

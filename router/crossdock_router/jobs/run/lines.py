@@ -10,6 +10,7 @@ from crossdock_router.calls.bodies import estimate_tokens, read_body
 from crossdock_router.calls.call import EngineRequest
 from crossdock_router.calls.failover import answer_line
 from crossdock_router.calls.relay import Relay
+from crossdock_router.calls.resuming.partial import Partial
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.failures import REJECTS, Row
 from crossdock_router.jobs.storage.records import Job, Line
@@ -24,7 +25,9 @@ class Lines:
     _relay: Relay
     _timeline: Timeline
 
-    def prepare(self, job: Job, part_number: int, line: Line) -> tuple[Work, EngineRequest]:
+    def prepare(
+        self, job: Job, part_number: int, line: Line, saved: Partial | None
+    ) -> tuple[Work, EngineRequest]:
         assert job.plan is not None
         part, data = job.plan.parts[part_number], bytes(line.body)
         body = read_body(data)
@@ -48,6 +51,10 @@ class Lines:
         )
         if part.model != part.named_model:
             request.edits["model"] = part.model
+        request.keep_answer(work, body, job.submission.resume)
+        if saved and request.transcript:
+            request.transcript.go_on_from(saved)
+            work.kept_tokens, work.last_url = saved.tokens, saved.url
         return work, request
 
     async def run(
@@ -84,7 +91,8 @@ class Lines:
             # In JSON a raw line break can only be white space.
             status, error = 200, None
             body = msgspec.Raw(answer.replace(b"\n", b"").replace(b"\r", b""))
-        ours = {
+        partial = request.transcript.partial if request.transcript else None
+        ours: dict[str, object] = {
             "lane": "batch",
             "pool": endpoint.pool,
             "via": last.via,
@@ -93,7 +101,10 @@ class Lines:
             "model": work.model,
             "attempts": tries,
             "preemptions": work.preemptions,
+            "resumes": partial.resumes if partial else 0,
         }
+        if partial and len(partial.pools) > 1:
+            ours["pools"] = partial.pools
         response = {"status_code": status, "request_id": request.id, "body": body}
         text = output_line(work.job, line, response, error, ours)
         result = Result(line.number, error is None, text)

@@ -83,6 +83,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     retry_of: str | None = None
     idempotency_blob: str | None = None
     output_seconds: int | None = None  # how long its result files last
+    resume: bool = True
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

@@ -97,6 +97,7 @@ class Closer:
         await self._queue.end(job, end)
 
     async def _end(self, job: Job, end: End) -> None:
+        await self._blobs.delete_folder(keys.job_partials(job.id))
         await self.publish(job, await self._blobs.settle(keys.job_end(job.id), end))
 
     @staticmethod

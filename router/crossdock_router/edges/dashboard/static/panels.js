@@ -37,7 +37,7 @@ function costs(width, state) {
     state.pools.map(({ name, roles }) => {
       const work = find(name, "work");
       const rate = work?.usd_per_million_tokens;
-      const lines = ["work", "preempted", "idle"]
+      const lines = ["work", "reread", "preempted", "idle"]
         .filter((kind) => find(name, kind))
         .map((kind) => `${kind} ${dollars(find(name, kind).usd)}`);
       return [

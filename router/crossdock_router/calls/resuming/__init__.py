@@ -1,0 +1,1 @@
+"""One answer from many attempts: keeping what an engine has written, and going on from it."""
