@@ -34,6 +34,8 @@ class Dialect:
     trims_answers: bool = False
     # Whether it takes `stream_interval`.
     merges_chunks: bool = False
+    # Whether it closes the connection after a stream, though it has said that it would not.
+    closes_after_stream: bool = False
 
     def priorities(self, setting: str) -> dict[str, int]:
         """The `priority` to send for each lane under a pool's setting; empty to send none."""
@@ -73,6 +75,7 @@ DIALECTS = {
     "llamacpp": Dialect(
         _ROUTES | _SAMPLES | {"token_ids", "resume"},
         gauges=("llamacpp:requests_processing", "llamacpp:requests_deferred"),
+        closes_after_stream=True,
     ),
     "transformers": Dialect(_GENERATE | {"responses"}),
     "openai": Dialect(_ROUTES | _SAMPLES, health_path=None),

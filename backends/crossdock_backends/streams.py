@@ -206,6 +206,9 @@ class StreamJudge:
         if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
             # Beside one of several choices, it counts that choice alone.
             indexes = [choice.index or 0 for choice in chunk.choices or ()]
+            if not indexes:  # llama.cpp follows each choice's end with that choice's usage
+                ended = [index or 0 for index, over in self._choices.items() if over]
+                indexes = [index for index in ended if index not in self._usage]
             self._count(indexes[0] if len(indexes) == 1 else None, usage)
             if not chunk.choices:
                 return self._wants_usage

@@ -7,6 +7,7 @@ from crossdock_backends.streams import StreamJudge
 from support.engine import chunk, event
 
 PLAIN = {"prompt_tokens": 7, "completion_tokens": 5}
+ALONE = {"choices": [], "usage": PLAIN}
 END = chunk(finish="stop")
 
 
@@ -56,6 +57,8 @@ def test_every_token_of_a_whole_answer_is_counted(usage, tokens):
         ([ending(0, usage=PLAIN), ending(1, usage=PLAIN)], 2, (7, 10)),
         ([ending(0, usage=PLAIN), ending(1, usage=PLAIN)], 1, (14, 10)),
         ([ending(0), ending(1, usage=PLAIN)], 2, (7, 5)),
+        ([ending(0), ending(1), ALONE], 2, (7, 5)),
+        ([ending(0), ALONE, ending(1), ALONE], 2, (7, 10)),
         (
             [
                 ending(0, usage=PLAIN),

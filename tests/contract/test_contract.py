@@ -28,7 +28,7 @@ HABITS = {
     "llamacpp": Habits(
         unknown_model=(200,),
         lacks=("hang-ups without a stream",),
-        counts_one_choice=(("prompt", False), ("n", False), ("n", True)),
+        counts_one_choice=(("prompt", False), ("n", False)),
     ),
     "transformers": Habits(unknown_model=(400,), lacks=("prompt lists", "stop strings")),
     "openai": Habits(unknown_model=(200, 400, 404)),  # any other server

@@ -25,7 +25,28 @@ class Seen:
         return prompt_of(self.body)
 
 
+_ASKED, _SAID = b"\1ask", b"\1say"
+
+
+def _ids(mark, words):
+    return [int.from_bytes(mark + word.strip().encode()[:500]) for word in words]
+
+
+def unbroken(body):
+    """The request as it first was, and how many words of its answer it goes on from."""
+    if body.get("continue_final_message"):
+        *messages, partial = body["messages"]
+        return body | {"messages": messages}, len(partial["content"].split())
+    ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids") or body.get("prompt")
+    if not (isinstance(ids, list) and ids and isinstance(ids[0], int) and ids[0] > 2**24):
+        return body, 0
+    words = [number.to_bytes(504).lstrip(b"\0") for number in ids]
+    asked = [word[4:].decode() for word in words if word.startswith(_ASKED)]
+    return body if "messages" in body else body | {"prompt": " ".join(asked)}, len(ids) - len(asked)
+
+
 def prompt_of(body):
+    body, _ = unbroken(body)
     if "messages" in body:
         return str(body["messages"][-1]["content"])
     return str(body.get("prompt", body.get("input", "")))
@@ -84,15 +105,15 @@ def answers(status, value, headers=None):
     return script
 
 
-def _repeat(prompt, body):
+def _repeat(prompt, body, said):
     """The tokens of the answer, and its finish reason."""
-    words, stop = prompt.split(), body.get("stop") or []
+    words, stop = prompt.split()[said:], body.get("stop") or []
     kept = words[: body.get("max_tokens", body.get("max_output_tokens"))]
     finish = "length" if len(kept) < len(words) else "stop"
     for word in [stop] if isinstance(stop, str) else stop:
         if word in kept:
             kept, finish = kept[: kept.index(word)], "stop"
-    return [w if n == 0 else f" {w}" for n, w in enumerate(kept)], finish
+    return [w if n == 0 else f" {w}" for n, w in enumerate(kept, said)], finish
 
 
 def _logprobs(body, prompt, tokens):
@@ -201,10 +222,13 @@ class Engine:
             await asyncio.sleep(self.prefill)
         if route == "embeddings":
             return web.json_response(self._embeddings(body))
+        body, said = unbroken(body)
         prompts = prompts_of(body)
-        samples = [(one, *_repeat(one, body)) for one in prompts for _ in range(body.get("n") or 1)]
+        samples = [
+            (one, *_repeat(one, body, said)) for one in prompts for _ in range(body.get("n") or 1)
+        ]
         tokens = [token for _, written, _ in samples for token in written]
-        read = sum(len(one.split()) for one in prompts)
+        read = sum(len(one.split()) for one in prompts) + said
         usage = {"prompt_tokens": read, "completion_tokens": len(tokens)}
         usage["total_tokens"] = read + len(tokens)
         if route == "responses":
@@ -240,9 +264,18 @@ class Engine:
         }
 
         def events():
-            for index, (_, tokens, finish) in enumerate(samples):
-                for token in tokens:
-                    yield event(chunk(token, chat=chat, index=index))
+            for index, (prompt, tokens, finish) in enumerate(samples):
+                for number, token in enumerate(tokens):
+                    piece = chunk(token, chat=chat, index=index)
+                    if body.get("logprobs"):
+                        piece["choices"][0]["logprobs"] = _logprobs(body, prompt, [token])
+                    if body.get("return_token_ids"):
+                        piece["choices"][0]["token_ids"] = _ids(_SAID, [token])
+                    if body.get("return_token_ids") and not number:
+                        words = prompt.split()
+                        said = words[: usage["prompt_tokens"] - len(words)]
+                        piece["prompt_token_ids"] = _ids(_ASKED, words) + _ids(_SAID, said)
+                    yield event(piece)
                 yield event(chunk(finish=finish, chat=chat, index=index))
             if (body.get("stream_options") or {}).get("include_usage"):
                 yield event(chunk(chat=chat) | {"choices": [], "usage": usage})

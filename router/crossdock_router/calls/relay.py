@@ -163,14 +163,15 @@ class Relay:
         endpoint, transcript = attempt.endpoint, request.transcript
         if transcript and attempt.reread and transcript.is_at_its_limit:
             return self._finish_alone(reservation, request, transcript, attempt, sink)
-        stream = None
+        stream, headers = None, f"x-request-id: {request.id}\r\n{request.trace_headers}"
         if sink or "stream" in edits:
+            headers += "connection: close\r\n" if endpoint.dialect.closes_after_stream else ""
             judge = StreamJudge(request.wants_usage, request.per_prompt, transcript)
             stream = EngineStream(reservation, attempt, sink, transcript, judge)
         reservation.exchange = exchange = endpoint.origin.post(
             PATHS[request.route],
             edit_body(request.body, edits) if edits else request.body,
-            f"x-request-id: {request.id}\r\n{request.trace_headers}",
+            headers,
             endpoint.config.timeout,
             stream.feed if stream else None,
         )
