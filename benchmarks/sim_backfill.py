@@ -21,7 +21,7 @@ TOKEN_SECONDS = 0.02
 POLICY = """
 version: 1
 pools:
-  gpu: {accelerator: gpu, endpoints: [http://gpu], max_concurrency: 64}
+  gpu: {accelerator: gpu, engine: vllm, endpoints: [http://gpu], max_concurrency: 64}
   tpu: {accelerator: tpu, endpoints: []}
 lanes:
   interactive: {pools: [gpu], ttft_p95: 150ms}
@@ -34,19 +34,24 @@ class SteadyEngine:
         self.working_seconds, self.cached_tokens = 0.0, 0
         self._events: list[tuple[float, int, bool, Sequence]] = []
         self._order = count()
+        self._first: dict[Sequence, float] = {}
 
     @property
     def next_event(self) -> float:
         return self._events[0][0] if self._events else math.inf
 
     def submit(self, sequence: Sequence, now: float) -> None:
-        first = now + PREFILL_SECONDS
+        first = self._first[sequence] = now + PREFILL_SECONDS
         last = first + TOKEN_SECONDS * (sequence.call.output_tokens - 1)
         heapq.heappush(self._events, (first, next(self._order), False, sequence))
         heapq.heappush(self._events, (last, next(self._order), True, sequence))
 
-    def abort(self, sequence: Sequence, now: float) -> None:
+    def abort(self, sequence: Sequence, now: float) -> int:
         sequence.gone = True
+        return max(0, math.floor((now - self._first.pop(sequence)) / TOKEN_SECONDS) + 1)
+
+    def remember(self, call: TraceCall) -> None:
+        """It has no cache: every start takes the whole prefill."""
 
     def advance(self, now: float) -> tuple[list[Sequence], list[Sequence]]:
         _, _, is_last, sequence = heapq.heappop(self._events)

@@ -44,8 +44,8 @@ def replay(workload, gpus, tpus, chat, batch, *, tpu=TPU, tenants=(), **options)
 
 def scenarios(traces: Path) -> Iterator[tuple]:
     names = ["AzureLLMInferenceTrace_conv.csv", "AzureLLMInferenceTrace_code.csv"]
-    names += ["mooncake_conversation_trace.jsonl"]
-    chat, code, mooncake = (read_trace((traces / name).read_bytes(), name) for name in names)
+    names += ["mooncake_conversation_trace.jsonl", "reasoning_lines.csv"]
+    chat, code, mooncake, long = (read_trace((traces / name).read_bytes(), name) for name in names)
 
     def azure(load, lines=code, due=1200):
         times = {"job_every": 600 / load, "deadline": due / load}
@@ -63,6 +63,11 @@ def scenarios(traces: Path) -> Iterator[tuple]:
     yield "overload", *replay(azure(8, []), 3, 0, GOAL | {"max_wait": "2s"}, {})
     shared = build_workload(mooncake, [], job_every=600, deadline=600, load=2)
     yield "shared prefixes", *replay(shared, 8, 0, {"ttft_p95": "2s"}, {})
+
+    reasoning = Workload(azure(1).calls[:9000], [TraceJob(0, 2400, long[:1500])], 1800)
+    yield "reasoning lines beside chat", *replay(reasoning, 2, 0, GOAL, BACKFILL)
+    tail = Workload(chat[:200], [TraceJob(0, 330, long[:100])], 60)
+    yield "a long last line on slow TPUs", *replay(tail, 1, 2, GOAL, BACKFILL)
 
     rng = random.Random(1)
     calls = [

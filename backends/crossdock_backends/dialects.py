@@ -15,6 +15,9 @@ _PRIORITIES = {
     "high_first": {"interactive": 100, "batch": 0},
 }
 
+MERGED_TOKENS = 8
+"""In a chunk that nobody waits for. More would save little CPU, and a preemption loses half."""
+
 
 @dataclass(frozen=True)
 class Dialect:

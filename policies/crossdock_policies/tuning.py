@@ -94,6 +94,8 @@ PLAN_SECONDS = 1.0
 """A plan that is made this often soon corrects a wrong estimate."""
 SPARE_SMOOTHING = 0.05
 """A plan counts on the backfill of about the last 20 s, which evens out bursts of chat."""
+FASTER_BELOW = 0.8
+"""Last lines move for this part of their time per token, which repays reading them again."""
 READ_AHEAD_SECONDS = 0.1
 """About the time that leasing takes, so that no slot waits for it."""
 

@@ -61,9 +61,6 @@ class EndpointState:
     def slots_for(self, work: Work) -> int:
         return max(1, min(work.sequences, self.limit))
 
-    def can_resume(self, work: Work) -> bool:
-        return work.resumable and "resume" in self.group.features
-
     def occupy(self, work: Work, now: float, protected: bool) -> Slot:
         """`protected` batch work is not preemptible where it otherwise would be."""
         to_read = self.unread_tokens + work.prompt_tokens
@@ -95,7 +92,7 @@ class EndpointState:
     def hold_if_needed(self, slot: Slot) -> None:
         """An eval, or a stream whose caller has had bytes, must be resumed or else left to run."""
         work, pool = slot.work, self.group.pool
-        if (work.eval or work.stream) and not self.can_resume(work):
+        if (work.eval or work.stream) and not self.group.can_resume(work):
             for each in (slot, *slot.more):
                 pool.unpreemptible.add(each)
                 if each in self.preemptible and (work.eval or slot.first_token_at is not None):
@@ -161,6 +158,9 @@ class Group:
         self.up = self.slots = 0
         self.with_room: LoadIndex[EndpointState] = LoadIndex()
         self.prefixes: PrefixIndex[EndpointState] = PrefixIndex()
+
+    def can_resume(self, work: Work) -> bool:
+        return work.resumable and "resume" in self.features
 
     def add(self, endpoint: EndpointState, up: bool, limit: int) -> None:
         endpoint.group, endpoint.up, endpoint.limit = self, up, limit

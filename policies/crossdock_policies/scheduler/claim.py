@@ -22,6 +22,8 @@ class Claim(msgspec.Struct, eq=False):
     expires_at: float = math.inf
     own_first_token_at: float = math.inf
     """When the lane's own pools are predicted to answer; it decides whether to spill."""
+    wants_speed: bool = False
+    """A last line of a job that is at risk, for which the fastest pool comes first."""
     kept: EndpointState | None = None
     """Where slots are being saved up for it."""
     # While it runs.

@@ -322,7 +322,7 @@ class Scheduler:
         self._budgets.settle(claim, 0, now)
         work.preemptions += 1
         ran = max(0.0, now - slot.started_at)
-        if slot.endpoint.can_resume(work) and slot.first_token_at is not None:
+        if slot.endpoint.group.can_resume(work) and slot.first_token_at is not None:
             claim.kept_seconds += ran
             claim.expires_at = math.inf
         else:
@@ -355,24 +355,36 @@ class Scheduler:
     def _every_second(self, now: float, actions: list[Action]) -> None:
         elapsed, self._second_at = min(abs(now - self._second_at), 60.0), now
         self._fleet.forget_drained()
+        self._move_batch_work(now, actions)
         for pool in self._fleet.pools.values():
             pool.throttle.relax(elapsed, now)
             pool.note_spare()
-            for slot in [slot for slot in pool.batch if self._should_move(slot)]:
-                self._preempt(slot, now, actions)
             if pool.throttle.must_shed:
                 pool.throttle.must_shed = False
                 while pool.preemptible and len(pool.batch) > pool.batch_allowance():
                     self._preempt(self._placement.victim(pool.preemptible, now), now, actions)
 
-    def _should_move(self, slot: Slot) -> bool:
-        """Off a draining endpoint, if it loses nothing by that and has somewhere to go."""
-        endpoint, work = slot.endpoint, slot.work
-        return (
-            endpoint.draining
-            and endpoint.can_resume(work)
-            and any(g.up and "resume" in g.features for g in self._reach(work).groups)
-        )
+    def _move_batch_work(self, now: float, actions: list[Action]) -> None:
+        """Off draining endpoints, and a late job's last lines to a faster pool, oldest first."""
+        waiting = {job_id for job_id, _ in self._batch.lines()}
+        ending = {
+            name: job
+            for name, job in self._jobs.active.items()
+            if name not in waiting and not any(part.lines_unleased for part in job.demand.parts)
+        }
+        for claim in list(self._claims.values()):
+            work, slot = claim.work, claim.slot
+            if slot is None or not slot.endpoint.group.can_resume(work):
+                continue
+            job = ending.get(work.job or "")
+            if job and job.longest_line:
+                job.longest_line = max(job.longest_line, claim.kept_seconds + now - slot.started_at)
+            late = job if job and job.urgent and slot.first_token_at is not None else None
+            may_move = late or slot.endpoint.draining
+            if may_move and self._placement.should_move(claim, self._reach(work), late, now):
+                self._preempt(slot, now, actions)
+                if claim.flow:  # at once, so that the next line sees what room is left
+                    self._advance(claim.flow, now, actions)
 
     def _flows_of(self, job_id: str) -> list[Flow]:
         return [f for f in self._batch.flows.values() if f.job and f.job.demand.id == job_id]

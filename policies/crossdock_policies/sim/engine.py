@@ -37,7 +37,12 @@ class Engine(Protocol):
     cached_tokens: int
 
     def submit(self, sequence: Sequence, now: float) -> None: ...
-    def abort(self, sequence: Sequence, now: float) -> None: ...
+    def abort(self, sequence: Sequence, now: float) -> int:
+        """Returns the tokens that it had written."""
+
+    def remember(self, call: TraceCall) -> None:
+        """Has this prompt cached, since it wrote it."""
+
     def advance(self, now: float) -> tuple[list[Sequence], list[Sequence]]:
         """The sequences that have their first token now, and those that have ended."""
 
@@ -85,9 +90,17 @@ class BatchingEngine:
         (self._urgent if sequence.urgent else self._patient).append(sequence)
         self._interrupt(now)
 
-    def abort(self, sequence: Sequence, now: float) -> None:
+    def abort(self, sequence: Sequence, now: float) -> int:
+        written = 0
+        if sequence.last_step is not None:
+            step = self._step + int((now - self._began) / self._step_seconds)
+            written = sequence.call.output_tokens - max(0, sequence.last_step - step)
         self._release(sequence)
         self._interrupt(now)
+        return written
+
+    def remember(self, call: TraceCall) -> None:
+        self._cache.use(call)
 
     def advance(self, now: float) -> tuple[list[Sequence], list[Sequence]]:
         self._step += self._steps

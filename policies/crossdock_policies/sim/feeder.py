@@ -81,6 +81,7 @@ class Feeder:
                     prompt_tokens=line.prompt_tokens,
                     prefix=line.prefix,
                     job=name,
+                    resumable=True,
                 )
                 yield work, line
 

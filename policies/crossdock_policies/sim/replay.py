@@ -3,11 +3,11 @@
 import heapq
 import math
 from collections.abc import Callable, Iterable, Mapping
-from itertools import count
+from itertools import count, islice
 
 import msgspec
 
-from crossdock_backends.dialects import DIALECTS, with_changes
+from crossdock_backends.dialects import DIALECTS, MERGED_TOKENS, with_changes
 from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
@@ -23,7 +23,7 @@ from crossdock_policies.sim.results import (
     Sample,
     SimulatedEndpoint,
 )
-from crossdock_policies.sim.traces import TraceCall
+from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
 from crossdock_policies.sim.workload import Workload
 from crossdock_policies.work import Abort, Action, Start, Work
 
@@ -39,7 +39,11 @@ class _Trip(msgspec.Struct):
     outcome: CallOutcome | None
     endpoint: SimulatedEndpoint | None = None
     sequence: Sequence | None = None
+    url: str = ""
     started_at: float = 0.0
+    first_token_at: float | None = None
+    rest: TraceCall | None = None
+    """What is left to do, once it has a partial answer to go on from."""
 
 
 def imagined_endpoints(
@@ -77,12 +81,14 @@ class Replay:
         self._endpoints: dict[tuple[str, str], SimulatedEndpoint] = {}
         for status in endpoints:
             self._scheduler.endpoint_changed(status, 0.0)
-            endpoint = SimulatedEndpoint(status.pool, engine(policy.pools[status.pool]))
+            endpoint = SimulatedEndpoint(
+                status.pool, status.features, engine(policy.pools[status.pool])
+            )
             self._endpoints[status.pool, status.url] = endpoint
         self._feeder = Feeder(workload.jobs, self._scheduler, self._classifier, self._carry_out)
         self._record = Record(list(self._endpoints.values()), jobs=self._feeder.outcomes)
         self._calendar: list[tuple[float, int, SimulatedEndpoint]] = []
-        self._order = count()
+        self._order, self._blocks = count(), count(-1, -1)
         self._now = self._sampled_at = 0.0
         self._open_calls = self._running = self._lines_since_lease = self._slow_calls = 0
         self._refused = False
@@ -141,6 +147,7 @@ class Replay:
             max_tokens=facts.max_tokens,
             prefix=call.prefix,
             max_wait=facts.deadline_seconds,
+            resumable=decision.lane == "batch",
         )
         self._trips[work] = _Trip(call, outcome)
         self._carry_out(self._scheduler.arrived(work, self._now))
@@ -181,10 +188,11 @@ class Replay:
             self._lease()
 
     def _first_token(self, work: Work) -> None:
-        outcome = self._trips[work].outcome
-        if work.stream:
+        trip = self._trips[work]
+        outcome, trip.first_token_at = trip.outcome, self._now
+        if work.stream or work.lane == "batch":
             self._scheduler.first_token(work, self._now)
-        if outcome is not None:
+        if outcome is not None and outcome.first_token_seconds is None:
             outcome.first_token_seconds = self._now - outcome.at
             goal = self._policy.lanes.interactive.ttft_p95 or math.inf
             self._slow_calls += work.lane == "interactive" and outcome.first_token_seconds > goal
@@ -192,12 +200,8 @@ class Replay:
     def _finish(self, work: Work, endpoint: SimulatedEndpoint) -> None:
         trip = self._trips.pop(work)
         call, now = trip.call, self._now
-        self._running -= 1
         self._record.seconds = now
-        endpoint.prompt_tokens += call.prompt_tokens
-        endpoint.output_tokens += call.output_tokens
-        endpoint.kept_slot_seconds += now - trip.started_at
-        endpoint.minutes_up.update(range(int(trip.started_at // 60), int(now // 60) + 1))
+        self._end_attempt(trip, endpoint, (trip.rest or call).output_tokens, 1.0)
         self._carry_out(self._scheduler.finished(work, now, call.prompt_tokens, call.output_tokens))
         if (outcome := trip.outcome) is not None:
             self._open_calls -= 1
@@ -219,29 +223,64 @@ class Replay:
                 endpoint = trip.endpoint = self._endpoints[
                     action.endpoint.pool, action.endpoint.url
                 ]
-                trip.sequence = Sequence(trip.call, work.lane == "interactive", work)
-                trip.started_at = self._now
+                if "resume" not in endpoint.features:
+                    trip.rest, work.kept_tokens = None, 0
+                trip.sequence = Sequence(trip.rest or trip.call, work.lane == "interactive", work)
+                trip.started_at, trip.first_token_at = self._now, None
+                trip.url = action.endpoint.url
                 if trip.outcome is not None:
                     trip.outcome.pool, trip.outcome.via = endpoint.pool, action.via
                 self._running += 1
                 endpoint.engine.submit(trip.sequence, self._now)
                 self._schedule(endpoint)
             elif isinstance(action, Abort):
-                self._abort(trip)
+                self._abort(work, trip)
             elif trip.outcome is not None:
                 trip.outcome.pool, trip.outcome.refusal = None, action.reason
                 self._open_calls -= 1
                 self._refused = True
 
-    def _abort(self, trip: _Trip) -> None:
+    def _abort(self, work: Work, trip: _Trip) -> None:
         endpoint, sequence, trip.sequence = trip.endpoint, trip.sequence, None
-        if endpoint is not None and sequence is not None:
-            self._running -= 1
-            self._record.preemptions += 1
-            endpoint.lost_slot_seconds += self._now - trip.started_at
-            if not sequence.gone:
-                endpoint.engine.abort(sequence, self._now)
-                self._schedule(endpoint)
+        if endpoint is None or sequence is None:
+            return
+        self._record.preemptions += 1
+        left = sequence.call
+        written = (
+            left.output_tokens if sequence.gone else endpoint.engine.abort(sequence, self._now)
+        )
+        self._schedule(endpoint)
+        kept = max(0, min(written, left.output_tokens - 1)) if "resume" in endpoint.features else 0
+        if (
+            kept
+            and not work.stream
+            and DIALECTS[self._policy.pools[endpoint.pool].engine].merges_chunks
+        ):
+            kept -= (kept - 1) % MERGED_TOKENS
+        self._end_attempt(trip, endpoint, kept, kept / max(1, written))
+        if kept > 0:
+            prompt = left.prompt_tokens + kept
+            known = left.prefix[: left.prompt_tokens // BLOCK_TOKENS]
+            blocks = (*known, *islice(self._blocks, prompt // BLOCK_TOKENS - len(known)))
+            trip.rest = TraceCall(left.at, prompt, left.output_tokens - kept, blocks)
+            endpoint.engine.remember(trip.rest)
+            work.kept_tokens, work.last_url = work.kept_tokens + kept, trip.url
+
+    def _end_attempt(
+        self, trip: _Trip, endpoint: SimulatedEndpoint, tokens: int, share_kept: float
+    ) -> None:
+        now, reading = self._now, (trip.first_token_at or self._now) - trip.started_at
+        kept_seconds = (now - trip.started_at - reading) * share_kept
+        if trip.rest:
+            endpoint.reread_tokens += trip.rest.prompt_tokens
+        elif share_kept:
+            endpoint.prompt_tokens += trip.call.prompt_tokens
+            kept_seconds += reading
+        self._running -= 1
+        endpoint.output_tokens += tokens
+        endpoint.kept_slot_seconds += kept_seconds
+        endpoint.lost_slot_seconds += now - trip.started_at - kept_seconds
+        endpoint.minutes_up.update(range(int(trip.started_at // 60), int(now // 60) + 1))
 
     def _schedule(self, endpoint: SimulatedEndpoint) -> None:
         if endpoint.engine.next_event != endpoint.scheduled:

@@ -46,11 +46,13 @@ class SimulatedEndpoint:
     """One simulated endpoint."""
 
     pool: str
+    features: frozenset[str]
     engine: Engine
     calls: int = 0
     lines: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    reread_tokens: int = 0
     kept_slot_seconds: float = 0.0
     lost_slot_seconds: float = 0.0
     minutes_up: set[int] = field(default_factory=set)
@@ -70,7 +72,7 @@ class PoolResult(msgspec.Struct):
     slot_use: float
     """The part of its slot time that went to work that was kept."""
     slot_waste: float
-    """The part that went to work that was preempted."""
+    """The part that went to work that was thrown away, or to reading it again to resume it."""
     prefix_hits: float
     """The part of the prompt tokens that were cached."""
     peak_to_mean_load: float
@@ -147,7 +149,9 @@ class Record:
         endpoint_seconds = max(self.seconds, 1e-9) * len(endpoints)
         slot_seconds = endpoint_seconds * pool.max_concurrency
         loads = [endpoint.kept_slot_seconds for endpoint in endpoints]
-        prompt_tokens = sum(endpoint.prompt_tokens for endpoint in endpoints)
+        prompt_tokens = sum(
+            endpoint.prompt_tokens + endpoint.reread_tokens for endpoint in endpoints
+        )
         return PoolResult(
             name=name,
             endpoints=len(endpoints),
@@ -165,7 +169,8 @@ class Record:
     def _bill(self, pool: Pool, endpoints: list[SimulatedEndpoint]) -> float | None:
         if (price := pool.usd_per_million_tokens) is not None:
             spent = (
-                m.prompt_tokens * price.input + m.output_tokens * price.output for m in endpoints
+                (m.prompt_tokens + m.reread_tokens) * price.input + m.output_tokens * price.output
+                for m in endpoints
             )
             return sum(spent) / 1e6
         if pool.usd_per_endpoint_hour is None:

@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 CHEAP = {"usd_per_million_tokens": {"input": 0.1, "output": 0.2}}
@@ -111,3 +112,33 @@ def test_no_endpoint_is_needed_while_backfill_will_do(drive):
     driver = drive(pools={"tpu": {"endpoints": []}}, batch={"backfill": ["gpu"]})
     driver.job(lines=100)
     assert driver.ask("needed_endpoints")["tpu"] == 0
+
+
+@pytest.mark.parametrize(
+    ("due_in", "unleased", "gpu_seconds", "pools"),
+    [
+        (100, 0, 0.5, ["gpu", "tpu"]),
+        (10_000, 0, 0.5, ["tpu", "tpu"]),
+        (100, 5, 0.5, ["tpu", "tpu"]),
+        (100, 0, 0.9, ["tpu", "tpu"]),
+    ],
+)
+def test_the_last_lines_of_a_job_at_risk_move_to_a_faster_pool(
+    drive, due_in, unleased, gpu_seconds, pools
+):
+    driver = measured(drive, batch={"backfill": ["gpu"]}, pools={"gpu": {"max_concurrency": 1}})
+    driver.measure(seconds=gpu_seconds)
+    for pool in ("gpu", "tpu"):
+        driver.endpoint(pool, features=frozenset({"resume"}))
+    demand = driver.demand(lines=2 + unleased, due_in=due_in)
+    part = msgspec.structs.replace(demand.parts[0], lines_unleased=unleased)
+    driver.send("job_changed", msgspec.structs.replace(demand, parts=(part,)))
+    (short,) = driver.lines(1)
+    driver.wait(1)
+    driver.finish(short)
+    lines = driver.lines(2, resumable=True)
+    for line in lines:
+        driver.send("first_token", line)
+    for _ in range(50):
+        driver.wait(1)
+    assert [driver.pool_of(line) for line in lines] == pools

@@ -129,9 +129,10 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
     driver = drive(**settings())
     addresses = [(pool, f"http://{pool}{n}") for pool in ("gpu", "tpu", "api") for n in range(2)]
     slots = {}
+    features = frozenset({"chat", "resume"} if seed % 2 else {"chat"})
     held, streaming = {}, set()  # a dict keeps its order, so each seed is one schedule
     for address in addresses:
-        driver.endpoint(*address)
+        driver.endpoint(*address, features=features)
     for _ in range(500):
         before, aborts = dict(driver.running), len(driver.aborted)
         roll = rng.random()
@@ -162,7 +163,13 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
             driver.wait(rng.choice([0.1, 0.1, 1.5, -0.5]))
         elif roll < 0.92:
             models = rng.choice([["m"], ["m", "n"], ["n"], None])
-            driver.endpoint(*rng.choice(addresses), healthy=rng.random() < 0.7, models=models)
+            driver.endpoint(
+                *rng.choice(addresses),
+                healthy=rng.random() < 0.7,
+                models=models,
+                features=features,
+                draining=rng.random() < 0.2,
+            )
         elif roll < 0.93:
             driver.send("endpoint_removed", *rng.choice(addresses))
         elif roll < 0.96:
@@ -174,7 +181,8 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
             driver.send("set_policy", driver.policy)
 
         for work in driver.aborted[aborts:]:
-            assert work.lane == "batch" and not work.eval and work not in streaming
+            resumes = work.resumable and "resume" in features
+            assert work.lane == "batch" and (resumes or not (work.eval or work in streaming))
         for work, start in driver.running.items():
             if before.get(work) is not start:
                 slots[work] = start.endpoint.slots_for(work)

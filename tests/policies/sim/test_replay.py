@@ -68,3 +68,19 @@ def test_a_batch_trace_is_cut_into_jobs():
     workload = build_workload([], lines, job_every=60, deadline=100, load=2, keep_up=True)
     cut = [(job.submitted, job.deadline, len(job.lines)) for job in workload.jobs]
     assert cut == [(0, 100, 2), (60, 160, 1), (180, 240, 1)]
+
+
+@pytest.mark.parametrize(
+    ("features", "finished"), [([], pytest.approx(38, abs=3)), (["-resume"], None)]
+)
+def test_a_line_longer_than_the_gaps_in_chat_ends_only_if_it_is_resumed(
+    make_policy, features, finished
+):
+    gpu = STEADY | {"engine": "sglang", "max_concurrency": 1, "features": features}
+    policy = make_policy(pools={"gpu": gpu, "tpu": {"endpoints": []}}, batch={"backfill": ["gpu"]})
+    calls = [TraceCall(at, 10, 10) for at in range(4, 100, 5)]
+    long_job = TraceJob(0, 95, [TraceCall(0, 10, 300)])
+    record = replay(policy, Workload(calls, [long_job], 100))
+    assert record.jobs[0].finished == finished
+    if finished is not None:
+        assert record.endpoints[0].output_tokens == 300 + 10 * len(calls)

@@ -13,7 +13,7 @@ from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.claim import Claim
 from crossdock_policies.scheduler.placement.chain import Chain, passes
 from crossdock_policies.scheduler.placement.filters import Check, NotFailedBefore
-from crossdock_policies.scheduler.placement.tiers import in_order
+from crossdock_policies.scheduler.placement.tiers import fastest_first, in_order
 from crossdock_policies.work import Work
 
 
@@ -61,7 +61,9 @@ class Placement:
     ) -> EndpointState | None:
         work = claim.work
         tiers = _affordable(claim, reach, job, now) if reach.has_metered else reach.tiers
-        if self.often_restarted(work):
+        if claim.wants_speed:
+            tiers = fastest_first(tiers, work.model)
+        elif self.often_restarted(work):
             safe = [
                 tier._replace(groups=groups)
                 for tier in tiers
@@ -75,13 +77,31 @@ class Placement:
                 group
                 for group in tier.groups
                 if group.with_room.free
-                and group.pool.admits_batch(
-                    needs_hold and not (work.resumable and "resume" in group.features)
-                )
+                and group.pool.admits_batch(needs_hold and not group.can_resume(work))
             ]
             if groups and (endpoint := self.chain.best(work, groups, filters)):
                 return endpoint
         return None
+
+    def should_move(self, claim: Claim, reach: Reach, job: JobState | None, now: float) -> bool:
+        """Whether running work would do better to resume elsewhere. `job` is in its last lines."""
+        assert claim.slot is not None
+        here, work = claim.slot.endpoint, claim.work
+        if here.draining:
+            return any(group.up and group.can_resume(work) for group in reach.groups)
+        pace = here.group.pool.speed(work.model).line_pace.value
+        if job is None or claim.wants_speed or not pace:  # it moves only once
+            return False
+        claim.wants_speed = True
+        there = self.for_batch(claim, reach, job, now)
+        faster = there and there.group.pool.speed(work.model).line_pace.value
+        claim.wants_speed = bool(
+            there
+            and there.group.can_resume(work)
+            and faster
+            and faster < pace * tuning.FASTER_BELOW
+        )
+        return claim.wants_speed
 
     def often_restarted(self, work: Work) -> bool:
         return work.restarts >= self._max_preemptions
@@ -116,7 +136,7 @@ class Placement:
         """Work that is often restarted goes last, and work that can be resumed first."""
         work, seconds = slot.work, now - slot.started_at
         restarts = work.restarts if self.often_restarted(work) else 0
-        if not slot.endpoint.can_resume(work):
+        if not slot.endpoint.group.can_resume(work):
             return restarts, True, seconds
         speed = slot.endpoint.group.pool.speed(work.model)
         written = seconds / (speed.line_pace.value or tuning.ASSUMED_TOKEN_SECONDS)

@@ -1,5 +1,6 @@
 """Which pools to try first."""
 
+import math
 from collections.abc import Mapping
 
 from crossdock_policies.fleet.pools import Group, PoolState
@@ -27,6 +28,16 @@ def in_order(reach: Reach) -> list[Tier]:
         return reach.tiers
     by_cost = sorted(reach.tiers, key=lambda tier: tier.pools[0].cost_rank(reach.kind.model))
     return by_cost if reach.kind.lane == "batch" else sorted(by_cost, key=lambda t: not t.own)
+
+
+def fastest_first(tiers: list[Tier], model: str) -> list[Tier]:
+    """One pool at a time, by its measured time for a token."""
+    alone = [
+        tier._replace(pools=[pool], groups=[group for group in tier.groups if group.pool is pool])
+        for tier in tiers
+        for pool in tier.pools
+    ]
+    return sorted(alone, key=lambda tier: tier.pools[0].speed(model).line_pace.value or math.inf)
 
 
 def describe(tier: Tier, kind: Work) -> str:

@@ -2,12 +2,9 @@
 
 import msgspec
 
-from crossdock_backends.dialects import Dialect
+from crossdock_backends.dialects import MERGED_TOKENS, Dialect
 from crossdock_router.calls.resuming.terms import Terms
 from crossdock_router.calls.resuming.transcript import Transcript
-
-MERGED_TOKENS = 8
-"""In a chunk that nobody waits for. More would save little CPU, and a preemption loses half."""
 
 
 def recording_fields(
