@@ -12,6 +12,7 @@ from crossdock_backends.worker.text_stream import TextStream
 class Delta:
     """What one step added to an answer."""
 
+    token: int | None
     text: str
     score: Score | None
     finish_reason: str | None
@@ -84,7 +85,7 @@ class Sequence:
         if self.uncomputed:
             return None
         if self.max_tokens == 0:
-            return Delta("", None, "length")
+            return Delta(None, "", None, "length")
         return self._extend(logits[-1])
 
     def _extend(self, logits: Floats) -> Delta:
@@ -92,10 +93,10 @@ class Sequence:
         self.tokens.append(token)
         scored = None if self.logprobs is None else score(logits, token, self.logprobs)
         if token in self.end_tokens:
-            return Delta(self.text.flush(), scored, "stop")
+            return Delta(token, self.text.flush(), scored, "stop")
         text = self.text.push(token)
         if self.text.stopped:
-            return Delta(text, scored, "stop")
+            return Delta(token, text, scored, "stop")
         if self.generated == self.max_tokens:
-            return Delta(text + self.text.flush(), scored, "length")
-        return Delta(text, scored, None)
+            return Delta(token, text + self.text.flush(), scored, "length")
+        return Delta(token, text, scored, None)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 4
+_CHARACTER_TOKENS = 4
+_MOST_CARRIED = 64
 
 
 class TextStream:
@@ -12,43 +13,72 @@ class TextStream:
         decode: Callable[[list[int]], str],
         stops: Sequence[str] = (),
         follows: Sequence[int] = (),
+        *,
+        carries: bool = False,
+        keeps_stop: bool = False,
     ) -> None:
-        """`follows` is the prompt that the text continues, which decides a leading space."""
+        """`follows` is the prompt that the text continues, which decides a leading space.
+
+        With `carries` it may end inside a character. The text then begins with the tokens that a
+        stream which had written the prompt would still be holding.
+        """
         self._decode = decode
-        self._stops = stops
-        self._context = list(follows[-_CONTEXT_TOKENS:])
-        if decode(self._context).endswith(_UNFINISHED):
-            self._context = []
+        self._stops, self._keeps_stop = stops, keeps_stop
+        self._context: list[int] = []
         self._undecoded: list[int] = []
-        self._held = ""
+        for carried in range(min(len(follows), _MOST_CARRIED if carries else 0) + 1):
+            end = len(follows) - carried
+            if (context := self._whole_ending(follows, end)) is not None:
+                self._context, self._undecoded = context, list(follows[end:])
+                break
+        self.carried = len(self._undecoded)
+        self._stop_start = ""  # The end of the text so far, if a stop string may begin with it.
         self.stopped = False
 
     def push(self, token: int) -> str:
         self._undecoded.append(token)
-        text = self._new_text()
-        if not text or (text.endswith(_UNFINISHED) and self._first_stop(self._held + text) is None):
+        new = self._new_text()
+        text = self._stop_start + new
+        sent = len(self._stop_start) if self._keeps_stop else 0
+        if (end := self._end_at_stop(text)) is not None:
+            self.stopped = True
+            return text[sent:end]
+        if not new or new.endswith(_UNFINISHED):
             return ""
         self._context, self._undecoded = self._undecoded, []
-        return self._release(self._held + text)
+        safe = next((at for at in range(len(text)) if self._may_start_stop(text[at:])), len(text))
+        self._stop_start = text[safe:]
+        return new if self._keeps_stop else text[:safe]
 
     def flush(self) -> str:
         """What was held back, once no more tokens will come."""
-        return "" if self.stopped else self._held + self._new_text()
+        if self.stopped:
+            return ""
+        return ("" if self._keeps_stop else self._stop_start) + self._new_text()
+
+    def _whole_ending(self, tokens: Sequence[int], end: int) -> list[int] | None:
+        """The fewest tokens before `end` that spell its last character, or None inside one.
+
+        More could start inside a character, and some decoders then give up on the rest.
+        """
+        text = ""
+        for count in range(1, min(end, _CHARACTER_TOKENS) + 1):
+            text = self._decode(ending := list(tokens[end - count : end]))
+            if text and not text.endswith(_UNFINISHED):
+                return ending
+        return None if text else list(tokens[max(0, end - _CHARACTER_TOKENS) : end])
 
     def _new_text(self) -> str:
         known = self._decode(self._context)
         return self._decode(self._context + self._undecoded)[len(known) :]
 
-    def _first_stop(self, text: str) -> int | None:
-        return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
+    def _may_start_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
 
-    def _release(self, text: str) -> str:
-        if (stop_at := self._first_stop(text)) is not None:
-            self.stopped = True
-            return text[:stop_at]
-        for at in range(len(text)):
-            if any(stop.startswith(text[at:]) for stop in self._stops):
-                self._held = text[at:]
-                return text[:at]
-        self._held = ""
-        return text
+    def _end_at_stop(self, text: str) -> int | None:
+        """The stop string that is complete first counts, wherever the tokens happen to end."""
+        found = [(at, at + len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if not found:
+            return None
+        start, end = min(found, key=lambda span: span[1])
+        return end if self._keeps_stop else start

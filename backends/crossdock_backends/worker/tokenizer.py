@@ -11,6 +11,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from crossdock_backends.worker.errors import RequestError, WorkerError
 
+_OPEN_END = "CROSSDOCK_GOES_ON_HERE"
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
@@ -42,18 +44,36 @@ class Tokenizer:
         [encoding] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def encode_chat(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> list[int]:
+    def encode_chat(
+        self,
+        messages: list[dict[str, str]],
+        variables: dict[str, Any],
+        *,
+        opens_answer: bool = True,
+        leaves_open: bool = False,
+    ) -> list[int]:
+        """`opens_answer` starts a new turn, and `leaves_open` stops inside the last message."""
         if reserved := self._template_options.intersection(variables):
             param = f"chat_template_kwargs.{min(reserved)}"
             raise RequestError(f"'{param}' cannot be set.", param=param)
+        if leaves_open:  # transformers' own way lets a template trim the message's end.
+            *earlier, last = messages
+            messages = [*earlier, last | {"content": last["content"] + _OPEN_END}]
         try:
             text = self._wrapper.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **variables
+                messages, add_generation_prompt=opens_answer, tokenize=False, **variables
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(
                 f"The model's chat template refused these messages: {error}", param="messages"
             ) from None
+        if leaves_open:
+            text, found, _ = text.rpartition(_OPEN_END)
+            if not found:
+                raise RequestError(
+                    "'continue_final_message' needs a chat template that shows the last message.",
+                    param="continue_final_message",
+                )
         return self.encode(text, add_special_tokens=False)
 
     def decode(self, tokens: list[int], *, keep_special: bool = False) -> str:

@@ -1,3 +1,5 @@
+import itertools
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,3 +36,45 @@ def test_a_continuation_keeps_the_space_that_a_tokenizer_strips_at_the_start():
 
     stream = TextStream(stripping, follows=list(b"to"))
     assert "".join(stream.push(byte) for byte in b" be") == " be"
+
+
+@given(st.text(LETTERS), st.text(LETTERS, min_size=1, max_size=3))
+def test_a_stream_that_keeps_its_stop_holds_back_no_whole_character(text, stop):
+    stream, sent = TextStream(decode, [stop], keeps_stop=True), ""
+    for count, byte in enumerate(text.encode(), 1):
+        if not stream.stopped:
+            sent += stream.push(byte)
+            assert sent == text.encode()[:count].decode(errors="ignore")
+    assert sent + stream.flush() == "".join(text.partition(stop)[:2])
+
+
+def test_the_stop_that_is_complete_first_counts_also_inside_one_token():
+    assert TextStream("".join, ["abc", "b"]).push("abc") == "a"
+
+
+def joined(pieces):
+    return b"".join(pieces).decode(errors="replace").removeprefix(" ")
+
+
+def all_or_nothing(pieces):
+    """As SentencePiece's byte fallback decodes each run of bytes between other tokens."""
+    runs = [decode(b"".join(run)) for _, run in itertools.groupby(pieces, bytes.isascii)]
+    return "".join("\ufffd" * len(r) if "\ufffd" in r else r for r in runs).removeprefix(" ")
+
+
+@given(st.text(LETTERS + " ", max_size=12), st.data())
+def test_a_stream_goes_on_from_any_token_with_each_character_once(text, data):
+    decoder, longest = data.draw(st.sampled_from([(joined, 3), (all_or_nothing, 1)]))
+    rest, tokens = text.encode(), [b"x"]
+    while rest:
+        size = data.draw(st.integers(1, longest))
+        tokens, rest = [*tokens, rest[:size]], rest[size:]
+    for cut in range(1, len(tokens) + 1):
+        before = TextStream(decoder)
+        after = TextStream(decoder, follows=tokens[:cut], carries=True)
+        pieces = [*map(before.push, tokens[:cut]), *map(after.push, tokens[cut:]), after.flush()]
+        assert "".join(pieces) == "x" + text
+
+
+def test_a_replacement_character_in_a_text_prompt_is_not_written_again():
+    assert TextStream(decode, follows=list("a\ufffd".encode())).push(ord("b")) == "b"

@@ -9,7 +9,7 @@ from crossdock_backends.worker.tokenizer import Tokenizer
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 TEMPLATE = (
     "{% if messages[0].role != 'user' %}{{ raise_exception('A user must begin.') }}{% endif %}"
-    "<s>{{ messages[0].content }}"
+    "<s>{{ messages[0].content | trim }}<s>"
 )
 
 
@@ -35,7 +35,14 @@ def test_tokens_spell_their_exact_bytes_and_nothing_is_truncated(tokenizer):
 
 
 def test_a_chat_gets_its_start_token_once(tokenizer):
-    assert tokenizer.encode_chat([{"role": "user", "content": "a"}], {}) == [0, 2]
+    assert tokenizer.encode_chat([{"role": "user", "content": "a"}], {}) == [0, 2, 0]
+
+
+def test_an_open_message_keeps_the_white_space_that_its_template_would_trim(tokenizer):
+    messages = [{"role": "user", "content": "a "}]
+    assert tokenizer.encode_chat(messages, {}, opens_answer=False, leaves_open=True) == [0, 2, 1]
+    with pytest.raises(RequestError, match="shows the last message"):
+        tokenizer.encode_chat(messages * 2, {}, opens_answer=False, leaves_open=True)
 
 
 def test_a_templates_own_refusal_reaches_the_caller(tokenizer):

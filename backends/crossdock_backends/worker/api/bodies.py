@@ -68,6 +68,9 @@ class GenerationBody(Body, kw_only=True):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    stream_interval: Annotated[int, Meta(ge=1)] = 1
+    return_token_ids: bool = False
+    include_stop_str_in_output: bool = False
 
     @property
     def token_limit(self) -> int | None:
@@ -86,11 +89,18 @@ class Message(Struct):
     tool_calls: list[Any] | None = None
 
 
+class GivenPrompt(Struct, forbid_unknown_fields=True):
+    prompt_token_ids: list[int] | None = None
+
+
 class ChatBody(GenerationBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    kv_transfer_params: GivenPrompt = msgspec.field(default_factory=GivenPrompt)
 
 
 class CompletionBody(GenerationBody, kw_only=True):

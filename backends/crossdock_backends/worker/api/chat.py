@@ -1,9 +1,10 @@
 """`/v1/chat/completions`."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from crossdock_backends.worker.api import bodies, prompts
-from crossdock_backends.worker.api.generation import Json, make_sequences
+from crossdock_backends.worker.api.generation import Json, make_sequences, token_ids
 from crossdock_backends.worker.errors import RequestError
 from crossdock_backends.worker.sequence import Delta
 
@@ -21,14 +22,19 @@ class ChatCall:
         self.body = body = bodies.parse(fields, bodies.ChatBody)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("'top_logprobs' needs 'logprobs': true.", param="top_logprobs")
+        by_ids = body.kv_transfer_params.prompt_token_ids is not None
         self.sequences = make_sequences(
             model,
             body,
             [prompts.tokenize_chat(model, body)],
-            param="messages",
+            param=prompts.GIVEN_IDS if by_ids else "messages",
             max_tokens=body.token_limit,
             logprobs=body.top_logprobs if body.logprobs else None,
+            continues_prompt=by_ids or body.continue_final_message,
+            by_ids=by_ids,
         )
+        ids = {"prompt_token_ids": self.sequences[0].prompt}
+        self.about_prompt: Json = ids if body.return_token_ids else {}
 
     def choice(self, index: int, deltas: list[Delta]) -> Json:
         content = "".join(delta.text for delta in deltas)
@@ -37,15 +43,20 @@ class ChatCall:
             "message": {"role": "assistant", "content": content, "refusal": None},
             "logprobs": self._logprobs(deltas),
             "finish_reason": deltas[-1].finish_reason,
-        }
+        } | token_ids(self.body, deltas)
 
-    def choice_chunk(self, index: int, delta: Delta, *, first: bool) -> Json:
-        return {
+    def choice_chunks(self, index: int, deltas: list[Delta], *, first: bool) -> Iterator[Json]:
+        role = {"role": "assistant"} if first else {}
+        if first and self.body.return_token_ids:  # As in vLLM, the prompt's ids come alone.
+            opening = role | {"content": ""}
+            yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
+            role = {}
+        yield {
             "index": index,
-            "delta": ({"role": "assistant"} if first else {}) | {"content": delta.text},
-            "logprobs": self._logprobs([delta]),
-            "finish_reason": delta.finish_reason,
-        }
+            "delta": role | {"content": "".join(delta.text for delta in deltas)},
+            "logprobs": self._logprobs(deltas),
+            "finish_reason": deltas[-1].finish_reason,
+        } | token_ids(self.body, deltas)
 
     def _logprobs(self, deltas: list[Delta]) -> Json | None:
         if not self.body.logprobs:

@@ -1,9 +1,10 @@
 """`/v1/completions`, with the `echo` and `logprobs` that eval harnesses score by."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from crossdock_backends.worker.api import bodies, prompts
-from crossdock_backends.worker.api.generation import Json, make_sequences
+from crossdock_backends.worker.api.generation import Json, make_sequences, token_ids
 from crossdock_backends.worker.sampling import Score
 from crossdock_backends.worker.sequence import Delta
 
@@ -29,15 +30,17 @@ class CompletionCall:
             max_tokens=_DEFAULT_MAX_TOKENS if body.token_limit is None else body.token_limit,
             logprobs=body.logprobs,
             continues_prompt=True,
+            by_ids=not any(isinstance(prompt, str) for prompt in self._prompts),
             score_prompt=body.echo and body.logprobs is not None,
         )
+        self.about_prompt: Json = {}
         self._offsets = [0] * len(self.sequences)
 
     def choice(self, index: int, deltas: list[Delta]) -> Json:
         return self._choice(index, deltas, first=True)
 
-    def choice_chunk(self, index: int, delta: Delta, *, first: bool) -> Json:
-        return self._choice(index, [delta], first=first)
+    def choice_chunks(self, index: int, deltas: list[Delta], *, first: bool) -> Iterator[Json]:
+        yield self._choice(index, deltas, first=first)
 
     def _choice(self, index: int, deltas: list[Delta], *, first: bool) -> Json:
         sequence = self.sequences[index]
@@ -45,7 +48,7 @@ class CompletionCall:
         scores = [delta.score for delta in deltas if delta.score]
         unscored = []
         if first and self.body.echo:
-            text = self._prompt_text(index) + text
+            text = self._prompt_text(index, less=sequence.text.carried) + text
             unscored = sequence.prompt[:1]  # Nothing comes before it to predict it.
             scores = sequence.prompt_scores + scores
             # A tokenizer may put a start token or a space in front, which the text lacks.
@@ -54,18 +57,21 @@ class CompletionCall:
         elif first:
             self._offsets[index] = len(self._prompt_text(index))
         wanted = self.body.logprobs is not None
+        ids = token_ids(self.body, deltas)
+        if ids and first:
+            ids["prompt_token_ids"] = sequence.prompt
         return {
             "index": index,
             "text": text,
             "logprobs": self._logprobs(index, unscored, scores) if wanted else None,
             "finish_reason": deltas[-1].finish_reason,
-        }
+        } | ids
 
-    def _prompt_text(self, index: int) -> str:
+    def _prompt_text(self, index: int, less: int = 0) -> str:
         prompt = self._prompts[index // self.body.n]
         if isinstance(prompt, str):
             return prompt
-        return self._tokenizer.decode(prompt, keep_special=True)
+        return self._tokenizer.decode(prompt[: len(prompt) - less], keep_special=True)
 
     def _logprobs(self, index: int, unscored: list[int], scores: list[Score]) -> Json:
         tokens = unscored + [score.token for score in scores]

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -32,6 +32,7 @@ class Call(Protocol):
     reply_object: str
     chunk_object: str
     sequences: list[Sequence]
+    about_prompt: Json  # Beside the choices of a whole answer, or of the first chunk.
 
     @property
     def body(self) -> GenerationBody: ...
@@ -39,7 +40,7 @@ class Call(Protocol):
     def choice(self, index: int, deltas: list[Delta]) -> Json:
         """A whole answer."""
 
-    def choice_chunk(self, index: int, delta: Delta, *, first: bool) -> Json: ...
+    def choice_chunks(self, index: int, deltas: list[Delta], *, first: bool) -> Iterator[Json]: ...
 
 
 def make_sequences(
@@ -51,6 +52,7 @@ def make_sequences(
     max_tokens: int | None,
     logprobs: int | None,
     continues_prompt: bool = False,
+    by_ids: bool = False,
     score_prompt: bool = False,
 ) -> list[Sequence]:
     """`n` sequences for each prompt. With no `max_tokens`, an answer may fill the context."""
@@ -74,7 +76,13 @@ def make_sequences(
             prompt=prompt,
             max_tokens=model.max_model_len - len(prompt) if max_tokens is None else max_tokens,
             sampler=Sampler(sampling, choice),
-            text=TextStream(model.tokenizer.decode, stops, prompt if continues_prompt else ()),
+            text=TextStream(
+                model.tokenizer.decode,
+                stops,
+                prompt if continues_prompt else (),
+                carries=by_ids and max_tokens != 0,
+                keeps_stop=body.include_stop_str_in_output,
+            ),
             end_tokens=frozenset() if body.ignore_eos else model.end_tokens,
             priority=body.priority,
             logprobs=logprobs,
@@ -83,6 +91,12 @@ def make_sequences(
         for prompt in all_prompts
         for choice in range(body.n)
     ]
+
+
+def token_ids(body: GenerationBody, deltas: list[Delta]) -> Json:
+    if not body.return_token_ids:
+        return {}
+    return {"token_ids": [delta.token for delta in deltas if delta.token is not None]}
 
 
 async def answer(
@@ -101,7 +115,7 @@ async def answer(
         async for sequence, delta in results:
             deltas[sequence].append(delta)
     choices = [call.choice(index, own) for index, own in enumerate(deltas.values())]
-    return json_response(envelope | {"choices": choices, "usage": _usage(call)})
+    return json_response(envelope | {"choices": choices, "usage": _usage(call)} | call.about_prompt)
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
@@ -114,13 +128,21 @@ async def _chunks(
     call: Call, results: AsyncIterator[tuple[Sequence, Delta]], envelope: Json
 ) -> AsyncIterator[Json]:
     indices = {sequence: index for index, sequence in enumerate(call.sequences)}
-    started: set[Sequence] = set()
+    body, about_prompt = call.body, call.about_prompt
+    unsent: dict[Sequence, list[Delta]] = {}
     async for sequence, delta in results:
-        first = sequence not in started
-        started.add(sequence)
-        if first or delta.text or delta.score or delta.finish_reason:
-            yield envelope | {"choices": [call.choice_chunk(indices[sequence], delta, first=first)]}
-    if call.body.stream_options.include_usage:
+        first = sequence not in unsent
+        deltas = unsent.setdefault(sequence, [])
+        deltas.append(delta)
+        is_due = len(deltas) >= body.stream_interval and (
+            body.return_token_ids or any(each.text or each.score for each in deltas)
+        )
+        if first or is_due or delta.finish_reason:
+            unsent[sequence] = []
+            for choice in call.choice_chunks(indices[sequence], deltas, first=first):
+                yield envelope | {"choices": [choice]} | about_prompt
+                about_prompt = {}
+    if body.stream_options.include_usage:
         yield envelope | {"choices": [], "usage": _usage(call)}
 
 

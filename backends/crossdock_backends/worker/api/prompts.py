@@ -9,6 +9,7 @@ from crossdock_backends.worker.errors import RequestError
 if TYPE_CHECKING:
     from crossdock_backends.worker.loading import Model
 
+GIVEN_IDS = "kv_transfer_params.prompt_token_ids"
 _MAX_TEXTS = 2048
 
 
@@ -35,9 +36,20 @@ def tokenize(model: "Model", text: str | list[int], param: str) -> list[int]:
 
 def tokenize_chat(model: "Model", body: ChatBody) -> list[int]:
     messages = [_plain(message, f"messages[{at}]") for at, message in enumerate(body.messages)]
-    return tokenize(
-        model, model.tokenizer.encode_chat(messages, body.chat_template_kwargs), "messages"
+    if body.continue_final_message and body.add_generation_prompt:
+        raise RequestError(
+            "'continue_final_message' needs 'add_generation_prompt': false.",
+            param="continue_final_message",
+        )
+    if (given := body.kv_transfer_params.prompt_token_ids) is not None:
+        return tokenize(model, given, GIVEN_IDS)
+    tokens = model.tokenizer.encode_chat(
+        messages,
+        body.chat_template_kwargs,
+        opens_answer=body.add_generation_prompt,
+        leaves_open=body.continue_final_message,
     )
+    return tokenize(model, tokens, "messages")
 
 
 def check_vocabulary(model: "Model", tokens: Iterable[int], param: str) -> None:

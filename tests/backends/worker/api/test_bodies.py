@@ -1,6 +1,7 @@
 import pytest
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+GIVEN_IDS = "kv_transfer_params.prompt_token_ids"
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -30,6 +31,14 @@ async def refusal(worker, path, **request):
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": IMAGE}, "messages[0].content[0]"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
+        ({"stream_interval": 0}, "stream_interval"),
+        ({"return_token_ids": [1]}, "return_token_ids"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
+        *(
+            ({"kv_transfer_params": {"prompt_token_ids": ids}}, GIVEN_IDS)
+            for ids in ([], [260], [-1], "a", [1] * 320)
+        ),
     ],
 )
 async def test_a_refusal_names_the_parameter(worker, change, param):
