@@ -51,7 +51,7 @@ SHED_ABOVE = 2
 LEAST_BESIDE_SPILL = 0.125
 """Spilled calls are guests in a batch pool, so they cannot stop its jobs."""
 HEADROOM_DEVIATIONS = 0.5
-"""Slots stay free beside chat, so that its ordinary ebb and flow preempts nothing."""
+"""Slots stay free for chat's ebb and flow. Even resumed, each preemption reads a prompt again."""
 UNPREEMPTIBLE_IN_SHARED_POOL = 0.75
 UNPREEMPTIBLE_IN_BACKFILL_POOL = 0.25
 """Chat cannot take these slots back, so some must stay out of their reach."""

@@ -27,7 +27,7 @@ _BUSY_FOR_IT_ALONE = 4
 async def answer_call(relay: Relay, work: Work, request: EngineRequest, sink: Sink | None) -> bytes:
     """Tries each endpoint once. After the caller's first byte, only to resume its answer."""
     failures: list[AttemptFailed] = []
-    began, deadline, needs = time.time(), work.max_wait, work.needs
+    began, deadline, asked = time.time(), work.max_wait, (work.needs, work.pool)
     try:
         while True:
             try:
@@ -50,7 +50,7 @@ async def answer_call(relay: Relay, work: Work, request: EngineRequest, sink: Si
                     _blame(failures, work, request)
                 return answer
     finally:
-        work.needs = needs
+        work.needs, work.pool = asked  # resuming narrows them, and the call's record has them
         if request.unbooked:
             relay.give_up(work, request)
     last, sound = failures[-1], False

@@ -238,6 +238,8 @@ class Relay:
             request.unbooked.clear()
         elif transcript.can_go_on():
             work.kept_tokens, work.last_url = transcript.partial.tokens, transcript.partial.url
+            if work.kept_tokens and work.eval:
+                work.pool = attempt.endpoint.pool
             if work.kept_tokens and not transcript.assembled:
                 work.needs |= transcript.needs()
         else:

@@ -116,6 +116,15 @@ class Transcript:
 
     def add(self, event: bytes, data: bytes) -> bytes:
         """Returns the events that the caller should get for it, with no last blank line."""
+        try:
+            return self._add(event, data)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            self._partial.cannot_resume, self.quick_field = True, None
+            if self.assembled or self._resumed:
+                raise EngineFailure(f"The engine's chunk has an odd shape: {error!r}") from None
+            return event  # the caller may make more of it than we can
+
+    def _add(self, event: bytes, data: bytes) -> bytes:
         partial, edited = self.partial, self._resumed or self._filters_stops
         edited |= self._wants_ids and b'token_ids"' in data
         self.quick_field = None

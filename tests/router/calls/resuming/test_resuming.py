@@ -3,7 +3,7 @@ import hashlib
 
 import pytest
 
-from support.engine import MODEL, answers
+from support.engine import MODEL, answers, chunk, event, sends
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import until
 from support.writer import Writer, answer_to
@@ -186,3 +186,25 @@ async def test_a_line_keeps_its_exact_usage_on_an_engine_that_refuses_stream_opt
     job, (result,) = await front.run_job(job_file(["one two three"]))
     assert (text_of(result), job.usage.completion_tokens) == ("one two three", 3)
     assert "stream" not in tpu.seen[-1].body
+
+
+@pytest.mark.parametrize("odd", [chunk("\ud83d"), chunk() | {"choices": [{"delta": "text"}]}])
+async def test_a_chunk_that_cannot_be_recorded_still_reaches_a_streams_caller(front, engine, odd):
+    engine.script = sends(event(odd), event(chunk(finish="stop")))
+    stream = (await front.post(chat("hi", stream=True))).content_bytes
+    assert stream.startswith(event(odd)) and stream.endswith(b"[DONE]\n\n")
+
+
+async def test_an_eval_call_is_not_resumed_in_another_pool(stack, writers):
+    first, second = writers
+    front = await stack.router(policy(first, second, interactive={"pools": ["gpu", "tpu"]}))
+    first.cuts, first.stalls = [5], True
+    asked = chat(LONG, stream=True)
+    headers = {"x_crossdock_lane": "interactive", "x_crossdock_eval": "true"}
+    call = asyncio.create_task(front.post(asked, **headers))
+    await until(lambda: first.tokens_written == 5)
+    first.models = ["another"]
+    await until(lambda: "another" in front.router.slots.models())
+    await first.stop()
+    assert b'"error"' in (await call).content_bytes
+    assert not second.seen
