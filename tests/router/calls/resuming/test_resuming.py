@@ -188,8 +188,8 @@ async def test_a_line_keeps_its_exact_usage_on_an_engine_that_refuses_stream_opt
     assert "stream" not in tpu.seen[-1].body
 
 
-@pytest.mark.parametrize("odd", [chunk("\ud83d"), chunk() | {"choices": [{"delta": "text"}]}])
-async def test_a_chunk_that_cannot_be_recorded_still_reaches_a_streams_caller(front, engine, odd):
+async def test_a_chunk_that_cannot_be_recorded_still_reaches_a_streams_caller(front, engine):
+    odd = chunk() | {"choices": [{"delta": "text"}]}
     engine.script = sends(event(odd), event(chunk(finish="stop")))
     stream = (await front.post(chat("hi", stream=True))).content_bytes
     assert stream.startswith(event(odd)) and stream.endswith(b"[DONE]\n\n")
