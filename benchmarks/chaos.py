@@ -36,6 +36,7 @@ async def main(faults: int, seed: int, folder: Path) -> bool:
     poison = sum(p.startswith("poison") for job in checker.jobs for p in job.prompts.values())
     ran = sum('"response":null' not in line for job in checker.jobs for line in job.read.values())
     print(f"{lines:,} lines, {poison:,} of them poison; {ran:,} ran before their job ended")
+    print(f"{checker.resumed():,} lines were resumed")
     print(f"results were read again {checker.rereads:,} times")
     print(f"violations: {checker.counts()}; crashes: {len(outcome.crashes)}")
     for problem in [*sorted(checker.violations)[:20], *list(dict.fromkeys(outcome.crashes))[:10]]:

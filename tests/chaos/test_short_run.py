@@ -15,6 +15,7 @@ async def test_every_kind_of_fault_leaves_every_line_with_one_lasting_result(sta
     assert outcome.checker.violations == set()
     assert outcome.crashes == []
     assert len(outcome.faults) == 24 and outcome.checker.rereads > 1000
+    assert outcome.checker.resumed() > 0
 
 
 async def test_a_router_that_cannot_write_its_log_still_works(stack, engine):

@@ -36,7 +36,8 @@ def unbroken(body):
     """The request as it first was, and how many words of its answer it goes on from."""
     if body.get("continue_final_message"):
         *messages, partial = body["messages"]
-        return body | {"messages": messages}, len(partial["content"].split())
+        first = body | {"messages": messages, "continue_final_message": False}
+        return first, len(partial["content"].split())
     ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids") or body.get("prompt")
     if not (isinstance(ids, list) and ids and isinstance(ids[0], int) and ids[0] > 2**24):
         return body, 0

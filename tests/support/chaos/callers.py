@@ -13,6 +13,8 @@ from support.engine import MODEL
 from support.stack import chat, collect
 
 _HABITS = ("watch", "cancel", "walk away", "pause", "expire")
+# Words, and their weights. Faults cut long answers, and the longest outlast a save of their part.
+_LENGTHS = (0, 1, 2, 12, 60, 500), (30, 30, 30, 7, 2.7, 0.3)
 
 
 def _job_file(prompts, two_routes):
@@ -91,7 +93,7 @@ class Callers:
         prompts = {
             f"id-{n}": chance.choices(("", "reject ", "poison "), (97.5, 2, 0.5))[0]
             + f"{name} line {n}"
-            + " word" * chance.choice((0, 1, 2, 12))
+            + "".join(f" w{word}" for word in range(chance.choices(*_LENGTHS)[0]))
             for n in range(chance.randint(100, 500))
         }
         expected = Expected(name, prompts, has_key=number % 3 > 0)

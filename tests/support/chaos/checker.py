@@ -45,6 +45,11 @@ class Checker:
         found = Counter(violation.kind for violation in self.violations)
         return {kind: found[kind] for kind in KINDS}
 
+    def resumed(self):
+        """The lines whose result says that they went on from a partial answer."""
+        results = (json.loads(line) for job in self.jobs for line in job.read.values())
+        return sum(bool(result.get("crossdock", {}).get("resumes")) for result in results)
+
     def saw_status(self, expected, job):
         if not job.ended:
             return

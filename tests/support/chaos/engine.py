@@ -19,7 +19,8 @@ class NeverTheSame(Engine):
 
     def _completion(self, *arguments):
         whole, events = super()._completion(*arguments)
-        return whole | {"id": uuid.uuid4().hex}, events
+        own = uuid.uuid4().hex
+        return whole | {"id": own}, (piece.replace(b"cmpl-1", own.encode()) for piece in events)
 
 
 class Breakable(NeverTheSame):
@@ -33,11 +34,16 @@ class Breakable(NeverTheSame):
     def add_routes(self, app):
         super().add_routes(app)
         app.router.add_post("/break", self._break)
+        app.router.add_post("/hurry", self._hurry)
 
     async def _break(self, request):
         order = await request.json()
         if order["until"] > self.until:
             self.way, self.until = order["way"], order["until"]
+        return web.Response()
+
+    async def _hurry(self, request):
+        self.token = 0
         return web.Response()
 
     def _is_broken(self):

@@ -59,6 +59,8 @@ async def run_chaos(stack, seed, fault_count, say=lambda text: None):
             *(inject(*target, random.Random(f"{seed} {n}")) for n, target in enumerate(targets))
         )
         callers.stopping = True
+    for engine in engines:  # no fault is left to cut the long answers
+        await stack.session.post(f"{engine.url}/hurry")
     await callers.resume_doubtful_jobs()
     # What Redis holds now is checked first, and then what the blob store alone can rebuild.
     for wipe in (False, True):
