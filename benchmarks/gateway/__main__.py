@@ -1,6 +1,6 @@
 """What the gateway costs, beside SMG, LiteLLM and nginx in the same run. Linux, two cores or more.
 
-    .venv/bin/python benchmarks/gateway [http] [grpc] [streams] [endpoints] [startup]
+    .venv/bin/python benchmarks/gateway [http] [lines] [grpc] [streams] [endpoints] [startup]
     .venv/bin/python benchmarks/gateway --against OTHER_CHECKOUT
 
 Each contender has the last core to itself. The callers and the fake engine share the first, and
@@ -28,6 +28,7 @@ from contenders import Bench
 
 MEASURES = {
     "http": measure_http.compare,
+    "lines": measure_http.long_lines,
     "grpc": measure_grpc.compare,
     "streams": measure_scale.open_streams,
     "endpoints": measure_scale.many_endpoints,

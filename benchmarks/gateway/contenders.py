@@ -125,14 +125,14 @@ class Bench:
         return {name: statistics.median(values) for name, values in figures.items()}
 
     async def crossdock(
-        self, endpoints: int = 1, slots: int = 256, checkout: Path = _ROOT
+        self, endpoints: int = 1, slots: int = 256, checkout: Path = _ROOT, **settings: object
     ) -> Contender:
         """With keys, five rules, prices for the ledger, metrics, and its private Redis."""
         urls = [f"{self.engine.url}/{number}" for number in range(endpoints)]
         pool = {"accelerator": "cpu", "engine": "vllm", "endpoints": urls, "max_concurrency": slots}
         rules = {
             "version": 1,
-            "pools": {"main": pool | {"usd_per_endpoint_hour": 6.0}},
+            "pools": {"main": pool | {"usd_per_endpoint_hour": 6.0} | settings},
             "classify": [
                 {"name": f"rule-{number}", "when": when, "lane": "batch"}
                 for number, when in enumerate(_RULES)

@@ -1,8 +1,13 @@
-"""An engine that costs almost nothing. Its answer repeats the request's ticket number."""
+"""An engine that costs almost nothing. Its answer repeats the request's ticket number.
+
+Its chunks are vLLM's: a role first, token ids if asked for, and `stream_interval` tokens in each.
+"""
 
 import asyncio
+import functools
 import json
 import re
+from collections.abc import Iterator
 
 import httptools
 
@@ -10,6 +15,9 @@ MODEL = "echo"
 _TICKET = re.compile(rb"ticket-\d+")
 _STREAM = re.compile(rb'"stream": ?true')
 _TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
+_INTERVAL = re.compile(rb'"stream_interval": ?(\d+)')
+_WANTS_IDS = re.compile(rb'"return_token_ids": ?true')
+_PROMPT_IDS = b"[%b]" % b",".join(b"%d" % (n * 7919 % 50_000) for n in range(230))
 _START = b'{"id":"chatcmpl-8f14e45fceea167a5a36dedd4bea2543","created":1766620800,"model":"echo",'
 _USAGE = b'"usage":{"prompt_tokens":230,"completion_tokens":%d,"total_tokens":%d}}'
 _ANSWER = (
@@ -17,9 +25,13 @@ _ANSWER = (
     b'"content":"%b' + b" word" * 40 + b'"},"logprobs":null,"finish_reason":"stop"}],'
 ) + _USAGE % (41, 271)
 _CHUNK = b"data: " + _START + b'"object":"chat.completion.chunk",'
+_OPENING = (
+    _CHUNK + b'"choices":[{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,'
+    b'"finish_reason":null}],"prompt_token_ids":%b}\n\n'
+)
 _DELTA = (
     _CHUNK + b'"choices":[{"index":0,"delta":{"content":"%b"},"logprobs":null,'
-    b'"finish_reason":%b}]}\n\n'
+    b'"finish_reason":%b,"token_ids":%b}]}\n\n'
 )
 _MODELS = json.dumps({"object": "list", "data": [{"id": MODEL, "object": "model"}]}).encode()
 
@@ -28,8 +40,16 @@ def _framed(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-# LiteLLM ends a stream that keeps repeating one chunk.
-_WORDS = [_framed(_DELTA % (word, b"null")) for word in (b" word", b" words")]
+@functools.cache
+def _words(tokens: int, interval: int, wants_ids: bool) -> list[bytes]:
+    # LiteLLM ends a stream that keeps repeating one chunk.
+    words = [(b" words", b"4339") if n % 2 else (b" word", b"3492") for n in range(tokens)]
+    chunks = []
+    for start in range(0, tokens, interval):
+        texts, ids = zip(*words[start : start + interval], strict=True)
+        listed = b"[%b]" % b",".join(ids) if wants_ids else b"null"
+        chunks.append(_framed(_DELTA % (b"".join(texts), b"null", listed)))
+    return chunks
 
 
 class EchoEngine:
@@ -64,7 +84,7 @@ class _Connection(asyncio.Protocol):
         self._engine = engine
         self._parser = httptools.HttpRequestParser(self)
         self._path = self._body = self._ending = b""
-        self._left = 0
+        self._chunks: Iterator[bytes] = iter(())
 
     def connection_made(self, transport) -> None:
         self._transport = transport
@@ -105,20 +125,24 @@ class _Connection(asyncio.Protocol):
         )
 
     def _open_stream(self, ticket: bytes, body: bytes) -> None:
-        tokens = int(_TOKENS.search(body)[1])
+        tokens = int(found[1]) if (found := _TOKENS.search(body)) else 41
+        interval = int(found[1]) if (found := _INTERVAL.search(body)) else 1
+        wants_ids = bool(_WANTS_IDS.search(body))
+        prompt_ids, ids = (_PROMPT_IDS, b"[2]") if wants_ids else (b"null", b"null")
         usage = _CHUNK + b'"choices":[],' + _USAGE % (tokens, tokens + 230) + b"\n\n"
-        last = _DELTA % (b"", b'"stop"') + (usage if b"include_usage" in body else b"")
-        self._left, self._ending = tokens - 1, _framed(last + b"data: [DONE]\n\n") + b"0\r\n\r\n"
+        last = _DELTA % (b"", b'"stop"', ids) + (usage if b"include_usage" in body else b"")
+        self._chunks = iter(_words(tokens - 1, interval, wants_ids))
+        self._ending = _framed(last + b"data: [DONE]\n\n") + b"0\r\n\r\n"
         self._transport.write(
             b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
-            b"transfer-encoding: chunked\r\n\r\n" + _framed(_DELTA % (ticket, b"null"))
+            b"transfer-encoding: chunked\r\n\r\n"
+            + _framed(_OPENING % prompt_ids + _DELTA % (ticket, b"null", ids))
         )
         self._engine.streams[self] = None
 
     def send_next(self) -> None:
-        if self._left and not self._transport.is_closing():
-            self._left -= 1
-            self._transport.write(_WORDS[self._left % 2])
+        if (chunk := next(self._chunks, None)) and not self._transport.is_closing():
+            self._transport.write(chunk)
             return
         del self._engine.streams[self]
         if not self._transport.is_closing():

@@ -48,13 +48,23 @@ async def compare(bench: Bench) -> None:
     )
 
 
-async def _per_line(router: Contender) -> float:
-    tickets = [new_ticket() for _ in range(_LINES)]
+async def long_lines(bench: Bench) -> None:
+    routers = {
+        "resuming": await bench.crossdock(),
+        "`features: [-resume]`": await bench.crossdock(features=["-resume"]),
+    }
+    bench.engine.pace = 0.004
+    costs = await bench.medians(list(routers.values()), lambda r: _per_line(r, 512, 1000))
+    print("| pool | CPU for a line of 1,000 tokens, router and Redis together |\n|---|---|")
+    for name, router in routers.items():
+        print(f"| {name} | {costs[router.name]:,.0f} µs |")
+
+
+async def _per_line(router: Contender, count: int = _LINES, tokens: int = 41) -> float:
+    tickets = [new_ticket() for _ in range(count)]
     request = {"method": "POST", "url": "/v1/chat/completions"}
-    lines = (
-        request | {"custom_id": t, "body": {"model": MODEL, "messages": messages(t)}}
-        for t in tickets
-    )
+    body = {"model": MODEL, "max_tokens": tokens}
+    lines = (request | {"custom_id": t, "body": body | {"messages": messages(t)}} for t in tickets)
     data = "\n".join(map(json.dumps, lines)).encode()
 
     async def run_job() -> list:
@@ -62,7 +72,8 @@ async def _per_line(router: Contender) -> float:
             job = await client.submit_job(data)
             await client.wait_for_job(job.id)
             answers = [line["response"]["body"] async for line in client.results(job.id)]
-        if [a["choices"][0]["message"]["content"].split()[0] for a in answers] != tickets:
+        texts = [answer["choices"][0]["message"]["content"].split() for answer in answers]
+        if [(words[0], len(words)) for words in texts] != [(t, tokens) for t in tickets]:
             raise RuntimeError("The job's results do not match its lines.")
         return answers
 
