@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import random
 import re
+import time
 import uuid
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -53,6 +54,8 @@ class Generation:
     by_ids: bool = True
     prompt: list = field(init=False)
     written: int = 0
+    cached: int | None = None  # once the prompt has been read
+    times: list = field(default_factory=list)  # when a `Writer` had each token of a stream
 
     def __post_init__(self):
         body, self.chat = self.body, "messages" in self.body
@@ -69,7 +72,7 @@ class Generation:
             text = text.removesuffix("<end>") if goes_on else text + "<assistant>"
             self.prompt = encode(text.encode())
         context, _, self.before = decode(self.prompt).rpartition(b"<assistant>")
-        question = context.rpartition(b"<user>")[2].removesuffix(b"<end>").decode()
+        self.question = question = context.rpartition(b"<user>")[2].removesuffix(b"<end>").decode()
         whole = answer_to(question.replace("[", "<").replace("]", ">")).encode()
         rest = whole[len(self.before) :] if whole.startswith(self.before) else b" LOST THE THREAD"
         self._ids = [*encode(rest), _END]
@@ -167,6 +170,8 @@ class _Parser:
     def feed(self, text, last):
         if not self._active:
             return {"content": text} if text else {}
+        if not self._buffer and self._field != "call" and "<" not in text:
+            return {self._field: text} if text else {}
         self._buffer += text
         delta = {}
         while self._buffer:
@@ -205,11 +210,15 @@ class Writer(Engine):
         self._blocks, self._most_blocks = OrderedDict(), cache // _BLOCK
 
     async def answer(self, request, body):
-        generation = Generation(body, self.by_ids)
+        return await self.write(request, Generation(body, self.by_ids))
+
+    async def write(self, request, generation):
+        body = generation.body
         head = {"id": uuid.uuid4().hex, "created": random.randrange(10**9), "model": body["model"]}
         cached = self._cache(generation.prompt)
         self.tokens_read += len(generation.prompt) - cached
         await asyncio.sleep(self.prefill + self.read * (len(generation.prompt) - cached))
+        generation.cached = cached
         if not body.get("stream"):
             choice = generation.whole()
             await asyncio.sleep(self.token * generation.written)
@@ -221,21 +230,30 @@ class Writer(Engine):
         cut = self.cuts.pop(0) if self.cuts and not is_test(request) else None
         response = web.StreamResponse(headers=EVENTS)
         await response.prepare(request)
-        loop = asyncio.get_running_loop()
-        began = loop.time()
+        due, at = [], time.monotonic()  # it wakes for each chunk, since a timer a token is costly
+
+        def count(times):
+            generation.times += times
+            self.tokens_written += len(times)
+            due.clear()
+
         try:
             for piece in generation.stream():
-                if piece is not None:
-                    await response.write(event(head | piece))
+                if piece is None and (cut is None or generation.written <= cut):
+                    due.append(at)
+                    at += self.token
                     continue
-                if cut is not None and generation.written > cut:
+                if due:
+                    await asyncio.sleep(due[-1] - time.monotonic())
+                    count([*due[:-1], time.monotonic()])
+                if piece is None:
                     await (asyncio.Event().wait() if self.stalls else asyncio.sleep(0.01))
                     request.transport.abort()
                     return response
-                await asyncio.sleep(began + self.token * (generation.written - 1) - loop.time())
-                self.tokens_written += 1
+                await response.write(event(head | piece))
         finally:
-            self._cache(generation.prompt + generation._ids[: generation.written])
+            count([then for then in due if then <= time.monotonic()])
+            self._cache(generation.prompt + generation._ids[: len(generation.times)])
         if (body.get("stream_options") or {}).get("include_usage"):
             await response.write(event(head | {"choices": [], "usage": generation.usage(cached)}))
         await response.write_eof(b"data: [DONE]\n\n")

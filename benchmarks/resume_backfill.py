@@ -1,0 +1,53 @@
+"""Live: reasoning lines backfill a fake engine with 32 slots, under 28 chat calls every 4 s.
+
+The engine takes 100 ms to a first token and 20 ms for each further one. A second engine also takes
+1 ms for each prompt token that it has not cached, and chat's prompts push lines out of its cache.
+"""
+
+import argparse
+
+from resume_account import (
+    TOKEN,
+    Backfill,
+    add_trace_arguments,
+    first_token_cell,
+    print_table,
+    reasoning_lines,
+    side_by_side,
+)
+
+SLOTS, CALLS, EVERY = 32, 28, 4
+
+
+def main(options: argparse.Namespace) -> None:
+    # Long lines that are still running hold tokens that the window never reaches.
+    lines = reasoning_lines(options, 1.2 * SLOTS * (options.bursts + 2) * EVERY / TOKEN)
+    charged = {"chat_prompt": 100, "read": 0.001, "cache": options.cache}
+    cases = [
+        Backfill(SLOTS, CALLS, EVERY, options.bursts, lines, not options.without_resume, **engine)
+        for engine in ({}, charged)
+    ]
+    head = ["prefill", "resuming", "first token, times idle", "lines' tokens kept"]
+    head += ["engine time for work done once", "slot time kept", "cached when resumed"]
+    rows = (
+        [
+            "by the token" if case.read else "flat",
+            "on" if case.resume else "off",
+            first_token_cell(figures),
+            *(
+                "" if figures[name] is None else f"{figures[name]:.1%}"
+                for name in ("tokens", "of_used", "of_slots", "cached")
+            ),
+        ]
+        for case, figures in zip(cases, side_by_side(cases), strict=True)
+    )
+    print_table(head, rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_trace_arguments(parser, scale=4)
+    parser.add_argument("--bursts", type=int, default=12)
+    parser.add_argument("--cache", type=int, default=16384, help="the second engine's, in tokens")
+    parser.add_argument("--without-resume", action="store_true", help="`features: [-resume]`")
+    main(parser.parse_args())
