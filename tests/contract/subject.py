@@ -32,6 +32,15 @@ class Reply:
         return {c["index"]: c["finish_reason"] for c in self.choices if c.get("finish_reason")}
 
     @property
+    def prompt_ids(self):
+        places = (self.parts[0], self.choices[0])
+        return next(filter(None, (place.get("prompt_token_ids") for place in places)), [])
+
+    @property
+    def ids(self):
+        return [token for choice in self.choices for token in choice.get("token_ids") or ()]
+
+    @property
     def text(self):
         return "".join([*map(_choice_text, self.choices), *map(_response_text, self.parts)])
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import pytest
 
+from contract.subject import Subject
 from crossdock_backends import probe
 from crossdock_backends.failures import EngineError, EngineFailure
 from support.waiting import until
+from support.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ SHORT = ASKS["completions"]
 ENDLESS = {"prompt": "one two three " * 100, "max_tokens": 1500}
 
 routes = pytest.mark.parametrize("route", ASKS)
+resumable_routes = pytest.mark.parametrize("route", ["chat", "completions"])
 streams = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
@@ -71,6 +74,35 @@ def needs(request, subject, habits):
             request.applymarker(pytest.mark.xfail(reason=reason, strict=strict, raises=failures))
 
     return mark
+
+
+@pytest.fixture
+async def resumer(name, subject, stack):
+    """The fakes repeat words, and have no tokens to go on from. The writer stands in for them."""
+    if not name.startswith("fake-"):
+        return subject
+    writer = await stack.engine(Writer, by_ids=subject.dialect.resumes_by_ids)
+    found = Subject(writer.url, subject.engine)
+    stack.cleanup.callback(found.origin.close)
+    await found.identify()
+    return found
+
+
+@pytest.fixture
+def asks(name):
+    in_its_template = SHORT | {"prompt": f"<user>{OPENING}<end><assistant>"}
+    return ASKS | {"completions": in_its_template} if name.startswith("fake-") else ASKS
+
+
+def only_if(dialect_resumes_so):
+    """Unlike with `needs`, an engine may well manage what the router never asks of it."""
+    if not dialect_resumes_so:
+        pytest.skip("The router does not resume answers this way on this engine.")
+
+
+def going_on_from(text):
+    messages = [*ASKS["chat"]["messages"], {"role": "assistant", "content": text}]
+    return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
 
 
 async def status_of(answer):
@@ -187,6 +219,59 @@ async def test_echo_with_logprobs_scores_the_prompt(subject, needs):
     assert len(scores) == reply.usage.prompt + 1
     assert scores[0] is None
     assert all(score <= 0 for score in scores[1:])
+
+
+@resumable_routes
+async def test_it_goes_on_from_an_answers_text(resumer, asks, route):
+    only_if("resume" in resumer.features)
+    whole = await resumer.ask(route, **asks[route])
+    start = await resumer.ask(route, **asks[route] | {"max_tokens": 2})
+    longer = {"prompt": asks["completions"]["prompt"] + start.text}
+    fields = going_on_from(start.text) if route == "chat" else longer
+    rest = await resumer.ask(route, **fields, max_tokens=4, stream=True)
+    assert start.text + rest.text == whole.text
+    assert sum(rest.usage[:2]) == sum(whole.usage[:2])
+
+
+async def test_it_reads_the_white_space_that_ends_a_partial_answer(resumer):
+    only_if("resume" in resumer.features and not resumer.dialect.trims_answers)
+    bare, spaced = [
+        await resumer.ask("chat", **going_on_from(text), max_tokens=1) for text in ("A", "A\n")
+    ]
+    assert spaced.usage.prompt > bare.usage.prompt
+
+
+@resumable_routes
+async def test_it_goes_on_from_token_ids(resumer, asks, route):
+    only_if("resume" in resumer.features and resumer.dialect.resumes_by_ids)
+    fields = asks[route] | {"stream": True, "return_token_ids": True}
+    whole = await resumer.ask(route, **fields)
+    assert (len(whole.prompt_ids), len(whole.ids)) == whole.usage[:2]
+    start = await resumer.ask(route, **fields | {"max_tokens": 2})
+    ids = start.prompt_ids + start.ids
+    given = (
+        {"kv_transfer_params": {"prompt_token_ids": ids}} if route == "chat" else {"prompt": ids}
+    )
+    rest = await resumer.ask(route, **fields | given | {"max_tokens": 4})
+    assert rest.prompt_ids == ids
+    assert (start.text + rest.text, start.ids + rest.ids) == (whole.text, whole.ids)
+
+
+async def test_text_keeps_up_with_ids_while_a_stop_string_may_be_starting(resumer, asks):
+    only_if("resume" in resumer.features and resumer.dialect.resumes_by_ids)
+    fields = asks["completions"] | {"stream": True, "return_token_ids": True}
+    plain = await resumer.ask("completions", **fields)
+    stop = "".join(choice["text"] for choice in plain.choices[1:3])
+    kept = await resumer.ask("completions", **fields, stop=[stop], include_stop_str_in_output=True)
+    assert [c["text"] for c in kept.choices] == [c["text"] for c in plain.choices[:3]]
+    assert kept.finishes == {0: "stop"}
+
+
+async def test_it_merges_chunks_but_sends_the_first_token_alone(resumer, asks):
+    only_if(resumer.dialect.merges_chunks)
+    fields = asks["completions"] | {"stream": True, "return_token_ids": True, "stream_interval": 4}
+    reply = await resumer.ask("completions", **fields)
+    assert [len(choice["token_ids"]) for choice in reply.choices] == [1, 4, 1]
 
 
 async def test_its_gauges_count_each_sequence(subject, needs):
