@@ -19,6 +19,10 @@ from crossdock_router.cli.report import fetch_report
 from crossdock_router.cli.sample_prompts import BULK_PROMPTS, CHAT_PROMPTS, EVAL_QUESTIONS
 
 _BACKFILL_PATIENCE = 5.0
+_HEAD_START = 0.5
+_BULK_TOKENS = 40
+_PIECES_BEFORE_KILL = 12
+_WORK = {"": "chat", "quiz": "eval job", "catalogue": "bulk job", "kill": "killed answer"}
 
 
 @click.command()
@@ -26,7 +30,7 @@ _BACKFILL_PATIENCE = 5.0
 @click.option("--keep", is_flag=True, help="Leave everything running until Ctrl-C.")
 @options.as_json
 def demo(model: str, keep: bool, as_json: bool) -> None:
-    """Start Redis, both workers and the router, and run chat beside an eval job."""
+    """Start Redis, both workers and the router, run chat beside jobs, and kill a worker."""
     needed = [*FRAMEWORKS.values(), "transformers"]
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise click.ClickException(
@@ -43,7 +47,7 @@ def demo(model: str, keep: bool, as_json: bool) -> None:
         processes.start_router()
         try:
             with Client(processes.grpc) as client:
-                outcome = _run_traffic(client, model)
+                outcome = _run_traffic(client, processes, model)
         except CrossdockError as error:
             processes.check()
             raise click.ClickException(str(error)) from None
@@ -52,6 +56,8 @@ def demo(model: str, keep: bool, as_json: bool) -> None:
         else:
             _print_report(processes, outcome)
         if keep:
+            note("\nStarting the killed worker again ...")
+            processes.start_workers(model)
             _keep(processes)
 
 
@@ -71,10 +77,12 @@ def _submit(client: Client, model: str, prompts: Iterable[str], **settings: Any)
     return client.submit_job(rows, model=model, prompt_field="prompt", temperature=0, **settings).id
 
 
-def _run_traffic(client: Client, model: str) -> dict[str, Any]:
+def _run_traffic(client: Client, processes: Processes, model: str) -> dict[str, Any]:
     questions = [question for question, _ in EVAL_QUESTIONS]
     quiz = _submit(client, model, questions, max_tokens=24, eval=True, labels={"job": "quiz"})
-    bulk = _submit(client, model, BULK_PROMPTS, max_tokens=48, labels={"job": "catalogue"})
+    bulk = _submit(
+        client, model, BULK_PROMPTS, max_tokens=_BULK_TOKENS, labels={"job": "catalogue"}
+    )
     note(f"Queued an eval job of {len(questions)} lines and a bulk job of {len(BULK_PROMPTS)}.\n")
     chats = []
     for prompt in CHAT_PROMPTS:
@@ -89,8 +97,13 @@ def _run_traffic(client: Client, model: str) -> dict[str, Any]:
         word in answer["content"].lower()
         for (_, word), answer in zip(EVAL_QUESTIONS, answers, strict=True)
     )
+    lines = list(client.results(bulk))
     return {
         "chats": chats,
+        "bulk": {
+            key: sum(r["crossdock"][key] for r in lines) for key in ("preemptions", "resumes")
+        },
+        "kill": _kill_in_mid_answer(client, processes, model, lines),
         "eval": {"lines": len(answers), "right": right, "pools": dict(jobs[0].lines_by_pool)},
         "report": fetch_report(client, 3600, ["label:job", "lane", "pool", "via", "device"]),
     }
@@ -102,6 +115,7 @@ def _wait_for_backfill(client: Client) -> None:
     while time.monotonic() < give_up:
         pool = client.list_pools()[0]
         if pool.running >= pool.capacity:
+            time.sleep(_HEAD_START)  # so that the lines have something to lose
             return
         time.sleep(0.05)
 
@@ -118,6 +132,51 @@ def _chat(client: Client, model: str, prompt: str) -> dict[str, Any]:
     return {"text": text, "pool": route.pool, "first_token_seconds": first_token}
 
 
+def _kill_in_mid_answer(
+    client: Client, processes: Processes, model: str, lines: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Asks again what a line of the bulk job has answered in one piece, and compares the two."""
+    prompt, line = min(
+        zip(BULK_PROMPTS, lines, strict=True),
+        key=lambda pair: (pair[1]["crossdock"]["resumes"], -_whole(pair[1])[2]),
+    )
+    note(f"\n> {prompt}")
+    pieces: list[str] = []
+    first_pool, killed = "", False
+    # The batch lane may use both pools.
+    for reply in client.stream_generate(
+        prompt,
+        model=model,
+        lane="batch",
+        max_tokens=_BULK_TOKENS,
+        temperature=0,
+        labels={"job": "kill"},
+    ):
+        first_pool = first_pool or reply.route.pool
+        pieces.append(reply.text)
+        click.echo(reply.text.replace("\n", " "), nl=False, err=True)
+        if len(pieces) == _PIECES_BEFORE_KILL:
+            processes.kill_worker(first_pool)
+            killed = True
+            mark = click.style(f" [kill -9 the {FRAMEWORKS[first_pool]} worker]", fg="red")
+            click.echo(mark, nl=False, err=True)
+    last_pool, text, usage = reply.route.pool, "".join(pieces), reply.usage
+    note(f"\n  [began on pool {first_pool}, ended on pool {last_pool}]")
+    return {
+        "text": text,
+        "unbroken_text": _whole(line)[0],
+        "pools": [first_pool, last_pool],
+        "resumed": killed and last_pool != first_pool,
+        "same_as_unbroken": (text, usage.prompt_tokens, usage.completion_tokens) == _whole(line),
+    }
+
+
+def _whole(line: dict[str, Any]) -> tuple[str, int, int]:
+    body = line["response"]["body"]
+    text, usage = body["choices"][0]["message"]["content"], body["usage"]
+    return text, usage["prompt_tokens"], usage["completion_tokens"]
+
+
 def _print_report(processes: Processes, outcome: dict[str, Any]) -> None:
     rows = [row | row["group"] for row in outcome["report"]["rows"]]
     work = sorted((row for row in rows if row["kind"] == "work"), key=lambda row: row["label:job"])
@@ -126,7 +185,7 @@ def _print_report(processes: Processes, outcome: dict[str, Any]) -> None:
         ["work", "lane", "pool", "worker", "ran on", "requests", "tokens", "first token"],
         (
             (
-                {"": "chat", "quiz": "eval job", "catalogue": "bulk job"}[row["label:job"]],
+                _WORK[row["label:job"]],
                 row["lane"],
                 row["pool"] + (" (backfill)" if row["via"] == "backfill" else ""),
                 FRAMEWORKS[row["pool"]],
@@ -138,14 +197,34 @@ def _print_report(processes: Processes, outcome: dict[str, Any]) -> None:
             for row in work
         ),
     )
-    preempted = sum(row["requests"] for row in rows if row["kind"] == "preempted")
-    quiz = outcome["eval"]
-    say(f"\nBackfill gave way to chat {preempted} times; the preempted lines ran again.")
+    bulk, quiz = outcome["bulk"], outcome["eval"]
+    reread, lost = (
+        sum(row[field] for row in rows if (row["kind"], row["label:job"]) == (kind, "catalogue"))
+        for kind, field in (("reread", "prompt_tokens"), ("preempted", "completion_tokens"))
+    )
+    say(
+        f"\nBackfill gave way to chat {bulk['preemptions']} times. Lines went on from a partial "
+        f"answer {bulk['resumes']} times: {reread} tokens were reread, and {lost} thrown away."
+    )
     say(f"The eval stayed on {', '.join(quiz['pools'])}: {quiz['right']}/{quiz['lines']} right.")
+    say(_about_kill(outcome["kill"]))
     for pool, worker in processes.workers.items():
         if worker["device"] != pool:
             device = worker["device"].upper()
             say(f"No {pool.upper()} was found, so the pool named {pool} ran on the {device}.")
+
+
+def _about_kill(kill: dict[str, Any]) -> str:
+    if not kill["resumed"]:
+        return "The last answer ended before its worker could be killed."
+    first, last = (FRAMEWORKS[pool] for pool in kill["pools"])
+    said = f"The {first} worker was killed in mid-answer, and the {last} worker finished it.\n"
+    if kill["same_as_unbroken"]:
+        return said + "Its text and usage equal those of the same request, unbroken."
+    return said + (
+        "It differs from the same request, unbroken, as rounding in 16 bits can cause:\n"
+        f"  resumed   {kill['text']!r}\n  unbroken  {kill['unbroken_text']!r}"
+    )
 
 
 def _keep(processes: Processes) -> None:

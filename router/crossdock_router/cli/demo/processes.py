@@ -65,10 +65,13 @@ class Processes:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start_workers(self, model: str) -> None:
+        """Those that are not running."""
         threads = str(max(1, (os.cpu_count() or 2) // 2))
         for pool, framework in FRAMEWORKS.items():
-            address = _free_address()
-            self.workers[pool] = {"url": f"http://{address}"}
+            if f"{framework} worker" in self._processes:
+                continue
+            worker = self.workers.setdefault(pool, {"url": f"http://{_free_address()}"})
+            address = worker["url"].removeprefix("http://")
             self._start(
                 f"{framework} worker",
                 *("worker", "--framework", framework, "--model", model, "--http", address),
@@ -76,6 +79,11 @@ class Processes:
             )
         for worker in self.workers.values():
             worker |= self._wait_for(f"{worker['url']}/v1/models")["data"][0]["crossdock"]
+
+    def kill_worker(self, pool: str) -> None:
+        name = f"{FRAMEWORKS[pool]} worker"
+        self._processes[name].kill()
+        self._processes.pop(name).wait()
 
     def start_router(self) -> None:
         self.policy_file.write_text(_POLICY.format(**self.workers))

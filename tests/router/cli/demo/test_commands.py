@@ -10,11 +10,18 @@ from support.waiting import until
 
 @pytest.mark.full
 @pytest.mark.timeout(900)
-async def test_chat_takes_its_pool_back_from_backfill_and_the_eval_stays_on_the_other():
+async def test_chat_preempts_backfill_the_eval_stays_put_and_an_answer_outlives_its_worker():
     outcome = (await run_cli("demo", "--json")).json
     assert {chat["pool"] for chat in outcome["chats"]} == {"gpu"}
     assert outcome["eval"]["pools"] == {"tpu": outcome["eval"]["lines"]}
-    assert any(row["kind"] == "preempted" for row in outcome["report"]["rows"])
+    bulk, kill, rows = outcome["bulk"], outcome["kill"], outcome["report"]["rows"]
+    booked = [row for row in rows if row["group"]["label:job"] == "catalogue"]
+    stops = sum(row["requests"] for row in booked if row["kind"] in ("preempted", "reread"))
+    assert stops >= bulk["preemptions"] > 0
+    assert (kill["pools"], kill["text"]) == (["tpu", "gpu"], kill["unbroken_text"])
+    assert kill["resumed"] and kill["same_as_unbroken"]
+    ours = [row for row in rows if (row["group"]["label:job"], row["kind"]) == ("kill", "work")]
+    assert {row["group"]["pool"] for row in ours if row["completion_tokens"]} == {"tpu", "gpu"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
