@@ -1,7 +1,7 @@
 """Live: reasoning lines backfill a fake engine with 32 slots, under 28 chat calls every 4 s.
 
-The engine takes 100 ms to a first token and 20 ms for each further one. A second engine also takes
-1 ms for each prompt token that it has not cached, and chat's prompts push lines out of its cache.
+The engine takes 100 ms to a first token and 20 ms for each further one. For each `--cache`, another
+also takes 1 ms for each prompt token that it has not cached. A burst of chat fills 4,000 tokens.
 """
 
 import argparse
@@ -22,17 +22,16 @@ SLOTS, CALLS, EVERY = 32, 28, 4
 def main(options: argparse.Namespace) -> None:
     # Long lines that are still running hold tokens that the window never reaches.
     lines = reasoning_lines(options, 1.2 * SLOTS * (options.bursts + 2) * EVERY / TOKEN)
-    charged = {"chat_prompt": 100, "read": 0.001, "cache": options.cache}
+    charged = [{"chat_prompt": 100, "read": 0.001, "cache": size} for size in options.cache]
     cases = [
         Backfill(SLOTS, CALLS, EVERY, options.bursts, lines, not options.without_resume, **engine)
-        for engine in ({}, charged)
+        for engine in ({}, *charged)
     ]
-    head = ["prefill", "resuming", "first token, times idle", "lines' tokens kept"]
+    head = ["prefill", "first token, times idle", "lines' tokens kept"]
     head += ["engine time for work done once", "slot time kept", "cached when resumed"]
     rows = (
         [
-            "by the token" if case.read else "flat",
-            "on" if case.resume else "off",
+            f"by the token, cache of {case.cache:,}" if case.read else "flat",
             first_token_cell(figures),
             *(
                 "" if figures[name] is None else f"{figures[name]:.1%}"
@@ -48,6 +47,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_trace_arguments(parser, scale=4)
     parser.add_argument("--bursts", type=int, default=12)
-    parser.add_argument("--cache", type=int, default=16384, help="the second engine's, in tokens")
+    parser.add_argument("--cache", type=int, nargs="*", default=[16384, 4096], help="in tokens")
     parser.add_argument("--without-resume", action="store_true", help="`features: [-resume]`")
     main(parser.parse_args())
