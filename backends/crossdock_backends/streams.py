@@ -1,6 +1,7 @@
 """Judges an engine's stream as it arrives, and picks the events that the caller should get."""
 
 import re
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import msgspec
@@ -17,9 +18,11 @@ from crossdock_backends.sse import EventSplitter, parse_event
 from crossdock_backends.usage import Tokens, Usage, of_choices
 
 _STRING = rb'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
-_is_text = re.compile(rb"(?=.)%b" % _STRING).fullmatch
-_is_text_and_ids = re.compile(rb'(?!")(%b)("[^\[]*+\[)([0-9, ]++)' % _STRING).fullmatch
-_find_ids = re.compile(rb'"token_ids": ?\[([0-9, ]+)\]').search
+# Each gives the text, what stands between it and the ids, and the ids with their opening bracket.
+_is_text = re.compile(rb"(?=.)(%b)()()" % _STRING).fullmatch
+_is_text_and_id = re.compile(rb'(?!")(%b)("[^\[]*+)(\[[0-9]++)' % _STRING).fullmatch
+_is_text_and_ids = re.compile(rb'(?!")(%b)("[^\[]*+)(\[[0-9, ]++)' % _STRING).fullmatch
+_find_ids = re.compile(rb'"token_ids": ?(\[[0-9, ]+)\]').search
 _find_text = re.compile(
     rb'"(?:content|text|reasoning\w*|arguments)": ?"(?!")(%b)"' % _STRING
 ).search
@@ -55,15 +58,36 @@ def _only_opens(event: bytes) -> bool:
     return opening.choices is not None or opening.type in _OPENINGS
 
 
+class QuickChunks(msgspec.Struct, gc=False):
+    """What the chunks that took the shortcut had, as it stood in their JSON."""
+
+    may_merge: bool
+    """Whether a chunk of several tokens may take it."""
+    text: bytearray = bytearray()
+    ids: bytearray = bytearray()
+    """Each chunk's start with a bracket, which stands alone if it had none."""
+
+
 class ChunkEditor(Protocol):
     """Sees each event that passes, and says what the caller gets in its place."""
 
+    quick: QuickChunks
     quick_field: str | None
     ended: bool
 
     def add(self, event: bytes, data: bytes) -> bytes: ...
-    def add_quickly(self, text: bytes, ids: bytes) -> bool: ...
     def usage_event(self) -> bytes: ...
+
+
+_Shape = tuple[
+    bytes,  # of the last ordinary chunk: what stood before its text
+    bytes,  # and after its text and ids
+    Callable[[bytes, int, int], re.Match[bytes] | None],  # what reads the rest
+    bytes,  # what stood between its text and ids
+    tuple[bytes, bytes] | None,  # what the caller got around its text
+    QuickChunks | None,
+]
+"""A plain tuple, which is the fastest to unpack."""
 
 
 class StreamJudge:
@@ -77,9 +101,7 @@ class StreamJudge:
         self._choices: dict[int | None, bool] = {}  # whether each has finished
         # Openings wait for the first output, so that they do not pass for a first token.
         self._held: list[bytes] | None = []
-        # The bytes around the text and ids of the last ordinary chunk, and around the text passed.
-        self._before = self._between = self._after = b""
-        self._passed_as: tuple[bytes, bytes] | None = None
+        self._shape: _Shape | None = None
         self.chunks = 0
         self.done = False
         self.progress = 0
@@ -103,26 +125,23 @@ class StreamJudge:
 
     def shortcut(self, data: bytes) -> bytes | None:
         """Most chunks differ from the last only in their text, so they have the same verdict."""
-        before, after = self._before, self._after
-        if not (before and data.startswith(before) and data.endswith(after)):
+        if self._shape is None:
             return None
-        start, end, ids = len(before), len(data) - len(after), b""
-        if self._between:
-            found = _is_text_and_ids(data, start, end)
-            if not found or found[2] != self._between:
-                return None
-            text, ids = found[1], found[3].replace(b" ", b"")
-        elif not _is_text(data, start, end):
+        before, after, has_text, between, passed_as, kept = self._shape
+        if not (data.startswith(before) and data.endswith(after)):
             return None
-        elif self._editor is None:
+        if not (found := has_text(data, len(before), len(data) - len(after))):
+            return None
+        if kept is None:
             self.chunks += 1
             return data
-        else:
-            text = data[start:end]
-        if self._editor and not self._editor.add_quickly(text, ids):
+        text, middle, ids = found.groups()
+        if middle != between:
             return None
         self.chunks += 1
-        return text.join(self._passed_as) if self._passed_as else b""
+        kept.text += text
+        kept.ids += ids or b"["
+        return text.join(passed_as) if passed_as else b""
 
     def feed(self, data: bytes) -> bytes:
         """Whole events to pass on, each with its blank line."""
@@ -134,7 +153,7 @@ class StreamJudge:
             return b""
         passed = self._judge(events)
         if self.done or not self._splitter.between_events:
-            self._before = b""
+            self._shape = None
         return passed
 
     def end(self) -> bytes:
@@ -146,11 +165,11 @@ class StreamJudge:
             for event in events:
                 if self.done:
                     break
-                if (quick := self.shortcut(event + b"\n\n")) is not None:
+                if self._shape and (quick := self.shortcut(event + b"\n\n")) is not None:
                     self.progress += 1
                     passed.append(quick)
                     continue
-                chunks, self._before = self.chunks, b""
+                chunks, self._shape = self.chunks, None
                 out = self._edited(event.strip(b"\n"))
                 passed.append(out and out + b"\n\n")
                 if self._held is not None and out:
@@ -178,17 +197,20 @@ class StreamJudge:
         return out if passes else b""
 
     def _learn_shape(self, event: bytes, passed: bytes) -> None:
-        editor, text = self._editor, _find_text(event)
-        if not text or (editor and not editor.quick_field):
+        editor = self._editor
+        if (editor and not editor.quick_field) or not (text := _find_text(event)):
             return
-        ids = _find_ids(event, text.end(1)) if editor else None
-        self._before, self._after = event[: text.start(1)], event[(ids or text).end(1) :]
-        self._between = event[text.end(1) : ids.start(1)] if ids else b""
-        self._passed_as = None
-        if passed and (text := _find_text(passed)):
-            self._passed_as = passed[: text.start(1)], passed[text.end(1) :]
-        elif passed:
-            self._before = b""
+        start, end = text.span(1)
+        has_text, between, passed_as = _is_text, b"", None
+        if editor and (ids := _find_ids(event, end)):
+            has_text = _is_text_and_ids if editor.quick.may_merge else _is_text_and_id
+            between, end = event[end : ids.start(1)], ids.end(1)
+        if passed and editor:
+            if not (text := _find_text(passed)):
+                return
+            passed_as = passed[: text.start(1)], passed[text.end(1) :]
+        kept = editor.quick if editor else None
+        self._shape = event[:start], event[end:], has_text, between, passed_as, kept
 
     def _passes(self, name: bytes, data: bytes) -> bool | None:
         """Whether the caller gets the event. None if it is no part of the answer."""

@@ -38,6 +38,19 @@ class LoadIndex(Generic[_Item]):
             if load < self._least:
                 self._least = load
 
+    def move(self, item: _Item, before: int, load: int, limit: int) -> None:
+        """As `remove` and then `add`, for the change that every request makes twice."""
+        by_load = self._by_load
+        if before < limit and load < limit and load < len(by_load):
+            del by_load[before][item]
+            by_load[load][item] = None
+            self.free += before - load
+            if load < self._least:
+                self._least = load
+        else:
+            self.remove(item, before, limit)
+            self.add(item, load, limit)
+
     def remove(self, item: _Item, load: int, limit: int) -> None:
         if load < limit:
             del self._by_load[load][item]

@@ -134,8 +134,7 @@ class EndpointState:
 
     def _set_running(self, running: int) -> None:
         if self.up:
-            self.group.with_room.remove(self, self.running, self.limit)
-            self.group.with_room.add(self, running, self.limit)
+            self.group.with_room.move(self, self.running, running, self.limit)
         self.running = running
 
 

@@ -105,7 +105,7 @@ class Body(msgspec.Struct, gc=False):
         prompts = 1
         if route == "completions" and _PROMPT_LIST.match(prompt):
             prompts = len(_decode_list(prompt))
-        return prompts * self.per_prompt
+        return prompts if self.n is None else prompts * self.per_prompt
 
     def needs(self, route: str, prompt: bytes) -> frozenset[str]:
         """The features without which an engine might answer 200 and ignore a field."""

@@ -127,7 +127,7 @@ class Gateway:
             call.route,
             call.body,
             labels,
-            body.per_prompt,
+            body.per_prompt if work.sequences > 1 else 1,
             wants_usage,
             edits,
             additions,

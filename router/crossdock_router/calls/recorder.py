@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from crossdock_backends.usage import Tokens
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.traces import Trace, Traces
@@ -18,6 +19,7 @@ log = structlog.get_logger()
 
 FLUSH_SECONDS = 1.0
 _HEADER_CHARS = 200
+_NO_TOKENS = Tokens()
 
 
 def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallRecord | None:
@@ -25,7 +27,12 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
     facts, work, decision = call.facts, call.work, call.decision
     if facts is None or work is None or decision is None:
         return None
-    last = call.attempts[-1] if call.attempts else None
+    attempts, queued, first_token, tokens = [], 0.0, None, _NO_TOKENS
+    for a in call.attempts:  # one pass: every call pays for this
+        attempts.append(AttemptRecord(a.endpoint.pool, a.endpoint.url, a.via, a.outcome, a.seconds))
+        queued, tokens = queued + a.queue_seconds, a.tokens
+        if a.first_token_at and first_token is None:
+            first_token = a.first_token_at - call.at
     return CallRecord(
         call.id,
         call.at,
@@ -50,15 +57,12 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
         decision.eval,
         call.policy_version,
         call.outcome,
-        call.queue_seconds if last else now - call.at,
-        next((a.first_token_at - call.at for a in call.attempts if a.first_token_at), None),
+        queued if attempts else now - call.at,
+        first_token,
         now - call.at,
-        last.tokens.prompt if last else 0,
-        last.tokens.completion if last else 0,
-        [
-            AttemptRecord(a.endpoint.pool, a.endpoint.url, a.via, a.outcome, a.seconds)
-            for a in call.attempts
-        ],
+        tokens.prompt,
+        tokens.completion,
+        attempts,
     )
 
 

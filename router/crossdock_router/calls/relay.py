@@ -69,7 +69,9 @@ class Relay:
                     endpoint = await self._wait(reservation, sink)
                     queued = time.time() - since
                 attempt = Attempt(endpoint, reservation.via, time.time(), queued)
-                edits, added = self._fields(work, request, attempt, left_out)
+                edits, added = request.edits, request.additions
+                if added or request.transcript or endpoint.priorities:
+                    edits, added = self._fields(work, request, attempt, left_out)
                 request.attempts.append(attempt)
                 try:
                     answer = await self._exchange(reservation, request, edits, attempt, sink)

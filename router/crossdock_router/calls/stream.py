@@ -38,11 +38,11 @@ class EngineStream:
 
     def feed(self, data: bytes | None) -> bool:
         """None marks the end of the stream. Says whether the answer has moved on."""
-        judge, attempt = self.judge, self._attempt
-        if data is not None and (events := judge.shortcut(data)) is not None:
+        if data is not None and (events := self.judge.shortcut(data)) is not None:
             if events and self._sink:
                 self._sink.send(events)
             return True
+        judge, attempt = self.judge, self._attempt
         progress = judge.progress
         events = judge.end() if data is None else judge.feed(data)
         work, transcript = self._reservation.work, self._transcript

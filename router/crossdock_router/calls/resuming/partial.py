@@ -7,6 +7,7 @@ import msgspec
 Json = dict[str, Any]
 
 TEXT_FIELDS = ("reasoning", "reasoning_content", "content", "text")
+_NESTED = (dict, list)
 _SAID_ONCE = frozenset(
     {"role", "id", "type", "name", "index", "finish_reason", "stop_reason", "format"}
 )
@@ -52,6 +53,11 @@ class Partial(msgspec.Struct, omit_defaults=True):
     def add(self, choice: Json) -> None:
         _merge(self.choices.setdefault(choice.get("index") or 0, {}), choice)
 
+    def add_text(self, field: str, text: str) -> None:
+        """To a field that the first choice has."""
+        choice = self.choices[0]
+        choice.get("delta", choice)[field] += text
+
     def as_answer(self, route: str, usage: Json | None) -> Json:
         choices = []
         for index, streamed in sorted(self.choices.items()):
@@ -75,8 +81,13 @@ class Partial(msgspec.Struct, omit_defaults=True):
 
 def _merge(whole: Json, piece: Json) -> None:
     for key, value in piece.items():
+        if value is None:
+            whole.setdefault(key)
+            continue
         before = whole.get(key)
-        if key == "tool_calls" and isinstance(value, list):
+        if before is None and not isinstance(value, _NESTED):
+            whole[key] = value
+        elif key == "tool_calls" and isinstance(value, list):
             whole[key] = calls = before or []
             for call in value:
                 _merge(_call_for(calls, call), call)
@@ -85,8 +96,8 @@ def _merge(whole: Json, piece: Json) -> None:
             _merge(whole[key], value)
         elif isinstance(value, list) and not isinstance(before, list):
             whole[key] = list(value)
-        elif key in _SAID_ONCE or value is None or type(before) is not type(value):
-            whole[key] = before if value is None or (before and key in _SAID_ONCE) else value
+        elif key in _SAID_ONCE or type(before) is not type(value):
+            whole[key] = before if before and key in _SAID_ONCE else value
         elif isinstance(value, str | list):
             whole[key] += value
         else:

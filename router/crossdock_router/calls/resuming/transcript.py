@@ -7,6 +7,7 @@ from functools import cached_property
 import msgspec
 
 from crossdock_backends.failures import EngineFailure
+from crossdock_backends.streams import QuickChunks
 from crossdock_backends.usage import Tokens
 from crossdock_router.calls.resuming.partial import TEXT_FIELDS, Json, Partial
 from crossdock_router.calls.resuming.stops import StopFilter
@@ -14,7 +15,9 @@ from crossdock_router.calls.resuming.terms import Terms, text_will_do
 
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(\[[0-9, ]*\])')
 _SAME_IN_EVERY_CHUNK = ("id", "created", "model")
+_ROLE_AND_TEXT = frozenset({"role", *TEXT_FIELDS})
 _TAIL_CHARS = 32
+_BRACKETS_TO_COMMAS = bytes.maketrans(b"[", b",")
 
 
 class BadSeam(EngineFailure):
@@ -32,30 +35,38 @@ class Transcript:
         self.route, self.terms, self.assembled = route, terms, assembled
         self.ended = False
         """A stop string across a seam has ended the answer, though the engine goes on."""
+        self.quick = QuickChunks(may_merge=not (terms and terms.has_tools))
         self.quick_field: str | None = None
-        """The field of the last chunk, if chunks of its shape may go to `add_quickly`."""
+        """The field of the last chunk, if chunks of its shape may go to `quick`."""
         self.tokens_before = 0
         self.has_written = False
         """Whether the current attempt has."""
         self._partial = Partial()
         self._stops: dict[str, StopFilter] = {}
-        self._raw_text, self._raw_ids, self._raw_chunks = bytearray(), bytearray(), 0
         self._usage: Json | None = None
         self._response: Json | None = None
 
     @property
     def partial(self) -> Partial:
-        if self._raw_chunks:
-            assert self.quick_field is not None
-            text = json.loads(f'"{self._raw_text.decode(errors="replace")}"')
-            piece = {self.quick_field: text}
-            self._partial.add({"delta": piece} if self.route == "chat" else piece)
-            self._count(self.quick_field, bytes(self._raw_ids), self._raw_chunks)
-            self._raw_text, self._raw_ids, self._raw_chunks = bytearray(), bytearray(), 0
+        if self.quick.ids:
+            self._add_quick_chunks()
         return self._partial
 
+    def _add_quick_chunks(self) -> None:
+        partial, field, quick = self._partial, self.quick_field, self.quick
+        assert field is not None
+        text = quick.text.decode(errors="replace")
+        partial.add_text(field, json.loads(f'"{text}"') if "\\" in text else text)
+        ids, chunks = bytes(quick.ids), quick.ids.count(b"[")
+        if len(ids) == chunks:
+            ids = b""
+        else:
+            partial.ends_merged = ids.rfind(b",") > ids.rfind(b"[")
+        self._count(field, ids.translate(_BRACKETS_TO_COMMAS, b" "), chunks)
+        del quick.text[:], quick.ids[:]
+
     def go_on_from(self, partial: Partial) -> None:
-        self._raw_text, self._raw_ids, self._raw_chunks = bytearray(), bytearray(), 0
+        del self.quick.text[:], self.quick.ids[:]
         self._partial, self.tokens_before, self._stops = partial, partial.tokens, {}
 
     def start_again(self) -> None:
@@ -102,18 +113,6 @@ class Transcript:
         terms = self.terms
         self._filters_stops = bool(terms and terms.stops and (wants_ids or self._resumed))
 
-    def add_quickly(self, text: bytes, ids: bytes) -> bool:
-        """A chunk that differs from the last only in these, as they stand in its JSON."""
-        if ids:
-            merged = b"," in ids
-            if merged and self.terms and self.terms.has_tools:
-                return False
-            self._partial.ends_merged = merged
-            self._raw_ids += b"," + ids
-        self._raw_text += text
-        self._raw_chunks += 1
-        return True
-
     def add(self, event: bytes, data: bytes) -> bytes:
         """Returns the events that the caller should get for it, with no last blank line."""
         try:
@@ -135,9 +134,10 @@ class Transcript:
         if self.route == "responses":
             self._response = chunk.get("response") or self._response
             return b""
-        for key, value in chunk.items():
-            if key not in ("choices", "usage") and not partial.head.get(key):
-                partial.head[key] = value
+        head = partial.head
+        for key in chunk:
+            if not head.get(key) and key not in ("choices", "usage"):
+                head[key] = chunk[key]
         if self._resumed:
             chunk |= {key: partial.head[key] for key in _SAME_IN_EVERY_CHUNK if key in chunk}
         if isinstance(usage := chunk.get("usage"), dict):
@@ -155,7 +155,7 @@ class Transcript:
             return b""
         if not edited and chunks == [chunk]:
             return event
-        return b"\n\n".join([b"data: " + msgspec.json.encode(each) for each in chunks])
+        return b"data: " + b"\n\ndata: ".join(map(msgspec.json.encode, chunks)) if chunks else b""
 
     def end_at_limit(self, with_usage: bool) -> bytes:
         empty: Json = {"delta": {}} if self.route == "chat" else {"text": ""}
@@ -227,9 +227,9 @@ class Transcript:
             )
             choice["token_ids"] = None
         opens = delta.pop("role", None) if self._resumed else delta.get("role")
-        fields = [field for field in TEXT_FIELDS if delta.get(field)]
+        fields = list(filter(delta.get, TEXT_FIELDS))
         last = bool(choice.get("finish_reason"))
-        more = delta is not choice and any(delta[k] for k in delta.keys() - {"role", *fields})
+        more = delta is not choice and any(map(delta.get, delta.keys() - _ROLE_AND_TEXT))
         if not (fields or more or last):
             if opens and not self._resumed:
                 partial.add(choice)
@@ -237,18 +237,20 @@ class Transcript:
             if ids or choice.get("logprobs"):
                 self._unseen.append((ids, chunk))
             return [chunk] if chunk.get("usage") and not choice.get("logprobs") else []
+        texts = list(map(delta.get, fields))
         if not self.has_written:
-            self._start_writing("".join([str(delta[field]) for field in fields]))
-        is_text = not more and all(isinstance(delta[field], str) for field in fields)
+            self._start_writing("".join(map(str, texts)))
+        is_text = not more and {str}.issuperset(map(type, texts))
         partial.cannot_resume |= not is_text
-        unseen, self._unseen = self._unseen, []
-        chunks = [earlier for _, earlier in unseen if earlier["choices"][0].get("logprobs")]
-        ids = b"".join([earlier for earlier, _ in unseen]) + ids
+        unseen, self._unseen, chunks = self._unseen, [], []
+        if unseen:
+            chunks = [earlier for _, earlier in unseen if earlier["choices"][0].get("logprobs")]
+            ids = b"".join([earlier for earlier, _ in unseen]) + ids
         self._count(fields[-1] if fields else "", ids, len(unseen) + bool(fields or more))
         partial.ends_merged = ids.count(b",") > len(unseen) + 1
         if partial.ends_merged and self.terms and self.terms.has_tools:
             partial.ids = b""
-        for each in (*chunks, chunk):
+        for each in (*chunks, chunk) if self._resumed else ():
             self._shift_offsets(each["choices"][0].get("logprobs"))
         for earlier in chunks:
             partial.add(earlier["choices"][0])
@@ -258,9 +260,10 @@ class Transcript:
             self._add_up_to_stop(choice, delta, fields)
         else:
             partial.add(choice)
-            self._release_held(delta)
+            if self._stops:
+                self._release_held(delta)
             plain = not (more or last or opens or chunks or partial.repeated or chunk.get("usage"))
-            if plain and len(fields) == 1 and not choice.get("logprobs"):
+            if plain and is_text and len(fields) == 1 and not choice.get("logprobs"):
                 self.quick_field = fields[0]
         return [*chunks, chunk]
 
@@ -313,7 +316,7 @@ class Transcript:
             partial.ids = partial.ids + ids if ids or not chunks else b""
 
     def _shift_offsets(self, logprobs: Json | None) -> None:
-        if self._resumed and logprobs and (offsets := logprobs.get("text_offset")):
+        if logprobs and (offsets := logprobs.get("text_offset")):
             before = self._partial.choices[0].get("logprobs") or {}
             if self._offset is None:
                 ends = zip(before.get("text_offset", ()), before.get("tokens", ()), strict=False)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crossdock_router.calls.resuming.stops import StopFilter
-from support.engine import MODEL
-from support.stack import chat, job_file, policy, pool
+from support.engine import MODEL, chunk, event, sends
+from support.stack import chat, job_file, policy, pool, text_of
 from support.writer import Generation, Writer
 
 TOOLS = {"tools": [{"type": "function", "function": {"name": "tool"}}]}
@@ -172,3 +172,11 @@ def test_a_stop_string_is_found_across_any_pieces_and_none_of_it_gets_out(pieces
         if found:
             break
     assert shown == expected
+
+
+async def test_content_that_comes_as_a_list_of_parts_is_put_together_whole(stack, engine):
+    parts = [{"type": "text", "text": text} for text in ("one", " two", " three")]
+    engine.script = sends(*(event(chunk([part])) for part in parts), event(chunk(finish="stop")))
+    front = await stack.router(policy(engine))
+    _, [result] = await front.run_job(job_file(["hi"]))
+    assert text_of(result) == parts
