@@ -46,7 +46,7 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_trace_arguments(parser, scale=4)
-    parser.add_argument("--bursts", type=int, default=12)
+    parser.add_argument("--bursts", type=int, default=10)
     parser.add_argument("--cache", type=int, nargs="*", default=[16384, 4096], help="in tokens")
     parser.add_argument("--without-resume", action="store_true", help="`features: [-resume]`")
     main(parser.parse_args())
