@@ -30,6 +30,8 @@ class Dialect:
     priority: str = "off"
     # The engine's gauges for running requests, waiting requests and KV cache use.
     gauges: tuple[str, ...] = ()
+    # Patterns in its metrics, whose numbers multiply to the tokens that its KV cache holds.
+    cache_size: tuple[str, ...] = ()
     # With the feature `resume` it goes on from a partial answer's text. With this, also from the
     # ids of `return_token_ids`, and it has the feature `resume:NAME` for work that needs them.
     resumes_by_ids: bool = False
@@ -67,6 +69,10 @@ DIALECTS = {
             "vllm:num_requests_waiting",
             "vllm:kv_cache_usage_perc",
         ),
+        cache_size=(
+            r'^vllm:cache_config_info.*[{,]block_size="(\d+)"',
+            r'^vllm:cache_config_info.*[{,]num_gpu_blocks="(\d+)"',
+        ),
     ),
     "sglang": Dialect(
         _ROUTES | _SAMPLES | _SCORING | {"resume"},
@@ -74,6 +80,7 @@ DIALECTS = {
         health_path="/health_generate",
         slow_health_seconds=25.0,
         gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"),
+        cache_size=(r"^sglang:max_total_num_tokens\b.* ([\d.e+]+)$",),
     ),
     "llamacpp": Dialect(
         _ROUTES | _SAMPLES | {"token_ids", "resume"},

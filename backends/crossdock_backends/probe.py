@@ -1,6 +1,7 @@
 """Asks an endpoint whether it is well, whether it can answer, what it serves and how busy it is."""
 
 import asyncio
+import contextlib
 import math
 import re
 from dataclasses import dataclass
@@ -141,7 +142,7 @@ async def read_inventory(origin: Origin, required: bool = True) -> Inventory:
 
 
 async def read_gauges(origin: Origin, dialect: Dialect) -> dict[str, float]:
-    """The engine's `running`, `waiting` and `kv_usage`. Empty when its metrics are off."""
+    """The engine's `running`, `waiting`, `kv_usage` and `cache_tokens`."""
     if not dialect.gauges:
         return {}
     try:
@@ -156,4 +157,8 @@ async def read_gauges(origin: Origin, dialect: Dialect) -> dict[str, float]:
         values = [float(value) for labels, value in samples if not _PART_OF_A_TOTAL.search(labels)]
         if values:
             gauges[ours] = max(values) if ours == "kv_usage" else sum(values)
+    factors = [re.search(pattern, text, re.MULTILINE) for pattern in dialect.cache_size]
+    with contextlib.suppress(ValueError):
+        if factors and all(factors):
+            gauges["cache_tokens"] = math.prod(float(found[1]) for found in factors if found)
     return gauges

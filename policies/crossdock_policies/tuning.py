@@ -65,6 +65,26 @@ SLOW_TOKEN = (4, 0.005)
 QUIET_MARGIN = 1.1
 """A call that would miss the goal on a quiet engine is no reason to stop batch work."""
 
+# Runs.
+
+ADMIT_RUNS_BELOW = 0.85
+"""Of the cache. The rest is for the admitted runs' contexts to grow into."""
+CACHE_FOR_LINES = 0.25
+"""Runs cannot take this part of a cache from lines, so no job starves."""
+QUIET_PAUSES = 3.0
+"""A run that is quiet for this many usual pauses has probably ended."""
+QUIET_PAUSES_WHEN_IDLE = 1.0
+"""An engine with nothing to do loses nothing by reading a prompt again."""
+LONGEST_QUIET_SECONDS = 60.0
+"""By then, reading the context again costs less than keeping others out."""
+OVERDUE_ABOVE = 0.75
+"""Of a run's patience. It then takes a place by force, before its call would be refused."""
+HOME_WAIT_SECONDS = 30.0
+"""Longer than any prompt takes to read, so another endpoint would be quicker."""
+KEEP_SLOT_SECONDS = 1.0
+KEPT_FOR_RUNS = 0.125
+"""Lines leave a slot for a run that pauses less than that, up to this part of the slots."""
+
 # Fairness.
 
 CREDIT_STARTS = 4
@@ -119,6 +139,8 @@ BLOCKS_PER_GENERATION = 100_000
 """Two generations of prefix hashes take about 20 MB, and outlast an engine's cache."""
 MOST_JOBS_PLANNED_AT_ONCE = 64
 """With more, a change waits for the next tick, so that a flood of submits costs one plan."""
+MOST_RUNS_PER_TENANT = 10_000
+"""Callers choose these names too. The run that was used longest ago is forgotten."""
 MOST_READ_AHEAD = 1024
 MOST_OPEN_PARTS = 8
 """Leased lines are in memory. The second is for each tenant and kind of work."""

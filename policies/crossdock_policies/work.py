@@ -34,6 +34,10 @@ class Work(msgspec.Struct, kw_only=True, eq=False):
     max_tokens: int | None = None
     prefix: tuple[int, ...] = ()
     """Chained hashes of the prompt's blocks."""
+    run: str | None = None
+    """Work of one tenant with the same name repeats a long prefix."""
+    shared_tokens: int = 0
+    """The length of that prefix, for a line."""
     job: str | None = None
     part: int = 0
     """An index into the job's `parts`."""
@@ -54,7 +58,7 @@ class Work(msgspec.Struct, kw_only=True, eq=False):
     kept_tokens: int = 0
     """The partial answer that it will go on from."""
     last_url: str | None = None
-    """Where that answer is probably still cached."""
+    """Where that answer, or its run's context, is probably still cached."""
 
 
 class Destination(Protocol):

@@ -41,6 +41,7 @@ class GenerateOptions(RoutingOptions, total=False):
     logprobs: int | None
     frequency_penalty: float | None
     presence_penalty: float | None
+    run: str
 
 
 class JobOptions(TypedDict, total=False):

@@ -15,6 +15,7 @@ LABELS = 32
 LABEL_KEY_CHARS = 128
 LABEL_VALUE_CHARS = 512
 NAME_CHARS = 512
+RUN_CHARS = 128
 DEADLINE_SECONDS = 365 * 86400
 
 IDLE_CLIENT_SECONDS = 75.0  # above the usual 60 of a load balancer, so that it closes first

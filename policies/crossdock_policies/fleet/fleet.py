@@ -7,6 +7,7 @@ import msgspec
 
 from crossdock_backends.dialects import ENGINE_FEATURES, with_changes
 from crossdock_policies.fleet.pools import EndpointState, Group, Outage, PoolState
+from crossdock_policies.fleet.runs import Runs
 from crossdock_policies.policy.schema import Policy
 
 
@@ -23,6 +24,7 @@ class EndpointStatus(msgspec.Struct, frozen=True):
     suspect: bool = False
     share: float = 1.0
     """The part of its slots that it may use while it comes back."""
+    cache_tokens: int | None = None
 
 
 class Fleet:
@@ -33,6 +35,7 @@ class Fleet:
         """Includes removed endpoints until their work has ended."""
         self.regrouped = False
         """Set whenever a group appears or goes, which outdates every reach."""
+        self.runs = Runs()
         self._retired: dict[str, PoolState] = {}
         self._leaving: set[tuple[str, str]] = set()
         self._statuses: dict[tuple[str, str], EndpointStatus] = {}
@@ -52,6 +55,10 @@ class Fleet:
         self.regrouped = True
         for key in list(self._statuses):
             self._refresh(key)
+
+    @property
+    def has_replicas(self) -> bool:
+        return self._shares is not None
 
     def update(self, status: EndpointStatus) -> None:
         self._statuses[status.pool, status.url] = status
@@ -109,6 +116,8 @@ class Fleet:
                 pool.groups[kind], status.url
             )
             endpoint.outages, endpoint.suspect = status.outages, status.suspect
+            sizes = filter(None, (status.cache_tokens, pool.settings.cache_tokens))
+            endpoint.cache_tokens = min(sizes, default=None)
             endpoint.draining = status.draining
             up = status.healthy and not status.draining
             pool.groups[kind].add(endpoint, up, self._limit(key))

@@ -45,6 +45,7 @@ class EndpointState:
         """Healthy and not draining."""
         self.suspect = self.draining = False
         self.outages: Mapping[str, Outage] = {}
+        self.cache_tokens: int | None = None
         self.kept_for: Work | None = None
         """Work of several sequences, for which slots are being saved up."""
         self.limit = self.running = self.peak_interactive = 0
@@ -57,6 +58,10 @@ class EndpointState:
     @property
     def features(self) -> frozenset[str]:
         return self.group.features
+
+    @property
+    def replica_share(self) -> float:
+        return self.limit / self.group.pool.settings.max_concurrency
 
     def slots_for(self, work: Work) -> int:
         return max(1, min(work.sequences, self.limit))

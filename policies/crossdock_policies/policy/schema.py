@@ -73,6 +73,8 @@ class Pool(Section):
     """The dialect that the endpoints speak."""
     max_concurrency: Annotated[PositiveCount, Field(le=1_000_000)] = 64
     """Calls and lines at once on each endpoint, across all replicas."""
+    cache_tokens: PositiveCount | None = None
+    """The size of an endpoint's KV cache, where its metrics do not say or say more."""
     models: Annotated[list[Text], Field(min_length=1), OneOrMany] | None = None
     """The models served, in place of what the endpoints list."""
     features: Annotated[list[FeatureChange], OneOrMany] = []

@@ -11,6 +11,7 @@ import msgspec
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.fleet.pools import EndpointState, Slot
 from crossdock_policies.fleet.reach import Reach
+from crossdock_policies.fleet.runs import Run
 from crossdock_policies.work import Work
 
 
@@ -50,6 +51,8 @@ class Flow(msgspec.Struct, eq=False):
     reach: Reach
     tenant: str
     job: JobState | None
+    run: Run | None
+    """Set where the run is what its work has in common. New runs wait in one flow."""
     claims: OrderedDict[Claim, None]
 
     @property

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.fleet.reach import Reach
+from crossdock_policies.fleet.runs import Run
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.claim import Claim, Flow
 from crossdock_policies.work import expected_output
@@ -52,14 +53,24 @@ class FairQueue:
         self._weights = {name: tenant.weight for name, tenant in policy.tenants.items()}
         self._max_preemptions = policy.lanes.batch.max_preemptions
 
-    def add(self, claim: Claim, reach: Reach, job: JobState | None) -> Flow:
+    def add(self, claim: Claim, reach: Reach, job: JobState | None, run: Run | None) -> Flow:
         work = claim.work
+        run = run if run and (run.home or run.gave_way or run.of_lines) else None
         often_restarted = work.restarts >= self._max_preemptions
         kind = (work.model, work.needs, work.pool, work.eval, work.sequences > 1, work.resumable)
-        key = (kind, work.tenant, work.job, work.part, work.stream, work.avoid, often_restarted)
+        key: tuple[object, ...] = (
+            kind,
+            work.tenant,
+            work.job,
+            work.part,
+            work.stream,
+            work.avoid,
+            often_restarted,
+        )
+        key += (run, work.run is None)
         flow = self.flows.get(key)
         if flow is None:
-            flow = self.flows[key] = Flow(key, reach, work.tenant, job, OrderedDict())
+            flow = self.flows[key] = Flow(key, reach, work.tenant, job, run, OrderedDict())
         flow.claims[claim] = None
         if work.preemptions or work.kept_tokens:  # it has waited its turn once already
             flow.claims.move_to_end(claim, last=False)
@@ -77,12 +88,18 @@ class FairQueue:
                 del self.flows[flow.key]
 
     def in_order(self) -> list[Flow]:
-        """Jobs whose deadline is at risk, then callers, then other jobs; each by fair share."""
+        """Admitted runs, jobs at risk, callers, and then other jobs; each by fair share."""
         flows = list(self.flows.values())
         if len(flows) > 1:
             by_deadline = self._starts % tuning.FAIR_START_EVERY != tuning.FAIR_START_EVERY - 1
-            flows.sort(key=lambda f: (*self.rank(f.tenant, f.job, by_deadline), f.head.arrived_at))
+            flows.sort(key=lambda flow: self._place_of(flow, by_deadline))
         return flows
+
+    def _place_of(self, flow: Flow, by_deadline: bool) -> tuple[float, ...]:
+        first, *rest = self.rank(flow.tenant, flow.job, by_deadline)
+        if flow.job is None and flow.run:  # a fair start treats it as a job, so that none starves
+            first = 2 if not by_deadline else -1 if flow.run.home else 0.5
+        return first, *rest, flow.head.arrived_at
 
     def rank(
         self, tenant: str, job: JobState | None, by_deadline: bool
@@ -134,13 +151,14 @@ class FairQueue:
                 counts[flow.tenant] += len(flow.claims)
         return counts
 
-    def lines(self) -> dict[tuple[str, int], int]:
-        """How many of each job and part wait."""
+    def lines(self, free_to_move: bool = False) -> dict[tuple[str, int], int]:
+        """How many of each job and part wait. Those tied to one endpoint can fill no other."""
         counts: dict[tuple[str, int], int] = {}
         for flow in self.flows.values():
             if flow.job is not None:
                 part = flow.job.demand.id, flow.head.work.part
-                counts[part] = counts.get(part, 0) + len(flow.claims)
+                tied = free_to_move and flow.run and flow.run.home
+                counts[part] = counts.get(part, 0) + (0 if tied else len(flow.claims))
         return counts
 
     def crowding_out(self, tenant: str) -> Claim | None:

@@ -4,14 +4,16 @@ Events go in, and the actions that come out must be carried out in order.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from crossdock_policies import tuning
 from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.leasing import wanted_lines
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.fleet.pools import EndpointState, Group, Slot
 from crossdock_policies.fleet.reach import Reach
+from crossdock_policies.fleet.runs import SharedRun, agreed_endpoint
 from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.scheduler import admission
 from crossdock_policies.scheduler.backfill import learn_from_first_token, learn_from_success
@@ -36,6 +38,7 @@ class Scheduler:
         placement: Callable[[Policy, Fleet], Placement] = Placement,
     ) -> None:
         self._fleet = Fleet(policy)
+        self._runs = self._fleet.runs
         self._make_placement = placement
         self._placement = placement(policy, self._fleet)
         self._budgets = Budgets(policy, now)
@@ -53,6 +56,14 @@ class Scheduler:
             actions += self.finished(work, now, ok=False)
         reach = self._placement.chain.reach(work)
         claim = self._claims[work] = Claim(work, now)
+        if work.run:
+            self._runs.arrived(work, now)
+            if self._fleet.has_replicas and not (work.last_url or work.job) and reach.tiers:
+                members = (e for group in reach.tiers[0].groups for e in group.members.values())
+                agreed = agreed_endpoint(
+                    work.run, (endpoint for endpoint in members if endpoint.up)
+                )
+                work.last_url = agreed.url if agreed else None
         if work.job is not None:
             self._jobs.catch_up(now)
             self._wait(claim, reach, now, actions)
@@ -97,6 +108,8 @@ class Scheduler:
         claim = self._claims.pop(work, None)
         if claim is None:
             return ()
+        if work.run:
+            self._runs.finished(work, prompt_tokens, completion_tokens, now)
         if (slot := claim.slot) is None:
             self._queues[work.lane].remove(claim)
             return ()
@@ -110,6 +123,8 @@ class Scheduler:
                 seconds += claim.kept_seconds
                 job.record(work.part, endpoint.pool, seconds, completion_tokens)
         endpoint.vacate(slot)
+        if work.lane == "batch":
+            self._runs.stopped(work, endpoint)
         if claim.charged and tokens:
             self._queues[work.lane].settle(claim, tokens)
         if self._budgets.limited:
@@ -163,6 +178,11 @@ class Scheduler:
                 self._preempt(self._placement.victim(endpoint.preemptible, now), now, actions)
         return self._dispatch(now, actions)
 
+    def adopt_runs(self, runs: Iterable[SharedRun], now: float) -> None:
+        for run in runs:
+            if endpoint := self._fleet.endpoints.get((run.pool, run.url)):
+                self._runs.adopt(run, endpoint, now)
+
     def set_tenant_usage(
         self, usage: Mapping[str, tuple[int, int]], now: float
     ) -> Sequence[Action]:
@@ -174,6 +194,7 @@ class Scheduler:
         if abs(now - self._second_at) >= 1:
             self._every_second(now, actions)
         self._jobs.tick(now)
+        self._runs.tick(now)
         for queue in self._queues.values():
             for claim in queue.expired(now):
                 limit = self._budgets.exceeded(claim.work.tenant, now)
@@ -190,7 +211,9 @@ class Scheduler:
             for job in self._jobs.active.values()
             if not job.demand.paused and not self._budgets.exceeded(job.demand.tenant, now)
         ]
-        return wanted_lines(jobs, self._reach, self._batch.lines(), self._batch.rank)
+        return wanted_lines(
+            jobs, self._reach, self._batch.lines(free_to_move=True), self._batch.rank
+        )
 
     def check_job(self, demand: JobDemand, now: float) -> JobPlan:
         return self._jobs.check(demand, now)
@@ -206,6 +229,9 @@ class Scheduler:
     def demand(self) -> dict[tuple[str, str], tuple[int, int]]:
         """Interactive demand is the peak since the last call, so that short calls are seen."""
         return slot_demand(self._fleet, self._reach, self._queues, self._jobs.active.values())
+
+    def admitted_runs(self, now: float) -> list[SharedRun]:
+        return self._runs.shared(now)
 
     def models(self) -> dict[str, list[str]]:
         """Each model that a lane can reach, with its pools."""
@@ -241,7 +267,9 @@ class Scheduler:
             self._refuse(admission.overloaded(loser.work, cause, wait), actions)
 
     def _wait(self, claim: Claim, reach: Reach, now: float, actions: list[Action]) -> None:
-        flow = self._queues[claim.work.lane].add(claim, reach, self._jobs.of(claim.work))
+        flow = self._queues[claim.work.lane].add(
+            claim, reach, self._jobs.of(claim.work), self._runs.of(claim.work)
+        )
         # Otherwise the work ahead of it has already found no room.
         if len(flow.claims) == 1 or claim.work.lane == "interactive":
             self._advance(flow, now, actions)
@@ -277,6 +305,8 @@ class Scheduler:
             claim.keep(None)
             return False
         else:
+            if claim.work.run:
+                self._review_run(claim, flow.reach, now)
             endpoint = placement.for_batch(claim, flow.reach, flow.job, now)
             if endpoint is None and flow.job and placement.chain.work_filters:
                 flow.claims.move_to_end(claim)  # a filter may treat the next line differently
@@ -290,6 +320,22 @@ class Scheduler:
         queue.charge(claim)
         self._start(claim, endpoint, now, actions, placement.protects(claim.work, endpoint))
         return True
+
+    def _review_run(self, claim: Claim, reach: Reach, now: float) -> None:
+        """Frees a run from an endpoint that cannot serve it, and notes one that waits too long."""
+        run, waited = self._runs.of(claim.work), now - claim.arrived_at
+        if run and (home := run.home):
+            pool = home.group.pool
+            usable = home.up and home.group in reach.groups and home.url not in claim.work.avoid
+            patient = waited < tuning.HOME_WAIT_SECONDS or (run.of_lines and not pool.metered)
+            if not (usable and patient and pool.batch_allowance()):
+                self._runs.leave(run)
+        elif run and not run.of_lines:
+            patience = min(
+                claim.expires_at - claim.arrived_at,
+                claim.work.max_wait or self._fleet.lanes.batch.max_wait,
+            )
+            run.overdue = waited > patience * tuning.OVERDUE_ABOVE
 
     def _start(
         self,
@@ -306,6 +352,8 @@ class Scheduler:
             preempted = True
         work, pool = claim.work, endpoint.group.pool
         claim.slot = endpoint.occupy(work, now, protect)
+        if work.run or work.lane == "batch":
+            self._runs.started(work, endpoint)
         if self._budgets.limited:
             self._budgets.reserve(claim)
         via: Via = "own" if pool.serves_chat else "spill"
@@ -318,6 +366,9 @@ class Scheduler:
         work, claim = slot.work, self._claims[slot.work]
         slot.endpoint.vacate(claim.slot or slot)  # with the work's other slots
         claim.slot = None
+        self._runs.stopped(work, slot.endpoint)
+        if run := self._runs.of(work):  # it may go wherever there is room now
+            self._runs.leave(run)
         self._batch.settle(claim, 0)
         self._budgets.settle(claim, 0, now)
         work.preemptions += 1
@@ -328,11 +379,11 @@ class Scheduler:
         else:
             work.restarts += 1
             claim.expires_at += ran  # running was not waiting
-        self._batch.add(claim, self._reach(work), self._jobs.of(work))
+        self._batch.add(claim, self._reach(work), self._jobs.of(work), run)
         actions.append(Abort(work))
 
     def _refuse(self, refusal: Refuse, actions: list[Action]) -> None:
-        self._queues[refusal.work.lane].remove(self._claims.pop(refusal.work))
+        self.finished(refusal.work, self._second_at, ok=False)
         actions.append(refusal)
 
     def _fleet_changed(self, now: float) -> list[Action]:

@@ -397,21 +397,27 @@ class ListCallsRequest(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Only the calls with this request id."""
     limit: _builtins.int
     """The default is every call in the record."""
+    run: _builtins.str
+    """Only the calls of runs, and with a name, of that run."""
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         limit: _builtins.int = ...,
+        run: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "limit", b"limit", "request_id", b"request_id", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__run: _TypeAlias = _typing.Literal["run"]  # noqa: Y015
+    _WhichOneofArgType__run: _TypeAlias = _typing.Literal["_run", b"_run"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__run) -> _WhichOneofReturnType__run | None: ...
 
 Global___ListCallsRequest: _TypeAlias = ListCallsRequest  # noqa: Y015
 
@@ -508,6 +514,9 @@ class Call(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    USD_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     at: _builtins.float
     tenant: _builtins.str
@@ -535,6 +544,11 @@ class Call(_message.Message):
     seconds: _builtins.float
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
+    run: _builtins.str
+    cached_tokens: _builtins.int
+    """The part of `prompt_tokens` that the engine says it had cached."""
+    usd: _builtins.float
+    """Of all its attempts. Unset if a pool has no price."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -577,10 +591,13 @@ class Call(_message.Message):
         prompt_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
         attempts: _abc.Iterable[Global___Attempt] | None = ...,
+        run: _builtins.str = ...,
+        cached_tokens: _builtins.int = ...,
+        usd: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "_first_token_seconds", b"_first_token_seconds", "_max_tokens", b"_max_tokens", "deadline_seconds", b"deadline_seconds", "first_token_seconds", b"first_token_seconds", "max_tokens", b"max_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "_first_token_seconds", b"_first_token_seconds", "_max_tokens", b"_max_tokens", "_usd", b"_usd", "deadline_seconds", b"deadline_seconds", "first_token_seconds", b"first_token_seconds", "max_tokens", b"max_tokens", "usd", b"usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "_first_token_seconds", b"_first_token_seconds", "_max_tokens", b"_max_tokens", "at", b"at", "attempts", b"attempts", "completion_tokens", b"completion_tokens", "deadline_seconds", b"deadline_seconds", "estimated_prompt_tokens", b"estimated_prompt_tokens", "eval", b"eval", "eval_hint", b"eval_hint", "first_token_seconds", b"first_token_seconds", "headers", b"headers", "labels", b"labels", "lane", b"lane", "lane_hint", b"lane_hint", "max_tokens", b"max_tokens", "model", b"model", "needs", b"needs", "outcome", b"outcome", "path", b"path", "policy_version", b"policy_version", "pool_pin", b"pool_pin", "prefix", b"prefix", "prompt_tokens", b"prompt_tokens", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "rule", b"rule", "scoring", b"scoring", "seconds", b"seconds", "service_tier", b"service_tier", "stream", b"stream", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "_first_token_seconds", b"_first_token_seconds", "_max_tokens", b"_max_tokens", "_usd", b"_usd", "at", b"at", "attempts", b"attempts", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "deadline_seconds", b"deadline_seconds", "estimated_prompt_tokens", b"estimated_prompt_tokens", "eval", b"eval", "eval_hint", b"eval_hint", "first_token_seconds", b"first_token_seconds", "headers", b"headers", "labels", b"labels", "lane", b"lane", "lane_hint", b"lane_hint", "max_tokens", b"max_tokens", "model", b"model", "needs", b"needs", "outcome", b"outcome", "path", b"path", "policy_version", b"policy_version", "pool_pin", b"pool_pin", "prefix", b"prefix", "prompt_tokens", b"prompt_tokens", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "rule", b"rule", "run", b"run", "scoring", b"scoring", "seconds", b"seconds", "service_tier", b"service_tier", "stream", b"stream", "tenant", b"tenant", "usd", b"usd"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_seconds: _TypeAlias = _typing.Literal["deadline_seconds"]  # noqa: Y015
     _WhichOneofArgType__deadline_seconds: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds"]  # noqa: Y015
@@ -588,12 +605,16 @@ class Call(_message.Message):
     _WhichOneofArgType__first_token_seconds: _TypeAlias = _typing.Literal["_first_token_seconds", b"_first_token_seconds"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__usd: _TypeAlias = _typing.Literal["usd"]  # noqa: Y015
+    _WhichOneofArgType__usd: _TypeAlias = _typing.Literal["_usd", b"_usd"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_seconds) -> _WhichOneofReturnType__deadline_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__first_token_seconds) -> _WhichOneofReturnType__first_token_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__usd) -> _WhichOneofReturnType__usd | None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
 

@@ -92,6 +92,8 @@ class Gateway:
             prompt_tokens=facts.prompt_tokens,
             max_tokens=facts.max_tokens,
             prefix=prefix_hashes(prompt),
+            # An agent's side calls to a small model have a context of their own.
+            run=hints.run and f"{hints.run} {facts.model}",
             max_wait=hints.deadline,
             sequences=body.sequences(call.route, prompt),
         )

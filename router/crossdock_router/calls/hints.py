@@ -11,9 +11,17 @@ from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
 from crossdock_router.errors import invalid
 
+# Ours, and then those in which agents already name their sessions.
+_RUN_HEADERS = (
+    "x-crossdock-run",
+    "x-claude-code-session-id",
+    "x-session-affinity",
+    "session-id",
+    "session_id",
+)
 _HEADERS = frozenset(
     f"x-crossdock-{name}" for name in ("lane", "pool", "labels", "eval", "deadline", "resume")
-)
+).union(_RUN_HEADERS)
 _LANES: dict[str, Lane] = {"interactive": "interactive", "batch": "batch"}
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
@@ -27,6 +35,7 @@ class Hints:
     eval: bool = False
     deadline: float | None = None
     resume: bool = True
+    run: str | None = None
 
 
 def read_hints(headers: Mapping[str, str]) -> Hints:
@@ -44,6 +53,7 @@ def read_hints(headers: Mapping[str, str]) -> Hints:
     if labels := headers.get("x-crossdock-labels"):
         hints.labels = read_labels(labels, "x-crossdock-labels")
     hints.pool = headers.get("x-crossdock-pool", "")[: limits.NAME_CHARS] or None
+    hints.run = next(filter(None, map(headers.get, _RUN_HEADERS)), "")[: limits.RUN_CHARS] or None
     return hints
 
 

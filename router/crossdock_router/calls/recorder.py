@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import structlog
 
 from crossdock_backends.usage import Tokens
-from crossdock_router.accounting.ledger import Ledger
+from crossdock_router.accounting.ledger import Ledger, price
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.traces import Trace, Traces
+from crossdock_router.fleet.endpoint import Attempt
 from crossdock_router.store.counters import Counters
 from crossdock_router.telemetry.metrics import Metrics
 from crossdock_router.telemetry.timeline import Timeline
@@ -63,7 +64,20 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
         tokens.prompt,
         tokens.completion,
         attempts,
+        call.hints.run or "",
+        tokens.cached,
+        _usd(call.attempts) if call.hints.run else None,
     )
+
+
+def _usd(attempts: list[Attempt]) -> float | None:
+    total = 0.0
+    for a in attempts:
+        usd = price(a.endpoint.config, a.seconds, a.tokens.prompt + a.reread, a.tokens.completion)
+        if usd is None:
+            return None
+        total += usd
+    return total
 
 
 @dataclass(eq=False)

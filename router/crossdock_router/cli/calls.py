@@ -14,8 +14,10 @@ from crossdock_router.cli import options
 from crossdock_router.cli.output import moment, print_fields, print_json, print_table, say, seconds
 
 
-def fetch_calls(client: Client, request_id: str = "", limit: int = 0) -> list[dict[str, Any]]:
-    request = admin_pb2.ListCallsRequest(request_id=request_id, limit=limit)
+def fetch_calls(
+    client: Client, request_id: str = "", limit: int = 0, run: str | None = None
+) -> list[dict[str, Any]]:
+    request = admin_pb2.ListCallsRequest(request_id=request_id, limit=limit, run=run)
     pages = client.call_stream(client.admin.ListCalls, request)
     return [plain(call) for page in pages for call in page.calls]
 
@@ -53,6 +55,7 @@ def _print_call(call: dict[str, Any]) -> None:
             "at": moment(call["at"]),
             "outcome": call["outcome"],
             "tenant": call["tenant"],
+            "run": call["run"],
             "model": call["model"],
             "lane": call["lane"] + (", eval" if call["eval"] else ""),
             "rule": f"{call['rule']} (policy version {call['policy_version']})",

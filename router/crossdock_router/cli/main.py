@@ -15,6 +15,7 @@ _COMMANDS = {
     "batch": "Submit and manage batch jobs.",
     "pools": "Show the fleet, or drain a pool.",
     "calls": "Look up recent calls, or export them as a trace.",
+    "runs": "List recent runs of agents, or the calls of one.",
     "report": "Show tokens, time and dollars.",
     "policy": "Write, check, preview, apply and undo the policy.",
     "simulate": "Replay traces through a policy in virtual time.",

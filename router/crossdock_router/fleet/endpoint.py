@@ -57,6 +57,7 @@ class Endpoint:
         self.health = Health(url, self._test, lambda: changed(self))
         self.added_fields = AddedFields()
         self._changed = changed
+        self._cache_tokens: int | None = None
         self._missed_models: dict[str, float] = {}
         self._rounds = self._silent_probes = 0
         self._old_origins: list[Origin] = []
@@ -105,7 +106,7 @@ class Endpoint:
     def status(self, draining: bool) -> EndpointStatus:
         models = self.inventory.models if self.inventory else None
         health = self.health
-        standing = dict(health.outages), health.suspect, health.share
+        standing = dict(health.outages), health.suspect, health.share, self._cache_tokens
         return EndpointStatus(
             self.pool, self.url, self.healthy, models, self.features, draining, *standing
         )
@@ -141,6 +142,10 @@ class Endpoint:
             self.probed = True
             if due:
                 self.gauges = await probe.read_gauges(self._probe_origin, self.dialect)
+                size = int(self.gauges.get("cache_tokens", 0))
+                if size and size != self._cache_tokens:
+                    self._cache_tokens = size
+                    self._changed(self)
         except Disconnected as failure:
             self._silent_probes += 1
             hung = self._silent_probes >= _SILENT_PROBES

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 import structlog
 
+from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.fleet.shares import split_slots
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
@@ -19,6 +20,7 @@ log = structlog.get_logger()
 # Chat wins slots back in two beats: one to state its demand, one for the other replica to see it.
 BEAT_SECONDS = 0.4
 _LIFE_SECONDS = 5
+_MOST_SHARED_RUNS = 2000
 
 _BEAT = Script(
     LUA_NOW
@@ -45,6 +47,7 @@ class ReplicaState(msgspec.Struct):
     demand: dict[str, tuple[int, int]] = {}
     running: dict[str, int] = {}
     waiting: dict[str, int] = {}
+    runs: list[SharedRun] = []
 
 
 @dataclass(eq=False)
@@ -79,6 +82,9 @@ class Replicas:
             await self._pairing.check()
             demand = self._slots.demand()
             self._mine = self._state({" ".join(key): n for key, n in demand.items() if any(n)})
+            self._mine.runs = (
+                self._slots.admitted_runs()[-_MOST_SHARED_RUNS:] if self.others else []
+            )
             alive, drained, version = await self._redis.run(
                 _BEAT,
                 [keys.REPLICAS, keys.DRAINED, keys.POLICY],
@@ -119,6 +125,8 @@ class Replicas:
             for replica, state in alive.items()
             if replica != self._replica
         }
+        for state in others.values():
+            self._slots.adopt_runs(state.runs)
         # The first replica back after an outage is not alone; the others have yet to report.
         self.others = self.others | others if now - self._back_since < 2 else others
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from crossdock_backends.client import Exchange
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
+from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.scheduler.snapshot import Snapshot
@@ -93,6 +94,12 @@ class Slots:
 
     def set_shares(self, shares: Mapping[tuple[str, str], int] | None) -> None:
         self._apply(self._scheduler.set_shares(shares, time.time()))
+
+    def adopt_runs(self, runs: Iterable[SharedRun]) -> None:
+        self._scheduler.adopt_runs(runs, time.time())
+
+    def admitted_runs(self) -> list[SharedRun]:
+        return self._scheduler.admitted_runs(time.time())
 
     def set_tenant_usage(self, usage: Mapping[str, tuple[int, int]]) -> None:
         self._apply(self._scheduler.set_tenant_usage(usage, time.time()))

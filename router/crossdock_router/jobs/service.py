@@ -132,13 +132,13 @@ class Jobs:
         """A job file of the lines that did not succeed, in their first order."""
         assert job.plan is not None
         source = Input(self._blobs, job.id)
-        ranges = [iter(range(p.first_range, p.first_range + p.ranges)) for p in job.plan.parts]
-        loaded: list[dict[int, bytes]] = [{} for _ in ranges]
+        spans = [part.spans() for part in job.plan.parts]
+        loaded: list[dict[int, bytes]] = [{} for _ in spans]
         async for results in self._results.read(job):
             for result in results:
-                # Every line comes by in order, so each part needs only its next range.
-                for part, lines, numbers in zip(job.plan.parts, loaded, ranges, strict=True):
-                    if not lines and (number := next(numbers, None)) is not None:
+                # Every line comes by in order, so each part needs only its next span.
+                for part, lines, coming in zip(job.plan.parts, loaded, spans, strict=True):
+                    for number in () if lines else next(coming, ()):
                         for line in await source.lines(number):
                             url = PATHS[part.route]
                             entry = {"custom_id": line.custom_id, "url": url, "body": line.body}

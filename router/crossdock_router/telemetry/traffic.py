@@ -65,6 +65,9 @@ class CallRecord(msgspec.Struct, array_like=True, gc=False):
     prompt_tokens: int
     completion_tokens: int
     attempts: list[AttemptRecord]
+    run: str = ""
+    cached_tokens: int = 0
+    usd: float | None = None
 
 
 class Traffic:

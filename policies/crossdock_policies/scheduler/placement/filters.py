@@ -127,6 +127,17 @@ class Healthy(Check):
         return f"every endpoint for {work.model!r} is unhealthy or draining"
 
 
+class RoomInCache(Check):
+    name, about, reads = "cache", "has admitted its run, or has room in its cache", "moment"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        if work.lane == "interactive":
+            return True
+        runs = self._fleet.runs
+        run = runs.of(work)
+        return (run is None or run.home in (None, endpoint)) and runs.fits(work, endpoint)
+
+
 class NotKept(Check):
     name, about, reads = "kept", "is not saving up slots for a request of many sequences", "moment"
 
@@ -149,6 +160,7 @@ def built_in_filters(fleet: Fleet) -> list[Check]:
         EvalStaysHome,
         ServesModel,
         HasFeatures,
+        RoomInCache,
         NotKept,
         Healthy,
         NotFailedBefore,

@@ -74,8 +74,8 @@ class CachedPrefix(Favouring):
         return endpoint if endpoint.running < bound else None
 
 
-class WroteItsStart(Favouring):
-    name, about = "resume", "it wrote the partial answer, and probably has it cached"
+class ServedItLast(Favouring):
+    name, about = "resume", "it wrote the partial answer, or served the run's last call"
 
     def favourite(self, work: Work, group: Group) -> EndpointState | None:
         endpoint = group.members.get(work.last_url) if work.last_url else None
@@ -85,4 +85,4 @@ class WroteItsStart(Favouring):
 def built_in_scorers(policy: Policy) -> list[Preference]:
     """Load comes first: endpoints are scored in its order."""
     prefix = [CachedPrefix(policy.affinity.max_load)] if policy.affinity.enabled else []
-    return [LowLoad(), LittleToRead(), NotSuspect(), WroteItsStart(), *prefix]
+    return [LowLoad(), LittleToRead(), NotSuspect(), ServedItLast(), *prefix]

@@ -83,6 +83,8 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         self._admin(context)
         left = request.limit if request.limit > 0 else None
         async for records in self._traffic.read(request.request_id):
+            if request.HasField("run"):
+                records = [call for call in records if call.run and request.run in ("", call.run)]
             if wanted := records[:left]:
                 await context.write(pb.Calls(calls=map(_call_message, wanted)))
             if left is not None and not (left := left - len(wanted)):

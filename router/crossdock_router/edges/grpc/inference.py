@@ -157,6 +157,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         if isinstance(request, pb.EmbedRequest):
             route, body = "embeddings", translate.embed_body(request)
         else:
+            hints.run = request.run[: limits.RUN_CHARS] or hints.run
             route, body = translate.generate_body(request, stream)
         return caller, Call(read_request_id(headers), route, body, headers, hints)
 

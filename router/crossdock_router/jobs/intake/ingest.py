@@ -17,6 +17,7 @@ from crossdock_router import limits
 from crossdock_router.calls.bodies import estimate_tokens
 from crossdock_router.jobs.intake.formats import Entry, read_entries
 from crossdock_router.jobs.intake.text import BadFile, find_encoding
+from crossdock_router.jobs.storage.prefixes import LONG_BYTES, families
 from crossdock_router.jobs.storage.records import (
     INDEX_ENTRY,
     RANGE_BYTES,
@@ -28,7 +29,9 @@ from crossdock_router.jobs.storage.records import (
 )
 
 MAX_PROBLEMS = 100
-_BUFFERED_BYTES = 32 * limits.MIB
+_BUFFERED_BYTES = 128 * limits.MIB
+_WINDOW_LINES = 4096
+"""Lines are sorted by their prompts this many at a time, so memory stays flat."""
 
 
 class Checked(msgspec.Struct):
@@ -44,8 +47,8 @@ class _OpenPart:
     def __init__(self, part: Part) -> None:
         self.part = part
         self.index = bytearray()
-        self.lines: list[bytes] = []
-        self.size = 0
+        self.window: list[tuple[bytes, bytes]] = []
+        """Lines that are not yet written, each after its prompt if that is long."""
 
 
 class _Packer:
@@ -76,30 +79,46 @@ class _Packer:
         # In JSON a raw line break can only be white space.
         data = msgspec.Raw(entry.data.replace(b"\n", b" "))
         line = msgspec.json.encode(Line(self.lines, entry.custom_id, data)) + b"\n"
-        current.lines.append(line)
-        current.size += len(line)
+        current.window.append((prompt if len(prompt) >= LONG_BYTES else b"", line))
         self.lines += 1
         self.id_bytes += len(msgspec.json.encode(entry.custom_id))
-        self._buffered += len(line)
-        full = len(current.lines) == RANGE_LINES or current.size >= RANGE_BYTES
-        if full or self._buffered > _BUFFERED_BYTES:
-            self._close_range(current)
+        self._buffered += sum(map(len, current.window[-1]))
+        if len(current.window) == _WINDOW_LINES:
+            self._write_window(current)
+        elif self._buffered > _BUFFERED_BYTES:
+            self._write_window(max(self._open.values(), key=lambda part: len(part.window)))
 
     def finish(self) -> tuple[list[Part], bytes]:
         index = bytearray()
         for current in self._open.values():
-            if current.lines:
-                self._close_range(current)
+            self._write_window(current)
             current.part.first_range = len(index) // INDEX_ENTRY.size
             index += current.index
         return [current.part for current in self._open.values()], bytes(index)
 
-    def _close_range(self, current: _OpenPart) -> None:
-        current.index += INDEX_ENTRY.pack(self._size, current.size)
+    def _write_window(self, current: _OpenPart) -> None:
+        window, current.window, first = current.window, [], current.part.ranges
+        self._buffered -= sum(len(prompt) + len(line) for prompt, line in window)
+        ordered = sorted(window, key=lambda entry: entry[0])
+        shares = any(families([prompt for prompt, _ in ordered]))
+        lines: list[bytes] = []
+        size = 0
+        for _, line in ordered if shares else window:
+            lines.append(line)
+            size += len(line)
+            if len(lines) == RANGE_LINES or size >= RANGE_BYTES:
+                self._write_range(current, lines)
+                lines, size = [], 0
+        if lines:
+            self._write_range(current, lines)
+        if shares and ordered != window and current.part.ranges > first + 1:
+            current.part.reordered[first] = current.part.ranges - first
+
+    def _write_range(self, current: _OpenPart, lines: list[bytes]) -> None:
+        size = self._packed.write(b"".join(lines))
+        current.index += INDEX_ENTRY.pack(self._size, size)
         current.part.ranges += 1
-        self._size += self._packed.write(b"".join(current.lines))
-        self._buffered -= current.size
-        current.lines, current.size = [], 0
+        self._size += size
 
 
 class _IdHashes:

@@ -82,10 +82,9 @@ class Lease:
             for result in (await self._segments.read(self.job_id, number, sequence)).results:
                 del lines[result.number]
         self._unrecorded = set(lines)
-        for line in lines.values():
-            work, request = self._lines.prepare(
-                self._job, self._grant.part, line, saved.get(line.number)
-            )
+        left = list(lines.values())
+        prepared = self._lines.prepare(self._job, self._grant.part, left, saved)
+        for line, (work, request) in zip(left, prepared, strict=True):
             if request.transcript:
                 self._transcripts[line.number] = request.transcript
             self._running[line.number] = asyncio.create_task(self._run(line, work, request)), work

@@ -1,5 +1,6 @@
 """Runs one line of a job to its result."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -13,6 +14,7 @@ from crossdock_router.calls.relay import Relay
 from crossdock_router.calls.resuming.partial import Partial
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.failures import REJECTS, Row
+from crossdock_router.jobs.storage.prefixes import families
 from crossdock_router.jobs.storage.records import Job, Line
 from crossdock_router.jobs.storage.segments import Outcome, Result, line_id, output_line
 from crossdock_router.policy.live import LivePolicy
@@ -26,8 +28,19 @@ class Lines:
     _timeline: Timeline
 
     def prepare(
+        self, job: Job, part: int, lines: Sequence[Line], saved: Mapping[int, Partial]
+    ) -> list[tuple[Work, EngineRequest]]:
+        """Neighbours that share a long prefix become a run."""
+        prepared = [self._prepare(job, part, line, saved.get(line.number)) for line in lines]
+        for span, shared in families([prompt for _, _, prompt in prepared]):
+            for work, _, prompt in prepared[span.start : span.stop]:
+                work.run = f"{job.id} {lines[span.start].number}"
+                work.shared_tokens = work.prompt_tokens * shared // len(prompt)
+        return [(work, request) for work, request, _ in prepared]
+
+    def _prepare(
         self, job: Job, part_number: int, line: Line, saved: Partial | None
-    ) -> tuple[Work, EngineRequest]:
+    ) -> tuple[Work, EngineRequest, bytes]:
         assert job.plan is not None
         part, data = job.plan.parts[part_number], bytes(line.body)
         body = read_body(data)
@@ -55,7 +68,7 @@ class Lines:
         if saved and request.transcript:
             request.transcript.go_on_from(saved)
             work.kept_tokens, work.last_url = saved.tokens, saved.url
-        return work, request
+        return work, request, prompt
 
     async def run(
         self, line: Line, work: Work, request: EngineRequest, attempts: dict[int, int]

@@ -2,6 +2,7 @@
 
 import struct
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -62,6 +63,16 @@ class Part(msgspec.Struct, kw_only=True):
     max_tokens: int | None = 0  # the sum, or None if a line has no limit
     scoring: bool = False
     first_line: int = 0  # in the file, for error messages
+    # Where lines were put beside others with their prefix: the first range, and how many.
+    reordered: dict[int, int] = {}
+
+    def spans(self) -> Iterator[range]:
+        """Its ranges, in the smallest groups whose lines all come before the next group's."""
+        offset = 0
+        while offset < self.ranges:
+            count = self.reordered.get(offset, 1)
+            yield range(self.first_range + offset, self.first_range + offset + count)
+            offset += count
 
 
 class Submission(msgspec.Struct, frozen=True, kw_only=True):

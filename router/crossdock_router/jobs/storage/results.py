@@ -96,11 +96,19 @@ class Results:
                 done = {result.number for result in results}
                 lines = [line for line in await source.lines(number) if line.number not in done]
                 results += [never_ran(job.id, line, status) for line in lines]
-            return sorted(results)
+            return results
 
-        numbers = range(part.first_range, part.first_range + part.ranges)
-        wanted = [number for number in numbers if status or segment_count(progress, number)]
         step = max(1, _RANGES_AT_ONCE // len(job.plan.parts)) if job.plan else 1
-        for start in range(0, len(wanted), step):
-            for results in await asyncio.gather(*map(read_range, wanted[start : start + step])):
-                yield results
+        wanted: list[int] = []
+        for span in part.spans():
+            wanted += [number for number in span if status or segment_count(progress, number)]
+            if len(wanted) >= step or span.stop == part.first_range + part.ranges:
+                results: list[Result] = []
+                for start in range(0, len(wanted), step):
+                    for some in await asyncio.gather(
+                        *map(read_range, wanted[start : start + step])
+                    ):
+                        results += some
+                if results:
+                    yield sorted(results)
+                wanted = []
