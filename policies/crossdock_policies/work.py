@@ -39,6 +39,8 @@ class Work(msgspec.Struct, kw_only=True, eq=False):
     shared_tokens: int = 0
     """The length of that prefix, for a line."""
     job: str | None = None
+    lone_line: bool = False
+    """The job is one call that runs in the background, and is booked as a call."""
     part: int = 0
     """An index into the job's `parts`."""
     max_wait: float | None = None

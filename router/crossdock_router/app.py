@@ -14,6 +14,7 @@ from crossdock_router.background import Alarm, Background
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.recorder import FLUSH_SECONDS, Recorder
 from crossdock_router.calls.relay import Relay
+from crossdock_router.calls.responses.stored import StoredResponses
 from crossdock_router.calls.tickets import RENEW_SECONDS, Tickets
 from crossdock_router.calls.traces import Traces
 from crossdock_router.edges.dashboard.pages import DashboardRoutes
@@ -22,10 +23,11 @@ from crossdock_router.edges.grpc.admin import AdminService
 from crossdock_router.edges.grpc.inference import InferenceService
 from crossdock_router.edges.grpc.jobs import JobsService
 from crossdock_router.edges.grpc.server import GrpcServer
+from crossdock_router.edges.http.background import BackgroundResponses
 from crossdock_router.edges.http.batches import BatchRoutes
 from crossdock_router.edges.http.files import FileRoutes
 from crossdock_router.edges.http.inference import InferenceRoutes
-from crossdock_router.edges.http.responses import BackgroundResponses
+from crossdock_router.edges.http.responses import ResponseRoutes
 from crossdock_router.edges.http.routes import Routes
 from crossdock_router.edges.http.server import HttpServer
 from crossdock_router.edges.http.status import StatusRoutes
@@ -220,7 +222,7 @@ class Router:
         registry = CollectorRegistry()
         registry.register(operations)
         ProcessCollector(registry=registry)
-        responses = BackgroundResponses(jobs, submitter, results)
+        background = BackgroundResponses(jobs, submitter, results, self.retention, self.blobs)
         dashboard = DashboardState(
             self.live,
             operations,
@@ -231,8 +233,8 @@ class Router:
             self._editor,
         )
         routes = [
-            *responses.routes(),
-            *InferenceRoutes(gateway, responses).routes(),
+            *ResponseRoutes(gateway, StoredResponses(self.live, self.redis), background).routes(),
+            *InferenceRoutes(gateway).routes(),
             *FileRoutes(files, self._spool, jobs, results, self._pairing).routes(),
             *BatchRoutes(jobs, submitter, self._dispatcher, files).routes(),
             *StatusRoutes(operations, registry, self._not_ready).routes(),

@@ -35,3 +35,12 @@ class Reach(msgspec.Struct, eq=False):
 
 
 ReachOf = Callable[[Work], Reach]
+
+
+def needs_as_chat(work: Work, reach_of: ReachOf) -> frozenset[str] | None:
+    """What Responses work needs as chat, if a pool that should serve it lacks that route."""
+    needs = work.needs - {"responses"} | {"chat"}
+    reach = reach_of(msgspec.structs.replace(work, needs=needs))
+    own = [group for group in reach.groups if group.pool in reach.own_pools]
+    groups = own if any(group.up for group in own) else reach.groups
+    return needs if any("responses" not in group.features for group in groups) else None

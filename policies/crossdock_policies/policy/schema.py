@@ -10,6 +10,7 @@ from crossdock_policies.policy.values import (
     Count,
     Dollars,
     Duration,
+    DurationOrOff,
     Feature,
     FeatureChange,
     LowerCase,
@@ -258,6 +259,13 @@ class Affinity(Section):
     """How far above the mean load that endpoint may be."""
 
 
+class Responses(Section):
+    """What the Responses API stores."""
+
+    keep: DurationOrOff = 24 * 3600.0
+    """How long a response can be retrieved or continued."""
+
+
 class Plugin(Section):
     """An installed filter or scorer."""
 
@@ -283,6 +291,7 @@ class Policy(Section):
     """Once present, every call needs a key."""
     signals: Signals = Signals()
     affinity: Affinity = Affinity()
+    responses: Responses = Responses()
     plugins: list[Plugin] = []
 
     @field_validator("version", mode="before")

@@ -2,10 +2,10 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from crossdock_policies.policy.durations import parse_duration
 
@@ -71,6 +71,15 @@ def _matching(pattern: str, rule: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _duration_or_off(value: object) -> object:
+    if str(value).lower() in ("off", "false", "no"):
+        return "off"
+    seconds = _duration(value)
+    if not (isinstance(seconds, int | float) and 0 < seconds <= 10 * 365 * 86400):
+        raise ValueError("expected a time such as 24h, up to ten years, or off")
+    return float(seconds)
+
+
 def _one_or_many(value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -87,6 +96,11 @@ Duration = Annotated[
     Field(gt=0, allow_inf_nan=False),
     BeforeValidator(_duration),
     WithJsonSchema({"type": "string", "pattern": r"^([0-9.]+ *[A-Za-z]+ *)+$"}),
+]
+DurationOrOff = Annotated[
+    float | Literal["off"],
+    PlainValidator(_duration_or_off),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"const": False}]}),
 ]
 Count = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_count)]
 PositiveCount = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_count)]

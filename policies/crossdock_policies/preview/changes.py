@@ -24,6 +24,7 @@ def describe_changes(old: Policy, new: Policy) -> list[str]:
         *_tenants(old.tenants, new.tenants),
         *_fields("Signals", old.signals, new.signals),
         *_fields("Prefix affinity", old.affinity, new.affinity),
+        *_fields("Stored responses", old.responses, new.responses),
         *_value("The policy", "plugins", old.plugins, new.plugins),
     ]
 

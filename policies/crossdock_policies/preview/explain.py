@@ -8,7 +8,7 @@ from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.fleet.pools import PoolState
-from crossdock_policies.fleet.reach import Reach
+from crossdock_policies.fleet.reach import Reach, needs_as_chat
 from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.scheduler.placement.chain import Chain, last_to_drop
 from crossdock_policies.scheduler.placement.tiers import describe, in_order
@@ -77,6 +77,8 @@ def explain(
         job="job" if facts.job else None,
     )
     chain = Chain(policy, fleet)
+    if "responses" in needs:
+        work.needs = needs_as_chat(work, chain.reach) or work.needs
     reach = chain.reach(work)
     pools = [
         _candidate(chain, work, reach, pool, describe(tier, work), number, endpoints)

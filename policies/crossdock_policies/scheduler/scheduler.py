@@ -12,7 +12,7 @@ from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.leasing import wanted_lines
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.fleet.pools import EndpointState, Group, Slot
-from crossdock_policies.fleet.reach import Reach
+from crossdock_policies.fleet.reach import Reach, needs_as_chat
 from crossdock_policies.fleet.runs import SharedRun, agreed_endpoint
 from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.scheduler import admission
@@ -236,6 +236,12 @@ class Scheduler:
     def models(self) -> dict[str, list[str]]:
         """Each model that a lane can reach, with its pools."""
         return self._fleet.models(self._fleet.lanes.used_pools())
+
+    def needs_as_chat(self, work: Work) -> frozenset[str] | None:
+        return needs_as_chat(work, self._reach)
+
+    def has_pool_for(self, work: Work) -> bool:
+        return bool(self._reach(work).groups)
 
     def snapshot(self, now: float) -> Snapshot:
         return take_snapshot(self._fleet, self._queues, self._placement.chain.plugin_errors)

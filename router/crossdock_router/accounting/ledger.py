@@ -102,7 +102,7 @@ class Ledger:
             work.lane,
             attempt.via,
             work.tenant,
-            work.job or "",
+            "" if work.lone_line else work.job or "",
             self._bounded(labels) if labels else (),
         )
         sums.prompt_tokens += tokens.prompt

@@ -32,6 +32,7 @@ class EngineRequest(msgspec.Struct, gc=False):
     attempts: list[Attempt] = []
     transcript: Transcript | None = None
     unbooked: list[Attempt] = []
+    answers_as_response: bool = False
 
     def keep_answer(self, work: Work, body: Body, resume: bool) -> None:
         """Keeps the answer of work that streams, and makes batch work stream, if it can."""

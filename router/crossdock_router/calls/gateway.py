@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_policies.work import Work
 from crossdock_router import limits
-from crossdock_router.calls.bodies import Body, read_body
+from crossdock_router.calls.bodies import Body, estimate_tokens, read_body
 from crossdock_router.calls.call import Call, EngineRequest
 from crossdock_router.calls.facts import facts_of
 from crossdock_router.calls.failover import answer_call
 from crossdock_router.calls.recorder import Recorder
 from crossdock_router.calls.relay import Relay
+from crossdock_router.calls.responses.to_chat import chat_body
 from crossdock_router.calls.stream import Sink
 from crossdock_router.calls.traces import Traces
 from crossdock_router.errors import RouterError, invalid
@@ -47,9 +48,11 @@ class Gateway:
         try:
             body = read_body(call.body)
             work = self._classify(caller, call, body)
-            if body.background and call.route == "responses":
-                call.outcome = "ok"
-                raise RunInBackground
+            if call.route == "responses":
+                if body.background:
+                    call.outcome = "ok"
+                    raise RunInBackground
+                body = self._as_chat(call, work) or body
             request = self._request(call, body, work, trace.headers if trace else "")
             if work.stream or work.lane == "batch":
                 request.keep_answer(work, body, call.hints.resume)
@@ -99,13 +102,30 @@ class Gateway:
         )
         return call.work
 
+    def _as_chat(self, call: Call, work: Work) -> Body | None:
+        """Makes a chat call of it, if its pools need that. Its edge then translates the answer."""
+        if (needs := self._slots.needs_as_chat(work)) is None:
+            return None
+        try:
+            call.body = chat_body(call.body)
+        except RouterError as error:
+            if error.kind == "missing_feature" and self._slots.has_pool_for(work):
+                return None
+            raise
+        call.route, body = "chat", read_body(call.body)
+        prompt = body.prompt_json("chat")
+        work.needs, work.prefix = needs | body.needs("chat", prompt), prefix_hashes(prompt)
+        work.prompt_tokens = estimate_tokens(prompt)
+        return body
+
     def _only_model(self, route: str) -> str:
         statuses = [endpoint.status(False) for endpoint in self._endpoints.all()]
         pools = self._live.current.policy.pools
+        routes = {route, "chat"} if route == "responses" else {route}
         models = {
             model
             for status in statuses
-            if route in status.features and status.pool in pools
+            if not routes.isdisjoint(status.features) and status.pool in pools
             for model in pools[status.pool].models or status.models or ()
         }
         if len(models) == 1:

@@ -143,6 +143,12 @@ class Slots:
     def models(self) -> dict[str, list[str]]:
         return self._scheduler.models()
 
+    def needs_as_chat(self, work: Work) -> frozenset[str] | None:
+        return self._scheduler.needs_as_chat(work)
+
+    def has_pool_for(self, work: Work) -> bool:
+        return self._scheduler.has_pool_for(work)
+
     def snapshot(self) -> Snapshot:
         return self._scheduler.snapshot(time.time())
 

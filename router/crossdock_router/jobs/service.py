@@ -27,7 +27,7 @@ from crossdock_router.store.pairing import Pairing
 from crossdock_router.store.redis import Redis
 
 _WATCH_SECONDS = 0.2
-_NOUNS = {"batch": ("batch_", "job"), "response": ("resp_", "background response")}
+_NOUNS = {"batch": ("batch_", "job"), "response": ("resp_", "stored response")}
 
 
 def _no_such(public_id: str, kind: str) -> RouterError:

@@ -76,6 +76,15 @@ def file(file_id: str) -> str:
     return f"{_PREFIX}file:{file_id}"
 
 
+def response(tenant: str, response_id: str) -> str:
+    return f"{_PREFIX}response:{_hashed(tenant, response_id)}"
+
+
+def response_items(tenant: str) -> str:
+    """What an item's hash is added to."""
+    return f"{_PREFIX}item:{_hashed(tenant)}:"
+
+
 def lock(chore: str) -> str:
     return f"{_PREFIX}turn:{chore}"
 

@@ -1,88 +1,194 @@
-"""Responses with `background: true`. Each is a job of one line."""
+"""OpenAI's Responses API. Conversations are kept here, so any endpoint can take the next turn."""
 
-import dataclasses
-from collections.abc import AsyncIterator, Iterator
+import hashlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from crossdock_backends.routes import PATHS
+from crossdock_router.calls.bodies import edit_body, read_body
 from crossdock_router.calls.call import Call
-from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
-from crossdock_router.errors import invalid
-from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
-from crossdock_router.jobs.service import Jobs
-from crossdock_router.jobs.storage.records import Job, Reading
-from crossdock_router.jobs.storage.results import Results
+from crossdock_router.calls.gateway import Gateway, RunInBackground
+from crossdock_router.calls.hints import read_hints
+from crossdock_router.calls.responses.from_chat import ResponseBuilder, from_chat
+from crossdock_router.calls.responses.stored import Stored, StoredResponses
+from crossdock_router.calls.responses.to_chat import input_items, read_request
+from crossdock_router.edges.http.background import BackgroundResponses
+from crossdock_router.edges.http.events import EventStream, data_of, named_events, placement_headers
+from crossdock_router.edges.http.exchange import HttpExchange
+from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
+from crossdock_router.errors import RouterError, invalid
+from crossdock_router.policy.tenants import Caller
+from crossdock_router.store import keys
+
+Json = dict[str, Any]
+
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?([0-9]{1,15})')
+_LAST_EVENTS = ("response.completed", "response.incomplete")
+
+
+class _ResponseEvents(EventStream):
+    """Keeps back the last event, so that no caller names a response before it is stored."""
+
+    def __init__(self, http: HttpExchange, call: Call, asked: Json, ours: Json) -> None:
+        super().__init__(http, call)
+        self.send = self._send
+        self._ours = ours
+        self._builder = ResponseBuilder(asked)
+        self._builder.response |= ours
+        self._sent = b""
+        self.last: Json | None = None
+
+    def finish(self) -> Json | None:
+        if self._call.route == "chat":
+            *closing, self.last = self._builder.end()
+            self._write(named_events(closing))
+        return self.last["response"] if self.last else None
+
+    def end(self, error: RouterError | None = None) -> None:
+        if error:
+            # The SDK raises on the `error` key; the others are the Responses API's own.
+            self.last = error.as_openai()["error"] | error.as_openai() | {"type": "error"}
+            numbers = _SEQUENCE_NUMBER.findall(self._sent)
+            self.last["sequence_number"] = int(numbers[-1]) + 1 if numbers else 0
+        self._http.stream(named_events([self.last] if self.last else []), last=True)
+
+    def _send(self, events: bytes) -> None:
+        if self._call.route == "chat":
+            events = named_events(e for c in data_of(events) for e in self._builder.feed(c))
+        elif self._ours and b'"response"' in events:
+            events = named_events(filter(self._make_ours, data_of(events)))
+        self._write(events)
+
+    def _make_ours(self, event: Json) -> bool:
+        """Says whether to send it now."""
+        if not isinstance(event.get("response"), dict):
+            return True
+        event["response"] |= self._ours
+        if event.get("type") in _LAST_EVENTS:
+            self.last = event
+        return self.last is not event
+
+    def _write(self, events: bytes) -> None:
+        self._sent = events or self._sent
+        self._http.stream(events)
 
 
 @dataclass(eq=False)
-class BackgroundResponses:
-    _jobs: Jobs
-    _submitter: Submitter
-    _results: Results
+class ResponseRoutes:
+    _gateway: Gateway
+    _stored: StoredResponses
+    _background: BackgroundResponses
 
     def routes(self) -> Iterator[ApiRoute]:
+        yield ApiRoute("POST", PATHS["responses"], self._create)
         yield ApiRoute("GET", "/v1/responses/{}", self._retrieve)
-        yield ApiRoute("POST", "/v1/responses/{}/cancel", self._cancel)
+        yield ApiRoute("DELETE", "/v1/responses/{}", self._delete)
+        yield ApiRoute("GET", "/v1/responses/{}/input_items", self._input_items)
+        yield ApiRoute("POST", "/v1/responses/{}/cancel", self._background.cancel)
 
-    async def create(self, request: ApiRequest, call: Call) -> None:
-        facts, decision = call.facts, call.decision
-        assert facts is not None and decision is not None
-        if facts.stream:
-            raise invalid("A background response cannot stream here; poll it instead.", "stream")
-
-        async def line() -> AsyncIterator[bytes]:
-            body = msgspec.Raw(call.body.replace(b"\n", b" ").replace(b"\r", b" "))
-            yield msgspec.json.encode({"custom_id": "1", "url": PATHS["responses"], "body": body})
-
-        hints = dataclasses.replace(call.hints, labels=dict(facts.labels), eval=decision.eval)
-        spec = JobSpec(
-            request.caller.tenant,
-            hints,
-            Reading(model=facts.model),
-            filename="The request",
-            idempotency_key=call.headers.get("idempotency-key", ""),
-            kind="response",
+    async def _create(self, request: ApiRequest) -> None:
+        http, caller = request.http, request.caller
+        call = Call(
+            request.id, "responses", await http.read(), http.headers, read_hints(http.headers)
         )
-        job = await self._submitter.submit(spec, line())
-        request.http.response_headers += "x-crossdock-lane: batch\r\nx-crossdock-rule: job\r\n"
-        request.http.respond_json(await self._response(job))
+        read_body(call.body)  # for its errors, which name the field
+        asked = read_request(call.body)
+        ours, given, run = await self._begin_turn(caller, call, asked)
+        stream = _ResponseEvents(http, call, asked, ours)
+        try:
+            answer = await self._gateway.serve(caller, call, stream)
+        except RunInBackground:
+            await self._background.create(request, call, ours.get("previous_response_id"))
+            return
+        except RouterError as error:
+            stream.fail(error)
+            return
+        if answer is None:
+            response = stream.finish()
+        elif call.route == "chat":
+            response = from_chat(asked, msgspec.json.decode(answer)) | ours
+        else:
+            response = msgspec.json.decode(answer) | ours
+        if response and ours.get("store"):
+            response["store"] = await self._stored.save(caller.tenant, Stored(response, given, run))
+        if answer is None:
+            stream.end()
+        else:
+            http.response_headers += placement_headers(call)
+            http.respond_json(response)
+
+    async def _begin_turn(
+        self, caller: Caller, call: Call, asked: Json
+    ) -> tuple[Json, list[Json], str]:
+        """Puts earlier turns into the call. Gives our fields of its response, its input and run."""
+        if not self._stored.enabled:
+            return {}, [], ""  # an engine that keeps responses needs its own ids
+        run = f"resp_{keys.new_id()}"
+        previous_id, given = asked.get("previous_response_id"), input_items(asked)
+        store = asked.get("store") is not False
+        ours = {"id": run, "previous_response_id": previous_id, "store": store}
+        if previous_id:
+            previous = await self._previous(caller, str(previous_id))
+            given, run = [*previous.input, *previous.response["output"], *given], previous.run
+            call.body = edit_body(call.body, {"input": given, "previous_response_id": None})
+            call.hints.run = call.hints.run or run
+        return ours, given, run
+
+    async def _previous(self, caller: Caller, response_id: str) -> Stored:
+        name = "previous_response_id"
+        try:
+            previous = await self._find(caller, response_id)
+        except RouterError as error:
+            if error.kind != "not_found":
+                raise
+            code = "previous_response_not_found"
+            raise RouterError("invalid_request", str(error), code=code, param=name) from None
+        if (status := previous.response.get("status")) in ("queued", "in_progress"):
+            raise invalid(f"The previous response is {status}; wait until it has ended.", name)
+        return previous
+
+    async def _find(self, caller: Caller, response_id: str) -> Stored:
+        stored = await self._stored.find(caller.tenant, response_id)
+        return stored or await self._background.find(caller, response_id)
 
     async def _retrieve(self, request: ApiRequest) -> None:
-        job = await self._jobs.get(request.caller, request.argument, "response")
-        request.http.respond_json(await self._response(job))
+        stored = await self._stored.find(request.caller.tenant, request.argument)
+        if stored:
+            request.http.respond_json(stored.response)
+        else:
+            await self._background.retrieve(request)
 
-    async def _cancel(self, request: ApiRequest) -> None:
-        job = await self._jobs.cancel(request.caller, request.argument, "response")
-        request.http.respond_json(await self._response(job))
+    async def _delete(self, request: ApiRequest) -> None:
+        if not await self._stored.delete(request.caller.tenant, request.argument):
+            await self._background.delete(request.caller, request.argument)
+        request.http.respond_json({"id": request.argument, "object": "response", "deleted": True})
 
-    async def _response(self, job: Job) -> dict[str, Any]:
-        response: dict[str, Any] = {
-            "object": "response",
-            "created_at": int(job.submission.created_at),
-            "model": job.submission.reading.model,
-            "status": "in_progress" if job.leased or not job.lines_left else "queued",
-            "error": None,
-            "output": [],
-            "metadata": job.submission.labels,
-            "parallel_tool_calls": True,
-            "tool_choice": "auto",
-            "tools": [],
-        }
-        if job.status in ("cancelling", "cancelled"):
-            response["status"] = "cancelled"
-        elif job.end:
-            async for results in self._results.read(job):
-                line = msgspec.json.decode(results[0].text)
-                if results[0].ok:
-                    response |= line["response"]["body"]
-                else:
-                    bad = line["response"] and line["response"]["status_code"] < 500
-                    # OpenAI's type allows only its own codes here, so the engine's goes with ours.
-                    line["crossdock"]["error_code"] = line["error"]["code"]
-                    error = line["error"] | {"code": "invalid_prompt" if bad else "server_error"}
-                    response |= {"status": "failed", "error": error}
-                response["crossdock"] = line["crossdock"]
-        return response | {"id": job.public_id, "background": True}
+    async def _input_items(self, request: ApiRequest) -> None:
+        limit, query = request.limit(20, 100), request.http.query
+        if (order := query.get("order", "desc")) not in ("asc", "desc"):
+            raise invalid("order is 'asc' or 'desc'.", "order")
+        stored = await self._find(request.caller, request.argument)
+        items = [_listed(item, f"{stored.run} {n}") for n, item in enumerate(stored.input)]
+        items = items if order == "asc" else items[::-1]
+        if after := query.get("after"):
+            ids = [item["id"] for item in items]
+            if after not in ids:
+                raise invalid(f"This response has no item {after[:80]!r}.", "after")
+            items = items[ids.index(after) + 1 :]
+        request.http.respond_json(page(items[:limit], len(items) > limit))
+
+
+def _listed(item: Json, place: str) -> Json:
+    """With the fields that a caller may leave out, and that a list must have."""
+    made_id = f"item_{hashlib.sha256(place.encode()).hexdigest()[:24]}"
+    given = {name: value for name, value in item.items() if value is not None}
+    listed = {"id": made_id, "type": "message", "status": "completed"} | given
+    if isinstance(text := item.get("content"), str):
+        said = item.get("role") == "assistant"
+        part = {"type": "output_text", "annotations": []} if said else {"type": "input_text"}
+        listed["content"] = [part | {"text": text}]
+    return listed

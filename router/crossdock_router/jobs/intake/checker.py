@@ -11,6 +11,7 @@ from crossdock_backends.routes import PATHS
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.durations import format_duration
+from crossdock_policies.work import Work
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots, refusal
@@ -97,6 +98,9 @@ class Checker:
             pool=submission.pool,
             warnings=checked.warnings,
         )
+        for part in plan.parts:
+            if part.route == "responses":
+                self._choose_route(submission, plan, part)
         return self._place(submission, plan)
 
     async def store(self, job_id: str, upload: Upload, plan: Plan) -> Plan:
@@ -171,6 +175,18 @@ class Checker:
         )
         part.needs = sorted(decision.needs.union(part.needs))
         return decision.eval
+
+    def _choose_route(self, submission: Submission, plan: Plan, part: Part) -> None:
+        """Responses lines whose needs name chat are translated when they run."""
+        needs = frozenset(part.needs)
+        work = Work(lane="batch", model=part.model, needs=needs, pool=plan.pool, eval=plan.eval)
+        if (as_chat := self._slots.needs_as_chat(work)) is None:
+            return
+        if not part.no_chat_form:
+            part.needs = sorted(as_chat)
+        elif not self._slots.has_pool_for(work):
+            problem = Problem(part.first_line, part.no_chat_form, "missing_feature")
+            raise JobRefused("missing_feature", submission.filename, [problem])
 
     def _place(self, submission: Submission, plan: Plan) -> Plan:
         demand = demand_of(Job(submission, plan))

@@ -14,7 +14,9 @@ from typing import IO
 import msgspec
 
 from crossdock_router import limits
-from crossdock_router.calls.bodies import estimate_tokens
+from crossdock_router.calls.bodies import estimate_tokens, read_body
+from crossdock_router.calls.responses.to_chat import chat_body
+from crossdock_router.errors import RouterError
 from crossdock_router.jobs.intake.formats import Entry, read_entries
 from crossdock_router.jobs.intake.text import BadFile, find_encoding
 from crossdock_router.jobs.storage.prefixes import LONG_BYTES, families
@@ -51,23 +53,34 @@ class _OpenPart:
         """Lines that are not yet written, each after its prompt if that is long."""
 
 
+def _no_chat_form(entry: Entry) -> str:
+    if entry.route == "responses":
+        try:
+            read_body(chat_body(entry.data))
+        except RouterError as error:
+            return str(error)
+    return ""
+
+
 class _Packer:
     def __init__(self, packed: IO[bytes]) -> None:
         self._packed = packed
         self._size = self._buffered = self.lines = self.id_bytes = 0
-        self._open: dict[tuple[str, frozenset[str]], _OpenPart] = {}
+        self._open: dict[tuple[str, frozenset[str], bool], _OpenPart] = {}
 
     def add(self, entry: Entry) -> None:
         body, model = entry.body, entry.body.model or ""
         prompt = body.prompt_json(entry.route)
         needs = body.needs(entry.route, prompt)
-        if (model, needs) not in self._open:
+        obstacle = _no_chat_form(entry)
+        kind = model, needs, bool(obstacle)
+        if kind not in self._open:
             if len(self._open) >= limits.JOB_PARTS:
                 raise BadFile(entry.line, f"a job may use at most {limits.JOB_PARTS} models")
             part = Part(named_model=model, model=model, route=entry.route, needs=sorted(needs))
-            part.first_line = entry.line
-            self._open[model, needs] = _OpenPart(part)
-        current = self._open[model, needs]
+            part.first_line, part.no_chat_form = entry.line, obstacle
+            self._open[kind] = _OpenPart(part)
+        current = self._open[kind]
         part, tokens = current.part, estimate_tokens(prompt)
         part.lines += 1
         part.prompt_tokens += tokens

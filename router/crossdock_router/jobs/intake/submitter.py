@@ -36,6 +36,7 @@ class JobSpec:
     idempotency_key: str = ""
     dry_run: bool = False
     kind: str = "batch"
+    previous_response: str | None = None
     retry_of: str | None = None
     output_seconds: int | None = None
 
@@ -95,6 +96,7 @@ class Submitter:
         return Submission(
             id=job_id,
             kind=spec.kind,
+            previous_response=spec.previous_response,
             tenant=spec.tenant,
             created_at=time.time(),
             window=spec.hints.deadline or self._live.current.policy.lanes.batch.deadline,

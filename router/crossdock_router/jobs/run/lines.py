@@ -11,6 +11,8 @@ from crossdock_router.calls.bodies import estimate_tokens, read_body
 from crossdock_router.calls.call import EngineRequest
 from crossdock_router.calls.failover import answer_line
 from crossdock_router.calls.relay import Relay
+from crossdock_router.calls.responses.from_chat import from_chat
+from crossdock_router.calls.responses.to_chat import chat_body
 from crossdock_router.calls.resuming.partial import Partial
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.failures import REJECTS, Row
@@ -43,8 +45,11 @@ class Lines:
     ) -> tuple[Work, EngineRequest, bytes]:
         assert job.plan is not None
         part, data = job.plan.parts[part_number], bytes(line.body)
+        route = part.route
+        if route == "responses" and route not in part.needs:
+            route, data = "chat", chat_body(data)
         body = read_body(data)
-        prompt = body.prompt_json(part.route)
+        prompt = body.prompt_json(route)
         work = Work(
             lane="batch",
             model=part.model,
@@ -53,15 +58,17 @@ class Lines:
             pool=job.plan.pool,
             eval=job.plan.eval,
             prompt_tokens=estimate_tokens(prompt),
-            max_tokens=0 if part.route == "embeddings" else body.token_limit,
+            max_tokens=0 if route == "embeddings" else body.token_limit,
             prefix=prefix_hashes(prompt),
             job=job.id,
+            lone_line=job.submission.kind == "response",
             part=part_number,
-            sequences=body.sequences(part.route, prompt),
+            sequences=body.sequences(route, prompt),
         )
         request = EngineRequest(
-            line_id(job.id, line.number), part.route, data, job.submission.labels, body.per_prompt
+            line_id(job.id, line.number), route, data, job.submission.labels, body.per_prompt
         )
+        request.answers_as_response = route != part.route
         if part.model != part.named_model:
             request.edits["model"] = part.model
         request.keep_answer(work, body, job.submission.resume)
@@ -87,6 +94,9 @@ class Lines:
         except RouterError as error:
             return self._outcome(line, work, request, attempts.pop(line.number, 0), error)
         self._timeline.observe(self._live.current.version, False, None)
+        if request.answers_as_response:
+            asked, said = msgspec.json.decode(line.body), msgspec.json.decode(answer)
+            answer = msgspec.json.encode(from_chat(asked, said))
         return self._outcome(line, work, request, attempts.pop(line.number, 0) + 1, answer)
 
     @staticmethod

@@ -65,6 +65,7 @@ class Part(msgspec.Struct, kw_only=True):
     first_line: int = 0  # in the file, for error messages
     # Where lines were put beside others with their prefix: the first range, and how many.
     reordered: dict[int, int] = {}
+    no_chat_form: str = ""  # why these Responses lines cannot go as chat
 
     def spans(self) -> Iterator[range]:
         """Its ranges, in the smallest groups whose lines all come before the next group's."""
@@ -95,6 +96,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     idempotency_blob: str | None = None
     output_seconds: int | None = None  # how long its result files last
     resume: bool = True
+    previous_response: str | None = None
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

@@ -47,12 +47,12 @@ class Retention:
                 )
                 for job in filter(None, old):
                     if not job.end or job.end.at + (job.submission.output_seconds or 0) < now:
-                        await self._delete_job(job)
+                        await self.delete_job(job)
                 await self._delete_files(now)
                 await self._delete_orphans(now - _ORPHAN_SECONDS)
                 await self._delete_unused_keys(now - _ORPHAN_SECONDS - self._seconds)
 
-    async def _delete_job(self, job: Job) -> None:
+    async def delete_job(self, job: Job) -> None:
         # The manifest goes first and Redis last, so a half-deleted job is retried, not revived.
         await self._blobs.delete(keys.job_manifest(job.id))
         if job.submission.idempotency_blob:

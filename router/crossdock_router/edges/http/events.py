@@ -1,0 +1,80 @@
+"""Sends a call's answer as server-sent events."""
+
+import string
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from crossdock_router.calls.call import Call
+from crossdock_router.edges.http.exchange import HttpExchange
+from crossdock_router.errors import RouterError
+
+_EVENTS = "text/event-stream; charset=utf-8"
+_PLAIN = string.punctuation.replace("%", "") + " "
+
+
+@lru_cache(maxsize=1024)
+def _header_lines(lane: str, rule: str, pool: str, device: str) -> str:
+    named = {"lane": lane, "rule": rule, "pool": pool, "device": device}
+    return "".join(f"x-crossdock-{k}: {quote(v, _PLAIN)}\r\n" for k, v in named.items() if v)
+
+
+def placement_headers(call: Call) -> str:
+    if call.decision is None:
+        return ""
+    endpoint = call.attempts[-1].endpoint if call.attempts else None
+    pool, device = (endpoint.pool, endpoint.device) if endpoint else ("", "")
+    return _header_lines(call.decision.lane, call.decision.rule, pool, device)
+
+
+def data_of(events: bytes) -> Iterator[dict[str, Any]]:
+    """The JSON objects in whole events."""
+    for event in events.replace(b"\r\n", b"\n").split(b"\n\n"):
+        data = b"\n".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:"))
+        if data.lstrip().startswith(b"{"):
+            yield msgspec.json.decode(data)
+
+
+def named_events(events: Iterable[dict[str, Any]]) -> bytes:
+    return b"".join(
+        b"event: %b\ndata: %b\n\n" % (str(event.get("type")).encode(), msgspec.json.encode(event))
+        for event in events
+    )
+
+
+class EventStream:
+    """Passes chat's events on. A translating edge replaces `send` and `end`."""
+
+    __slots__ = ("_call", "_http", "send")
+
+    def __init__(self, http: HttpExchange, call: Call) -> None:
+        self._http = http
+        self._call = call
+        self.send: Callable[[bytes], None] = http.stream
+
+    def keep_alive(self) -> None:
+        self._http.stream(b": keep-alive\n\n")
+
+    def open(self, set_paused: Callable[[bool], None]) -> None:
+        self._http.on_backpressure = set_paused
+        if self._http.started:
+            set_paused(self._http.write_paused)
+            return
+        self._http.stream_type = _EVENTS
+        self._http.response_headers += (
+            f"{placement_headers(self._call)}cache-control: no-cache\r\nx-accel-buffering: no\r\n"
+        )
+
+    def fail(self, error: RouterError) -> None:
+        """Raises it while it can still be the response's status."""
+        if not self._http.started:
+            self._http.response_headers += placement_headers(self._call)
+            raise error
+        self.end(error)
+
+    def end(self, error: RouterError | None = None) -> None:
+        last = msgspec.json.encode(error.as_openai()) if error else b"[DONE]"
+        self._http.stream(b"data: %b\n\n" % last, last=True)
