@@ -92,7 +92,7 @@ class ResponseBuilder:
     def _write(self, kind: str, text: str, extra: Json) -> Iterator[tuple[str, Json]]:
         if self._part is None or self._part[0] != kind:
             yield from self._close_part("completed")
-            own = {"summary": []} if kind == "reasoning_text" else {"role": "assistant"}
+            own: Json = {"summary": []} if kind == "reasoning_text" else {"role": "assistant"}
             self._part = kind, len(self._items)
             yield self._open({"type": _PARTS[kind][0], "content": [], **own})
             yield "content_part.added", self._in_part() | {"part": self._content(kind, "")}

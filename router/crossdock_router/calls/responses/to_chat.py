@@ -15,6 +15,7 @@ _RESPONSES_ONLY = frozenset(
     | {"metadata", "service_tier", "safety_identifier", "top_logprobs", "parallel_tool_calls"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", *_NEED_A_PLATFORM}
 )
+_NOUNS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 
 
@@ -171,8 +172,7 @@ def _field(holder: Json, name: str, kind: type, within: str, default: Any = None
     value = default if holder.get(name) is None else holder[name]
     if not isinstance(value, kind):
         place = f"{within}.{name}".lstrip(".")
-        noun = {str: "text", list: "a list", dict: "an object"}[kind]
-        raise invalid(f"{place} must be {noun}.", place)
+        raise invalid(f"{place} must be {_NOUNS[kind]}.", place)
     return value
 
 
