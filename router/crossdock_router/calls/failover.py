@@ -65,7 +65,8 @@ def _call_may_go_on(work: Work, request: EngineRequest, failures: list[AttemptFa
     if not failures[-1].row.goes_elsewhere or (has_bytes and not work.kept_tokens):
         return False
     # A call does not wait for tests, so an endpoint is sound until one has failed.
-    return sum(not failed.endpoint_at_fault for failed in failures) < CALL_ATTEMPTS
+    fruitless = [f for f in failures if not (f.attempt.written and work.kept_tokens)]
+    return sum(not failed.endpoint_at_fault for failed in fruitless) < CALL_ATTEMPTS
 
 
 async def answer_line(

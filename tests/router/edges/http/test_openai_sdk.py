@@ -183,11 +183,11 @@ async def test_a_responses_stream_that_fails_or_ends_early_raises(front, engine)
     await lenient.close()
 
 
-async def test_responses_go_only_to_a_pool_that_serves_that_route(stack, engine, tpu):
+async def test_responses_go_as_chat_if_a_pool_of_the_lane_lacks_that_route(stack, engine, tpu):
     rules = policy(
         pool(engine, features=["-responses"]), tpu, interactive={"pools": ["gpu", "tpu"]}
     )
     front = await stack.router(rules)
     for _ in range(4):
         await front.openai.responses.create(model=MODEL, input="hi")
-    assert (len(engine.seen), len(tpu.seen)) == (0, 4)
+    assert [seen.path for seen in engine.seen + tpu.seen] == ["/v1/chat/completions"] * 4
