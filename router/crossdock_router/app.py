@@ -27,6 +27,7 @@ from crossdock_router.edges.http.background import BackgroundResponses
 from crossdock_router.edges.http.batches import BatchRoutes
 from crossdock_router.edges.http.files import FileRoutes
 from crossdock_router.edges.http.inference import InferenceRoutes
+from crossdock_router.edges.http.messages import MessageRoutes
 from crossdock_router.edges.http.responses import ResponseRoutes
 from crossdock_router.edges.http.routes import Routes
 from crossdock_router.edges.http.server import HttpServer
@@ -235,6 +236,7 @@ class Router:
         routes = [
             *ResponseRoutes(gateway, StoredResponses(self.live, self.redis), background).routes(),
             *InferenceRoutes(gateway).routes(),
+            *MessageRoutes(gateway).routes(),
             *FileRoutes(files, self._spool, jobs, results, self._pairing).routes(),
             *BatchRoutes(jobs, submitter, self._dispatcher, files).routes(),
             *StatusRoutes(operations, registry, self._not_ready).routes(),

@@ -84,8 +84,9 @@ async def test_the_job_examples_run(front, tmp_path):
 
 
 async def test_the_client_examples_run(front, tmp_path):
-    over_http, over_grpc = blocks("api.md", "python")
+    over_http, as_anthropic, over_grpc = blocks("api.md", "python")
     assert await python(over_http, front, tmp_path) == "Name a port. batch\n"
+    assert await python(as_anthropic, front, tmp_path) == "Name a port. 3\n"
     printed = await python(over_grpc, front, tmp_path)
     assert printed == "Name a port.\n3 tokens from pool gpu\n1 200\n2 200\n"
 

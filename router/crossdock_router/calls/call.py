@@ -64,6 +64,7 @@ class Call(msgspec.Struct, gc=False):
     work: Work | None = None
     attempts: list[Attempt] = []
     outcome: str = "cancelled"
+    path: str = ""  # what the caller asked for, if its edge has translated the call
 
     @property
     def queue_seconds(self) -> float:

@@ -17,13 +17,14 @@ def facts_of(
     tenant: str,
     headers: Mapping[str, str],
     hints: Hints,
+    path: str = "",
 ) -> Facts:
     labels = hints.labels
     if body.metadata:
         labels = check_labels(body.metadata, "metadata") | labels
     return Facts(
         model=model,
-        path=PATHS[route],
+        path=path or PATHS[route],
         tenant=tenant,
         labels=labels,
         headers=headers,

@@ -36,8 +36,11 @@ class Gateway:
 
     def identify(self, headers: dict[str, str]) -> Caller:
         """Edges call this before they read a body. It takes the key out of `headers`."""
+        authorization = headers.pop("authorization", None)
+        if key := headers.pop("x-api-key", None):
+            authorization = authorization or f"Bearer {key}"
         try:
-            return self._live.current.keyring.identify(headers.pop("authorization", None))
+            return self._live.current.keyring.identify(authorization)
         except RouterError as error:
             self._recorder.refused(error.kind, self._live.current.version)
             raise
@@ -80,7 +83,7 @@ class Gateway:
         prompt = body.prompt_json(call.route)
         call.policy_version = live.version
         call.facts = facts = facts_of(
-            call.route, body, prompt, model, caller.tenant, call.headers, hints
+            call.route, body, prompt, model, caller.tenant, call.headers, hints, call.path
         )
         call.decision = decision = live.classifier.classify(facts)
         needs = body.needs(call.route, prompt)

@@ -45,7 +45,7 @@ class Keyring:
         if scheme.lower() != "bearer" or not key.strip():
             raise RouterError(
                 "invalid_api_key",
-                "This router needs a key. Send 'Authorization: Bearer KEY', "
+                "This router needs a key. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY', "
                 "or set CROSSDOCK_API_KEY for the command line.",
             )
         given = digest(key.strip())

@@ -137,6 +137,7 @@ def _explain(policy: Policy, fleet: list[EndpointStatus], sample: dict[str, Any]
     route = sample["route"] or ("completions" if body.prompt else "chat")
     headers = {name.lower(): value for name, value in sample["headers"].items()}
     headers.pop("authorization", None)
+    headers.pop("x-api-key", None)
     hints = read_hints(headers)
     hints.lane, hints.pool = sample["lane"] or hints.lane, sample["pool"] or hints.pool
     hints.deadline = sample["deadline"] or hints.deadline

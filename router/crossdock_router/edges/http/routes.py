@@ -1,4 +1,4 @@
-"""Finds a request's handler, checks its key, and turns errors into OpenAI's shape."""
+"""Finds a request's handler, checks its key, and gives errors the shape of its API."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
@@ -11,6 +11,7 @@ import structlog
 
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import read_request_id
+from crossdock_router.edges.anthropic.errors import as_anthropic, is_anthropic
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.errors import RouterError, internal_error, invalid
 from crossdock_router.policy.tenants import Caller
@@ -70,6 +71,8 @@ class Routes:
     async def handle(self, http: HttpExchange) -> None:
         request_id = read_request_id(http.headers)
         http.response_headers = f"x-request-id: {request_id}\r\n"
+        if is_anthropic(http.path):
+            http.response_headers += f"request-id: {request_id}\r\n"
         try:
             route, argument = self._find(http)
             caller = _NOBODY if route.audience == "anyone" else self._gateway.identify(http.headers)
@@ -77,10 +80,10 @@ class Routes:
                 caller.require_admin()
             await route.handler(ApiRequest(http, request_id, caller, argument))
         except RouterError as error:
-            _send_error(http, error)
+            send_error(http, error, request_id)
         except Exception:
             log.exception("call_crashed", request_id=request_id)
-            _send_error(http, internal_error())
+            send_error(http, internal_error(), request_id)
 
     def _find(self, http: HttpExchange) -> tuple[ApiRoute, str]:
         path, argument = http.path, ""
@@ -97,6 +100,8 @@ class Routes:
                     break
         if methods is None:
             hint = " The base URL should end in /v1." if f"/v1{path}" in self._exact else ""
+            if path.startswith("/v1/v1/messages"):
+                hint = " For Anthropic's clients the base URL should not end in /v1."
             raise RouterError("not_found", f"There is no route {http.path[:200]}.{hint}")
         if http.method not in methods:
             allowed = ", ".join(methods)
@@ -105,7 +110,7 @@ class Routes:
         return methods[http.method], argument
 
 
-def _send_error(http: HttpExchange, error: RouterError) -> None:
+def send_error(http: HttpExchange, error: RouterError, request_id: str | None = None) -> None:
     if http.started:
         return
     if error.retry_after:
@@ -114,7 +119,8 @@ def _send_error(http: HttpExchange, error: RouterError) -> None:
         http.response_headers += "www-authenticate: Bearer\r\n"
     elif error.kind == "conflict":
         http.response_headers += "x-should-retry: false\r\n"
-    http.respond_json(error.as_openai(), error.status.http)
+    body = as_anthropic(error, request_id) if is_anthropic(http.path) else error.as_openai()
+    http.respond_json(body, error.status.http)
 
 
 def page(items: list[dict[str, object]], has_more: bool) -> dict[str, object]:

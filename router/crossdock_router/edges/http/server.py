@@ -12,6 +12,7 @@ import httptools
 
 from crossdock_router import limits
 from crossdock_router.edges.http.exchange import HttpExchange
+from crossdock_router.edges.http.routes import send_error
 from crossdock_router.errors import RouterError, invalid
 
 Handler = Callable[[HttpExchange], Awaitable[None]]
@@ -232,8 +233,8 @@ class _CallerConnection(asyncio.Protocol):
     def _refuse(self, error: RouterError) -> None:
         self._head_bytes, self._head_since = 0, 0.0
         if not self._serving:
-            answer = HttpExchange(self.transport, "GET", "", "", {}, False, False)
-            answer.respond_json(error.as_openai(), error.status.http)
+            path = self._target.decode(errors="replace")
+            send_error(HttpExchange(self.transport, "GET", path, "", {}, False, False), error)
             self._linger()
         else:
             self.transport.abort()

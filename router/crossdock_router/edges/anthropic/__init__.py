@@ -1,0 +1,1 @@
+"""Pure translators between Anthropic's Messages API and chat."""

@@ -1,0 +1,33 @@
+"""Anthropic's shape for the router's errors."""
+
+import re
+from typing import Any
+
+from crossdock_router.errors import RouterError
+
+_PATH = re.compile(r"/+(?:batch/+)?(?:v1/+)+messages(?:[/?]|$)")
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    502: "api_error",
+    503: "overloaded_error",
+}
+
+
+def is_anthropic(path: str) -> bool:
+    """Also true of paths beside its routes, whose 404s an Anthropic client reads."""
+    return "/messages" in path and _PATH.match(path) is not None
+
+
+def as_anthropic(error: RouterError, request_id: str | None) -> dict[str, Any]:
+    kind = _TYPES.get(error.status.http, "invalid_request_error")
+    return {
+        "type": "error",
+        "error": {"type": kind, "message": str(error)},
+        "request_id": request_id,
+        "crossdock": {"code": error.code},
+    }

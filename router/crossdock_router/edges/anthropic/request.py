@@ -1,0 +1,105 @@
+"""Turns a Messages request into the body of a chat call."""
+
+from typing import Any
+
+import msgspec
+
+from crossdock_router.calls.bodies import estimate_tokens
+from crossdock_router.edges.anthropic.shapes import OutputConfig, Request, Tool, refusing_deep_json
+from crossdock_router.edges.anthropic.turns import chat_messages, no_chat_form, required
+from crossdock_router.errors import invalid
+
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_MEDIUM_BUDGET, _HIGH_BUDGET = 4096, 16384
+
+
+def chat_body(request: Request) -> bytes:
+    required(request.max_tokens, "max_tokens")
+    with refusing_deep_json():
+        return msgspec.json.encode(_fields(request))
+
+
+def count_tokens(request: Request) -> int:
+    with refusing_deep_json():
+        fields = _fields(request)
+        return estimate_tokens(msgspec.json.encode([*fields["messages"], *fields.get("tools", ())]))
+
+
+def _fields(request: Request) -> dict[str, Any]:
+    for name in ("container", "mcp_servers"):
+        if getattr(request, name):
+            raise no_chat_form("this field", name)
+    messages = chat_messages(request)
+    if not messages:
+        raise invalid("messages has no content.", "messages")
+    config = request.output_config or OutputConfig()
+    fields: dict[str, Any] = {
+        "model": request.model,
+        "messages": messages,
+        "max_tokens": request.max_tokens,
+        "stop": request.stop_sequences or None,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "top_k": request.top_k,
+        "user": request.metadata and request.metadata.user_id,
+        "reasoning_effort": _effort(request, config),
+        **_tool_fields(request),
+    }
+    if request.stream:
+        fields |= {"stream": True, "stream_options": {"include_usage": True}}
+    if form := config.format or request.output_format:
+        schema = {"name": "output", "schema": form.schema, "strict": True}
+        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    last = messages[-1]
+    if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    return _given(fields)
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _effort(request: Request, config: OutputConfig) -> str | None:
+    """Chat has no budget for thinking that all engines take, so a budget picks an effort."""
+    thinking = request.thinking
+    if thinking and thinking.type == "disabled":
+        return "none"
+    if config.effort:
+        return config.effort if config.effort in ("low", "medium") else "high"
+    if thinking is None or (budget := thinking.budget_tokens) is None:
+        return None
+    return "low" if budget < _MEDIUM_BUDGET else "medium" if budget < _HIGH_BUDGET else "high"
+
+
+def _tool_fields(request: Request) -> dict[str, Any]:
+    choice = request.tool_choice
+    if not request.tools:
+        if choice and choice.type in ("any", "tool"):
+            raise invalid(f"tool_choice {choice.type!r} needs tools.", "tool_choice")
+        return {}
+    tools = [_tool(tool, f"tools[{number}]") for number, tool in enumerate(request.tools)]
+    fields: dict[str, Any] = {"tools": tools}
+    if choice is None:
+        return fields
+    if choice.type != "tool":
+        fields["tool_choice"] = _CHOICES[choice.type]
+    elif any(tool.name == choice.name for tool in request.tools):
+        fields["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
+    else:
+        raise invalid("tool_choice.name must name one of the tools.", "tool_choice.name")
+    if choice.disable_parallel_tool_use:
+        fields["parallel_tool_calls"] = False
+    return fields
+
+
+def _tool(tool: Tool, place: str) -> dict[str, Any]:
+    if tool.type is not None and tool.type != "custom":
+        raise no_chat_form(f"Anthropic's own tool {tool.type[:60]!r}", place)
+    function = {
+        "name": required(tool.name, f"{place}.name"),
+        "description": tool.description,
+        "parameters": required(tool.input_schema, f"{place}.input_schema"),
+        "strict": tool.strict,
+    }
+    return {"type": "function", "function": _given(function)}

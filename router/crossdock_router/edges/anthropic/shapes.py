@@ -1,0 +1,119 @@
+"""The fields of a Messages request that have a meaning here. Others are ignored."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from crossdock_router.errors import invalid
+
+
+class Source(Struct):
+    type: str
+    media_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+    content: Any = None
+
+
+class Block(Struct):
+    """One shape for all types, so that an unknown type is refused by name and not by its fields."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    source: Source | str | None = None
+    title: str | None = None
+    context: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    is_error: bool | None = None
+    content: Any = None  # its shape depends on the type
+
+
+class Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+
+class Tool(Struct):
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = None
+    display: str | None = None
+
+
+class Format(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: Format | None = None
+
+
+class Metadata(Struct):
+    user_id: str | None = None
+
+
+class Request(Struct):
+    model: str
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    system: str | list[Block] | None = None
+    stream: bool | None = None
+    stop_sequences: list[str] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: Format | None = None  # the beta's name for `output_config.format`
+    metadata: Metadata | None = None
+    container: Any = None
+    mcp_servers: Any = None
+
+    @property
+    def shows_thinking(self) -> bool:
+        """A caller that asked for none may take the first block for the answer."""
+        thinking = self.thinking
+        return bool(thinking and thinking.type != "disabled" and thinking.display != "omitted")
+
+
+_decode = msgspec.json.Decoder(Request).decode
+
+
+@contextmanager
+def refusing_deep_json() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise invalid("The body's JSON is nested too deeply.") from None
+
+
+def read_request(data: bytes) -> Request:
+    try:
+        with refusing_deep_json():
+            return _decode(data)
+    except ValueError as error:
+        raise invalid(f"The body is wrong: {error}.") from None
