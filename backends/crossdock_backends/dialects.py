@@ -30,7 +30,7 @@ class Dialect:
     priority: str = "off"
     # The engine's gauges for running requests, waiting requests and KV cache use.
     gauges: tuple[str, ...] = ()
-    # Patterns in its metrics, whose numbers multiply to the tokens that its KV cache holds.
+    # Patterns for a line of its metrics, best first. Their numbers multiply to tokens of KV cache.
     cache_size: tuple[str, ...] = ()
     # With the feature `resume` it goes on from a partial answer's text. With this, also from the
     # ids of `return_token_ids`, and it has the feature `resume:NAME` for work that needs them.
@@ -70,8 +70,9 @@ DIALECTS = {
             "vllm:kv_cache_usage_perc",
         ),
         cache_size=(
-            r'^vllm:cache_config_info.*[{,]block_size="(\d+)"',
-            r'^vllm:cache_config_info.*[{,]num_gpu_blocks="(\d+)"',
+            r'^vllm:cache_config_info.*[{,]kv_cache_size_tokens="(\d+)"',
+            # Older versions have only this, which is wrong for hybrid models.
+            r'^vllm:cache_config_info(?=.*[{,]block_size="(\d+)").*[{,]num_gpu_blocks="(\d+)"',
         ),
     ),
     "sglang": Dialect(
@@ -80,7 +81,7 @@ DIALECTS = {
         health_path="/health_generate",
         slow_health_seconds=25.0,
         gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"),
-        cache_size=(r"^sglang:max_total_num_tokens\b.* ([\d.e+]+)$",),
+        cache_size=(r"^sglang:max_total_num_tokens(?:\{.*\})? (\d+\.?\d*(?:e\+?\d+)?)",),
     ),
     "llamacpp": Dialect(
         _ROUTES | _SAMPLES | {"token_ids", "resume"},

@@ -1,7 +1,6 @@
 """Asks an endpoint whether it is well, whether it can answer, what it serves and how busy it is."""
 
 import asyncio
-import contextlib
 import math
 import re
 from dataclasses import dataclass
@@ -157,8 +156,10 @@ async def read_gauges(origin: Origin, dialect: Dialect) -> dict[str, float]:
         values = [float(value) for labels, value in samples if not _PART_OF_A_TOTAL.search(labels)]
         if values:
             gauges[ours] = max(values) if ours == "kv_usage" else sum(values)
-    factors = [re.search(pattern, text, re.MULTILINE) for pattern in dialect.cache_size]
-    with contextlib.suppress(ValueError):
-        if factors and all(factors):
-            gauges["cache_tokens"] = math.prod(float(found[1]) for found in factors if found)
+    for pattern in dialect.cache_size:
+        # Each data-parallel engine has a line. The first stands for all: we cannot choose among
+        # them, so a run may leave its context in every one.
+        if found := re.search(pattern, text, re.MULTILINE):
+            size = math.prod(map(float, found.groups()))
+            return gauges | {"cache_tokens": size} if math.isfinite(size) else gauges
     return gauges

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import openai
 import pytest
+from aiohttp import web
 
 from crossdock_backends import probe
+from crossdock_backends.client import Origin
 from crossdock_backends.dialects import DIALECTS
-from support.engine import MODEL, chunk, event, sends
+from support.engine import MODEL, Engine, chunk, event, sends
 from support.stack import chat, job_file, policy, pool
 from support.vendor_engines import Sglang, Vllm
 from support.waiting import until
@@ -149,3 +151,35 @@ async def test_an_event_sent_before_the_prompt_is_read_is_no_first_token(
     response = await front.post(body | {"stream": True}, path)
     assert b'"hi"' in response.content_bytes
     assert (len(engine.seen), len(tpu.seen)) == (1, 1)
+
+
+VLLM_CACHE = (
+    'vllm:cache_config_info{{_block_size_resolved="True",block_size="128",engine="0",{}'
+    'mamba_block_size="512",num_gpu_blocks="17",num_gpu_blocks_override="None"}} 1.0'
+)
+SGLANG_CACHE = 'sglang:max_total_num_tokens{model_name="a 7",tp_rank="%d"} 1.048576e+06\n'
+
+
+@pytest.mark.parametrize(
+    ("dialect", "lines", "tokens"),
+    [
+        ("vllm", VLLM_CACHE.format(""), 128 * 17),
+        ("vllm", VLLM_CACHE.format('kv_cache_size_tokens="None",'), 128 * 17),
+        ("vllm", VLLM_CACHE.format('kv_cache_size_tokens="1500",'), 1500),
+        ("vllm", VLLM_CACHE.format("").replace('"17"', '"None"'), None),
+        ("sglang", SGLANG_CACHE % 0 + SGLANG_CACHE % 1, 2**20),
+        ("sglang", "sglang:max_total_num_tokens 1e999", None),
+    ],
+)
+async def test_the_size_of_the_cache_is_read_from_the_metrics(stack, dialect, lines, tokens):
+    class Measured(Engine):
+        def add_routes(self, app):
+            async def metrics(request):
+                return web.Response(text=f"# TYPE up gauge\nup 1\n{lines}\n")
+
+            super().add_routes(app)
+            app.router.add_get("/metrics", metrics)
+
+    origin = Origin((await stack.engine(Measured)).url)
+    stack.cleanup.callback(origin.close)
+    assert (await probe.read_gauges(origin, DIALECTS[dialect])).get("cache_tokens") == tokens

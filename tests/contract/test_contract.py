@@ -278,7 +278,7 @@ async def test_its_gauges_count_each_sequence(subject, needs):
     needs("gauges")
     gauges = await subject.gauges()
     assert gauges, "It shows no gauges. Are its metrics on?"
-    assert len(gauges) == len(subject.dialect.gauges)
+    assert len(gauges.keys() - {"cache_tokens"}) == len(subject.dialect.gauges)
     await until(lambda: subject.holds(0))
     with endless(subject, n=2, temperature=0.1, stream=True):
         await until(lambda: subject.holds(2))
