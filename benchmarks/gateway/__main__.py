@@ -1,7 +1,7 @@
 """What the gateway costs, beside SMG, LiteLLM and nginx in the same run. Linux, two cores or more.
 
-    .venv/bin/python benchmarks/gateway [http] [lines] [grpc] [streams] [endpoints] [startup]
-    .venv/bin/python benchmarks/gateway --against OTHER_CHECKOUT
+    python benchmarks/gateway [http] [lines] [agents] [grpc] [streams] [endpoints] [startup]
+    python benchmarks/gateway --against OTHER_CHECKOUT
 
 Each contender has the last core to itself. The callers and the fake engine share the first, and
 every reply is checked. The peers are installed into .tools/ on first use.
@@ -20,6 +20,7 @@ import uvloop
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 
 import measure_against
+import measure_agents
 import measure_grpc
 import measure_http
 import measure_scale
@@ -29,6 +30,7 @@ from contenders import Bench
 MEASURES = {
     "http": measure_http.compare,
     "lines": measure_http.long_lines,
+    "agents": measure_agents.compare,
     "grpc": measure_grpc.compare,
     "streams": measure_scale.open_streams,
     "endpoints": measure_scale.many_endpoints,

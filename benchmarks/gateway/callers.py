@@ -11,6 +11,7 @@ from echo_engine import MODEL
 
 KEY = "sk-benchmark-0123456789abcdef"
 CONNECTIONS = 32
+BLANK = "@" * 16
 _NOTES = "The harbour pilot repaired a brass lamp before dawn, and sold it on market day. " * 11
 _tickets = itertools.count(10**8)
 
@@ -27,30 +28,35 @@ def messages(ticket: str) -> list[dict[str, str]]:
 
 
 class HttpCaller(asyncio.Protocol):
-    """One kept-alive connection. With `tokens`, its calls are streams of that many chunks.
-
-    A rule reads `x-team`. Unless calls are `alike`, each has its own, so no verdict is reused.
-    """
+    """One kept-alive connection. Each call has a new ticket in the place of every `BLANK`."""
 
     @classmethod
-    async def connect(cls, port: int, tokens: int = 0, alike: bool = False) -> "HttpCaller":
-        loop = asyncio.get_running_loop()
-        return (await loop.create_connection(lambda: cls(tokens, alike), "127.0.0.1", port))[1]
+    def of_chat(cls, tokens: int = 0, alike: bool = False) -> "HttpCaller":
+        """With `tokens`, its calls are streams of that many chunks.
 
-    def __init__(self, tokens: int, alike: bool) -> None:
+        A rule reads `x-team`. Unless calls are `alike`, each has its own, so no verdict is reused.
+        """
         fields = {"max_tokens": tokens or 64, "stream": bool(tokens), "temperature": 0.7}
-        body = json.dumps({"model": MODEL, "messages": messages("@" * 16)} | fields)
-        team = ("a" if alike else "@") * 16
-        self._around_tickets = (
+        body = json.dumps({"model": MODEL, "messages": messages(BLANK)} | fields)
+        team = "a" * len(BLANK) if alike else BLANK
+        return cls(body.encode(), f"x-team: {team}\r\n", tokens - 1 if tokens else 40)
+
+    def __init__(self, body: bytes, headers: str, words: int) -> None:
+        head = (
             f"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\naccept: */*\r\n"
-            f"user-agent: benchmark\r\nauthorization: Bearer {KEY}\r\nx-team: {team}\r\n"
-            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
-        ).split(b"@" * 16)
-        self._words = tokens - 1 if tokens else 40
+            f"user-agent: benchmark\r\nauthorization: Bearer {KEY}\r\n{headers}"
+            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+        )
+        self._around_tickets = (head.encode() + body).split(BLANK.encode())
+        self._words = words
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
         self._done: asyncio.Future[None] | None = None
+
+    async def connect(self, port: int) -> "HttpCaller":
+        await asyncio.get_running_loop().create_connection(lambda: self, "127.0.0.1", port)
+        return self
 
     async def call(self) -> None:
         ticket = new_ticket().encode()
@@ -93,7 +99,7 @@ async def keep_calling(calls: list[Call], seconds: float) -> list[float]:
 async def call_over_http(
     port: int, seconds: float, connections: int = CONNECTIONS, tokens: int = 0, alike: bool = False
 ) -> list[float]:
-    callers = [await HttpCaller.connect(port, tokens, alike) for _ in range(connections)]
+    callers = [await HttpCaller.of_chat(tokens, alike).connect(port) for _ in range(connections)]
     try:
         return await keep_calling([caller.call for caller in callers], seconds)
     finally:

@@ -38,7 +38,7 @@ _LITELLM_DOWNLOADS = (
 # None matches, so every call is tried against all five.
 _RULES = (
     '"job" in labels && labels.job == "eval"',
-    "prompt_tokens > 30000 && !stream",
+    "prompt_tokens > 300000 && !stream",
     'tenant == "crawler" && model.startsWith("llama")',
     '"x-team" in headers && headers["x-team"] == "research"',
     'path == "/v1/embeddings" || max_tokens > 8000',
@@ -152,14 +152,15 @@ class Bench:
         contender.grpc = grpc
         return contender
 
-    async def smg(self) -> Contender:
+    async def smg(self, policy: str = "round_robin") -> Contender:
         port = free_port()
         command = [_peer_program("smg"), "launch", "--host", "127.0.0.1", "--port", port]
-        command += ["--worker-urls", self.engine.url, "--policy", "round_robin"]
+        command += ["--worker-urls", self.engine.url, "--policy", policy]
         command += ["--backend", "vllm", "--log-level", "warn", "--history-backend", "none"]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         command += ["--disable-tokenizer-autoload"]
-        return await self._start("SMG", port, command, HF_HUB_OFFLINE="1")
+        name = "SMG" if policy == "round_robin" else f"SMG {policy}"
+        return await self._start(name, port, command, HF_HUB_OFFLINE="1")
 
     async def litellm(self) -> Contender:
         target = {"model": f"openai/{MODEL}", "api_base": f"{self.engine.url}/v1", "api_key": "x"}

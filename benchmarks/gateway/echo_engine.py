@@ -17,13 +17,12 @@ _STREAM = re.compile(rb'"stream": ?true')
 _TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
 _INTERVAL = re.compile(rb'"stream_interval": ?(\d+)')
 _WANTS_IDS = re.compile(rb'"return_token_ids": ?true')
-_PROMPT_IDS = b"[%b]" % b",".join(b"%d" % (n * 7919 % 50_000) for n in range(230))
 _START = b'{"id":"chatcmpl-8f14e45fceea167a5a36dedd4bea2543","created":1766620800,"model":"echo",'
-_USAGE = b'"usage":{"prompt_tokens":230,"completion_tokens":%d,"total_tokens":%d}}'
+_USAGE = b'"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}'
 _ANSWER = (
     _START + b'"object":"chat.completion","choices":[{"index":0,"message":{"role":"assistant",'
     b'"content":"%b' + b" word" * 40 + b'"},"logprobs":null,"finish_reason":"stop"}],'
-) + _USAGE % (41, 271)
+) + _USAGE % (230, 41, 271)
 _CHUNK = b"data: " + _START + b'"object":"chat.completion.chunk",'
 _OPENING = (
     _CHUNK + b'"choices":[{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,'
@@ -38,6 +37,11 @@ _MODELS = json.dumps({"object": "list", "data": [{"id": MODEL, "object": "model"
 
 def _framed(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+@functools.cache
+def _prompt_ids(count: int) -> bytes:
+    return b"[%b]" % b",".join(b"%d" % (n * 7919 % 50_000) for n in range(count))
 
 
 @functools.cache
@@ -128,8 +132,9 @@ class _Connection(asyncio.Protocol):
         tokens = int(found[1]) if (found := _TOKENS.search(body)) else 41
         interval = int(found[1]) if (found := _INTERVAL.search(body)) else 1
         wants_ids = bool(_WANTS_IDS.search(body))
-        prompt_ids, ids = (_PROMPT_IDS, b"[2]") if wants_ids else (b"null", b"null")
-        usage = _CHUNK + b'"choices":[],' + _USAGE % (tokens, tokens + 230) + b"\n\n"
+        prompt = 230 if len(body) < 4096 else len(body) // 4
+        prompt_ids, ids = (_prompt_ids(prompt), b"[2]") if wants_ids else (b"null", b"null")
+        usage = _CHUNK + b'"choices":[],' + _USAGE % (prompt, tokens, prompt + tokens) + b"\n\n"
         last = _DELTA % (b"", b'"stop"', ids) + (usage if b"include_usage" in body else b"")
         self._chunks = iter(_words(tokens - 1, interval, wants_ids))
         self._ending = _framed(last + b"data: [DONE]\n\n") + b"0\r\n\r\n"

@@ -13,7 +13,7 @@ _STREAMS = 9000
 async def open_streams(bench: Bench) -> None:
     router = await bench.crossdock(slots=_STREAMS)
     bench.engine.pace = 1.0
-    callers = [await HttpCaller.connect(router.port, tokens=15) for _ in range(_STREAMS)]
+    callers = [await HttpCaller.of_chat(tokens=15).connect(router.port) for _ in range(_STREAMS)]
     calls = asyncio.gather(*(caller.call() for caller in callers), return_exceptions=True)
     most_open = most_memory = 0
 
