@@ -1,5 +1,6 @@
 """Judges an engine's answer. Success means a finish reason and no error."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from crossdock_backends.failures import EngineFailure, read_error
 from crossdock_backends.usage import Tokens, Usage, of_choices
 
+_find_prompt_ids = re.compile(rb'"prompt_token_ids": ?(?=\[[0-9 \]])').search
 BROKEN_FINISHES = ("abort", "error")
 RESPONSE_ENDS = ("completed", "incomplete")
 
@@ -47,6 +49,15 @@ def read_answer(data: bytes) -> Answer:
     if answer.error or answer.object == "error":
         raise read_error(data, None)
     return answer
+
+
+def split_prompt_ids(chunk: bytes) -> tuple[bytes, memoryview | None]:
+    """The chunk with null for its prompt's ids, and those. Parsing an agent's takes 1 ms."""
+    found = _find_prompt_ids(chunk)
+    if not found or (end := chunk.find(b"]", found.end())) < 0:
+        return chunk, None
+    start = found.end()
+    return chunk[:start] + b"null" + chunk[end + 1 :], memoryview(chunk)[start + 1 : end]
 
 
 def aborted(reason: str) -> EngineFailure:

@@ -23,16 +23,19 @@ class EventSplitter:
         """The events that `data` completes, with LF line ends and no blank line."""
         if self._after_cr or b"\r" in data:
             data = self._to_lf(data)
-        if pending := self._pending:
-            searched = len(pending) - 1
+        pending, events = self._pending, []
+        if pending or b"\n" not in data:
+            searched = max(0, len(pending) - 1)
             pending += data
-            if pending.find(b"\n\n", searched) < 0:
+            # An event may hold a long prompt's ids, and one byte is far quicker to find than two.
+            line_end = pending.find(b"\n", searched)
+            if line_end < 0 or (end := pending.find(b"\n\n", line_end)) < 0:
                 if len(pending) > MAX_EVENT_BYTES:
                     raise EngineFailure("The engine sent an event larger than 64 MiB.")
                 return []
-            data = bytes(pending)
+            events, data = [bytes(pending[:end])], bytes(pending[end + 2 :])
             pending.clear()
-        events = data.split(b"\n\n")
+        events += data.split(b"\n\n")
         if rest := events.pop():
             if _COMMENTS.fullmatch(rest):  # a keep-alive need not end in a blank line
                 events.append(rest)

@@ -12,6 +12,7 @@ from crossdock_backends.answers import (
     Answer,
     aborted,
     read_answer,
+    split_prompt_ids,
 )
 from crossdock_backends.failures import EngineFailure, read_error
 from crossdock_backends.sse import EventSplitter, parse_event
@@ -185,7 +186,9 @@ class StreamJudge:
 
     def _edited(self, event: bytes) -> bytes:
         name, data = parse_event(event)
-        passes, editor = self._passes(name, data), self._editor
+        editor = self._editor
+        judged = split_prompt_ids(data)[0] if editor and not self.chunks else data
+        passes = self._passes(name, judged)
         if not data:
             self.kept_alive = bool(event)
         if passes is None or editor is None:

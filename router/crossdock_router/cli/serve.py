@@ -78,6 +78,7 @@ def serve(log_level: str, log_format: str, **options: Any) -> None:
 
     configure_logs(log_level, log_format)
     _raise_file_limit()
+    _keep_freed_memory()
     try:
         uvloop.run(_run(Settings(log_calls=log_level == "debug", **options)))
     except StartupError as error:
@@ -90,6 +91,11 @@ def _raise_file_limit() -> None:
     with contextlib.suppress(ValueError, OSError):
         wanted = 65536 if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _keep_freed_memory() -> None:
+    """Or each large body pays for fresh pages. See the dynamic threshold in mallopt(3)."""
+    bytes(16 * 1024 * 1024)  # glibc then keeps up to twice the size of a block that it has freed
 
 
 async def _run(settings: Settings) -> None:

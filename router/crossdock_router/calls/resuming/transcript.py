@@ -1,11 +1,11 @@
 """Records an answer's chunks, and edits them so that many attempts read as one."""
 
 import json
-import re
 from functools import cached_property
 
 import msgspec
 
+from crossdock_backends.answers import split_prompt_ids
 from crossdock_backends.failures import EngineFailure
 from crossdock_backends.streams import QuickChunks
 from crossdock_backends.usage import Tokens
@@ -13,7 +13,6 @@ from crossdock_router.calls.resuming.partial import TEXT_FIELDS, Json, Partial
 from crossdock_router.calls.resuming.stops import StopFilter
 from crossdock_router.calls.resuming.terms import Terms, text_will_do
 
-_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(\[[0-9, ]*\])')
 _SAME_IN_EVERY_CHUNK = ("id", "created", "model")
 _ROLE_AND_TEXT = frozenset({"role", *TEXT_FIELDS})
 _TAIL_CHARS = 32
@@ -127,9 +126,10 @@ class Transcript:
         partial, edited = self.partial, self._resumed or self._filters_stops
         edited |= self._wants_ids and b'token_ids"' in data
         self.quick_field = None
-        if self._wants_ids and not self.has_written and (found := _PROMPT_IDS.search(data)):
-            self._see_prompt(found[1][1:-1].replace(b" ", b""))
-            data = data[: found.start(1)] + b"null" + data[found.end(1) :]
+        if self._wants_ids and not self.has_written:
+            data, ids = split_prompt_ids(data)
+            if ids is not None:
+                self._see_prompt(bytes(ids).replace(b" ", b""))
         chunk = msgspec.json.decode(data)
         if self.route == "responses":
             self._response = chunk.get("response") or self._response
