@@ -1,6 +1,7 @@
 """Remembers which endpoint has seen which prompt prefix, and so probably has it cached."""
 
 import zlib
+from bisect import bisect_right
 from typing import Generic, TypeVar
 
 from crossdock_policies import tuning
@@ -16,9 +17,7 @@ def prefix_hashes(data: bytes) -> tuple[int, ...]:
     """Chained hashes of the first 73 KiB: equal hashes mean an equal prefix up to that block."""
     hashes = []
     start = checksum = 0
-    for end in _BLOCK_ENDS:
-        if end > len(data):
-            break
+    for end in _BLOCK_ENDS[: bisect_right(_BLOCK_ENDS, len(data))]:
         checksum = zlib.crc32(data[start:end], checksum)
         hashes.append(checksum)
         start = end

@@ -1,6 +1,7 @@
 """Records tokens, time and dollars. docs/costs.md gives the method."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -44,7 +45,7 @@ def tenant_periods(now: float) -> dict[str, int]:
 class Ledger:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._open: dict[tuple[object, ...], Sums] = {}
+        self._open: defaultdict[tuple[object, ...], Sums] = defaultdict(Sums)
         self._billed_until = time.monotonic()
         self._day = 0
         self._label_values: dict[str, set[str]] = {}
@@ -94,7 +95,7 @@ class Ledger:
         seconds: float,
     ) -> Sums:
         endpoint = attempt.endpoint
-        sums = self._sums(
+        sums = self._open[
             kind,
             endpoint.pool,
             endpoint.device,
@@ -104,7 +105,7 @@ class Ledger:
             work.tenant,
             "" if work.lone_line else work.job or "",
             self._bounded(labels) if labels else (),
-        )
+        ]
         sums.prompt_tokens += tokens.prompt
         sums.completion_tokens += tokens.completion
         sums.slot_seconds += seconds
@@ -131,7 +132,7 @@ class Ledger:
         for endpoint in endpoints:
             pool = endpoint.config
             if pool.usd_per_million_tokens is None and (endpoint.healthy or not pool.metered):
-                sums = self._sums(*Account("uptime", endpoint.pool))
+                sums = self._open[Account("uptime", endpoint.pool)]
                 sums.slot_seconds += seconds * pool.max_concurrency
                 if pool.usd_per_endpoint_hour is None:
                     sums.unpriced += 1
@@ -141,7 +142,7 @@ class Ledger:
     def close_books(self, now: float) -> list[tuple[Account, Sums]]:
         """Hands what was recorded since the last call to the counters, and returns it."""
         entries = [(Account._make(account), sums) for account, sums in self._open.items()]
-        self._open = {}
+        self._open.clear()
         hour, day = int(now // HOUR), int(now // DAY)
         periods = tenant_periods(now)
         for account, sums in entries:
@@ -167,12 +168,6 @@ class Ledger:
                     account = msgspec.json.decode(field, type=Account)
                     entries.setdefault(account, Sums()).add(msgspec.convert(values, Sums))
         return first * size, entries
-
-    def _sums(self, *account: object) -> Sums:
-        sums = self._open.get(account)
-        if sums is None:
-            sums = self._open[account] = Sums()
-        return sums
 
     def _bounded(self, labels: Mapping[str, str]) -> Labels:
         given = tuple(sorted(labels.items()))

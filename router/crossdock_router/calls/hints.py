@@ -3,7 +3,8 @@
 import random
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+import msgspec
 
 from crossdock_policies.policy.durations import parse_duration
 from crossdock_policies.policy.schema import Lane
@@ -27,11 +28,10 @@ _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
-@dataclass(slots=True)
-class Hints:
+class Hints(msgspec.Struct, gc=False):
     lane: Lane | None = None
     pool: str | None = None
-    labels: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = {}
     eval: bool = False
     deadline: float | None = None
     resume: bool = True
@@ -92,4 +92,4 @@ def read_request_id(headers: Mapping[str, str]) -> str:
     given = headers.get("x-request-id")
     if given and _REQUEST_ID.fullmatch(given):
         return given
-    return f"req_{random.randbytes(12).hex()}"
+    return f"req_{random.getrandbits(96):024x}"

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 from crossdock_backends.client import Exchange
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
@@ -28,8 +29,7 @@ class Preempted(Exception):
     """An interactive call took the slot. The work is back in the queue."""
 
 
-@dataclass(slots=True, eq=False)
-class Reservation:
+class Reservation(msgspec.Struct, eq=False):
     """Work's place in a queue, and then its slot. Leaving the context gives up either."""
 
     _slots: "Slots"

@@ -1,6 +1,5 @@
 """Responses with `background: true`. Each is a job of one line."""
 
-import dataclasses
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +40,7 @@ class BackgroundResponses:
             body = msgspec.Raw(call.body.replace(b"\n", b" ").replace(b"\r", b" "))
             yield msgspec.json.encode({"custom_id": "1", "url": PATHS["responses"], "body": body})
 
-        hints = dataclasses.replace(call.hints, labels=dict(facts.labels), eval=decision.eval)
+        hints = msgspec.structs.replace(call.hints, labels=dict(facts.labels), eval=decision.eval)
         spec = JobSpec(
             request.caller.tenant,
             hints,

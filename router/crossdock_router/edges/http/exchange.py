@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable
-from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl
@@ -19,8 +18,7 @@ _STATUS_LINES = {
 _READ_AHEAD_BYTES = limits.MIB
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class HttpExchange:
+class HttpExchange(msgspec.Struct, eq=False):
     _transport: asyncio.Transport
     method: str
     path: str
@@ -35,9 +33,12 @@ class HttpExchange:
     finished: bool = False
     write_paused: bool = False
     on_backpressure: Callable[[bool], None] | None = None
-    _pieces: list[bytes] = field(default_factory=list)
+    _pieces: list[bytes] = []
     _buffered: int = 0
     _waiter: asyncio.Future[None] | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.method} {self.path}>"  # its headers hold a key
 
     @property
     def query(self) -> dict[str, str]:

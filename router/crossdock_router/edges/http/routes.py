@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -22,8 +21,7 @@ _Shape = TypeVar("_Shape")
 _NOBODY = Caller("", admin=False)
 
 
-@dataclass(slots=True)
-class ApiRequest:
+class ApiRequest(msgspec.Struct):
     http: HttpExchange
     id: str
     caller: Caller
