@@ -27,7 +27,6 @@ def as_anthropic(error: RouterError, request_id: str | None) -> dict[str, Any]:
     kind = _TYPES.get(error.status.http, "invalid_request_error")
     return {
         "type": "error",
-        "error": {"type": kind, "message": str(error)},
+        "error": {"type": kind, "message": str(error), "details": {"error_code": error.code}},
         "request_id": request_id,
-        "crossdock": {"code": error.code},
     }

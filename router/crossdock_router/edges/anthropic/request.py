@@ -7,7 +7,7 @@ import msgspec
 from crossdock_router.calls.bodies import estimate_tokens
 from crossdock_router.edges.anthropic.shapes import OutputConfig, Request, Tool, refusing_deep_json
 from crossdock_router.edges.anthropic.turns import chat_messages, no_chat_form, required
-from crossdock_router.errors import invalid
+from crossdock_router.errors import RouterError, invalid
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _MEDIUM_BUDGET, _HIGH_BUDGET = 4096, 16384
@@ -26,12 +26,16 @@ def count_tokens(request: Request) -> int:
 
 
 def _fields(request: Request) -> dict[str, Any]:
-    for name in ("container", "mcp_servers"):
+    if request.thread and request.thread.type == "continue":
+        # The SDK's tool runner uses threads by default. On this code it sends the whole history.
+        message = "thread: threads are not kept here. Send the whole conversation."
+        raise RouterError("not_found", message, code="thread_not_found")
+    for name in ("compaction", "container", "mcp_servers"):
         if getattr(request, name):
             raise no_chat_form("this field", name)
     messages = chat_messages(request)
-    if not messages:
-        raise invalid("messages has no content.", "messages")
+    if all(message["role"] == "system" for message in messages):
+        raise invalid("messages needs a turn of the user or the assistant.", "messages")
     config = request.output_config or OutputConfig()
     fields: dict[str, Any] = {
         "model": request.model,

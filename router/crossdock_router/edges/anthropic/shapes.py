@@ -74,9 +74,13 @@ class Metadata(Struct):
     user_id: str | None = None
 
 
+class Thread(Struct):
+    type: Literal["create", "continue"]
+
+
 class Request(Struct):
     model: str
-    messages: Annotated[list[Turn], Meta(min_length=1)]
+    messages: list[Turn]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     system: str | list[Block] | None = None
     stream: bool | None = None
@@ -90,6 +94,8 @@ class Request(Struct):
     output_config: OutputConfig | None = None
     output_format: Format | None = None  # the beta's name for `output_config.format`
     metadata: Metadata | None = None
+    thread: Thread | None = None
+    compaction: Any = None
     container: Any = None
     mcp_servers: Any = None
 

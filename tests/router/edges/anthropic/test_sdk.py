@@ -168,6 +168,13 @@ async def test_every_error_has_anthropics_shape(front, engine, sdk):
         assert ErrorResponse.model_validate(broke.value.body).error.type == "api_error"
 
 
+async def test_a_thread_goes_on_with_its_whole_history(front, engine, sdk):
+    thread = sdk(front).beta.messages.thread(model=MODEL, max_tokens=9)
+    for word in ("a", "b", "c"):
+        await thread.send({"role": "user", "content": word})
+    assert [len(seen.body["messages"]) for seen in engine.seen] == [1, 3, 5]
+
+
 async def test_hanging_up_stops_the_engine(front, engine, sdk):
     call = asyncio.create_task(streamed(sdk(front), **asking("hold on")))
     await until(lambda: engine.running)
