@@ -14,6 +14,7 @@ _REQUIREMENTS = {
     "inspect": ["inspect-ai>=0.3,<0.4"],
     "transformers": ["transformers[serving]"],
     "gguf": ["gguf"],
+    "agents": ["openai-agents>=0.28,<0.29", "pydantic-ai-slim[openai]>=2.82,<3", "anthropic"],
 }
 
 
