@@ -215,10 +215,7 @@ class Writer(Engine):
     async def write(self, request, generation):
         body = generation.body
         head = {"id": uuid.uuid4().hex, "created": random.randrange(10**9), "model": body["model"]}
-        cached = self._cache(generation.prompt)
-        self.tokens_read += len(generation.prompt) - cached
-        await asyncio.sleep(self.prefill + self.read * (len(generation.prompt) - cached))
-        generation.cached = cached
+        generation.cached = cached = await self.read_prompt(generation.prompt)
         if not body.get("stream"):
             choice = generation.whole()
             await asyncio.sleep(self.token * generation.written)
@@ -258,6 +255,12 @@ class Writer(Engine):
             await response.write(event(head | {"choices": [], "usage": generation.usage(cached)}))
         await response.write_eof(b"data: [DONE]\n\n")
         return response
+
+    async def read_prompt(self, ids):
+        cached = self._cache(ids)
+        self.tokens_read += len(ids) - cached
+        await asyncio.sleep(self.prefill + self.read * (len(ids) - cached))
+        return cached
 
     def _cache(self, ids):
         """The tokens that were cached. Afterwards all whole blocks are."""

@@ -27,7 +27,8 @@ def hopeless(work: Work, reach: Reach, chain: Chain, now: float) -> Refuse | Non
     if refusal := reach.refusal or reach.likely_refusal:
         return Refuse(work, *refusal)
     members = (endpoint for group in reach.groups for endpoint in group.members.values())
-    if work.avoid and not any(e.up and e.url not in work.avoid for e in members):
+    gives_up = work.avoid and not work.kept_tokens  # half an answer is worth a second try
+    if gives_up and not any(e.up and e.url not in work.avoid for e in members):
         return Refuse(work, "unavailable", "every healthy endpoint has failed this call")
     if not any(group.up for group in reach.groups):
         if work.lane == "batch":

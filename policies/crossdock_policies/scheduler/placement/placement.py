@@ -165,8 +165,8 @@ class Placement:
         return None
 
     def _filters_of_retry(self, work: Work, tiers: list[Tier]) -> list[Check]:
-        """A line goes back to an endpoint that failed it if no other could serve. No call does."""
-        has_another = work.job is None or any(
+        """If no other could serve, a line or half an answer goes back to where it failed."""
+        has_another = (work.job is None and not work.kept_tokens) or any(
             endpoint.limit and passes(self._retrying, work, endpoint)
             for tier in tiers
             for group in tier.groups
