@@ -39,7 +39,7 @@ def _step(number: int, source: list[str]) -> list[dict[str, Any]]:
     ]
 
 
-def agent_body(agent: str, last_turn: str, tokens: int) -> bytes:
+def agent_body(agent: str, last_turn: str, tokens: int, stream: bool) -> bytes:
     """Calls of one `agent` share all but their last turn. Encoded as OpenAI's SDK does."""
     source = inspect.getsourcelines(pydoc)[0]
     messages = [
@@ -47,7 +47,7 @@ def agent_body(agent: str, last_turn: str, tokens: int) -> bytes:
         {"role": "user", "content": "Make the failing test pass."},
         {"role": "user", "content": last_turn},
     ]
-    body = {"messages": messages, "model": MODEL, "max_tokens": tokens}
+    body = {"messages": messages, "model": MODEL, "max_tokens": tokens, "stream": stream}
     body["tools"] = [_tool(name) for name in _TOOLS]
     size = len(_encode(body))
     while size < SIZE:

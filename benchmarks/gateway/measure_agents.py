@@ -1,6 +1,7 @@
 """CPU for a coding agent's call of 350 KB, beside SMG with each of two policies."""
 
 import uuid
+from functools import partial
 
 from agent_body import agent_body
 from callers import BLANK, HttpCaller, keep_calling
@@ -8,21 +9,29 @@ from contenders import Bench, Contender
 
 _AGENTS = 8
 _TOKENS = 41
+_RUN = "x-crossdock-lane: batch\r\nx-crossdock-run: {agent}\r\n"
+_HEADERS = {
+    "Crossdock, interactive": "",
+    "Crossdock, batch run": _RUN,
+    "Crossdock, batch run, no resuming": _RUN + "x-crossdock-resume: false\r\n",
+}
 
 
 async def compare(bench: Bench) -> None:
-    routers = {"interactive": await bench.crossdock(), "batch": await bench.crossdock()}
+    routers = []
+    for name in _HEADERS:
+        routers.append(await bench.crossdock())
+        routers[-1].name = name
     peers = [await bench.smg(policy) for policy in ("round_robin", "cache_aware")]
     agents = [uuid.uuid4().hex for _ in range(_AGENTS)]
-    bodies = {agent: agent_body(agent, BLANK, _TOKENS) for agent in agents}
     bench.engine.pace = 0.004
 
-    async def per_call(gateway: Contender) -> float:
-        callers = []
-        for agent, body in bodies.items():
-            run = f"x-crossdock-lane: batch\r\nx-crossdock-run: {agent}\r\n"
-            headers = run if gateway is routers["batch"] else ""
-            callers.append(await HttpCaller(body, headers, _TOKENS - 1).connect(gateway.port))
+    async def per_call(bodies: dict[str, bytes], gateway: Contender) -> float:
+        headers = _HEADERS.get(gateway.name, "")
+        callers = [
+            await HttpCaller(body, headers.format(agent=agent), _TOKENS - 1).connect(gateway.port)
+            for agent, body in bodies.items()
+        ]
         try:
             calls = keep_calling([caller.call for caller in callers], bench.seconds)
             return await gateway.microseconds_each(calls)
@@ -30,11 +39,11 @@ async def compare(bench: Bench) -> None:
             for caller in callers:
                 caller.transport.close()
 
-    costs = await bench.medians([*routers.values(), *peers], per_call)
-    rows = {f"Crossdock, {lane}": router for lane, router in routers.items()}
-    rows |= {peer.name: peer for peer in peers}
-    print(f"| gateway | CPU per call | {' | '.join(f'/ {peer.name}' for peer in peers)} |")
-    print("|---|---|---|---|")
-    for name, gateway in rows.items():
-        ratios = " | ".join(f"{costs[gateway.name] / costs[peer.name]:.2f}" for peer in peers)
-        print(f"| {name} | {costs[gateway.name]:,.0f} µs | {ratios} |")
+    print(f"| answer | gateway | CPU per call | {' | '.join(f'/ {p.name}' for p in peers)} |")
+    print("|---|---|---|---|---|")
+    for answer, stream in (("whole", False), ("streamed", True)):
+        bodies = {agent: agent_body(agent, BLANK, _TOKENS, stream) for agent in agents}
+        costs = await bench.medians([*routers, *peers], partial(per_call, bodies))
+        for name, cost in costs.items():
+            ratios = " | ".join(f"{cost / costs[peer.name]:.2f}" for peer in peers)
+            print(f"| {answer} | {name} | {cost:,.0f} µs | {ratios} |", flush=True)
