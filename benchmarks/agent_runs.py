@@ -207,7 +207,7 @@ class Documents:
 
 def main(options: argparse.Namespace) -> None:
     if options.what == "beside-job":
-        jobs = [BesideJob(86400), BesideJob(120)]
+        jobs = [BesideJob(86400), BesideJob(220)]  # it needs about 190 s, so one is urgent
         rows = [
             [f"{job.deadline} s", f"{alone:.1f} s", f"{beside / alone:.2f}", f"{kept:.0%}"]
             for job, (alone, beside, kept) in zip(jobs, side_by_side(jobs), strict=True)

@@ -3,8 +3,7 @@
     python benchmarks/resume_real_engines.py torch jax llamacpp
     python benchmarks/resume_real_engines.py http://127.0.0.1:8000    # an engine that is running
 
-Proxies in front of the engine drop its streams. A line is cut three times. A streamed call is cut
-twice, since a call ends at its third failure on a sound endpoint.
+Proxies in front of the engine drop its streams. A line is cut three times, and a streamed call twice.
 """
 
 import argparse
