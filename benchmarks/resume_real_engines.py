@@ -3,7 +3,8 @@
     python benchmarks/resume_real_engines.py torch jax llamacpp
     python benchmarks/resume_real_engines.py http://127.0.0.1:8000    # an engine that is running
 
-Proxies in front of the engine drop its streams. A line is cut three times, and a streamed call twice.
+Proxies in front of the engine drop its streams. A line is cut three times, and a
+streamed call twice.
 """
 
 import argparse
