@@ -3,7 +3,12 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+import msgspec
+
+from crossdock_router.errors import RouterError
 
 Json = dict[str, Any]
 
@@ -17,8 +22,18 @@ _PARTS = {
 }
 
 
-def from_chat(request: Json, answer: Json) -> Json:
-    builder = ResponseBuilder(request)
+@contextmanager
+def reading_an_answer() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        message = f"The engine's answer has a shape that cannot be read: {error!r}"
+        raise RouterError("engine_failed", message) from None
+
+
+@reading_an_answer()
+def from_chat(request: Json, data: bytes) -> Json:
+    builder, answer = ResponseBuilder(request), msgspec.json.decode(data)
     choice = answer["choices"][0]
     delta = dict(choice.get("message") or {})
     delta["tool_calls"] = [c | {"index": n} for n, c in enumerate(delta.get("tool_calls") or ())]

@@ -13,7 +13,7 @@ from crossdock_router.calls.bodies import edit_body, read_body
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway, RunInBackground
 from crossdock_router.calls.hints import read_hints
-from crossdock_router.calls.responses.from_chat import ResponseBuilder, from_chat
+from crossdock_router.calls.responses.from_chat import ResponseBuilder, from_chat, reading_an_answer
 from crossdock_router.calls.responses.stored import Stored, StoredResponses
 from crossdock_router.calls.responses.to_chat import input_items, read_request
 from crossdock_router.edges.http.background import BackgroundResponses
@@ -40,9 +40,13 @@ class _ResponseEvents(EventStream):
         self._builder = ResponseBuilder(asked)
         self._builder.response |= ours
         self._sent = b""
+        self._failure: RouterError | None = None
         self.last: Json | None = None
 
+    @reading_an_answer()
     def finish(self) -> Json | None:
+        if self._failure:
+            raise self._failure
         if self._call.route == "chat":
             *closing, self.last = self._builder.end()
             self._write(named_events(closing))
@@ -57,11 +61,18 @@ class _ResponseEvents(EventStream):
         self._http.stream(named_events([self.last] if self.last else []), last=True)
 
     def _send(self, events: bytes) -> None:
+        try:
+            self._write(b"" if self._failure else self._edited(events))
+        except RouterError as error:  # nothing may be raised in the engine connection's callback
+            self._failure = error
+
+    @reading_an_answer()
+    def _edited(self, events: bytes) -> bytes:
         if self._call.route == "chat":
             events = named_events(e for c in data_of(events) for e in self._builder.feed(c))
         elif self._ours and b'"response"' in events:
             events = named_events(filter(self._make_ours, data_of(events)))
-        self._write(events)
+        return events
 
     def _make_ours(self, event: Json) -> bool:
         """Says whether to send it now."""
@@ -101,18 +112,16 @@ class ResponseRoutes:
         stream = _ResponseEvents(http, call, asked, ours)
         try:
             answer = await self._gateway.serve(caller, call, stream)
+            response = stream.finish() if answer is None else None
         except RunInBackground:
             await self._background.create(request, call, ours.get("previous_response_id"))
             return
         except RouterError as error:
             stream.fail(error)
             return
-        if answer is None:
-            response = stream.finish()
-        elif call.route == "chat":
-            response = from_chat(asked, msgspec.json.decode(answer)) | ours
-        else:
-            response = msgspec.json.decode(answer) | ours
+        if answer is not None:
+            is_chat = call.route == "chat"
+            response = (from_chat(asked, answer) if is_chat else msgspec.json.decode(answer)) | ours
         if response and ours.get("store"):
             response["store"] = await self._stored.save(caller.tenant, Stored(response, given, run))
         if answer is None:

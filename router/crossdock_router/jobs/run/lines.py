@@ -91,12 +91,11 @@ class Lines:
 
         try:
             answer = await answer_line(self._relay, work, request, may_go_on)
+            if request.answers_as_response:
+                answer = msgspec.json.encode(from_chat(msgspec.json.decode(line.body), answer))
         except RouterError as error:
             return self._outcome(line, work, request, attempts.pop(line.number, 0), error)
         self._timeline.observe(self._live.current.version, False, None)
-        if request.answers_as_response:
-            asked, said = msgspec.json.decode(line.body), msgspec.json.decode(answer)
-            answer = msgspec.json.encode(from_chat(asked, said))
         return self._outcome(line, work, request, attempts.pop(line.number, 0) + 1, answer)
 
     @staticmethod

@@ -7,7 +7,7 @@ import pytest
 
 from crossdock import CrossdockError
 from crossdock_router.store import keys
-from support.engine import MODEL
+from support.engine import MODEL, chunk, event, sends
 from support.stack import collect, policy, pool
 from support.waiting import until
 from support.writer import Writer
@@ -167,6 +167,20 @@ async def test_background_responses_share_a_ledger_row(stack):
 
     await front.router._recorder.flush()
     assert len(await until(rows)) == 1
+
+
+async def test_an_answer_that_cannot_be_translated_fails_its_call_or_line(stack):
+    engine = await stack.engine()
+    front = await stack.router(policy(chat_only(engine)))
+    odd = chunk("hi", "stop")
+    odd["choices"][0]["logprobs"] = {"content": [{}]}
+    engine.script = sends(event(odd), b"data: [DONE]\n\n")
+    asked = {"model": MODEL, "input": "hi"}
+    streamed = await front.post(asked | {"stream": True}, "/v1/responses")
+    assert b"cannot be read" in streamed.content_bytes
+    assert (await front.post(asked, "/batch/v1/responses")).status == 502
+    later = await front.openai.responses.create(**asked, background=True)
+    assert "cannot be read" in (await ended(front.openai, later)).error.message
 
 
 async def test_a_job_of_responses_runs_on_a_chat_only_pool(stack):
