@@ -73,8 +73,9 @@ CACHE_FOR_LINES = 0.25
 """Runs cannot take this part of a cache from lines, so no job starves."""
 QUIET_PAUSES = 3.0
 """A run that is quiet for this many usual pauses has probably ended."""
-QUIET_PAUSES_WHEN_IDLE = 1.0
-"""An engine with nothing to do loses nothing by reading a prompt again."""
+QUIET_FIRST_CALLS = 0.5
+"""While runs wait and the engine has no prompt to read, a place is kept for only this part of an
+uncached call's time. At 0 the cache thrashes; from 0.5 to 1, agent_runs.py barely changes."""
 LONGEST_QUIET_SECONDS = 60.0
 """By then, reading the context again costs less than keeping others out."""
 OVERDUE_ABOVE = 0.75

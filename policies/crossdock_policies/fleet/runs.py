@@ -42,8 +42,10 @@ class Run:
     """The endpoint that has admitted it."""
     last_url: str | None = None
     pause: Ratio = field(default_factory=Ratio)
+    admitted_at: float | None = None
+    """Until its first call there has ended."""
     gave_way: bool = False
-    """It lost its place because contexts grew, so it waits ahead of new runs."""
+    """It has lost its place, so it waits ahead of new runs."""
     overdue: bool = False
     """It has waited so long that it takes the place of the runs that were admitted first."""
 
@@ -65,6 +67,8 @@ class Runs:
         self._caches: dict[EndpointState, _Cache] = defaultdict(_Cache)
         self._held: dict[Work, float] = {}
         self._pause = Ratio()
+        self._first_call = Ratio()
+        """How long a call takes whose run was just admitted, so that nothing is cached."""
 
     def of(self, work: Work) -> Run | None:
         return self._of_work.get(work) if work.run else None
@@ -85,9 +89,7 @@ class Runs:
         if (home := run.home) and not run.of_lines:
             cache = self._caches[home]
             while cache.run_tokens > self._room_for_runs(home) and len(cache.runs) > 1:
-                newest = next(reversed(cache.runs))
-                self.leave(newest)
-                newest.gave_way = True
+                self._give_way(next(reversed(cache.runs)))
 
     def fits(self, work: Work, endpoint: EndpointState) -> bool:
         """Each of runs and lines can have the whole cache, and neither can shut the other out."""
@@ -106,7 +108,7 @@ class Runs:
         room = max(endpoint.cache_tokens - cache.run_tokens, least) * endpoint.replica_share
         return cache.line_tokens < 1 or cache.line_tokens + size <= room
 
-    def started(self, work: Work, endpoint: EndpointState) -> None:
+    def started(self, work: Work, endpoint: EndpointState, now: float) -> None:
         run = self.of(work)
         if work.lane == "batch" and (run is None or run.of_lines):
             self._held[work] = _own_tokens(work)
@@ -120,6 +122,7 @@ class Runs:
             while run.overdue and cache.runs and cache.run_tokens > room:
                 self.leave(next(iter(cache.runs)))
             self._admit(run, endpoint)
+            run.admitted_at = now
         self._caches[endpoint].returning.pop(run, None)
 
     def stopped(self, work: Work, endpoint: EndpointState) -> None:
@@ -133,6 +136,9 @@ class Runs:
             if not run.calls:
                 self._forget(run)
         elif prompt_tokens:
+            if run.admitted_at is not None:
+                self._first_call.add(now - run.admitted_at)
+                run.admitted_at = None
             run.tokens_per_estimate = prompt_tokens / max(1, work.prompt_tokens)
             self._resize(run, prompt_tokens + output_tokens)
             if run.home and not run.calls and (run.pause.value or 0) < tuning.KEEP_SLOT_SECONDS:
@@ -146,12 +152,17 @@ class Runs:
             run.home = None
 
     def tick(self, now: float) -> None:
+        wanted = any(
+            run.home is None and work.lane == "batch" and not run.of_lines
+            for work, run in self._of_work.items()
+        )
         for endpoint, cache in list(self._caches.items()):
             if cache.returning:
                 cache.returning = {run: end for run, end in cache.returning.items() if end > now}
+            could_read = wanted and endpoint.cache_tokens and endpoint.unread_tokens < 1
             for run in [run for run in cache.runs if not run.calls]:
-                if now - run.quiet_since > self._patience_with(run, endpoint):
-                    self.leave(run)
+                if now - run.quiet_since > self._patience_with(run, bool(could_read)):
+                    self._give_way(run)
             if not cache.runs and cache.line_tokens < 1:
                 del self._caches[endpoint]
 
@@ -187,6 +198,10 @@ class Runs:
         run = known[key] = Run(tenant, key, of_lines, now)
         return run
 
+    def _give_way(self, run: Run) -> None:
+        self.leave(run)
+        run.gave_way = True
+
     def _forget(self, run: Run) -> None:
         self.leave(run)
         del self._by_tenant[run.tenant][run.key]
@@ -212,11 +227,13 @@ class Runs:
         size = endpoint.cache_tokens or float("inf")
         return size - min(self._caches[endpoint].line_tokens, size * tuning.CACHE_FOR_LINES)
 
-    def _patience_with(self, run: Run, endpoint: EndpointState) -> float:
+    def _patience_with(self, run: Run, could_read_another: bool) -> float:
         """No run says that it has ended, so one that is quiet for longer than usual has."""
         usual = max(run.pause.value or 0.0, self._pause.value or 0.0)
-        times = tuning.QUIET_PAUSES if endpoint.running else tuning.QUIET_PAUSES_WHEN_IDLE
-        return min(max(usual * times, tuning.KEEP_SLOT_SECONDS), tuning.LONGEST_QUIET_SECONDS)
+        patience = max(usual * tuning.QUIET_PAUSES, tuning.KEEP_SLOT_SECONDS)
+        if could_read_another and self._first_call.value:
+            patience = min(patience, self._first_call.value * tuning.QUIET_FIRST_CALLS)
+        return min(patience, tuning.LONGEST_QUIET_SECONDS)
 
 
 def agreed_endpoint(key: str, endpoints: Iterable[EndpointState]) -> EndpointState | None:

@@ -359,7 +359,7 @@ class Scheduler:
         work, pool = claim.work, endpoint.group.pool
         claim.slot = endpoint.occupy(work, now, protect)
         if work.run or work.lane == "batch":
-            self._runs.started(work, endpoint)
+            self._runs.started(work, endpoint, now)
         if self._budgets.limited:
             self._budgets.reserve(claim)
         via: Via = "own" if pool.serves_chat else "spill"

@@ -43,6 +43,19 @@ def test_a_quiet_run_gives_up_its_place(drive):
     assert c in driver.running
 
 
+@pytest.mark.parametrize("still_reading", [False, True])
+def test_an_engine_with_no_prompt_to_read_takes_a_waiting_run_sooner(drive, still_reading):
+    driver = drive(pools=CACHED)
+    a, b, c = (step(driver, run) for run in "abc")
+    driver.wait(1)
+    for call in [a] if still_reading else [a, b]:
+        answer(driver, call)
+    driver.wait(0.4)
+    assert c not in driver.running
+    driver.wait(0.3)
+    assert (c in driver.running) != still_reading
+
+
 def test_when_contexts_grow_the_newest_run_waits_again_ahead_of_new_ones(drive):
     driver = drive(pools=CACHED)
     a, b, _ = (step(driver, run) for run in "abc")
