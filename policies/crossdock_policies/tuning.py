@@ -73,9 +73,9 @@ CACHE_FOR_LINES = 0.25
 """Runs cannot take this part of a cache from lines, so no job starves."""
 QUIET_PAUSES = 3.0
 """A run that is quiet for this many usual pauses has probably ended."""
-QUIET_FIRST_CALLS = 0.5
-"""While runs wait and the engine has no prompt to read, a place is kept for only this part of an
-uncached call's time. At 0 the cache thrashes; from 0.5 to 1, agent_runs.py barely changes."""
+QUIET_READS = 1.0
+"""While runs wait and no new one is being read, a place is kept only as long as reading a context
+takes. In agent_runs.py half of that starts to thrash the cache, and twice leaves the engine idle."""
 LONGEST_QUIET_SECONDS = 60.0
 """By then, reading the context again costs less than keeping others out."""
 OVERDUE_ABOVE = 0.75

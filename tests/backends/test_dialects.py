@@ -79,7 +79,9 @@ async def test_errors_and_aborts_reach_the_caller_as_failures(stack, vendor):
     with pytest.raises(openai.BadRequestError, match="the prompt is too long"):
         await front.openai.chat.completions.create(**chat("reject", stream=True))
     for ending, cause in {"fail": "the device failed", "abort": "gave up"}.items():
-        stream = await front.openai.chat.completions.create(**chat(ending, stream=True))
+        stream = await front.openai.chat.completions.create(
+            **chat(ending, stream=True), extra_headers={"x-crossdock-resume": "false"}
+        )
         assert (await anext(stream)).choices[0].delta.content == ending
         with pytest.raises(openai.APIError, match=cause):
             await anext(stream)

@@ -43,7 +43,7 @@ class Run:
     last_url: str | None = None
     pause: Ratio = field(default_factory=Ratio)
     admitted_at: float | None = None
-    """Until its first call there has ended."""
+    """Until the endpoint has read its context."""
     gave_way: bool = False
     """It has lost its place, so it waits ahead of new runs."""
     overdue: bool = False
@@ -67,8 +67,8 @@ class Runs:
         self._caches: dict[EndpointState, _Cache] = defaultdict(_Cache)
         self._held: dict[Work, float] = {}
         self._pause = Ratio()
-        self._first_call = Ratio()
-        """How long a call takes whose run was just admitted, so that nothing is cached."""
+        self._cold_read = Ratio()
+        """The time to a first token for a run that was just admitted, and so has nothing cached."""
 
     def of(self, work: Work) -> Run | None:
         return self._of_work.get(work) if work.run else None
@@ -125,6 +125,10 @@ class Runs:
             run.admitted_at = now
         self._caches[endpoint].returning.pop(run, None)
 
+    def first_token(self, work: Work, now: float) -> None:
+        if run := self.of(work):
+            self._was_read(run, now)
+
     def stopped(self, work: Work, endpoint: EndpointState) -> None:
         if (tokens := self._held.pop(work, None)) is not None:
             self._caches[endpoint].line_tokens -= tokens
@@ -136,9 +140,7 @@ class Runs:
             if not run.calls:
                 self._forget(run)
         elif prompt_tokens:
-            if run.admitted_at is not None:
-                self._first_call.add(now - run.admitted_at)
-                run.admitted_at = None
+            self._was_read(run, now)
             run.tokens_per_estimate = prompt_tokens / max(1, work.prompt_tokens)
             self._resize(run, prompt_tokens + output_tokens)
             if run.home and not run.calls and (run.pause.value or 0) < tuning.KEEP_SLOT_SECONDS:
@@ -159,7 +161,8 @@ class Runs:
         for endpoint, cache in list(self._caches.items()):
             if cache.returning:
                 cache.returning = {run: end for run, end in cache.returning.items() if end > now}
-            could_read = wanted and endpoint.cache_tokens and endpoint.unread_tokens < 1
+            is_reading = any(run.calls and run.admitted_at is not None for run in cache.runs)
+            could_read = wanted and endpoint.cache_tokens and not is_reading
             for run in [run for run in cache.runs if not run.calls]:
                 if now - run.quiet_since > self._patience_with(run, bool(could_read)):
                     self._give_way(run)
@@ -198,6 +201,11 @@ class Runs:
         run = known[key] = Run(tenant, key, of_lines, now)
         return run
 
+    def _was_read(self, run: Run, now: float) -> None:
+        if run.admitted_at is not None and not run.of_lines:
+            self._cold_read.add(now - run.admitted_at)
+        run.admitted_at = None
+
     def _give_way(self, run: Run) -> None:
         self.leave(run)
         run.gave_way = True
@@ -231,8 +239,8 @@ class Runs:
         """No run says that it has ended, so one that is quiet for longer than usual has."""
         usual = max(run.pause.value or 0.0, self._pause.value or 0.0)
         patience = max(usual * tuning.QUIET_PAUSES, tuning.KEEP_SLOT_SECONDS)
-        if could_read_another and self._first_call.value:
-            patience = min(patience, self._first_call.value * tuning.QUIET_FIRST_CALLS)
+        if could_read_another and self._cold_read.value:
+            patience = min(patience, self._cold_read.value * tuning.QUIET_READS)
         return min(patience, tuning.LONGEST_QUIET_SECONDS)
 
 

@@ -85,6 +85,8 @@ class Scheduler:
         return actions
 
     def first_token(self, work: Work, now: float) -> None:
+        if work.run:
+            self._runs.first_token(work, now)
         claim = self._claims.get(work)
         if claim is not None and (slot := claim.slot) and slot.first_token_at is None:
             slot.endpoint.note_first_token(slot, now)

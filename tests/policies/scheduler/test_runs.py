@@ -47,7 +47,7 @@ def test_a_quiet_run_gives_up_its_place(drive):
 def test_an_engine_with_no_prompt_to_read_takes_a_waiting_run_sooner(drive, still_reading):
     driver = drive(pools=CACHED)
     a, b, c = (step(driver, run) for run in "abc")
-    driver.wait(1)
+    driver.wait(0.5)
     for call in [a] if still_reading else [a, b]:
         answer(driver, call)
     driver.wait(0.4)
