@@ -75,7 +75,7 @@ QUIET_PAUSES = 3.0
 """A run that is quiet for this many usual pauses has probably ended."""
 QUIET_READS = 1.0
 """While runs wait and no new one is being read, a place is kept only as long as reading a context
-takes. In agent_runs.py half of that starts to thrash the cache, and twice leaves the engine idle."""
+takes. In agent_runs.py half of that starts to thrash the cache, and twice idles the engine."""
 LONGEST_QUIET_SECONDS = 60.0
 """By then, reading the context again costs less than keeping others out."""
 OVERDUE_ABOVE = 0.75
