@@ -47,9 +47,9 @@ def inspect_eval(run_tool, questions, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("route", ["chat", "responses"])
+@pytest.mark.parametrize("route", ["chat", "responses as chat", "responses"])
 async def test_an_eval_gives_the_same_answers_with_and_without_batch(stack, route, inspect_eval):
-    if route == "chat":
+    if route != "responses":
         command, dialect = worker_command("torch", "--threads=1"), "crossdock"
     else:
         command, dialect = transformers_command(), "transformers"
