@@ -7,7 +7,7 @@ import msgspec
 from crossdock_policies import tuning
 from crossdock_policies.policy.schema import Lane
 
-Via = Literal["own", "spill", "backfill"]
+Via = Literal["own", "spill", "backfill", "canary"]
 Reason = Literal[
     "unknown_model",
     "unknown_pool",

@@ -78,6 +78,8 @@ class Pool(Section):
     """The size of an endpoint's KV cache, where its metrics do not say or say more."""
     models: Annotated[list[Text], Field(min_length=1), OneOrMany] | None = None
     """The models served, in place of what the endpoints list."""
+    start_time: Duration | None = None
+    """From asking for an endpoint to its first token. Without it, that time is measured."""
     features: Annotated[list[FeatureChange], OneOrMany] = []
     """Added to the dialect's features; -name removes one."""
     key_env: VariableName | None = None
