@@ -33,12 +33,17 @@ ENTRYPOINT ["crossdock", "worker", "--http=0.0.0.0:8000", "--framework=torch", "
 
 FROM base AS worker-cuda
 ARG TORCH=2.13.0
+# Triton compiles C at run time.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -r /var/lib/apt/lists/*
 # PyPI's torch brings the CUDA libraries, and the container runtime brings the driver.
 RUN pip install "torch==$TORCH"
 COPY . .
 RUN pip install '.[torch]'
 USER 10001
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 EXPOSE 8000
 ENTRYPOINT ["crossdock", "worker", "--http=0.0.0.0:8000", "--framework=torch", "--device=cuda"]
 

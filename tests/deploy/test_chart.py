@@ -1,5 +1,7 @@
 import base64
+import json
 import subprocess
+from pathlib import Path
 
 import kubernetes_validate
 import pytest
@@ -16,6 +18,8 @@ from support.waiting import until
 CHART = images.ROOT / "deploy" / "helm" / "crossdock"
 LEAST = {"model": "org/model", "blobs": "gs://bucket/x", "existingSecret": "keys"}
 VLLM = {"engine": "vllm", "image": "vllm/vllm-tpu:1", "chips": 4, "args": ["--max-model-len=99"]}
+READY = LEAST | yaml.safe_load((CHART / "values-vllm.yaml").read_text())
+RELEASED = json.loads(Path(__file__).with_name("released_engines.json").read_text())
 MOST = {
     "model": "org/model",
     "blobs": "s3://bucket",
@@ -64,7 +68,7 @@ def parsed(cli, target, container):
     return cli.make_context(cli.name, words[2:]).params
 
 
-@pytest.mark.parametrize("values", [LEAST, MOST], ids=["least", "most"])
+@pytest.mark.parametrize("values", [LEAST, MOST, READY], ids=["least", "most", "vllm"])
 async def test_it_passes_lint_and_kubernetes_schemas(values):
     linted = await helm(values, "lint", "--strict")
     assert linted.returncode == 0, linted.stdout
@@ -128,6 +132,31 @@ async def test_vllm_gets_its_chips_and_the_priority_that_the_policy_sends():
     assert policy_of(objects).pools["tpu"].priority == "low_first"
 
 
+@pytest.mark.parametrize(("name", "image"), [("gpu", "vllm-openai"), ("tpu", "vllm-tpu")])
+async def test_the_ready_values_give_vllm_time_to_start_and_to_finish(name, image):
+    objects = await render(READY)
+    pod, engine = pod_of(objects, f"cd-pool-{name}")
+    assert engine["image"].startswith(f"vllm/{image}:v")
+    flags = dict(word.split("=") for word in engine["args"][1:])
+    delay = int(engine["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert 0 < int(flags["--shutdown-timeout"]) < pod["terminationGracePeriodSeconds"] - delay
+    probe = engine["startupProbe"]
+    allowed = probe["periodSeconds"] * probe["failureThreshold"]
+    variables = {variable["name"]: variable.get("value") for variable in engine["env"]}
+    assert int(variables["VLLM_ENGINE_READY_TIMEOUT_S"]) >= allowed > 600
+    assert objects["Deployment", f"cd-pool-{name}"]["spec"]["progressDeadlineSeconds"] > allowed
+    assert policy_of(objects).pools["tpu"].start_time == 600
+
+
+@pytest.mark.parametrize("case", RELEASED)
+async def test_values_for_the_first_release_give_the_engines_that_it_gave(case):
+    then, objects = RELEASED[case], await render(RELEASED[case]["values"])
+    pools = yaml.safe_load(objects["ConfigMap", "cd-policy"]["data"]["policy.yaml"])["pools"]
+    assert pools == then["pools"]
+    for name, spec in then["deployments"].items():
+        assert objects["Deployment", name]["spec"].items() >= spec.items()
+
+
 async def test_keda_reads_zero_until_a_job_needs_the_pool(stack, engine):
     objects = await render(LEAST | {"policy": {"tenants": None}})
     scaled = objects["ScaledObject", "cd-pool-tpu"]["spec"]
@@ -174,6 +203,7 @@ async def test_a_pool_can_be_left_out():
         ({"pools": {"gpu": {"replica": 2}}}, "replica"),
         ({"pools": {"My_Pool": {"accelerator": "gpu"}}}, "My_Pool"),
         ({"pools": {"tpu": None}}, "policy.lanes.batch"),
+        ({"policy": {"lanes": {"batch": {"canary": {"pool": "new"}}}}}, "the pool new"),
     ],
 )
 async def test_bad_values_are_refused_with_their_cause(change, cause):

@@ -1,8 +1,9 @@
-"""Runs the images' install steps and commands, and the Compose file's services, as processes."""
+"""Builds the router's image, and runs the others' steps and Compose's services as processes."""
 
 import json
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import pytest
 
 from crossdock_policies.policy.load import load_policy
 from support import images
+from support.buildah import Buildah
 from support.real_engines import MODEL, start_engine
-from support.stack import Front, Process, collect, job_file
+from support.stack import Front, Process, collect, job_file, policy, pool
 from support.tools import tool
 from support.waiting import free_port, until
 
@@ -41,9 +43,9 @@ async def test_the_compose_files_are_valid_and_publish_only_the_router():
     targets = {name: found[name]["build"]["target"] for name in ("router", "chat", "bulk")}
     assert targets == {"router": "router", "chat": "worker-cuda", "bulk": "worker-cpu"}
     assert {images.setting(target, "USER") for target in targets.values()} == {"10001"}
-    policy = load_policy((COMPOSE / "policy" / "policy.yaml").read_text(), "policy.yaml")
-    for name, pool in policy.pools.items():
-        assert list(pool.endpoints) == [f"http://{name}:{images.setting(targets[name], 'EXPOSE')}"]
+    rules = load_policy((COMPOSE / "policy" / "policy.yaml").read_text(), "policy.yaml")
+    for name, entry in rules.pools.items():
+        assert list(entry.endpoints) == [f"http://{name}:{images.setting(targets[name], 'EXPOSE')}"]
     assert "choose the admin key" in (await compose("compose.yaml", key="")).stderr
 
 
@@ -67,13 +69,13 @@ async def start_worker(stack, image, arguments):
 async def test_the_compose_services_answer_chat_and_run_a_job(stack):
     found = await services("compose.yaml")
     router, worker = (images.Image(t, stack.path(t)).build() for t in ("router", "worker-cpu"))
-    policy = (COMPOSE / "policy" / "policy.yaml").read_text()
+    text = (COMPOSE / "policy" / "policy.yaml").read_text()
     for name in ("chat", "bulk"):
         url = await start_worker(stack, worker, found[name]["command"])
-        policy = policy.replace(f"http://{name}:8000", url)
+        text = text.replace(f"http://{name}:8000", url)
     path = Path(router.environment["CROSSDOCK_POLICY"])
     path.parent.mkdir(parents=True)
-    path.write_text(policy)
+    path.write_text(text)
     redis = await stack.redis(*found["redis"]["command"][1:])
     grpc, http = (f"127.0.0.1:{free_port()}" for _ in range(2))
     here = {"CROSSDOCK_REDIS": redis.url, "CROSSDOCK_GRPC": grpc, "CROSSDOCK_HTTP": http}
@@ -106,3 +108,37 @@ async def test_an_accelerator_image_installs_and_serves_from_a_cpu(stack, target
     body = {"model": MODEL, "prompt": "One, two, three,", "max_tokens": 1, "temperature": 0}
     async with stack.session.post(f"{url}/v1/completions", json=body) as answer:
         assert (await answer.json())["choices"][0]["text"] == " four"
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+@pytest.mark.skipif(
+    os.geteuid() != 0 or not (shutil.which("buildah") and shutil.which("debootstrap")),
+    reason="Needs root, buildah and debootstrap.",
+)
+async def test_the_routers_image_builds_and_serves_as_its_own_user(stack, engine):
+    buildah = Buildah(stack.path("buildah"))
+    container = buildah.build("router")
+    stack.cleanup.callback(shutil.rmtree, buildah.folder)
+    config = json.loads(buildah("inspect", container))["OCIv1"]["config"]
+    path = stack.path("policy") / "policy.yaml"
+    path.parent.mkdir()
+    path.write_text(json.dumps(policy(pool(engine))))
+    redis = await stack.redis()
+    grpc, http = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    buildah("copy", container, path, "/etc/crossdock/policy.yaml")
+    flags = [f"--redis={redis.url}", f"--grpc={grpc}", f"--http={http}"]
+    words = [*config["Entrypoint"], *config["Cmd"], *flags]
+    child = Process(buildah.command(container, words), stack.path("log"))
+    child.spawn()
+    stack.cleanup.push_async_callback(child.stop, signal.SIGTERM)
+    front = Front(stack, path, grpc, http)
+    await until(front.is_ready, 60)
+
+    client = front.client_for(None)
+    assert (await client.generate("Name a port.", model="parrot", max_tokens=4)).text
+    job = await client.submit_job(job_file(["a"]), eval=True)
+    assert (await client.wait_for_job(job.id, timeout=60)).completed == 1
+    root = Path(buildah("mount", container))
+    results = root.glob("data/state/crossdock/blobs/jobs/*/results/*")
+    assert {result.stat().st_uid for result in results} == {10001}

@@ -15,7 +15,7 @@ _IMAGE_PATHS = re.compile(r"(?<![\w./])/(opt/crossdock|src|data|etc/crossdock|se
 def steps(target):
     """The instructions of a target and of the stages that it builds on."""
     stages, current = {}, []
-    for line in (ROOT / "deploy" / "Dockerfile").read_text().splitlines():
+    for line in (ROOT / "deploy" / "Dockerfile").read_text().replace("\\\n", "").splitlines():
         word, _, rest = line.partition(" ")
         if word == "FROM":
             parent, _, name = rest.split()
@@ -59,7 +59,8 @@ class Image:
                 self._folder.mkdir()
             elif word == "COPY":
                 self._copy(*rest.split())
-            elif word == "RUN" and not rest.startswith("useradd"):  # that would change this machine
+            # Those two would change this machine.
+            elif word == "RUN" and not rest.startswith(("useradd", "apt-get")):
                 self.run(rest)
         return self
 

@@ -1,4 +1,5 @@
 # Required: model, blobs, and one of existingSecret and secrets.
+# These defaults run Crossdock's own workers. values-vllm.yaml runs vLLM.
 
 # The Hugging Face model that pools serve, unless one names its own.
 model: ""
@@ -84,7 +85,11 @@ poolDefaults:
     requests: {cpu: 2, memory: 8Gi}
   # A claim that keeps weights and compiled programs between starts. Several pods need ReadWriteMany.
   cacheClaim: ""
+  # How long a pod may take to become healthy before it is restarted.
   startupSeconds: 1800
+  # For vllm: its --shutdown-timeout, the time that running requests get after SIGTERM. With 0, for
+  # a release that lacks the flag, SIGTERM is put off for 90 s.
+  shutdownSeconds: 0
   nodeSelector: {}
   tolerations: []
   # Needs KEDA. The pool follows the work that deadlines still need, and is billed on demand.

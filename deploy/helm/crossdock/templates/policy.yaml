@@ -9,7 +9,8 @@
 {{- end }}
 {{- $policy := mergeOverwrite (dict "version" 1 "pools" $pools) .Values.policy }}
 {{- range $name, $lane := $policy.lanes }}
-{{- range concat ($lane.pools | default list) ($lane.spill | default list) ($lane.backfill | default list) }}
+{{- $canary := list ($lane.canary | default dict).pool | compact }}
+{{- range concat $canary ($lane.pools | default list) ($lane.spill | default list) ($lane.backfill | default list) }}
 {{- if not (hasKey $policy.pools .) }}
 {{- fail (printf "policy.lanes.%s names the pool %s, which does not exist." $name .) }}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- range $name, $pool := include "crossdock.pools" . | fromJson }}
 {{- $selector := include "crossdock.selector" (list $ $pool.component) }}
 {{- $ours := eq $pool.engine "crossdock" }}
+{{- $shutdown := ternary 0 (int $pool.shutdownSeconds) $ours }}
 {{- $chip := get (dict "gpu" "nvidia.com/gpu" "tpu" "google.com/tpu") $pool.accelerator }}
 {{- $resources := $pool.resources }}
 {{- $tolerations := $pool.tolerations }}
@@ -30,6 +31,8 @@ spec:
   {{- if not $pool.autoscale.enabled }}
   replicas: {{ int $pool.replicas }}
   {{- end }}
+  {{- /* By default a rollout counts as failed after ten minutes. */}}
+  progressDeadlineSeconds: {{ add $pool.startupSeconds 600 }}
   strategy:
     {{- /* There may be no spare chip for an extra pod. */}}
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
@@ -41,7 +44,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 120
+      terminationGracePeriodSeconds: {{ if $shutdown }}{{ add $shutdown 60 }}{{ else }}120{{ end }}
       {{- if $ours }}
       securityContext: {{- include "crossdock.podSecurity" $ | nindent 8 }}
       {{- end }}
@@ -61,8 +64,8 @@ spec:
           image: {{ $pool.image | quote }}
           securityContext: {allowPrivilegeEscalation: false}
           lifecycle:
-            {{- /* Routers see the pod leave DNS, and its calls finish, before vLLM gets SIGTERM. */}}
-            preStop: {exec: {command: [sleep, "90"]}}
+            {{- /* Routers see the pod leave DNS before SIGTERM. With no timeout, its calls must end by then too. */}}
+            preStop: {exec: {command: [sleep, {{ if $shutdown }}"30"{{ else }}"90"{{ end }}]}}
           command: [vllm, serve]
           args:
             - {{ $pool.model | quote }}
@@ -70,6 +73,9 @@ spec:
             - --max-num-seqs={{ int $pool.maxConcurrency }}
             - --tensor-parallel-size={{ int $pool.chips }}
             - --scheduling-policy=priority
+            {{- if $shutdown }}
+            - --shutdown-timeout={{ $shutdown }}
+            {{- end }}
           {{- end }}
             {{- range $pool.args }}
             - {{ quote . }}

@@ -1,0 +1,31 @@
+# vLLM on GKE: chat on GPUs, and jobs on TPUs that scale from zero. Sized for a model of about
+# 8 billion parameters. Pass it with --values, before a file of your own.
+
+poolDefaults:
+  engine: vllm
+  shutdownSeconds: 120
+  # On a TPU a large model loads and compiles for about ten minutes.
+  startupSeconds: 1800
+  # vLLM has a limit of its own on that wait, which is ten minutes unless raised.
+  env: [{name: VLLM_ENGINE_READY_TIMEOUT_S, value: "1800"}]
+  resources:
+    requests: {cpu: 8, memory: 64Gi}
+
+pools:
+  gpu:
+    image: vllm/vllm-openai:v0.35.0
+    nodeSelector: {cloud.google.com/gke-accelerator: nvidia-h100-80gb}
+    args: [--max-model-len=32768]
+    policy: {chip: h100, start_time: 5m}
+  tpu:
+    image: vllm/vllm-tpu:v0.32.0
+    chips: 4
+    nodeSelector:
+      cloud.google.com/gke-tpu-accelerator: tpu-v6e-slice
+      cloud.google.com/gke-tpu-topology: 2x2
+    maxConcurrency: 128
+    # Each size of step, up to this many tokens, is compiled at the start.
+    args: [--max-model-len=32768, --max-num-batched-tokens=2048]
+    policy: {chip: v6e, start_time: 10m}
+    # No shorter than a start, which is what coming back costs.
+    autoscale: {cooldownSeconds: 600}
