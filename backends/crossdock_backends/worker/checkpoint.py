@@ -8,6 +8,8 @@ from transformers import AutoConfig
 
 from crossdock_backends.worker.errors import WorkerError
 
+_ROBERTAS = ("roberta", "xlm-roberta")
+
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
@@ -20,6 +22,20 @@ class Checkpoint:
         return (self.folder / "modules.json").is_file()
 
     @property
+    def is_classifier(self) -> bool:
+        names = self.config.architectures or []
+        has_head = any(name.endswith("ForSequenceClassification") for name in names)
+        return has_head and not any(self.folder.glob("*_Pooling"))
+
+    def check_reranks(self) -> None:
+        kind, labels = self.config.model_type, self.config.num_labels
+        if kind not in ("bert", *_ROBERTAS) or labels != 1:
+            raise WorkerError(
+                "A reranker must be a BERT, RoBERTa or XLM-RoBERTa classifier with one label. "
+                f"This is '{kind}' with {labels}."
+            )
+
+    @property
     def stored_dtype(self) -> str:
         return str(self.config.dtype or "float32").removeprefix("torch.")
 
@@ -29,6 +45,8 @@ class Checkpoint:
         if rope.get("rope_type") == "longrope":
             # Past this length its frequencies change, which would spoil every cached key.
             return int(rope["original_max_position_embeddings"])
+        if self.config.model_type in _ROBERTAS:  # Its positions start after the padding id.
+            return int(self.config.max_position_embeddings - self.config.pad_token_id - 1)
         return int(self.config.max_position_embeddings)
 
     @property

@@ -67,7 +67,10 @@ def _cached(name: str) -> Path | None:
     folder = Path(found)
     # Other tools cache only what they read. Without one of these, the hub may know better.
     says_its_kind = (folder / "generation_config.json").exists() or any(folder.glob("*_Pooling"))
-    return folder if says_its_kind and not _missing_file(folder) else None
+    if _missing_file(folder):
+        return None
+    classifies = b"ForSequenceClassification" in (folder / "config.json").read_bytes()
+    return folder if says_its_kind or classifies else None
 
 
 def _download(name: str) -> Path:

@@ -1,4 +1,4 @@
-"""One step of embedding: batch texts of like length, encode, pool."""
+"""One step of embedding or reranking: batch texts of like length, encode, pool."""
 
 from bisect import insort
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 
 from crossdock_backends.worker import buckets
 from crossdock_backends.worker.engine import Load, Outcome
-from crossdock_backends.worker.pooling import Pooling
+from crossdock_backends.worker.pooling import Pooling, Scoring
 from crossdock_backends.worker.runner import Encoder, Floats
 
 
@@ -17,10 +17,13 @@ from crossdock_backends.worker.runner import Encoder, Floats
 class Passage:
     tokens: list[int]
     priority: int = 0
+    segments: list[int] | int = 0  # For a query and a document: which of them each token is in.
 
 
 class Embedder:
-    def __init__(self, encoder: Encoder, pooling: Pooling, max_len: int, step_tokens: int) -> None:
+    def __init__(
+        self, encoder: Encoder, pooling: Pooling | Scoring, max_len: int, step_tokens: int
+    ) -> None:
         self._encoder = encoder
         self._pooling = pooling
         self._step_tokens = step_tokens
@@ -68,12 +71,13 @@ class Embedder:
             shape = buckets.fit(self._row_counts(length), len(batch)), length
         else:
             shape = len(batch), max(len(passage.tokens) for passage in batch)
-        tokens, mask = np.zeros(shape, np.int32), np.zeros(shape, np.int32)
+        tokens, mask, segments = (np.zeros(shape, np.int32) for _ in range(3))
         mask[:, 0] = 1  # A row of padding must attend to something.
         for row, passage in enumerate(batch):
             tokens[row, : len(passage.tokens)] = passage.tokens
             mask[row, : len(passage.tokens)] = 1
-        hidden = self._encoder.run(tokens, mask)
+            segments[row, : len(passage.tokens)] = passage.segments
+        hidden = self._encoder.run(tokens, mask, segments)
         return [
             self._pooling.pool(hidden[row, : len(passage.tokens)])
             for row, passage in enumerate(batch)

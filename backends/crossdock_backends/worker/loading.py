@@ -9,7 +9,7 @@ from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.download import fetch_model
 from crossdock_backends.worker.embedder import Embedder
 from crossdock_backends.worker.generator import Generator
-from crossdock_backends.worker.pooling import Pooling
+from crossdock_backends.worker.pooling import Pooling, Scoring
 from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
 from crossdock_backends.worker.settings import Settings
 from crossdock_backends.worker.sizing import choose_length
@@ -53,12 +53,16 @@ def load_model(settings: Settings) -> Model:
     hardware = backend.hardware(checkpoint)
     tokenizer = Tokenizer(checkpoint.folder)
     stepper: Generator | Embedder
-    if checkpoint.is_embedder:
-        routes = ["embeddings"]
+    if checkpoint.is_classifier or checkpoint.is_embedder:
+        pooling: Pooling | Scoring
+        if checkpoint.is_classifier:
+            checkpoint.check_reranks()
+            routes, pooling = ["rerank"], Scoring.of(checkpoint)
+        else:
+            routes, pooling = ["embeddings"], Pooling.of(checkpoint)
         trained_on = checkpoint.read("sentence_bert_config.json").get("max_seq_length")
         length = choose_length(settings.max_model_len or trained_on, checkpoint.max_positions)
         step_tokens = settings.step_tokens or (512 if hardware.device == "cpu" else 8192)
-        pooling = Pooling.of(checkpoint)
         stepper = Embedder(backend.encoder(checkpoint), pooling, length, step_tokens)
     else:
         routes = ["chat", "completions"] if tokenizer.has_chat_template else ["completions"]
@@ -68,7 +72,7 @@ def load_model(settings: Settings) -> Model:
     return Model(
         name=settings.name,
         hardware=hardware,
-        routes=routes,
+        routes=[*routes, "tokenize"],
         max_model_len=length,
         vocab_size=checkpoint.config.vocab_size,
         width=checkpoint.config.hidden_size,

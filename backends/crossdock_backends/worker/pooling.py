@@ -1,4 +1,4 @@
-"""How a sentence-transformers model makes one vector of a text's hidden states."""
+"""How a model makes one vector of a text's hidden states, or a score of its logit."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,6 +16,26 @@ _MODES = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_lasttoken": "lasttoken",
 }
+
+
+@dataclass(frozen=True)
+class Scoring:
+    sigmoid: bool
+
+    @classmethod
+    def of(cls, checkpoint: "Checkpoint") -> "Scoring":
+        """The activation that the model's config names, as vLLM reads it."""
+        config = checkpoint.read("config.json")
+        named = (config.get("sentence_transformers") or {}).get("activation_fn")
+        named = named or config.get("sbert_ce_default_activation_function") or "Sigmoid"
+        name = named.rpartition(".")[2]
+        if name not in ("Sigmoid", "Identity"):
+            raise WorkerError(f"The activation {named} is neither Sigmoid nor Identity.")
+        return cls(name == "Sigmoid" and config.get("problem_type") != "regression")
+
+    def pool(self, hidden: Floats) -> Floats:
+        score: Floats = np.exp(-np.logaddexp(0, -hidden[0])) if self.sigmoid else hidden[0]
+        return score
 
 
 @dataclass(frozen=True)

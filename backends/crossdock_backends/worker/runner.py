@@ -73,8 +73,11 @@ class Encoder(Protocol):
     @property
     def compilations(self) -> int: ...
 
-    def run(self, tokens: Ints, mask: Ints) -> Floats:
-        """The last hidden states of a padded batch, as [rows, length, width]."""
+    def run(self, tokens: Ints, mask: Ints, segments: Ints) -> Floats:
+        """The last hidden states of a padded batch, as [rows, length, width].
+
+        A cross-encoder gives its logits instead, as [rows, 1, 1].
+        """
 
 
 def pages_for(tokens: int) -> int:

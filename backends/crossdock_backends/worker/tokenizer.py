@@ -44,6 +44,14 @@ class Tokenizer:
         [encoding] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The tokens of two texts as one input, and the segment that each token is in."""
+        [encoding] = self._core.encode_batch_fast([(first, second)])
+        return list(encoding.ids), list(encoding.type_ids)
+
+    def pieces(self, tokens: list[int]) -> list[str]:
+        return [self._core.id_to_token(token) for token in tokens]
+
     def encode_chat(
         self,
         messages: list[dict[str, str]],

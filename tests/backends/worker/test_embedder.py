@@ -29,7 +29,7 @@ def test_minilm_vectors_equal_those_of_transformers(framework):
     model = load_model(Settings(framework, MINILM, "cpu", max_model_len=32, step_tokens=64))
     vectors = embed(model, [Passage(model.tokenizer.encode(text)) for text in texts])
     np.testing.assert_allclose(vectors, expected.numpy(), atol=1e-5)
-    assert (model.routes, model.stepper.load().compilations) == (["embeddings"], 0)
+    assert (model.routes, model.stepper.load().compilations) == (["embeddings", "tokenize"], 0)
 
 
 @pytest.mark.parametrize(("framework", "static"), [("torch", True), ("jax", False)])

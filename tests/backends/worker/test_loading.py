@@ -45,7 +45,7 @@ def test_greedy_tokens_equal_generate_in_a_batch_and_alone(framework, name, rout
     assert greedy_answers(model, prompts, NEW_TOKENS) == expected(name)
     # The second time, the long prompt comes from the prefix cache.
     assert [greedy_answers(model, [it], NEW_TOKENS)[0] for it in prompts] == expected(name)
-    assert (model.routes, model.stepper.load().compilations) == (routes, 0)
+    assert (model.routes, model.stepper.load().compilations) == ([*routes, "tokenize"], 0)
 
 
 @pytest.mark.full

@@ -13,6 +13,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Texts = str | list[str | int | list[int]]
 
+MAX_TEXTS = 2048
 _HARMLESS = frozenset(
     {
         "crossdock",
@@ -113,6 +114,23 @@ class EmbeddingBody(Body, kw_only=True):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+
+
+class RerankBody(Body, kw_only=True):
+    query: Annotated[str, Meta(min_length=1)]
+    documents: str | Annotated[list[str], Meta(min_length=1, max_length=MAX_TEXTS)]
+    top_n: Count = 0
+    return_documents: bool = True
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)

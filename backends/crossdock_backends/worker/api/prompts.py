@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from crossdock_backends.worker.api.bodies import ChatBody, Message, Texts, unsupported
+from crossdock_backends.worker.api.bodies import MAX_TEXTS, ChatBody, Message, Texts, unsupported
 from crossdock_backends.worker.errors import RequestError
 
 if TYPE_CHECKING:
     from crossdock_backends.worker.loading import Model
 
 GIVEN_IDS = "kv_transfer_params.prompt_token_ids"
-_MAX_TEXTS = 2048
 
 
 def split_texts(texts: Texts, param: str) -> list[str | list[int]]:
@@ -21,8 +20,8 @@ def split_texts(texts: Texts, param: str) -> list[str | list[int]]:
     items = [item for item in texts if not isinstance(item, int)]
     if ids and items:
         raise RequestError(f"'{param}' mixes token ids with texts or lists.", param=param)
-    if len(items) > _MAX_TEXTS:
-        raise RequestError(f"'{param}' has more than {_MAX_TEXTS} items.", param=param)
+    if len(items) > MAX_TEXTS:
+        raise RequestError(f"'{param}' has more than {MAX_TEXTS} items.", param=param)
     return items or [ids]
 
 

@@ -17,6 +17,8 @@ from crossdock_backends.worker.api.completions import CompletionCall
 from crossdock_backends.worker.api.embeddings import EmbeddingCall
 from crossdock_backends.worker.api.generation import Json, answer, json_response
 from crossdock_backends.worker.api.metrics import LoadMetrics
+from crossdock_backends.worker.api.rerank import RerankCall
+from crossdock_backends.worker.api.tokenize import tokenize
 from crossdock_backends.worker.engine import Engine
 from crossdock_backends.worker.errors import RequestError
 
@@ -49,6 +51,8 @@ class Server:
                 web.post("/v1/chat/completions", self._chat),
                 web.post("/v1/completions", self._completions),
                 web.post("/v1/embeddings", self._embeddings),
+                web.post("/v1/rerank", self._rerank),
+                web.post("/tokenize", self._tokenize),
             ]
         )
 
@@ -116,8 +120,20 @@ class Server:
         call = await self._read(request, "embeddings", EmbeddingCall)
         return await call.answer(self._engine)
 
+    async def _rerank(self, request: web.Request) -> web.StreamResponse:
+        # The query is tokenized with each document, so even a small body can be much work.
+        call = await self._read(request, "rerank", RerankCall, inline_bytes=0)
+        return await call.answer(self._engine)
+
+    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
+        return json_response(await self._read(request, "tokenize", tokenize))
+
     async def _read(
-        self, request: web.Request, route: str, build: Callable[["Model", Json], AnyCall]
+        self,
+        request: web.Request,
+        route: str,
+        build: Callable[["Model", Json], AnyCall],
+        inline_bytes: int = _INLINE_BODY_BYTES,
     ) -> AnyCall:
         raw = await request.read()
         fields = bodies.read_fields(raw)
@@ -126,10 +142,10 @@ class Server:
         if route not in self._model.routes:
             raise RequestError(
                 f"Model '{self._model.name}' does not serve {route}, "
-                f"only {' and '.join(self._model.routes)}.",
+                f"only {', '.join(self._model.routes)}.",
                 param="model",
             )
-        if len(raw) <= _INLINE_BODY_BYTES:
+        if len(raw) <= inline_bytes:
             return build(self._model, fields)
         return await asyncio.to_thread(build, self._model, fields)
 

@@ -64,7 +64,9 @@ class Backend:
         return JaxDecoder(model, limits, self._device)
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
-        return BertEncoder(checkpoint.config, self._weights(checkpoint))
+        return BertEncoder(
+            checkpoint.config, self._weights(checkpoint), scores=checkpoint.is_classifier
+        )
 
     def _weights(self, checkpoint: Checkpoint) -> Weights:
         return Weights(checkpoint.folder, jnp.dtype(self.hardware(checkpoint).dtype), self._device)

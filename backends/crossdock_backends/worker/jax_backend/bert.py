@@ -1,4 +1,4 @@
-"""BERT, for sentence-transformers models such as all-MiniLM-L6-v2."""
+"""BERT, for sentence-transformers models such as all-MiniLM-L6-v2, and for cross-encoders."""
 
 from typing import Any, NamedTuple
 
@@ -30,24 +30,27 @@ class _Layer(NamedTuple):
 class BertEncoder:
     static_shapes = True
 
-    def __init__(self, config: Any, weights: Weights) -> None:
+    def __init__(self, config: Any, weights: Weights, *, scores: bool) -> None:
         if config.model_type != "bert" or config.hidden_act != "gelu":
             raise WorkerError(
-                f"The JAX worker embeds with BERT models, not '{config.model_type}'. "
+                f"The JAX worker embeds and reranks with BERT models, not '{config.model_type}'. "
                 "Try --framework torch."
             )
         self._config = config
         self._counter = CompilationCounter()
-        self._words, positions, segments = (
+        self._words, self._positions, self._segments = (
             weights.host(f"embeddings.{kind}_embeddings.weight").astype(np.float32)
             for kind in ("word", "position", "token_type")
         )
-        self._positions = positions + segments[0]
         self._first_norm = _read_norm(weights, "embeddings")
         self._layers = [
             _read_layer(weights, f"encoder.layer.{index}")
             for index in range(config.num_hidden_layers)
         ]
+        self._head = (
+            [weights.linear("pooler.dense"), weights.linear("classifier")] if scores else []
+        )
+        self._compiled_score = jax.jit(_score)
         self._compiled_norm = jax.jit(self._norm)
         self._compiled_layer = jax.jit(self._run_layer)
 
@@ -55,12 +58,14 @@ class BertEncoder:
     def compilations(self) -> int:
         return self._counter.count
 
-    def run(self, tokens: Ints, mask: Ints) -> Floats:
-        embedded = self._words[tokens] + self._positions[: tokens.shape[1]]
+    def run(self, tokens: Ints, mask: Ints, segments: Ints) -> Floats:
+        embedded = (
+            self._words[tokens] + self._segments[segments] + self._positions[: tokens.shape[1]]
+        )
         hidden = self._compiled_norm(embedded, self._first_norm)
         for layer in self._layers:
             hidden = self._compiled_layer(layer, hidden, mask)
-        return np.asarray(hidden)
+        return np.asarray(self._compiled_score(*self._head, hidden) if self._head else hidden)
 
     def _run_layer(self, layer: _Layer, hidden: Array, mask: Array) -> Array:
         rows, length, width = hidden.shape
@@ -79,6 +84,10 @@ class BertEncoder:
         variance = jnp.square(centred).mean(axis=-1, keepdims=True)
         scaled = centred * jax.lax.rsqrt(variance + self._config.layer_norm_eps)
         return scaled * norm.gain + norm.bias
+
+
+def _score(pooler: Linear, classifier: Linear, hidden: Array) -> Array:
+    return classifier(jnp.tanh(pooler(hidden[:, :1])))
 
 
 def _read_norm(weights: Weights, name: str) -> _Norm:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.utils.logging import disable_progress_bar
 
 from crossdock_backends.worker import sizing
@@ -75,7 +75,9 @@ class Backend:
         return (StaticDecoder if self._static else EagerDecoder)(model, limits)
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
-        return TorchEncoder(self._load(AutoModel, checkpoint), static_shapes=self._static)
+        scores = checkpoint.is_classifier
+        model = self._load(AutoModelForSequenceClassification if scores else AutoModel, checkpoint)
+        return TorchEncoder(model, scores=scores, static_shapes=self._static)
 
     def _load(self, auto_class: Any, checkpoint: Checkpoint) -> Any:
         disable_progress_bar()  # Any download is over, and this bar would only clutter the log.
@@ -83,7 +85,7 @@ class Backend:
         model, report = auto_class.from_pretrained(
             checkpoint.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
-        # transformers fills a missing weight with random numbers. BERT's pooler is never used.
+        # transformers fills a missing weight with random numbers. No embedding uses the pooler.
         if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
             raise WorkerError(f"The checkpoint in {checkpoint.folder} lacks {min(missing)}.")
         model = model.to(self._device).eval().requires_grad_(False)

@@ -25,6 +25,19 @@ async def test_floats_and_base64_hold_the_same_vectors_in_input_order(embedder):
     assert floats.usage.prompt_tokens == 26
 
 
+async def test_token_ids_embed_as_their_text_does(embedder):
+    async with embedder.http.post("/tokenize", json={"prompt": "quay"}) as reply:
+        ids = (await reply.json())["tokens"]
+    text, one, many = [
+        (
+            await embedder.sdk.embeddings.create(model="tiny", input=given, encoding_format="float")
+        ).data
+        for given in ("quay", ids, [[1, 2], ids])
+    ]
+    assert one == text
+    assert many[1].embedding == pytest.approx(text[0].embedding, abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("change", "param", "code"),
     [

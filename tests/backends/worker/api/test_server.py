@@ -23,7 +23,7 @@ async def test_the_model_list_names_the_true_device_and_the_routes(worker):
         "device": "cpu",
         "framework": "torch",
         "dtype": "float32",
-        "routes": ["chat", "completions"],
+        "routes": ["chat", "completions", "tokenize"],
     }
     assert (await worker.sdk.models.retrieve("tiny")).id == "tiny"
 
@@ -35,7 +35,7 @@ async def test_an_unknown_model_is_404_and_names_the_served_one(worker):
 
 
 async def test_a_route_that_the_model_lacks_is_refused(worker):
-    with pytest.raises(openai.BadRequestError, match="only chat and completions"):
+    with pytest.raises(openai.BadRequestError, match="only chat, completions, tokenize"):
         await worker.sdk.embeddings.create(model="tiny", input="a")
 
 

@@ -1,0 +1,38 @@
+"""`/tokenize`, in vLLM's shape. Any length is counted, since callers ask to learn what fits."""
+
+from typing import TYPE_CHECKING
+
+from crossdock_backends.worker.api import bodies, prompts
+from crossdock_backends.worker.api.generation import Json
+from crossdock_backends.worker.errors import RequestError
+
+if TYPE_CHECKING:
+    from crossdock_backends.worker.loading import Model
+
+
+def tokenize(model: "Model", fields: Json) -> Json:
+    body = bodies.parse({"model": model.name} | fields, bodies.TokenizeBody)
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("Give either 'prompt' or 'messages'.", param="prompt")
+    if body.prompt is not None:
+        special = body.add_special_tokens is not False
+        tokens = model.tokenizer.encode(body.prompt, add_special_tokens=special)
+    elif not model.tokenizer.has_chat_template:
+        raise RequestError(f"Model '{model.name}' has no chat template.", param="messages")
+    elif body.add_special_tokens:
+        raise bodies.unsupported("add_special_tokens", "the chat template adds them")
+    else:
+        chat = bodies.ChatBody(
+            model=body.model,
+            messages=body.messages or [],
+            chat_template_kwargs=body.chat_template_kwargs,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+        )
+        tokens = prompts.tokenize_chat(model, chat)
+    return {
+        "count": len(tokens),
+        "max_model_len": model.max_model_len,
+        "tokens": tokens,
+        "token_strs": model.tokenizer.pieces(tokens) if body.return_token_strs else None,
+    }
