@@ -127,13 +127,10 @@ class Sessions:
         if not self.smg:
             return engines[0].url
         sys.path.insert(0, str(Path(__file__).parent / "gateway"))
-        from contenders import _peer_program
+        from contenders import smg_command
 
         port = free_port()
-        command = [_peer_program("smg"), "launch", "--host", "127.0.0.1", "--port", port, *self.smg]
-        command += ["--backend", "vllm", "--log-level", "warn", "--history-backend", "none"]
-        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        command += ["--disable-tokenizer-autoload", "--worker-urls", *(e.url for e in engines)]
+        command = smg_command(port, [engine.url for engine in engines], self.smg)
         smg = Process(command, stack.path("log"), HF_HUB_OFFLINE="1")
         smg.spawn()
         stack.cleanup.callback(smg.kill)

@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from pathlib import Path
 
 import psutil
@@ -69,6 +69,13 @@ def _peer_program(name: str) -> Path:
         subprocess.run([_PEERS / "bin" / "pip", "install", "-q", *_PEER_PACKAGES], check=True)
         installed.write_text(wanted)
     return _PEERS / "bin" / name
+
+
+def smg_command(port: int, urls: Sequence[str], options: Sequence[str]) -> list:
+    command = [_peer_program("smg"), "launch", "--host", "127.0.0.1", "--port", port, *options]
+    command += ["--backend", "vllm", "--log-level", "warn", "--history-backend", "none"]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    return [*command, "--disable-tokenizer-autoload", "--worker-urls", *urls]
 
 
 class Contender(Process):
@@ -154,11 +161,7 @@ class Bench:
 
     async def smg(self, policy: str = "round_robin") -> Contender:
         port = free_port()
-        command = [_peer_program("smg"), "launch", "--host", "127.0.0.1", "--port", port]
-        command += ["--worker-urls", self.engine.url, "--policy", policy]
-        command += ["--backend", "vllm", "--log-level", "warn", "--history-backend", "none"]
-        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        command += ["--disable-tokenizer-autoload"]
+        command = smg_command(port, [self.engine.url], ["--policy", policy])
         name = "SMG" if policy == "round_robin" else f"SMG {policy}"
         return await self._start(name, port, command, HF_HUB_OFFLINE="1")
 

@@ -106,6 +106,15 @@ def answers(status, value, headers=None):
     return script
 
 
+def hangs_up_once(engine):
+    async def script(request, body):
+        engine.script = None
+        request.transport.close()
+        await asyncio.Event().wait()
+
+    return script
+
+
 def _repeat(prompt, body, said):
     """The tokens of the answer, and its finish reason."""
     words, stop = prompt.split()[said:], body.get("stop") or []

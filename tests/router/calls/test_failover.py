@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from crossdock import CrossdockError
-from support.engine import MODEL, answers, prompt_of
+from support.engine import MODEL, answers, hangs_up_once, prompt_of
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import until
 
@@ -197,13 +197,8 @@ async def test_failing_over_does_not_restart_a_deadline(stack, engine, tpu):
 
 
 async def test_a_request_sent_again_after_a_reused_connection_broke_is_an_attempt(front, engine):
-    async def hangs_up(request, body):
-        engine.script = None
-        request.transport.close()
-        await asyncio.Event().wait()
-
     await front.post(chat("first"))
-    engine.script = hangs_up
+    engine.script = hangs_up_once(engine)
     assert (await front.post(chat("second"), x_request_id="twice")).status == 200
     (call,) = (await front.cli("calls", "twice", "--json")).json
     assert [attempt["outcome"] for attempt in call["attempts"]] == ["engine_failed", "ok"]

@@ -1,10 +1,9 @@
-import asyncio
 import socket
 
 from aiohttp import web
 
 from support.certificates import Certificates
-from support.engine import MODEL, Engine
+from support.engine import MODEL, Engine, hangs_up_once
 from support.stack import chat, job_file, policy, pool
 from support.waiting import free_port, until
 
@@ -47,13 +46,8 @@ async def test_an_engine_that_comes_late_or_changes_models_is_found(stack):
 
 
 async def test_a_connection_that_the_engine_closed_while_idle_is_replaced(front, engine):
-    async def closes_instead(request, body):
-        engine.script = None
-        request.transport.close()
-        await asyncio.Event().wait()
-
     await front.post(chat("opens a connection"))
-    engine.script = closes_instead
+    engine.script = hangs_up_once(engine)
     assert (await front.post(chat("hi"))).status == 200
 
 

@@ -8,7 +8,9 @@ from urllib.parse import quote
 
 import msgspec
 
+from crossdock_backends.sse import EventSplitter, parse_event
 from crossdock_router.calls.call import Call
+from crossdock_router.calls.responses.from_chat import reading_an_answer
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.errors import RouterError
 
@@ -32,9 +34,9 @@ def placement_headers(call: Call) -> str:
 
 def data_of(events: bytes) -> Iterator[dict[str, Any]]:
     """The JSON objects in whole events."""
-    for event in events.replace(b"\r\n", b"\n").split(b"\n\n"):
-        data = b"\n".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:"))
-        if data.lstrip().startswith(b"{"):
+    for event in EventSplitter().feed(events):
+        _, data = parse_event(event)
+        if data.startswith(b"{"):
             yield msgspec.json.decode(data)
 
 
@@ -46,14 +48,28 @@ def named_events(events: Iterable[dict[str, Any]]) -> bytes:
 
 
 class EventStream:
-    """Passes chat's events on. A translating edge replaces `send` and `end`."""
+    """Passes chat's events on. A translating edge calls `_translate_with` and replaces `end`."""
 
-    __slots__ = ("_call", "_http", "send")
+    __slots__ = ("_call", "_failure", "_http", "send")
 
     def __init__(self, http: HttpExchange, call: Call) -> None:
         self._http = http
         self._call = call
         self.send: Callable[[bytes], None] = http.stream
+        self._failure: RouterError | None = None
+
+    def _translate_with(self, translate: Callable[[bytes], None]) -> None:
+        """Its failure is kept for the end: nothing may be raised in a connection's callback."""
+
+        def send(events: bytes) -> None:
+            if self._failure is None:
+                try:
+                    with reading_an_answer():
+                        translate(events)
+                except RouterError as error:
+                    self._failure = error
+
+        self.send = send
 
     def keep_alive(self) -> None:
         self._http.stream(b": keep-alive\n\n")

@@ -9,6 +9,7 @@ import msgspec
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import read_hints
+from crossdock_router.calls.responses.from_chat import reading_an_answer
 from crossdock_router.edges.anthropic.answer import Answer
 from crossdock_router.edges.anthropic.errors import as_anthropic
 from crossdock_router.edges.anthropic.request import chat_body, count_tokens
@@ -21,16 +22,11 @@ from crossdock_router.errors import RouterError
 _PATH = "/v1/messages"
 
 
-def _unreadable(error: Exception) -> RouterError:
-    return RouterError("engine_failed", f"The engine's answer is not a chat answer: {error}.")
-
-
 class _MessageEvents(EventStream):
     def __init__(self, http: HttpExchange, call: Call, answer: Answer) -> None:
         super().__init__(http, call)
-        self.send = self._send
+        self._translate_with(self._send)
         self._answer = answer
-        self._failure: RouterError | None = None
 
     def end(self, error: RouterError | None = None) -> None:
         error = error or self._failure
@@ -38,16 +34,12 @@ class _MessageEvents(EventStream):
         self._http.stream(named_events(events), last=True)
 
     def _send(self, events: bytes) -> None:
-        if self._failure:
-            return
         try:
             for chunk in data_of(events):
                 self._answer.feed(chunk)
-        except (ValueError, RecursionError) as error:
-            # This runs in the engine connection's callback, where nothing may be raised.
-            self._failure = _unreadable(error)
-        # Thinking that is not shown must not look like a dead connection.
-        self._http.stream(named_events(self._answer.events() or [{"type": "ping"}]))
+        finally:
+            # Thinking that is not shown must not look like a dead connection.
+            self._http.stream(named_events(self._answer.events() or [{"type": "ping"}]))
 
 
 @dataclass(eq=False)
@@ -76,10 +68,8 @@ class MessageRoutes:
             stream.end()
             return
         http.response_headers += placement_headers(call)
-        try:
+        with reading_an_answer():
             answer.feed(msgspec.json.decode(whole))
-        except (ValueError, RecursionError) as error:
-            raise _unreadable(error) from None
         http.respond_json(answer.message())
 
     async def _count_tokens(self, request: ApiRequest) -> None:

@@ -35,12 +35,11 @@ class _ResponseEvents(EventStream):
 
     def __init__(self, http: HttpExchange, call: Call, asked: Json, ours: Json) -> None:
         super().__init__(http, call)
-        self.send = self._send
+        self._translate_with(self._send)
         self._ours = ours
         self._builder = ResponseBuilder(asked)
         self._builder.response |= ours
         self._sent = b""
-        self._failure: RouterError | None = None
         self.last: Json | None = None
 
     @reading_an_answer()
@@ -61,18 +60,11 @@ class _ResponseEvents(EventStream):
         self._http.stream(named_events([self.last] if self.last else []), last=True)
 
     def _send(self, events: bytes) -> None:
-        try:
-            self._write(b"" if self._failure else self._edited(events))
-        except RouterError as error:  # nothing may be raised in the engine connection's callback
-            self._failure = error
-
-    @reading_an_answer()
-    def _edited(self, events: bytes) -> bytes:
         if self._call.route == "chat":
             events = named_events(e for c in data_of(events) for e in self._builder.feed(c))
         elif self._ours and b'"response"' in events:
             events = named_events(filter(self._make_ours, data_of(events)))
-        return events
+        self._write(events)
 
     def _make_ours(self, event: Json) -> bool:
         """Says whether to send it now."""
