@@ -120,6 +120,35 @@ FASTER_BELOW = 0.8
 READ_AHEAD_SECONDS = 0.1
 """About the time that leasing takes, so that no slot waits for it."""
 
+# Scaling.
+
+FOLLOWED_SECONDS = 300.0
+"""An autoscaler that has not read a pool's figure for this long is taken to be gone."""
+SIZE_FOR = 0.95
+"""Of the time in which its endpoints can work. Each one more costs a whole start."""
+GROW_ABOVE = 0.99
+"""A pool grows again only here, so that it does not flap."""
+MOST_OVERSHOOT = 2.0
+"""Times the shortfall, when a pool grows again."""
+START_MARGIN = 1.03
+"""For an autoscaler's polling, which a measured start includes and a stated one seldom does."""
+ASSUMED_START_SECONDS = 600.0
+ASSUMED_START_BELOW = 2 / 3
+"""Until a start is measured: a new node and a large model, or this part of a shorter deadline."""
+MEASURE_FIRST_STARTS = 1.5
+"""With this many starts' time left once one endpoint is up, it first times some lines alone."""
+GIVE_UP_STARTS = 2.0
+LEAST_PATIENCE = 60.0
+"""An endpoint that is this late is probably beyond a quota or the autoscaler's limit."""
+LONGEST_START_SECONDS = 3600.0
+"""One that took longer waited for something else, and says nothing about the next."""
+STARTS_KEPT = 5
+"""Their median follows a new image within three starts, and ignores one odd node."""
+STEADY_BATCHES = 16
+"""Lines are timed over this many fills of a pool, so that a job's thin end counts for little."""
+SLOW_LINE_DEVIATIONS = 2
+"""A job ends with the slowest line of its last batch."""
+
 # Estimates.
 
 KEEP = 0.98
@@ -140,6 +169,8 @@ BLOCKS_PER_GENERATION = 100_000
 """Two generations of prefix hashes take about 20 MB, and outlast an engine's cache."""
 MOST_JOBS_PLANNED_AT_ONCE = 64
 """With more, a change waits for the next tick, so that a flood of submits costs one plan."""
+MOST_FLOWS_TAKING_SLOTS = 8
+"""Each looks at all running lines on every tick. Those due first go first."""
 MOST_RUNS_PER_TENANT = 10_000
 """Callers choose these names too. The run that was used longest ago is forgotten."""
 MOST_READ_AHEAD = 1024

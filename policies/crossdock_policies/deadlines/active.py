@@ -6,8 +6,11 @@ import msgspec
 
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
+from crossdock_policies.deadlines.line_times import LineTimes
 from crossdock_policies.deadlines.planner import DeadlinePlan, TenantLimits
+from crossdock_policies.deadlines.scaling import Scaling
 from crossdock_policies.fleet.fleet import Fleet
+from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.reach import ReachOf
 from crossdock_policies.work import Work
 
@@ -17,6 +20,7 @@ class ActiveJobs:
         self._fleet = fleet
         self._reach_of = reach_of
         self.active: dict[str, JobState] = {}
+        self.scaling = Scaling(fleet)
         self._limits = limits
         self._plan: DeadlinePlan | None = None
         self._planned_at = -math.inf
@@ -51,6 +55,17 @@ class ActiveJobs:
             JobDemand(work.job, work.tenant, math.inf, work.eval, work.pool, False, ())
         )
 
+    def line_ended(
+        self, work: Work, pool: PoolState, seconds: float, prompt_tokens: int, output_tokens: int
+    ) -> None:
+        if job := self.active.get(work.job or ""):
+            job.record(work.part, pool.name, seconds, output_tokens)
+            for times in (
+                job.times.setdefault((work.part, pool.name), LineTimes()),
+                self.scaling.of(pool).lines.setdefault(work.model, LineTimes()),
+            ):
+                times.add(seconds, prompt_tokens, output_tokens, pool.slots)
+
     def catch_up(self, now: float) -> None:
         if self._outdated and len(self.active) <= tuning.MOST_JOBS_PLANNED_AT_ONCE:
             self._replan(now)
@@ -76,7 +91,7 @@ class ActiveJobs:
                 return JobPlan(("unknown_model", message), None, Forecast())
             demand = msgspec.structs.replace(demand, pool=pool)
         jobs = self.active | {demand.id: JobState(demand, now)}
-        plan = DeadlinePlan(jobs.values(), self._reach_of, self._limits, now)
+        plan = DeadlinePlan(jobs.values(), self._reach_of, self._limits, self.scaling, now)
         return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast)
 
     def _pool_for_eval(self, demand: JobDemand, first_choices: list[str]) -> str | None:
@@ -87,10 +102,16 @@ class ActiveJobs:
         return None
 
     def _replan(self, now: float) -> DeadlinePlan:
-        plan = self._plan = DeadlinePlan(self.active.values(), self._reach_of, self._limits, now)
+        plan = self._plan = DeadlinePlan(
+            self.active.values(), self._reach_of, self._limits, self.scaling, now
+        )
         self._planned_at, self._outdated = now, False
         for outlook in plan.outlooks.values():
             outlook.job.urgent, outlook.job.metered_pools = outlook.urgent, outlook.metered_pools
+            if not (outlook.urgent and outlook.at_risk):
+                outlook.job.at_risk_since = None
+            elif outlook.job.at_risk_since is None:
+                outlook.job.at_risk_since = now
         at_risk = {pool for o in plan.outlooks.values() if o.at_risk for pool in o.pools}
         for name, pool in self._fleet.pools.items():
             pool.deadline_at_risk = name in at_risk

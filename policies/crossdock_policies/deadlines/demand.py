@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from crossdock_policies import tuning
+from crossdock_policies.deadlines.line_times import LineTimes
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.speed import Ratio, effort
 from crossdock_policies.work import Reason, Work, expected_output
@@ -40,7 +41,7 @@ class JobDemand(msgspec.Struct, frozen=True):
 
 class Forecast(msgspec.Struct, frozen=True):
     finish_at: float | None = None
-    """None while the job waits, or before any of its pools has been measured."""
+    """None while nothing is coming to run the job, or before any of its pools is measured."""
     on_time: bool | None = None
     waiting: str | None = None
     """Why the job is not running."""
@@ -59,10 +60,14 @@ class JobState:
     known_since: float = 0.0
     urgent: bool = False
     """Its deadline, or a later one on the same pools, needs it to go first."""
+    at_risk_since: float | None = None
+    """Set while its own deadline needs that, and can still be met."""
     metered_pools: dict[int, set[str]] | None = None
     """By part, the pools that cost money and that its deadline needs. None before a plan."""
     longest_line: float = 0.0
     """In seconds; 0 until a line has ended."""
+    times: dict[tuple[int, str], LineTimes] = field(default_factory=dict)
+    """By part and pool."""
     _seconds: dict[tuple[int, str], Ratio] = field(default_factory=dict)
     _output: dict[int, Ratio] = field(default_factory=dict)
 
@@ -77,6 +82,15 @@ class JobState:
     def output_tokens(self, part: int) -> float:
         measured = self._output[part].value if part in self._output else None
         return expected_output(self.demand.parts[part].max_tokens) if measured is None else measured
+
+    def longest_hold(self, part: int, pool: PoolState) -> float:
+        """How long a line may keep its slot. Until one has ended, it may write all that it can."""
+        if self.longest_line:
+            return self.longest_line
+        lines = self.demand.parts[part]
+        speed = pool.speeds.get(lines.model)
+        pace = (speed and speed.line_pace.value) or tuning.ASSUMED_TOKEN_SECONDS
+        return pace * effort(lines.prompt_tokens, lines.max_tokens or tuning.USUAL_OUTPUT_TOKENS)
 
     def line_seconds(self, part: int, pool: PoolState) -> tuple[float, bool]:
         """How long a line holds a slot of `pool`, and whether that rests on a measurement."""

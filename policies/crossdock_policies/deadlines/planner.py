@@ -2,7 +2,7 @@
 
 Each pool is treated as a stream of lines per second. Jobs claim those streams in deadline order,
 first where the capacity is already paid for and then, only as far as a deadline needs, where it
-costs money.
+costs money. A pool that an autoscaler follows also gives the streams of endpoints yet to start.
 """
 
 import math
@@ -13,8 +13,11 @@ from typing import NamedTuple, Protocol
 
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import Forecast, JobState
+from crossdock_policies.deadlines.growth import Growth
+from crossdock_policies.deadlines.scaling import Need, Scaling
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.reach import Reach, ReachOf
+from crossdock_policies.policy.durations import format_duration
 
 
 class TenantLimits(Protocol):
@@ -25,9 +28,17 @@ class TenantLimits(Protocol):
 class _Supply(NamedTuple):
     pool: PoolState
     own: bool
-    lines_per_second: float
+    endpoints: float
+    """Those that are up, less what chat takes of them."""
+    coming: list[tuple[float, float]]
+    """In how many seconds more will be there, and how many."""
     line_seconds: float
     measured: bool
+
+    def streams(self) -> list[tuple[float, float]]:
+        """When each begins, and its lines per second."""
+        each = self.pool.settings.max_concurrency / self.line_seconds
+        return [(at, count * each) for at, count in ((0.0, self.endpoints), *self.coming) if count]
 
 
 @dataclass(slots=True)
@@ -45,19 +56,34 @@ class Outlook:
     at_risk: bool = False
     hopeless: bool = False
     waiting: str | None = None
+    starting: str | None = None
+    """Set while all that could run it has yet to start."""
+    slack: float = math.inf
+    """How long it could wait for slots before it would be at risk."""
+    longest_hold: float = 0.0
 
 
 class DeadlinePlan:
     def __init__(
-        self, jobs: Iterable[JobState], reach_of: ReachOf, limits: TenantLimits, now: float
+        self,
+        jobs: Iterable[JobState],
+        reach_of: ReachOf,
+        limits: TenantLimits,
+        scaling: Scaling,
+        now: float,
     ) -> None:
-        self.needed_endpoints: dict[str, float] = defaultdict(float)
+        self._growth = {name: Growth(scale, now) for name, scale in scaling.followed(now).items()}
+        self.needs = defaultdict(Need, {name: g.need for name, g in self._growth.items()})
         self._reach_of, self._limits, self._now = reach_of, limits, now
         self._booked: dict[str, float] = defaultdict(float)
         """For each pool, the seconds that earlier deadlines take."""
         self._promised_seconds: dict[str, float] = defaultdict(float)
         self._endpoint_seconds: dict[str, float] = defaultdict(float)
-        outlooks = [self._book(job) for job in sorted(jobs, key=lambda job: job.demand.deadline)]
+        jobs = sorted(jobs, key=lambda job: job.demand.deadline)
+        for job in jobs:  # first, since each job also gains from what later ones ask for
+            for index, part in enumerate(() if job.demand.paused else job.demand.parts):
+                self._note_need(job, index, part.lines_left)
+        outlooks = [self._book(job) for job in jobs]
         _mark_urgent(outlooks)
         self._forecast(outlooks)
         self.outlooks = {outlook.job.demand.id: outlook for outlook in outlooks}
@@ -87,15 +113,15 @@ class DeadlinePlan:
         job = outlook.job
         lines = job.demand.parts[index].lines_left
         reach = self._reach_of(job.demand.kind_of(job.demand.parts[index]))
-        supplies = _supplies(job, index, reach)
-        self._note_need(lines, supplies, window)
-        chosen = [s for s in supplies if s.lines_per_second and not s.pool.metered]
-        metered = [s for s in supplies if s.lines_per_second and s.pool.metered]
-        down = [s for s in supplies if s.own and not s.pool.metered and not s.lines_per_second]
+        supplies = self._supplies(job, index, reach)
+        able = [s for s in supplies if s.endpoints or s.coming]
+        chosen = [s for s in able if not s.pool.metered]
+        metered = [s for s in able if s.pool.metered]
+        down = [s for s in supplies if s.own and not s.pool.metered and s not in able]
         if down and _seconds(lines, metered, self._booked) < window * tuning.WAIT_FOR_REPAIR_BELOW:
             metered = []  # there is still time to wait for the pool that is already paid for
         seconds = _seconds(lines, chosen, self._booked)
-        while metered and seconds > window * tuning.PAY_ABOVE:
+        while metered and seconds > _safe_seconds(window, chosen):
             outlook.at_risk |= bool(chosen)
             chosen.append(metered.pop(0))
             seconds = _seconds(lines, chosen, self._booked)
@@ -106,13 +132,17 @@ class DeadlinePlan:
         if not chosen:
             outlook.waiting = outlook.waiting or _why_waiting(reach)
             return
+        if not any(supply.endpoints for supply in chosen):
+            outlook.starting = _why_starting(chosen)
         outlook.pools.update(supply.pool.name for supply in chosen)
         outlook.measured &= any(supply.measured for supply in chosen)
         outlook.seconds_alone += _seconds(lines, chosen, defaultdict(float))
         outlook.seconds_in_order = max(outlook.seconds_in_order, seconds)
         # Near a deadline the estimate is as coarse as one slow line and one progress report.
         uncertainty = max(job.longest_line, _tail(chosen)) + tuning.REPORT_SECONDS
-        outlook.at_risk |= seconds + uncertainty > window * tuning.URGENT_ABOVE
+        outlook.slack = min(outlook.slack, window * tuning.URGENT_ABOVE - seconds - uncertainty)
+        outlook.at_risk |= outlook.slack < 0
+        outlook.longest_hold = max(outlook.longest_hold, job.longest_hold(index, chosen[0].pool))
         if seconds - uncertainty > window * (
             tuning.HOPELESS_ABOVE if job.longest_line else tuning.SURELY_LATE_ABOVE
         ):
@@ -122,30 +152,56 @@ class DeadlinePlan:
         for supply in chosen:
             self._booked[supply.pool.name] = max(self._booked[supply.pool.name], flowing)
 
-    def _note_need(self, lines: float, supplies: list[_Supply], window: float) -> None:
+    def _note_need(self, job: JobState, index: int, lines: float) -> None:
         """Count the endpoints that own pools need for the lines that backfill will not take."""
-        window *= tuning.PAY_ABOVE
-        for supply in sorted(supplies, key=lambda s: (s.pool.metered, s.own)):
-            pool = supply.pool
+        window = max(job.demand.deadline - self._now, 1e-3) * tuning.PAY_ABOVE
+        reach = self._reach_of(job.demand.kind_of(job.demand.parts[index]))
+        doubtful = 0.0
+        for supply in sorted(
+            self._supplies(job, index, reach), key=lambda s: (s.pool.metered, s.own)
+        ):
+            pool, slots = supply.pool, supply.pool.settings.max_concurrency
             if lines <= 1e-6:
                 return
+            if growth := self._growth_for(pool, reach):
+                lines = growth.add(job, index, lines, doubtful, supply.endpoints)
+                continue
             if supply.own:
-                self._endpoint_seconds[pool.name] += (
-                    lines * supply.line_seconds / pool.settings.max_concurrency
-                )
+                self._endpoint_seconds[pool.name] += lines * supply.line_seconds / slots
                 needed = self._endpoint_seconds[pool.name] / max(window, supply.line_seconds)
-                least = 0.0 if pool.up else 1.0
-                self.needed_endpoints[pool.name] = max(
-                    self.needed_endpoints[pool.name], needed, least
-                )
-            if supply.lines_per_second:
-                seconds = min(
-                    lines / supply.lines_per_second, window - self._promised_seconds[pool.name]
-                )
-                self._promised_seconds[pool.name] += max(0.0, seconds)
-                lines -= max(0.0, seconds) * supply.lines_per_second
+                need = self.needs[pool.name]
+                need.endpoints = max(need.endpoints, needed, 0.0 if pool.up else 1.0)
+            if rate := supply.endpoints * slots / supply.line_seconds:
+                seconds = max(0.0, min(lines / rate, window - self._promised_seconds[pool.name]))
+                self._promised_seconds[pool.name] += seconds
+                lines -= seconds * rate
+                doubtful += seconds * rate * (tuning.GROW_ABOVE / tuning.PAY_ABOVE - 1)
             elif supply.own and not pool.groups:
                 return  # scaling this pool up comes before scaling a dearer one
+
+    def _growth_for(self, pool: PoolState, reach: Reach) -> Growth | None:
+        """More endpoints do not help a job whose model fails on the pool."""
+        growth = self._growth.get(pool.name)
+        if growth is None or pool not in reach.own_pools:
+            return None
+        failing = pool.outage(reach.kind.model) and not any(g.pool is pool for g in reach.groups)
+        return None if failing else growth
+
+    def _supplies(self, job: JobState, index: int, reach: Reach) -> list[_Supply]:
+        """What each of the reach's pools could give the job, cheapest first."""
+        supplies = []
+        model = job.demand.parts[index].model
+        for pool in sorted(reach.pools, key=lambda p: p.cost_rank(model)):
+            spare = pool.spare
+            if job.demand.eval and pool.slots:
+                spare = min(spare, pool.batch_allowance(unpreemptible=True) / pool.slots)
+            up = sum(group.up for group in reach.groups if group.pool is pool) * max(spare, 1e-4)
+            if growth := self._growth_for(pool, reach):
+                coming, (seconds, _, measured) = growth.coming(job), growth.line_seconds(job, index)
+            else:
+                coming, (seconds, measured) = [], job.line_seconds(index, pool)
+            supplies.append(_Supply(pool, pool in reach.own_pools, up, coming, seconds, measured))
+        return supplies
 
     def _forecast(self, outlooks: list[Outlook]) -> None:
         by_pools: dict[frozenset[str], list[Outlook]] = defaultdict(list)
@@ -176,35 +232,31 @@ class DeadlinePlan:
     def _set_forecast(self, outlook: Outlook, seconds: float) -> None:
         window = outlook.job.demand.deadline - self._now
         if outlook.measured:
-            outlook.forecast = Forecast(self._now + seconds, seconds <= window)
-        elif outlook.seconds_in_order > window * tuning.SURELY_LATE_ABOVE:
-            outlook.forecast = Forecast(on_time=False)
+            outlook.forecast = Forecast(self._now + seconds, seconds <= window, outlook.starting)
+        else:
+            late = outlook.seconds_in_order > window * tuning.SURELY_LATE_ABOVE
+            outlook.forecast = Forecast(None, False if late else None, outlook.starting)
 
 
-def _supplies(job: JobState, index: int, reach: Reach) -> list[_Supply]:
-    """What each of the reach's pools could give the job, cheapest first."""
-    supplies = []
-    model = job.demand.parts[index].model
-    for pool in sorted(reach.pools, key=lambda p: p.cost_rank(model)):
-        endpoints = sum(group.up for group in reach.groups if group.pool is pool)
-        spare = pool.spare
-        if job.demand.eval and pool.slots:
-            spare = min(spare, pool.batch_allowance(unpreemptible=True) / pool.slots)
-        slots = endpoints * pool.settings.max_concurrency * max(spare, 1e-4)
-        seconds, measured = job.line_seconds(index, pool)
-        supplies.append(_Supply(pool, pool in reach.own_pools, slots / seconds, seconds, measured))
-    return supplies
+def _safe_seconds(window: float, supplies: list[_Supply]) -> float:
+    """The margin is a part of the time in which lines run, and not of a start."""
+    if starts := [at for supply in supplies for at, _ in supply.coming]:
+        wait = min(window, max(starts))
+        return wait + (window - wait) * tuning.GROW_ABOVE
+    return window * tuning.PAY_ABOVE
 
 
 def _seconds(lines: float, supplies: list[_Supply], booked: dict[str, float]) -> float:
     """When `lines` would be done, if each pool joins in once its earlier bookings end."""
     finish = math.inf
     rate = 0.0
-    for supply in sorted(supplies, key=lambda supply: booked[supply.pool.name]):
-        if booked[supply.pool.name] >= finish:
+    for begins, lines_per_second in sorted(
+        (max(at, booked[s.pool.name]), flow) for s in supplies for at, flow in s.streams()
+    ):
+        if begins >= finish:
             break
-        lines += supply.lines_per_second * booked[supply.pool.name]
-        rate += supply.lines_per_second
+        lines += lines_per_second * begins
+        rate += lines_per_second
         finish = lines / rate
     return finish + _tail(supplies)
 
@@ -217,10 +269,20 @@ def _tail(supplies: list[_Supply]) -> float:
 def _mark_urgent(outlooks: list[Outlook]) -> None:
     """A tight deadline holds only if the earlier ones on its pools also run in order."""
     contended: set[str] = set()
+    blocked: dict[str, float] = defaultdict(float)  # by the lines of jobs that are due later
     for outlook in reversed(outlooks):
+        outlook.at_risk |= outlook.slack < min((blocked[p] for p in outlook.pools), default=0.0)
+        for pool in outlook.pools:
+            blocked[pool] = max(blocked[pool], outlook.longest_hold)
         if not outlook.hopeless and (outlook.at_risk or outlook.pools & contended):
             outlook.urgent = True
             contended |= outlook.pools
+
+
+def _why_starting(supplies: list[_Supply]) -> str:
+    seconds, name = min((at, supply.pool.name) for supply in supplies for at, _ in supply.coming)
+    when = f"in about {format_duration(round(seconds))}" if seconds >= 1 else "now"
+    return f"pool {name!r} is starting, and its first endpoint is due {when}"
 
 
 def _why_waiting(reach: Reach) -> str:

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import JobState
+from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.runs import Run
 from crossdock_policies.policy.schema import Policy
@@ -160,6 +161,15 @@ class FairQueue:
                 tied = free_to_move and flow.run and flow.run.home
                 counts[part] = counts.get(part, 0) + (0 if tied else len(flow.claims))
         return counts
+
+    def slot_shares(self, held: Mapping[str, int], groups: list[Group]) -> dict[str, int]:
+        """The slots due to each tenant that holds or awaits some in these groups, rounded up."""
+        waiting = (
+            f.tenant for f in self.flows.values() if any(g in groups for g in f.reach.groups)
+        )
+        weights = {name: self._weights.get(name, 1.0) for name in (*held, *waiting)}
+        each = sum(held.values()) / sum(weights.values())
+        return {name: math.ceil(weight * each - 1e-9) for name, weight in weights.items()}
 
     def crowding_out(self, tenant: str) -> Claim | None:
         """In a full queue, the newest call of a tenant who holds more of it than `tenant` does."""

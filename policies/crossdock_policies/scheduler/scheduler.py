@@ -10,12 +10,13 @@ from crossdock_policies import tuning
 from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.leasing import wanted_lines
+from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.fleet.pools import EndpointState, Group, Slot
 from crossdock_policies.fleet.reach import Reach, needs_as_chat
 from crossdock_policies.fleet.runs import SharedRun, agreed_endpoint
 from crossdock_policies.policy.schema import Lane, Policy
-from crossdock_policies.scheduler import admission
+from crossdock_policies.scheduler import admission, moves
 from crossdock_policies.scheduler.backfill import learn_from_first_token, learn_from_success
 from crossdock_policies.scheduler.budgets import Budgets
 from crossdock_policies.scheduler.claim import Claim, Flow
@@ -120,10 +121,10 @@ class Scheduler:
             lane = self._fleet.lanes.interactive
             kept = min(work.kept_tokens, completion_tokens)
             learn_from_success(slot, lane, prompt_tokens + kept, completion_tokens - kept, now)
-            if work.job is not None and (job := self._jobs.active.get(work.job)):
-                seconds = max(0.0, now - slot.started_at)
-                seconds += claim.kept_seconds
-                job.record(work.part, endpoint.pool, seconds, completion_tokens)
+            if work.job is not None:
+                seconds = max(0.0, now - slot.started_at) + claim.kept_seconds
+                pool = endpoint.group.pool
+                self._jobs.line_ended(work, pool, seconds, prompt_tokens, completion_tokens)
         endpoint.vacate(slot)
         if work.lane == "batch":
             self._runs.stopped(work, endpoint)
@@ -185,6 +186,18 @@ class Scheduler:
             if endpoint := self._fleet.endpoints.get((run.pool, run.url)):
                 self._runs.adopt(run, endpoint, now)
 
+    def adopt_scales(self, replicas: Sequence[Mapping[str, SharedScale]], now: float) -> None:
+        self._jobs.scaling.adopt(replicas, now)
+
+    def read_scale(self, pool: str, now: float) -> ScaleStatus:
+        """An autoscaler asks, from which the plan learns that the pool can grow."""
+        scale = self._jobs.scaling.of(self._fleet.pools[pool])
+        if not scale.followed(now):
+            self._jobs.outdate()
+        scale.read_at = now
+        self._rescale(now)
+        return scale.status(now)
+
     def set_tenant_usage(
         self, usage: Mapping[str, tuple[int, int]], now: float
     ) -> Sequence[Action]:
@@ -201,7 +214,14 @@ class Scheduler:
             for claim in queue.expired(now):
                 limit = self._budgets.exceeded(claim.work.tenant, now)
                 self._refuse(admission.timed_out(claim, limit and limit[0], now), actions)
-        return self._dispatch(now, actions)
+        self._dispatch(now, actions)
+        if len(jobs := self._jobs.active) > 1:
+            for claim, slot in moves.slots_for_jobs_at_risk(
+                jobs, self._batch, self._placement, self._budgets, now
+            ):
+                self._preempt(slot, now, actions)
+                self._start_waiting(claim, slot.endpoint, now, actions)
+        return actions
 
     # Queries.
 
@@ -224,9 +244,11 @@ class Scheduler:
         return {name: outlook.forecast for name, outlook in self._jobs.plan(now).outlooks.items()}
 
     def needed_endpoints(self, now: float) -> dict[str, float]:
-        for_jobs = self._jobs.plan(now).needed_endpoints
-        for_callers = endpoints_for_callers(self._fleet, self._queues)
-        return {pool: needed + for_jobs.get(pool, 0.0) for pool, needed in for_callers.items()}
+        self._rescale(now)
+        return {name: scale.needed for name, scale in self._jobs.scaling.all().items()}
+
+    def shared_scales(self, now: float) -> dict[str, SharedScale]:
+        return self._jobs.scaling.shared(now)
 
     def demand(self) -> dict[tuple[str, str], tuple[int, int]]:
         """Interactive demand is the peak since the last call, so that short calls are seen."""
@@ -246,7 +268,8 @@ class Scheduler:
         return bool(self._reach(work).groups)
 
     def snapshot(self, now: float) -> Snapshot:
-        return take_snapshot(self._fleet, self._queues, self._placement.chain.plugin_errors)
+        scales = {name: scale.status(now) for name, scale in self._jobs.scaling.all().items()}
+        return take_snapshot(self._fleet, self._queues, self._placement.chain.plugin_errors, scales)
 
     def _reach(self, work: Work) -> Reach:
         return self._placement.chain.reach(work)
@@ -323,11 +346,16 @@ class Scheduler:
             return False
         if endpoint is None:
             return False
+        self._start_waiting(claim, endpoint, now, actions)
+        return True
+
+    def _start_waiting(
+        self, claim: Claim, endpoint: EndpointState, now: float, actions: list[Action]
+    ) -> None:
         queue = self._queues[claim.work.lane]
         queue.remove(claim)
         queue.charge(claim)
-        self._start(claim, endpoint, now, actions, placement.protects(claim.work, endpoint))
-        return True
+        self._start(claim, endpoint, now, actions, self._placement.protects(claim.work, endpoint))
 
     def _review_run(self, claim: Claim, reach: Reach, now: float) -> None:
         """Frees a run from an endpoint that cannot serve it, and notes one that waits too long."""
@@ -414,7 +442,14 @@ class Scheduler:
     def _every_second(self, now: float, actions: list[Action]) -> None:
         elapsed, self._second_at = min(abs(now - self._second_at), 60.0), now
         self._fleet.forget_drained()
-        self._move_batch_work(now, actions)
+        for claim, slot in moves.better_elsewhere(
+            self._claims.values(), self._jobs.active, self._batch, self._placement, now
+        ):
+            self._preempt(slot, now, actions)
+            if claim.flow:  # at once, so that the next line sees what room is left
+                self._advance(claim.flow, now, actions)
+        if self._jobs.scaling.followed(now):
+            self._rescale(now)
         for pool in self._fleet.pools.values():
             pool.throttle.relax(elapsed, now)
             pool.note_spare()
@@ -423,27 +458,9 @@ class Scheduler:
                 while pool.preemptible and len(pool.batch) > pool.batch_allowance():
                     self._preempt(self._placement.victim(pool.preemptible, now), now, actions)
 
-    def _move_batch_work(self, now: float, actions: list[Action]) -> None:
-        """Off draining endpoints, and a late job's last lines to a faster pool, oldest first."""
-        waiting = {job_id for job_id, _ in self._batch.lines()}
-        ending = {
-            name: job
-            for name, job in self._jobs.active.items()
-            if name not in waiting and not any(part.lines_unleased for part in job.demand.parts)
-        }
-        for claim in list(self._claims.values()):
-            work, slot = claim.work, claim.slot
-            if slot is None or not slot.endpoint.group.can_resume(work):
-                continue
-            job = ending.get(work.job or "")
-            if job and job.longest_line:
-                job.longest_line = max(job.longest_line, claim.kept_seconds + now - slot.started_at)
-            late = job if job and job.urgent and slot.first_token_at is not None else None
-            may_move = late or slot.endpoint.draining
-            if may_move and self._placement.should_move(claim, self._reach(work), late, now):
-                self._preempt(slot, now, actions)
-                if claim.flow:  # at once, so that the next line sees what room is left
-                    self._advance(claim.flow, now, actions)
+    def _rescale(self, now: float) -> None:
+        callers = endpoints_for_callers(self._fleet, self._queues)
+        self._jobs.scaling.update(self._jobs.plan(now).needs, callers, now)
 
     def _flows_of(self, job_id: str) -> list[Flow]:
         return [f for f in self._batch.flows.values() if f.job and f.job.demand.id == job_id]

@@ -8,6 +8,7 @@ import msgspec
 
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.leasing import usable_groups
+from crossdock_policies.deadlines.scaling import ScaleStatus
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.reach import ReachOf
@@ -48,10 +49,14 @@ class Snapshot(msgspec.Struct, frozen=True):
     """Each plug-in's latest error under this policy."""
     plugin_error_counts: dict[str, int]
     missing_plugins: list[str]
+    scales: dict[str, ScaleStatus]
 
 
 def take_snapshot(
-    fleet: Fleet, queues: Mapping[Lane, FairQueue], plugin_errors: PluginErrors
+    fleet: Fleet,
+    queues: Mapping[Lane, FairQueue],
+    plugin_errors: PluginErrors,
+    scales: dict[str, ScaleStatus],
 ) -> Snapshot:
     endpoints = []
     for e in fleet.endpoints.values():
@@ -71,6 +76,7 @@ def take_snapshot(
         dict(plugin_errors.latest),
         dict(plugin_errors.counts),
         list(plugin_errors.missing),
+        scales,
     )
 
 

@@ -14,6 +14,7 @@ from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.policy.schema import Policy, Pool
 from crossdock_policies.scheduler.placement.placement import Placement
 from crossdock_policies.scheduler.scheduler import Scheduler
+from crossdock_policies.sim.autoscaler import Autoscaled, Autoscaler
 from crossdock_policies.sim.engine import Engine, Sequence, engine_for
 from crossdock_policies.sim.feeder import SIMULATED_MODEL, Feeder
 from crossdock_policies.sim.results import (
@@ -67,7 +68,9 @@ class Replay:
         *,
         placement: Callable[[Policy, Fleet], Placement] = Placement,
         engine: Callable[[Pool], Engine] = engine_for,
+        autoscaled: Mapping[str, Autoscaled] | None = None,
     ) -> None:
+        """The pools in `autoscaled` begin with their `endpoints`, and then follow `/scale`."""
         if workload.jobs or any(call.facts is None for call in workload.calls):
             # These traces name no model, so every pool is taken to serve theirs.
             pools = {
@@ -79,14 +82,22 @@ class Replay:
         self._scheduler = Scheduler(policy, 0.0, placement)
         self._trips: dict[Work, _Trip] = {}
         self._endpoints: dict[tuple[str, str], SimulatedEndpoint] = {}
-        for status in endpoints:
-            self._scheduler.endpoint_changed(status, 0.0)
-            endpoint = SimulatedEndpoint(
-                status.pool, status.features, engine(policy.pools[status.pool])
-            )
-            self._endpoints[status.pool, status.url] = endpoint
         self._feeder = Feeder(workload.jobs, self._scheduler, self._classifier, self._carry_out)
-        self._record = Record(list(self._endpoints.values()), jobs=self._feeder.outcomes)
+        self._record, self._engine = Record([], jobs=self._feeder.outcomes), engine
+        up = [(status, self._create(status)) for status in endpoints]
+        for status, _ in up:
+            self._scheduler.endpoint_changed(status, 0.0)
+        like = {e.pool: e for e in imagined_endpoints(policy, dict.fromkeys(policy.pools, 1))}
+        self._autoscalers = [
+            Autoscaler(
+                settings,
+                like[name],
+                [e for e in up if e[0].pool == name],
+                self._scheduler,
+                self._create,
+            )
+            for name, settings in (autoscaled or {}).items()
+        ]
         self._calendar: list[tuple[float, int, SimulatedEndpoint]] = []
         self._order, self._blocks = count(), count(-1, -1)
         self._now = self._sampled_at = 0.0
@@ -115,7 +126,8 @@ class Replay:
                 failed = self._refused or self._feeder.missed or self._slow_calls > allowed_slow
                 if stop_on_failure and failed:
                     break
-                if not (self._open_calls or self._running or self._feeder.active):
+                busy = self._open_calls or self._running or self._feeder.active
+                if not busy and all(autoscaler.at_rest for autoscaler in self._autoscalers):
                     submit_at = self._feeder.next_submit
                     if call is None and submit_at is None:
                         break
@@ -123,6 +135,13 @@ class Replay:
                     ticks = max(ticks, int(wake_at / _TICK_SECONDS))  # nothing happens until then
         self._record.seconds = max(self._record.seconds, min(self._now, self._workload.seconds))
         return self._record
+
+    def _create(self, status: EndpointStatus) -> SimulatedEndpoint:
+        engine = self._engine(self._policy.pools[status.pool])
+        endpoint = SimulatedEndpoint(status.pool, status.features, engine)
+        self._endpoints[status.pool, status.url] = endpoint
+        self._record.endpoints.append(endpoint)
+        return endpoint
 
     def _arrive(self, call: TraceCall) -> None:
         facts = call.facts or Facts(
@@ -153,6 +172,8 @@ class Replay:
         self._carry_out(self._scheduler.arrived(work, self._now))
 
     def _tick(self, whole_second: bool) -> None:
+        for autoscaler in self._autoscalers:
+            self._carry_out(autoscaler.tick(self._now))
         self._feeder.tick(self._now, report_progress=whole_second)
         self._carry_out(self._scheduler.tick(self._now))
         self._lease()
@@ -278,6 +299,7 @@ class Replay:
             kept_seconds += reading
         self._running -= 1
         endpoint.output_tokens += tokens
+        endpoint.busy_until = now
         endpoint.kept_slot_seconds += kept_seconds
         endpoint.lost_slot_seconds += now - trip.started_at - kept_seconds
         endpoint.minutes_up.update(range(int(trip.started_at // 60), int(now // 60) + 1))

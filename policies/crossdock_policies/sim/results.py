@@ -58,6 +58,17 @@ class SimulatedEndpoint:
     minutes_up: set[int] = field(default_factory=set)
     scheduled: float = math.inf
     """The engine event that is in the replay's calendar."""
+    asked_at: float | None = None
+    """Set if an autoscaler owns it."""
+    given_up_at: float = math.inf
+    busy_until: float = 0.0
+
+    def billed_seconds(self, on_demand: bool, seconds: float) -> float:
+        """Of a replay that lasted `seconds`. An autoscaled one is paid for while it starts, too."""
+        if self.asked_at is not None:
+            end = seconds if self.given_up_at == math.inf else self.given_up_at
+            return max(end, self.busy_until, self.asked_at) - self.asked_at
+        return min(len(self.minutes_up) * 60, seconds) if on_demand else seconds
 
 
 class PoolResult(msgspec.Struct):
@@ -146,7 +157,7 @@ class Record:
 
     def _pool(self, name: str, pool: Pool) -> PoolResult:
         endpoints = [endpoint for endpoint in self.endpoints if endpoint.pool == name]
-        endpoint_seconds = max(self.seconds, 1e-9) * len(endpoints)
+        endpoint_seconds = max(sum(e.billed_seconds(False, self.seconds) for e in endpoints), 1e-9)
         slot_seconds = endpoint_seconds * pool.max_concurrency
         loads = [endpoint.kept_slot_seconds for endpoint in endpoints]
         prompt_tokens = sum(
@@ -175,10 +186,9 @@ class Record:
             return sum(spent) / 1e6
         if pool.usd_per_endpoint_hour is None:
             return None
-        if pool.billing == "on_demand":
-            seconds = sum(min(len(m.minutes_up) * 60, self.seconds) for m in endpoints)
-        else:
-            seconds = len(endpoints) * self.seconds
+        seconds = sum(
+            m.billed_seconds(pool.billing == "on_demand", self.seconds) for m in endpoints
+        )
         return seconds / 3600 * pool.usd_per_endpoint_hour
 
 

@@ -122,6 +122,10 @@ class Pool(_message.Message):
     ENDPOINTS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
+    STARTING_FIELD_NUMBER: _builtins.int
+    OVERDUE_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    START_MEASURED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     accelerator: _builtins.str
     """What the policy says. Each endpoint's `device` is what the engine says."""
@@ -131,6 +135,12 @@ class Pool(_message.Message):
     running: _builtins.int
     """Across all replicas."""
     capacity: _builtins.int
+    starting: _builtins.int
+    """Endpoints that an autoscaler was asked for: on their way, and too late to count on."""
+    overdue: _builtins.int
+    start_seconds: _builtins.float
+    """The policy's `start_time`, or else the measured time."""
+    start_measured: _builtins.bool
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Such as "interactive" or "batch backfill"."""
@@ -152,12 +162,18 @@ class Pool(_message.Message):
         endpoints: _abc.Iterable[Global___Endpoint] | None = ...,
         running: _builtins.int = ...,
         capacity: _builtins.int = ...,
+        starting: _builtins.int = ...,
+        overdue: _builtins.int = ...,
+        start_seconds: _builtins.float | None = ...,
+        start_measured: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds", "start_seconds", b"start_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator", b"accelerator", "capacity", b"capacity", "chip", b"chip", "draining", b"draining", "endpoints", b"endpoints", "engine", b"engine", "models", b"models", "name", b"name", "roles", b"roles", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds", "accelerator", b"accelerator", "capacity", b"capacity", "chip", b"chip", "draining", b"draining", "endpoints", b"endpoints", "engine", b"engine", "models", b"models", "name", b"name", "overdue", b"overdue", "roles", b"roles", "running", b"running", "start_measured", b"start_measured", "start_seconds", b"start_seconds", "starting", b"starting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__start_seconds: _TypeAlias = _typing.Literal["start_seconds"]  # noqa: Y015
+    _WhichOneofArgType__start_seconds: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start_seconds) -> _WhichOneofReturnType__start_seconds | None: ...
 
 Global___Pool: _TypeAlias = Pool  # noqa: Y015
 

@@ -9,6 +9,7 @@ import structlog
 from prometheus_client.metrics_core import Metric
 
 from crossdock.v1 import admin_pb2
+from crossdock_policies.deadlines.scaling import ScaleStatus
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.report import build_report, check_groups
 from crossdock_router.calls.recorder import Recorder
@@ -76,7 +77,7 @@ class Operations:
             "batch": lanes.batch.pools,
             "batch backfill": lanes.batch.backfill,
         }
-        pools = []
+        pools, scales = [], self._slots.snapshot().scales
         for name, pool in policy.pools.items():
             members = [
                 _endpoint_message(endpoint, running[f"{name} {endpoint.url}"])
@@ -95,6 +96,10 @@ class Operations:
                     endpoints=members,
                     running=sum(member.running for member in members),
                     capacity=pool.max_concurrency * sum(member.healthy for member in members),
+                    starting=scales[name].starting,
+                    overdue=scales[name].overdue,
+                    start_seconds=scales[name].start_seconds,
+                    start_measured=scales[name].start_measured,
                 )
             )
         return pools
@@ -105,12 +110,12 @@ class Operations:
         await self._redis.command("SADD" if drain else "SREM", keys.DRAINED, pool)
         await self._replicas.heartbeat()
 
-    def needed_endpoints(self, pool: str) -> float:
+    def read_scale(self, pool: str) -> ScaleStatus:
         self._require_pool(pool)
         if not self._redis.up or not self._dispatcher.has_followed:
             # An autoscaler holds its count on an error, where a zero would stop the workers.
             raise StoreUnavailable("The work that jobs need is unknown until Redis answers.")
-        return self._slots.needed_endpoints().get(pool, 0.0)
+        return self._slots.read_scale(pool)
 
     def _require_pool(self, pool: str) -> None:
         known = self._live.current.policy.pools
@@ -156,6 +161,14 @@ class Operations:
             "endpoints_healthy": (
                 "Healthy endpoints.",
                 {p.name: sum(e.healthy for e in p.endpoints) for p in pools},
+            ),
+            "endpoints_starting": (
+                "Endpoints that were asked for and are on their way.",
+                {p.name: p.starting for p in pools},
+            ),
+            "endpoint_start_seconds": (
+                "The pool's start_time, or else the measured time.",
+                {p.name: p.start_seconds for p in pools if p.HasField("start_seconds")},
             ),
             "slots": ("Slots on healthy endpoints.", {p.name: p.capacity for p in pools}),
             "pool_drained": ("Whether it is drained.", {p.name: p.draining for p in pools}),

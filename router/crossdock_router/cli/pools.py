@@ -7,6 +7,7 @@ import click
 
 from crossdock import Client
 from crossdock.v1 import admin_pb2
+from crossdock_policies.policy.durations import format_duration
 from crossdock_router.admin.messages import plain
 from crossdock_router.cli import options
 from crossdock_router.cli.output import note, print_json, print_table
@@ -15,7 +16,21 @@ from crossdock_router.cli.output import note, print_json, print_table
 def _state(pool: admin_pb2.Pool) -> str:
     if pool.draining:
         return "draining" if pool.running else "drained"
-    return "up" if any(endpoint.healthy for endpoint in pool.endpoints) else "down"
+    if any(endpoint.healthy for endpoint in pool.endpoints):
+        return "up"
+    return "starting" if pool.starting else "down"
+
+
+def _scaling(pool: admin_pb2.Pool) -> str:
+    facts = []
+    if pool.starting:
+        facts.append(f"{pool.starting:,} starting")
+    if pool.overdue:
+        facts.append(f"{pool.overdue:,} asked for and overdue, so check the autoscaler's limit")
+    if pool.HasField("start_seconds"):
+        source = "measured" if pool.start_measured else "start_time"
+        facts.append(f"a start takes {format_duration(round(pool.start_seconds, 1))} ({source})")
+    return "; ".join(facts)
 
 
 def _device(pool: admin_pb2.Pool) -> str:
@@ -45,6 +60,8 @@ def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
         ),
     )
     for pool in found:
+        if scaling := _scaling(pool):
+            note(f"{pool.name} endpoints: {scaling}")
         for endpoint in pool.endpoints:
             if endpoint.problem:
                 state = "" if endpoint.problem.startswith("out for ") else "down: "

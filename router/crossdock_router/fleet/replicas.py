@@ -1,4 +1,4 @@
-"""The heartbeat through which replicas share slots, drained pools and the policy version."""
+"""The heartbeat by which replicas share slots, scaling, drained pools and the policy version."""
 
 import time
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 import structlog
 
+from crossdock_policies.deadlines.scaling import SharedScale
 from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.fleet.shares import split_slots
 from crossdock_router.fleet.endpoints import Endpoints
@@ -48,6 +49,7 @@ class ReplicaState(msgspec.Struct):
     running: dict[str, int] = {}
     waiting: dict[str, int] = {}
     runs: list[SharedRun] = []
+    scales: dict[str, SharedScale] = {}
 
 
 @dataclass(eq=False)
@@ -85,6 +87,7 @@ class Replicas:
             self._mine.runs = (
                 self._slots.admitted_runs()[-_MOST_SHARED_RUNS:] if self.others else []
             )
+            self._mine.scales = self._slots.shared_scales()
             alive, drained, version = await self._redis.run(
                 _BEAT,
                 [keys.REPLICAS, keys.DRAINED, keys.POLICY],
@@ -129,6 +132,7 @@ class Replicas:
             self._slots.adopt_runs(state.runs)
         # The first replica back after an outage is not alone; the others have yet to report.
         self.others = self.others | others if now - self._back_since < 2 else others
+        self._slots.adopt_scales([state.scales for state in self.others.values()])
 
     def _share(self) -> None:
         shares = None

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
 from crossdock_backends.client import Exchange
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
+from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
 from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.scheduler import Scheduler
@@ -100,6 +101,15 @@ class Slots:
 
     def admitted_runs(self) -> list[SharedRun]:
         return self._scheduler.admitted_runs(time.time())
+
+    def adopt_scales(self, replicas: Sequence[Mapping[str, SharedScale]]) -> None:
+        self._scheduler.adopt_scales(replicas, time.time())
+
+    def shared_scales(self) -> dict[str, SharedScale]:
+        return self._scheduler.shared_scales(time.time())
+
+    def read_scale(self, pool: str) -> ScaleStatus:
+        return self._scheduler.read_scale(pool, time.time())
 
     def set_tenant_usage(self, usage: Mapping[str, tuple[int, int]]) -> None:
         self._apply(self._scheduler.set_tenant_usage(usage, time.time()))

@@ -115,7 +115,7 @@ class Placement:
 
     def victim(self, slots: Reversible[Slot], now: float) -> Slot:
         """The work that loses least by being preempted."""
-        return min(islice(reversed(slots), tuning.MOST_VICTIMS), key=lambda s: self._loss(s, now))
+        return min(islice(reversed(slots), tuning.MOST_VICTIMS), key=lambda s: self.loss(s, now))
 
     def by_preempting(
         self, work: Work, groups: list[Group], filters: list[Check], now: float
@@ -129,10 +129,10 @@ class Placement:
             and passes(filters, work, endpoint)
         )
         candidates = islice(takable, tuning.MOST_VICTIMS)
-        victim = min(candidates, key=lambda slot: self._loss(slot, now), default=None)
+        victim = min(candidates, key=lambda slot: self.loss(slot, now), default=None)
         return victim.endpoint if victim else None
 
-    def _loss(self, slot: Slot, now: float) -> tuple[int, bool, float]:
+    def loss(self, slot: Slot, now: float) -> tuple[int, bool, float]:
         """Work that is often restarted goes last, and work that can be resumed first."""
         work, seconds = slot.work, now - slot.started_at
         restarts = work.restarts if self.often_restarted(work) else 0

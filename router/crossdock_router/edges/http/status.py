@@ -36,5 +36,12 @@ class StatusRoutes:
         request.http.respond(200, text, "text/plain; version=0.0.4; charset=utf-8")
 
     async def _scale(self, request: ApiRequest) -> None:
-        needed = self._operations.needed_endpoints(request.argument)
-        request.http.respond_json({"endpoints": math.ceil(needed), "exact": needed})
+        scale = self._operations.read_scale(request.argument)
+        request.http.respond_json(
+            {
+                "endpoints": math.ceil(scale.needed),
+                "exact": scale.needed,
+                "starting": scale.starting,
+                "start_seconds": scale.start_seconds,
+            }
+        )

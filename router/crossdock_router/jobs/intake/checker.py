@@ -204,7 +204,7 @@ class Checker:
         warnings, forecast = list(plan.warnings), verdict.forecast
         if forecast.waiting:
             warnings.append(f"The job will wait: {forecast.waiting}")
-        elif forecast.on_time is False and forecast.finish_at is not None:
+        if forecast.on_time is False and forecast.finish_at is not None:
             needed = max(1, round(forecast.finish_at - time.time()))
             warnings.append(
                 f"The deadline of {format_duration(submission.window)} cannot be met: the job "

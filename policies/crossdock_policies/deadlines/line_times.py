@@ -1,0 +1,37 @@
+"""How long job lines take over many batches.
+
+An ask for endpoints cannot be corrected for a whole start, so it needs a steadier measure than the
+last few lines give.
+"""
+
+import math
+
+import msgspec
+
+from crossdock_policies import tuning
+
+
+class LineTimes(msgspec.Struct):
+    """Decaying sums."""
+
+    lines: float = 0.0
+    seconds: float = 0.0
+    squares: float = 0.0
+    prompt_tokens: float = 0.0
+    output_tokens: float = 0.0
+
+    def add(self, seconds: float, prompt_tokens: int, output_tokens: int, slots: int) -> None:
+        keep = max(tuning.KEEP, 1 - 1 / (tuning.STEADY_BATCHES * max(1, slots)))
+        self.lines = self.lines * keep + 1
+        self.seconds = self.seconds * keep + seconds
+        self.squares = self.squares * keep + seconds * seconds
+        self.prompt_tokens = self.prompt_tokens * keep + prompt_tokens
+        self.output_tokens = self.output_tokens * keep + output_tokens
+
+    @property
+    def slow_to_mean(self) -> float:
+        """The time of a slow line over that of the mean one."""
+        if not self.seconds:
+            return 1.0
+        variance = self.squares * self.lines / self.seconds**2 - 1
+        return 1 + tuning.SLOW_LINE_DEVIATIONS * math.sqrt(max(0.0, variance))

@@ -1,0 +1,198 @@
+"""What an autoscaler is asked for, which endpoints are starting, and how long that takes."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from crossdock_policies import tuning
+from crossdock_policies.deadlines.line_times import LineTimes
+from crossdock_policies.fleet.fleet import Fleet
+from crossdock_policies.fleet.pools import PoolState
+
+
+class Ask(NamedTuple):
+    """Since `at`, the pool has been asked to have this many endpoints."""
+
+    endpoints: int
+    at: float
+    timed: bool
+    """False if it only replaces an endpoint that failed, which may be back in a moment."""
+
+
+class Need(msgspec.Struct):
+    """What the plan wants of a pool."""
+
+    endpoints: float = 0.0
+    """For jobs."""
+    could_fill: float = 0.0
+    """The endpoints that their lines would fill if all ran at once."""
+    grow_to: int = 0
+    """The pool's whole size, if the endpoints that are up or starting will not do."""
+
+
+class SharedScale(msgspec.Struct):
+    """What a replica tells the others, so that an autoscaler may ask any of them."""
+
+    wanted: float = 0.0
+    callers: float = 0.0
+    read_at: float = 0.0
+    asks: list[Ask] = []
+    starts: list[tuple[float, float]] = []
+    lines: dict[str, LineTimes] = {}
+
+
+class ScaleStatus(msgspec.Struct, frozen=True):
+    needed: float
+    starting: int
+    overdue: int
+    """Asked for so long ago that the plan no longer counts on them."""
+    start_seconds: float | None
+    start_measured: bool
+
+
+class PoolScale:
+    def __init__(self, pool: PoolState) -> None:
+        self.pool = pool
+        self.needed = 0.0
+        self.callers = 0.0
+        """The endpoints that callers have lately filled, on all replicas."""
+        self.read_at: float | None = None
+        self.lines: dict[str, LineTimes] = {}
+        """By model."""
+        self._wanted = 0.0
+        self._up = pool.up
+        self._asks: list[Ask] = []
+        """Those not met yet, oldest and smallest first."""
+        self._starts: list[tuple[float, float]] = []
+        """When each of the latest starts ended, and its seconds."""
+        self._caller_peaks: deque[tuple[float, float]] = deque()
+        self._others: Sequence[SharedScale] = ()
+
+    def followed(self, now: float) -> bool:
+        """Whether there is reason to think that asking brings endpoints."""
+        if any(e.draining for group in self.pool.groups.values() for e in group.members.values()):
+            return False
+        return self.pool.settings.start_time is not None or (
+            self.read_at is not None and now - self.read_at < tuning.FOLLOWED_SECONDS
+        )
+
+    @property
+    def start_seconds(self) -> float | None:
+        if (given := self.pool.settings.start_time) is not None or not self._starts:
+            return given
+        return statistics.median_high(seconds for _, seconds in self._starts)
+
+    def overdue(self, now: float) -> bool:
+        patience = tuning.GIVE_UP_STARTS * (self.start_seconds or tuning.ASSUMED_START_SECONDS)
+        return bool(self._asks) and now - self._asks[0].at > max(patience, tuning.LEAST_PATIENCE)
+
+    def starting(self) -> list[tuple[int, float]]:
+        """How many endpoints were asked for at each time, and have yet to come."""
+        found, counted = [], self.pool.up
+        for ask in self._asks:
+            if ask.endpoints > counted:
+                found.append((ask.endpoints - counted, ask.at))
+                counted = ask.endpoints
+        return found
+
+    def status(self, now: float) -> ScaleStatus:
+        coming = sum(count for count, _ in self.starting())
+        late = coming if self.overdue(now) else 0
+        measured = self.pool.settings.start_time is None and bool(self._starts)
+        return ScaleStatus(self.needed, coming - late, late, self.start_seconds, measured)
+
+    def update(self, need: Need, callers: float, now: float) -> None:
+        if not self.followed(now):
+            self._up, self._asks, self._wanted = self.pool.up, [], 0.0
+            self._caller_peaks.clear()
+            self.needed, self.callers = callers + need.endpoints, callers
+            return
+        self._note_arrivals(now)
+        self.callers = self._peak(callers, now) + sum(other.callers for other in self._others)
+        # An endpoint that has started does the same work for the same money sooner, so it stays
+        # for as long as lines fill it.
+        kept = min(math.ceil(self._wanted), self.callers + need.could_fill)
+        self._wanted = max(self.callers + need.endpoints, need.grow_to, kept)
+        before = math.ceil(self.needed)
+        self.needed = max([self._wanted, *(other.wanted for other in self._others)])
+        size = math.ceil(self.needed)
+        if self.overdue(now):
+            self._set_asks([a._replace(endpoints=min(a.endpoints, size)) for a in self._asks])
+        self._set_asks([*self._asks, Ask(size, now, size > before)])
+        if self._asks:
+            self.needed = max(self.needed, self._asks[-1].endpoints)
+
+    def shared(self) -> SharedScale:
+        callers = self._caller_peaks[0][1] if self._caller_peaks else 0.0
+        return SharedScale(
+            self._wanted, callers, self.read_at or 0.0, self._asks, self._starts, self.lines
+        )
+
+    def adopt(self, others: Sequence[SharedScale], now: float) -> None:
+        self._note_arrivals(now)
+        self._others = others
+        for other in others:
+            self.read_at = max(self.read_at or 0.0, other.read_at) or None
+            self._set_asks([*self._asks, *other.asks])
+            self._starts = max(self._starts, other.starts, key=lambda starts: starts[-1:])
+            for model, times in other.lines.items():
+                self.lines.setdefault(model, times)
+
+    def _note_arrivals(self, now: float) -> None:
+        before, self._up = self._up, self.pool.up
+        ask = next((ask for ask in self._asks if ask.endpoints >= self._up), None)
+        if self._up > before and self._asks:
+            ask = ask or self._asks[-1]
+            if ask.timed and 0 < now - ask.at < tuning.LONGEST_START_SECONDS:
+                self._starts = [*self._starts, (now, now - ask.at)][-tuning.STARTS_KEPT :]
+        self._set_asks(self._asks)
+
+    def _set_asks(self, asks: list[Ask]) -> None:
+        self._asks, most = [], self.pool.up
+        for ask in sorted(asks, key=lambda ask: ask.at):
+            if ask.endpoints > most:
+                self._asks.append(ask)
+                most = ask.endpoints
+
+    def _peak(self, callers: float, now: float) -> float:
+        """The most within one start: an endpoint given up in a lull could not be back sooner."""
+        peaks = self._caller_peaks
+        while peaks and peaks[-1][1] <= callers:
+            peaks.pop()
+        peaks.append((now, callers))
+        while now - peaks[0][0] > (self.start_seconds or tuning.ASSUMED_START_SECONDS):
+            peaks.popleft()
+        return peaks[0][1]
+
+
+class Scaling:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._scales: dict[str, PoolScale] = {}
+
+    def of(self, pool: PoolState) -> PoolScale:
+        scale = self._scales.get(pool.name)
+        if scale is None or scale.pool is not pool:
+            scale = self._scales[pool.name] = PoolScale(pool)
+        return scale
+
+    def all(self) -> dict[str, PoolScale]:
+        return {name: self.of(pool) for name, pool in self._fleet.pools.items()}
+
+    def followed(self, now: float) -> dict[str, PoolScale]:
+        return {name: scale for name, scale in self.all().items() if scale.followed(now)}
+
+    def update(self, needs: Mapping[str, Need], callers: Mapping[str, float], now: float) -> None:
+        for name, scale in self.all().items():
+            scale.update(needs.get(name) or Need(), callers[name], now)
+
+    def shared(self, now: float) -> dict[str, SharedScale]:
+        return {name: scale.shared() for name, scale in self.followed(now).items()}
+
+    def adopt(self, replicas: Sequence[Mapping[str, SharedScale]], now: float) -> None:
+        for name, scale in self.all().items():
+            scale.adopt([pools[name] for pools in replicas if name in pools], now)

@@ -1,0 +1,119 @@
+"""Running batch work that should give up its slot, though no call needs it.
+
+Each function yields one choice at a time, which the scheduler carries out before the next.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+
+from crossdock_policies import tuning
+from crossdock_policies.deadlines.demand import JobState
+from crossdock_policies.deadlines.leasing import usable_groups
+from crossdock_policies.fleet.pools import Slot
+from crossdock_policies.scheduler.budgets import Budgets
+from crossdock_policies.scheduler.claim import Claim, Flow
+from crossdock_policies.scheduler.fairness import FairQueue
+from crossdock_policies.scheduler.placement.chain import passes
+from crossdock_policies.scheduler.placement.placement import Placement
+from crossdock_policies.work import Work
+
+
+def better_elsewhere(
+    claims: Iterable[Claim],
+    jobs: Mapping[str, JobState],
+    queue: FairQueue,
+    placement: Placement,
+    now: float,
+) -> Iterator[tuple[Claim, Slot]]:
+    """Work on draining endpoints, and a late job's last lines on a slow pool, oldest first."""
+    waiting = {job_id for job_id, _ in queue.lines()}
+    ending = {
+        name: job
+        for name, job in jobs.items()
+        if name not in waiting and not any(part.lines_unleased for part in job.demand.parts)
+    }
+    for claim in list(claims):
+        work, slot = claim.work, claim.slot
+        if slot is None or not slot.endpoint.group.can_resume(work):
+            continue
+        job = ending.get(work.job or "")
+        if job and job.longest_line:
+            job.longest_line = max(job.longest_line, claim.kept_seconds + now - slot.started_at)
+        late = job if job and job.urgent and slot.first_token_at is not None else None
+        may_move = late or slot.endpoint.draining
+        if may_move and placement.should_move(claim, placement.chain.reach(work), late, now):
+            yield claim, slot
+
+
+def slots_for_jobs_at_risk(
+    jobs: Mapping[str, JobState],
+    queue: FairQueue,
+    placement: Placement,
+    budgets: Budgets,
+    now: float,
+) -> Iterator[tuple[Claim, Slot]]:
+    """A waiting line of a job at risk, and the slot of a less urgent job's line that it takes."""
+    pressed = [
+        (flow.job, flow)
+        for flow in queue.flows.values()
+        if flow.job and flow.job.at_risk_since is not None and not flow.job.demand.paused
+    ]
+    pressed.sort(key=lambda pair: pair[0].demand.deadline)
+    for job, flow in islice(pressed, tuning.MOST_FLOWS_TAKING_SLOTS):
+        work = flow.head.work
+        if work.sequences > 1 or placement.often_restarted(work):
+            continue
+        groups = usable_groups(job, work.part, flow.reach)
+        running = [s for group in groups for s in group.pool.batch if s.endpoint.group is group]
+        takable = [slot for slot in running if _gives_way(slot, jobs.get(slot.work.job or ""), job)]
+        if not takable:
+            continue
+        held = Counter(slot.work.tenant for slot in running)
+        shares = queue.slot_shares(held, groups)
+        takable.sort(key=lambda slot: placement.loss(slot, now))
+        for slot in takable:
+            if not flow.claims or budgets.exceeded(flow.tenant, now):
+                break
+            owner = slot.work.tenant
+            fair = owner == flow.tenant or (
+                held[owner] - 1 >= shares[owner] and held[flow.tenant] < shares[flow.tenant]
+            )
+            if fair and _could_use(flow, slot, placement):
+                held[owner] -= 1
+                held[flow.tenant] += 1
+                yield flow.head, slot
+
+
+def _gives_way(slot: Slot, owner: JobState | None, job: JobState) -> bool:
+    """A line that started after `job` came at risk had a fair start, and keeps it."""
+    return (
+        owner is not None
+        and (not owner.urgent or owner.demand.deadline > job.demand.deadline)
+        and slot.work.sequences == 1
+        and slot.endpoint.group.can_resume(slot.work)
+        and slot.first_token_at is not None
+        and job.at_risk_since is not None
+        and slot.started_at <= job.at_risk_since
+    )
+
+
+def _could_use(flow: Flow, slot: Slot, placement: Placement) -> bool:
+    work, endpoint = flow.head.work, slot.endpoint
+    pool = endpoint.group.pool
+    return (
+        endpoint.up
+        and endpoint.running <= endpoint.limit
+        and len(pool.batch) <= pool.batch_allowance()
+        and (not _must_be_left_to_run(work, slot) or not pool.serves_chat or _may_hold(slot))
+        and passes(placement.chain.unindexed_filters, work, endpoint)
+    )
+
+
+def _must_be_left_to_run(work: Work, slot: Slot) -> bool:
+    return (work.eval or work.stream) and not slot.endpoint.group.can_resume(work)
+
+
+def _may_hold(slot: Slot) -> bool:
+    pool = slot.endpoint.group.pool
+    return len(pool.unpreemptible) < pool.batch_allowance(unpreemptible=True)
