@@ -63,6 +63,8 @@ class PoolScale:
         self.read_at: float | None = None
         self.lines: dict[str, LineTimes] = {}
         """By model."""
+        self._unheard = False
+        """Nothing read the last ask, so the pool's size is fixed whatever its `start_time`."""
         self._wanted = 0.0
         self._up = pool.up
         self._asks: list[Ask] = []
@@ -76,9 +78,9 @@ class PoolScale:
         """Whether there is reason to think that asking brings endpoints."""
         if any(e.draining for group in self.pool.groups.values() for e in group.members.values()):
             return False
-        return self.pool.settings.start_time is not None or (
-            self.read_at is not None and now - self.read_at < tuning.FOLLOWED_SECONDS
-        )
+        if self.read_at is not None and now - self.read_at < tuning.FOLLOWED_SECONDS:
+            return True
+        return self.pool.settings.start_time is not None and not self._unheard
 
     @property
     def start_seconds(self) -> float | None:
@@ -106,6 +108,8 @@ class PoolScale:
         return ScaleStatus(self.needed, coming - late, late, self.start_seconds, measured)
 
     def update(self, need: Need, callers: float, now: float) -> None:
+        if self._asks and now - self._asks[0].at > tuning.LEAST_PATIENCE:
+            self._unheard = (self.read_at or -math.inf) < self._asks[0].at
         if not self.followed(now):
             self._up, self._asks, self._wanted = self.pool.up, [], 0.0
             self._caller_peaks.clear()

@@ -67,6 +67,19 @@ def test_the_plan_counts_on_more_endpoints_only_if_something_reads_the_figure(dr
     assert driver.ask("check_job", driver.demand(lines=9000, due_in=3600)).forecast.on_time is read
 
 
+def test_a_pool_with_a_start_time_and_no_autoscaler_is_soon_known_to_be_fixed(drive):
+    driver = at_zero(drive)
+    start(driver, 1)
+    driver.job(lines=9000, due_in=3600)
+    verdicts = []
+    for seconds in (1, 61, 600):
+        driver.wait(seconds)
+        driver.wait(1)
+        verdicts.append(driver.ask("forecasts")["job"].on_time)
+    scale(driver)
+    assert [*verdicts, driver.ask("forecasts")["job"].on_time] == [True, False, False, True]
+
+
 def test_the_figure_holds_through_a_start_and_noisy_progress_and_ends_with_the_job(drive):
     driver = at_zero(drive)
     deadline, figures = driver.now + 3600, set()
