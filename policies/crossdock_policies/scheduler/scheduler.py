@@ -6,7 +6,6 @@ Events go in, and the actions that come out must be carried out in order.
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from crossdock_policies import tuning
 from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.leasing import wanted_lines
@@ -28,6 +27,7 @@ from crossdock_policies.scheduler.snapshot import (
     slot_demand,
     take_snapshot,
 )
+from crossdock_policies.scheduler.waiting_runs import review_run
 from crossdock_policies.work import Abort, Action, Refuse, Start, Via, Work
 
 
@@ -337,7 +337,7 @@ class Scheduler:
             return False
         else:
             if claim.work.run:
-                self._review_run(claim, flow.reach, now)
+                review_run(claim, flow.reach, self._fleet, now)
             endpoint = placement.for_batch(claim, flow.reach, flow.job, now)
             if endpoint is None and flow.job and placement.chain.work_filters:
                 flow.claims.move_to_end(claim)  # a filter may treat the next line differently
@@ -356,22 +356,6 @@ class Scheduler:
         queue.remove(claim)
         queue.charge(claim)
         self._start(claim, endpoint, now, actions, self._placement.protects(claim.work, endpoint))
-
-    def _review_run(self, claim: Claim, reach: Reach, now: float) -> None:
-        """Frees a run from an endpoint that cannot serve it, and notes one that waits too long."""
-        run, waited = self._runs.of(claim.work), now - claim.arrived_at
-        if run and (home := run.home):
-            pool = home.group.pool
-            usable = home.up and home.group in reach.groups and home.url not in claim.work.avoid
-            patient = waited < tuning.HOME_WAIT_SECONDS or (run.of_lines and not pool.metered)
-            if not (usable and patient and pool.batch_allowance()):
-                self._runs.leave(run)
-        elif run and not run.of_lines:
-            patience = min(
-                claim.expires_at - claim.arrived_at,
-                claim.work.max_wait or self._fleet.lanes.batch.max_wait,
-            )
-            run.overdue = waited > patience * tuning.OVERDUE_ABOVE
 
     def _start(
         self,
