@@ -11,6 +11,7 @@ from crossdock_backends.usage import Tokens, Usage, of_choices
 _find_prompt_ids = re.compile(rb'"prompt_token_ids": ?(?=\[[0-9 \]])').search
 BROKEN_FINISHES = ("abort", "error")
 RESPONSE_ENDS = ("completed", "incomplete")
+_LIST_FIELDS = {"embeddings": "data", "rerank": "results", "tokenize": "tokens"}
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -36,9 +37,18 @@ class Answer(msgspec.Struct, gc=False):
     response: _Response | None = None
     x_groq: _Response | None = None
     data: msgspec.Raw = msgspec.Raw()
+    results: msgspec.Raw = msgspec.Raw()
+    tokens: msgspec.Raw = msgspec.Raw()
+
+
+class _Score(msgspec.Struct):
+    index: int
+    score: float
+    document: Any = None
 
 
 _decode = msgspec.json.Decoder(Answer, strict=False).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def read_answer(data: bytes) -> Answer:
@@ -49,6 +59,37 @@ def read_answer(data: bytes) -> Answer:
     if answer.error or answer.object == "error":
         raise read_error(data, None)
     return answer
+
+
+def with_model(data: bytes, model: str) -> bytes:
+    """An answer or an event that names `model` in place of the engine's name for it."""
+    if b'"model"' not in data:
+        return data
+    try:
+        fields: dict[str, Any] = _decode_fields(data)
+    except (ValueError, RecursionError):
+        return data  # judging it is another step
+    if "model" in fields:
+        fields["model"] = model
+    elif "response" in fields:
+        fields["response"] = msgspec.Raw(with_model(bytes(fields["response"]), model))
+    return msgspec.json.encode(fields)
+
+
+def in_usual_shape(body: bytes, route: str) -> bytes:
+    """SGLang reranks with a bare list, where the others answer as Cohere's API does."""
+    if route != "rerank":
+        return body
+    try:
+        scores = msgspec.json.decode(body, type=list[_Score])
+    except (ValueError, RecursionError):
+        return body
+    results = [
+        {"index": each.index, "relevance_score": each.score}
+        | ({} if each.document is None else {"document": {"text": each.document}})
+        for each in scores
+    ]
+    return msgspec.json.encode({"results": results})
 
 
 def split_prompt_ids(chunk: bytes) -> tuple[bytes, memoryview | None]:
@@ -67,8 +108,8 @@ def aborted(reason: str) -> EngineFailure:
 def judge_answer(body: bytes, route: str, per_prompt: int = 1) -> Tokens | None:
     """Raises unless `body` is a complete answer. `per_prompt` is the request's `n`."""
     answer = read_answer(body)
-    if route == "embeddings":
-        complete = bytes(answer.data).startswith(b"[")
+    if route in _LIST_FIELDS:
+        complete = bytes(getattr(answer, _LIST_FIELDS[route])).startswith(b"[")
     elif route == "responses":
         complete = answer.status in RESPONSE_ENDS
     else:
@@ -79,6 +120,8 @@ def judge_answer(body: bytes, route: str, per_prompt: int = 1) -> Tokens | None:
             complete = complete and bool(choice.finish_reason)
     if not complete:
         raise EngineFailure("The engine's answer is incomplete: it has no finish reason.")
+    if route == "tokenize":  # no model has run
+        return Tokens()
     if answer.usage is not None:
         return answer.usage.tokens()
     each = [choice.usage.tokens() for choice in answer.choices or () if choice.usage]

@@ -8,6 +8,13 @@ _GENERATE = frozenset({"chat", "completions"})
 _ROUTES = _GENERATE | {"embeddings", "responses"}
 _SAMPLES = frozenset({"logprobs", "n"})
 _SCORING = frozenset({"token_ids", "echo", "prompt_logprobs"})
+_OPENAI_SAMPLING = frozenset({"presence_penalty", "frequency_penalty", "logit_bias", "seed"})
+_SAMPLING = _OPENAI_SAMPLING | {"repetition_penalty", "min_p", "min_tokens"}
+_STRUCTURE = frozenset({"tools", "json_schema"})
+_UTILITIES = frozenset({"rerank", "tokenize"})
+
+ONCE_ONLY_TAGS = _SAMPLING | _STRUCTURE | _UTILITIES | {"resume"}
+"""No dialect of format 1 had these, so its policies could use them as tags of their own."""
 
 # Far apart, because SGLang preempts only at a gap above 10.
 _PRIORITIES = {
@@ -22,6 +29,12 @@ MERGED_TOKENS = 8
 @dataclass(frozen=True)
 class Dialect:
     features: frozenset[str]
+    # Ignored in silence there, or refused.
+    lacks_on_tpu: frozenset[str] = frozenset()
+    # How to call a LoRA adapter.
+    adapter_name: str = "{adapter}"
+    # Where /tokenize takes its text.
+    tokenize_field: str = "prompt"
     # Without a health route, an answer from /v1/models counts as health.
     health_path: str | None = "/health"
     # Set where that route waits for the model: how long the engine takes to reach its verdict.
@@ -49,7 +62,8 @@ class Dialect:
 
 DIALECTS = {
     "crossdock": Dialect(
-        _GENERATE | {"embeddings"} | _SAMPLES | _SCORING | {"resume", "resume:crossdock"},
+        _GENERATE.union(_UTILITIES, _SAMPLES, _SCORING, _OPENAI_SAMPLING)
+        | {"embeddings", "tokenize_chat", "resume", "resume:crossdock"},
         priority="low_first",
         resumes_by_ids=True,
         merges_chunks=True,
@@ -60,7 +74,9 @@ DIALECTS = {
         ),
     ),
     "vllm": Dialect(
-        _ROUTES | _SAMPLES | _SCORING | {"resume", "resume:vllm"},
+        _ROUTES.union(_UTILITIES, _SAMPLES, _SCORING, _SAMPLING, _STRUCTURE)
+        | {"tokenize_chat", "resume", "resume:vllm"},
+        lacks_on_tpu=_SAMPLING,
         resumes_by_ids=True,
         trims_answers=True,
         merges_chunks=True,
@@ -76,7 +92,9 @@ DIALECTS = {
         ),
     ),
     "sglang": Dialect(
-        _ROUTES | _SAMPLES | _SCORING | {"resume"},
+        _ROUTES.union(_UTILITIES, _SAMPLES, _SCORING, _SAMPLING, _STRUCTURE) | {"resume"},
+        # The adapter's bare name gives the base model, in silence.
+        adapter_name="{base}:{adapter}",
         # Its /health can pass while generation is stuck.
         health_path="/health_generate",
         slow_health_seconds=25.0,
@@ -84,12 +102,17 @@ DIALECTS = {
         cache_size=(r"^sglang:max_total_num_tokens(?:\{.*\})? (\d+\.?\d*(?:e\+?\d+)?)",),
     ),
     "llamacpp": Dialect(
-        _ROUTES | _SAMPLES | {"token_ids", "resume"},
+        _ROUTES.union(_UTILITIES, _SAMPLES, _OPENAI_SAMPLING, _STRUCTURE)
+        | {"min_p", "token_ids", "resume"},
+        tokenize_field="content",
         gauges=("llamacpp:requests_processing", "llamacpp:requests_deferred"),
         closes_after_stream=True,
     ),
-    "transformers": Dialect(_GENERATE | {"responses"}),
-    "openai": Dialect(_ROUTES | _SAMPLES, health_path=None),
+    "transformers": Dialect(
+        _GENERATE | {"responses", "tools", "frequency_penalty", "logit_bias", "seed"}
+    ),
+    # It stands for any API, so the policy must say which sampling fields one ignores.
+    "openai": Dialect(_ROUTES | _SAMPLES | _SAMPLING | _STRUCTURE, health_path=None),
 }
 
 ENGINE_FEATURES = frozenset[str]().union(*(dialect.features for dialect in DIALECTS.values()))
@@ -99,6 +122,12 @@ if TYPE_CHECKING:
     EngineName = str
 else:
     EngineName = Literal[tuple(DIALECTS)]
+
+
+def features_of(engine: str, accelerator: str, changes: Sequence[str]) -> frozenset[str]:
+    dialect = DIALECTS[engine]
+    lacking = dialect.lacks_on_tpu if accelerator.startswith("tpu") else frozenset()
+    return with_changes(dialect.features - lacking, changes)
 
 
 def with_changes(features: frozenset[str], changes: Sequence[str]) -> frozenset[str]:

@@ -15,6 +15,12 @@ _STATUSES = {
     **dict.fromkeys(("rate_limit_exceeded", "rate_limit_error"), 429),
     **dict.fromkeys(("overloaded_error", "ServiceUnavailableError"), 503),
 }
+_TOO_LONG_CODES = ("context_length_exceeded", "string_above_max_length")
+# vLLM, SGLang and llama.cpp say it only in words.
+_TOO_LONG_WORDS = re.compile(
+    r"maximum (context|model|allowed|prompt)( input)? length|model's context length|context size"
+    r"|prompt is too long|max_model_len|context window"
+)
 
 
 class EngineFailure(Exception):
@@ -53,6 +59,11 @@ class EngineError(EngineFailure):
         self.code = code
         self.param = param
         self.retry_after = retry_after
+
+    @property
+    def says_too_long(self) -> bool:
+        in_words = self.status in (400, 413, 422) and _TOO_LONG_WORDS.search(str(self))
+        return self.code in _TOO_LONG_CODES or bool(in_words)
 
 
 def read_error(body: bytes, status: int | None, retry_after: float | None = None) -> EngineError:

@@ -3,12 +3,13 @@
 import asyncio
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from crossdock_backends.answers import judge_answer
+from crossdock_backends.answers import in_usual_shape, judge_answer
 from crossdock_backends.client import Origin
 from crossdock_backends.dialects import Dialect
 from crossdock_backends.failures import EngineFailure, Silent, StaleConnection, read_error
@@ -23,6 +24,7 @@ _SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
     "completions": {"prompt": "Hi", "max_tokens": 1},
     "embeddings": {"input": "Hi"},
     "responses": {"input": "Hi", "max_output_tokens": 16},  # the least that OpenAI takes
+    "rerank": {"query": "Hi", "documents": ["Hi"]},
 }
 
 
@@ -37,6 +39,8 @@ class _Worker(msgspec.Struct):
 class _Model(msgspec.Struct):
     id: str
     owned_by: Any = None
+    parent: Any = None
+    max_model_len: Any = None
     crossdock: _Worker = msgspec.field(default_factory=_Worker)
 
 
@@ -53,6 +57,9 @@ class Inventory:
     routes: frozenset[str] | None = None
     # What the engine calls itself.
     engine: str = ""
+    contexts: Mapping[str, int] = field(default_factory=dict)
+    # The base model of each LoRA adapter.
+    bases: Mapping[str, str] = field(default_factory=dict)
 
 
 async def check_health(origin: Origin, dialect: Dialect) -> None:
@@ -98,7 +105,7 @@ async def send_test(
         exchange.close()
     if exchange.status != 200:
         raise read_error(exchange.body, exchange.status, exchange.retry_after)
-    judge_answer(exchange.body, route)
+    judge_answer(in_usual_shape(exchange.body, route), route)
 
 
 async def find_api_path(origin: Origin) -> None:
@@ -131,12 +138,17 @@ async def read_inventory(origin: Origin, required: bool = True) -> Inventory:
     models = listing.data if isinstance(listing, _Models) else listing
     first = models[0] if models else _Model("")
     worker = first.crossdock
+    lengths = {m.id: m.max_model_len for m in models if isinstance(m.max_model_len, int)}
+    bases = {m.id: m.parent for m in models if isinstance(m.parent, str) and m.parent != m.id}
+    lengths = {name: lengths[base] for name, base in bases.items() if base in lengths} | lengths
     return Inventory(
         frozenset(model.id for model in models),
         worker.device,
         worker.framework,
         None if worker.routes is None else frozenset(worker.routes),
         "crossdock" if worker.framework else str(first.owned_by or ""),
+        {name: length for name, length in lengths.items() if length > 0},
+        bases,
     )
 
 

@@ -5,4 +5,11 @@ PATHS = {
     "completions": "/v1/completions",
     "embeddings": "/v1/embeddings",
     "responses": "/v1/responses",
+    "rerank": "/v1/rerank",
+    "tokenize": "/tokenize",
 }
+
+JOB_PATHS = {route: path for route, path in PATHS.items() if route != "tokenize"}
+
+ONLY_READ = frozenset({"embeddings", "rerank", "tokenize"})
+"""The routes that write no tokens, and so never stream."""

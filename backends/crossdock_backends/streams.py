@@ -13,6 +13,7 @@ from crossdock_backends.answers import (
     aborted,
     read_answer,
     split_prompt_ids,
+    with_model,
 )
 from crossdock_backends.failures import EngineFailure, read_error
 from crossdock_backends.sse import EventSplitter, parse_event
@@ -93,12 +94,16 @@ _Shape = tuple[
 
 class StreamJudge:
     def __init__(
-        self, wants_usage: bool, per_prompt: int = 1, editor: ChunkEditor | None = None
+        self,
+        wants_usage: bool,
+        per_prompt: int = 1,
+        editor: ChunkEditor | None = None,
+        model: str | None = None,
     ) -> None:
-        """`per_prompt` is the request's `n`."""
+        """`per_prompt` is the request's `n`. `model` replaces the name that the engine gives."""
         self._splitter = EventSplitter()
         self._wants_usage, self._per_prompt = wants_usage, per_prompt
-        self._editor = editor
+        self._editor, self._model = editor, model
         self._choices: dict[int | None, bool] = {}  # whether each has finished
         # Openings wait for the first output, so that they do not pass for a first token.
         self._held: list[bytes] | None = []
@@ -135,7 +140,7 @@ class StreamJudge:
             return None
         if kept is None:
             self.chunks += 1
-            return data
+            return data if passed_as is None else found[1].join(passed_as)
         text, middle, ids = found.groups()
         if middle != between:
             return None
@@ -186,6 +191,9 @@ class StreamJudge:
 
     def _edited(self, event: bytes) -> bytes:
         name, data = parse_event(event)
+        if self._model and (renamed := with_model(data, self._model)) is not data:
+            data = renamed.replace(b"\n", b" ")
+            event = b"event: %b\ndata: %b" % (name, data) if name else b"data: " + data
         editor = self._editor
         judged = split_prompt_ids(data)[0] if editor and not self.chunks else data
         passes = self._passes(name, judged)
@@ -208,7 +216,7 @@ class StreamJudge:
         if editor and (ids := _find_ids(event, end)):
             has_text = _is_text_and_ids if editor.quick.may_merge else _is_text_and_id
             between, end = event[end : ids.start(1)], ids.end(1)
-        if passed and editor:
+        if passed and (editor or self._model):
             if not (text := _find_text(passed)):
                 return
             passed_as = passed[: text.start(1)], passed[text.end(1) :]

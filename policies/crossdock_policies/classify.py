@@ -1,13 +1,14 @@
-"""Decides a request's lane, whether it is an eval, and the features that it needs."""
+"""Decides a request's lane, whether it is an eval, where it may run, and its goals."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import msgspec
 
+from crossdock_backends.dialects import ONCE_ONLY_TAGS
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.conditions import Condition, variables_of
 from crossdock_policies.policy.reads import Read, fingerprinter, parts
-from crossdock_policies.policy.schema import Lane, Policy
+from crossdock_policies.policy.schema import Lane, Policy, Rule
 
 PATIENT_SECONDS = 15 * 60
 """A stated deadline of this length or more signals the batch lane."""
@@ -21,6 +22,9 @@ class Decision(msgspec.Struct, frozen=True):
     rule: str
     eval: bool
     needs: frozenset[str]
+    pools: frozenset[str] | None = None
+    ttft_p95: float | None = None
+    tpot_p95: float | None = None
 
 
 class _Matched(msgspec.Struct):
@@ -30,11 +34,41 @@ class _Matched(msgspec.Struct):
     rule: str = ""
     eval: bool = False
     needs: frozenset[str] = frozenset()
+    pools: frozenset[str] | None = None
+    ttft_p95: float | None = None
+    tpot_p95: float | None = None
+
+
+def pools_of_rule(rule: Rule, policy: Policy) -> frozenset[str] | None:
+    """Its `pools`. A need for what was once only a tag still means the pools that have the tag."""
+    pools = None if rule.pools is None else frozenset(rule.pools)
+    for tag in ONCE_ONLY_TAGS.intersection(rule.needs):
+        if tagged := frozenset(name for name, p in policy.pools.items() if tag in p.features):
+            pools = narrowed(pools, tagged)
+    return pools
+
+
+def narrowed(pools: frozenset[str] | None, to: Iterable[str] | None) -> frozenset[str] | None:
+    """None stands for all pools."""
+    if to is None:
+        return pools
+    return frozenset(to) if pools is None else pools.intersection(to)
 
 
 class Classifier:
     def __init__(self, policy: Policy) -> None:
         self._rules = [(rule, Condition(rule.when)) for rule in policy.classify]
+        self._pools = [pools_of_rule(rule, policy) for rule in policy.classify]
+        self.bindings = (
+            [
+                (r.when, r.lane, p)
+                for r, p in zip(policy.classify, self._pools, strict=True)
+                if r.lane or p
+            ]
+            if any(self._pools)
+            else []
+        )
+        """What decides where rules let work run. Empty if none narrows that."""
         self._signals = policy.signals
         self._batch_tenants = {name for name, t in policy.tenants.items() if t.lane == "batch"}
         reads = {read for _, condition in self._rules for read in condition.reads}
@@ -56,24 +90,36 @@ class Classifier:
                 self._remembered[fingerprint] = matched
         is_eval = matched.eval or facts.eval_hint or facts.scoring or "x-irid" in facts.headers
         lane, rule = self._lane(facts, matched, is_eval)
-        return Decision(lane, rule, is_eval, matched.needs)
+        return Decision(
+            lane, rule, is_eval, matched.needs, matched.pools, matched.ttft_p95, matched.tpot_p95
+        )
 
-    def outcomes(self, facts: Facts) -> list[bool | str]:
-        """For each rule that is tried: whether it matches, or why it cannot be evaluated."""
-        variables = variables_of(facts)
-        outcomes = []
+    def outcomes(self, facts: Facts) -> list[bool | str | None]:
+        """For each rule: whether it matches, why it cannot be evaluated, or None if not tried."""
+        variables, decided = variables_of(facts), False
+        outcomes: list[bool | str | None] = []
         for rule, condition in self._rules:
-            outcomes.append(condition.evaluate(variables))
-            if outcomes[-1] is True and rule.lane is not None:
-                break
+            # No order of rules may let work out of its pools.
+            tried = not decided or (
+                not rule.lane and (rule.pools or rule.ttft_p95 or rule.tpot_p95)
+            )
+            outcomes.append(condition.evaluate(variables) if tried else None)
+            decided |= outcomes[-1] is True and rule.lane is not None
         return outcomes
 
     def _match(self, facts: Facts) -> _Matched:
         matched = _Matched()
-        for (rule, _), outcome in zip(self._rules, self.outcomes(facts), strict=False):
-            if outcome is True:
-                needs = matched.needs.union(rule.needs)
-                matched = _Matched(rule.lane, rule.name, matched.eval or rule.eval, needs)
+        rules = zip(self._rules, self._pools, self.outcomes(facts), strict=True)
+        for (rule, _), pools, outcome in rules:
+            if outcome is not True:
+                continue
+            matched.pools = narrowed(matched.pools, pools)
+            matched.ttft_p95 = matched.ttft_p95 or rule.ttft_p95
+            matched.tpot_p95 = matched.tpot_p95 or rule.tpot_p95
+            if matched.lane is None:
+                matched.lane, matched.rule = rule.lane, rule.name
+                matched.eval |= rule.eval
+                matched.needs = matched.needs.union(rule.needs)
         return matched
 
     def _lane(self, facts: Facts, matched: _Matched, is_eval: bool) -> tuple[Lane, str]:

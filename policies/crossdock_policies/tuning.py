@@ -157,6 +157,12 @@ FLAT_VARIANCE = 400.0
 """It keeps a trend flat until prompts have differed by tens of tokens."""
 PROMPT_TOKEN_EFFORT = 0.05
 """The slot time of a prompt token beside that of an output token, until a job shows its own."""
+UNKNOWN_PROMPT_SCALE = 1.25
+"""True tokens for each estimated one, until an engine has counted. Code and JSON have this many."""
+PROMPT_ERRORS = 2.0
+"""Mean errors added to an estimate: about one prompt in twenty is then longer than thought."""
+SHORTEST_PROMPT_LEARNED = 100
+"""Below this many tokens, a count says more about the chat template than about the text."""
 USUAL_OUTPUT_TOKENS = 256
 """Callers often set `max_tokens` far above what they get."""
 

@@ -12,6 +12,7 @@ Reason = Literal[
     "unknown_model",
     "unknown_pool",
     "missing_feature",
+    "not_allowed",
     "unavailable",
     "overloaded",
     "timeout",
@@ -28,10 +29,19 @@ class Work(msgspec.Struct, kw_only=True, eq=False):
     needs: frozenset[str] = frozenset()
     pool: str | None = None
     """A pin to one of the lane's pools."""
+    allowed: frozenset[str] | None = None
+    """The pools that rules hold it to."""
     eval: bool = False
     stream: bool = False
     prompt_tokens: int = 0
+    longest_prompt: int | None = None
+    """What must fit a context, where that is not all of `prompt_tokens`."""
     max_tokens: int | None = None
+    too_long_for: frozenset[int | str] = frozenset()
+    """The contexts that an engine found too small for it, or the pool where that is unknown."""
+    ttft_p95: float | None = None
+    """A rule's goal, as is the next."""
+    tpot_p95: float | None = None
     prefix: tuple[int, ...] = ()
     """Chained hashes of the prompt's blocks."""
     run: str | None = None
@@ -51,6 +61,7 @@ class Work(msgspec.Struct, kw_only=True, eq=False):
     """`n` times the number of prompts. Each takes a slot."""
     avoid: frozenset[str] = frozenset()
     """URLs that already failed this work."""
+    has_started: bool = False
     preemptions: int = 0
     """Counted up by the scheduler, as is the next."""
     restarts: int = 0

@@ -173,8 +173,9 @@ class Router:
         self._results = results = Results(queue, segments, blobs, archive)
         closer = Closer(redis, blobs, archive, queue, segments, files)
         checker = Checker(live, self.slots, self.endpoints, redis, blobs, files, spool, closer)
-        lines = Lines(live, self._relay, self.timeline)
+        lines = Lines(live, self.slots, self._relay, self.timeline)
         self._dispatcher = dispatcher.Dispatcher(
+            live,
             queue,
             segments,
             Partials(blobs),

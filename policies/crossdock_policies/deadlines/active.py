@@ -95,11 +95,17 @@ class ActiveJobs:
         return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast)
 
     def _pool_for_eval(self, demand: JobDemand, first_choices: list[str]) -> str | None:
+        """The first that serves all of the job, and has as large a context as its lines need."""
+        able: dict[str, bool] = {}
         for pool in dict.fromkeys(first_choices + self._fleet.lanes.batch.pools):
-            pinned = msgspec.structs.replace(demand, pool=pool)
-            if not any(self._reach_of(pinned.kind_of(part)).refusal for part in demand.parts):
-                return pool
-        return None
+            kinds = [msgspec.structs.replace(demand, pool=pool).kind_of(p) for p in demand.parts]
+            if not any(self._reach_of(kind).refusal for kind in kinds):
+                able[pool] = all(
+                    self._fleet.prompt_sizes.needed(kind)
+                    <= self._reach_of(kind).contexts[-1].tokens
+                    for kind in kinds
+                )
+        return max(able, key=able.__getitem__, default=None)
 
     def _replan(self, now: float) -> DeadlinePlan:
         plan = self._plan = DeadlinePlan(

@@ -12,7 +12,7 @@ from crossdock_policies.work import Reason, Work, expected_output
 
 
 class JobPart(msgspec.Struct, frozen=True):
-    """A job's lines that have the same model and needs."""
+    """A job's lines that have the same model and needs, and fit the same contexts."""
 
     model: str
     needs: frozenset[str]
@@ -22,6 +22,7 @@ class JobPart(msgspec.Struct, frozen=True):
     prompt_tokens: float
     """The mean per line, as is `max_tokens`."""
     max_tokens: float | None
+    allowed: frozenset[str] | None = None
 
 
 class JobDemand(msgspec.Struct, frozen=True):
@@ -35,7 +36,16 @@ class JobDemand(msgspec.Struct, frozen=True):
 
     def kind_of(self, part: JobPart) -> Work:
         return Work(
-            lane="batch", model=part.model, needs=part.needs, pool=self.pool, eval=self.eval
+            lane="batch",
+            model=part.model,
+            tenant=self.tenant,
+            needs=part.needs,
+            pool=self.pool,
+            allowed=part.allowed,
+            eval=self.eval,
+            prompt_tokens=int(part.prompt_tokens),
+            max_tokens=None if part.max_tokens is None else int(part.max_tokens),
+            job=self.id,
         )
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from crossdock_backends.dialects import ENGINE_FEATURES, with_changes
 from crossdock_policies.fleet.pools import EndpointState, Group, Outage, PoolState
+from crossdock_policies.fleet.prompt_sizes import PromptSizes
 from crossdock_policies.fleet.runs import Runs
 from crossdock_policies.policy.schema import Policy
 
@@ -25,6 +26,8 @@ class EndpointStatus(msgspec.Struct, frozen=True):
     share: float = 1.0
     """The part of its slots that it may use while it comes back."""
     cache_tokens: int | None = None
+    contexts: Mapping[str, int] = {}
+    """By model, where the engine says."""
 
 
 class Fleet:
@@ -36,6 +39,7 @@ class Fleet:
         self.regrouped = False
         """Set whenever a group appears or goes, which outdates every reach."""
         self.runs = Runs()
+        self.prompt_sizes = PromptSizes()
         self._retired: dict[str, PoolState] = {}
         self._leaving: set[tuple[str, str]] = set()
         self._statuses: dict[tuple[str, str], EndpointStatus] = {}
@@ -45,11 +49,15 @@ class Fleet:
     def set_policy(self, policy: Policy) -> None:
         # A pool that comes back, as on a rollback, must still count the work that it is draining.
         known = self._retired | self.pools
-        self.pools, self.lanes = {}, policy.lanes
+        self.pools, self.lanes, self.policy = {}, policy.lanes, policy
+        canary = policy.lanes.interactive.canary
+        chat_pools = policy.lanes.interactive.pools + (
+            [canary.pool] if canary and canary.share else []
+        )
         for name, settings in policy.pools.items():
             pool = self.pools[name] = known.pop(name, PoolState(name, settings))
             pool.settings = settings
-            pool.serves_chat = name in policy.lanes.interactive.pools
+            pool.serves_chat = name in chat_pools
             pool.serves_batch = name in policy.lanes.batch.pools
         self._retired = {name: p for name, p in known.items() if p.interactive or p.batch}
         self.regrouped = True
@@ -91,8 +99,11 @@ class Fleet:
         """One endpoint of each group. For a pool with none, one such as the policy describes."""
         pool = self.pools[name]
         if not pool.groups:
-            features = with_changes(ENGINE_FEATURES, pool.settings.features)
-            return [EndpointState(Group(pool, pool.models, features, frozenset()), "")]
+            settings = pool.settings
+            features = with_changes(ENGINE_FEATURES, settings.features)
+            if "engine" in settings.model_fields_set:
+                features = settings.features_with(settings.engine)
+            return [EndpointState(Group(pool, pool.models, features, frozenset(), frozenset()), "")]
         return [next(iter(group.members.values())) for group in pool.groups.values()]
 
     def _limit(self, key: tuple[str, str]) -> int:
@@ -108,7 +119,12 @@ class Fleet:
         if status and pool:
             listed = pool.settings.models
             models = status.models if listed is None else frozenset(listed)
-            kind = (models, status.features, frozenset(status.outages))
+            kind = (
+                models,
+                status.features,
+                frozenset(status.outages),
+                frozenset(status.contexts.items()),
+            )
             if kind not in pool.groups:
                 pool.groups[kind] = Group(pool, *kind)
                 self.regrouped = True
@@ -128,5 +144,5 @@ class Fleet:
             self._leaving.discard(key)
             self.endpoints.pop(key, None)
         if former and not former.members:
-            del former.pool.groups[former.models, former.features, former.out_for]
+            del former.pool.groups[former.kind]
             self.regrouped = True

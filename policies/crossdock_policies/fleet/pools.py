@@ -144,7 +144,7 @@ class EndpointState:
 
 
 class Group:
-    """A pool's endpoints that serve the same models with the same features."""
+    """A pool's endpoints that serve the same models with the same features and contexts."""
 
     def __init__(
         self,
@@ -152,7 +152,10 @@ class Group:
         models: frozenset[str] | None,
         features: frozenset[str],
         out_for: frozenset[str],
+        contexts: frozenset[tuple[str, int]],
     ) -> None:
+        self.kind = models, features, out_for, contexts
+        self._contexts = dict(contexts)
         self.pool = pool
         self.models = models
         self.features = features
@@ -162,6 +165,9 @@ class Group:
         self.up = self.slots = 0
         self.with_room: LoadIndex[EndpointState] = LoadIndex()
         self.prefixes: PrefixIndex[EndpointState] = PrefixIndex()
+
+    def context(self, model: str) -> int | None:
+        return self.pool.settings.context or self._contexts.get(model)
 
     def can_resume(self, work: Work) -> bool:
         return work.resumable and "resume" in self.features
@@ -188,7 +194,7 @@ class PoolState:
         self.name = name
         self.settings = settings
         self.serves_chat = self.serves_batch = False
-        """Whether it is one of that lane's own pools."""
+        """Whether it is one of that lane's own pools, or for chat its canary."""
         self.groups: dict[tuple[object, ...], Group] = {}
         self.interactive: set[Slot] = set()
         self.batch: set[Slot] = set()

@@ -1,6 +1,6 @@
 """The pools that can serve a kind of work, whatever their health and load."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import msgspec
@@ -19,9 +19,17 @@ class Tier(NamedTuple):
     metered: bool
 
 
+class Context(NamedTuple):
+    tokens: float
+    """Infinite where nobody has said."""
+    name: int | str
+    """As in `Work.too_long_for`."""
+    groups: list[Group]
+
+
 class Reach(msgspec.Struct, eq=False):
     kind: Work
-    """Has only the lane, model, needs, pin and eval flag that such work shares."""
+    """Has only what such work shares: lane, model, needs, pin, eval flag and bounds."""
     pools: list[PoolState] = []
     own_pools: list[PoolState] = []
     groups: list[Group] = []
@@ -32,6 +40,11 @@ class Reach(msgspec.Struct, eq=False):
     """Set when it is certain that no pool can serve the work."""
     likely_refusal: tuple[Reason, str] | None = None
     """Set when only a spill or backfill pool that has never answered might serve it."""
+    key: Hashable = None
+    """Equal for the same kind and size of work, also after the fleet has changed."""
+    contexts: list[Context] = []
+    """Smallest first. Where there are several, work gets a reach of those that it fits."""
+    by_size: dict[Hashable, "Reach"] = {}
 
 
 ReachOf = Callable[[Work], Reach]

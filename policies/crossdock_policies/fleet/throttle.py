@@ -8,9 +8,12 @@ import math
 
 from crossdock_policies import tuning
 
+Goals = tuple[float | None, float | None]
+"""A rule's. Many easy calls must not outvote the few that have goals of their own."""
+
 
 class Throttle:
-    __slots__ = ("_cut_at", "_rate", "_sampled_at", "fraction", "must_shed")
+    __slots__ = ("_cut_at", "_cut_for", "_rates", "_sampled_at", "fraction", "must_shed")
 
     def __init__(self) -> None:
         self.fraction = 1.0
@@ -18,11 +21,12 @@ class Throttle:
         self.must_shed = False
         """Set when waiting for lines to end has not been enough."""
         self._cut_at = self._sampled_at = -math.inf
-        self._rate = 0.0
+        self._cut_for: Goals = None, None
+        self._rates: dict[Goals, tuple[float, float]] = {self._cut_for: (0.0, -math.inf)}
 
-    def note_slow(self, started_at: float, in_use: float, now: float) -> None:
+    def note_slow(self, started_at: float, in_use: float, goals: Goals, now: float) -> None:
         """A call was slow beside batch work, which now holds the part `in_use` of the slots."""
-        weight = self._weigh(now)
+        weight = self._weigh(goals, now)
         if started_at <= self._cut_at <= now:
             self.fraction = max(tuning.SMALLEST_ALLOWANCE, self.fraction * tuning.LATE_CUT**weight)
             return
@@ -30,15 +34,21 @@ class Throttle:
         # Cutting an allowance that is not used up would change nothing.
         felt = min(self.fraction, max(in_use, self.fraction / 2))
         self.fraction = max(tuning.SMALLEST_ALLOWANCE, felt * tuning.CUT**weight)
-        self._cut_at = now
+        self._cut_at, self._cut_for = now, goals
 
-    def note_fast(self, now: float) -> None:
-        self.fraction = min(1.0, self.fraction * tuning.GROWTH ** self._weigh(now))
+    def note_fast(self, goals: Goals, now: float) -> None:
+        weight = self._weigh(goals, now)
+        if (
+            goals == self._cut_for
+            or abs(now - self._rates[self._cut_for][1]) > tuning.QUIET_SECONDS
+        ):
+            self.fraction = min(1.0, self.fraction * tuning.GROWTH**weight)
 
-    def _weigh(self, now: float) -> float:
-        self._rate = self._rate * math.exp(-abs(now - self._sampled_at)) + 1
-        self._sampled_at = now
-        return min(1.0, tuning.FULL_WEIGHT_CALLS_PER_SECOND / self._rate)
+    def _weigh(self, goals: Goals, now: float) -> float:
+        rate, at = self._rates.get(goals, (0.0, now))
+        rate = rate * math.exp(-abs(now - at)) + 1
+        self._rates[goals], self._sampled_at = (rate, now), now
+        return min(1.0, tuning.FULL_WEIGHT_CALLS_PER_SECOND / rate)
 
     def relax(self, elapsed: float, now: float) -> None:
         """With no chat to protect, give the slots back."""

@@ -11,8 +11,8 @@ from crossdock_policies.encoding import decode_text
 from crossdock_policies.policy.document import Document, UnreadableError
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.findings import Finding, schema_findings
+from crossdock_policies.policy.oversights import oversights
 from crossdock_policies.policy.references import (
-    oversights,
     plugin_errors,
     reference_errors,
     repeat_errors,

@@ -1,27 +1,24 @@
-"""Checks across a policy's sections: names that refer to each other, and likely oversights."""
+"""Checks across a policy's sections: names that refer to each other, and repeats."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
-from crossdock_backends.dialects import ENGINE_FEATURES
 from crossdock_policies.plugins import PluginError, load_plugin
+from crossdock_policies.policy.document import Path
 from crossdock_policies.policy.findings import Finding
-from crossdock_policies.policy.schema import Policy
+from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.suggest import suggest
 
 
 def reference_errors(data: dict[str, Any]) -> Iterator[Finding]:
     """Works on unvalidated data, so that these errors are reported along with the schema's."""
     pools = _section(data, "pools")
-    for lane, settings in _section(data, "lanes").items():
-        for key in ("pools", "spill", "backfill"):
-            names = settings.get(key) if isinstance(settings, dict) else None
-            if key == "pools" and names == []:
-                yield Finding(("lanes", lane, key), f"lanes.{lane}.pools: must not be empty")
-            for index, name in enumerate(names if isinstance(names, list) else [names]):
-                if pools and isinstance(name, str) and name.strip() not in pools:
-                    message = f"unknown pool {name!r}; {suggest(name, pools)}"
-                    yield Finding(("lanes", lane, key, index), message)
+    for path, names in _pool_references(data):
+        if path[0] == "lanes" and path[-1] == "pools" and names == []:
+            yield Finding(path, f"lanes.{path[1]}.pools: must not be empty")
+        for index, name in enumerate(names if isinstance(names, list) else [names]):
+            if pools and isinstance(name, str) and name.strip() not in pools:
+                yield Finding((*path, index), f"unknown pool {name!r}; {suggest(name, pools)}")
     if "tenants" in data and not data["tenants"]:
         message = "`tenants` is empty; add a tenant, or remove the key to need no API keys"
         yield Finding(("tenants",), message)
@@ -35,6 +32,19 @@ def reference_errors(data: dict[str, Any]) -> Iterator[Finding]:
         if rule["name"] in rule_names:
             yield Finding(("classify", index, "name"), f"two rules are named {rule['name']!r}")
         rule_names.append(rule["name"])
+
+
+def _pool_references(data: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
+    lanes, tenants = _section(data, "lanes"), _section(data, "tenants")
+    for lane in lanes:
+        settings = _section(lanes, lane)
+        for key in ("pools", "spill", "backfill"):
+            yield ("lanes", lane, key), settings.get(key)
+        yield ("lanes", lane, "canary", "pool"), _section(settings, "canary").get("pool")
+    for tenant in tenants:
+        yield ("tenants", tenant, "pools"), _section(tenants, tenant).get("pools")
+    for index, rule in _entries(data, "classify"):
+        yield ("classify", index, "pools"), rule.get("pools")
 
 
 def plugin_errors(data: dict[str, Any]) -> Iterator[Finding]:
@@ -53,43 +63,17 @@ def repeat_errors(policy: Policy) -> Iterator[Finding]:
             if url in seen:
                 yield Finding(("pools", name, "endpoints", index), f"{url} is listed twice")
             seen.add(url)
+    for lane in get_args(Lane):
+        if (canary := policy.lanes.canary_of(lane)) and canary.pool in policy.lanes.pools_of(lane)[
+            0
+        ]:
+            message = f"the canary {canary.pool!r} is one of the lane's own pools; name another"
+            yield Finding(("lanes", lane, "canary", "pool"), message)
     owners: dict[object, str] = {}
     for name, tenant in policy.tenants.items():
         owner = owners.setdefault((tenant.key_env, tenant.key_file, tenant.key_sha256), name)
         if owner != name:
             yield Finding(("tenants", name), f"tenants {owner!r} and {name!r} have the same key")
-
-
-def oversights(policy: Policy) -> Iterator[Finding]:
-    chat, used = policy.lanes.interactive, policy.lanes.used_pools()
-    owners: dict[str, str] = {}
-    for name, pool in policy.pools.items():
-        if name not in used:
-            yield Finding(("pools", name), f"pool {name!r} is unused: no lane names it")
-        elif not pool.endpoints:
-            yield Finding(("pools", name), f"pool {name!r} has no endpoints; its jobs will wait")
-        for index, url in enumerate(pool.endpoints):
-            if owners.setdefault(url, name) != name:
-                message = f"{url} is also in pool {owners[url]!r}; their max_concurrency adds up"
-                yield Finding(("pools", name, "endpoints", index), message)
-    for name in chat.spill:
-        if name in chat.pools:
-            message = f"spill to {name!r} has no effect: it is one of the lane's own pools"
-            yield Finding(("lanes", "interactive", "spill"), message)
-    features = ENGINE_FEATURES.union(*(pool.features for pool in policy.pools.values()))
-    decided: dict[str, str] = {}
-    for index, rule in enumerate(policy.classify):
-        if earlier := decided.get(rule.when) or decided.get("true"):
-            message = f"rule {rule.name!r} is never reached: {earlier!r} matches first"
-            yield Finding(("classify", index), message)
-        elif rule.lane is not None:
-            decided[rule.when] = rule.name
-        for need in rule.needs:
-            if need not in features:
-                message = f"no pool has the feature {need!r}; {suggest(need, features)}"
-                yield Finding(("classify", index, "needs"), message)
-    if policy.tenants and not any(tenant.admin for tenant in policy.tenants.values()):
-        yield Finding(("tenants",), "no tenant has `admin: true`, so nobody can make admin calls")
 
 
 def _section(data: dict[str, Any], key: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from crossdock_backends.dialects import EngineName
+from crossdock_backends.dialects import EngineName, features_of
 from crossdock_policies.policy.conditions import Condition
 from crossdock_policies.policy.values import (
     Count,
@@ -14,6 +14,7 @@ from crossdock_policies.policy.values import (
     Feature,
     FeatureChange,
     LowerCase,
+    ModelNames,
     Name,
     Number,
     OneOrMany,
@@ -21,6 +22,7 @@ from crossdock_policies.policy.values import (
     PositiveNumber,
     RuleName,
     Sha256,
+    Share,
     Text,
     Url,
     VariableName,
@@ -29,6 +31,7 @@ from crossdock_policies.policy.values import (
 
 Lane = Literal["interactive", "batch"]
 PoolNames = Annotated[list[str], OneOrMany]
+SomePools = Annotated[list[str], Field(min_length=1), OneOrMany]
 
 
 class Section(BaseModel):
@@ -76,8 +79,10 @@ class Pool(Section):
     """Calls and lines at once on each endpoint, across all replicas."""
     cache_tokens: PositiveCount | None = None
     """The size of an endpoint's KV cache, where its metrics do not say or say more."""
-    models: Annotated[list[Text], Field(min_length=1), OneOrMany] | None = None
-    """The models served, in place of what the endpoints list."""
+    context: PositiveCount | None = None
+    """The most tokens of a prompt and its answer, in place of the engine's max_model_len."""
+    models: ModelNames | None = None
+    """The models served, in place of what the endpoints list. A map gives the engine's names."""
     start_time: Duration | None = None
     """From asking for an endpoint to its first token. Without it, that time is measured."""
     features: Annotated[list[FeatureChange], OneOrMany] = []
@@ -111,6 +116,9 @@ class Pool(Section):
             raise ValueError("give usd_per_endpoint_hour or usd_per_million_tokens, not both")
         return self
 
+    def features_with(self, engine: str) -> frozenset[str]:
+        return features_of(engine, self.accelerator, self.features)
+
     @property
     def metered(self) -> bool:
         """Whether more work costs more money."""
@@ -128,11 +136,16 @@ class Rule(Section):
     when: Text
     """A CEL condition."""
     lane: Annotated[Lane, LowerCase] | None = None
-    """Without it, the rule only adds `eval` and `needs`, and later rules are still tried."""
+    """Without it, the rule only adds its other keys, and later rules are still tried."""
     eval: bool = False
     """Marks the work as an eval, which stays on one pool."""
     needs: Annotated[list[Feature], OneOrMany] = []
     """Features that the pool must have."""
+    pools: SomePools | None = None
+    """Narrows where the work may run."""
+    ttft_p95: Duration | None = None
+    """In place of the interactive lane's goal, as is the next."""
+    tpot_p95: Duration | None = None
 
     @field_validator("when")
     @classmethod
@@ -142,9 +155,19 @@ class Rule(Section):
 
     @model_validator(mode="after")
     def _has_an_effect(self) -> Self:
-        if self.lane is None and not self.eval and not self.needs:
-            raise ValueError("the rule does nothing; give it `lane`, `eval` or `needs`")
+        if not any((self.lane, self.eval, self.needs, self.pools, self.ttft_p95, self.tpot_p95)):
+            raise ValueError(
+                "the rule does nothing; give it `lane`, `eval` or `needs`, or `pools` or a goal"
+            )
         return self
+
+
+class Canary(Section):
+    """Tries another pool on a share of a lane's work."""
+
+    pool: str
+    share: Share
+    """Such as 5%."""
 
 
 class InteractiveLane(Section):
@@ -152,6 +175,7 @@ class InteractiveLane(Section):
 
     pools: PoolNames
     """The lane's own pools."""
+    canary: Canary | None = None
     spill: PoolNames = []
     """Pools to use when the lane's own would miss ttft_p95."""
     ttft_p95: Duration | None = None
@@ -169,6 +193,7 @@ class BatchLane(Section):
 
     pools: PoolNames
     """The lane's own pools."""
+    canary: Canary | None = None
     backfill: PoolNames = []
     """Pools whose idle slots the lane may borrow."""
     deadline: Duration = 86_400.0
@@ -206,8 +231,11 @@ class Lanes(Section):
             own, others = self.batch.pools, self.batch.backfill
         return own, [name for name in others if name not in own]
 
+    def canary_of(self, lane: Lane) -> Canary | None:
+        return self.interactive.canary if lane == "interactive" else self.batch.canary
+
     def used_pools(self, lane: Lane | None = None) -> list[str]:
-        """Every pool that `lane`, or else either lane, may use."""
+        """Every pool that `lane`, or else either lane, may use for any of its work."""
         lanes: tuple[Lane, ...] = (lane,) if lane else ("interactive", "batch")
         names = (name for each in lanes for tier in self.pools_of(each) for name in tier)
         return list(dict.fromkeys(names))
@@ -226,6 +254,10 @@ class Tenant(Section):
     """The tenant's share of a busy lane, relative to the others."""
     lane: Annotated[Lane, LowerCase] | None = None
     """batch keeps the tenant's calls in the batch lane, whatever they hint."""
+    pools: SomePools | None = None
+    """The only pools where its work may run."""
+    models: Annotated[list[Text], Field(min_length=1), OneOrMany] | None = None
+    """The only models that it may use."""
     admin: bool = False
     """May change the policy and see every tenant's work."""
     tokens_per_minute: PositiveCount | None = None
@@ -307,3 +339,8 @@ class Policy(Section):
         if isinstance(value, str | bool):
             return dict.fromkeys(Signals.model_fields, value)
         return value
+
+    def models_of(self, tenant: str) -> frozenset[str] | None:
+        """The models that the tenant is held to, after aliases."""
+        listed = self.tenants[tenant].models if tenant in self.tenants else None
+        return None if listed is None else frozenset(self.aliases.get(m, m) for m in listed)

@@ -80,6 +80,31 @@ def _duration_or_off(value: object) -> object:
     return float(seconds)
 
 
+def _share(value: object) -> object:
+    text = str(_number(value)).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = -1.0
+    # A bare 1 could mean 1% or all.
+    if not 0 <= share <= 1 or (share == 1 and not text.endswith("%")):
+        raise ValueError(f"{text[:40]!r} is not a share; write one from 0% to 100%, such as 5%")
+    return share
+
+
+def _model_names(value: object) -> object:
+    """A list of names is a map of each to itself. Its entries may be maps too."""
+    entries = _one_or_many(value)
+    if not isinstance(entries, list):
+        return entries
+    names: dict[object, object] = {}
+    for entry in entries:
+        if not isinstance(entry, str | dict):
+            raise ValueError("expected names, or a map from our name to the engine's")
+        names |= entry if isinstance(entry, dict) else {entry: entry}
+    return names
+
+
 def _one_or_many(value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -108,6 +133,16 @@ Number = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_num
 PositiveNumber = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_dollars)]
 Text = Annotated[str, Field(min_length=1)]
+Share = Annotated[
+    float,
+    BeforeValidator(_share),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}]}),
+]
+ModelNames = Annotated[
+    dict[Text, Text],
+    Field(min_length=1),
+    BeforeValidator(_model_names, json_schema_input_type=list[Text] | dict[Text, Text]),
+]
 Url = Annotated[str, AfterValidator(_url)]
 
 # Names travel in HTTP headers, metric labels and storage keys.

@@ -7,8 +7,9 @@ from pydantic import BaseModel
 
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import Policy, Pool, Rule, Tenant
+from crossdock_policies.preview.bounds import describe_moves
 
-_DURATIONS = ("timeout", "ttft_p95", "tpot_p95", "max_wait", "deadline")
+_DURATIONS = ("timeout", "ttft_p95", "tpot_p95", "max_wait", "deadline", "start_time", "keep")
 _SETS = ("endpoints", "models", "features", "needs")
 _KEYS = ("key_env", "key_file", "key_sha256")
 
@@ -26,6 +27,7 @@ def describe_changes(old: Policy, new: Policy) -> list[str]:
         *_fields("Prefix affinity", old.affinity, new.affinity),
         *_fields("Stored responses", old.responses, new.responses),
         *_value("The policy", "plugins", old.plugins, new.plugins),
+        *describe_moves(old, new),
     ]
 
 
@@ -51,6 +53,9 @@ def _rules(old: list[Rule], new: list[Rule]) -> Iterator[str]:
         effects = [f"goes to the {rule.lane} lane"] if rule.lane else []
         effects += ["is an eval"] if rule.eval else []
         effects += [f"needs {', '.join(rule.needs)}"] if rule.needs else []
+        effects += [f"runs only on {', '.join(rule.pools)}"] if rule.pools else []
+        for goal in ("ttft_p95", "tpot_p95"):
+            effects += [f"has a {goal} of {_shown(goal, t)}"] if (t := getattr(rule, goal)) else []
         yield f"Rule {name} is new: a request that matches `{rule.when}` {' and '.join(effects)}."
     yield from (f"Rule {name} is removed." for name in before if name not in after)
     if [name for name in before if name in after] != [name for name in after if name in before]:
@@ -92,6 +97,8 @@ def _fields(
 
 
 def _value(subject: str, key: str, old: Any, new: Any) -> Iterator[str]:
+    if key == "models":
+        old, new = map(_model_names, (old, new))
     if key in _SETS and old is not None and new is not None:
         if added := [item for item in new if item not in old]:
             yield f"{subject}: {key} gains {', '.join(added)}."
@@ -99,6 +106,12 @@ def _value(subject: str, key: str, old: Any, new: Any) -> Iterator[str]:
             yield f"{subject}: {key} loses {', '.join(removed)}."
     elif old != new:
         yield f"{subject}: {key} changes from {_shown(key, old)} to {_shown(key, new)}."
+
+
+def _model_names(models: Mapping[str, str] | list[str] | None) -> list[str] | None:
+    if not isinstance(models, Mapping):
+        return models
+    return [ours if ours == theirs else f"{ours} as {theirs}" for ours, theirs in models.items()]
 
 
 def _shown(key: str, value: Any) -> str:
@@ -110,6 +123,8 @@ def _shown(key: str, value: Any) -> str:
         return ", ".join(_shown(key, item) for item in value)
     if isinstance(value, BaseModel):
         return "{" + ", ".join(f"{name}: {_shown(name, item)}" for name, item in value) + "}"
+    if key == "share":
+        return f"{value * 100:g}%"
     if isinstance(value, float):
         return format_duration(value) if key in _DURATIONS else f"{value:g}"
     return f"`{value}`" if key == "when" else str(value)

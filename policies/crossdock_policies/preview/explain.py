@@ -10,6 +10,7 @@ from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.reach import Reach, needs_as_chat
 from crossdock_policies.policy.schema import Lane, Policy
+from crossdock_policies.scheduler.placement import context
 from crossdock_policies.scheduler.placement.chain import Chain, last_to_drop
 from crossdock_policies.scheduler.placement.tiers import describe, in_order
 from crossdock_policies.work import Work
@@ -57,11 +58,8 @@ def explain(
 ) -> Explanation:
     classifier = Classifier(policy)
     decision = classifier.classify(facts)
-    outcomes = classifier.outcomes(facts)
-    rules = [
-        _rule_outcome(rule.name, outcomes[index] if index < len(outcomes) else None)
-        for index, rule in enumerate(policy.classify)
-    ]
+    outcomes = zip(policy.classify, classifier.outcomes(facts), strict=True)
+    rules = [_rule_outcome(rule.name, outcome) for rule, outcome in outcomes]
     fleet = Fleet(policy)
     for status in endpoints:
         fleet.update(status)
@@ -71,6 +69,7 @@ def explain(
         tenant=facts.tenant,
         needs=needs | decision.needs,
         pool=pool_pin,
+        allowed=decision.pools,
         eval=decision.eval,
         prompt_tokens=facts.prompt_tokens,
         max_tokens=facts.max_tokens,
@@ -89,9 +88,14 @@ def explain(
     for name in fleet.pools:
         if fleet.pools[name] not in reach.pools:
             why = "an eval uses only the lane's first pool that serves its model"
+            if fleet.pools[name] in chain.reach_at_any_size(work).pools:
+                needed = fleet.prompt_sizes.needed(work)
+                why = f"its context is too small: the request may need {needed:,.0f} tokens"
             if verdict := last_to_drop(chain.kind_filters, work, fleet.samples(name)):
                 why = verdict[0].why_not(work, verdict[1][0])
             pools.append(PoolOutcome(name, False, why))
+    filters = [Link(check.name, check.about) for check in chain.filters]
+    filters.insert(len(chain.kind_filters), Link(context.NAME, context.ABOUT))
     refusal = reach.refusal or reach.likely_refusal
     return Explanation(
         decision.rule,
@@ -101,7 +105,7 @@ def explain(
         rules,
         pools,
         refusal and refusal[1],
-        [Link(check.name, check.about) for check in chain.filters],
+        filters,
         [Link(scorer.name, scorer.about, scorer.weight) for scorer in chain.scorers],
     )
 

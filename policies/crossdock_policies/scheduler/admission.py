@@ -68,7 +68,7 @@ def predict_wait(claim: Claim, reach: Reach, queue: FairQueue, now: float) -> fl
                 other_rate += slots / seconds
     waiting: dict[str, int] = {}
     for flow in queue.flows.values():
-        if flow.reach is reach:
+        if flow.reach.groups == reach.groups:
             waiting[flow.tenant] = waiting.get(flow.tenant, 0) + len(flow.claims)
     # Tenants take turns, so a long queue of someone else's is not all ahead of this call.
     turn = waiting.pop(work.tenant, 0) + 1

@@ -42,7 +42,7 @@ def learn_from_success(
     speed.call_seconds.add(seconds)
     if slot.first_token_at is None:  # only the total time is known
         if slot.beside_batch or pool.throttle.fraction < 1:
-            limit = _token_limit(lane, speed, pool) * max(1, output_tokens)
+            limit = _token_limit(lane, speed, slot) * max(1, output_tokens)
             reading = _first_token_limit(lane, speed, slot)
             _judge(slot, pool, seconds > limit + (reading if reading < math.inf else limit), now)
         if not slot.beside_batch and output_tokens:
@@ -52,26 +52,29 @@ def learn_from_success(
         if not slot.beside_batch:
             if endpoint.running == len(endpoint.interactive):
                 speed.quiet_token_seconds.add(decoding, output_tokens - 1)
-        elif decoding > _token_limit(lane, speed, pool) * (output_tokens - 1):
+        elif decoding > _token_limit(lane, speed, slot) * (output_tokens - 1):
             _judge(slot, pool, True, now)
 
 
 def _judge(slot: Slot, pool: PoolState, slow: bool, now: float) -> None:
+    goals = slot.work.ttft_p95, slot.work.tpot_p95
     if not slow:
-        pool.throttle.note_fast(now)
+        pool.throttle.note_fast(goals, now)
     elif slot.beside_batch:
-        pool.throttle.note_slow(slot.started_at, len(pool.batch) / max(1, pool.slots), now)
+        pool.throttle.note_slow(slot.started_at, len(pool.batch) / max(1, pool.slots), goals, now)
 
 
 def _first_token_limit(lane: InteractiveLane, speed: Speed, slot: Slot) -> float:
     quiet = speed.quiet_first_token.at(slot.tokens_to_read)
-    return _limit(lane.ttft_p95, quiet, *tuning.SLOW_FIRST_TOKEN)
+    return _limit(slot.work.ttft_p95 or lane.ttft_p95, quiet, *tuning.SLOW_FIRST_TOKEN)
 
 
-def _token_limit(lane: InteractiveLane, speed: Speed, pool: PoolState) -> float:
-    if lane.tpot_p95 is None and pool.deadline_at_risk:  # only a stated goal outranks a deadline
+def _token_limit(lane: InteractiveLane, speed: Speed, slot: Slot) -> float:
+    goal = slot.work.tpot_p95 or lane.tpot_p95
+    # Only a stated goal outranks a deadline.
+    if goal is None and slot.endpoint.group.pool.deadline_at_risk:
         return math.inf
-    return _limit(lane.tpot_p95, speed.quiet_token_seconds.value, *tuning.SLOW_TOKEN)
+    return _limit(goal, speed.quiet_token_seconds.value, *tuning.SLOW_TOKEN)
 
 
 def _limit(goal: float | None, quiet: float | None, times: float, plus: float) -> float:

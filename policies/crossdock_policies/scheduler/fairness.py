@@ -58,7 +58,7 @@ class FairQueue:
         work = claim.work
         run = run if run and (run.home or run.gave_way or run.of_lines) else None
         often_restarted = work.restarts >= self._max_preemptions
-        kind = (work.model, work.needs, work.pool, work.eval, work.sequences > 1, work.resumable)
+        kind = (reach.key, work.ttft_p95, work.sequences > 1, work.resumable)
         key: tuple[object, ...] = (
             kind,
             work.tenant,

@@ -65,7 +65,9 @@ class Scheduler:
                     work.run, (endpoint for endpoint in members if endpoint.up)
                 )
                 work.last_url = agreed.url if agreed else None
-        if work.job is not None:
+        if self._placement.canaries and self._start_on_canary(claim, reach, now, actions):
+            pass
+        elif work.job is not None:
             self._jobs.catch_up(now)
             self._wait(claim, reach, now, actions)
         elif work.lane == "batch":
@@ -99,6 +101,11 @@ class Scheduler:
         if (claim := self._claims.get(work)) and claim.slot:
             claim.slot.endpoint.hold_if_needed(claim.slot)
 
+    def too_long(self, work: Work) -> bool:
+        """The engine says so of running work. True if it should arrive again, for a larger one."""
+        slot = self._claims[work].slot
+        return slot is None or self._placement.chain.outgrow(work, slot.endpoint.group)
+
     def finished(
         self,
         work: Work,
@@ -119,6 +126,7 @@ class Scheduler:
         endpoint, tokens = slot.endpoint, prompt_tokens + completion_tokens
         if ok and tokens:
             lane = self._fleet.lanes.interactive
+            self._fleet.prompt_sizes.learn(work, prompt_tokens)
             kept = min(work.kept_tokens, completion_tokens)
             learn_from_success(slot, lane, prompt_tokens + kept, completion_tokens - kept, now)
             if work.job is not None:
@@ -257,15 +265,20 @@ class Scheduler:
     def admitted_runs(self, now: float) -> list[SharedRun]:
         return self._runs.shared(now)
 
-    def models(self) -> dict[str, list[str]]:
-        """Each model that a lane can reach, with its pools."""
-        return self._fleet.models(self._fleet.lanes.used_pools())
+    def models(self, tenant: str = "") -> dict[str, list[str]]:
+        """Each model that the tenant can reach through a lane, with its pools."""
+        policy = self._fleet.policy
+        own = policy.tenants[tenant].pools if tenant in policy.tenants else None
+        served = self._fleet.models(p for p in policy.lanes.used_pools() if not own or p in own)
+        models = policy.models_of(tenant)
+        return {name: pools for name, pools in served.items() if not models or name in models}
+
+    def reach(self, work: Work) -> Reach:
+        """Where such work could run, whatever its size."""
+        return self._placement.chain.reach_at_any_size(work)
 
     def needs_as_chat(self, work: Work) -> frozenset[str] | None:
-        return needs_as_chat(work, self._reach)
-
-    def has_pool_for(self, work: Work) -> bool:
-        return bool(self._reach(work).groups)
+        return needs_as_chat(work, self.reach)
 
     def snapshot(self, now: float) -> Snapshot:
         scales = {name: scale.status(now) for name, scale in self._jobs.scaling.all().items()}
@@ -275,6 +288,30 @@ class Scheduler:
         return self._placement.chain.reach(work)
 
     # Transitions.
+
+    def _start_on_canary(
+        self, claim: Claim, reach: Reach, now: float, actions: list[Action]
+    ) -> bool:
+        work, job = claim.work, self._jobs.of(claim.work)
+        endpoint = self._placement.for_canary(claim, reach, job, now)
+        if endpoint is None or not _fits(work, endpoint):
+            return False
+        if (job and job.demand.paused) or self._budgets.exceeded(work.tenant, now):
+            return False
+        if self._start(claim, endpoint, now, actions, via="canary"):
+            self._dispatch(now, actions)
+        return True
+
+    def _refile(self, claims: Iterable[Claim]) -> bool:
+        """Moves waiting work whose size, as now known, fits other pools. Says whether any moved."""
+        moved = False
+        for claim in claims:
+            work, reach = claim.work, self._reach(claim.work)
+            if claim.flow and reach.key != claim.flow.reach.key:
+                queue, moved = self._queues[work.lane], True
+                queue.remove(claim)
+                queue.add(claim, reach, self._jobs.of(work), self._runs.of(work))
+        return moved
 
     def _admit(self, claim: Claim, reach: Reach, now: float, actions: list[Action]) -> None:
         """Spill, queue or refuse a caller."""
@@ -327,8 +364,10 @@ class Scheduler:
         return actions
 
     def _advance(self, flow: Flow, now: float, actions: list[Action]) -> bool:
-        """Start the first work of `flow` if it can start."""
+        """Start the first work of `flow` if it can start. False if nothing has changed."""
         claim, placement = flow.head, self._placement
+        if len(flow.reach.contexts) > 1 and self._refile([claim]):
+            return True
         if claim.work.lane == "interactive":
             endpoint = placement.for_call(claim, flow.reach, now)
             endpoint = endpoint or placement.for_spill(claim, flow.reach, now)
@@ -364,6 +403,7 @@ class Scheduler:
         now: float,
         actions: list[Action],
         protect: bool = False,
+        via: Via | None = None,
     ) -> bool:
         """Returns whether other work was preempted to make room."""
         preempted, more = False, claim.work.sequences > 1 and endpoint.slots_for(claim.work) - 1
@@ -376,9 +416,11 @@ class Scheduler:
             self._runs.started(work, endpoint, now)
         if self._budgets.limited:
             self._budgets.reserve(claim)
-        via: Via = "own" if pool.serves_chat else "spill"
-        if work.lane == "batch":
+        work.has_started = True
+        if via is None and work.lane == "batch":
             via = "own" if pool.serves_batch or work.eval else "backfill"
+        elif via is None:
+            via = "own" if pool.name in self._fleet.lanes.interactive.pools else "spill"
         actions.append(Start(work, endpoint, via))
         return preempted
 
@@ -414,8 +456,12 @@ class Scheduler:
             chain.forget_reaches()
         self._jobs.outdate()
         for flow in [*self._chat.flows.values(), *self._batch.flows.values()]:
-            if regrouped:
-                flow.reach = chain.reach(flow.reach.kind)
+            reach = chain.reach(flow.head.work)
+            if reach.key == flow.reach.key:
+                flow.reach = reach
+            else:
+                self._refile(list(flow.claims))
+        for flow in [*self._chat.flows.values(), *self._batch.flows.values()]:
             while flow.job is None and flow.claims:
                 refusal = admission.hopeless(flow.head.work, flow.reach, chain, now)
                 if refusal is None:

@@ -12,7 +12,7 @@ from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import EndpointState
 from crossdock_policies.fleet.reach import Reach
-from crossdock_policies.fleet.throttle import Throttle
+from crossdock_policies.fleet.throttle import Goals, Throttle
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.claim import Claim
 from crossdock_policies.scheduler.placement.placement import Placement
@@ -79,5 +79,5 @@ class _GatePlacement(Placement):
 
 
 class _NoThrottle(Throttle):
-    def note_slow(self, started_at: float, in_use: float, now: float) -> None:
+    def note_slow(self, started_at: float, in_use: float, goals: Goals, now: float) -> None:
         """A gate does not look at latency."""

@@ -77,6 +77,7 @@ class Feeder:
                     model=SIMULATED_MODEL,
                     tenant=fed.trace.tenant,
                     needs=fed.decision.needs,
+                    allowed=fed.decision.pools,
                     eval=fed.decision.eval,
                     prompt_tokens=line.prompt_tokens,
                     prefix=line.prefix,
@@ -97,7 +98,15 @@ class Feeder:
         fed = self.active[name]
         left, unleased = fed.outcome.lines_left, fed.outcome.lines - fed.leased
         # The scheduler is not told the answers' lengths, since a router does not know them.
-        part = JobPart(SIMULATED_MODEL, fed.decision.needs, left, unleased, fed.mean_prompt, None)
+        part = JobPart(
+            SIMULATED_MODEL,
+            fed.decision.needs,
+            left,
+            unleased,
+            fed.mean_prompt,
+            None,
+            fed.decision.pools,
+        )
         job = fed.trace
         demand = JobDemand(name, job.tenant, job.deadline, fed.decision.eval, None, False, (part,))
         self._carry_out(self._scheduler.job_changed(demand, now))

@@ -7,7 +7,7 @@ from itertools import count, islice
 
 import msgspec
 
-from crossdock_backends.dialects import DIALECTS, MERGED_TOKENS, with_changes
+from crossdock_backends.dialects import DIALECTS, MERGED_TOKENS
 from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
@@ -53,7 +53,7 @@ def imagined_endpoints(
     """Healthy endpoints with their dialect's features: as many as `counts` or the policy says."""
     endpoints = []
     for name, pool in policy.pools.items():
-        features = with_changes(DIALECTS[pool.engine].features, pool.features)
+        features = pool.features_with(pool.engine)
         for index in range((counts or {}).get(name, len(pool.endpoints))):
             endpoints.append(EndpointStatus(name, f"sim://{name}/{index}", True, None, features))
     return endpoints
@@ -160,7 +160,10 @@ class Replay:
             tenant=facts.tenant,
             needs=decision.needs | call.needs,
             pool=call.pool_pin,
+            allowed=decision.pools,
             eval=decision.eval,
+            ttft_p95=decision.ttft_p95,
+            tpot_p95=decision.tpot_p95,
             stream=facts.stream,
             prompt_tokens=call.prompt_tokens,
             max_tokens=facts.max_tokens,

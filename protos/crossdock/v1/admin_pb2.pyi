@@ -181,6 +181,26 @@ Global___Pool: _TypeAlias = Pool  # noqa: Y015
 class Endpoint(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ContextsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     URL_FIELD_NUMBER: _builtins.int
     HEALTHY_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
@@ -191,6 +211,7 @@ class Endpoint(_message.Message):
     ENGINE_RUNNING_FIELD_NUMBER: _builtins.int
     ENGINE_WAITING_FIELD_NUMBER: _builtins.int
     ENGINE_KV_USAGE_FIELD_NUMBER: _builtins.int
+    CONTEXTS_FIELD_NUMBER: _builtins.int
     url: _builtins.str
     healthy: _builtins.bool
     problem: _builtins.str
@@ -205,6 +226,10 @@ class Endpoint(_message.Message):
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def contexts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By model, the most tokens of a prompt and its answer, where the engine says."""
+
     def __init__(
         self,
         *,
@@ -218,10 +243,11 @@ class Endpoint(_message.Message):
         engine_running: _builtins.float | None = ...,
         engine_waiting: _builtins.float | None = ...,
         engine_kv_usage: _builtins.float | None = ...,
+        contexts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "device", b"device", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting", "features", b"features", "healthy", b"healthy", "models", b"models", "problem", b"problem", "running", b"running", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "contexts", b"contexts", "device", b"device", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting", "features", b"features", "healthy", b"healthy", "models", b"models", "problem", b"problem", "running", b"running", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__engine_kv_usage: _TypeAlias = _typing.Literal["engine_kv_usage"]  # noqa: Y015
     _WhichOneofArgType__engine_kv_usage: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage"]  # noqa: Y015

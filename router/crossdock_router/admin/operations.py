@@ -4,12 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import structlog
 from prometheus_client.metrics_core import Metric
 
 from crossdock.v1 import admin_pb2
 from crossdock_policies.deadlines.scaling import ScaleStatus
+from crossdock_policies.policy.schema import Lane
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.report import build_report, check_groups
 from crossdock_router.calls.recorder import Recorder
@@ -78,6 +80,10 @@ class Operations:
             "batch backfill": lanes.batch.backfill,
         }
         pools, scales = [], self._slots.snapshot().scales
+        for lane in get_args(Lane):
+            if canary := lanes.canary_of(lane):
+                roles[f"{lane} canary"] = [canary.pool]
+        pools = []
         for name, pool in policy.pools.items():
             members = [
                 _endpoint_message(endpoint, running[f"{name} {endpoint.url}"])
@@ -91,7 +97,8 @@ class Operations:
                     chip=pool.chip or "",
                     engine=pool.engine,
                     roles=[role for role, names in roles.items() if name in names],
-                    models=pool.models or sorted({m for member in members for m in member.models}),
+                    models=list(pool.models or ())
+                    or sorted({m for member in members for m in member.models}),
                     draining=name in self._endpoints.drained,
                     endpoints=members,
                     running=sum(member.running for member in members),
@@ -218,4 +225,5 @@ def _endpoint_message(endpoint: Endpoint, running: int) -> admin_pb2.Endpoint:
         engine_running=gauges.get("running"),
         engine_waiting=gauges.get("waiting"),
         engine_kv_usage=gauges.get("kv_usage"),
+        contexts=status.contexts,
     )

@@ -1,12 +1,14 @@
 """Reads the few fields of an OpenAI request that routing needs, and edits others in place."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
-from crossdock_backends.routes import PATHS
+from crossdock_backends.dialects import Dialect
+from crossdock_backends.routes import ONLY_READ, PATHS
 from crossdock_router import limits
 from crossdock_router.errors import invalid
 
@@ -15,6 +17,8 @@ PROMPT_FIELDS = {
     "completions": "prompt",
     "embeddings": "input",
     "responses": "input",
+    "rerank": "documents",
+    "tokenize": "prompt",
 }
 
 _ROUTE_NEEDS = {route: frozenset({route}) for route in PATHS}
@@ -22,6 +26,16 @@ _BYTES_PER_TOKEN = 4
 _TOKENS_PER_ATTACHMENT = 1000
 _TOKEN_IDS = re.compile(rb"\[[\s\[]*\d")
 _PROMPT_LIST = re.compile(rb'\[\s*["\[]')
+_FORMAT_TYPE = re.compile(rb'"type"\s*:\s*"(?:json_|structural_tag)')
+_NOTHING = (b"", b"null", b"[]", b"{}")
+# Fields that some engines ignore, each with the value that asks for nothing.
+_SAMPLING = {
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "min_p": 0,
+    "min_tokens": 0,
+}
 _ATTACHMENT = re.compile(rb";base64,[^\"]*")
 
 
@@ -42,10 +56,18 @@ class Body(msgspec.Struct, gc=False):
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
     input: msgspec.Raw = msgspec.Raw()
-    # These decide whether an answer can be resumed. Judging their values is left to the engine.
+    instructions: msgspec.Raw = msgspec.Raw()
+    query: msgspec.Raw = msgspec.Raw()
+    documents: msgspec.Raw = msgspec.Raw()
+    # These decide where it may run, and whether it can be resumed.
+    # Judging their values is left to the engine.
     tools: msgspec.Raw = msgspec.Raw()
     functions: msgspec.Raw = msgspec.Raw()
     response_format: msgspec.Raw = msgspec.Raw()
+    text: msgspec.Raw = msgspec.Raw()
+    temperature: Any = None
+    min_p: Any = None
+    logit_bias: Any = None
     stop: Any = None
     stop_token_ids: Any = None
     include_stop_str_in_output: Any = None
@@ -95,7 +117,41 @@ class Body(msgspec.Struct, gc=False):
         return bool(self.echo) and self.wants_logprobs and self.token_limit in (0, 1)
 
     def prompt_json(self, route: str) -> bytes:
+        if route == "tokenize" and self.messages:
+            route = "chat"
         return bytes(getattr(self, PROMPT_FIELDS[route]))
+
+    def output_limit(self, route: str) -> int | None:
+        return 0 if route in ONLY_READ else self.token_limit
+
+    def prompt_tokens(self, route: str, prompt: bytes) -> int:
+        """An estimate of all that the model reads."""
+        more = len(self.tools) + len(self.functions) + len(self.instructions)
+        if route == "rerank":
+            more += len(self.query) * len(_prompts_in(prompt))
+        return estimate_tokens(prompt) + more // _BYTES_PER_TOKEN
+
+    def longest_prompt(self, route: str, prompt: bytes) -> int | None:
+        """What must fit a context, or None if that is all of `prompt_tokens`."""
+        if route == "tokenize" or self.truncate_prompt_tokens:
+            return 0
+        if route in ("chat", "responses") or not (route == "rerank" or _PROMPT_LIST.match(prompt)):
+            return None
+        longest = max(_prompts_in(prompt), key=len, default=b"")
+        return estimate_tokens(bytes(longest)) + len(self.query) // _BYTES_PER_TOKEN
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.functions) and (
+            bytes(self.tools) not in _NOTHING or bytes(self.functions) not in _NOTHING
+        )
+
+    @property
+    def has_grammar(self) -> bool:
+        """An engine's own way to constrain an answer."""
+        theirs = self.structured_outputs or self.grammar or self.json_schema or self.regex
+        guided = self.guided_json or self.guided_regex or self.guided_choice or self.guided_grammar
+        return bool(theirs or guided or self.ebnf)
 
     @property
     def per_prompt(self) -> int:
@@ -110,6 +166,8 @@ class Body(msgspec.Struct, gc=False):
     def needs(self, route: str, prompt: bytes) -> frozenset[str]:
         """The features without which an engine might answer 200 and ignore a field."""
         needs = _ROUTE_NEEDS[route]
+        if route in ONLY_READ:
+            return needs | {"tokenize_chat"} if route == "tokenize" and self.messages else needs
         if route != "chat" and _TOKEN_IDS.match(prompt):
             needs |= {"token_ids"}
         if self.wants_logprobs:
@@ -120,6 +178,18 @@ class Body(msgspec.Struct, gc=False):
             needs |= {"prompt_logprobs"}
         if self.n is not None and self.n > 1:
             needs |= {"n"}
+        if self.has_tools and (self.tool_choice or self.function_call) != "none":
+            needs |= {"tools"}
+        shape = self.response_format or self.text
+        if self.has_grammar or (shape and _FORMAT_TYPE.search(memoryview(shape))):
+            needs |= {"json_schema"}
+        if self.seed is not None and self.temperature != 0:
+            needs |= {"seed"}
+        if self.logit_bias:
+            needs |= {"logit_bias"}
+        if any(given := _sampling_of(self)):
+            neutral = zip(_SAMPLING.items(), given, strict=True)
+            needs |= {name for (name, nothing), value in neutral if value not in (None, nothing)}
         return needs
 
 
@@ -127,6 +197,11 @@ class Body(msgspec.Struct, gc=False):
 _decode_body = msgspec.json.Decoder(Body, strict=False).decode
 _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_sampling_of = attrgetter(*_SAMPLING)
+
+
+def _prompts_in(prompt: bytes) -> Sequence[bytes | msgspec.Raw]:
+    return _decode_list(prompt) if prompt.startswith(b"[") else [prompt]
 
 
 def read_body(data: bytes) -> Body:
@@ -150,6 +225,11 @@ def edit_body(data: bytes, changes: Mapping[str, Any]) -> bytes:
         else:
             fields[name] = value
     return msgspec.json.encode(fields)
+
+
+def tokenize_fields(data: bytes, dialect: Dialect) -> dict[str, object]:
+    prompt = read_body(data).prompt
+    return {dialect.tokenize_field: prompt} if prompt else {}
 
 
 def estimate_tokens(prompt: bytes) -> int:

@@ -22,6 +22,8 @@ class EngineRequest(msgspec.Struct, gc=False):
     route: str
     body: bytes
     labels: Mapping[str, str]
+    named_model: str | None
+    """What the body calls the model, and so what the answer must."""
     per_prompt: int = 1
     wants_usage: bool = False
     # Edits that every engine gets, made in one pass with those for the chosen one.

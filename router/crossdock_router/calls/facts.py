@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from crossdock_backends.routes import PATHS
+from crossdock_backends.routes import ONLY_READ, PATHS
 from crossdock_policies.facts import Facts
 from crossdock_router import limits
-from crossdock_router.calls.bodies import Body, check_labels, estimate_tokens
+from crossdock_router.calls.bodies import Body, check_labels
 from crossdock_router.calls.hints import Hints
 
 
@@ -28,10 +28,10 @@ def facts_of(
         tenant=tenant,
         labels=labels,
         headers=headers,
-        stream=bool(body.stream) and route != "embeddings",
+        stream=bool(body.stream) and route not in ONLY_READ,
         service_tier=(body.service_tier or "")[: limits.NAME_CHARS],
-        prompt_tokens=estimate_tokens(prompt),
-        max_tokens=0 if route == "embeddings" else body.token_limit,
+        prompt_tokens=body.prompt_tokens(route, prompt),
+        max_tokens=body.output_limit(route),
         deadline_seconds=hints.deadline,
         lane_hint=hints.lane,
         eval_hint=hints.eval,

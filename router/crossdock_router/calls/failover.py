@@ -62,11 +62,13 @@ async def answer_call(relay: Relay, work: Work, request: EngineRequest, sink: Si
 
 def _call_may_go_on(work: Work, request: EngineRequest, failures: list[AttemptFailed]) -> bool:
     has_bytes = any(attempt.first_token_at is not None for attempt in request.attempts)
-    if not failures[-1].row.goes_elsewhere or (has_bytes and not work.kept_tokens):
+    if not (failures[-1].row.goes_elsewhere or failures[-1].on_canary) or (
+        has_bytes and not work.kept_tokens
+    ):
         return False
     # A call does not wait for tests, so an endpoint is sound until one has failed.
     fruitless = [f for f in failures if not (f.attempt.written and work.kept_tokens)]
-    return sum(not failed.endpoint_at_fault for failed in fruitless) < CALL_ATTEMPTS
+    return sum(not (f.endpoint_at_fault or f.on_canary) for f in fruitless) < CALL_ATTEMPTS
 
 
 async def answer_line(
@@ -90,8 +92,9 @@ async def _answer_line(
             answer = await relay.run(work, request)
         except AttemptFailed as failed:
             failures.append(failed)
-            if failed.attempt.written and work.kept_tokens and failed.row.goes_elsewhere:
-                # It has moved on, so it is no poison, and it will end.
+            # One that has moved on is no poison, and it will end.
+            moved_on = failed.attempt.written and work.kept_tokens and failed.row.goes_elsewhere
+            if moved_on or failed.on_canary:
                 may_go_on(failed.row, False)
                 work.avoid = frozenset({failed.attempt.endpoint.url})
                 continue

@@ -1,11 +1,11 @@
-"""The one request path. Both edges call `Gateway.serve`."""
+"""The one request path. Every edge calls `Gateway.serve`."""
 
 from dataclasses import dataclass
 
 from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_policies.work import Work
 from crossdock_router import limits
-from crossdock_router.calls.bodies import Body, estimate_tokens, read_body
+from crossdock_router.calls.bodies import Body, read_body
 from crossdock_router.calls.call import Call, EngineRequest
 from crossdock_router.calls.facts import facts_of
 from crossdock_router.calls.failover import answer_call
@@ -68,9 +68,9 @@ class Gateway:
         finally:
             self._recorder.end(call, trace, self._live.current.recorded_headers)
 
-    def models(self) -> dict[str, list[str]]:
-        """Every model and alias that a caller can name, with the pools that serve it."""
-        served = self._slots.models()
+    def models(self, tenant: str = "") -> dict[str, list[str]]:
+        """Every model and alias that the tenant can name, with the pools that serve it."""
+        served = self._slots.models(tenant)
         aliases = self._live.current.policy.aliases
         return served | {alias: served[name] for alias, name in aliases.items() if name in served}
 
@@ -93,10 +93,14 @@ class Gateway:
             tenant=caller.tenant,
             needs=needs | decision.needs if decision.needs else needs,
             pool=hints.pool,
+            allowed=decision.pools,
             eval=decision.eval,
             stream=facts.stream,
             prompt_tokens=facts.prompt_tokens,
+            longest_prompt=body.longest_prompt(call.route, prompt),
             max_tokens=facts.max_tokens,
+            ttft_p95=decision.ttft_p95,
+            tpot_p95=decision.tpot_p95,
             prefix=prefix_hashes(prompt),
             # An agent's side calls to a small model have a context of their own.
             run=hints.run and f"{hints.run} {facts.model}",
@@ -118,7 +122,7 @@ class Gateway:
         call.route, body = "chat", read_body(call.body)
         prompt = body.prompt_json("chat")
         work.needs, work.prefix = needs | body.needs("chat", prompt), prefix_hashes(prompt)
-        work.prompt_tokens = estimate_tokens(prompt)
+        work.prompt_tokens = body.prompt_tokens("chat", prompt)
         return body
 
     def _only_model(self, route: str) -> str:
@@ -152,6 +156,7 @@ class Gateway:
             call.route,
             call.body,
             labels,
+            body.model,
             body.per_prompt if work.sequences > 1 else 1,
             wants_usage,
             edits,

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import structlog
 
-from crossdock_backends.answers import judge_answer
-from crossdock_backends.failures import EngineFailure, StaleConnection, read_error
+from crossdock_backends.answers import in_usual_shape, judge_answer, with_model
+from crossdock_backends.failures import EngineError, EngineFailure, StaleConnection, read_error
 from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
 from crossdock_backends.usage import Tokens
 from crossdock_policies.work import Work
 from crossdock_router.accounting.ledger import Ledger
-from crossdock_router.calls.bodies import edit_body
+from crossdock_router.calls.bodies import edit_body, tokenize_fields
 from crossdock_router.calls.call import EngineRequest
 from crossdock_router.calls.resuming.continuation import continuation, recording_fields
 from crossdock_router.calls.resuming.transcript import BadSeam, Transcript
@@ -44,6 +44,11 @@ class AttemptFailed(Exception):
         return isinstance(self.failure, StaleConnection)
 
     @property
+    def on_canary(self) -> bool:
+        """Whatever a canary says, the lane's own pools get their turn."""
+        return self.attempt.via == "canary"
+
+    @property
     def endpoint_at_fault(self) -> bool:
         """As far as is known yet."""
         return self._sound.done() and not self._sound.result()
@@ -72,7 +77,12 @@ class Relay:
                 edits, added = request.edits, request.additions
                 if added or request.transcript or endpoint.priorities:
                     edits, added = self._fields(work, request, attempt, left_out)
+                if work.model in endpoint.names:
+                    edits = edits | {"model": endpoint.names[work.model]}
+                if request.route == "tokenize":
+                    edits = edits | tokenize_fields(request.body, endpoint.dialect)
                 request.attempts.append(attempt)
+                outgrown = False
                 try:
                     answer = await self._exchange(reservation, request, edits, attempt, sink)
                 except Preempted:
@@ -82,7 +92,9 @@ class Relay:
                 except EngineFailure as failure:
                     attempt.outcome = callers_error(failure, endpoint.pool, sound=False).kind
                     blamed = endpoint.added_fields.to_blame(request.route, added, failure)
-                    if blamed and attempt.output_at is None:
+                    if _is_too_long(failure, attempt) and reservation.too_long():
+                        outgrown = True
+                    elif blamed and attempt.output_at is None:
                         left_out += tuple(blamed)
                     elif attempt.reread and row_of(failure) is REJECTS and sink is None:
                         self._start_again(work, request)  # it was our request that it rejected
@@ -95,7 +107,7 @@ class Relay:
                     return answer
                 finally:
                     self._end(work, request, attempt)
-                if sink and work.kept_tokens and attempt.outcome == "preempted":
+                if outgrown or (sink and work.kept_tokens and attempt.outcome == "preempted"):
                     reservation.queue_again()  # only for endpoints that can go on with it
 
     def give_up(self, work: Work, request: EngineRequest) -> None:
@@ -166,9 +178,10 @@ class Relay:
         if transcript and attempt.reread and transcript.is_at_its_limit:
             return self._finish_alone(reservation, request, transcript, attempt, sink)
         stream, headers = None, f"x-request-id: {request.id}\r\n{request.trace_headers}"
+        model = (request.named_model or reservation.work.model) if "model" in edits else None
         if sink or "stream" in edits:
             headers += "connection: close\r\n" if endpoint.dialect.closes_after_stream else ""
-            judge = StreamJudge(request.wants_usage, request.per_prompt, transcript)
+            judge = StreamJudge(request.wants_usage, request.per_prompt, transcript, model)
             stream = EngineStream(reservation, attempt, sink, transcript, judge)
         reservation.exchange = exchange = endpoint.origin.post(
             PATHS[request.route],
@@ -177,13 +190,14 @@ class Relay:
             endpoint.config.timeout,
             stream.feed if stream else None,
         )
-        tokens = None
+        tokens, answer = None, b""
         try:
             await (stream.finish(exchange) if stream else exchange.done)
             if exchange.status != 200:
                 raise read_error(exchange.body, exchange.status, exchange.retry_after)
             if not exchange.streamed:
-                tokens = judge_answer(exchange.body, request.route, request.per_prompt)
+                answer = in_usual_shape(exchange.body, request.route)
+                tokens = judge_answer(answer, request.route, request.per_prompt)
                 if sink or attempt.reread:
                     raise EngineFailure("The engine answered a streaming call without a stream.")
             attempt.outcome = "ok"
@@ -205,7 +219,7 @@ class Relay:
                 attempt.tokens, reservation.tokens = tokens, tokens[:2]
         if transcript and transcript.assembled and exchange.streamed:
             return transcript.answer(attempt.tokens)
-        return exchange.body
+        return with_model(answer, model) if model else answer
 
     @staticmethod
     def _finish_alone(
@@ -258,6 +272,10 @@ class Relay:
         for attempt in request.unbooked:
             self._ledger.record_lost(work, request.labels, attempt)
         request.unbooked.clear()
+
+
+def _is_too_long(failure: EngineFailure, attempt: Attempt) -> bool:
+    return isinstance(failure, EngineError) and failure.says_too_long and not attempt.output_at
 
 
 def _failed(

@@ -6,8 +6,6 @@ from collections.abc import Collection, Mapping
 from crossdock_backends.failures import EngineError, EngineFailure
 from crossdock_router.fleet.failures import REJECTS, row_of
 
-_TOO_LONG = ("context_length_exceeded", "string_above_max_length")
-
 
 class AddedFields:
     """Which of them one engine takes, by route."""
@@ -36,7 +34,7 @@ class AddedFields:
             for name in sent
             if re.search(rf"\b{name}\b", str(failure)) or name == failure.param
         ]
-        if named or row_of(failure) is not REJECTS or failure.param or failure.code in _TOO_LONG:
+        if named or row_of(failure) is not REJECTS or failure.param or failure.says_too_long:
             return named
         return [name for name in sent if (route, name) not in self._taken]
 

@@ -9,7 +9,7 @@ import structlog
 
 from crossdock_backends import probe
 from crossdock_backends.client import Origin
-from crossdock_backends.dialects import DIALECTS, with_changes
+from crossdock_backends.dialects import DIALECTS
 from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, Silent
 from crossdock_backends.probe import Inventory
 from crossdock_backends.routes import PATHS
@@ -83,7 +83,8 @@ class Endpoint:
         """Why it gets no work, or none for some model. Empty if all is well."""
         causes = [f"out for {m}: {outage.cause}" for m, outage in self.health.outages.items()]
         since = time.monotonic() - _MISSED_MODEL_SECONDS
-        missed = [m for m, at in self._missed_models.items() if at > since and m not in self.models]
+        served = {*self.models, *(self.config.models or {}).values()}
+        missed = [m for m, at in self._missed_models.items() if at > since and m not in served]
         if missed:
             now = list_names(self.models)
             causes.append(f"out for {list_names(missed)}: it no longer lists that; it lists {now}")
@@ -106,7 +107,13 @@ class Endpoint:
     def status(self, draining: bool) -> EndpointStatus:
         models = self.inventory.models if self.inventory else None
         health = self.health
-        standing = dict(health.outages), health.suspect, health.share, self._cache_tokens
+        standing = (
+            dict(health.outages),
+            health.suspect,
+            health.share,
+            self._cache_tokens,
+            self.contexts,
+        )
         return EndpointStatus(
             self.pool, self.url, self.healthy, models, self.features, draining, *standing
         )
@@ -181,9 +188,8 @@ class Endpoint:
         if model not in self.models:
             raise LookupError(model)
         first = None
-        for each in dict.fromkeys(
-            [route, *(r for r in PATHS if r in self.features - {"responses"})]
-        ):
+        others = (each for each in PATHS if each in self.features - {"responses"})
+        for each in dict.fromkeys(r for r in (route, *others) if r != "tokenize"):
             failure = await self._test_route(model, each)
             if failure is None or (first is None and row_of(failure) is REJECTS):
                 return None
@@ -204,7 +210,7 @@ class Endpoint:
         fields = self.added_fields.taken(route, urgent)
         seconds, before = min(TEST_SECONDS, self.config.timeout), self.health.answers
         try:
-            await probe.send_test(self.origin, model, route, fields, seconds)
+            await probe.send_test(self.origin, self.names.get(model, model), route, fields, seconds)
         except Silent as failure:
             # An engine that answers others meanwhile has only a long queue.
             return failure if self.health.answers == before else None
@@ -226,13 +232,30 @@ class Endpoint:
             # Where the policy names no engine, believe one that names itself.
             engine = self.inventory.engine if self.inventory.engine in DIALECTS else engine
         self.dialect_name, self.dialect = engine, DIALECTS[engine]
-        self.features = with_changes(self.dialect.features, self.config.features)
+        self.features = self.config.features_with(engine)
         if self.inventory and self.inventory.routes is not None:
             self.features -= PATHS.keys() - self.inventory.routes
+        self._name_models()
         self.priorities = self.dialect.priorities(self.config.priority)
         framework = self.inventory and self.inventory.framework
         self.engine: str = f"crossdock-{framework}" if framework else engine
         self.device: str = (self.inventory and self.inventory.device) or self.config.accelerator
+
+    def _name_models(self) -> None:
+        inventory = self.inventory or Inventory(frozenset())
+        listed = self.config.models or {name: name for name in inventory.models}
+        self.contexts = {
+            ours: inventory.contexts[theirs]
+            for ours, theirs in listed.items()
+            if theirs in inventory.contexts
+        }
+        self.names: dict[str, str] = {}
+        """What to send for each model that the engine knows by another name."""
+        for ours, theirs in listed.items():
+            if base := inventory.bases.get(theirs):
+                theirs = self.dialect.adapter_name.format(base=base, adapter=theirs)
+            if theirs != ours:
+                self.names[ours] = theirs
 
     def _learn(self, problem: str, inventory: Inventory | None) -> None:
         news = bool(problem) != bool(self.problem) or not self.probed

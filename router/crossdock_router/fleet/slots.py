@@ -9,6 +9,7 @@ import msgspec
 from crossdock_backends.client import Exchange
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
+from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.scheduler import Scheduler
@@ -19,7 +20,11 @@ from crossdock_router.fleet.endpoint import Endpoint
 
 TICK_SECONDS = 0.1
 
-_REFUSALS = {"unknown_model": "model_not_found", "timeout": "queue_timeout"}
+_REFUSALS = {
+    "unknown_model": "model_not_found",
+    "not_allowed": "permission_denied",
+    "timeout": "queue_timeout",
+}
 
 
 def refusal(reason: str, message: str, retry_after: float | None = None) -> RouterError:
@@ -69,6 +74,10 @@ class Reservation(msgspec.Struct, eq=False):
 
     def cannot_resume(self) -> None:
         self._slots._scheduler.cannot_resume(self.work)
+
+    def too_long(self) -> bool:
+        """Whether a larger context is left to try."""
+        return self._slots._scheduler.too_long(self.work)
 
     def queue_again(self) -> None:
         """After a change to the work's needs."""
@@ -150,14 +159,17 @@ class Slots:
     def demand(self) -> dict[tuple[str, str], tuple[int, int]]:
         return self._scheduler.demand()
 
-    def models(self) -> dict[str, list[str]]:
-        return self._scheduler.models()
+    def models(self, tenant: str = "") -> dict[str, list[str]]:
+        return self._scheduler.models(tenant)
 
     def needs_as_chat(self, work: Work) -> frozenset[str] | None:
         return self._scheduler.needs_as_chat(work)
 
     def has_pool_for(self, work: Work) -> bool:
-        return self._scheduler.has_pool_for(work)
+        return bool(self.reach(work).groups)
+
+    def reach(self, work: Work) -> Reach:
+        return self._scheduler.reach(work)
 
     def snapshot(self) -> Snapshot:
         return self._scheduler.snapshot(time.time())

@@ -125,6 +125,7 @@ class Jobs:
             f"{job.public_id}_retry.jsonl",
             retry_of=job.id,
             output_seconds=first.output_seconds,
+            headers=first.headers,
         )
         return await self._submitter.submit(spec, self._failed_lines(job))
 

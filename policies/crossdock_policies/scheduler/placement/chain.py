@@ -8,7 +8,13 @@ from crossdock_policies.fleet.pools import EndpointState, Group, PoolState
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.plugins import Filter, PluginError, Scorer, load_plugin
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.scheduler.placement.filters import Check, built_in_filters
+from crossdock_policies.scheduler.placement.context import (
+    context_name,
+    contexts_of,
+    fitting,
+    not_outgrown,
+)
+from crossdock_policies.scheduler.placement.filters import Check, built_in_filters, own_pools
 from crossdock_policies.scheduler.placement.plugged import (
     MissingPlugin,
     PluggedFilter,
@@ -60,21 +66,53 @@ class Chain:
         self._favouring = [scorer for scorer in rest if isinstance(scorer, Favouring)]
         self._most_beside_load = sum(s.weight for s in rest if s not in self._favouring)
         self._fleet, self._has_plugins = fleet, bool(policy.plugins)
+        self._bound_tenants = {name for name, t in policy.tenants.items() if t.pools or t.models}
         self._reaches: dict[tuple[object, ...], Reach] = {}
 
     def reach(self, work: Work) -> Reach:
-        """The answer of the filters that read only the work's kind, kept until groups change."""
-        key = (work.lane, work.model, work.needs, work.pool, work.eval)
+        """The answer of the filters that read only the work's kind and size."""
+        whole = self.reach_at_any_size(work)
+        if len(whole.contexts) < 2:
+            return whole
+        fits = fitting(work, self._fleet.prompt_sizes.needed(work), whole.contexts)
+        if len(fits) == len(whole.contexts):
+            return whole
+        names = tuple([context.name for context in fits])
+        if names not in whole.by_size:
+            whole.by_size[names] = self._narrow(whole, names)
+        return whole.by_size[names]
+
+    def reach_at_any_size(self, work: Work) -> Reach:
+        """Kept until groups change."""
+        tenant = work.tenant if work.tenant in self._bound_tenants else ""
+        key = (work.lane, work.model, work.needs, work.pool, work.eval, work.allowed, tenant)
         reach = self._reaches.get(key)
         if reach is None:
-            lane, model, needs, pool, is_eval = key
-            kind = Work(lane=lane, model=model, needs=needs, pool=pool, eval=is_eval)
+            lane, model, needs, pool, is_eval, allowed, _ = key
+            kind = Work(
+                lane=lane,
+                model=model,
+                tenant=tenant,
+                needs=needs,
+                pool=pool,
+                allowed=allowed,
+                eval=is_eval,
+            )
             reach = self._find_reach(kind)
+            reach.key = key
             if reach.refusal is None and reach.likely_refusal is None:  # typos are not worth memory
                 if len(self._reaches) >= tuning.MOST_KINDS:
                     self._reaches.clear()
                 self._reaches[key] = reach
         return reach
+
+    def outgrow(self, work: Work, group: Group) -> bool:
+        """Notes that an engine found the work too long. Says whether a larger context is left."""
+        name = context_name(group, work.model)
+        if isinstance(name, int):
+            self._fleet.prompt_sizes.learn_too_long(work, name)
+        work.too_long_for |= {name}
+        return bool(not_outgrown(work, self.reach_at_any_size(work).contexts))
 
     def forget_reaches(self) -> None:
         self._reaches.clear()
@@ -135,15 +173,33 @@ class Chain:
             return Reach(kind, refusal=refusal())
         known = [pool for pool in groups if pool.models is not None]
         pools = (known or list(groups))[:1] if kind.eval else list(groups)
-        own_names = [kind.pool] if kind.pool else fleet.lanes.pools_of(kind.lane)[0]
+        own_names = own_pools(kind, fleet.policy)
         own = [pool for pool in pools if pool.name in own_names]
-        groups = {pool: groups[pool] for pool in pools}
-        return Reach(
-            kind,
-            pools,
-            own,
-            [group for able in groups.values() for group in able],
-            build_tiers(kind, groups, own),
-            any(pool.metered for pool in pools),
-            likely_refusal=None if known or own else refusal(),
-        )
+        reach = _reach_of(kind, {pool: groups[pool] for pool in pools}, own)
+        reach.likely_refusal = None if known or own else refusal()
+        return reach
+
+    @staticmethod
+    def _narrow(whole: Reach, names: tuple[int | str, ...]) -> Reach:
+        groups: dict[PoolState, list[Group]] = {}
+        for pool in whole.pools:
+            able = [group for group in whole.groups if group.pool is pool]
+            kept = [group for group in able if context_name(group, whole.kind.model) in names]
+            if kept or (not able and (pool.settings.context or pool.name) in names):
+                groups[pool] = kept
+        reach = _reach_of(whole.kind, groups, [pool for pool in whole.own_pools if pool in groups])
+        reach.key, reach.contexts = (whole.key, names), whole.contexts
+        reach.likely_refusal = whole.likely_refusal
+        return reach
+
+
+def _reach_of(kind: Work, groups: dict[PoolState, list[Group]], own: list[PoolState]) -> Reach:
+    return Reach(
+        kind,
+        list(groups),
+        own,
+        [group for able in groups.values() for group in able],
+        build_tiers(kind, groups, own),
+        any(pool.metered for pool in groups),
+        contexts=contexts_of(groups, kind.model),
+    )

@@ -4,13 +4,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Literal
 
+from crossdock_policies.classify import narrowed
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import EndpointState
+from crossdock_policies.policy.schema import Policy
 from crossdock_policies.suggest import list_names
 from crossdock_policies.work import Reason, Work
 
 Dropped = Mapping[str, EndpointState]
 """By pool, one endpoint that a filter has dropped."""
+
+
+def allowed_pools(work: Work, policy: Policy) -> frozenset[str] | None:
+    tenant = policy.tenants.get(work.tenant)
+    return narrowed(work.allowed, tenant.pools if tenant else None)
+
+
+def own_pools(work: Work, policy: Policy) -> list[str]:
+    """For work that may use none of its lane's own pools, the lane's others take their place."""
+    if work.pool is not None:
+        return [work.pool]
+    own, others = policy.lanes.pools_of(work.lane)
+    allowed = allowed_pools(work, policy)
+    return own if allowed is None or not allowed.isdisjoint(own) else others
 
 
 class Check(ABC):
@@ -43,9 +59,13 @@ class LanePools(Check):
     name, about = "lane", "is one of the lane's pools"
 
     def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        return endpoint.pool in self._fleet.lanes.used_pools(work.lane)
+        canary = self._fleet.lanes.canary_of(work.lane)
+        pinned_to_canary = canary is not None and canary.pool == work.pool == endpoint.pool
+        return pinned_to_canary or endpoint.pool in self._fleet.lanes.used_pools(work.lane)
 
     def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        if (canary := self._fleet.lanes.canary_of(work.lane)) and canary.pool == endpoint.pool:
+            return f"the canary: it gets {canary.share * 100:g}% of the work that it can take"
         return f"not a pool of the {work.lane} lane"
 
 
@@ -63,12 +83,43 @@ class Pin(Check):
         return "unknown_pool", f"{message}; its pools: {list_names(dropped)}"
 
 
+class Allowed(Check):
+    name, about = "allowed", "is in a pool that the tenant and the matching rules allow"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        pools = allowed_pools(work, self._fleet.policy)
+        return pools is None or endpoint.pool in pools
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        by_rule = work.allowed is not None and endpoint.pool not in work.allowed
+        return f"{'a rule' if by_rule else f'tenant {work.tenant}'} does not allow it"
+
+    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+        pools = list_names(allowed_pools(work, self._fleet.policy) or ())
+        message = f"the policy does not let this request run in {_where(work)}"
+        return "not_allowed", f"{message}; the pools that it allows: {pools}"
+
+
+class TenantsModel(Check):
+    name, about = "tenant", "is asked for a model that the tenant may use"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        models = self._fleet.policy.models_of(work.tenant)
+        return models is None or work.model in models
+
+    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+        models = list_names(self._fleet.policy.models_of(work.tenant) or ())
+        return f"tenant {work.tenant} may not use {work.model[:200]!r}; its models: {models}"
+
+    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+        return "not_allowed", self.why_not(work, next(iter(dropped.values())))
+
+
 class EvalStaysHome(Check):
     name, about = "eval", "is one of the lane's own pools, for an eval that names none"
 
     def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        own = self._fleet.lanes.pools_of(work.lane)[0]
-        return not work.eval or work.pool is not None or endpoint.pool in own
+        return not work.eval or endpoint.pool in own_pools(work, self._fleet.policy)
 
     def why_not(self, work: Work, endpoint: EndpointState) -> str:
         return "evals never spill or backfill"
@@ -157,6 +208,8 @@ def built_in_filters(fleet: Fleet) -> list[Check]:
     kinds = (
         LanePools,
         Pin,
+        TenantsModel,
+        Allowed,
         EvalStaysHome,
         ServesModel,
         HasFeatures,

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Reversible
 from itertools import islice
+from typing import get_args
+
+import msgspec
 
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import EndpointState, Group, Slot
 from crossdock_policies.fleet.reach import Reach, Tier
-from crossdock_policies.policy.schema import Policy
+from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.scheduler.claim import Claim
+from crossdock_policies.scheduler.placement.canary import CanaryDraw
 from crossdock_policies.scheduler.placement.chain import Chain, passes
 from crossdock_policies.scheduler.placement.filters import Check, NotFailedBefore
 from crossdock_policies.scheduler.placement.tiers import fastest_first, in_order
@@ -24,6 +28,23 @@ class Placement:
         self._max_preemptions = policy.lanes.batch.max_preemptions
         self._retrying = self.chain.unindexed_filters
         self._filters = [c for c in self._retrying if not isinstance(c, NotFailedBefore)]
+        canaries = ((lane, policy.lanes.canary_of(lane)) for lane in get_args(Lane))
+        self.canaries = {lane: CanaryDraw(canary) for lane, canary in canaries if canary}
+        self._sizes = fleet.prompt_sizes
+
+    def for_canary(
+        self, claim: Claim, reach: Reach, job: JobState | None, now: float
+    ) -> EndpointState | None:
+        """Nothing waits for the canary: what it cannot take now goes the usual way."""
+        work, draw = claim.work, self.canaries.get(claim.work.lane)
+        if draw is None or reach.refusal or not draw.picks(work):
+            return None
+        reach = self.chain.reach(msgspec.structs.replace(work, pool=draw.pool))
+        if not reach.groups or reach.contexts[-1].tokens < self._sizes.needed(work):
+            return None
+        if work.lane == "batch":
+            return self.for_batch(claim, reach, job, now)
+        return self.for_call(claim, reach, now)
 
     def for_call(self, claim: Claim, reach: Reach, now: float) -> EndpointState | None:
         """For interactive work. A full endpoint is returned when preemption can make room on it."""
@@ -34,11 +55,11 @@ class Placement:
                 break
         else:
             own = _without_share(work, tiers, filters)
-        if own is None or tiers[-1].own or self._goal is None:
+        if own is None or tiers[-1].own or (goal := work.ttft_p95 or self._goal) is None:
             return own
         speed = own.group.pool.speed(work.model)
         predicted = speed.first_token.at(own.unread_tokens + work.prompt_tokens)
-        if predicted is None or predicted + speed.first_token.margin() <= self._goal:
+        if predicted is None or predicted + speed.first_token.margin() <= goal:
             return own
         if abs(now - speed.first_token_at) > tuning.OWN_STALE_SECONDS:
             speed.first_token_at = now
@@ -50,9 +71,9 @@ class Placement:
         waited = now - claim.arrived_at
         # A call that has outwaited its prediction is expected to wait as long again.
         remaining = max(claim.own_first_token_at - now, waited)
-        if self._goal is None:
+        if (goal := claim.work.ttft_p95 or self._goal) is None:
             remaining = math.inf
-        elif waited + remaining <= self._goal:
+        elif waited + remaining <= goal:
             return None
         return self._spill_if_faster(claim, in_order(reach), remaining, now)
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from crossdock_backends.routes import ONLY_READ
 from crossdock_router.calls.bodies import Body
 
 _PLAIN_TEXT = re.compile(rb'\{\s*"type"\s*:\s*"text"\s*\}|null|')
 _MEDIA = re.compile(rb'"type"\s*:\s*"(?:image|input_|audio|video|file|prompt_embeds)')
-_NOTHING = (b"", b"null", b"[]", b"{}")
 
 
 class Terms(NamedTuple):
@@ -41,7 +41,7 @@ def can_be_assembled(body: Body, route: str) -> bool:
     """Engines give these only in a whole answer, or give them otherwise in a stream."""
     if body.echo or body.prompt_logprobs is not None or body.best_of or body.use_beam_search:
         return False
-    return route != "embeddings" and not (body.audio or body.kv_transfer_params)
+    return route not in ONLY_READ and not (body.audio or body.kv_transfer_params)
 
 
 def terms_of_resuming(body: Body, route: str, sequences: int) -> Terms | None:
@@ -62,7 +62,7 @@ def terms_of_resuming(body: Body, route: str, sequences: int) -> Terms | None:
         or not (isinstance(stops, list | tuple) and all(isinstance(s, str) and s for s in stops))
     ):
         return None
-    has_tools = bytes(body.tools) not in _NOTHING or bytes(body.functions) not in _NOTHING
+    has_tools = body.has_tools
     prompt = body.messages if route == "chat" else body.prompt
     has_media = bool(_MEDIA.search(memoryview(prompt)))
     # Asked to keep a stop string, an engine also keeps it in a tool call, and keeps stop tokens.
@@ -89,10 +89,8 @@ def _has_penalty(body: Body) -> bool:
 
 
 def _has_grammar(body: Body) -> bool:
-    theirs = (body.structured_outputs, body.grammar, body.json_schema, body.regex, body.ebnf)
-    guided = (body.guided_json, body.guided_regex, body.guided_choice, body.guided_grammar)
     return (
-        any(theirs + guided)
+        body.has_grammar
         or not _PLAIN_TEXT.fullmatch(bytes(body.response_format))
         or (body.tool_choice or body.function_call) not in (None, "auto", "none")
     )

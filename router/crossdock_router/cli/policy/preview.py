@@ -8,7 +8,7 @@ import msgspec
 
 from crossdock import Client, CrossdockError
 from crossdock.v1 import admin_pb2
-from crossdock_backends.dialects import DIALECTS, with_changes
+from crossdock_backends.dialects import with_changes
 from crossdock_backends.routes import PATHS
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.fleet.fleet import EndpointStatus
@@ -51,6 +51,7 @@ def _statuses(pools: Sequence[admin_pb2.Pool]) -> list[EndpointStatus]:
             frozenset(endpoint.models) or None,
             frozenset(endpoint.features),
             pool.draining,
+            contexts=dict(endpoint.contexts),
         )
         for pool in pools
         for endpoint in pool.endpoints
@@ -64,7 +65,7 @@ def _fleet(policy: Policy, live: Sequence[EndpointStatus]) -> list[EndpointStatu
     for name, pool in policy.pools.items():
         for url in pool.endpoints:
             by_dns = [s for s in live if s.pool == name] if url.startswith("dns+") else []
-            features = DIALECTS[pool.engine].features
+            features = pool.features_with(pool.engine)
             unknown = EndpointStatus(name, url, True, None, features)
             for status in by_dns or [known.get(url, unknown)]:
                 features = with_changes(status.features, pool.features)

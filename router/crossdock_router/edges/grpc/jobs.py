@@ -23,7 +23,7 @@ from crossdock_router.policy.tenants import Caller
 _RESULT_BYTES_PER_MESSAGE = limits.MIB
 
 
-def _spec(tenant: str, options: pb.JobOptions, resume: bool) -> JobSpec:
+def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSpec:
     if not math.isfinite(options.temperature) or options.max_tokens < 0:
         raise invalid("temperature must be a finite number, and max_tokens not negative.")
     given = {field.name: value for field, value in options.ListFields()}
@@ -34,12 +34,13 @@ def _spec(tenant: str, options: pb.JobOptions, resume: bool) -> JobSpec:
             labels=check_labels(options.labels, "labels"),
             eval=options.eval,
             deadline=seconds_of(options, "deadline"),
-            resume=resume,
+            resume=read_hints(headers).resume,
         ),
         Reading(**{name: given[name] for name in Reading.__struct_fields__ if name in given}),
         options.filename,
         options.idempotency_key,
         options.dry_run,
+        headers=headers,
     )
 
 
@@ -64,7 +65,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             async for message in messages:
                 yield message.chunk
 
-        spec = _spec(caller.tenant, first.options, read_hints(headers_of(context)).resume)
+        spec = _spec(caller.tenant, first.options, headers_of(context))
         reply = self._message(await self._submitter.submit(spec, chunks()))
         if spec.dry_run:
             reply.id, reply.status, reply.batch_json = "", "checked", ""

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from crossdock_backends.routes import PATHS
+from crossdock_router.calls.bodies import read_body
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.responses.stored import Stored
 from crossdock_router.calls.responses.to_chat import input_items
@@ -44,11 +45,12 @@ class BackgroundResponses:
         spec = JobSpec(
             request.caller.tenant,
             hints,
-            Reading(model=facts.model),
+            Reading(model=read_body(call.body).model or facts.model),
             filename="The request",
             idempotency_key=call.headers.get("idempotency-key", ""),
             kind="response",
             previous_response=previous_id,
+            headers=call.headers,
         )
         job = await self._submitter.submit(spec, line())
         request.http.response_headers += "x-crossdock-lane: batch\r\nx-crossdock-rule: job\r\n"

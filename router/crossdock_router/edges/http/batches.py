@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from crossdock_backends.routes import PATHS
+from crossdock_backends.routes import JOB_PATHS
 from crossdock_router.calls.bodies import check_labels
 from crossdock_router.calls.hints import read_deadline, read_hints
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
@@ -56,7 +56,7 @@ class BatchRoutes:
         asked, headers = await request.json(_Create), request.http.headers
         route = route_of(asked.endpoint)
         if route is None:
-            raise invalid(f"endpoint must be one of {', '.join(PATHS.values())}.", "endpoint")
+            raise invalid(f"endpoint must be one of {', '.join(JOB_PATHS.values())}.", "endpoint")
         hints = read_hints(headers)
         hints.labels = check_labels(asked.metadata or {}, "metadata") | hints.labels
         hints.eval |= asked.crossdock.eval
@@ -72,8 +72,9 @@ class BatchRoutes:
             file.filename,
             headers.get("idempotency-key", ""),
             output_seconds=expiry.seconds if (expiry := asked.output_expires_after) else None,
+            headers=headers,
         )
-        self._respond(request, await self._submitter.submit_stored(spec, file, PATHS[route]))
+        self._respond(request, await self._submitter.submit_stored(spec, file, JOB_PATHS[route]))
 
     async def _list(self, request: ApiRequest) -> None:
         after = request.http.query.get("after", "")

@@ -1,4 +1,4 @@
-"""OpenAI's chat, completions and embeddings, and the model list."""
+"""The routes whose bodies go to an engine as they are, and the model list."""
 
 import time
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class InferenceRoutes:
         self._started = int(time.time())
 
     def routes(self) -> Iterator[ApiRoute]:
-        for route in ("chat", "completions", "embeddings"):
+        for route in ("chat", "completions", "embeddings", "rerank", "tokenize"):
             yield ApiRoute("POST", PATHS[route], partial(self._infer, route))
         yield ApiRoute("GET", "/v1/models", self._list_models)
         yield ApiRoute("GET", "/v1/models/{...}", self._get_model)
@@ -50,12 +50,15 @@ class InferenceRoutes:
         }
 
     async def _list_models(self, request: ApiRequest) -> None:
-        models = [self._model(*entry) for entry in sorted(self._gateway.models().items())]
+        models = [
+            self._model(*entry)
+            for entry in sorted(self._gateway.models(request.caller.tenant).items())
+        ]
         request.http.respond_json({"object": "list", "data": models})
 
     async def _get_model(self, request: ApiRequest) -> None:
         name = request.argument
-        pools = self._gateway.models().get(name)
+        pools = self._gateway.models(request.caller.tenant).get(name)
         if pools is None:
             raise RouterError("model_not_found", f"No pool serves the model {name[:200]!r}.")
         request.http.respond_json(self._model(name, pools))

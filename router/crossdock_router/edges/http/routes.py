@@ -88,7 +88,7 @@ class Routes:
         methods = self._exact.get(path)
         if methods is None:
             path = re.sub("/+", "/", path).rstrip("/") or "/"
-            if path.startswith("/batch/v1/"):
+            if path.startswith(("/batch/v1/", "/batch/tokenize")):
                 path = path.removeprefix("/batch")
                 http.headers.setdefault("x-crossdock-lane", "batch")
             methods = self._exact.get(path)

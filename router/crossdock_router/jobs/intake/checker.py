@@ -3,21 +3,20 @@
 import asyncio
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
 
-from crossdock_backends.routes import PATHS
-from crossdock_policies.deadlines.demand import JobDemand, JobPart
-from crossdock_policies.facts import Facts
+from crossdock_policies.deadlines.demand import JobDemand
 from crossdock_policies.policy.durations import format_duration
-from crossdock_policies.work import Work
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots, refusal
+from crossdock_router.jobs.bounds import demand_of, facts_of_part
 from crossdock_router.jobs.intake import ingest
 from crossdock_router.jobs.storage.files import Files
-from crossdock_router.jobs.storage.records import RANGE_LINES, Job, Part, Plan, Problem, Submission
+from crossdock_router.jobs.storage.records import Job, Part, Plan, Problem, Submission
 from crossdock_router.jobs.storage.spool import Spool, Upload
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.policy.live import LivePolicy
@@ -45,28 +44,6 @@ class JobRefused(RouterError):
         super().__init__(kind, "\n  ".join([f"{filename or 'The file'} was refused:", *shown]))
 
 
-def demand_of(job: Job) -> JobDemand:
-    assert job.plan is not None
-    parts = []
-    for number, part in enumerate(job.plan.parts):
-        left = part.lines - job.totals.get(f"done:{number}", 0)
-        free = job.ranges[number][0] if job.ranges else part.ranges
-        parts.append(
-            JobPart(
-                part.model,
-                frozenset(part.needs),
-                left,
-                min(left, free * RANGE_LINES),
-                part.prompt_tokens / part.lines,
-                None if part.max_tokens is None else part.max_tokens / part.lines,
-            )
-        )
-    tenant, plan = job.submission.tenant, job.plan
-    return JobDemand(
-        job.id, tenant, job.deadline_at, plan.eval, plan.pool, job.paused, tuple(parts)
-    )
-
-
 @dataclass(eq=False)
 class Checker:
     _live: LivePolicy
@@ -83,12 +60,13 @@ class Checker:
 
     async def check(self, submission: Submission, upload: Upload) -> Plan:
         """Leaves the packed lines beside the upload, for `store`."""
+        await self._endpoints.wait_for_probes()
         checked = await self._ingest(submission, upload)
         if checked.failure:
             raise StoreUnavailable(f"The router cannot store the file: {checked.failure}.")
         if checked.problems:
             raise JobRefused("invalid_request", submission.filename, checked.problems)
-        await self._endpoints.wait_for_probes()
+        tenant = self._live.current.policy.tenants.get(submission.tenant)
         evals = [self._classify(submission, part) for part in checked.parts]
         plan = Plan(
             at=time.time(),
@@ -97,6 +75,7 @@ class Checker:
             eval=any(evals),
             pool=submission.pool,
             warnings=checked.warnings,
+            tenant_pools=tenant.pools if tenant else None,
         )
         for part in plan.parts:
             if part.route == "responses":
@@ -135,9 +114,9 @@ class Checker:
             await self._blobs.put(keys.job_blob(job_id, name), upload.path.parent / name)
 
     async def _ingest(self, submission: Submission, upload: Upload) -> ingest.Checked:
-        source, reading = upload.path, submission.reading
+        source, reading, contexts = upload.path, submission.reading, self._contexts()
         if upload.size <= _SMALL_FILE_BYTES and not source.read_bytes().startswith(b"\x1f\x8b"):
-            return await asyncio.to_thread(ingest.ingest, source, source.parent, reading)
+            return await asyncio.to_thread(ingest.ingest, source, source.parent, reading, contexts)
         async with self._processes:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", ingest.__name__),
@@ -146,7 +125,9 @@ class Checker:
                 start_new_session=True,
             )
             try:
-                arguments = msgspec.json.encode([str(source), str(source.parent), reading])
+                arguments = msgspec.json.encode(
+                    [str(source), str(source.parent), reading, contexts]
+                )
                 output, _ = await process.communicate(arguments)
             finally:
                 if process.returncode is None:
@@ -155,31 +136,24 @@ class Checker:
             raise StoreUnavailable(f"The check of the file died with status {process.returncode}.")
         return msgspec.json.decode(output, type=ingest.Checked)
 
+    def _contexts(self) -> list[int]:
+        stated = {pool.context for pool in self._live.current.policy.pools.values()}
+        endpoints = (e for e in self._endpoints.all() if not e.config.context)
+        return sorted(filter(None, stated.union(*(e.contexts.values() for e in endpoints))))
+
     def _classify(self, submission: Submission, part: Part) -> bool:
         """Applies aliases and rules to the part, and says whether it is an eval."""
         live = self._live.current
         part.model = live.policy.aliases.get(part.named_model, part.named_model)
-        decision = live.classifier.classify(
-            Facts(
-                model=part.model,
-                path=PATHS[part.route],
-                tenant=submission.tenant,
-                labels=submission.labels,
-                prompt_tokens=part.longest_prompt,
-                max_tokens=None if part.max_tokens is None else part.max_tokens // part.lines,
-                deadline_seconds=submission.window,
-                eval_hint=submission.eval,
-                scoring=part.scoring,
-                job=True,
-            )
-        )
+        decision = live.classifier.classify(facts_of_part(submission, part))
         part.needs = sorted(decision.needs.union(part.needs))
         return decision.eval
 
     def _choose_route(self, submission: Submission, plan: Plan, part: Part) -> None:
         """Responses lines whose needs name chat are translated when they run."""
-        needs = frozenset(part.needs)
-        work = Work(lane="batch", model=part.model, needs=needs, pool=plan.pool, eval=plan.eval)
+        alone = Job(submission, msgspec.structs.replace(plan, parts=[part]))
+        demand = demand_of(alone, self._live.current)
+        work = demand.kind_of(demand.parts[0])
         if (as_chat := self._slots.needs_as_chat(work)) is None:
             return
         if not part.no_chat_form:
@@ -189,7 +163,7 @@ class Checker:
             raise JobRefused("missing_feature", submission.filename, [problem])
 
     def _place(self, submission: Submission, plan: Plan) -> Plan:
-        demand = demand_of(Job(submission, plan))
+        demand = demand_of(Job(submission, plan), self._live.current)
         verdict = self._slots.check_job(demand)
         if verdict.refusal is not None:
             error = refusal(*verdict.refusal)
@@ -202,6 +176,7 @@ class Checker:
             problems = problems or [Problem(None, str(error), error.kind)]
             raise JobRefused(error.kind, submission.filename, problems)
         warnings, forecast = list(plan.warnings), verdict.forecast
+        warnings += self._too_long(plan, msgspec.structs.replace(demand, pool=verdict.pool))
         if forecast.waiting:
             warnings.append(f"The job will wait: {forecast.waiting}")
         if forecast.on_time is False and forecast.finish_at is not None:
@@ -211,3 +186,19 @@ class Checker:
                 f"needs about {format_duration(needed)}. Lines that have not run by then expire."
             )
         return msgspec.structs.replace(plan, pool=verdict.pool, warnings=warnings)
+
+    def _too_long(self, plan: Plan, demand: JobDemand) -> Iterator[str]:
+        """Only a warning, since the router's counts are estimates."""
+        count, lines, largest = 0, [], 0.0
+        for part, kind in zip(plan.parts, map(demand.kind_of, demand.parts), strict=True):
+            contexts = self._slots.reach(kind).contexts
+            if contexts and part.above_context >= contexts[-1].tokens:
+                count, largest = count + part.lines, max(largest, contexts[-1].tokens)
+                lines += part.first_lines
+        if count:
+            shown = sorted(lines)[: ingest.NAMED_LINES]
+            more = f" and {count - len(shown):,} more" if count > len(shown) else ""
+            yield (
+                f"By estimate, these lines fit no pool's context (the largest is {largest:,.0f} "
+                f"tokens), and will probably fail: {', '.join(map(str, shown))}{more}."
+            )

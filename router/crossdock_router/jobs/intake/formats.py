@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from crossdock_backends.routes import PATHS
+from crossdock_backends.routes import JOB_PATHS, ONLY_READ
 from crossdock_router import limits
 from crossdock_router.calls.bodies import PROMPT_FIELDS, Body, edit_body, read_body
 from crossdock_router.errors import RouterError
@@ -19,7 +19,7 @@ from crossdock_router.jobs.storage.records import Problem, Reading
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 _JSON_SCALAR = re.compile(r"\s*(null|true|false|-?\d+)\s*$", re.MULTILINE)
-_ROUTES = {path.removeprefix("/v1/"): route for route, path in PATHS.items()}
+_ROUTES = {path.removeprefix("/v1/"): route for route, path in JOB_PATHS.items()}
 _HEAD_CHARS = 256 * 1024
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -81,8 +81,8 @@ def read_entries(path: Path, encoding: str, reading: Reading) -> Iterator[Entry 
 
 def _fields(reading: Reading) -> list[str]:
     """The fields that a plain file must have. None are named for a file of batch lines."""
-    if reading.route and reading.route not in PATHS:
-        raise BadFile(None, f"the route is one of {', '.join(PATHS)}, not {reading.route!r}")
+    if reading.route and reading.route not in JOB_PATHS:
+        raise BadFile(None, f"the route is one of {', '.join(JOB_PATHS)}, not {reading.route!r}")
     if reading.prompt_field and reading.template:
         raise BadFile(None, "give --prompt-field or --template, not both")
     if not (reading.prompt_field or reading.template):
@@ -94,6 +94,8 @@ def _fields(reading: Reading) -> list[str]:
         raise BadFile(None, "the template names no field; write one as {question}")
     if not reading.model:
         raise BadFile(None, "a plain file names no model; give --model")
+    if reading.route == "rerank":
+        raise BadFile(None, "rerank takes batch lines, each with a query and its documents")
     if reading.system and reading.route in ("completions", "embeddings"):
         raise BadFile(None, f"--system does not apply to {reading.route}")
     return [*fields, reading.id_field] if reading.id_field else fields
@@ -137,7 +139,9 @@ def _batch_entry(line: int, row: str, reading: Reading) -> Entry:
         route = reading.route or guess
     if route is None:
         found = repr(given.url[:80]) if given.url else "missing"
-        raise _BadLine(f"`url` is {found}; use one of {', '.join(PATHS.values())}", "invalid_url")
+        raise _BadLine(
+            f"`url` is {found}; use one of {', '.join(JOB_PATHS.values())}", "invalid_url"
+        )
     return _entry(line, given.custom_id, route, data, body, reading)
 
 
@@ -208,10 +212,10 @@ def _entry(
         edits["model"] = reading.model
     if body.stream or body.background or body.stream_options:
         edits |= dict.fromkeys(("stream", "stream_options", "background"))
-    if reading.max_tokens is not None and route != "embeddings":
+    if reading.max_tokens is not None and route not in ONLY_READ:
         edits |= dict.fromkeys(_LIMIT_FIELDS)
         edits["max_output_tokens" if route == "responses" else "max_tokens"] = reading.max_tokens
-    if reading.temperature is not None and route != "embeddings":
+    if reading.temperature is not None and route not in ONLY_READ:
         edits["temperature"] = reading.temperature
     if edits:
         data = edit_body(data, edits)

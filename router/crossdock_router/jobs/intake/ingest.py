@@ -7,14 +7,15 @@ import os
 import signal
 import sys
 from array import array
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
 from crossdock_router import limits
-from crossdock_router.calls.bodies import estimate_tokens, read_body
+from crossdock_router.calls.bodies import read_body
 from crossdock_router.calls.responses.to_chat import chat_body
 from crossdock_router.errors import RouterError
 from crossdock_router.jobs.intake.formats import Entry, read_entries
@@ -31,6 +32,7 @@ from crossdock_router.jobs.storage.records import (
 )
 
 MAX_PROBLEMS = 100
+NAMED_LINES = 50
 _BUFFERED_BYTES = 128 * limits.MIB
 _WINDOW_LINES = 4096
 """Lines are sorted by their prompts this many at a time, so memory stays flat."""
@@ -63,31 +65,40 @@ def _no_chat_form(entry: Entry) -> str:
 
 
 class _Packer:
-    def __init__(self, packed: IO[bytes]) -> None:
-        self._packed = packed
+    def __init__(self, packed: IO[bytes], contexts: Sequence[int]) -> None:
+        self._packed, self._contexts = packed, [0, *contexts]
         self._size = self._buffered = self.lines = self.id_bytes = 0
-        self._open: dict[tuple[str, frozenset[str], bool], _OpenPart] = {}
+        self._open: dict[tuple[str, frozenset[str], bool, int], _OpenPart] = {}
 
     def add(self, entry: Entry) -> None:
         body, model = entry.body, entry.body.model or ""
         prompt = body.prompt_json(entry.route)
         needs = body.needs(entry.route, prompt)
         obstacle = _no_chat_form(entry)
-        kind = model, needs, bool(obstacle)
+        tokens, limit = body.prompt_tokens(entry.route, prompt), body.output_limit(entry.route)
+        longest = body.longest_prompt(entry.route, prompt)
+        needed = (tokens if longest is None else longest) + (limit or 0)
+        # Lines that need another pool must not hold up those beside them.
+        above = self._contexts[max(0, bisect_left(self._contexts, needed) - 1)]
+        kind = model, needs, bool(obstacle), above
         if kind not in self._open:
             if len(self._open) >= limits.JOB_PARTS:
-                raise BadFile(entry.line, f"a job may use at most {limits.JOB_PARTS} models")
+                raise BadFile(
+                    entry.line,
+                    f"a job may use at most {limits.JOB_PARTS} models or kinds of request",
+                )
             part = Part(named_model=model, model=model, route=entry.route, needs=sorted(needs))
-            part.first_line, part.no_chat_form = entry.line, obstacle
+            part.first_line, part.no_chat_form, part.above_context = entry.line, obstacle, above
             self._open[kind] = _OpenPart(part)
         current = self._open[kind]
-        part, tokens = current.part, estimate_tokens(prompt)
+        part = current.part
+        if above and part.lines < NAMED_LINES:
+            part.first_lines.append(entry.line)
         part.lines += 1
         part.prompt_tokens += tokens
         part.longest_prompt = max(part.longest_prompt, tokens)
         part.scoring = part.scoring or body.scoring
-        if part.max_tokens is not None and entry.route != "embeddings":
-            limit = body.token_limit
+        if part.max_tokens is not None:
             part.max_tokens = None if limit is None else part.max_tokens + limit
         # In JSON a raw line break can only be white space.
         data = msgspec.Raw(entry.data.replace(b"\n", b" "))
@@ -164,8 +175,13 @@ def _duplicates(entries: Iterator[Entry | Problem], suspects: set[int]) -> Itera
             first_seen.setdefault(entry.custom_id, entry.line)
 
 
-def ingest(source: Path, folder: Path | None, reading: Reading) -> Checked:
-    """Writes `input` and `index` into the folder. With no folder, only checks."""
+def ingest(
+    source: Path, folder: Path | None, reading: Reading, contexts: Sequence[int] = ()
+) -> Checked:
+    """Writes `input` and `index` into the folder. With no folder, only checks.
+
+    `contexts` are the fleet's, smallest first.
+    """
     checked, ids = Checked(), _IdHashes()
 
     def report(problem: Problem) -> None:
@@ -178,7 +194,7 @@ def ingest(source: Path, folder: Path | None, reading: Reading) -> Checked:
         if encoding == "cp1252":
             checked.warnings.append("The file is not UTF-8; it was read as Windows-1252.")
         with (folder / "input" if folder else Path(os.devnull)).open("wb") as packed:
-            packer = _Packer(packed)
+            packer = _Packer(packed, contexts)
             for entry in read_entries(source, encoding, reading):
                 if isinstance(entry, Problem):
                     report(entry)
@@ -209,5 +225,8 @@ if __name__ == "__main__":
     # The router may be killed before it has asked, or before it has read the answer.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if order := sys.stdin.buffer.read():
-        source, folder, reading = msgspec.json.decode(order, type=tuple[str, str, Reading])
-        sys.stdout.buffer.write(msgspec.json.encode(ingest(Path(source), Path(folder), reading)))
+        source, folder, reading, contexts = msgspec.json.decode(
+            order, type=tuple[str, str, Reading, list[int]]
+        )
+        checked = ingest(Path(source), Path(folder), reading, contexts)
+        sys.stdout.buffer.write(msgspec.json.encode(checked))

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -39,6 +39,7 @@ class JobSpec:
     previous_response: str | None = None
     retry_of: str | None = None
     output_seconds: int | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -92,14 +93,15 @@ class Submitter:
         return await self._add(submission, None)
 
     def _submission(self, spec: JobSpec, job_id: str) -> Submission:
-        key = spec.idempotency_key
+        key, live = spec.idempotency_key, self._live.current
+        named = live.recorded_headers & live.classifier.header_names
         return Submission(
             id=job_id,
             kind=spec.kind,
             previous_response=spec.previous_response,
             tenant=spec.tenant,
             created_at=time.time(),
-            window=spec.hints.deadline or self._live.current.policy.lanes.batch.deadline,
+            window=spec.hints.deadline or live.policy.lanes.batch.deadline,
             input_file_id=job_id,
             filename=spec.filename[: limits.NAME_CHARS],
             reading=spec.reading,
@@ -110,6 +112,11 @@ class Submitter:
             retry_of=spec.retry_of,
             idempotency_blob=keys.idempotency_blob(spec.tenant, key) if key else None,
             output_seconds=spec.output_seconds,
+            headers={
+                name: text[: limits.NAME_CHARS]
+                for name, text in spec.headers.items()
+                if name in named
+            },
         )
 
     async def _add(self, submission: Submission, plan: Plan | None) -> Job:

@@ -15,7 +15,8 @@ from crossdock_policies.deadlines.demand import Forecast
 from crossdock_router.background import Alarm, Background
 from crossdock_router.errors import StoreUnavailable
 from crossdock_router.fleet.slots import Slots
-from crossdock_router.jobs.intake.checker import Checker, demand_of
+from crossdock_router.jobs.bounds import demand_of
+from crossdock_router.jobs.intake.checker import Checker
 from crossdock_router.jobs.run.holds import Holds
 from crossdock_router.jobs.run.lease import Lease
 from crossdock_router.jobs.run.lines import Lines
@@ -25,6 +26,7 @@ from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
 from crossdock_router.jobs.storage.records import RANGE_LINES, Job
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.jobs.upkeep.closer import Closer
+from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store.blobs import Blobs, Damaged
 from crossdock_router.store.pairing import Pairing
 
@@ -40,6 +42,7 @@ _TURN_SECONDS = 0.25
 
 @dataclass(eq=False)
 class Dispatcher:
+    _live: LivePolicy
     _queue: Queue
     _segments: Segments
     _partials: Partials
@@ -63,6 +66,7 @@ class Dispatcher:
         self._forecasts: tuple[float, dict[str, Forecast]] = (0.0, {})
         self._finished_lines = 0
         self._stopping = False
+        self._policy = self._live.current
 
     def forecast(self, job_id: str) -> Forecast:
         job, now = self.jobs.get(job_id), time.time()
@@ -107,6 +111,7 @@ class Dispatcher:
             self.feed_alarm.ring()
 
     async def feed(self) -> None:
+        self._follow_policy()
         for job_id in self._holds.review(self.jobs, self._leases) & self.jobs.keys():
             self._update(self.jobs[job_id])
             self._forecasts = 0.0, {}
@@ -132,6 +137,16 @@ class Dispatcher:
             if self._leases:
                 await asyncio.wait(self._leases.values(), timeout=patience)
 
+    def _follow_policy(self) -> None:
+        """Lines are bound as they are leased, so new bounds take every lease back."""
+        old, self._policy = self._policy, self._live.current
+        rules_changed = old.classifier.bindings != self._policy.classifier.bindings
+        if rules_changed or old.policy.tenants.keys() - self._policy.policy.tenants.keys():
+            for lease in self._leases:
+                lease.abort()
+            for job in list(self.jobs.values()):
+                self._update(job)
+
     def _update(self, job: Job) -> None:
         known, self.jobs[job.id] = self.jobs.get(job.id), job
         # Redis can forget a plan, until the job's check reads it back.
@@ -140,7 +155,9 @@ class Dispatcher:
         elif job.plan:
             # To the scheduler a held job is paused, so that its room goes to the others.
             paused = job.paused or job.id in self._holds.held
-            self._slots.job_changed(msgspec.structs.replace(demand_of(job), paused=paused))
+            self._slots.job_changed(
+                msgspec.structs.replace(demand_of(job, self._live.current), paused=paused)
+            )
             for lease in self._leases if job.paused else ():
                 if lease.job_id == job.id:
                     lease.wind_down()

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import msgspec
 
+from crossdock_backends.usage import Tokens
 from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_policies.work import Work
-from crossdock_router.calls.bodies import estimate_tokens, read_body
+from crossdock_router.calls.bodies import read_body
 from crossdock_router.calls.call import EngineRequest
 from crossdock_router.calls.failover import answer_line
 from crossdock_router.calls.relay import Relay
@@ -16,6 +17,8 @@ from crossdock_router.calls.responses.to_chat import chat_body
 from crossdock_router.calls.resuming.partial import Partial
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.failures import REJECTS, Row
+from crossdock_router.fleet.slots import Slots, refusal
+from crossdock_router.jobs.bounds import allowed_pools
 from crossdock_router.jobs.storage.prefixes import families
 from crossdock_router.jobs.storage.records import Job, Line
 from crossdock_router.jobs.storage.segments import Outcome, Result, line_id, output_line
@@ -26,6 +29,7 @@ from crossdock_router.telemetry.timeline import Timeline
 @dataclass(eq=False)
 class Lines:
     _live: LivePolicy
+    _slots: Slots
     _relay: Relay
     _timeline: Timeline
 
@@ -50,15 +54,18 @@ class Lines:
             route, data = "chat", chat_body(data)
         body = read_body(data)
         prompt = body.prompt_json(route)
+        tokens = body.prompt_tokens(route, prompt)
         work = Work(
             lane="batch",
             model=part.model,
             tenant=job.submission.tenant,
             needs=frozenset(part.needs),
             pool=job.plan.pool,
+            allowed=allowed_pools(self._live.current, job, part, (body, tokens)),
             eval=job.plan.eval,
-            prompt_tokens=estimate_tokens(prompt),
-            max_tokens=0 if route == "embeddings" else body.token_limit,
+            prompt_tokens=tokens,
+            longest_prompt=body.longest_prompt(route, prompt),
+            max_tokens=body.output_limit(route),
             prefix=prefix_hashes(prompt),
             job=job.id,
             lone_line=job.submission.kind == "response",
@@ -66,7 +73,12 @@ class Lines:
             sequences=body.sequences(route, prompt),
         )
         request = EngineRequest(
-            line_id(job.id, line.number), route, data, job.submission.labels, body.per_prompt
+            line_id(job.id, line.number),
+            route,
+            data,
+            job.submission.labels,
+            part.named_model,
+            body.per_prompt,
         )
         request.answers_as_response = route != part.route
         if part.model != part.named_model:
@@ -90,6 +102,9 @@ class Lines:
             return attempts.get(line.number, 0) < live.policy.lanes.batch.max_attempts
 
         try:
+            # A rule may bind one line more than its job. Waiting would not help it.
+            if work.allowed is not None and (refused := self._slots.reach(work).refusal):
+                raise refusal(*refused)
             answer = await answer_line(self._relay, work, request, may_go_on)
             if request.answers_as_response:
                 answer = msgspec.json.encode(from_chat(msgspec.json.decode(line.body), answer))
@@ -103,8 +118,6 @@ class Lines:
         line: Line, work: Work, request: EngineRequest, tries: int, answer: bytes | RouterError
     ) -> Outcome:
         assert work.job is not None
-        last = request.attempts[-1]
-        endpoint = last.endpoint
         body: object
         if isinstance(answer, RouterError):
             status, body = answer.status.http, answer.as_openai()
@@ -114,12 +127,14 @@ class Lines:
             status, error = 200, None
             body = msgspec.Raw(answer.replace(b"\n", b"").replace(b"\r", b""))
         partial = request.transcript.partial if request.transcript else None
-        ours: dict[str, object] = {
-            "lane": "batch",
-            "pool": endpoint.pool,
-            "via": last.via,
-            "device": endpoint.device,
-            "engine": endpoint.engine,
+        ours: dict[str, object] = {"lane": "batch"}
+        pool, tokens = "", Tokens()
+        if request.attempts:
+            last = request.attempts[-1]
+            pool, tokens = last.endpoint.pool, last.tokens
+            ours |= {"pool": pool, "via": last.via}
+            ours |= {"device": last.endpoint.device, "engine": last.endpoint.engine}
+        ours |= {
             "model": work.model,
             "attempts": tries,
             "preemptions": work.preemptions,
@@ -130,4 +145,4 @@ class Lines:
         response = {"status_code": status, "request_id": request.id, "body": body}
         text = output_line(work.job, line, response, error, ours)
         result = Result(line.number, error is None, text)
-        return Outcome(result, line.custom_id, endpoint.pool, last.tokens)
+        return Outcome(result, line.custom_id, pool, tokens)

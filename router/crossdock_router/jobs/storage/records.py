@@ -49,7 +49,7 @@ class Line(msgspec.Struct, array_like=True, gc=False):
 
 
 class Part(msgspec.Struct, kw_only=True):
-    """A job's lines that have the same model and needs, in consecutive ranges."""
+    """A job's lines that have the same model, needs and size, in consecutive ranges."""
 
     named_model: str
     model: str
@@ -66,6 +66,8 @@ class Part(msgspec.Struct, kw_only=True):
     # Where lines were put beside others with their prefix: the first range, and how many.
     reordered: dict[int, int] = {}
     no_chat_form: str = ""  # why these Responses lines cannot go as chat
+    first_lines: list[int] = []  # a few, if they need more than the smallest context
+    above_context: int = 0  # by estimate, every line needs more than this
 
     def spans(self) -> Iterator[range]:
         """Its ranges, in the smallest groups whose lines all come before the next group's."""
@@ -97,6 +99,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     output_seconds: int | None = None  # how long its result files last
     resume: bool = True
     previous_response: str | None = None
+    headers: dict[str, str] = {}  # those that rules name
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -109,6 +112,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     pool: str | None
     warnings: list[str] = []
     problems: list[Problem] = []
+    tenant_pools: list[str] | None = None  # they still bind if the tenant is removed
 
     @classmethod
     def without_lines(cls, problems: list[Problem]) -> Self:

@@ -1,0 +1,76 @@
+"""What a policy allows, but its author probably did not mean."""
+
+from collections.abc import Iterator
+
+from crossdock_backends.dialects import ENGINE_FEATURES
+from crossdock_policies.policy.findings import Finding
+from crossdock_policies.policy.schema import Policy, Rule
+from crossdock_policies.suggest import suggest
+
+
+def oversights(policy: Policy) -> Iterator[Finding]:
+    yield from _of_pools(policy)
+    yield from _of_rules(policy)
+    yield from _of_tenants(policy)
+
+
+def _of_pools(policy: Policy) -> Iterator[Finding]:
+    chat, batch = policy.lanes.interactive, policy.lanes.batch
+    used = policy.lanes.used_pools() + [c.pool for c in (chat.canary, batch.canary) if c]
+    owners: dict[str, str] = {}
+    for name, pool in policy.pools.items():
+        if name not in used:
+            yield Finding(("pools", name), f"pool {name!r} is unused: no lane names it")
+        elif not pool.endpoints:
+            yield Finding(("pools", name), f"pool {name!r} has no endpoints; its jobs will wait")
+        for index, url in enumerate(pool.endpoints):
+            if owners.setdefault(url, name) != name:
+                message = f"{url} is also in pool {owners[url]!r}; their max_concurrency adds up"
+                yield Finding(("pools", name, "endpoints", index), message)
+    for name in chat.spill:
+        if name in chat.pools:
+            message = f"spill to {name!r} has no effect: it is one of the lane's own pools"
+            yield Finding(("lanes", "interactive", "spill"), message)
+
+
+def _of_rules(policy: Policy) -> Iterator[Finding]:
+    features = ENGINE_FEATURES.union(*(pool.features for pool in policy.pools.values()))
+    for index, rule in enumerate(policy.classify):
+        if message := _hidden(rule, [r for r in policy.classify[:index] if r.lane]):
+            yield Finding(("classify", index), message)
+        for need in rule.needs:
+            if need not in features:
+                message = f"no pool has the feature {need!r}; {suggest(need, features)}"
+                yield Finding(("classify", index, "needs"), message)
+        if rule.pools and set(rule.pools).isdisjoint(policy.lanes.used_pools(rule.lane)):
+            where = f"the {rule.lane} lane uses none" if rule.lane else "no lane uses any"
+            message = f"rule {rule.name!r} refuses all that it matches: {where} of its pools"
+            yield Finding(("classify", index, "pools"), message)
+        if rule.lane == "batch" and (rule.ttft_p95 or rule.tpot_p95):
+            message = f"the goals of rule {rule.name!r} have no effect in the batch lane"
+            yield Finding(("classify", index), message)
+
+
+def _hidden(rule: Rule, deciders: list[Rule]) -> str | None:
+    """`deciders` are the earlier rules that name a lane."""
+    if not (deciders and (rule.lane or rule.eval or rule.needs)):
+        return None
+    if always := next((r for r in deciders if r.when in (rule.when, "true")), None):
+        return f"rule {rule.name!r} is never reached: {always.name!r} matches first"
+    hides = f"is hidden from requests that {deciders[0].name!r} matches"
+    if rule.lane is None:
+        return f"rule {rule.name!r} {hides}; move it above the rules that name a lane"
+    if (rule.pools or rule.needs) and rule.when != "true":
+        key = "pools" if rule.pools else "needs"
+        advice = f"move it up, or give its `{key}` a rule with no `lane` at the top"
+        return f"rule {rule.name!r} {hides}; {advice}"
+    return None
+
+
+def _of_tenants(policy: Policy) -> Iterator[Finding]:
+    if policy.tenants and not any(tenant.admin for tenant in policy.tenants.values()):
+        yield Finding(("tenants",), "no tenant has `admin: true`, so nobody can make admin calls")
+    for name, tenant in policy.tenants.items():
+        if tenant.pools and set(tenant.pools).isdisjoint(policy.lanes.used_pools(tenant.lane)):
+            message = f"tenant {name!r} can run nothing: its lanes use none of its pools"
+            yield Finding(("tenants", name, "pools"), message)

@@ -1,0 +1,71 @@
+"""Where a job may run. The live policy decides, so an edit binds the jobs that are open."""
+
+import contextlib
+
+from crossdock_backends.routes import PATHS
+from crossdock_policies.classify import narrowed
+from crossdock_policies.deadlines.demand import JobDemand, JobPart
+from crossdock_policies.facts import Facts
+from crossdock_router.calls.bodies import Body, check_labels
+from crossdock_router.errors import RouterError
+from crossdock_router.jobs.storage.records import RANGE_LINES, Job, Part, Submission
+from crossdock_router.policy.live import CompiledPolicy
+
+
+def facts_of_part(submission: Submission, part: Part) -> Facts:
+    return Facts(
+        model=part.model,
+        path=PATHS[part.route],
+        tenant=submission.tenant,
+        labels=submission.labels,
+        headers=submission.headers,
+        prompt_tokens=part.longest_prompt,
+        max_tokens=None if part.max_tokens is None else part.max_tokens // part.lines,
+        deadline_seconds=submission.window,
+        eval_hint=submission.eval,
+        scoring=part.scoring,
+        job=True,
+    )
+
+
+def allowed_pools(
+    live: CompiledPolicy, job: Job, part: Part, line: tuple[Body, int] | None = None
+) -> frozenset[str] | None:
+    """Of a part, or of one of its lines, given its body and prompt tokens."""
+    assert job.plan is not None
+    pools = None
+    if live.classifier.bindings:
+        facts = facts_of_part(job.submission, part)
+        if line:
+            body, facts.prompt_tokens = line
+            facts.max_tokens = body.output_limit(part.route)
+            facts.service_tier = body.service_tier or ""
+            with contextlib.suppress(RouterError):  # a line's metadata is its engine's to judge
+                facts.labels = {**check_labels(body.metadata or {}, "metadata"), **facts.labels}
+        pools = live.classifier.classify(facts).pools
+    if job.submission.tenant in live.policy.tenants:
+        return pools
+    return narrowed(pools, job.plan.tenant_pools)
+
+
+def demand_of(job: Job, live: CompiledPolicy) -> JobDemand:
+    assert job.plan is not None
+    parts = []
+    for number, part in enumerate(job.plan.parts):
+        left = part.lines - job.totals.get(f"done:{number}", 0)
+        free = job.ranges[number][0] if job.ranges else part.ranges
+        parts.append(
+            JobPart(
+                part.model,
+                frozenset(part.needs),
+                left,
+                min(left, free * RANGE_LINES),
+                part.prompt_tokens / part.lines,
+                None if part.max_tokens is None else part.max_tokens / part.lines,
+                allowed_pools(live, job, part),
+            )
+        )
+    tenant, plan = job.submission.tenant, job.plan
+    return JobDemand(
+        job.id, tenant, job.deadline_at, plan.eval, plan.pool, job.paused, tuple(parts)
+    )
