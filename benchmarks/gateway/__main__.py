@@ -56,6 +56,9 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=7, help="figures are medians of these")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
     parser.add_argument("--against", type=Path, help="another checkout, to compare routers with")
+    parser.add_argument(
+        "--mixed", action="store_true", help="with it: use a mixed fleet's keys here"
+    )
     arguments = parser.parse_args()
     if arguments.against:
         arguments.against = arguments.against.resolve()

@@ -14,7 +14,7 @@ _PAIRS = 3
 
 async def compare(bench: Bench) -> None:
     pairs = [
-        (await bench.crossdock(), await bench.crossdock(checkout=bench.against))
+        (await bench.crossdock(mixed=bench.mixed), await bench.crossdock(checkout=bench.against))
         for _ in range(_PAIRS)
     ]
     bench.engine.pace = 0.004

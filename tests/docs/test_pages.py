@@ -58,7 +58,7 @@ async def python(program, front, folder):
     )
 
 
-async def test_the_operators_guide_goes_from_two_urls_to_a_guarded_edit(engine, tpu, tmp_path):
+async def test_the_operators_guide_goes_from_two_urls_to_a_full_move(engine, tpu, tmp_path):
     grpc = f"127.0.0.1:{free_port()}"
     printed = await shell(
         "operating.md",
@@ -70,8 +70,10 @@ async def test_the_operators_guide_goes_from_two_urls_to_a_guarded_edit(engine, 
         CROSSDOCK_HTTP=f"127.0.0.1:{free_port()}",
         CROSSDOCK_STATE_DIR=str(tmp_path / "state"),
     )
-    assert [seen.prompt for seen in engine.seen] == ["Name a port.", "Sum up the week."]
-    assert [seen.prompt for seen in tpu.seen] == ["Sum up the week."]
+    on_gpu, on_tpu = ([s.prompt for s in e.seen if "logprobs" not in s.body] for e in (engine, tpu))
+    assert on_gpu == ["Name a port.", "Sum up the week."]
+    assert on_tpu == ["Sum up the week.", "Name a ship."]
+    assert "canary changes from {pool: tpu, share: 5%} to none" in printed
     for said in ("1 of 2 recent calls would move", "guards it until", "Version 3 is live"):
         assert said in printed
 

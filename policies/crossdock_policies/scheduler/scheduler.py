@@ -298,6 +298,7 @@ class Scheduler:
             return False
         if (job and job.demand.paused) or self._budgets.exceeded(work.tenant, now):
             return False
+        self._queues[work.lane].charge(claim)
         if self._start(claim, endpoint, now, actions, via="canary"):
             self._dispatch(now, actions)
         return True

@@ -121,6 +121,9 @@ def endpoints_for_callers(fleet: Fleet, queues: Mapping[Lane, FairQueue]) -> dic
         for flow in queue.flows.values():
             if flow.job is None and flow.reach.own_pools:
                 callers[flow.reach.own_pools[0].name] += len(flow.claims)
+            elif len(flow.reach.contexts) > 1 and not any(g.up for g in flow.reach.groups):
+                # Lines that proved longer than their job's plan thought.
+                callers[flow.reach.pools[0].name] += len(flow.claims)
     needed = {}
     for name, pool in fleet.pools.items():
         least = 1.0 if callers[name] and not pool.up else 0.0

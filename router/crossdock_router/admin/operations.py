@@ -83,7 +83,6 @@ class Operations:
         for lane in get_args(Lane):
             if canary := lanes.canary_of(lane):
                 roles[f"{lane} canary"] = [canary.pool]
-        pools = []
         for name, pool in policy.pools.items():
             members = [
                 _endpoint_message(endpoint, running[f"{name} {endpoint.url}"])

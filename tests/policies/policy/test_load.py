@@ -82,7 +82,8 @@ def test_a_file_as_people_save_it_means_the_same(saved):
     [
         ("priority: off", "priority", "off"),
         ("chip: 4090", "chip", "4090"),
-        ("models: [1.10, no]", "models", ["1.10", "no"]),
+        ("models: [1.10, no]", "models", {"1.10": "1.10", "no": "no"}),
+        ("models: [a, b: org/b]", "models", {"a": "a", "b": "org/b"}),
         ("max_concurrency: 010", "max_concurrency", 10),
         ("max_concurrency: 1e3", "max_concurrency", 1000),
         ("max_concurrency: 1,000", "max_concurrency", 1000),
