@@ -304,6 +304,7 @@ class Report(_message.Message):
     SAVINGS_USD_FIELD_NUMBER: _builtins.int
     METHOD_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    CANARIES_FIELD_NUMBER: _builtins.int
     start: _builtins.float
     end: _builtins.float
     total_usd: _builtins.float
@@ -316,6 +317,8 @@ class Report(_message.Message):
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportRow]: ...
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def canaries(self) -> _containers.RepeatedCompositeFieldContainer[Global___CanaryComparison]: ...
     def __init__(
         self,
         *,
@@ -327,10 +330,11 @@ class Report(_message.Message):
         savings_usd: _builtins.float | None = ...,
         method: _builtins.str = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        canaries: _abc.Iterable[Global___CanaryComparison] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_savings_usd", b"_savings_usd", "_total_usd", b"_total_usd", "savings_usd", b"savings_usd", "total_usd", b"total_usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_savings_usd", b"_savings_usd", "_total_usd", b"_total_usd", "by", b"by", "end", b"end", "method", b"method", "notes", b"notes", "rows", b"rows", "savings_usd", b"savings_usd", "start", b"start", "total_usd", b"total_usd"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_savings_usd", b"_savings_usd", "_total_usd", b"_total_usd", "by", b"by", "canaries", b"canaries", "end", b"end", "method", b"method", "notes", b"notes", "rows", b"rows", "savings_usd", b"savings_usd", "start", b"start", "total_usd", b"total_usd"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__savings_usd: _TypeAlias = _typing.Literal["savings_usd"]  # noqa: Y015
     _WhichOneofArgType__savings_usd: _TypeAlias = _typing.Literal["_savings_usd", b"_savings_usd"]  # noqa: Y015
@@ -342,6 +346,105 @@ class Report(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__total_usd) -> _WhichOneofReturnType__total_usd | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class CanaryComparison(_message.Message):
+    """A canary beside the rest of its lane, for one model, over the hours in which the canary had work."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LANE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    CANARY_FIELD_NUMBER: _builtins.int
+    REST_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKEN_FIELD_NUMBER: _builtins.int
+    lane: _builtins.str
+    model: _builtins.str
+    errors: _builtins.str
+    """The canary's figure is "higher" or "lower", there is "no clear difference", or there are
+    "too few" requests to tell.
+    """
+    first_token: _builtins.str
+    output_token: _builtins.str
+    @_builtins.property
+    def canary(self) -> Global___CanarySide: ...
+    @_builtins.property
+    def rest(self) -> Global___CanarySide: ...
+    def __init__(
+        self,
+        *,
+        lane: _builtins.str = ...,
+        model: _builtins.str = ...,
+        canary: Global___CanarySide | None = ...,
+        rest: Global___CanarySide | None = ...,
+        errors: _builtins.str = ...,
+        first_token: _builtins.str = ...,
+        output_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "rest", b"rest"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "errors", b"errors", "first_token", b"first_token", "lane", b"lane", "model", b"model", "output_token", b"output_token", "rest", b"rest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CanaryComparison: _TypeAlias = CanaryComparison  # noqa: Y015
+
+@_typing.final
+class CanarySide(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOLS_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    ERROR_RATE_FIELD_NUMBER: _builtins.int
+    MEAN_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    MEAN_OUTPUT_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    USD_PER_MILLION_TOKENS_FIELD_NUMBER: _builtins.int
+    requests: _builtins.int
+    """Attempts, so a call that fell back counts on both sides."""
+    errors: _builtins.int
+    error_rate: _builtins.float
+    mean_first_token_seconds: _builtins.float
+    mean_output_token_seconds: _builtins.float
+    usd_per_million_tokens: _builtins.float
+    """Includes failed attempts, and leaves out idle time."""
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        pools: _abc.Iterable[_builtins.str] | None = ...,
+        requests: _builtins.int = ...,
+        errors: _builtins.int = ...,
+        error_rate: _builtins.float | None = ...,
+        mean_first_token_seconds: _builtins.float | None = ...,
+        mean_output_token_seconds: _builtins.float | None = ...,
+        usd_per_million_tokens: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_error_rate", b"_error_rate", "_mean_first_token_seconds", b"_mean_first_token_seconds", "_mean_output_token_seconds", b"_mean_output_token_seconds", "_usd_per_million_tokens", b"_usd_per_million_tokens", "error_rate", b"error_rate", "mean_first_token_seconds", b"mean_first_token_seconds", "mean_output_token_seconds", b"mean_output_token_seconds", "usd_per_million_tokens", b"usd_per_million_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error_rate", b"_error_rate", "_mean_first_token_seconds", b"_mean_first_token_seconds", "_mean_output_token_seconds", b"_mean_output_token_seconds", "_usd_per_million_tokens", b"_usd_per_million_tokens", "error_rate", b"error_rate", "errors", b"errors", "mean_first_token_seconds", b"mean_first_token_seconds", "mean_output_token_seconds", b"mean_output_token_seconds", "pools", b"pools", "requests", b"requests", "usd_per_million_tokens", b"usd_per_million_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__error_rate: _TypeAlias = _typing.Literal["error_rate"]  # noqa: Y015
+    _WhichOneofArgType__error_rate: _TypeAlias = _typing.Literal["_error_rate", b"_error_rate"]  # noqa: Y015
+    _WhichOneofReturnType__mean_first_token_seconds: _TypeAlias = _typing.Literal["mean_first_token_seconds"]  # noqa: Y015
+    _WhichOneofArgType__mean_first_token_seconds: _TypeAlias = _typing.Literal["_mean_first_token_seconds", b"_mean_first_token_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__mean_output_token_seconds: _TypeAlias = _typing.Literal["mean_output_token_seconds"]  # noqa: Y015
+    _WhichOneofArgType__mean_output_token_seconds: _TypeAlias = _typing.Literal["_mean_output_token_seconds", b"_mean_output_token_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__usd_per_million_tokens: _TypeAlias = _typing.Literal["usd_per_million_tokens"]  # noqa: Y015
+    _WhichOneofArgType__usd_per_million_tokens: _TypeAlias = _typing.Literal["_usd_per_million_tokens", b"_usd_per_million_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__error_rate) -> _WhichOneofReturnType__error_rate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_first_token_seconds) -> _WhichOneofReturnType__mean_first_token_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_output_token_seconds) -> _WhichOneofReturnType__mean_output_token_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__usd_per_million_tokens) -> _WhichOneofReturnType__usd_per_million_tokens | None: ...
+
+Global___CanarySide: _TypeAlias = CanarySide  # noqa: Y015
 
 @_typing.final
 class ReportRow(_message.Message):

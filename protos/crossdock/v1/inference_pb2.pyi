@@ -400,7 +400,7 @@ class Route(_message.Message):
     model: _builtins.str
     eval: _builtins.bool
     via: _builtins.str
-    """"own", "spill" or "backfill"."""
+    """"own", "spill", "backfill" or "canary"."""
     def __init__(
         self,
         *,

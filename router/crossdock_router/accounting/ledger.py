@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -24,6 +24,8 @@ _LABEL_NAMES_PER_DAY = 50
 _LABEL_VALUES_PER_DAY = 200
 _LABEL_SETS_PER_DAY = 2000
 _KINDS = {"ok": "work", "preempted": "preempted"}
+
+Entries = dict[Account, Sums]
 
 
 def price(pool: Pool, seconds: float, prompt: float, completion: float) -> float | None:
@@ -84,6 +86,8 @@ class Ledger:
             prompt, left = 0, left - tokens.completion
             if attempt is attempts[0]:
                 self._add_attempt(sums, attempt)
+            else:
+                self._add_outcome(sums, attempt)
 
     def _add(
         self,
@@ -116,14 +120,28 @@ class Ledger:
             sums.usd += usd
         return sums
 
-    @staticmethod
-    def _add_attempt(sums: Sums, attempt: Attempt) -> None:
+    def _add_attempt(self, sums: Sums, attempt: Attempt) -> None:
+        self._add_outcome(sums, attempt)
         sums.requests += 1
         sums.queue_seconds += attempt.queue_seconds
         if attempt.first_token_at is not None:
             sums.streams += 1
             waited = attempt.first_token_at - attempt.started + attempt.queue_seconds
             sums.first_token_seconds += waited
+            sums.first_token_squares += waited * waited
+
+    @staticmethod
+    def _add_outcome(sums: Sums, attempt: Attempt) -> None:
+        sums.attempts += 1
+        if attempt.outcome != "ok":
+            sums.errors += attempt.failed
+        elif attempt.output_at is not None:
+            written = attempt.written if attempt.reread else attempt.tokens.completion
+            if written > 1:
+                each = (attempt.started + attempt.seconds - attempt.output_at) / (written - 1)
+                sums.paced += 1
+                sums.output_token_seconds += each
+                sums.output_token_squares += each * each
 
     def record_uptime(self, endpoints: Iterable[Endpoint], replicas: int) -> None:
         """Books this replica's part of what the endpoints have cost since the last call."""
@@ -156,17 +174,22 @@ class Ledger:
             self._day, self._label_values, self._label_sets = day, {}, set()
         return entries
 
-    async def read(self, since: float, now: float) -> tuple[float, dict[Account, Sums]]:
-        """Every replica's entries, and the start of the hour or day from which they count."""
+    async def read(
+        self, since: float, now: float, choose: Callable[[Entries], Entries] = dict
+    ) -> tuple[float, Entries]:
+        """The start of the first hour or day, and what `choose` keeps of each, summed."""
         unit, size = ("hour", HOUR) if since <= (HOURS_KEPT - 24) * HOUR else ("day", DAY)
         first = int((now - min(since, DAYS_KEPT * DAY)) // size)
         periods = [keys.ledger(unit, number) for number in range(first, int(now // size) + 1)]
-        entries: dict[Account, Sums] = {}
+        entries: Entries = {}
         for start in range(0, len(periods), 8):  # in steps, so that chat gets its turns
             for table in await self._counters.read(periods[start : start + 8]):
-                for field, values in table.items():
-                    account = msgspec.json.decode(field, type=Account)
-                    entries.setdefault(account, Sums()).add(msgspec.convert(values, Sums))
+                period = {
+                    msgspec.json.decode(field, type=Account): msgspec.convert(values, Sums)
+                    for field, values in table.items()
+                }
+                for account, sums in choose(period).items():
+                    entries.setdefault(account, Sums()).add(sums)
         return first * size, entries
 
     def _bounded(self, labels: Mapping[str, str]) -> Labels:

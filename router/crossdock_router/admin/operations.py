@@ -12,6 +12,7 @@ from prometheus_client.metrics_core import Metric
 from crossdock.v1 import admin_pb2
 from crossdock_policies.deadlines.scaling import ScaleStatus
 from crossdock_policies.policy.schema import Lane
+from crossdock_router.accounting.canary import beside_a_canary, compare_canaries
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.report import build_report, check_groups
 from crossdock_router.calls.recorder import Recorder
@@ -137,7 +138,11 @@ class Operations:
         await self.bill_uptime()
         await self._recorder.flush()
         start, entries = await self._ledger.read(since, now)
-        return build_report(entries, groups, self._live.current.policy, start, now)
+        report = build_report(entries, groups, self._live.current.policy, start, now)
+        if any(account.via == "canary" for account in entries):
+            _, beside = await self._ledger.read(since, now, beside_a_canary)
+            report.canaries.extend(compare_canaries(beside))
+        return report
 
     def queue_depths(self) -> tuple[int, int, int]:
         """Across the fleet: calls that wait in each lane, and job lines without a result."""

@@ -117,6 +117,8 @@ class Recorder:
             self._metrics.count_call(record)
             first_token = record.first_token_seconds if record.lane == "interactive" else None
             self._timeline.observe(call.policy_version, failed, first_token)
+            assert call.work is not None
+            self._timeline.observe_attempts(call.policy_version, call.work, call.attempts)
         else:
             self._metrics.count_refusal(call.outcome)
         if trace and trace.span:

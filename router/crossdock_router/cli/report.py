@@ -53,6 +53,37 @@ def _measure(name: str, value: float | None) -> float | str:
     return round(value, 9)
 
 
+def _milliseconds(value: float | None) -> str:
+    return "-" if value is None else f"{value * 1000:,.1f} ms"
+
+
+def _print_canary(found: dict[str, Any]) -> None:
+    def cells(side: dict[str, Any]) -> list[str]:
+        return [
+            f"{side['requests']:,}",
+            "-" if side["error_rate"] is None else f"{side['error_rate']:.1%}",
+            seconds(side["mean_first_token_seconds"]),
+            _milliseconds(side["mean_output_token_seconds"]),
+            dollars(side["usd_per_million_tokens"]),
+        ]
+
+    say(f"\nCanary of the {found['lane']} lane, for {found['model']}\n")
+    sides = ("canary", "rest")
+    print_table(
+        [
+            "",
+            *(f"{side} ({', '.join(found[side]['pools']) or 'none'})" for side in sides),
+            "verdict",
+        ],
+        zip(
+            ["requests", "errors", "first token", "each output token", "$/M tokens"],
+            *(cells(found[side]) for side in sides),
+            ["", found["errors"], found["first_token"], found["output_token"], ""],
+            strict=True,
+        ),
+    )
+
+
 def _print_table(found: dict[str, Any]) -> None:
     say(f"From {moment(found['start'])} to {moment(found['end'])}\n")
     measures = ["requests", "tokens in", "tokens out", "queue", "first token", "cost", "$/M tokens"]
@@ -75,6 +106,8 @@ def _print_table(found: dict[str, Any]) -> None:
     say(f"\nTotal cost: {dollars(found['total_usd'])}")
     say(f"Saved against running all on the interactive pool: {dollars(found['savings_usd'])}")
     say("\n".join([f"Method: {found['method']} Times are means.", *found["notes"]]))
+    for comparison in found["canaries"]:
+        _print_canary(comparison)
 
 
 @click.command()
@@ -90,7 +123,7 @@ def _print_table(found: dict[str, Any]) -> None:
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @options.with_client
 def report(client: Client, since: float, by: tuple[str, ...], as_json: bool, as_csv: bool) -> None:
-    """Show tokens, time and dollars, and what routing saved."""
+    """Show tokens, time and dollars, what routing saved, and how a canary compares."""
     if as_json and as_csv:
         raise click.UsageError("Choose --json or --csv.")
     found = fetch_report(client, since, [name.strip() for text in by for name in text.split(",")])

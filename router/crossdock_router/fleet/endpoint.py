@@ -294,3 +294,7 @@ class Attempt(msgspec.Struct, gc=False):
     written: int = 0
     reread: int = 0
     """The tokens of the prompt and the partial answer that it went on from."""
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome not in ("ok", "preempted", "cancelled")

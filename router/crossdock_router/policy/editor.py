@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
+from typing import get_args
 
 import structlog
 
 from crossdock_policies.policy.load import PolicyError, load_policy, load_stored_policy
-from crossdock_policies.policy.schema import Policy
+from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.preview.changes import describe_changes
 from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.policy.live import LivePolicy
@@ -29,6 +30,18 @@ class Edit:
     if_version: int | None = None
     force: bool = False
     guard_seconds: float | None = None
+
+
+def canaries_at_stake(before: Policy, after: Policy) -> list[str]:
+    """Undoing an edit that narrows a canary, or leaves it alone, would not cure its faults."""
+    lanes = []
+    for lane in get_args(Lane):
+        old, new = (policy.lanes.canary_of(lane) for policy in (before, after))
+        if new and (
+            not old or new.share > old.share or after.pools[new.pool] != before.pools[old.pool]
+        ):
+            lanes.append(lane)
+    return lanes
 
 
 @dataclass(eq=False)
@@ -68,7 +81,10 @@ class PolicyEditor:
             await self._redis.command("PING")
         guard = None
         if edit.guard_seconds:
-            guard = Guard(time.time() + edit.guard_seconds, await self._timeline.baseline())
+            baseline, before = await self._timeline.baseline(), self._live.current.policy
+            guard = Guard(
+                time.time() + edit.guard_seconds, baseline, canaries_at_stake(before, policy)
+            )
         async with self._lock:
             record = await self._publish(text, policy, edit, guard)
         if self._redis.up:

@@ -21,6 +21,7 @@ end
 class Guard(msgspec.Struct, frozen=True):
     until: float
     baseline: Health
+    canaries: list[str] = []  # the lanes whose canary the edit adds, widens or changes
 
 
 class PolicyVersion(msgspec.Struct, frozen=True, kw_only=True):

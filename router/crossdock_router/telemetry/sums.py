@@ -33,6 +33,12 @@ class Sums(msgspec.Struct, array_like=True, gc=False):
     queue_seconds: float = 0
     first_token_seconds: float = 0
     streams: float = 0
+    first_token_squares: float = 0
+    attempts: float = 0  # unlike `requests`, each of those that wrote one answer
+    errors: float = 0
+    paced: float = 0  # attempts whose time for each output token is known
+    output_token_seconds: float = 0
+    output_token_squares: float = 0
 
     @property
     def tokens(self) -> float:

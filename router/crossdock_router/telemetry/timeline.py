@@ -2,10 +2,13 @@
 
 import time
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import msgspec
 
+from crossdock_policies.work import Work
 from crossdock_router.store import keys
 from crossdock_router.store.counters import Counters, Table, merge
 from crossdock_router.telemetry.sums import Account, Sums
@@ -15,7 +18,20 @@ BASELINE_SECONDS = 300
 _KEEP_SECONDS = 900
 _HEALTH_KEEP_SECONDS = 7 * 86400
 # From 1 ms to 2 minutes, each a fifth above the last.
-_BOUNDS = tuple(0.001 * 1.2**step for step in range(65))
+BOUNDS = tuple(0.001 * 1.2**step for step in range(65))
+
+
+class Attempt(Protocol):
+    via: str
+    outcome: str
+    started: float
+    seconds: float
+    queue_seconds: float
+    first_token_at: float | None
+    reread: int
+
+    @property
+    def failed(self) -> bool: ...
 
 
 class Health(msgspec.Struct, frozen=True):
@@ -33,7 +49,7 @@ def percentile(counts: Sequence[float], share: float) -> float | None:
     rank = share * sum(counts)
     for step, count in enumerate(counts):
         if count and rank <= count:
-            high = _BOUNDS[min(step, len(_BOUNDS) - 1)]
+            high = BOUNDS[min(step, len(BOUNDS) - 1)]
             return float(high / 1.2 ** (1 - rank / count))
         rank -= count
     return None
@@ -45,18 +61,36 @@ def health_of(table: Table) -> Health:
     return Health(int(calls), int(errors), int(sum(timed)), percentile(timed, 0.95))
 
 
+def count_above(counts: Sequence[float], seconds: float) -> int:
+    """How many of the times were certainly longer."""
+    return int(sum(counts[bisect_left(BOUNDS, seconds) + 1 :]))
+
+
+def sides_of(table: Table, lane: str) -> tuple[Table, Table]:
+    """The lane's canary and the rest of it, for the models that the canary was sent."""
+    start = f"side {lane} canary "
+    models = [field.removeprefix(start) for field in table if field.startswith(start)]
+
+    def side(name: str) -> Table:
+        rows = (table.get(f"side {lane} {name} {model}", [0, 0]) for model in models)
+        return merge({"outcomes": row[:2], "first-token": row[2:]} for row in rows)
+
+    return side("canary"), side("rest")
+
+
 class _Tally:
     __slots__ = ("calls", "errors", "first_token")
 
     def __init__(self) -> None:
         self.calls = self.errors = 0
-        self.first_token = [0] * (len(_BOUNDS) + 1)
+        self.first_token = [0] * (len(BOUNDS) + 1)
 
 
 class Timeline:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._by_version: dict[int, _Tally] = {}
+        self._by_side: defaultdict[tuple[int, str, bool, str], _Tally] = defaultdict(_Tally)
 
     def observe(self, version: int, failed: bool, first_token: float | None) -> None:
         """One call or job line. `first_token` is given for interactive streams."""
@@ -64,7 +98,23 @@ class Timeline:
         tally.calls += 1
         tally.errors += failed
         if first_token is not None:
-            tally.first_token[bisect_left(_BOUNDS, first_token)] += 1
+            tally.first_token[bisect_left(BOUNDS, first_token)] += 1
+
+    def observe_attempts(self, version: int, work: Work, attempts: Sequence[Attempt]) -> None:
+        """Each by its side, since a fallback hides a canary's failure from `observe`."""
+        for attempt in () if work.eval else attempts:
+            tally = self._by_side[version, work.lane, attempt.via == "canary", work.model]
+            tally.calls += 1
+            tally.errors += attempt.failed
+            if not work.stream or work.lane != "interactive" or attempt.reread:
+                continue
+            if attempt.first_token_at is not None:
+                waited = attempt.first_token_at - attempt.started
+            elif attempt.outcome == "cancelled":
+                waited = attempt.seconds  # at least; callers give up on an engine that hangs
+            else:
+                continue
+            tally.first_token[bisect_left(BOUNDS, waited + attempt.queue_seconds)] += 1
 
     def close_interval(self, entries: Iterable[tuple[Account, Sums]], now: float) -> None:
         interval = keys.timeline(int(now // INTERVAL_SECONDS))
@@ -74,6 +124,11 @@ class Timeline:
                 self._counters.add(key, "outcomes", (tally.calls, tally.errors), keep)
                 self._counters.add(key, "first-token", tally.first_token, keep)
         self._by_version = {}
+        for (version, lane, canary, model), tally in self._by_side.items():
+            field = f"side {lane} {'canary' if canary else 'rest'} {model}"
+            values = (tally.calls, tally.errors, *tally.first_token)
+            self._counters.add(keys.policy_health(version), field, values, _HEALTH_KEEP_SECONDS)
+        self._by_side.clear()
         for account, sums in entries:
             if account.kind in ("work", "preempted"):
                 flow = f"{account.kind} {account.lane} {account.via} {account.pool}"
@@ -94,5 +149,5 @@ class Timeline:
     async def baseline(self) -> Health:
         return health_of(merge((await self.intervals(BASELINE_SECONDS)).values()))
 
-    async def health_under(self, version: int) -> Health:
-        return health_of(merge(await self._counters.read([keys.policy_health(version)])))
+    async def under(self, version: int) -> Table:
+        return merge(await self._counters.read([keys.policy_health(version)]))

@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import io
 
@@ -48,3 +49,23 @@ async def test_chat_pools_and_calls_tell_where_a_call_ran(front):
         ("gpu", False, 64),
         ("tpu", False, 64),
     ]
+
+
+async def test_a_canary_is_set_beside_the_rest_of_its_lane(stack, engine):
+    slow = await stack.engine(token=0.1)
+    rules = policy(engine, slow, interactive={"canary": {"pool": "tpu", "share": "50%"}})
+    front = await stack.router(rules)
+
+    async def call(number):
+        await front.post(chat(f"a b c {number}", stream=True))
+
+    await asyncio.gather(*map(call, range(150)))
+    [found] = (await front.cli("report", "--json")).json["canaries"]
+    canary, rest = found["canary"], found["rest"]
+    assert (canary["pools"], rest["pools"]) == (["tpu"], ["gpu"])
+    assert (canary["requests"], rest["requests"]) == (len(slow.seen), len(engine.seen))
+    assert (found["errors"], found["output_token"]) == ("no clear difference", "higher")
+    assert "canary (tpu)" in (await front.cli("report")).out
+    assert 'via="canary"' in await (await front.request("GET", "/metrics")).text()
+    roles = {found.name: list(found.roles) for found in await front.client.list_pools()}
+    assert "interactive canary" in roles["tpu"]

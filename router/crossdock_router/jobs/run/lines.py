@@ -101,6 +101,7 @@ class Lines:
                 attempts[line.number] = attempts.get(line.number, 0) + 1
             return attempts.get(line.number, 0) < live.policy.lanes.batch.max_attempts
 
+        earlier = len(request.attempts)
         try:
             # A rule may bind one line more than its job. Waiting would not help it.
             if work.allowed is not None and (refused := self._slots.reach(work).refusal):
@@ -110,7 +111,10 @@ class Lines:
                 answer = msgspec.json.encode(from_chat(msgspec.json.decode(line.body), answer))
         except RouterError as error:
             return self._outcome(line, work, request, attempts.pop(line.number, 0), error)
-        self._timeline.observe(self._live.current.version, False, None)
+        finally:
+            version = self._live.current.version
+            self._timeline.observe_attempts(version, work, request.attempts[earlier:])
+        self._timeline.observe(version, False, None)
         return self._outcome(line, work, request, attempts.pop(line.number, 0) + 1, answer)
 
     @staticmethod

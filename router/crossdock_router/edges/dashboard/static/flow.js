@@ -38,13 +38,14 @@ function laneBody(lane, state) {
 function links(state) {
   return state.pools.flatMap((pool, row) =>
     LANES.flatMap((lane) => {
-      const role = pool.roles.find((name) => name.startsWith(lane));
+      const roles = pool.roles.filter((name) => name.startsWith(lane));
       const flows = (state.flows ?? []).filter((f) => f.lane === lane && f.pool === pool.name);
-      if (!role && !flows.length) return [];
+      if (!roles.length && !flows.length) return [];
       return {
         lane,
         row,
-        via: role?.split(" ")[1],
+        // A pool can have two roles in a lane, such as spill and canary.
+        via: roles.map((name) => name.split(" ")[1]).filter(Boolean).join(", "),
         tokens: sum(flows.filter((flow) => flow.kind === "work"), "tokens"),
         preempted: sum(flows.filter((flow) => flow.kind === "preempted"), "requests"),
       };
