@@ -65,9 +65,10 @@ class Scheduler:
                     work.run, (endpoint for endpoint in members if endpoint.up)
                 )
                 work.last_url = agreed.url if agreed else None
-        if self._placement.canaries and self._start_on_canary(claim, reach, now, actions):
-            pass
-        elif work.job is not None:
+        draw = self._placement.canaries.get(work.lane)
+        if draw and draw.picks(work) and reach.pools and self._start_on_canary(claim, now, actions):
+            return actions
+        if work.job is not None:
             self._jobs.catch_up(now)
             self._wait(claim, reach, now, actions)
         elif work.lane == "batch":
@@ -289,11 +290,9 @@ class Scheduler:
 
     # Transitions.
 
-    def _start_on_canary(
-        self, claim: Claim, reach: Reach, now: float, actions: list[Action]
-    ) -> bool:
+    def _start_on_canary(self, claim: Claim, now: float, actions: list[Action]) -> bool:
         work, job = claim.work, self._jobs.of(claim.work)
-        endpoint = self._placement.for_canary(claim, reach, job, now)
+        endpoint = self._placement.for_canary(claim, job, now)
         if endpoint is None or not _fits(work, endpoint):
             return False
         if (job and job.demand.paused) or self._budgets.exceeded(work.tenant, now):

@@ -142,9 +142,7 @@ class Body(msgspec.Struct, gc=False):
 
     @property
     def has_tools(self) -> bool:
-        return bool(self.tools or self.functions) and (
-            bytes(self.tools) not in _NOTHING or bytes(self.functions) not in _NOTHING
-        )
+        return bytes(self.tools) not in _NOTHING or bytes(self.functions) not in _NOTHING
 
     @property
     def has_grammar(self) -> bool:
@@ -178,7 +176,11 @@ class Body(msgspec.Struct, gc=False):
             needs |= {"prompt_logprobs"}
         if self.n is not None and self.n > 1:
             needs |= {"n"}
-        if self.has_tools and (self.tool_choice or self.function_call) != "none":
+        if (
+            (self.tools or self.functions)
+            and self.has_tools
+            and (self.tool_choice or self.function_call) != "none"
+        ):
             needs |= {"tools"}
         shape = self.response_format or self.text
         if self.has_grammar or (shape and _FORMAT_TYPE.search(memoryview(shape))):

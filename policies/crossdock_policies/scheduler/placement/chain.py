@@ -74,7 +74,10 @@ class Chain:
         whole = self.reach_at_any_size(work)
         if len(whole.contexts) < 2:
             return whole
-        fits = fitting(work, self._fleet.prompt_sizes.needed(work), whole.contexts)
+        needed = self._fleet.prompt_sizes.needed(work)
+        if needed <= whole.contexts[0].tokens and not work.too_long_for:
+            return whole
+        fits = fitting(work, needed, whole.contexts)
         if len(fits) == len(whole.contexts):
             return whole
         names = tuple([context.name for context in fits])

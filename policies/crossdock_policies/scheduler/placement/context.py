@@ -34,8 +34,6 @@ def not_outgrown(work: Work, contexts: list[Context]) -> list[Context]:
 def fitting(work: Work, needed: float, contexts: list[Context]) -> list[Context]:
     """With none that fits, the largest gets the work, and its engine has the last word."""
     contexts = not_outgrown(work, contexts) or contexts
-    if needed <= contexts[0].tokens:
-        return contexts
     candidates = contexts
     if work.job is None:  # a line can wait for a larger context to come up
         candidates = [c for c in contexts if any(group.up for group in c.groups)] or contexts

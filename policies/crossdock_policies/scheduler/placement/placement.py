@@ -32,14 +32,10 @@ class Placement:
         self.canaries = {lane: CanaryDraw(canary) for lane, canary in canaries if canary}
         self._sizes = fleet.prompt_sizes
 
-    def for_canary(
-        self, claim: Claim, reach: Reach, job: JobState | None, now: float
-    ) -> EndpointState | None:
+    def for_canary(self, claim: Claim, job: JobState | None, now: float) -> EndpointState | None:
         """Nothing waits for the canary: what it cannot take now goes the usual way."""
-        work, draw = claim.work, self.canaries.get(claim.work.lane)
-        if draw is None or reach.refusal or not draw.picks(work):
-            return None
-        reach = self.chain.reach(msgspec.structs.replace(work, pool=draw.pool))
+        work = claim.work
+        reach = self.chain.reach(msgspec.structs.replace(work, pool=self.canaries[work.lane].pool))
         if not reach.groups or reach.contexts[-1].tokens < self._sizes.needed(work):
             return None
         if work.lane == "batch":
