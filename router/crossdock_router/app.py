@@ -45,6 +45,7 @@ from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.quotas import Quotas
 from crossdock_router.jobs.storage.results import Results
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.jobs.storage.spool import Spool
@@ -169,7 +170,8 @@ class Router:
         queue, archive = Queue(redis), Archive(blobs)
         segments = Segments(queue, blobs)
         self._files = files = Files(redis, blobs)
-        self._spool = spool = Spool(self.settings.state_dir)
+        quotas = Quotas(redis)
+        self._spool = spool = Spool(self.settings.state_dir, quotas)
         self._results = results = Results(queue, segments, blobs, archive)
         closer = Closer(redis, blobs, archive, queue, segments, files)
         checker = Checker(live, self.slots, self.endpoints, redis, blobs, files, spool, closer)
@@ -195,7 +197,7 @@ class Router:
             self.settings.retention, redis, blobs, pairing, queue, files, spool
         )
         self._submitter = submitter = Submitter(
-            live, pairing, blobs, queue, files, spool, checker, self.recovery, news
+            live, pairing, blobs, queue, files, spool, quotas, checker, self.recovery, news
         )
         self._jobs = Jobs(
             redis, blobs, pairing, archive, queue, results, submitter, closer, self.recovery, news

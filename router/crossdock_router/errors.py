@@ -25,6 +25,7 @@ STATUSES = {
     "too_large": Status(413, "INVALID_ARGUMENT", _INVALID),
     "overloaded": Status(429, "RESOURCE_EXHAUSTED", "rate_limit_error"),
     "token_limit": Status(429, "RESOURCE_EXHAUSTED", "rate_limit_error"),
+    "tenant_limit": Status(429, "RESOURCE_EXHAUSTED", "rate_limit_error"),
     "internal": Status(500, "INTERNAL", "server_error"),
     "engine_failed": Status(502, "UNAVAILABLE", "server_error"),
     "unavailable": Status(503, "UNAVAILABLE", "server_error"),

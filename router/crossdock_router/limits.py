@@ -11,6 +11,10 @@ CUSTOM_ID_CHARS = 512
 JOB_PARTS = 256  # different models and features in one job
 PARTIAL_BYTES_PER_RANGE = 32 * MIB  # of saved answers, for up to 64 lines
 
+TENANT_OPEN_JOBS = 50_000
+TENANT_STORED_BYTES = 1024 * 1024 * MIB
+TENANT_UPLOADS = 1024  # on each replica; the OpenAI SDK opens up to 1,000 connections
+
 LABELS = 32
 LABEL_KEY_CHARS = 128
 LABEL_VALUE_CHARS = 512

@@ -24,6 +24,9 @@ CALLS = _PREFIX + "calls"
 CALLS_BYTES = _PREFIX + "calls-bytes"
 ACTIVE_JOBS = _PREFIX + "active-jobs"
 ENDED_JOBS = _PREFIX + "ended-jobs"
+HOLDINGS_COUNTED = _PREFIX + "holdings-counted"
+FILE_USERS = _PREFIX + "file-users"
+FILE_EXPIRIES = _PREFIX + "file-expiries"
 
 STORE_BLOB = "store.json"
 POLICY_BLOBS = "policy"
@@ -54,6 +57,14 @@ def _hashed(*texts: str) -> str:
 def index(kind: str, tenant: str | None) -> str:
     """The ids of a tenant's "jobs" or "files", or with None of everyone's."""
     return f"{_PREFIX}{kind}:{'all' if tenant is None else _hashed(tenant)}"
+
+
+def open_jobs(tenant: str) -> str:
+    return f"{_PREFIX}open-jobs:{_hashed(tenant)}"
+
+
+def stored_bytes(tenant: str) -> str:
+    return f"{_PREFIX}stored-bytes:{_hashed(tenant)}"
 
 
 def job(job_id: str) -> str:

@@ -48,7 +48,7 @@ class FileRoutes:
     async def _create(self, request: ApiRequest) -> None:
         form = Form(request.http)
         await self._pairing.check()
-        async with self._spool.receive(form.file()) as upload:
+        async with self._spool.receive(form.file(), request.caller.tenant) as upload:
             if form.fields.get("purpose") != "batch":
                 raise invalid("Files here are job files, so `purpose` must be 'batch'.", "purpose")
             life, now = form.fields.get("expires_after[seconds]", ""), time.time()

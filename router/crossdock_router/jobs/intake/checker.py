@@ -25,9 +25,6 @@ from crossdock_router.store.blobs import Blobs, Damaged
 from crossdock_router.store.locks import try_lock
 from crossdock_router.store.redis import Redis
 
-_SMALL_FILE_BYTES = 64 * 1024
-_PROCESSES = 2
-
 
 class JobRefused(RouterError):
     def __init__(self, kind: str, filename: str, problems: list[Problem]) -> None:
@@ -55,9 +52,6 @@ class Checker:
     _spool: Spool
     _closer: Closer
 
-    def __post_init__(self) -> None:
-        self._processes = asyncio.Semaphore(_PROCESSES)
-
     async def check(self, submission: Submission, upload: Upload) -> Plan:
         """Leaves the packed lines beside the upload, for `store`."""
         await self._endpoints.wait_for_probes()
@@ -72,6 +66,7 @@ class Checker:
             at=time.time(),
             parts=checked.parts,
             id_bytes=checked.id_bytes,
+            input_bytes=checked.input_bytes,
             eval=any(evals),
             pool=submission.pool,
             warnings=checked.warnings,
@@ -100,7 +95,8 @@ class Checker:
             file = await self._files.find(job.submission.input_file_id)
             if file is None:
                 return Plan.without_lines([Problem(None, "the input file was deleted")])
-            async with self._spool.receive(self._files.content(file)) as upload:
+            content, tenant = self._files.content(file), job.submission.tenant
+            async with self._spool.hold(content, tenant, is_new=False) as upload:
                 plan = await self.check(job.submission, upload)
                 await self._store_lines(job.id, upload)
                 return plan
@@ -115,23 +111,20 @@ class Checker:
 
     async def _ingest(self, submission: Submission, upload: Upload) -> ingest.Checked:
         source, reading, contexts = upload.path, submission.reading, self._contexts()
-        if upload.size <= _SMALL_FILE_BYTES and not source.read_bytes().startswith(b"\x1f\x8b"):
+        if upload.small:
             return await asyncio.to_thread(ingest.ingest, source, source.parent, reading, contexts)
-        async with self._processes:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", ingest.__name__),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                start_new_session=True,
-            )
-            try:
-                arguments = msgspec.json.encode(
-                    [str(source), str(source.parent), reading, contexts]
-                )
-                output, _ = await process.communicate(arguments)
-            finally:
-                if process.returncode is None:
-                    process.kill()
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", ingest.__name__),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            start_new_session=True,
+        )
+        try:
+            arguments = msgspec.json.encode([str(source), str(source.parent), reading, contexts])
+            output, _ = await process.communicate(arguments)
+        finally:
+            if process.returncode is None:
+                process.kill()
         if process.returncode:
             raise StoreUnavailable(f"The check of the file died with status {process.returncode}.")
         return msgspec.json.decode(output, type=ingest.Checked)

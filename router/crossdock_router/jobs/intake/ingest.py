@@ -41,6 +41,7 @@ _WINDOW_LINES = 4096
 class Checked(msgspec.Struct):
     parts: list[Part] = []
     id_bytes: int = 0
+    input_bytes: int = 0
     problems: list[Problem] = []
     warnings: list[str] = []
     # Set when the fault is this machine's, such as a full disk, and not the file's.
@@ -67,7 +68,7 @@ def _no_chat_form(entry: Entry) -> str:
 class _Packer:
     def __init__(self, packed: IO[bytes], contexts: Sequence[int]) -> None:
         self._packed, self._contexts = packed, [0, *contexts]
-        self._size = self._buffered = self.lines = self.id_bytes = 0
+        self.size = self._buffered = self.lines = self.id_bytes = 0
         self._open: dict[tuple[str, frozenset[str], bool, int], _OpenPart] = {}
 
     def add(self, entry: Entry) -> None:
@@ -140,9 +141,9 @@ class _Packer:
 
     def _write_range(self, current: _OpenPart, lines: list[bytes]) -> None:
         size = self._packed.write(b"".join(lines))
-        current.index += INDEX_ENTRY.pack(self._size, size)
+        current.index += INDEX_ENTRY.pack(self.size, size)
         current.part.ranges += 1
-        self._size += size
+        self.size += size
 
 
 class _IdHashes:
@@ -204,7 +205,7 @@ def ingest(
                 ids.add(entry.custom_id)
                 packer.add(entry)
             checked.parts, index = packer.finish()
-        checked.id_bytes = packer.id_bytes
+        checked.id_bytes, checked.input_bytes = packer.id_bytes, packer.size
         if suspects := ids.repeated():
             for problem in _duplicates(read_entries(source, encoding, reading), suspects):
                 report(problem)

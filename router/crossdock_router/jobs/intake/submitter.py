@@ -16,6 +16,7 @@ from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.jobs.intake.checker import Checker
 from crossdock_router.jobs.storage.files import File, Files
 from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.quotas import Quotas
 from crossdock_router.jobs.storage.records import IdempotencyRecord, Job, Plan, Reading, Submission
 from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.jobs.upkeep.recovery import Recovery
@@ -50,6 +51,7 @@ class Submitter:
     _queue: Queue
     _files: Files
     _spool: Spool
+    _quotas: Quotas
     _checker: Checker
     _recovery: Recovery
     _news: Alarm
@@ -58,7 +60,11 @@ class Submitter:
         """Checks the whole file first, so a refused job leaves nothing behind."""
         if not spec.dry_run:
             await self._pairing.check()  # fail before the upload, not after it
-        async with self._spool.receive(chunks) as upload:
+        is_new = not (spec.dry_run or await self._is_repeat(spec))
+        async with (
+            self._quotas.admit(spec.tenant, opens_job=is_new, stores=is_new),
+            self._spool.hold(chunks, spec.tenant, is_new) as upload,
+        ):
             if earlier := await self._earlier(spec, upload.sha256):
                 return earlier
             draft = self._submission(spec, keys.new_id())
@@ -88,9 +94,10 @@ class Submitter:
         await self._pairing.check()
         if earlier := await self._earlier(spec, file.id):
             return earlier
-        draft = self._submission(spec, await self._reserve_id(spec, file.id, keys.new_id()))
-        submission = msgspec.structs.replace(draft, input_file_id=file.id, endpoint=endpoint)
-        return await self._add(submission, None)
+        async with self._quotas.admit(spec.tenant, opens_job=True):
+            draft = self._submission(spec, await self._reserve_id(spec, file.id, keys.new_id()))
+            submission = msgspec.structs.replace(draft, input_file_id=file.id, endpoint=endpoint)
+            return await self._add(submission, None)
 
     def _submission(self, spec: JobSpec, job_id: str) -> Submission:
         key, live = spec.idempotency_key, self._live.current
@@ -127,11 +134,19 @@ class Submitter:
         self._news.ring()
         return job
 
-    async def _earlier(self, spec: JobSpec, content: str) -> Job | None:
+    async def _is_repeat(self, spec: JobSpec) -> bool:
+        """A tenant at a limit can still learn which job its key made."""
+        record = await self._record_of_key(spec)
+        return record is not None and await self._recovery.find(record.job) is not None
+
+    async def _record_of_key(self, spec: JobSpec) -> IdempotencyRecord | None:
         if not spec.idempotency_key or spec.dry_run:
             return None
         path = keys.idempotency_blob(spec.tenant, spec.idempotency_key)
-        record = await self._blobs.get_record(path, IdempotencyRecord)
+        return await self._blobs.get_record(path, IdempotencyRecord)
+
+    async def _earlier(self, spec: JobSpec, content: str) -> Job | None:
+        record = await self._record_of_key(spec)
         return await self._recovery.find(_same_job(record, spec, content)) if record else None
 
     async def _reserve_id(self, spec: JobSpec, content: str, job_id: str) -> str:

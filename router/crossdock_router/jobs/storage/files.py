@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.jobs.storage.holdings import RECORD_BYTES, weigh
 from crossdock_router.jobs.storage.spool import Upload
 from crossdock_router.policy.tenants import ANY_ADMIN, Caller
 from crossdock_router.store import keys
@@ -93,10 +94,32 @@ class Files:
         elif listed:
             await self._unlist(msgspec.json.decode(listed, type=File))
 
+    async def count_all(self) -> None:
+        """For files that an older release listed."""
+        async for file in self.each(ANY_ADMIN):
+            if file.job is None or file.expires_at:
+                await self.refresh(file.id)
+
+    async def expired(self, now: float, retention: float) -> AsyncIterator[File]:
+        """Result files with no expiry of their own go with their jobs instead."""
+        for our_id in await self._redis.command("ZRANGEBYSCORE", keys.FILE_EXPIRIES, 0, now):
+            if record := await self._redis.command("GET", keys.file(our_id.decode())):
+                yield msgspec.json.decode(record, type=File)
+        async for file in self.each(ANY_ADMIN, newest_first=False):
+            if keys.id_time(file.id) + retention >= now:
+                return
+            if not (file.job or file.expires_at) and file.created_at + retention < now:
+                yield file
+
     async def _index(self, file: File) -> None:
         lists = [("ZADD", keys.index("files", t), 0, file.id) for t in (None, file.tenant)]
         record = ("SET", keys.file(file.id), msgspec.json.encode(file))
-        await self._redis.commands([record, *lists], atomic=True)
+        commands: list[tuple[object, ...]] = [record, *lists]
+        if file.job is None:  # results count as their job's
+            commands.append(weigh(file.tenant, f"file-{file.id}", RECORD_BYTES + file.size))
+        if file.expires_at:
+            commands.append(("ZADD", keys.FILE_EXPIRIES, file.expires_at, file.id))
+        await self._redis.commands(commands, atomic=True)
 
     async def find(self, our_id: str) -> File | None:
         file = await self._blobs.get_record(keys.file_manifest(our_id), File)
@@ -138,4 +161,6 @@ class Files:
 
     async def _unlist(self, file: File) -> None:
         lists = [("ZREM", keys.index("files", t), file.id) for t in (None, file.tenant)]
-        await self._redis.commands([("DEL", keys.file(file.id)), *lists], atomic=True)
+        lists.append(("ZREM", keys.FILE_EXPIRIES, file.id))
+        size = weigh(file.tenant, f"file-{file.id}", 0)
+        await self._redis.commands([("DEL", keys.file(file.id)), *lists, size], atomic=True)

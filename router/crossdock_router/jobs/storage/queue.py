@@ -1,10 +1,12 @@
 """Jobs in Redis: their records, cursors and leases. The blob store can rebuild all of it."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
+from crossdock_router.jobs.storage.holdings import LUA_WEIGH, RECORD_BYTES, weigh
 from crossdock_router.jobs.storage.records import (
     RANGE_COMPLETE,
     RECORDS,
@@ -33,12 +35,30 @@ local function state(n) return string.byte(redis.call('GETRANGE', progress, n, n
 )
 _ADD = Script(
     _JOB
+    + LUA_WEIGH
     + """
 if has('submission') then return end
-for i = 3, #ARGV, 2 do redis.call('HSET', job, ARGV[i], ARGV[i + 1]) end
+for i = 5, #ARGV, 2 do redis.call('HSET', job, ARGV[i], ARGV[i + 1]) end
 if ARGV[2] ~= '' then redis.call('SET', progress, ARGV[2]) end
-redis.call('ZADD', active, now, id)
-for i = 5, #KEYS do redis.call('ZADD', KEYS[i], 0, id) end
+redis.call('ZADD', active, string.format('%.6f', now), id)
+weigh(KEYS[5], id, ARGV[3])
+redis.call('SADD', KEYS[6], id)
+redis.call('ZADD', KEYS[7], 0, ARGV[4])
+for i = 8, #KEYS do redis.call('ZADD', KEYS[i], 0, id) end
+"""
+)
+# For a job that Redis already has, and that may end or go at any moment.
+_COUNT = Script(
+    _JOB
+    + LUA_WEIGH
+    + """
+if not has('submission') then return end
+if tonumber(ARGV[2]) > tonumber(redis.call('HGET', KEYS[5], id) or 0) then
+    weigh(KEYS[5], id, ARGV[2])
+end
+if has('end') then return end
+redis.call('SADD', KEYS[6], id)
+redis.call('ZADD', KEYS[7], 0, ARGV[3])
 """
 )
 _SET = Script(
@@ -150,6 +170,26 @@ def _indexes(submission: Submission) -> list[str]:
     return [keys.index("jobs", None), keys.index("jobs", submission.tenant)] if listed else []
 
 
+def _holdings(job: Job) -> list[str]:
+    tenant = job.submission.tenant
+    return [keys.stored_bytes(tenant), keys.open_jobs(tenant), keys.FILE_USERS]
+
+
+def _use_of_file(job: Job) -> str:
+    return f"{job.submission.input_file_id}:{job.id}"
+
+
+def _closing(job: Job, size: int) -> list[tuple[Any, ...]]:
+    """Takes the job out of all that lists open ones."""
+    return [
+        weigh(job.submission.tenant, job.id, size),
+        ("SREM", keys.open_jobs(job.submission.tenant), job.id),
+        ("ZREM", keys.FILE_USERS, _use_of_file(job)),
+        ("ZREM", keys.ACTIVE_JOBS, job.id),
+        ("UNLINK", *_scratch(job)),
+    ]
+
+
 def _scratch(job: Job) -> list[str]:
     """The keys that only a running job has."""
     dues = [keys.job_due(job.id, part) for part in range(len(job.plan.parts) if job.plan else 0)]
@@ -196,8 +236,25 @@ class Queue:
     ) -> None:
         """Adds a job that has not ended, unless Redis has it."""
         sums = _fields(**{f"total:{name}": value for name, value in (totals or {}).items()})
-        script_keys = _keys(job.id, *_indexes(job.submission))
-        await self._redis.run(_ADD, script_keys, job.id, progress, *_records(job), *sums)
+        await self._redis.run(
+            _ADD,
+            _keys(job.id, *_holdings(job), *_indexes(job.submission)),
+            *(job.id, progress, RECORD_BYTES + job.stored_bytes, _use_of_file(job)),
+            *_records(job),
+            *sums,
+        )
+
+    async def count(self, job: Job) -> None:
+        """Brings its tenant's holdings up to date with the job."""
+        size = RECORD_BYTES + job.stored_bytes
+        await self._redis.run(
+            _COUNT, _keys(job.id, *_holdings(job)), job.id, size, _use_of_file(job)
+        )
+
+    async def uses_file(self, file_id: str) -> bool:
+        """Whether an open job was made from it."""
+        bounds = f"[{file_id}:", f"({file_id};"
+        return bool(await self._redis.command("ZLEXCOUNT", keys.FILE_USERS, *bounds))
 
     async def set(self, job_id: str, **records: object) -> None:
         if fields := _fields(**records):
@@ -271,16 +328,15 @@ class Queue:
             ("HSET", keys.job(job.id), *_records(job), *record),
             *(("ZADD", index, 0, job.id) for index in _indexes(job.submission)),
             ("ZADD", keys.ENDED_JOBS, end.at, job.id),
-            ("ZREM", keys.ACTIVE_JOBS, job.id),
-            ("UNLINK", *_scratch(job)),
+            *_closing(job, RECORD_BYTES + dataclasses.replace(job, end=end).stored_bytes),
         ]
         await self._redis.commands(commands, atomic=True)
 
     async def forget(self, job: Job) -> None:
-        lists = [keys.ACTIVE_JOBS, keys.ENDED_JOBS, *_indexes(job.submission)]
+        lists = [keys.ENDED_JOBS, *_indexes(job.submission)]
         removals = [("ZREM", key, job.id) for key in lists]
-        unlink = ("UNLINK", keys.job(job.id), *_scratch(job))
-        await self._redis.commands([*removals, unlink], atomic=True)
+        unlink = ("UNLINK", keys.job(job.id))
+        await self._redis.commands([*removals, unlink, *_closing(job, 0)], atomic=True)
 
     async def _hold(self, grant: Grant, life: float) -> bool:
         job_id, part = grant.job_id, grant.part

@@ -113,6 +113,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     warnings: list[str] = []
     problems: list[Problem] = []
     tenant_pools: list[str] | None = None  # they still bind if the tenant is removed
+    input_bytes: int = 0  # as packed; 0 where an older release made the plan
 
     @classmethod
     def without_lines(cls, problems: list[Problem]) -> Self:
@@ -211,6 +212,15 @@ class Job:
     @property
     def lines_left(self) -> int:
         return self.total - self.completed - self.failed
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of its packed input and, once it has ended, its results."""
+        if self.plan is None:
+            return 0
+        totals = self.end.totals if self.end else {}
+        given = self.plan.input_bytes or 4 * sum(part.prompt_tokens for part in self.plan.parts)
+        return given + totals.get("completed_bytes", 0) + totals.get("failed_bytes", 0)
 
     @property
     def leased(self) -> bool:

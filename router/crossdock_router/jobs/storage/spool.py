@@ -10,7 +10,12 @@ from pathlib import Path
 
 from crossdock_router import limits
 from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.jobs.storage.quotas import Quotas
 from crossdock_router.store import keys
+
+_SMALL_BYTES = 64 * 1024
+_BUFFER_BYTES = 128 * 1024
+_GZIP = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Upload:
     path: Path  # its folder is scratch space for as long as the upload lives
     size: int
     sha256: str
+    small: bool  # also when unpacked
 
 
 @contextlib.contextmanager
@@ -29,12 +35,22 @@ def _disk_errors() -> Iterator[None]:
 
 
 class Spool:
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, quotas: Quotas) -> None:
         self._folder = state_dir / "spool"
+        self._quotas = quotas
 
     @contextlib.asynccontextmanager
-    async def receive(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[Upload]:
-        path = self._folder / keys.new_id() / "upload"
+    async def receive(self, chunks: AsyncIterable[bytes], tenant: str) -> AsyncIterator[Upload]:
+        """A file on its own, and not as part of a submit."""
+        async with self._quotas.admit(tenant), self.hold(chunks, tenant) as upload:
+            yield upload
+
+    @contextlib.asynccontextmanager
+    async def hold(
+        self, chunks: AsyncIterable[bytes], tenant: str, is_new: bool = True
+    ) -> AsyncIterator[Upload]:
+        """For work that has been admitted. Only new bytes count against the tenant's limit."""
+        path, quota = self._folder / keys.new_id() / "upload", self._quotas.of[tenant]
         digest, size, buffer = hashlib.sha256(), 0, bytearray()
 
         def append(data: bytearray) -> None:
@@ -47,16 +63,23 @@ class Spool:
         try:
             async for chunk in chunks:
                 size += len(chunk)
+                if is_new:
+                    quota.arriving_bytes += len(chunk)
+                    quota.require_room()
                 if size > limits.FILE_BYTES:
                     limit = limits.FILE_BYTES // limits.MIB
                     raise RouterError("too_large", f"A file may have {limit:,} MiB.")
                 buffer += chunk
-                if len(buffer) >= limits.MIB:
-                    await asyncio.to_thread(append, buffer)
+                if len(buffer) > _BUFFER_BYTES:
+                    async with quota.disk:
+                        await asyncio.to_thread(append, buffer)
                     buffer = bytearray()
-            await asyncio.to_thread(append, buffer)
-            yield Upload(path, size, digest.hexdigest())
+            small = size <= _SMALL_BYTES and not buffer.startswith(_GZIP)
+            async with contextlib.nullcontext() if small else quota.large_files:
+                await asyncio.to_thread(append, buffer)
+                yield Upload(path, size, digest.hexdigest(), small)
         finally:
+            quota.arriving_bytes -= size if is_new else 0
             await asyncio.shield(asyncio.to_thread(shutil.rmtree, path.parent, ignore_errors=True))
 
     async def delete_abandoned(self, before: float) -> None:

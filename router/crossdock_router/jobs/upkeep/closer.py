@@ -72,6 +72,7 @@ class Closer:
         plan = await self._blobs.settle(keys.job_plan(job.id), plan)
         if plan.parts:
             await self._queue.set(job.id, plan=plan)
+            await self._queue.count(dataclasses.replace(job, plan=plan))
         elif plan.problems:
             await self._end(job, End(at=time.time(), status="failed", problems=plan.problems))
         elif stop := await self._archive.stop(job.id):

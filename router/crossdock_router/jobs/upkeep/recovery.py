@@ -5,6 +5,8 @@ writing a blob and telling Redis. The first kind is noticed at once, the second 
 """
 
 import asyncio
+import contextlib
+import math
 import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -58,12 +60,15 @@ class Recovery:
 
     async def check(self) -> None:
         """Runs a round if one is due, or if this Redis process has not had one."""
-        info, (recovered_on, resting) = await self._redis.commands(
-            [("INFO", "replication"), ("MGET", keys.RECOVERED_ON, keys.RECOVERY_REST)]
+        info, (recovered_on, resting, counted) = await self._redis.commands(
+            [
+                ("INFO", "replication"),
+                ("MGET", keys.RECOVERED_ON, keys.RECOVERY_REST, keys.HOLDINGS_COUNTED),
+            ]
         )
         process = _info_field(info, "master_replid").encode()
         is_new = recovered_on != process
-        if resting and not is_new:
+        if resting and counted and not is_new:
             return
         await self._pairing.check()
         async with try_lock(self._redis, "recover") as ours:
@@ -73,12 +78,15 @@ class Recovery:
                 await self._warn_of_eviction()
                 # If Redis is emptied again meanwhile, this goes too, and the work is redone.
                 await self._redis.command("SET", keys.RECOVERED_ON, "under way")
+            if not counted:
+                await self._count_holdings()
             started = time.monotonic()
             await self.run_round(recount=is_new)
             rest = 0 if is_new else min((time.monotonic() - started) / _DUTY, _LONGEST_REST_SECONDS)
             await self._redis.commands(
                 [
                     ("SET", keys.RECOVERED_ON, process, "XX"),
+                    ("SET", keys.HOLDINGS_COUNTED, 1),
                     ("SET", keys.RECOVERY_REST, 1, "EX", max(ROUND_SECONDS, int(rest))),
                 ]
             )
@@ -125,6 +133,15 @@ class Recovery:
                 await self._queue.set(job_id, plan=job.plan, control=job.control, stop=job.stop)
             if recount:
                 await self._segments.commit_all(job_id)
+
+    async def _count_holdings(self) -> None:
+        """Of what an older release put in Redis. What is rebuilt is counted as it enters."""
+        ids = [*await self._queue.active(), *await self._queue.ended_before(math.inf)]
+        for start in range(0, len(ids), 100):
+            jobs = filter(None, await self._queue.get_many(ids[start : start + 100]))
+            await for_each(jobs, self._queue.count, _JOBS_AT_ONCE)
+        with contextlib.suppress(Damaged):
+            await self._files.count_all()
 
     async def _rebuild_once(self, job_id: str) -> None:
         """A large job takes a while, so its callers share one rebuild, which outlives them."""

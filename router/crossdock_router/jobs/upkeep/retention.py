@@ -10,7 +10,6 @@ from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import IdempotencyRecord, Job
 from crossdock_router.jobs.storage.spool import Spool
-from crossdock_router.policy.tenants import ANY_ADMIN
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.locks import try_lock
@@ -65,12 +64,10 @@ class Retention:
         log.info("job_removed", job=job.public_id)
 
     async def _delete_files(self, now: float) -> None:
-        active = await self._queue.get_many(list(await self._queue.active()))
-        in_use = {job.submission.input_file_id for job in active if job}
-        async for file in self._files.each(ANY_ADMIN):
-            expires_at = file.expires_at or file.created_at + self._seconds
-            goes_with_its_job = file.job is not None and file.expires_at is None
-            if expires_at < now and not goes_with_its_job and file.id not in in_use:
+        if not await self._redis.command("EXISTS", keys.HOLDINGS_COUNTED):
+            return  # Redis does not know yet which files are in use
+        async for file in self._files.expired(now, self._seconds):
+            if not await self._queue.uses_file(file.id):
                 await self._files.delete(file)
 
     async def _delete_orphans(self, before: float) -> None:

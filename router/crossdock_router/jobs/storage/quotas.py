@@ -1,0 +1,93 @@
+"""Holds each tenant's uploads and submits to its limits, and to its part of this replica."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from crossdock_router import limits
+from crossdock_router.errors import RouterError
+from crossdock_router.jobs.storage.holdings import Holdings, read_holdings
+from crossdock_router.store.redis import Redis
+
+_CPU_SHARE = 1 / 3
+_LONGEST_GAP_SECONDS = 0.05
+_LARGE_FILES_AT_ONCE = 2
+
+
+@dataclass(eq=False)
+class Quota:
+    """One tenant's, on this replica."""
+
+    held: Holdings = field(default_factory=Holdings)
+    uploads: int = 0
+    submits: int = 0
+    arriving_bytes: int = 0
+    large_files: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_LARGE_FILES_AT_ONCE)
+    )
+    """Each takes a process for its check, and then a thread for its copy."""
+    disk: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _gate: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _last_start: tuple[float, float] = (0.0, 0.0)
+
+    def require_room(self) -> None:
+        if self.held.stored_bytes + self.arriving_bytes > limits.TENANT_STORED_BYTES:
+            raise RouterError(
+                "tenant_limit",
+                f"A tenant may store {limits.TENANT_STORED_BYTES // limits.MIB:,} MiB of files, "
+                "jobs and results. Delete some files, or wait until old jobs are removed.",
+                retry_after=60,
+            )
+
+    async def pace(self) -> None:
+        """Spaces out a flood by the CPU that it takes, so that calls find the loop free."""
+        async with self._gate:
+            at, cpu = self._last_start
+            while True:
+                gap = min(_LONGEST_GAP_SECONDS, (time.process_time() - cpu) / _CPU_SHARE)
+                if (rest := at + gap - time.monotonic()) < 0.001:
+                    break
+                await asyncio.sleep(rest)
+            self._last_start = time.monotonic(), time.process_time()
+
+
+class Quotas:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+        self.of: dict[str, Quota] = defaultdict(Quota)
+
+    @contextlib.asynccontextmanager
+    async def admit(
+        self, tenant: str, opens_job: bool = False, stores: bool = True
+    ) -> AsyncIterator[None]:
+        """Around an upload or a submit, from before its first byte is read."""
+        quota = self.of[tenant]
+        if quota.uploads >= limits.TENANT_UPLOADS:
+            raise RouterError(
+                "tenant_limit",
+                f"A tenant may have {limits.TENANT_UPLOADS:,} uploads and submits in progress. "
+                "Send fewer at once.",
+            )
+        # Read before Redis is, so that a submit that ends meanwhile is not missed by both.
+        ahead = quota.submits
+        quota.uploads += 1
+        quota.submits += opens_job
+        try:
+            if stores:
+                quota.held = await read_holdings(self._redis, tenant, quota.held)
+                quota.require_room()
+            if opens_job and quota.held.open_jobs + ahead >= limits.TENANT_OPEN_JOBS:
+                raise RouterError(
+                    "tenant_limit",
+                    f"A tenant may have {limits.TENANT_OPEN_JOBS:,} open jobs and background "
+                    "responses. Wait until some have ended, or cancel some.",
+                    retry_after=10,
+                )
+            await quota.pace()
+            yield
+        finally:
+            quota.uploads -= 1
+            quota.submits -= opens_job
