@@ -7,11 +7,12 @@ import asyncio
 import math
 import re
 import ssl
+import string
 import time
 from collections.abc import Callable
-from email.utils import parsedate_to_datetime
+from email.utils import mktime_tz, parsedate_tz
 from typing import cast
-from urllib.parse import urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 import httptools
 
@@ -22,13 +23,22 @@ from crossdock_backends.failures import (
     StaleConnection,
     Unreachable,
 )
+from crossdock_backends.proxy import open_tunnel, proxy_for
+from crossdock_backends.urls import printable
 
 MAX_ANSWER_BYTES = 256 * 1024 * 1024
 CONNECT_SECONDS = 5.0
 # vLLM closes an idle connection after 5 seconds. Closing first avoids the race.
 _IDLE_SECONDS = 3.0
 _LONGEST_RETRY_SECONDS = 3600.0
+_LONGEST_HEAD = 256 * 1024
+_JOINED_BYTES = 1024 * 1024  # a longer body is written apart from its head, to save a copy
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 20
 _VERSION = re.compile(r"/v[0-9]+[a-z0-9]*$")
+
+_Request = tuple[str, str, bytes | None]
+"""The target, further header lines, and the body if it is a POST."""
 
 OnStream = Callable[[bytes], bool]
 """Says whether the bytes were progress. If not, the engine still counts as silent."""
@@ -36,12 +46,16 @@ OnStream = Callable[[bytes], bool]
 
 def _seconds_from_now(retry_after: str) -> float | None:
     try:
-        is_date = ":" in retry_after
-        until = parsedate_to_datetime(retry_after).timestamp() if is_date else None
-        seconds = float(retry_after) if until is None else until - time.time()
+        date = parsedate_tz(retry_after)
+        seconds = mktime_tz(date) - time.time() if date else float(retry_after)
     except (ValueError, OverflowError):
         return None
     return min(seconds, _LONGEST_RETRY_SECONDS) if seconds > 0 else None
+
+
+def _origin_of(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 class Exchange:
@@ -50,6 +64,7 @@ class Exchange:
     __slots__ = (
         "_connecting",
         "_connection",
+        "_redirects",
         "_request",
         "body",
         "done",
@@ -63,7 +78,7 @@ class Exchange:
     def __init__(
         self,
         done: asyncio.Future[None],
-        request: bytes,
+        request: _Request,
         on_stream: OnStream | None,
         patience: float,
     ) -> None:
@@ -75,6 +90,7 @@ class Exchange:
         self.body = b""
         self.retry_after: float | None = None
         self._request = request
+        self._redirects = 0
         self._connection: _Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
 
@@ -118,8 +134,12 @@ class Origin:
         self.has_path = bool(self._prefix)
         self.path_is_versioned = bool(_VERSION.search(self._prefix))
         """Whether the URL's path takes the place of /v1, as in /api/paas/v4."""
-        host = f"{host_name}:{self._address[1]}" if host_name else parts.netloc
-        self._headers = f"host: {host}\r\nuser-agent: crossdock\r\n"
+        host = parts.netloc
+        if host_name:
+            host = f"{host_name}:{parts.port}" if parts.port else host_name
+        self._base = f"{parts.scheme}://{host}"
+        self._proxy = proxy_for(*self._address, host_name) if secure else None
+        self._headers = f"host: {host}\r\nuser-agent: crossdock\r\naccept-encoding: identity\r\n"
         if key:
             self._headers += f"authorization: Bearer {key}\r\n"
         self._loop = asyncio.get_running_loop()
@@ -134,15 +154,12 @@ class Origin:
         self, path: str, body: bytes, headers: str, patience: float, on_stream: OnStream | None
     ) -> Exchange:
         """`headers` are whole lines. `on_stream` gets the body of a 200 event stream."""
-        head = (
-            f"POST {self._target(path)} HTTP/1.1\r\n{self._headers}{headers}"
-            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
-        )
-        return self._start(head.encode() + body, on_stream, patience)
+        request = self._target(path), headers, body
+        return self._send(Exchange(self._loop.create_future(), request, on_stream, patience))
 
     async def get(self, path: str, timeout: float) -> tuple[int, bytes]:
-        head = f"GET {self._target(path)} HTTP/1.1\r\n{self._headers}\r\n"
-        exchange = self._start(head.encode(), None, math.inf)
+        request = self._target(path), "", None
+        exchange = self._send(Exchange(self._loop.create_future(), request, None, math.inf))
         try:
             async with asyncio.timeout(timeout):
                 await exchange.done
@@ -171,8 +188,33 @@ class Origin:
     def _target(self, path: str) -> str:
         return self._prefix + (path.removeprefix("/v1") if self.path_is_versioned else path)
 
-    def _start(self, request: bytes, on_stream: OnStream | None, patience: float) -> Exchange:
-        exchange = Exchange(self._loop.create_future(), request, on_stream, patience)
+    def _follow(self, exchange: Exchange, location: str) -> None:
+        """Only within this origin: the key and the prompt were meant for no other."""
+        target, headers, body = exchange._request
+        try:
+            url = urljoin(self._base + target, location)
+            stays = _origin_of(url) == _origin_of(self._base)
+        except ValueError:
+            url, stays = location, False
+        if not stays:
+            exchange.fail(
+                EngineFailure(
+                    f"The engine redirects to another origin, {printable(url)[:200]}. "
+                    "If that is right, put it in the pool's endpoints."
+                )
+            )
+        elif exchange._redirects == _MOST_REDIRECTS:
+            exchange.fail(EngineFailure(f"The engine redirected {_MOST_REDIRECTS} times in a row."))
+        else:
+            parts = urlsplit(url)
+            target = (parts.path or "/") + (parts.query and f"?{parts.query}")
+            target = quote(target, string.punctuation, "latin-1")
+            exchange._request = target, headers, None if exchange.status == 303 else body
+            exchange._redirects += 1
+            exchange.status, exchange.retry_after = 0, None
+            self._send(exchange)
+
+    def _send(self, exchange: Exchange) -> Exchange:
         while self._idle:
             connection = self._idle.popitem()[0]
             if connection.usable:
@@ -184,12 +226,7 @@ class Origin:
     async def _connect(self, exchange: Exchange) -> None:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                _, connection = await self._loop.create_connection(
-                    lambda: _Connection(self),
-                    *self._address,
-                    ssl=self._tls,
-                    server_hostname=self._server_name,
-                )
+                connection = await self._open_connection()
         except (OSError, UnicodeError) as error:
             exchange._connecting = None
             cause = getattr(error, "strerror", None) or str(error) or "timed out"
@@ -200,6 +237,28 @@ class Origin:
             connection.send(exchange)
         else:
             exchange.fail(Unreachable("The engine closed the connection at once."))
+
+    async def _open_connection(self) -> "_Connection":
+        if not (self._proxy and self._tls):
+            _, connection = await self._loop.create_connection(
+                lambda: _Connection(self),
+                *self._address,
+                ssl=self._tls,
+                server_hostname=self._server_name,
+            )
+            return connection
+        tunnel, connection = await open_tunnel(self._proxy, *self._address), _Connection(self)
+        connection.connection_made(tunnel)
+        try:
+            secured = await self._loop.start_tls(
+                tunnel, connection, self._tls, server_hostname=self._server_name
+            )
+        except BaseException:
+            self._open.discard(connection)
+            tunnel.abort()
+            raise
+        connection._transport = secured or tunnel
+        return connection
 
 
 class _Connection(asyncio.Protocol):
@@ -228,7 +287,20 @@ class _Connection(asyncio.Protocol):
         self._headers.clear()
         self._complete = False
         self._active = True
-        self._transport.write(exchange._request)
+        target, headers, body = exchange._request
+        if body is None:
+            self._transport.write(
+                f"GET {target} HTTP/1.1\r\n{self._origin._headers}{headers}\r\n".encode()
+            )
+            return
+        head = (
+            f"POST {target} HTTP/1.1\r\n{self._origin._headers}{headers}"
+            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+        ).encode()
+        if len(body) <= _JOINED_BYTES:
+            self._transport.write(head + body)
+        else:
+            self._transport.writelines((head, body))
 
     def drop(self) -> None:
         self._detach()
@@ -266,7 +338,13 @@ class _Connection(asyncio.Protocol):
         exchange.body = b"".join(self._pieces)
         self._pieces.clear()
         self._detach()
-        if not exchange.done.done():
+        if exchange.done.done():
+            return
+        if exchange.status in _REDIRECTS and (location := self._header(b"location")):
+            self._origin._follow(exchange, location.decode("latin-1").strip())
+        elif exchange.status == 408 and self._reused:
+            exchange.fail(StaleConnection("The engine closed the connection as idle."))
+        else:
             exchange.done.set_result(None)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -283,12 +361,19 @@ class _Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            broken = EngineFailure(f"The engine's answer is not valid HTTP: {error}")
+            if self._complete:
+                self._keep_alive = False  # what follows a whole answer spoils only the connection
+            elif isinstance(error.__context__, EngineFailure):
+                broken = error.__context__
+            else:
+                broken = EngineFailure(f"The engine's answer is not valid HTTP: {error}")
         if not exchange.streamed:
             # Some APIs keep a plain call's connection alive with blank lines.
             self._active |= not (self._pieces and self._pieces[-1].isspace())
             if self._received > MAX_ANSWER_BYTES:
                 broken = EngineFailure("The engine's answer is larger than 256 MiB.")
+            elif not exchange.status and self._received > _LONGEST_HEAD:
+                broken = EngineFailure("The engine's headers are larger than 256 KiB.")
         elif self._pieces and exchange.on_stream is not None:
             # One call for all that one read held, so that writes merge under load.
             piece = b"".join(self._pieces)
@@ -299,13 +384,14 @@ class _Connection(asyncio.Protocol):
             exchange.fail(broken)
         elif self._complete and self._exchange is exchange:
             self._finish(exchange)
-            if self._keep_alive:
+            # An engine may answer before it has read the request, whose rest would then be next.
+            if self._keep_alive and not self._transport.get_write_buffer_size():
                 if self._paused:
                     self.set_paused(False)
                 self._reused = True
                 self._origin._idle[self] = None
             else:
-                self._transport.close()
+                self._transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._origin._idle.pop(self, None)
@@ -329,15 +415,29 @@ class _Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if (exchange := self._exchange) is None:
             return
-        exchange.status = self._parser.get_status_code()
-        if exchange.status != 200:
+        if self._complete:
+            raise EngineFailure("The engine answered twice.")
+        status = self._parser.get_status_code()
+        if status < 200:
+            self._headers.clear()
+            return
+        exchange.status = status
+        if b"content-encoding" in self._headers or b"Content-Encoding" in self._headers:
+            coding = self._header(b"content-encoding").strip().lower()
+            if status == 200 and coding in (b"gzip", b"x-gzip", b"deflate", b"br", b"zstd"):
+                raise EngineFailure(
+                    f"The engine answered in {coding.decode()}, though asked not to compress."
+                )
+        if status != 200:
             exchange.retry_after = _seconds_from_now(self._header(b"retry-after").decode("latin-1"))
         elif exchange.on_stream is not None:
-            exchange.streamed = self._header(b"content-type").startswith(b"text/event-stream")
+            exchange.streamed = (
+                self._header(b"content-type").lower().startswith(b"text/event-stream")
+            )
 
     def on_message_complete(self) -> None:
         self._complete = self._parser.get_status_code() >= 200
         self._keep_alive = self._parser.should_keep_alive()
 
     def _header(self, name: bytes) -> bytes:
-        return next((v.lower() for key, v in self._headers.items() if key.lower() == name), b"")
+        return next((value for key, value in self._headers.items() if key.lower() == name), b"")

@@ -25,6 +25,8 @@ class Connection:
         self, server: str | None, api_key: str | None, ca_file: str | os.PathLike[str] | None
     ) -> None:
         server = server or os.environ.get("CROSSDOCK_SERVER") or DEFAULT_SERVER
+        if "@" in server:  # the text is left out of the message
+            raise ValueError("The server's address must not hold credentials. Give an API key.")
         scheme, _, address = server.rpartition("://")
         if scheme not in ("", "grpc", "grpcs"):
             raise ValueError(

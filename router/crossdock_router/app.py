@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 import structlog
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from crossdock_router import limits
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.usage import TenantUsage
 from crossdock_router.admin.operations import Operations
@@ -17,6 +18,7 @@ from crossdock_router.calls.relay import Relay
 from crossdock_router.calls.responses.stored import StoredResponses
 from crossdock_router.calls.tickets import RENEW_SECONDS, Tickets
 from crossdock_router.calls.traces import Traces
+from crossdock_router.edges.body_memory import BodyMemory
 from crossdock_router.edges.dashboard.pages import DashboardRoutes
 from crossdock_router.edges.dashboard.state import DashboardState
 from crossdock_router.edges.grpc.admin import AdminService
@@ -218,7 +220,10 @@ class Router:
             self._metrics,
             self.timeline,
         )
+        memory = BodyMemory(self.settings.body_memory * limits.MIB)
         self.grpc = GrpcServer(
+            gateway,
+            memory,
             InferenceService(gateway),
             JobsService(gateway, jobs, submitter, results, self._dispatcher),
             AdminService(gateway, operations, self._editor, self._traffic),
@@ -245,7 +250,8 @@ class Router:
             *StatusRoutes(operations, registry, self._not_ready).routes(),
             *DashboardRoutes(dashboard).routes(),
         ]
-        self.http = HttpServer(Routes(gateway, routes).handle)
+        table = Routes(gateway, memory, self.settings.cors_origin, routes)
+        self.http = HttpServer(table.handle, gateway.knows)
 
     async def start(self) -> None:
         announced = None

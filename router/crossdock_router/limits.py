@@ -4,6 +4,9 @@ MIB = 1024 * 1024
 
 HEADER_BYTES = 64 * 1024
 BODY_BYTES = 64 * MIB
+BODY_MEMORY_MIB = 512  # the default for all bodies at once, with their copies
+SMALL_BODY_MEMORY = 4 * MIB
+GRPC_ARRIVING_MESSAGES = 3  # for each tenant
 LINE_BYTES = 32 * MIB
 FILE_BYTES = 16 * 1024 * MIB  # both as sent and after decompression
 FILE_LINES = 10_000_000
@@ -22,6 +25,11 @@ NAME_CHARS = 512
 RUN_CHARS = 128
 DEADLINE_SECONDS = 365 * 86400
 
+KEYLESS_CONNECTIONS = 16384
+KEYLESS_BYTES = 32 * MIB
+KEYLESS_GRPC_CALLS = 256  # for each method of health and reflection
+KEYLESS_GRPC_SECONDS = 5.0
+HANDSHAKE_SECONDS = 10
 IDLE_CLIENT_SECONDS = 75.0  # above the usual 60 of a load balancer, so that it closes first
 SLOW_CLIENT_SECONDS = 60.0
 STREAM_BUFFER_BYTES = 256 * 1024

@@ -2,9 +2,12 @@
 
 import ipaddress
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
+
+from crossdock_router import limits
 
 
 class Address(NamedTuple):
@@ -29,6 +32,14 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def web_origin(text: str) -> str:
+    """As a browser writes it in `Origin`."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?", origin):
+        raise ValueError("an origin is SCHEME://HOST[:PORT], as in https://app.example.com, or *")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
 def default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "crossdock"
 
@@ -44,6 +55,8 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     allow_anonymous: bool = False
+    cors_origin: tuple[str, ...] = ()
+    body_memory: int = limits.BODY_MEMORY_MIB
     retention: float = 30 * 86400
     drain_delay: float = 0.0
     drain_timeout: float = 60.0

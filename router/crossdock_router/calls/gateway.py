@@ -25,6 +25,11 @@ class RunInBackground(Exception):
     """The call asked for `background`, so its edge must submit it as a job."""
 
 
+def _take_key(headers: dict[str, str]) -> str | None:
+    authorization, key = headers.pop("authorization", None), headers.pop("x-api-key", None)
+    return authorization or (key and f"Bearer {key}")
+
+
 @dataclass(eq=False)
 class Gateway:
     _live: LivePolicy
@@ -36,14 +41,20 @@ class Gateway:
 
     def identify(self, headers: dict[str, str]) -> Caller:
         """Edges call this before they read a body. It takes the key out of `headers`."""
-        authorization = headers.pop("authorization", None)
-        if key := headers.pop("x-api-key", None):
-            authorization = authorization or f"Bearer {key}"
+        authorization = _take_key(headers)
         try:
             return self._live.current.keyring.identify(authorization)
         except RouterError as error:
             self._recorder.refused(error.kind, self._live.current.version)
             raise
+
+    def knows(self, headers: dict[str, str]) -> bool:
+        """Whether `identify` would succeed. It changes and records nothing."""
+        try:
+            self._live.current.keyring.identify(_take_key(dict(headers)))
+        except RouterError:
+            return False
+        return True
 
     async def serve(self, caller: Caller, call: Call, sink: Sink) -> bytes | None:
         """Classifies, places, relays and records. A streamed answer goes to `sink`."""

@@ -11,9 +11,10 @@ from typing import Any
 
 import click
 
+from crossdock_router import limits
 from crossdock_router.cli.options import ADDRESS, DURATION
 from crossdock_router.errors import StartupError
-from crossdock_router.settings import Settings, default_state_dir
+from crossdock_router.settings import Settings, default_state_dir, web_origin
 
 _PATH = click.Path(path_type=Path)
 
@@ -46,6 +47,20 @@ def _flag(name: str, text: str, **details: Any) -> Callable[[Any], Any]:
 @_flag("--tls-cert", "A PEM certificate chain, for TLS on both ports.", type=_PATH)
 @_flag("--tls-key", "Its PEM key.", type=_PATH)
 @_flag("--allow-anonymous", "Listen beyond loopback though there are no tenants.", is_flag=True)
+@_flag(
+    "--cors-origin",
+    "An origin whose pages may call the router from a browser, or *. Repeat it for more.",
+    type=web_origin,
+    metavar="ORIGIN",
+    multiple=True,
+)
+@_flag(
+    "--body-memory",
+    "The memory for all request bodies at once, with their copies.",
+    type=click.IntRange(min=16),
+    metavar="MIB",
+    default=limits.BODY_MEMORY_MIB,
+)
 @_flag("--retention", "How long ended jobs and files are kept.", type=DURATION, default="30d")
 @_flag(
     "--drain-delay",

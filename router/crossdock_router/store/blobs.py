@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -16,6 +17,7 @@ import structlog
 from obstore.exceptions import AlreadyExistsError, BaseError, NotFoundError, PreconditionError
 from obstore.store import LocalStore, from_url
 
+from crossdock_backends.urls import printable, with_printable_urls
 from crossdock_router.errors import StartupError, StoreUnavailable
 from crossdock_router.store import keys
 
@@ -42,7 +44,7 @@ def _decode(path: str, data: bytes, kind: type[_Record]) -> _Record:
 
 class Blobs:
     def __init__(self, location: str) -> None:
-        self.location = location
+        self.location = printable(location) if "://" in location else location
         self._complained = 0.0
         self._folder: Path | None = None
         try:
@@ -51,11 +53,13 @@ class Blobs:
                 self._folder = Path(path).expanduser().resolve()
                 (self._folder / _STAGING).mkdir(parents=True, exist_ok=True)
                 self._store: Any = LocalStore(self._folder)
+            elif "@" in location.partition("?")[0] and re.match(r"[^/]+//[^/@]*:", location):
+                raise ValueError("give the credentials in the environment, not in the URL")
             else:
                 self._store = from_url(location, retry_config=_RETRY)
         except (BaseError, OSError, ValueError) as error:
             raise StartupError(
-                f"Cannot use {location} as the blob store: {_cause(error)}"
+                f"Cannot use {self.location} as the blob store: {_cause(error)}"
             ) from None
 
     @property
@@ -176,7 +180,9 @@ class Blobs:
 def _cause(error: Exception) -> str:
     if isinstance(error, TimeoutError) and not error.args:
         return f"no answer within {_PATIENCE_SECONDS:g} s"
-    return getattr(error, "strerror", None) or str(error).partition("\n")[0][:300]
+    return (
+        getattr(error, "strerror", None) or with_printable_urls(str(error).partition("\n")[0])[:300]
+    )
 
 
 def _write(folder: Path, path: str, content: bytes | Path, replace: bool) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ log = structlog.get_logger()
 PATIENCE_SECONDS = 3.0
 _CONNECTIONS = 32
 _QUIET_SECONDS = 10
+_HOST = re.compile(r"(\[[^]]+\]|[^:]*)(:[0-9]*)?")
 
 # Scripts read Redis's clock, so that replicas' clocks need not agree about a lease.
 LUA_NOW = "local clock = redis.call('TIME') local now = clock[1] + clock[2] / 1e6\n"
@@ -43,8 +45,7 @@ class Script:
 
 class Redis:
     def __init__(self, url: str) -> None:
-        parts = urlsplit(url)
-        self.address = parts.netloc.rpartition("@")[2] or parts.path
+        self.address = _address_of(url)
         self.up = True
         self._warned_at, self._warning_stands = -float(_QUIET_SECONDS), False
         self._sentinels: list[aioredis.Redis] = []
@@ -57,16 +58,15 @@ class Redis:
             "retry": Retry(NoBackoff(), 1, (RedisConnectionError,)),
         }
         try:
-            if parts.scheme.endswith("+sentinel"):
+            if urlsplit(url).scheme.endswith("+sentinel"):
                 self._client = self._through_sentinel(url, options)
             else:
                 self._client = aioredis.Redis.from_url(url, **options)
             self._client.connection_pool.make_connection()  # rejects unknown URL options now
         except (ValueError, TypeError, RedisError) as error:
-            raise StartupError(
-                f"--redis is not a Redis URL ({error}). Use redis://HOST:PORT, rediss:// for TLS, "
-                "or redis+sentinel://HOST:PORT,HOST:PORT/NAME."
-            ) from None
+            # The library's errors quote parts of the URL.
+            has_secret = "@" in url or "password" in url
+            raise _not_a_url("" if has_secret else f" ({error})") from None
         # Raw replies are the same for a command, a pipeline and a script.
         self._client.response_callbacks.clear()
 
@@ -155,6 +155,27 @@ class Redis:
             **shared,
         )
         return master
+
+
+def _address_of(url: str) -> str:
+    """All of the URL that is ever printed, so it must be certain that no password is in it."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise _not_a_url() from None
+    hosts = parts.netloc.rpartition("@")[2]
+    sound = all(_HOST.fullmatch(host) for host in hosts.split(","))
+    if "://" not in url or parts.fragment or not sound or (parts.netloc and "@" in parts.path):
+        raise _not_a_url()
+    return hosts or parts.path
+
+
+def _not_a_url(cause: str = "") -> StartupError:
+    return StartupError(
+        f"--redis is not a Redis URL{cause}. Use redis://HOST:PORT, rediss:// for TLS, "
+        "or redis+sentinel://HOST:PORT,HOST:PORT/NAME. In a password, write / as %2F, "
+        "? as %3F, # as %23, & as %26 and [ as %5B."
+    )
 
 
 def _cause(error: Exception) -> str:

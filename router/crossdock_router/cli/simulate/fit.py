@@ -34,6 +34,8 @@ class _TimedStream(NamedTuple):
 def measure_profile(
     url: str, model: str | None, concurrency: int, chunk: int, key: str | None
 ) -> Profile:
+    if "@" in url or "?" in url:
+        raise click.UsageError("The URL must not hold credentials or a query.")
     endpoint = _Endpoint(url, model, key)
     click.echo(f"Measuring {endpoint.model}; keep other traffic off the endpoint.", err=True)
     endpoint.stream(_LONG_WORDS, 2)  # the first call may compile or allocate

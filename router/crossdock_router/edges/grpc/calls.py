@@ -40,18 +40,18 @@ def method(handler: _Method) -> Any:
         try:
             return await handler(service, request, context)
         except RouterError as error:
-            await _abort(context, error)
+            await abort(context, error)
         except (grpc.aio.BaseError, grpc.RpcError):
             raise
         except Exception:
             if not context.done():
                 log.exception("call_crashed", method=handler.__name__)
-                await _abort(context, internal_error())
+                await abort(context, internal_error())
 
     return guarded
 
 
-async def _abort(context: Context, error: RouterError) -> NoReturn:
+async def abort(context: Context, error: RouterError) -> NoReturn:
     sendable = error.code.isascii() and error.code.isprintable()
     trailers = [("x-crossdock-error", error.code if sendable else error.kind)]
     if error.retry_after:

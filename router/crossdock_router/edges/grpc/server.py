@@ -1,20 +1,29 @@
 """The gRPC server, with health and reflection."""
 
+from typing import Any
+
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from crossdock.v1 import admin_pb2_grpc, inference_pb2_grpc, jobs_pb2_grpc
 from crossdock_router import limits
+from crossdock_router.calls.gateway import Gateway
+from crossdock_router.edges.body_memory import BodyMemory
 from crossdock_router.edges.grpc.admin import AdminService
+from crossdock_router.edges.grpc.admission import Admission
 from crossdock_router.edges.grpc.inference import InferenceService
 from crossdock_router.edges.grpc.jobs import JobsService
+from crossdock_router.edges.http.strangers import connection_share
 
 _SERVICES = ("crossdock.v1.Inference", "crossdock.v1.Jobs", "crossdock.v1.Admin")
 _OPTIONS = (
     # Otherwise a second router would share the port in silence.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", limits.BODY_BYTES),
+    # Otherwise gRPC takes in megabytes of each call that we have not begun to read.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.server_handshake_timeout_ms", limits.HANDSHAKE_SECONDS * 1000),
     # A batch call can be silent for minutes, so clients may ping, and we notice dead ones.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
@@ -27,15 +36,25 @@ _OPTIONS = (
 
 
 class GrpcServer:
-    def __init__(self, inference: InferenceService, jobs: JobsService, admin: AdminService) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS)
+    def __init__(
+        self,
+        gateway: Gateway,
+        memory: BodyMemory,
+        inference: InferenceService,
+        jobs: JobsService,
+        admin: AdminService,
+    ) -> None:
+        connections = ("grpc.max_allowed_incoming_connections", connection_share())
+        self._server = grpc.aio.server(options=(*_OPTIONS, connections))
         self._health = health.aio.HealthServicer()
-        inference_pb2_grpc.add_InferenceServicer_to_server(inference, self._server)
-        jobs_pb2_grpc.add_JobsServicer_to_server(jobs, self._server)
-        admin_pb2_grpc.add_AdminServicer_to_server(admin, self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        door: Any = Admission(self._server, gateway, memory)
+        inference_pb2_grpc.add_InferenceServicer_to_server(inference, door)
+        jobs_pb2_grpc.add_JobsServicer_to_server(jobs, door)
+        admin_pb2_grpc.add_AdminServicer_to_server(admin, door)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, door)
+        names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(  # type: ignore[no-untyped-call]
+            reflection.aio.ReflectionServicer(names), door
         )
 
     def listen(self, address: str, key_and_certificate: tuple[bytes, bytes] | None) -> int:

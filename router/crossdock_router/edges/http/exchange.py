@@ -1,7 +1,10 @@
 """One HTTP request and its response. Handlers see only this, never the transport."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable
+from email.utils import formatdate
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl
@@ -15,7 +18,13 @@ JSON = "application/json"
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus
 }
-_READ_AHEAD_BYTES = limits.MIB
+# Little is taken in before a handler has asked for the body, since it may refuse the request.
+_UNASKED_BYTES = 128 * 1024
+
+
+@lru_cache(maxsize=1)
+def _date(second: int) -> str:
+    return formatdate(second, usegmt=True)
 
 
 class HttpExchange(msgspec.Struct, eq=False):
@@ -28,6 +37,8 @@ class HttpExchange(msgspec.Struct, eq=False):
     _chunked: bool
     response_headers: str = ""  # whole lines, sent with whatever response follows
     stream_type: str = JSON
+    refusal: RouterError | None = None  # the request is not valid HTTP
+    wants_body: bool = True
     complete: bool = False  # the request has arrived whole
     started: bool = False
     finished: bool = False
@@ -35,6 +46,7 @@ class HttpExchange(msgspec.Struct, eq=False):
     on_backpressure: Callable[[bool], None] | None = None
     _pieces: list[bytes] = []
     _buffered: int = 0
+    _read_ahead: int = _UNASKED_BYTES
     _waiter: asyncio.Future[None] | None = None
 
     def __repr__(self) -> str:
@@ -50,12 +62,14 @@ class HttpExchange(msgspec.Struct, eq=False):
 
     # The connection's side.
 
+    @property
+    def is_full(self) -> bool:
+        return self._buffered > self._read_ahead
+
     def receive(self, piece: bytes) -> None:
-        if not self.finished:
+        if self.wants_body and not self.finished:
             self._pieces.append(piece)
             self._buffered += len(piece)
-            if self._buffered > _READ_AHEAD_BYTES:
-                self._transport.pause_reading()
             if self._waiter is not None:
                 self.wake()
 
@@ -72,34 +86,27 @@ class HttpExchange(msgspec.Struct, eq=False):
     # The handler's side.
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        if not self.complete and self.headers.get("expect", "").lower() == "100-continue":
+        waits = self._chunked and self.headers.get("expect", "").lower() == "100-continue"
+        if waits and not (self.complete or self._transport.is_closing()):
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._read_ahead = limits.MIB
         while self._pieces or not self.complete:
-            if not self._pieces:
-                await self._wait()
-                continue
-            data, self._pieces = b"".join(self._pieces), []
-            if self._buffered > _READ_AHEAD_BYTES:
+            if self.refusal is not None:
+                raise self.refusal
+            data, self._pieces, self._buffered = b"".join(self._pieces), [], 0
+            if not (self.complete or self._transport.is_closing()):
                 self._transport.resume_reading()
-            self._buffered = 0
-            yield data
+            if data:
+                yield data
+            else:
+                await self._wait()
 
-    async def read(self) -> bytes:
-        if self.complete and self._buffered <= _READ_AHEAD_BYTES:
-            data, self._pieces = b"".join(self._pieces), []
-            return data
-        stated = self.headers.get("content-length", "")
-        body, size = bytearray(), int(stated) if stated.isdigit() else 0
-        if size <= limits.BODY_BYTES:
-            async for chunk in self.chunks():
-                body += chunk
-                if (size := len(body)) > limits.BODY_BYTES:
-                    break
-        if size > limits.BODY_BYTES:
-            raise RouterError(
-                "too_large", f"A body may have {limits.BODY_BYTES // limits.MIB} MiB."
-            )
-        return bytes(body)
+    def whole_body(self) -> bytes | None:
+        """The body, if it is all here already."""
+        if not self.complete:
+            return None
+        data, self._pieces = b"".join(self._pieces), []
+        return data
 
     def respond(self, status: int, body: bytes, content_type: str = JSON) -> None:
         head = self._head(status, content_type, f"content-length: {len(body)}\r\n")
@@ -126,6 +133,11 @@ class HttpExchange(msgspec.Struct, eq=False):
 
     async def send_all(self, chunks: AsyncIterable[bytes], content_type: str) -> None:
         self.stream_type = content_type
+        if self.method == "HEAD":
+            self.finished = True
+            if not self._transport.is_closing():
+                self._transport.write(self._head(200, content_type, ""))
+            return
         async for chunk in chunks:
             self.stream(chunk)
             while self.write_paused:
@@ -138,7 +150,8 @@ class HttpExchange(msgspec.Struct, eq=False):
         connection = "keep-alive" if self.keep_alive else "close"
         return (
             f"{_STATUS_LINES[status]}content-type: {content_type}\r\n{framing}"
-            f"connection: {connection}\r\n{self.response_headers}\r\n"
+            f"date: {_date(int(time.time()))}\r\nconnection: {connection}\r\n"
+            f"{self.response_headers}\r\n"
         ).encode()
 
     async def _wait(self) -> None:

@@ -27,7 +27,7 @@ class InferenceRoutes:
 
     async def _infer(self, route: str, request: ApiRequest) -> None:
         http = request.http
-        call = Call(request.id, route, await http.read(), http.headers, read_hints(http.headers))
+        call = Call(request.id, route, await request.body(), http.headers, read_hints(http.headers))
         stream = EventStream(http, call)
         try:
             answer = await self._gateway.serve(request.caller, call, stream)

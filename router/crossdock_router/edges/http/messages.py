@@ -52,7 +52,7 @@ class MessageRoutes:
 
     async def _create(self, request: ApiRequest) -> None:
         http = request.http
-        asked = read_request(await http.read())
+        asked = read_request(await request.body(decoded=True))
         hints = read_hints(http.headers)
         call = Call(request.id, "chat", chat_body(asked), http.headers, hints, path=_PATH)
         message_id, stops = f"msg_{secrets.token_hex(12)}", asked.stop_sequences or []
@@ -74,7 +74,7 @@ class MessageRoutes:
 
     async def _count_tokens(self, request: ApiRequest) -> None:
         http = request.http
-        asked = read_request(await http.read())
+        asked = read_request(await request.body(decoded=True))
         tokens = count_tokens(asked)
         models = self._gateway.models()
         # With no model known, the fleet is down, and a count needs no engine.

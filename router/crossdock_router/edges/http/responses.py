@@ -19,7 +19,7 @@ from crossdock_router.calls.responses.to_chat import input_items, read_request
 from crossdock_router.edges.http.background import BackgroundResponses
 from crossdock_router.edges.http.events import EventStream, data_of, named_events, placement_headers
 from crossdock_router.edges.http.exchange import HttpExchange
-from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
+from crossdock_router.edges.http.routes import DECODED_COPIES, ApiRequest, ApiRoute, page
 from crossdock_router.errors import RouterError, invalid
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.store import keys
@@ -95,12 +95,11 @@ class ResponseRoutes:
 
     async def _create(self, request: ApiRequest) -> None:
         http, caller = request.http, request.caller
-        call = Call(
-            request.id, "responses", await http.read(), http.headers, read_hints(http.headers)
-        )
+        hints = read_hints(http.headers)
+        call = Call(request.id, "responses", await request.body(decoded=True), http.headers, hints)
         read_body(call.body)  # for its errors, which name the field
         asked = read_request(call.body)
-        ours, given, run = await self._begin_turn(caller, call, asked)
+        ours, given, run = await self._begin_turn(request, call, asked)
         stream = _ResponseEvents(http, call, asked, ours)
         try:
             answer = await self._gateway.serve(caller, call, stream)
@@ -123,7 +122,7 @@ class ResponseRoutes:
             http.respond_json(response)
 
     async def _begin_turn(
-        self, caller: Caller, call: Call, asked: Json
+        self, request: ApiRequest, call: Call, asked: Json
     ) -> tuple[Json, list[Json], str]:
         """Puts earlier turns into the call. Gives our fields of its response, its input and run."""
         if not self._stored.enabled:
@@ -133,9 +132,11 @@ class ResponseRoutes:
         store = asked.get("store") is not False
         ours = {"id": run, "previous_response_id": previous_id, "store": store}
         if previous_id:
-            previous = await self._previous(caller, str(previous_id))
+            previous = await self._previous(request.caller, str(previous_id))
             given, run = [*previous.input, *previous.response["output"], *given], previous.run
+            sent = len(call.body)
             call.body = edit_body(call.body, {"input": given, "previous_response_id": None})
+            request.hold.add(max(0, len(call.body) - sent) * DECODED_COPIES)
             call.hints.run = call.hints.run or run
         return ours, given, run
 

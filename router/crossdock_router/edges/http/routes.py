@@ -1,16 +1,20 @@
 """Finds a request's handler, checks its key, and gives errors the shape of its API."""
 
+import io
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import msgspec
 import structlog
 
+from crossdock_router import limits
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import read_request_id
 from crossdock_router.edges.anthropic.errors import as_anthropic, is_anthropic
+from crossdock_router.edges.body_memory import BodyMemory, Hold
+from crossdock_router.edges.http.cors import allow_origin
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.errors import RouterError, internal_error, invalid
 from crossdock_router.policy.tenants import Caller
@@ -19,6 +23,9 @@ log = structlog.get_logger()
 
 _Shape = TypeVar("_Shape")
 _NOBODY = Caller("", admin=False)
+_ESCAPED_PLAIN = re.compile(r"%(2[de]|3[0-9]|[46][1-9a-f]|[57][0-9a]|5f|7e)", re.IGNORECASE)
+_COPIES = 2  # as it came, and as edited for the engine
+DECODED_COPIES = 4  # and as objects, and as translated
 
 
 class ApiRequest(msgspec.Struct):
@@ -26,18 +33,44 @@ class ApiRequest(msgspec.Struct):
     id: str
     caller: Caller
     argument: str  # what {} matched in the path
+    hold: Hold
+
+    async def body(self, decoded: bool = False) -> bytes:
+        """Counted against the memory for bodies until the request ends."""
+        http, copies = self.http, DECODED_COPIES if decoded else _COPIES
+        if (data := http.whole_body()) is not None:
+            self.hold.add(len(data) * copies)
+            return data
+        counted = _checked_size(int(http.headers.get("content-length", "").lstrip("0") or 0))
+        self.hold.add(counted * copies)
+        with io.BytesIO() as body:  # it gives its buffer away without a copy
+            async for chunk in http.chunks():
+                size = _checked_size(body.tell() + len(chunk))
+                if size > counted:
+                    self.hold.add((size - counted) * copies)
+                    counted = size
+                if size > limits.MIB:
+                    self.hold.add_values(chunk)
+                body.write(chunk)
+            return body.getvalue()
 
     async def json(self, shape: type[_Shape]) -> _Shape:
         try:
-            return msgspec.json.decode(await self.http.read(), type=shape)
+            return msgspec.json.decode(await self.body(decoded=True), type=shape)
         except (ValueError, RecursionError) as error:
             raise invalid(f"The body is wrong: {error}.") from None
 
     def limit(self, default: int, most: int) -> int:
-        text = self.http.query.get("limit", str(default))
+        text = self.http.query.get("limit", str(default)).lstrip("0")
         if not (text.isascii() and text.isdigit() and 1 <= int(text[:9]) <= most):
             raise invalid(f"limit must be from 1 to {most}.", "limit")
         return int(text)
+
+
+def _checked_size(size: int) -> int:
+    if size > limits.BODY_BYTES:
+        raise RouterError("too_large", f"A body may have {limits.BODY_BYTES // limits.MIB} MiB.")
+    return size
 
 
 Handler = Callable[[ApiRequest], Awaitable[None]]
@@ -51,9 +84,22 @@ class ApiRoute(NamedTuple):
     audience: Audience = "tenant"
 
 
+async def _send_options(request: ApiRequest) -> None:
+    request.http.respond(200, b"", "text/plain")
+
+
+_OPTIONS = ApiRoute("OPTIONS", "*", _send_options, "anyone")
+
+
 class Routes:
-    def __init__(self, gateway: Gateway, routes: Iterable[ApiRoute]) -> None:
-        self._gateway = gateway
+    def __init__(
+        self,
+        gateway: Gateway,
+        memory: BodyMemory,
+        origins: Collection[str],
+        routes: Iterable[ApiRoute],
+    ) -> None:
+        self._gateway, self._memory, self._origins = gateway, memory, origins
         self._exact: dict[str, dict[str, ApiRoute]] = {}
         self._patterns: dict[re.Pattern[str], dict[str, ApiRoute]] = {}
         for route in routes:
@@ -63,7 +109,7 @@ class Routes:
             else:
                 methods = self._exact.setdefault(route.path, {})
             methods[route.method] = route
-            if route.method == "GET" and route.audience == "anyone":
+            if route.method == "GET":
                 methods["HEAD"] = route
 
     async def handle(self, http: HttpExchange) -> None:
@@ -71,22 +117,31 @@ class Routes:
         http.response_headers = f"x-request-id: {request_id}\r\n"
         if is_anthropic(http.path):
             http.response_headers += f"request-id: {request_id}\r\n"
+        if self._origins:
+            allow_origin(http, self._origins)
         try:
+            if http.refusal is not None:
+                raise http.refusal
             route, argument = self._find(http)
             caller = _NOBODY if route.audience == "anyone" else self._gateway.identify(http.headers)
             if route.audience == "admin":
                 caller.require_admin()
-            await route.handler(ApiRequest(http, request_id, caller, argument))
+            hold = Hold(self._memory, caller.tenant)
+            try:
+                await route.handler(ApiRequest(http, request_id, caller, argument, hold))
+            finally:
+                hold.release()
         except RouterError as error:
-            send_error(http, error, request_id)
+            _send_error(http, error, request_id)
         except Exception:
             log.exception("call_crashed", request_id=request_id)
-            send_error(http, internal_error(), request_id)
+            _send_error(http, internal_error(), request_id)
 
     def _find(self, http: HttpExchange) -> tuple[ApiRoute, str]:
         path, argument = http.path, ""
         methods = self._exact.get(path)
         if methods is None:
+            path = _ESCAPED_PLAIN.sub(lambda escape: unquote(escape[0]), path)
             path = re.sub("/+", "/", path).rstrip("/") or "/"
             if path.startswith(("/batch/v1/", "/batch/tokenize")):
                 path = path.removeprefix("/batch")
@@ -97,6 +152,8 @@ class Routes:
                     methods, argument = candidates, unquote(found[1])
                     break
         if methods is None:
+            if (http.method, path) == ("OPTIONS", "*"):
+                return _OPTIONS, ""
             hint = " The base URL should end in /v1." if f"/v1{path}" in self._exact else ""
             if path.startswith("/v1/v1/messages"):
                 hint = " For Anthropic's clients the base URL should not end in /v1."
@@ -104,11 +161,13 @@ class Routes:
         if http.method not in methods:
             allowed = ", ".join(methods)
             http.response_headers += f"allow: {allowed}\r\n"
+            if http.method == "OPTIONS":
+                return _OPTIONS, ""
             raise RouterError("method_not_allowed", f"{path[:200]} takes {allowed}.")
         return methods[http.method], argument
 
 
-def send_error(http: HttpExchange, error: RouterError, request_id: str | None = None) -> None:
+def _send_error(http: HttpExchange, error: RouterError, request_id: str) -> None:
     if http.started:
         return
     if error.retry_after:
@@ -117,6 +176,8 @@ def send_error(http: HttpExchange, error: RouterError, request_id: str | None = 
         http.response_headers += "www-authenticate: Bearer\r\n"
     elif error.kind == "conflict":
         http.response_headers += "x-should-retry: false\r\n"
+    elif error.kind == "unsupported_encoding":
+        http.response_headers += "accept-encoding: identity\r\n"
     body = as_anthropic(error, request_id) if is_anthropic(http.path) else error.as_openai()
     http.respond_json(body, error.status.http)
 

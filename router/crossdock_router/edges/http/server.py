@@ -11,21 +11,25 @@ from typing import cast
 import httptools
 
 from crossdock_router import limits
+from crossdock_router.edges.http import heads
 from crossdock_router.edges.http.exchange import HttpExchange
-from crossdock_router.edges.http.routes import send_error
+from crossdock_router.edges.http.strangers import Strangers
 from crossdock_router.errors import RouterError, invalid
 
 Handler = Callable[[HttpExchange], Awaitable[None]]
 
 _BACKLOG = 16384
-_MAX_PIPELINED = 16
+# Past this many unanswered requests the connection closes, and the client sends the rest again.
+_MAX_PIPELINED = 256
+_FIELD_OVERHEAD = 32  # as HTTP/2 counts it, which also bounds the number of fields
 # How long to swallow a refused upload. Closing at once would reset it before it read our answer.
 _LINGER_SECONDS = 5.0
 
 
 class HttpServer:
-    def __init__(self, handler: Handler) -> None:
-        self.handler = handler
+    def __init__(self, handler: Handler, has_key: Callable[[dict[str, str]], bool]) -> None:
+        self.handler, self.has_key = handler, has_key
+        self.strangers = Strangers()
         self.connections: set[_CallerConnection] = set()
         self.closing = False
 
@@ -39,6 +43,7 @@ class HttpServer:
             lambda: _CallerConnection(self),
             sock=listener,
             ssl=tls,
+            ssl_handshake_timeout=limits.HANDSHAKE_SECONDS if tls else None,
             backlog=_BACKLOG,
             start_serving=False,
         )
@@ -73,7 +78,11 @@ class _CallerConnection(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self._target = b""
         self._headers: dict[str, str] = {}
-        self._head_bytes = 0
+        self._head_bytes = 0  # read since the last head or piece of a body
+        self._field_bytes = 0
+        self._ahead_bytes = 0  # read for requests that wait behind another
+        self._good_host: str | None = ""
+        self._keyless = True
         self._incoming: HttpExchange | None = None  # the one whose body is arriving
         self._queue: deque[HttpExchange] = deque()
         # One task serves the whole connection, since a task for each request would cost more.
@@ -89,9 +98,11 @@ class _CallerConnection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(limits.STREAM_BUFFER_BYTES)
         self._server.connections.add(self)
+        self._server.strangers.add(self.transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
+        self._server.strangers.remove(self.transport)
         del self._parser  # it refers back to this object
         if self._task is not None:
             self._task.cancel()
@@ -108,8 +119,7 @@ class _CallerConnection(asyncio.Protocol):
         if self._discarding:
             return
         self._active = True
-        if self._incoming is None:
-            self._head_bytes += len(data)
+        self._head_bytes += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -120,29 +130,48 @@ class _CallerConnection(asyncio.Protocol):
                 cause if isinstance(cause, RouterError) else invalid(f"Bad HTTP: {error}.")
             )
         if self._head_bytes > limits.HEADER_BYTES:
-            self._refuse(_headers_too_large())
-        elif len(self._queue) > _MAX_PIPELINED:
+            self._refuse(heads.too_large(self._target))
+        elif len(self._queue) > 1 or (self._queue and self._write_paused):
+            self._ahead_bytes += len(data)
+            if self._ahead_bytes > limits.HEADER_BYTES:
+                self.transport.pause_reading()
+        elif self._incoming is not None and self._incoming.is_full:
             self.transport.pause_reading()
+        if self._keyless:
+            self._weigh(len(data))
         self._next()
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        self._field_bytes += len(name) + len(value) + _FIELD_OVERHEAD
+        if self._field_bytes > limits.HEADER_BYTES:
+            raise heads.too_large(self._target)
         if self._incoming is None:  # otherwise a trailer
-            key, text = name.decode().lower(), value.decode(errors="replace").strip()
+            key, text = name.decode().lower(), value.strip().decode(errors="replace")
             self._headers[key] = f"{self._headers[key]}, {text}" if key in self._headers else text
 
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers
-        if self._head_bytes > limits.HEADER_BYTES:
-            size = len(self._target) + sum(len(name) + len(text) for name, text in headers.items())
-            if size > limits.HEADER_BYTES:
-                raise _headers_too_large()
+        if self._field_bytes + len(self._target) > limits.HEADER_BYTES:
+            raise heads.too_large(self._target)
         self._head_bytes, self._head_since = 0, 0.0
         if parser.should_upgrade():
             return
-        path, _, query = self._target.decode(errors="replace").partition("?")
+        version, host = parser.get_http_version(), headers.get("host")
+        if version not in ("1.1", "1.0"):
+            raise invalid("Bad HTTP: this port speaks HTTP/1.1 and HTTP/1.0.")
+        if host is None or host != self._good_host:
+            heads.check_host(host, version)
+            self._good_host = host
+        if "transfer-encoding" in headers or "content-encoding" in headers:
+            heads.check_codings(headers, version)
+        if len(self._queue) >= _MAX_PIPELINED:
+            self._queue[-1].keep_alive = False
+            raise invalid("Too many requests are pipelined.")
+        target = self._target.decode(errors="replace")
+        path, _, query = (target if target[0] == "/" else heads.origin_form(target)).partition("?")
         self._incoming = HttpExchange(
             self.transport,
             parser.get_method().decode(),
@@ -150,16 +179,24 @@ class _CallerConnection(asyncio.Protocol):
             query,
             headers,
             parser.should_keep_alive(),
-            parser.get_http_version() != "1.0",
+            version == "1.1",
         )
+        if self._keyless:
+            if self._server.has_key(headers):
+                self._keyless = False
+                self._server.strangers.remove(self.transport)
+            else:
+                self._incoming.wants_body = False
         self._queue.append(self._incoming)
         self._target, self._headers = b"", {}
 
     def on_body(self, piece: bytes) -> None:
+        self._head_bytes = 0
         if self._incoming is not None:
             self._incoming.receive(piece)
 
     def on_message_complete(self) -> None:
+        self._head_bytes = self._field_bytes = 0
         if self._incoming is not None:
             self._incoming.complete = True
             if self._serving:
@@ -170,7 +207,8 @@ class _CallerConnection(asyncio.Protocol):
         unsent = self.transport.get_write_buffer_size()
         if self._active or unsent != self._unsent:
             self._active, self._unsent, self._quiet_since = False, unsent, now
-        if self._head_bytes and not self._head_since:
+        in_head = self._incoming is None and (self._head_bytes or self._target)
+        if in_head and not (self._head_since or self._discarding):
             self._head_since = now
         slow = now - self._quiet_since > limits.SLOW_CLIENT_SECONDS
         if slow and unsent:
@@ -197,7 +235,7 @@ class _CallerConnection(asyncio.Protocol):
             self._queue[0].set_write_paused(paused)
 
     def _next(self) -> None:
-        if self._queue and not (self._serving or self._write_paused or self._discarding):
+        if self._queue and not (self._serving or self._write_paused):
             self._serving = True
             if self._next_request is None:
                 self._task = asyncio.create_task(self._serve())
@@ -221,40 +259,61 @@ class _CallerConnection(asyncio.Protocol):
         self._serving, self._active = False, True
         if not exchange.finished:
             self.transport.abort()  # the only way left to say that the response is cut short
-        elif not exchange.complete:
+        elif not exchange.complete or (self._queue and not exchange.keep_alive):
             self._linger()
         elif not exchange.keep_alive:
             self.transport.close()
         elif not self.transport.is_closing():
-            self.transport.resume_reading()
+            if len(self._queue) <= 1:
+                self._ahead_bytes = 0
+                self.transport.resume_reading()
             if self._queue:
                 self._next()
+        if self._keyless:
+            self._weigh(0)
+
+    def _weigh(self, just_read: int) -> None:
+        held = self._head_bytes + self._field_bytes + len(self._target) + self._ahead_bytes
+        if self._queue:
+            held += just_read + 1024 * len(self._queue)
+        if not self.transport.is_closing():
+            self._server.strangers.holds(
+                self.transport, held + self.transport.get_write_buffer_size()
+            )
 
     def _refuse(self, error: RouterError) -> None:
+        """Nothing more is read. The requests before the bad one get their answers first."""
+        if self._discarding:
+            return
+        self._discarding = True
         self._head_bytes, self._head_since = 0, 0.0
-        if not self._serving:
-            path = self._target.decode(errors="replace")
-            send_error(HttpExchange(self.transport, "GET", path, "", {}, False, False), error)
-            self._linger()
-        else:
-            self.transport.abort()
+        if self._incoming is None:
+            path = heads.origin_form(self._target[:200].decode(errors="replace"))
+            method = self._parser.get_method().decode() if path else "GET"
+            self._incoming = HttpExchange(
+                self.transport, method, path, "", self._headers, False, False
+            )
+            self._queue.append(self._incoming)
+        self._incoming.refusal = error
+        self._incoming.wake()
+        self._next()
 
     def _linger(self) -> None:
-        self._discarding = True
+        self._discarding, self._incoming = True, None
+        self._queue.clear()
         if not self.transport.is_closing():
             self.transport.resume_reading()
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.transport.close)
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 on every call. The parser then stops before the body."""
-        method, target, headers = self._parser.get_method(), self._target, self._headers
-        self._parser, self._target, self._headers = httptools.HttpRequestParser(self), b"", {}
-        if headers.pop("upgrade", None) is None:
-            self._refuse(RouterError("method_not_allowed", "This is not a proxy."))
+        if self._headers.pop("upgrade", None) is None:
+            self._refuse(RouterError("not_implemented", "This is not a proxy."))
             return
-        lines = "".join(f"{name}: {text}\r\n" for name, text in headers.items())
-        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, target, lines.encode(), rest))
-
-
-def _headers_too_large() -> RouterError:
-    return RouterError("too_large", f"The headers may have {limits.HEADER_BYTES // 1024} KiB.")
+        version = self._parser.get_http_version().encode()
+        start = b"%b %b HTTP/%b\r\n" % (self._parser.get_method(), self._target, version)
+        lines = "".join(f"{name}: {text}\r\n" for name, text in self._headers.items())
+        self._parser, self._target, self._headers = httptools.HttpRequestParser(self), b"", {}
+        self.data_received(b"%b%b\r\n%b" % (start, lines.encode(), rest))

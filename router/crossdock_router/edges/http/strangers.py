@@ -1,0 +1,43 @@
+"""Bounds the HTTP connections that have not shown a key, and what they hold."""
+
+import asyncio
+import resource
+
+from crossdock_router import limits
+
+
+def connection_share() -> int:
+    """A quarter of the process's file descriptors, so that calls to engines always find one."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return (65536 if files == resource.RLIM_INFINITY else files) // 4
+
+
+class Strangers:
+    """The oldest make way, since every tenant's connection also begins as one of these."""
+
+    def __init__(self) -> None:
+        self._most = min(limits.KEYLESS_CONNECTIONS, connection_share())
+        self._open: dict[asyncio.Transport, None] = {}
+        self._holding: dict[asyncio.Transport, int] = {}
+        self._bytes = 0
+
+    def add(self, transport: asyncio.Transport) -> None:
+        self._open[transport] = None
+        if len(self._open) > self._most:
+            self._close(next(iter(self._open)))
+
+    def holds(self, transport: asyncio.Transport, size: int) -> None:
+        self._bytes -= self._holding.pop(transport, 0)
+        if size and transport in self._open:
+            self._holding[transport] = size
+            self._bytes += size
+        while self._bytes > limits.KEYLESS_BYTES:
+            self._close(next(iter(self._holding)))
+
+    def remove(self, transport: asyncio.Transport) -> None:
+        self._open.pop(transport, None)
+        self._bytes -= self._holding.pop(transport, 0)
+
+    def _close(self, transport: asyncio.Transport) -> None:
+        self.remove(transport)
+        transport.abort()

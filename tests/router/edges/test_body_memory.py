@@ -1,0 +1,92 @@
+import asyncio
+import hashlib
+import json
+
+import grpc
+import pytest
+
+from crossdock import CrossdockError
+from crossdock_router.edges.body_memory import BodyMemory, Hold
+from crossdock_router.errors import RouterError
+from crossdock_router.limits import MIB
+from support.engine import MODEL
+from support.stack import chat, policy
+from support.waiting import until
+
+TENANTS = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in "ab"}
+
+
+@pytest.fixture
+async def front(stack, engine):
+    return await stack.router(policy(engine, tenants=TENANTS), body_memory=32)
+
+
+def post(front, key, body, path="/v1/chat/completions"):
+    return front.post(body, path, authorization=f"Bearer {key}")
+
+
+async def test_a_tenant_past_its_share_is_refused_on_both_ports_and_others_go_on(front, engine):
+    large = chat("hold", padding="x" * 4 * MIB)
+    held = [asyncio.create_task(post(front, "a", large)) for _ in range(2)]
+    await until(lambda: engine.running == 2)
+
+    reader, writer = await asyncio.open_connection(*front.router.http_address)
+    writer.write(
+        b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\nauthorization: Bearer a\r\n"
+        b"content-length: 3000000\r\n\r\n"
+    )
+    answer = await reader.read()
+    writer.close()
+    assert answer.startswith(b"HTTP/1.1 429") and b"body_memory_full" in answer
+    with pytest.raises(CrossdockError) as refused:
+        await front.client_for("a").generate("x" * 2 * MIB)
+    assert refused.value.code == "body_memory_full"
+
+    assert (await post(front, "a", chat("small"))).status == 200
+    assert (await post(front, "b", chat("hi", padding="x" * 4 * MIB))).status == 200
+    held[0].cancel()
+    await until(lambda: engine.aborted == 1)
+    engine.release.set()
+    assert (await held[1]).status == 200
+    assert (await post(front, "a", chat("hi", padding="x" * 8 * MIB))).status == 200
+
+
+async def test_a_body_of_no_stated_length_is_counted_as_it_comes(front):
+    async def pieces():
+        for _ in range(12):
+            yield b" " * MIB
+
+    headers = {"authorization": "Bearer a"}
+    answer = await front.request("POST", "/v1/chat/completions", data=pieces(), headers=headers)
+    assert answer.status == 413
+
+
+async def test_a_body_that_swells_when_decoded_counts_as_what_it_becomes(front):
+    answer = await post(front, "a", {"model": MODEL, "input": [{}] * 500_000}, "/v1/responses")
+    assert answer.status == 413
+    assert "Once parsed" in json.loads(answer.content_bytes)["error"]["message"]
+
+
+def test_tenants_that_fill_the_memory_together_leave_room_for_one_that_holds_little():
+    memory = BodyMemory(512 * MIB)
+    Hold(memory, "a").add(224 * MIB)
+    Hold(memory, "b").add(224 * MIB)
+    with pytest.raises(RouterError, match="router's memory"):
+        Hold(memory, "b").add(1)
+    Hold(memory, "c").add(8 * MIB)
+
+
+async def test_grpc_refuses_a_caller_with_no_key_before_its_message_comes(front):
+    async with grpc.aio.insecure_channel(front.grpc) as channel:
+        call = channel.stream_unary("/crossdock.v1.Inference/Generate")(timeout=5)
+        assert await call.code() is grpc.StatusCode.UNAUTHENTICATED
+
+
+async def test_grpc_messages_that_never_come_hold_up_only_their_tenant(front, monkeypatch):
+    monkeypatch.setattr("crossdock_router.limits.SLOW_CLIENT_SECONDS", 1)
+    async with grpc.aio.insecure_channel(front.grpc) as channel:
+        method = channel.stream_unary("/crossdock.v1.Inference/Generate")
+        calls = [method(metadata=(("authorization", "Bearer a"),)) for _ in range(3)]
+        assert (await front.client_for("b").generate("hi")).text == "hi"
+        for call in calls:
+            assert "too long to arrive" in await call.details()
