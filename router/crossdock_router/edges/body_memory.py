@@ -1,16 +1,20 @@
 """Bounds the memory that request bodies take at once, on both ports."""
 
+import asyncio
+import gc
+
 from crossdock_router import limits
 from crossdock_router.errors import RouterError
 
 # A decoded `{},` is 25 times its size, so a long body's values count apart from its bytes.
 _VALUE_BYTES = 80
+_GARBAGE_BYTES = 96 * limits.MIB
 
 
 class BodyMemory:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._used = 0
+        self._used = self._maybe_garbage = 0
         self._by_tenant: dict[str, int] = {}
 
     def take(self, tenant: str, more: int, whole: int) -> None:
@@ -31,6 +35,16 @@ class BodyMemory:
         if left := self._by_tenant.pop(tenant) - amount:
             self._by_tenant[tenant] = left
 
+    def collect_after(self, amount: int) -> None:
+        """A failed attempt's traceback keeps its body in a cycle, and gc counts only objects."""
+        before, self._maybe_garbage = self._maybe_garbage, self._maybe_garbage + amount
+        if before <= _GARBAGE_BYTES < self._maybe_garbage:
+            asyncio.get_running_loop().call_later(0.01, self._collect)
+
+    def _collect(self) -> None:
+        self._maybe_garbage = 0
+        gc.collect()
+
 
 class Hold:
     """One request's part. Whoever makes it must call `release`."""
@@ -48,8 +62,10 @@ class Hold:
     def add_values(self, json: bytes) -> None:
         self.add(_VALUE_BYTES * sum(map(json.count, b",[{")))
 
-    def release(self) -> None:
+    def release(self, failed: bool = False) -> None:
         if self._amount:
+            if failed or self._amount > limits.SMALL_BODY_MEMORY:
+                self._memory.collect_after(self._amount)
             self._memory.give_back(self._tenant, self._amount)
             self._amount = 0
 

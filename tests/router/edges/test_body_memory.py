@@ -1,6 +1,9 @@
 import asyncio
+import gc
 import hashlib
+import io
 import json
+import tracemalloc
 
 import grpc
 import pytest
@@ -65,6 +68,29 @@ async def test_a_body_that_swells_when_decoded_counts_as_what_it_becomes(front):
     answer = await post(front, "a", {"model": MODEL, "input": [{}] * 500_000}, "/v1/responses")
     assert answer.status == 413
     assert "Once parsed" in json.loads(answer.content_bytes)["error"]["message"]
+
+
+async def test_the_bodies_of_failed_calls_are_freed(front, monkeypatch):
+    monkeypatch.setattr("crossdock_router.edges.body_memory._GARBAGE_BYTES", MIB)
+    body = json.dumps(chat("reject", padding="x" * 4 * MIB)).encode()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        headers = {"authorization": "Bearer a"}
+        answer = await front.request(
+            "POST", "/v1/chat/completions", data=io.BytesIO(body), headers=headers
+        )
+        assert answer.status == 400
+        ours = [tracemalloc.Filter(True, "*/edges/http/*")]
+        await until(
+            lambda: (
+                sum(t.size for t in tracemalloc.take_snapshot().filter_traces(ours).traces) < MIB
+            ),
+            5,
+        )
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_tenants_that_fill_the_memory_together_leave_room_for_one_that_holds_little():

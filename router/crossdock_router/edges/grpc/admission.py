@@ -59,6 +59,9 @@ class Admission:
             finally:
                 del data  # an error's traceback would keep it
             return await behaviour(request, context)
+        except BaseException:
+            hold.release(failed=True)
+            raise
         finally:
             hold.release()
 

@@ -130,7 +130,7 @@ class Routes:
             try:
                 await route.handler(ApiRequest(http, request_id, caller, argument, hold))
             finally:
-                hold.release()
+                hold.release(failed=not http.finished)
         except RouterError as error:
             _send_error(http, error, request_id)
         except Exception:
