@@ -91,7 +91,7 @@ KEPT_FOR_RUNS = 0.125
 CREDIT_STARTS = 4
 """Someone who was idle goes first this many times, and cannot save up for a flood."""
 FAIR_START_EVERY = 16
-"""One start in this many ignores deadlines, so that urgent jobs starve nobody."""
+"""One of a tenant's starts in this many ignores deadlines, so that none of its work starves."""
 
 # Deadlines. The first five are parts of the time that a job has left.
 
@@ -175,8 +175,14 @@ BLOCKS_PER_GENERATION = 100_000
 """Two generations of prefix hashes take about 20 MB, and outlast an engine's cache."""
 MOST_JOBS_PLANNED_AT_ONCE = 64
 """With more, a change waits for the next tick, so that a flood of submits costs one plan."""
+MOST_JOBS_APART = 8
+"""For each tenant. Its further jobs are bundled with those that are alike."""
+BUNDLE_DUE_WITHIN = 1 / 8
+"""Of the time left. All count as due with the first, so the plan errs early by at most this."""
+BUNDLE_SIZE_WITHIN = 8
+"""A bundle's jobs run in turn, so none may wait behind one this many times its size."""
 MOST_FLOWS_TAKING_SLOTS = 8
-"""Each looks at all running lines on every tick. Those due first go first."""
+"""Each looks at all running lines on every tick. It is for each tenant, first due first."""
 MOST_RUNS_PER_TENANT = 10_000
 """Callers choose these names too. The run that was used longest ago is forgotten."""
 MOST_READ_AHEAD = 1024

@@ -1,10 +1,14 @@
 """The active jobs and their current plan."""
 
 import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import count
 
 import msgspec
 
 from crossdock_policies import tuning
+from crossdock_policies.deadlines.bundles import Bundle, likeness
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.line_times import LineTimes
 from crossdock_policies.deadlines.planner import DeadlinePlan, TenantLimits
@@ -15,11 +19,20 @@ from crossdock_policies.fleet.reach import ReachOf
 from crossdock_policies.work import Work
 
 
+def _terms(demand: JobDemand) -> tuple[object, ...]:
+    return demand.deadline, demand.paused, demand.pool, [part.allowed for part in demand.parts]
+
+
 class ActiveJobs:
     def __init__(self, fleet: Fleet, reach_of: ReachOf, limits: TenantLimits) -> None:
         self._fleet = fleet
         self._reach_of = reach_of
         self.active: dict[str, JobState] = {}
+        """Each is a job, or a bundle of jobs."""
+        self._bundles: dict[Hashable, Bundle] = {}
+        self._bundle_of: dict[str, Bundle] = {}
+        self._apart: Counter[str] = Counter()
+        self._serial = count()
         self.scaling = Scaling(fleet)
         self._limits = limits
         self._plan: DeadlinePlan | None = None
@@ -29,20 +42,61 @@ class ActiveJobs:
 
     def update(self, demand: JobDemand, now: float) -> bool:
         """Take a job's new state, and say whether more than its progress has changed."""
-        job = self.active.get(demand.id)
-        changed = job is None or (
-            (job.demand.deadline, job.demand.paused, job.demand.pool)
-            != (demand.deadline, demand.paused, demand.pool)
-        )
-        job = self.active[demand.id] = job or JobState(demand, now)
-        job.demand = demand
-        self._outdated |= changed
         self._plan = None
-        return changed
+        if job := self.active.get(demand.id):
+            changed, job.demand = _terms(job.demand) != _terms(demand), demand
+            self._outdated |= changed
+            return changed
+        bundle = self._bundle_of.get(demand.id)
+        if bundle and _terms(bundle.members[demand.id]) == _terms(demand):
+            bundle.put(demand)
+            return False
+        if bundle:
+            self.remove(demand.id)
+        self._add(demand, now)
+        return True
+
+    def _add(self, demand: JobDemand, now: float) -> None:
+        key = likeness(demand, self._reach_of, now)
+        if key not in self._bundles:
+            self._outdated = True
+            if self._apart[demand.tenant] < tuning.MOST_JOBS_APART:
+                self._apart[demand.tenant] += 1
+                self.active[demand.id] = JobState(demand, now)
+                return
+            name = f"bundle {next(self._serial)}"
+            self._bundles[key] = Bundle(name, key, demand, now)
+            self.active[name] = self._bundles[key].state
+        self._bundle_of[demand.id] = self._bundles[key]
+        self._bundles[key].put(demand)
 
     def remove(self, job_id: str) -> None:
-        self.active.pop(job_id, None)
+        if bundle := self._bundle_of.pop(job_id, None):
+            bundle.remove(job_id)
+            if bundle.members:
+                return
+            del self._bundles[bundle.key], self.active[bundle.state.demand.id]
+        elif job := self.active.pop(job_id, None):
+            self._apart[job.demand.tenant] -= 1
         self.outdate()
+
+    def state_of(self, job_id: str | None) -> JobState | None:
+        """Its own, or its bundle's."""
+        bundle = self._bundle_of.get(job_id or "")
+        return bundle.state if bundle else self.active.get(job_id or "")
+
+    def sizes(self) -> dict[str, int]:
+        """How many jobs each of `active` stands for."""
+        bundled = {b.state.demand.id: len(b.members) for b in self._bundles.values()}
+        return dict.fromkeys(self.active, 1) | bundled
+
+    def unbundled(self, wanted: Iterable[tuple[str, int, int]]) -> Iterator[tuple[str, int, int]]:
+        bundles = {bundle.state.demand.id: bundle for bundle in self._bundles.values()}
+        for name, part, lines in wanted:
+            if name in bundles:
+                yield from bundles[name].to_lease(part, lines)
+            else:
+                yield name, part, lines
 
     def outdate(self) -> None:
         self._outdated, self._plan = True, None
@@ -51,14 +105,14 @@ class ActiveJobs:
         """The job of a line. One that nobody has described gets a stand-in with no deadline."""
         if work.job is None:
             return None
-        return self.active.get(work.job) or JobState(
+        return self.state_of(work.job) or JobState(
             JobDemand(work.job, work.tenant, math.inf, work.eval, work.pool, False, ())
         )
 
     def line_ended(
         self, work: Work, pool: PoolState, seconds: float, prompt_tokens: int, output_tokens: int
     ) -> None:
-        if job := self.active.get(work.job or ""):
+        if job := self.state_of(work.job):
             job.record(work.part, pool.name, seconds, output_tokens)
             for times in (
                 job.times.setdefault((work.part, pool.name), LineTimes()),
@@ -91,7 +145,7 @@ class ActiveJobs:
                 return JobPlan(("unknown_model", message), None, Forecast())
             demand = msgspec.structs.replace(demand, pool=pool)
         jobs = self.active | {demand.id: JobState(demand, now)}
-        plan = DeadlinePlan(jobs.values(), self._reach_of, self._limits, self.scaling, now)
+        plan = self._plan_for(jobs.values(), now)
         return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast)
 
     def _pool_for_eval(self, demand: JobDemand, first_choices: list[str]) -> str | None:
@@ -107,10 +161,12 @@ class ActiveJobs:
                 )
         return max(able, key=able.__getitem__, default=None)
 
+    def _plan_for(self, jobs: Iterable[JobState], now: float) -> DeadlinePlan:
+        policy = self._fleet.policy
+        return DeadlinePlan(jobs, self._reach_of, self._limits, self.scaling, policy, now)
+
     def _replan(self, now: float) -> DeadlinePlan:
-        plan = self._plan = DeadlinePlan(
-            self.active.values(), self._reach_of, self._limits, self.scaling, now
-        )
+        plan = self._plan = self._plan_for(self.active.values(), now)
         self._planned_at, self._outdated = now, False
         for outlook in plan.outlooks.values():
             outlook.job.urgent, outlook.job.metered_pools = outlook.urgent, outlook.metered_pools

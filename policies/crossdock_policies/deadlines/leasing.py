@@ -23,7 +23,7 @@ def usable_groups(job: JobState, part: int, reach: Reach) -> list[Group]:
 def wanted_lines(
     jobs: list[JobState], reach_of: ReachOf, waiting: Lines, rank: Rank
 ) -> list[tuple[str, int, int]]:
-    # Jobs that are owed the starts that urgent jobs leave must also have lines at hand.
+    # Jobs that are owed the starts that their tenant's urgent ones leave need lines at hand too.
     wanted: dict[tuple[str, int], int] = {}
     for by_deadline in (True, False) if any(job.urgent for job in jobs) else (False,):
         if len(jobs) > 1:

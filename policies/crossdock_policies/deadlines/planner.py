@@ -1,8 +1,9 @@
 """Plans jobs against their deadlines at least cost.
 
-Each pool is treated as a stream of lines per second. Jobs claim those streams in deadline order,
-first where the capacity is already paid for and then, only as far as a deadline needs, where it
-costs money. A pool that an autoscaler follows also gives the streams of endpoints yet to start.
+Each pool is treated as a stream of lines per second. A tenant's jobs claim its fair share of
+those streams in deadline order, first where the capacity is already paid for and then, only as far
+as a deadline needs, where it costs money. A pool that an autoscaler follows also gives the streams
+of endpoints yet to start.
 """
 
 import math
@@ -14,10 +15,12 @@ from typing import NamedTuple, Protocol
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import Forecast, JobState
 from crossdock_policies.deadlines.growth import Growth
+from crossdock_policies.deadlines.rivals import fair_shares
 from crossdock_policies.deadlines.scaling import Need, Scaling
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.reach import Reach, ReachOf
 from crossdock_policies.policy.durations import format_duration
+from crossdock_policies.policy.schema import Policy
 
 
 class TenantLimits(Protocol):
@@ -34,11 +37,21 @@ class _Supply(NamedTuple):
     """In how many seconds more will be there, and how many."""
     line_seconds: float
     measured: bool
+    tenant: str | None = None
+    """Set where tenants share the pool by weight. The others they book in deadline order."""
+    fraction: float = 1.0
+
+    @property
+    def account(self) -> "_Account":
+        return self.pool.name, self.tenant
 
     def streams(self) -> list[tuple[float, float]]:
         """When each begins, and its lines per second."""
-        each = self.pool.settings.max_concurrency / self.line_seconds
+        each = self.fraction * self.pool.settings.max_concurrency / self.line_seconds
         return [(at, count * each) for at, count in ((0.0, self.endpoints), *self.coming) if count]
+
+
+_Account = tuple[str, str | None]
 
 
 @dataclass(slots=True)
@@ -49,7 +62,7 @@ class Outlook:
     forecast: Forecast = field(default_factory=Forecast)
     pools: set[str] = field(default_factory=set)
     seconds_alone: float = 0.0
-    """If no other job ran."""
+    """If no other job of its tenant ran."""
     seconds_in_order: float = 0.0
     """If jobs ran in deadline order."""
     measured: bool = True
@@ -70,19 +83,22 @@ class DeadlinePlan:
         reach_of: ReachOf,
         limits: TenantLimits,
         scaling: Scaling,
+        policy: Policy,
         now: float,
     ) -> None:
         self._growth = {name: Growth(scale, now) for name, scale in scaling.followed(now).items()}
         self.needs = defaultdict(Need, {name: g.need for name, g in self._growth.items()})
         self._reach_of, self._limits, self._now = reach_of, limits, now
-        self._booked: dict[str, float] = defaultdict(float)
+        self._booked: dict[_Account, float] = defaultdict(float)
         """For each pool, the seconds that earlier deadlines take."""
         self._promised_seconds: dict[str, float] = defaultdict(float)
         self._endpoint_seconds: dict[str, float] = defaultdict(float)
         jobs = sorted(jobs, key=lambda job: job.demand.deadline)
-        for job in jobs:  # first, since each job also gains from what later ones ask for
-            for index, part in enumerate(() if job.demand.paused else job.demand.parts):
-                self._note_need(job, index, part.lines_left)
+        idle = {name for name in {j.demand.tenant for j in jobs} if limits.exceeded(name, now)}
+        self._shares = fair_shares(jobs, reach_of, policy, idle)
+        # First, since each job also gains from what later ones ask for.
+        for (job, index), share in self._shares.items():
+            self._note_need(job, index, share.lines_due)
         outlooks = [self._book(job) for job in jobs]
         _mark_urgent(outlooks)
         self._forecast(outlooks)
@@ -113,7 +129,13 @@ class DeadlinePlan:
         job = outlook.job
         lines = job.demand.parts[index].lines_left
         reach = self._reach_of(job.demand.kind_of(job.demand.parts[index]))
-        supplies = self._supplies(job, index, reach)
+        share = self._shares[job, index]
+        supplies = [
+            supply._replace(tenant=job.demand.tenant, fraction=share.fraction)
+            if supply.pool is share.pool or not supply.pool.metered
+            else supply
+            for supply in self._supplies(job, index, reach)
+        ]
         able = [s for s in supplies if s.endpoints or s.coming]
         chosen = [s for s in able if not s.pool.metered]
         metered = [s for s in able if s.pool.metered]
@@ -150,7 +172,7 @@ class DeadlinePlan:
             return
         flowing = seconds - _tail(chosen)
         for supply in chosen:
-            self._booked[supply.pool.name] = max(self._booked[supply.pool.name], flowing)
+            self._booked[supply.account] = max(self._booked[supply.account], flowing)
 
     def _note_need(self, job: JobState, index: int, lines: float) -> None:
         """Count the endpoints that own pools need for the lines that backfill will not take."""
@@ -204,12 +226,12 @@ class DeadlinePlan:
         return supplies
 
     def _forecast(self, outlooks: list[Outlook]) -> None:
-        by_pools: dict[frozenset[str], list[Outlook]] = defaultdict(list)
+        by_pools: dict[tuple[str, frozenset[str]], list[Outlook]] = defaultdict(list)
         for outlook in outlooks:
             if outlook.waiting:
                 outlook.forecast = Forecast(waiting=outlook.waiting)
             else:
-                by_pools[frozenset(outlook.pools)].append(outlook)
+                by_pools[outlook.job.demand.tenant, frozenset(outlook.pools)].append(outlook)
         for rivals in by_pools.values():
             # Jobs that are not urgent share what the urgent ones leave, so the small end first.
             ahead = sum(outlook.seconds_alone for outlook in rivals if outlook.urgent)
@@ -246,12 +268,12 @@ def _safe_seconds(window: float, supplies: list[_Supply]) -> float:
     return window * tuning.PAY_ABOVE
 
 
-def _seconds(lines: float, supplies: list[_Supply], booked: dict[str, float]) -> float:
+def _seconds(lines: float, supplies: list[_Supply], booked: dict[_Account, float]) -> float:
     """When `lines` would be done, if each pool joins in once its earlier bookings end."""
     finish = math.inf
     rate = 0.0
     for begins, lines_per_second in sorted(
-        (max(at, booked[s.pool.name]), flow) for s in supplies for at, flow in s.streams()
+        (max(at, booked[s.account]), flow) for s in supplies for at, flow in s.streams()
     ):
         if begins >= finish:
             break
@@ -267,16 +289,17 @@ def _tail(supplies: list[_Supply]) -> float:
 
 
 def _mark_urgent(outlooks: list[Outlook]) -> None:
-    """A tight deadline holds only if the earlier ones on its pools also run in order."""
-    contended: set[str] = set()
+    """A tight deadline holds only if its tenant's earlier ones on its pools also run in order."""
+    contended: dict[str, set[str]] = defaultdict(set)
     blocked: dict[str, float] = defaultdict(float)  # by the lines of jobs that are due later
     for outlook in reversed(outlooks):
         outlook.at_risk |= outlook.slack < min((blocked[p] for p in outlook.pools), default=0.0)
         for pool in outlook.pools:
             blocked[pool] = max(blocked[pool], outlook.longest_hold)
-        if not outlook.hopeless and (outlook.at_risk or outlook.pools & contended):
+        own = contended[outlook.job.demand.tenant]
+        if not outlook.hopeless and (outlook.at_risk or outlook.pools & own):
             outlook.urgent = True
-            contended |= outlook.pools
+            own |= outlook.pools
 
 
 def _why_starting(supplies: list[_Supply]) -> str:

@@ -252,6 +252,8 @@ class Tenant(Section):
     """The key's SHA-256, in hex."""
     weight: PositiveNumber = 1.0
     """The tenant's share of a busy lane, relative to the others."""
+    urgent_weight: PositiveNumber | None = None
+    """A higher weight for the lines of its jobs whose deadlines are at risk."""
     lane: Annotated[Lane, LowerCase] | None = None
     """batch keeps the tenant's calls in the batch lane, whatever they hint."""
     pools: SomePools | None = None

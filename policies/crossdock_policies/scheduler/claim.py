@@ -33,6 +33,8 @@ class Claim(msgspec.Struct, eq=False):
     """How long it ran before the preemptions that it was resumed after."""
     charged: float = 0.0
     """The estimate, in tokens, that its tenant's fair share was charged."""
+    charged_job: str | None = None
+    charged_weight: float = 1.0
     reserved: float = 0.0
     """The estimate held against its tenant's token limits."""
 

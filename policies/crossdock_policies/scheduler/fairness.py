@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import JobState
+from crossdock_policies.deadlines.rivals import weight_of
 from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.runs import Run
@@ -46,11 +47,12 @@ class FairQueue:
         self.flows: dict[Hashable, Flow] = {}
         self._tenants = FairShares()
         self._jobs: dict[str, FairShares] = {}
-        self._starts = 0
+        self._starts: Counter[str] = Counter()
         self._next_expiry = math.inf
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
+        self._policy = policy
         self._weights = {name: tenant.weight for name, tenant in policy.tenants.items()}
         self._max_preemptions = policy.lanes.batch.max_preemptions
 
@@ -62,7 +64,7 @@ class FairQueue:
         key: tuple[object, ...] = (
             kind,
             work.tenant,
-            work.job,
+            job and job.demand.id,
             work.part,
             work.stream,
             work.avoid,
@@ -89,52 +91,53 @@ class FairQueue:
                 del self.flows[flow.key]
 
     def in_order(self) -> list[Flow]:
-        """Admitted runs, jobs at risk, callers, and then other jobs; each by fair share."""
+        """Tenants by fair share. In each: admitted runs, jobs at risk, callers, other jobs."""
         flows = list(self.flows.values())
         if len(flows) > 1:
-            by_deadline = self._starts % tuning.FAIR_START_EVERY != tuning.FAIR_START_EVERY - 1
-            flows.sort(key=lambda flow: self._place_of(flow, by_deadline))
+            flows.sort(key=self._place_of)
         return flows
 
-    def _place_of(self, flow: Flow, by_deadline: bool) -> tuple[float, ...]:
-        first, *rest = self.rank(flow.tenant, flow.job, by_deadline)
+    def _place_of(self, flow: Flow) -> tuple[float, ...]:
+        by_deadline = (self._starts[flow.tenant] + 1) % tuning.FAIR_START_EVERY != 0
+        served, kind, *rest = self.rank(flow.tenant, flow.job, by_deadline)
         if flow.job is None and flow.run:  # a fair start treats it as a job, so that none starves
-            first = 2 if not by_deadline else -1 if flow.run.home else 0.5
-        return first, *rest, flow.head.arrived_at
+            kind = 2 if not by_deadline else -1 if flow.run.home else 0.5
+        return served, kind, *rest, flow.head.arrived_at
 
-    def rank(
-        self, tenant: str, job: JobState | None, by_deadline: bool
-    ) -> tuple[float, float, float]:
-        """Lower goes first. With `by_deadline`, deadlines at risk count."""
+    def rank(self, tenant: str, job: JobState | None, by_deadline: bool) -> tuple[float, ...]:
+        """Lower goes first. With `by_deadline`, deadlines at risk count within the tenant."""
+        turn = self._tenants.served(tenant)
         if job is None:
-            return 1, self._tenants.served(tenant), 0
+            return turn, 1, 0, 0
         shares = self._jobs.get(tenant)
         served = shares.served(job.demand.id) if shares else 0
         if by_deadline and job.urgent:
-            return 0, job.demand.deadline, served
-        return 2, self._tenants.served(tenant), served
+            return turn, 0, job.demand.deadline, served
+        return turn, 2, 0, served
 
-    def charge(self, claim: Claim) -> None:
+    def charge(self, claim: Claim, job: JobState | None) -> None:
         """Count a start by its estimated tokens. `settle` corrects the count."""
         work = claim.work
-        self._starts += 1
+        self._starts[work.tenant] += 1
         claim.charged = 1 + work.prompt_tokens + expected_output(work.max_tokens)
-        self._tenants.charge(work.tenant, claim.charged / self._weights.get(work.tenant, 1.0))
-        if work.job is not None:
+        claim.charged_weight = weight_of(self._policy, work.tenant, bool(job and job.urgent))
+        self._tenants.charge(work.tenant, claim.charged / claim.charged_weight)
+        if job is not None:
             if work.tenant not in self._jobs:
                 self._jobs[work.tenant] = FairShares()
-            self._jobs[work.tenant].charge(work.job, claim.charged)
+            claim.charged_job = job.demand.id
+            self._jobs[work.tenant].charge(claim.charged_job, claim.charged)
 
     def settle(self, claim: Claim, tokens: float) -> None:
         work = claim.work
         error, claim.charged = tokens - claim.charged, 0.0
-        self._tenants.correct(work.tenant, error / self._weights.get(work.tenant, 1.0))
-        if work.job is not None:
-            self._jobs[work.tenant].correct(work.job, error)
+        self._tenants.correct(work.tenant, error / claim.charged_weight)
+        if claim.charged_job is not None:
+            self._jobs[work.tenant].correct(claim.charged_job, error)
 
-    def forget_job(self, job_id: str) -> None:
-        for shares in self._jobs.values():
-            shares.forget(job_id)
+    def forget_job(self, job: JobState) -> None:
+        if shares := self._jobs.get(job.demand.tenant):
+            shares.forget(job.demand.id)
 
     def expired(self, now: float) -> list[Claim]:
         if now < self._next_expiry:
@@ -164,10 +167,10 @@ class FairQueue:
 
     def slot_shares(self, held: Mapping[str, int], groups: list[Group]) -> dict[str, int]:
         """The slots due to each tenant that holds or awaits some in these groups, rounded up."""
-        waiting = (
-            f.tenant for f in self.flows.values() if any(g in groups for g in f.reach.groups)
-        )
-        weights = {name: self._weights.get(name, 1.0) for name in (*held, *waiting)}
+        waiting = [f for f in self.flows.values() if any(g in groups for g in f.reach.groups)]
+        urgent = {flow.tenant for flow in waiting if flow.job and flow.job.urgent}
+        names = (*held, *(flow.tenant for flow in waiting))
+        weights = {name: weight_of(self._policy, name, name in urgent) for name in names}
         each = sum(held.values()) / sum(weights.values())
         return {name: math.ceil(weight * each - 1e-9) for name, weight in weights.items()}
 

@@ -4,10 +4,10 @@ Each function yields one choice at a time, which the scheduler carries out befor
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator
 
 from crossdock_policies import tuning
+from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.leasing import usable_groups
 from crossdock_policies.fleet.pools import Slot
@@ -21,7 +21,7 @@ from crossdock_policies.work import Work
 
 def better_elsewhere(
     claims: Iterable[Claim],
-    jobs: Mapping[str, JobState],
+    jobs: ActiveJobs,
     queue: FairQueue,
     placement: Placement,
     now: float,
@@ -29,15 +29,16 @@ def better_elsewhere(
     """Work on draining endpoints, and a late job's last lines on a slow pool, oldest first."""
     waiting = {job_id for job_id, _ in queue.lines()}
     ending = {
-        name: job
-        for name, job in jobs.items()
+        job
+        for name, job in jobs.active.items()
         if name not in waiting and not any(part.lines_unleased for part in job.demand.parts)
     }
     for claim in list(claims):
         work, slot = claim.work, claim.slot
         if slot is None or not slot.endpoint.group.can_resume(work):
             continue
-        job = ending.get(work.job or "")
+        job = jobs.state_of(work.job)
+        job = job if job in ending else None
         if job and job.longest_line:
             job.longest_line = max(job.longest_line, claim.kept_seconds + now - slot.started_at)
         late = job if job and job.urgent and slot.first_token_at is not None else None
@@ -47,7 +48,7 @@ def better_elsewhere(
 
 
 def slots_for_jobs_at_risk(
-    jobs: Mapping[str, JobState],
+    jobs: ActiveJobs,
     queue: FairQueue,
     placement: Placement,
     budgets: Budgets,
@@ -60,13 +61,17 @@ def slots_for_jobs_at_risk(
         if flow.job and flow.job.at_risk_since is not None and not flow.job.demand.paused
     ]
     pressed.sort(key=lambda pair: pair[0].demand.deadline)
-    for job, flow in islice(pressed, tuning.MOST_FLOWS_TAKING_SLOTS):
+    looked_at: Counter[str] = Counter()
+    for job, flow in pressed:
+        looked_at[flow.tenant] += 1
+        if looked_at[flow.tenant] > tuning.MOST_FLOWS_TAKING_SLOTS or not flow.claims:
+            continue
         work = flow.head.work
         if work.sequences > 1 or placement.often_restarted(work):
             continue
         groups = usable_groups(job, work.part, flow.reach)
         running = [s for group in groups for s in group.pool.batch if s.endpoint.group is group]
-        takable = [slot for slot in running if _gives_way(slot, jobs.get(slot.work.job or ""), job)]
+        takable = [slot for slot in running if _gives_way(slot, jobs.state_of(slot.work.job), job)]
         if not takable:
             continue
         held = Counter(slot.work.tenant for slot in running)

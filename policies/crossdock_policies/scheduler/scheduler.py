@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from crossdock_policies.deadlines.active import ActiveJobs
-from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
+from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.leasing import wanted_lines
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
@@ -148,19 +148,24 @@ class Scheduler:
     # Events of jobs.
 
     def job_changed(self, demand: JobDemand, now: float) -> Sequence[Action]:
+        before = self._jobs.state_of(demand.id)
         if not self._jobs.update(demand, now):
             return ()
-        for flow in self._flows_of(demand.id):
-            flow.job = self._jobs.active[demand.id]
+        self._forget_if_gone(before)
+        waiting = self._waiting_lines(demand.id, before)
+        for claim, _ in waiting:
+            self._batch.remove(claim)
+        for claim, flow in waiting:
+            self._batch.add(claim, flow.reach, self._jobs.of(claim.work), self._runs.of(claim.work))
         return self._dispatch(now, [])
 
     def job_removed(self, job_id: str, now: float) -> Sequence[Action]:
         """Drops the job's waiting lines. Its running lines hold their slots until they finish."""
+        before = self._jobs.state_of(job_id)
         self._jobs.remove(job_id)
-        self._batch.forget_job(job_id)
-        for flow in self._flows_of(job_id):
-            for claim in list(flow.claims):
-                self.finished(claim.work, now)
+        self._forget_if_gone(before)
+        for claim, _ in self._waiting_lines(job_id, before):
+            self.finished(claim.work, now)
         return ()
 
     # Events of the fleet and the policy.
@@ -224,9 +229,9 @@ class Scheduler:
                 limit = self._budgets.exceeded(claim.work.tenant, now)
                 self._refuse(admission.timed_out(claim, limit and limit[0], now), actions)
         self._dispatch(now, actions)
-        if len(jobs := self._jobs.active) > 1:
+        if len(self._jobs.active) > 1:
             for claim, slot in moves.slots_for_jobs_at_risk(
-                jobs, self._batch, self._placement, self._budgets, now
+                self._jobs, self._batch, self._placement, self._budgets, now
             ):
                 self._preempt(slot, now, actions)
                 self._start_waiting(claim, slot.endpoint, now, actions)
@@ -242,15 +247,25 @@ class Scheduler:
             for job in self._jobs.active.values()
             if not job.demand.paused and not self._budgets.exceeded(job.demand.tenant, now)
         ]
-        return wanted_lines(
-            jobs, self._reach, self._batch.lines(free_to_move=True), self._batch.rank
-        )
+        waiting = self._batch.lines(free_to_move=True)
+        wanted = wanted_lines(jobs, self._reach, waiting, self._batch.rank)
+        return list(self._jobs.unbundled(wanted))
 
     def check_job(self, demand: JobDemand, now: float) -> JobPlan:
         return self._jobs.check(demand, now)
 
     def forecasts(self, now: float) -> dict[str, Forecast]:
+        """By `planned_as`."""
         return {name: outlook.forecast for name, outlook in self._jobs.plan(now).outlooks.items()}
+
+    def planned_as(self, job_id: str) -> str:
+        """The job's id, or the name of its bundle."""
+        job = self._jobs.state_of(job_id)
+        return job.demand.id if job else job_id
+
+    def planned_jobs(self) -> dict[str, int]:
+        """How many jobs each forecast is of."""
+        return self._jobs.sizes()
 
     def needed_endpoints(self, now: float) -> dict[str, float]:
         self._rescale(now)
@@ -297,7 +312,7 @@ class Scheduler:
             return False
         if (job and job.demand.paused) or self._budgets.exceeded(work.tenant, now):
             return False
-        self._queues[work.lane].charge(claim)
+        self._queues[work.lane].charge(claim, job)
         if self._start(claim, endpoint, now, actions, via="canary"):
             self._dispatch(now, actions)
         return True
@@ -393,7 +408,7 @@ class Scheduler:
     ) -> None:
         queue = self._queues[claim.work.lane]
         queue.remove(claim)
-        queue.charge(claim)
+        queue.charge(claim, self._jobs.of(claim.work))
         self._start(claim, endpoint, now, actions, self._placement.protects(claim.work, endpoint))
 
     def _start(
@@ -473,7 +488,7 @@ class Scheduler:
         elapsed, self._second_at = min(abs(now - self._second_at), 60.0), now
         self._fleet.forget_drained()
         for claim, slot in moves.better_elsewhere(
-            self._claims.values(), self._jobs.active, self._batch, self._placement, now
+            self._claims.values(), self._jobs, self._batch, self._placement, now
         ):
             self._preempt(slot, now, actions)
             if claim.flow:  # at once, so that the next line sees what room is left
@@ -492,8 +507,14 @@ class Scheduler:
         callers = endpoints_for_callers(self._fleet, self._queues)
         self._jobs.scaling.update(self._jobs.plan(now).needs, callers, now)
 
-    def _flows_of(self, job_id: str) -> list[Flow]:
-        return [f for f in self._batch.flows.values() if f.job and f.job.demand.id == job_id]
+    def _waiting_lines(self, job_id: str, state: JobState | None) -> list[tuple[Claim, Flow]]:
+        name = state.demand.id if state else job_id
+        flows = (f for f in self._batch.flows.values() if f.job and f.job.demand.id == name)
+        return [(c, flow) for flow in flows for c in flow.claims if c.work.job == job_id]
+
+    def _forget_if_gone(self, job: JobState | None) -> None:
+        if job and job.demand.id not in self._jobs.active:
+            self._batch.forget_job(job)
 
 
 def _fits(work: Work, endpoint: EndpointState) -> bool:

@@ -150,7 +150,7 @@ class Operations:
         return (
             sum(state.waiting.get("interactive", 0) for state in states),
             sum(state.waiting.get("batch", 0) for state in states),
-            sum(job.lines_left for job in self._dispatcher.jobs.values()),
+            self._dispatcher.jobs.lines_left,
         )
 
     async def sample_queues(self) -> None:
@@ -166,7 +166,7 @@ class Operations:
             running[load.pool, "interactive"] += load.interactive
             running[load.pool, "batch"] += load.batch
         jobs = self._dispatcher.jobs
-        forecasts = [self._dispatcher.forecast(job_id) for job_id in jobs]
+        late, stuck = self._dispatcher.count_late_and_waiting()
         by_pool: dict[str, tuple[str, Mapping[str, float]]] = {
             "endpoints": ("Endpoints.", {p.name: len(p.endpoints) for p in pools}),
             "endpoints_healthy": (
@@ -192,9 +192,9 @@ class Operations:
             yield gauge(name, text, ["pool"], {(pool,): value for pool, value in values.items()})
         single = {
             "jobs_active": ("Jobs that have not ended.", len(jobs)),
-            "jobs_late": ("Jobs forecast to be late.", sum(f.on_time is False for f in forecasts)),
-            "jobs_waiting": ("Jobs that cannot run.", sum(bool(f.waiting) for f in forecasts)),
-            "job_lines_left": ("Lines without a result.", sum(j.lines_left for j in jobs.values())),
+            "jobs_late": ("Jobs forecast to be late.", late),
+            "jobs_waiting": ("Jobs that cannot run.", stuck),
+            "job_lines_left": ("Lines without a result.", jobs.lines_left),
             "redis_up": ("Whether Redis answered its last call.", self._redis.up),
             "replicas": ("Replicas that this one knows of.", self._replicas.count),
             "policy_version": ("The live policy's version.", live.version),

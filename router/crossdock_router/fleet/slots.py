@@ -153,6 +153,12 @@ class Slots:
     def forecasts(self) -> dict[str, Forecast]:
         return self._scheduler.forecasts(time.time())
 
+    def planned_as(self, job_id: str) -> str:
+        return self._scheduler.planned_as(job_id)
+
+    def planned_jobs(self) -> dict[str, int]:
+        return self._scheduler.planned_jobs()
+
     def needed_endpoints(self) -> dict[str, float]:
         return self._scheduler.needed_endpoints(time.time())
 

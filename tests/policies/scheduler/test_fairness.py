@@ -61,12 +61,38 @@ def test_callers_go_before_lines_unless_a_deadline_is_at_risk(drive, due_in, nex
     assert [start.work.job for start in driver.finish(lines[0])] == [next_job]
 
 
-def test_an_urgent_job_starves_no_other_tenant(drive):
-    driver = drive()
+def shares_of_starts(driver, tenant):
+    return Counter(work.tenant for work in serve(driver, 64))[tenant]
+
+
+@pytest.mark.parametrize(("settings", "left"), [({}, 32), ({"urgent_weight": 7}, 8)])
+def test_only_the_operator_lets_a_deadline_take_from_another_tenant(drive, tenants, settings, left):
+    driver = drive(tenants=tenants(a=settings, b={}))
     driver.measure("batch", seconds=1)
     driver.job("urgent", lines=100, due_in=55, tenant="a")
-    driver.lines(100, "urgent", tenant="a")
-    driver.job("calm", tenant="b")
+    driver.lines(100, "urgent", tenant="a", max_tokens=1)
+    driver.job("calm", lines=15, tenant="b")
+    assert driver.ask("wanted_lines")[0][0] == "calm"
+    driver.lines(100, "calm", tenant="b", max_tokens=1)
+    assert shares_of_starts(driver, "b") == pytest.approx(left, abs=4)
+
+
+def test_an_urgent_job_starves_no_other_job_of_its_tenant(drive):
+    driver = drive()
+    driver.measure("batch", seconds=1)
+    driver.job("urgent", lines=100, due_in=55)
+    driver.lines(100, "urgent")
+    driver.job("calm")
     assert "calm" in [job for job, _, _ in driver.ask("wanted_lines")]
-    driver.lines(100, "calm", tenant="b")
+    driver.lines(100, "calm")
     assert Counter(work.job for work in serve(driver, 64))["calm"] in (3, 4)
+
+
+@pytest.mark.parametrize("run", [None, "admitted"])
+def test_callers_and_runs_take_no_more_than_their_tenants_share(drive, run):
+    driver = drive()
+    for _ in range(100):
+        driver.call("batch", tenant="a", run=run, max_tokens=1)
+    driver.job(tenant="b")
+    driver.lines(100, tenant="b", max_tokens=1)
+    assert shares_of_starts(driver, "b") == pytest.approx(32, abs=4)

@@ -106,7 +106,7 @@ class DashboardState:
     async def _recent_jobs(self) -> list[dict[str, Any]]:
         """Those that are running, and then the latest to have ended."""
         latest, _ = await self._jobs.page(ANY_ADMIN, "", _JOBS)
-        active = (job for job in self._dispatcher.jobs.values() if job.submission.kind == "batch")
+        active = self._dispatcher.jobs.newest_batches(_JOBS)
         jobs = {job.id: job for job in (*active, *latest)}
         ordered = sorted(jobs.values(), key=lambda job: (job.end is None, job.id), reverse=True)
         return [

@@ -1,6 +1,5 @@
 """Makes jobs. A job exists once its manifest is in the blob store."""
 
-import contextlib
 import hashlib
 import time
 from collections.abc import AsyncIterable, Mapping
@@ -128,9 +127,10 @@ class Submitter:
 
     async def _add(self, submission: Submission, plan: Plan | None) -> Job:
         job = Job(await self._blobs.settle(keys.job_manifest(submission.id), submission), plan)
-        # The job exists now, and recovery will tell Redis. An error would invite a second copy.
-        with contextlib.suppress(StoreUnavailable):
+        try:
             await self._queue.add(job)
+        except StoreUnavailable:  # the job exists now, and an error would invite a second copy
+            self._recovery.untold.add(job.id)
         self._news.ring()
         return job
 

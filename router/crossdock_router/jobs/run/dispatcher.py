@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -17,13 +17,15 @@ from crossdock_router.errors import StoreUnavailable
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.bounds import demand_of
 from crossdock_router.jobs.intake.checker import Checker
+from crossdock_router.jobs.run.chores import Chores
 from crossdock_router.jobs.run.holds import Holds
 from crossdock_router.jobs.run.lease import Lease
 from crossdock_router.jobs.run.lines import Lines
+from crossdock_router.jobs.run.open_jobs import OpenJobs
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
-from crossdock_router.jobs.storage.records import RANGE_LINES, Job
+from crossdock_router.jobs.storage.records import INDEX_ENTRY, RANGE_LINES, Job
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.policy.live import LivePolicy
@@ -35,9 +37,13 @@ log = structlog.get_logger()
 FOLLOW_SECONDS = 0.5
 FEED_SECONDS = 0.2
 _RANGES_AT_ONCE = 8
+_JOBS_AT_ONCE = 128
 _LINES_PER_FEED = 8
 # How long other jobs wait for one job's input to be read.
 _TURN_SECONDS = 0.25
+
+_Ask = tuple[Job, int, int]
+"""A job, one of its parts, and how many ranges."""
 
 
 @dataclass(eq=False)
@@ -55,82 +61,110 @@ class Dispatcher:
     _background: Background
 
     def __post_init__(self) -> None:
-        self.jobs: dict[str, Job] = {}
+        self.jobs = OpenJobs(self._queue, self._pairing)
         self.has_followed = False
         self.follow_alarm, self.feed_alarm = Alarm(), Alarm()
-        self._marks: dict[str, bytes] = {}
         self._inputs: dict[str, Input] = {}
         self._leases: dict[Lease, asyncio.Task[None]] = {}
+        self._leases_of: dict[str, set[Lease]] = {}
         self._holds = Holds()
-        self._chores: set[str] = set()
+        self._chores = Chores(
+            self.jobs,
+            self._checker,
+            self._closer,
+            self._holds,
+            self._background,
+            self.follow_alarm.ring,
+        )
         self._forecasts: tuple[float, dict[str, Forecast]] = (0.0, {})
         self._finished_lines = 0
         self._stopping = False
         self._policy = self._live.current
 
     def forecast(self, job_id: str) -> Forecast:
-        job, now = self.jobs.get(job_id), time.time()
+        job = self.jobs.get(job_id)
         if job is None:
             return Forecast()
         cause = None if job.paused else self._holds.cause(job_id)
         if cause or job.status != "in_progress":
             return Forecast(waiting=cause)
-        if abs(now - self._forecasts[0]) > FOLLOW_SECONDS:
+        return self._recent_forecasts().get(self._slots.planned_as(job_id), Forecast())
+
+    def count_late_and_waiting(self) -> tuple[int, int]:
+        if self._holds.store_is_full:
+            return 0, len(self.jobs)
+        troubled, counts = self._holds.troubled() & self.jobs.keys(), self._slots.planned_jobs()
+        for name in map(self._slots.planned_as, troubled):
+            counts[name] = counts.get(name, 1) - 1
+        forecasts = [(f, counts.get(name, 0)) for name, f in self._recent_forecasts().items()]
+        late = sum(count for forecast, count in forecasts if forecast.on_time is False)
+        return late, len(troubled) + sum(count for forecast, count in forecasts if forecast.waiting)
+
+    def _recent_forecasts(self) -> dict[str, Forecast]:
+        if abs(time.time() - self._forecasts[0]) > FOLLOW_SECONDS:
             forecasts = self._slots.forecasts()
             if missing := self._slots.snapshot().missing_plugins:
                 cause = f"the policy's plug-in {missing[0]} cannot be loaded"
                 forecasts = dict.fromkeys(forecasts, Forecast(waiting=cause))
-            self._forecasts = now, forecasts
-        return self._forecasts[1].get(job_id, Forecast())
+            self._forecasts = time.time(), forecasts
+        return self._forecasts[1]
 
     async def follow(self) -> None:
         """Catches up with what any replica did to any job."""
-        marks = await self._queue.active()
-        if marks:
-            await self._pairing.check()
-        # A lease expires without changing the mark.
-        stale = [i for i in marks if marks[i] != self._marks.get(i) or self.jobs[i].leased]
-        for job_id, job in zip(stale, await self._queue.get_many(stale), strict=True):
-            if job is None or job.end:
-                del marks[job_id]
-            else:
+        news = await self.jobs.news()
+        for number, (job_id, job) in enumerate(news.items(), 1):
+            if job:
                 self._update(job)
-        for job_id in self.jobs.keys() - marks.keys():
-            del self.jobs[job_id]
-            self._withdraw(job_id)
+                self._chores.consider(job)
+            else:
+                self.jobs.drop(job_id)
+                self._withdraw(job_id)
+            if number % _JOBS_AT_ONCE == 0:
+                await asyncio.sleep(0)  # at a start, all of them are news
         for lease, task in self._leases.items():
-            if lease.stall and lease.job_id not in marks:
+            if lease.job_id not in self.jobs and lease.stall:
                 task.cancel()  # nothing would take its results now
-        self._marks, self.has_followed = marks, True
-        for job in self.jobs.values():
-            if job.plan is None and job.stop is None:
-                self._start_chore(job, self._checker.check_stored)
-            elif self._closer.is_due(job):
-                self._start_chore(job, self._closer.close)
-        if stale:
+        self.has_followed = True
+        for job in self.jobs.newly_overdue():
+            self._chores.consider(job)
+        self._chores.retry()
+        if news:
             self.feed_alarm.ring()
 
     async def feed(self) -> None:
         self._follow_policy()
-        for job_id in self._holds.review(self.jobs, self._leases) & self.jobs.keys():
-            self._update(self.jobs[job_id])
-            self._forecasts = 0.0, {}
-        if not self.jobs:
-            return
-        for job_id, part, count in self._slots.wanted_lines():
-            if (
-                not self._stopping
-                and job_id in self.jobs
-                and job_id not in self._holds.reading_since
-                and await self._lease(job_id, part, count)
-            ):
+        for job_id in self._holds.review(self.jobs, self._leases):
+            if job := self.jobs.get(job_id):
+                self._update(job)
+                self._forecasts = 0.0, {}
+        for asks in self._asks() if self.jobs and not self._holds.store_is_full else ():
+            if not self._stopping and await self._lease(asks):
                 await asyncio.sleep(0)  # its lines arrive, which changes what is wanted
                 self.feed_alarm.ring()
                 return
 
+    def _asks(self) -> Iterator[list[_Ask]]:
+        """Best first. Small jobs that are wanted whole go together, to save round trips."""
+        together: list[_Ask] = []
+        for job_id, part, count in self._slots.wanted_lines():
+            job = self.jobs.get(job_id)
+            if job is None or job.plan is None or job_id in self._holds.reading_since:
+                continue
+            ask = job, part, min(_RANGES_AT_ONCE, math.ceil(count / RANGE_LINES))
+            if len(job.plan.parts) == 1 and job.total <= min(count, RANGE_LINES):
+                together.append(ask)
+                if len(together) == _JOBS_AT_ONCE:
+                    break
+            elif together:
+                break
+            else:
+                yield [ask]
+        if together:
+            yield together
+
     async def drain(self, seconds: float) -> None:
         """Gives running lines a while to finish, and then every lease back."""
-        self._stopping = True
+        self._stopping = self._chores.stopping = True
         for end, patience in ((Lease.wind_down, seconds), (Lease.abort, 4)):
             for lease in self._leases:
                 end(lease)
@@ -148,7 +182,8 @@ class Dispatcher:
                 self._update(job)
 
     def _update(self, job: Job) -> None:
-        known, self.jobs[job.id] = self.jobs.get(job.id), job
+        known = self.jobs.get(job.id)
+        self.jobs.put(job)
         # Redis can forget a plan, until the job's check reads it back.
         if job.stop or (known and known.plan and not job.plan):
             self._withdraw(job.id)
@@ -158,52 +193,36 @@ class Dispatcher:
             self._slots.job_changed(
                 msgspec.structs.replace(demand_of(job, self._live.current), paused=paused)
             )
-            for lease in self._leases if job.paused else ():
-                if lease.job_id == job.id:
-                    lease.wind_down()
+            for lease in self._leases_of.get(job.id, ()) if job.paused else ():
+                lease.wind_down()
 
     def _withdraw(self, job_id: str) -> None:
         self._inputs.pop(job_id, None)
-        for lease in self._leases:
-            if lease.job_id == job_id:
-                lease.abandon()
+        for lease in self._leases_of.get(job_id, ()):
+            lease.abandon()
         self._slots.job_removed(job_id)
 
-    def _start_chore(self, job: Job, chore: Callable[[Job], Awaitable[bool]]) -> None:
-        async def run() -> None:
-            try:
-                if await chore(job):
-                    self._holds.clear(job.id)
-                    self.follow_alarm.ring()
-            except StoreUnavailable as error:
-                self._holds.failed(job.id, str(error))
-            finally:
-                self._chores.discard(job.id)
-
-        if job.id not in self._chores and not self._stopping:
-            self._chores.add(job.id)
-            self._background.start(run())
-
-    async def _lease(self, job_id: str, part: int, count: int) -> bool:
-        job = self.jobs[job_id]
-        if job.plan is None:
-            return False
-        ranges = min(_RANGES_AT_ONCE, math.ceil(count / RANGE_LINES))
-        grants = await self._queue.lease(job_id, part, job.plan.parts[part], ranges)
-        if (latest := self.jobs.get(job_id)) and latest.ranges:
-            counts = list(latest.ranges)
-            free, held = counts[part]
-            counts[part] = (max(0, free - ranges) if len(grants) == ranges else 0, held + ranges)
-            self._update(dataclasses.replace(latest, ranges=counts))
-        if not grants:
-            return False
-        self._holds.reading_since[job_id] = time.monotonic()
-        opening = self._background.start(self._open(job, grants))
-        await asyncio.wait([opening], timeout=_TURN_SECONDS)
-        return True
+    async def _lease(self, asks: list[_Ask]) -> bool:
+        openings = []
+        for (job, part, ranges), grants in zip(asks, await self._queue.lease(asks), strict=True):
+            if (latest := self.jobs.get(job.id)) and latest.ranges:
+                counts = list(latest.ranges)
+                free, held = counts[part]
+                counts[part] = max(0, free - ranges) if len(grants) == ranges else 0, held + ranges
+                self._update(dataclasses.replace(latest, ranges=counts))
+            if grants:
+                self._holds.reading_since[job.id] = time.monotonic()
+                openings.append(self._background.start(self._open(job, grants)))
+        if openings:
+            await asyncio.wait(openings, timeout=_TURN_SECONDS)
+        return bool(openings)
 
     async def _open(self, job: Job, grants: list[Grant]) -> None:
-        source = self._inputs.setdefault(job.id, Input(self._blobs, job.id))
+        assert job.plan is not None
+        if job.plan.input_bytes and sum(part.ranges for part in job.plan.parts) == 1:
+            source = Input(self._blobs, job.id, INDEX_ENTRY.pack(0, job.plan.input_bytes))
+        else:
+            source = self._inputs.setdefault(job.id, Input(self._blobs, job.id))
         try:
             for position, grant in enumerate(grants):
                 self._holds.reading_since[job.id] = time.monotonic()
@@ -238,6 +257,7 @@ class Dispatcher:
         except TimeoutError:
             raise StoreUnavailable("The blob store does not answer.") from None
         self._holds.clear(job.id)
+        self._leases_of.setdefault(job.id, set()).add(lease)
         self._leases[lease] = self._background.start(self._work(lease))
         latest = self.jobs.get(job.id)
         if latest is None or latest.stop or latest.paused or self._stopping:
@@ -249,7 +269,9 @@ class Dispatcher:
                 await lease.work()
         finally:
             del self._leases[lease]
-            if not any(other.job_id == lease.job_id for other in self._leases):
+            self._leases_of[lease.job_id].remove(lease)
+            if not self._leases_of[lease.job_id]:
+                del self._leases_of[lease.job_id]
                 self.follow_alarm.ring()
 
     def _line_finished(self) -> None:

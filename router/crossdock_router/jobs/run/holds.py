@@ -15,12 +15,21 @@ class Holds:
     def __init__(self) -> None:
         self.held: dict[str, str] = {}
         """The jobs that may start no line, each with the cause."""
+        self.store_is_full = False
+        """Then no job may lease more."""
         self.reading_since: dict[str, float] = {}
         self._failures: dict[str, tuple[float, str]] = {}
 
     def cause(self, job_id: str) -> str | None:
         """A failure is shown until a try succeeds, not only while it holds the job."""
-        return self.held.get(job_id) or self._failures.get(job_id, (0, None))[1]
+        own = self.held.get(job_id) or self._failures.get(job_id, (0, None))[1]
+        return own or (
+            "the results of other jobs cannot be written" if self.store_is_full else None
+        )
+
+    def troubled(self) -> set[str]:
+        """The jobs that have a cause of their own."""
+        return self.held.keys() | self._failures.keys()
 
     def failed(self, job_id: str, cause: str) -> None:
         self._failures[job_id] = time.monotonic() + _REREAD_SECONDS, cause
@@ -43,7 +52,7 @@ class Holds:
                 unrecorded[lease.job_id] += lease.bytes_held
         # A full store would let every job add its share. The largest is left out of the sum, so
         # that no one job can stop the others.
-        if unrecorded.total() - max(unrecorded.values(), default=0) > MOST_UNRECORDED_BYTES:
-            held = dict.fromkeys(jobs, "the results of other jobs cannot be written") | held
+        others = unrecorded.total() - max(unrecorded.values(), default=0)
+        self.store_is_full = others > MOST_UNRECORDED_BYTES
         changed, self.held = held.keys() ^ self.held.keys(), held
         return changed

@@ -10,10 +10,10 @@ _decode_lines = msgspec.json.Decoder(Line).decode_lines
 
 
 class Input:
-    def __init__(self, blobs: Blobs, job_id: str) -> None:
+    def __init__(self, blobs: Blobs, job_id: str, index: bytes | None = None) -> None:
         self._blobs = blobs
         self._job_id = job_id
-        self._index: bytes | None = None
+        self._index = index
 
     async def lines(self, range_number: int) -> list[Line]:
         if self._index is None:

@@ -12,7 +12,6 @@ from crossdock_router.jobs.storage.records import (
     RECORDS,
     End,
     Job,
-    Part,
     SegmentHeader,
     Submission,
 )
@@ -75,7 +74,7 @@ end
 changed()
 """
 )
-_READ = Script(
+_LUA_READ = (
     LUA_NOW
     + """
 local jobs = {}
@@ -91,12 +90,14 @@ for i, job in ipairs(KEYS) do
     end
     jobs[i] = {redis.call('HGETALL', job), counts}
 end
-return jobs
 """
 )
+_READ = Script(_LUA_READ + "return jobs")
+_SNAPSHOT = Script(_LUA_READ + "return {jobs, redis.call('GET', KEYS[1] .. ':progress') or ''}")
 # If the reply is lost, a second run takes other ranges, and the first leases simply expire.
 _LEASE = Script(
-    _JOB
+    "local function lease(KEYS, ARGV)\n"
+    + _JOB
     + """
 local due, cursor, token = KEYS[5], 'cursor:' .. ARGV[2], ARGV[3]
 local first, count, wanted, life = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6]), ARGV[7]
@@ -116,6 +117,12 @@ for i, range in ipairs(ranges) do
 end
 changed()
 return granted
+end
+local answers = {}
+for i = 1, #KEYS / 5 do
+    answers[i] = lease({unpack(KEYS, 5 * i - 4, 5 * i)}, {unpack(ARGV, 7 * i - 6, 7 * i)})
+end
+return answers
 """
 )
 _HOLD = Script(
@@ -146,7 +153,35 @@ changed()
 return count + 1
 """
 )
-_SNAPSHOT = Script("return {redis.call('HGETALL', KEYS[1]), redis.call('GET', KEYS[2]) or ''}")
+_CHANGES = Script(
+    LUA_NOW
+    + """
+return {
+    string.format('%.6f', now),
+    redis.call('GET', KEYS[3]) or '',
+    redis.call('ZCARD', KEYS[1]),
+    redis.call('ZRANGEBYSCORE', KEYS[1], ARGV[1], '+inf', 'WITHSCORES'),
+    redis.call('ZRANGEBYSCORE', KEYS[2], ARGV[1], '+inf'),
+}
+"""
+)
+# A replica that is away for longer than this list lasts finds the count wrong, and reads all.
+_LUA_GONE = (
+    LUA_NOW
+    + """
+redis.call('ZADD', KEYS[1], string.format('%.6f', now), ARGV[1])
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - 60)
+redis.call('EXPIRE', KEYS[1], 60)
+"""
+)
+
+
+class Changes(NamedTuple):
+    at: float  # by Redis's clock
+    epoch: bytes  # differs after Redis has lost data
+    open_jobs: int
+    marks: dict[str, bytes]  # of the open jobs that changed
+    gone: list[str]
 
 
 class Grant(NamedTuple):
@@ -186,6 +221,7 @@ def _closing(job: Job, size: int) -> list[tuple[Any, ...]]:
         ("SREM", keys.open_jobs(job.submission.tenant), job.id),
         ("ZREM", keys.FILE_USERS, _use_of_file(job)),
         ("ZREM", keys.ACTIVE_JOBS, job.id),
+        ("EVAL", _LUA_GONE, 1, keys.JUST_GONE, job.id),
         ("UNLINK", *_scratch(job)),
     ]
 
@@ -272,28 +308,39 @@ class Queue:
 
     async def get_with_progress(self, job_id: str) -> tuple[Job | None, bytes]:
         """The totals and the progress are of one moment, so they count the same segments."""
-        job = await self.get(job_id)
-        flat, progress = await self._redis.run(_SNAPSHOT, _keys(job_id))
-        return job and _job(flat, [list(counts) for counts in job.ranges]), progress
+        ((flat, ranges),), progress = await self._redis.run(_SNAPSHOT, [keys.job(job_id)])
+        return _job(flat, ranges), progress
 
-    async def active(self) -> dict[str, bytes]:
-        """The jobs that have not ended, each with a mark that changes when the job does."""
-        return pairs(await self._redis.command("ZRANGE", keys.ACTIVE_JOBS, 0, -1, "WITHSCORES"))
+    async def active(self) -> list[str]:
+        """The jobs that have not ended."""
+        return [i.decode() for i in await self._redis.command("ZRANGE", keys.ACTIVE_JOBS, 0, -1)]
+
+    async def changes(self, since: float) -> Changes:
+        script_keys = [keys.ACTIVE_JOBS, keys.JUST_GONE, keys.RECOVERED_ON]
+        at, epoch, count, marks, gone = await self._redis.run(_CHANGES, script_keys, since)
+        return Changes(float(at), epoch, count, pairs(marks), [job_id.decode() for job_id in gone])
 
     async def ended_before(self, time: float) -> list[str]:
         found = await self._redis.command("ZRANGEBYSCORE", keys.ENDED_JOBS, "-inf", time)
         return [job_id.decode() for job_id in found]
 
-    async def lease(self, job_id: str, number: int, part: Part, ranges: int) -> list[Grant]:
+    async def lease(self, asks: Sequence[tuple[Job, int, int]]) -> list[list[Grant]]:
+        """Each ask is a job, the number of a part, and how many of its ranges."""
         token = keys.new_id()
-        granted = await self._redis.run(
-            _LEASE,
-            _keys(job_id, keys.job_due(job_id, number)),
-            *(job_id, number, token, part.first_range, part.ranges, ranges, LEASE_SECONDS),
-        )
+        script_keys: list[str] = []
+        words: list[object] = []
+        for job, number, ranges in asks:
+            assert job.plan is not None
+            part = job.plan.parts[number]
+            script_keys += _keys(job.id, keys.job_due(job.id, number))
+            words += job.id, number, token, part.first_range, part.ranges, ranges, LEASE_SECONDS
+        answers = await self._redis.run(_LEASE, script_keys, *words)
         return [
-            Grant(job_id, number, found, token, segments, _decode_attempts(tries or b"{}"))
-            for found, segments, tries in granted
+            [
+                Grant(job.id, number, found, token, segments, _decode_attempts(tries or b"{}"))
+                for found, segments, tries in granted
+            ]
+            for (job, number, _), granted in zip(asks, answers, strict=True)
         ]
 
     async def renew(self, grant: Grant) -> bool:

@@ -2,6 +2,7 @@
 
 Redis falls behind when it restarts, fails over or is emptied, and when a router dies between
 writing a blob and telling Redis. The first kind is noticed at once, the second by regular rounds.
+A round looks at a bounded number of open jobs, so with many it takes several to see them all.
 """
 
 import asyncio
@@ -36,6 +37,7 @@ ROUND_SECONDS = 20
 _DUTY = 0.02
 _LONGEST_REST_SECONDS = 600
 _JOBS_AT_ONCE = 8
+_JOBS_PER_ROUND = 100
 
 
 def _info_field(info: bytes, name: str) -> str:
@@ -57,6 +59,9 @@ class Recovery:
 
     def __post_init__(self) -> None:
         self._rebuilds: dict[str, asyncio.Task[None]] = {}
+        self._unseen: list[str] = []
+        self.untold: set[str] = set()
+        """Jobs that this replica stored, and could not tell Redis of."""
 
     async def check(self) -> None:
         """Runs a round if one is due, or if this Redis process has not had one."""
@@ -66,6 +71,11 @@ class Recovery:
                 ("MGET", keys.RECOVERED_ON, keys.RECOVERY_REST, keys.HOLDINGS_COUNTED),
             ]
         )
+        for job_id in list(self.untold):
+            with contextlib.suppress(Damaged):
+                await self._rebuild_once(job_id)
+                await self._files.refresh(job_id)
+            self.untold.discard(job_id)
         process = _info_field(info, "master_replid").encode()
         is_new = recovered_on != process
         if resting and counted and not is_new:
@@ -78,7 +88,8 @@ class Recovery:
                 await self._warn_of_eviction()
                 # If Redis is emptied again meanwhile, this goes too, and the work is redone.
                 await self._redis.command("SET", keys.RECOVERED_ON, "under way")
-            if not counted:
+                await self._redis.command("DEL", keys.HOLDINGS_COUNTED)
+            if is_new or not counted:
                 await self._count_holdings()
             started = time.monotonic()
             await self.run_round(recount=is_new)
@@ -93,11 +104,20 @@ class Recovery:
 
     async def run_round(self, recount: bool) -> None:
         """`recount` also looks for results that Redis has not counted."""
+        is_due = recount or not self._unseen
+        if is_due:
+            self._unseen = await self._queue.active()
+        count = len(self._unseen) if recount else _JOBS_PER_ROUND
+        turn, self._unseen = self._unseen[:count], self._unseen[count:]
+        await self._each(turn, lambda job_id: self.refresh(job_id, recount))
+        if is_due:
+            await self._add_missing()
+
+    async def _add_missing(self) -> None:
         stored = await stored_ids(self._blobs, keys.JOB_MANIFESTS)
-        active = await self._queue.active()
-        ended = await self._redis.members(keys.ENDED_JOBS, stored)
-        missing = [job_id for job_id in stored if job_id not in active and job_id not in ended]
-        await self._each(list(active), lambda job_id: self.refresh(job_id, recount))
+        known = await self._redis.members(keys.ACTIVE_JOBS, stored)
+        known |= await self._redis.members(keys.ENDED_JOBS, stored)
+        missing = [job_id for job_id in stored if job_id not in known]
         await self._each(missing, self._rebuild_once)
         await self._each(await self._files.out_of_step(), self._files.refresh)
         if missing:
@@ -131,6 +151,7 @@ class Recovery:
         else:
             if (job.plan, job.control, job.stop) != (known.plan, known.control, known.stop):
                 await self._queue.set(job_id, plan=job.plan, control=job.control, stop=job.stop)
+                await self._queue.count(job)
             if recount:
                 await self._segments.commit_all(job_id)
 

@@ -20,6 +20,7 @@ log = structlog.get_logger()
 
 # Longer than any upload, so that nothing still being written looks abandoned.
 _ORPHAN_SECONDS = 86400
+_WALK_SECONDS = 6 * 3600  # between searches for orphans, which list the whole store
 
 
 @dataclass(eq=False)
@@ -48,8 +49,11 @@ class Retention:
                     if not job.end or job.end.at + (job.submission.output_seconds or 0) < now:
                         await self.delete_job(job)
                 await self._delete_files(now)
-                await self._delete_orphans(now - _ORPHAN_SECONDS)
-                await self._delete_unused_keys(now - _ORPHAN_SECONDS - self._seconds)
+                walked_at = float(await self._redis.command("GET", keys.WALKED_AT) or 0)
+                if abs(now - walked_at) > _WALK_SECONDS:
+                    await self._delete_orphans(now - _ORPHAN_SECONDS)
+                    await self._delete_unused_keys(now - _ORPHAN_SECONDS - self._seconds)
+                    await self._redis.command("SET", keys.WALKED_AT, now)
 
     async def delete_job(self, job: Job) -> None:
         # The manifest goes first and Redis last, so a half-deleted job is retried, not revived.

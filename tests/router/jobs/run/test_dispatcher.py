@@ -1,6 +1,7 @@
 """A store that fails for one job holds up that job alone."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -124,7 +125,7 @@ async def test_a_job_whose_plan_redis_has_lost_holds_up_no_other(front):
     lost = (await front.client.submit_job(job_file(["a"] * 200), deadline=60)).id[6:]
     await until(lambda: lost in front.router._dispatcher.jobs)
     mended = break_store(front, "get", keys.job_plan(lost), hangs=True)
-    forget = [("HDEL", keys.job(lost), "plan"), ("ZINCRBY", keys.ACTIVE_JOBS, 1, lost)]
+    forget = [("HDEL", keys.job(lost), "plan"), ("ZADD", keys.ACTIVE_JOBS, time.time() + 1, lost)]
     await front.router.redis.commands(forget, atomic=True)
     await until(lambda: front.router._dispatcher.jobs[lost].plan is None)
     await front.admin("DrainPool", pool="gpu", drain=False)

@@ -162,7 +162,9 @@ async def test_retention_removes_old_jobs_files_and_orphans_but_no_live_job(stac
 async def lose_field(front, job, name):
     """Makes Redis forget one record, as a failover can, and has replicas read the job again."""
     lose = ("HDEL", keys.job(job.id[6:]), name)
-    await front.router.redis.commands([lose, ("ZINCRBY", keys.ACTIVE_JOBS, 1, job.id[6:])], True)
+    await front.router.redis.commands(
+        [lose, ("ZADD", keys.ACTIVE_JOBS, time.time() + 1, job.id[6:])], True
+    )
 
 
 async def next_round_now(front):

@@ -1,0 +1,100 @@
+"""A tenant's alike jobs, planned and queued as one, so that their number costs nothing."""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from crossdock_policies import tuning
+from crossdock_policies.deadlines.demand import JobDemand, JobState
+from crossdock_policies.fleet.reach import ReachOf
+
+_Place = tuple[float, str]
+"""A job's deadline and id."""
+
+
+def likeness(demand: JobDemand, reach_of: ReachOf, now: float) -> Hashable:
+    """Equal for jobs of one kind and about one size, that are due at about the same time."""
+    step = 2 ** int(math.log2(max(1.0, (demand.deadline - now) * tuning.BUNDLE_DUE_WITHIN)))
+    due = None if demand.paused else (step, demand.deadline // step)
+    kinds = tuple(
+        (part.model, part.needs, part.allowed, reach_of(demand.kind_of(part)).key)
+        for part in demand.parts
+    )
+    size = int(math.log(max(1, sum(p.lines_left for p in demand.parts)), tuning.BUNDLE_SIZE_WITHIN))
+    return demand.tenant, demand.eval, demand.pool, due, kinds, size
+
+
+@dataclass(slots=True)
+class _Sums:
+    left: int = 0
+    unleased: int = 0
+    prompt_tokens: float = 0.0
+    max_tokens: float = 0.0
+    unlimited: int = 0
+    """The lines that have no `max_tokens`."""
+    to_lease: list[_Place] = field(default_factory=list)
+
+
+class Bundle:
+    def __init__(self, name: str, key: Hashable, first: JobDemand, now: float) -> None:
+        self.key = key
+        self.state = JobState(msgspec.structs.replace(first, id=name), now)
+        """All of their lines, due when the first job is."""
+        self.members: dict[str, JobDemand] = {}
+        self._places: list[_Place] = []
+        self._parts = [_Sums() for _ in first.parts]
+
+    def put(self, demand: JobDemand) -> None:
+        if earlier := self.members.get(demand.id):
+            self._count(earlier, -1)
+        self.members[demand.id] = demand
+        self._count(demand, 1)
+        self._sum_up()
+
+    def remove(self, job_id: str) -> None:
+        self._count(self.members.pop(job_id), -1)
+        if self.members:
+            self._sum_up()
+
+    def to_lease(self, part: int, lines: int) -> Iterator[tuple[str, int, int]]:
+        """The jobs that give this many lines, the first due first."""
+        for _, job_id in self._parts[part].to_lease:
+            if lines <= 0:
+                return
+            count = min(lines, self.members[job_id].parts[part].lines_unleased)
+            yield job_id, part, count
+            lines -= count
+
+    def _count(self, demand: JobDemand, sign: int) -> None:
+        lists = [self._places]
+        for sums, part in zip(self._parts, demand.parts, strict=True):
+            lines = sign * part.lines_left
+            sums.left += lines
+            sums.unleased += sign * part.lines_unleased
+            sums.prompt_tokens += lines * part.prompt_tokens
+            sums.max_tokens += lines * (part.max_tokens or 0)
+            sums.unlimited += lines * (part.max_tokens is None)
+            if part.lines_unleased > 0:
+                lists.append(sums.to_lease)
+        for places in lists:
+            if sign > 0:
+                insort(places, (demand.deadline, demand.id))
+            else:
+                del places[bisect_left(places, (demand.deadline, demand.id))]
+
+    def _sum_up(self) -> None:
+        whole, replace = self.state.demand, msgspec.structs.replace
+        parts = tuple(
+            replace(
+                part,
+                lines_left=sums.left,
+                lines_unleased=sums.unleased,
+                prompt_tokens=sums.prompt_tokens / max(1, sums.left),
+                max_tokens=None if sums.unlimited else sums.max_tokens / max(1, sums.left),
+            )
+            for part, sums in zip(whole.parts, self._parts, strict=True)
+        )
+        self.state.demand = replace(whole, deadline=self._places[0][0], parts=parts)

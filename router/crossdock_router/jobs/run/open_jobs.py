@@ -1,0 +1,93 @@
+"""This replica's copy of the jobs that have not ended. It reads only what has changed."""
+
+import time
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from itertools import islice
+from typing import TypeVar
+
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.records import Job
+from crossdock_router.store.pairing import Pairing
+
+_LAPSE_SECONDS = 0.4
+_Item = TypeVar("_Item", str, tuple[float, str])
+
+
+class OpenJobs(dict[str, Job]):
+    """By id. Change it only with `put` and `drop`."""
+
+    def __init__(self, queue: Queue, pairing: Pairing) -> None:
+        super().__init__()
+        self._queue, self._pairing = queue, pairing
+        self.lines_left = 0
+        self._marks: dict[str, bytes] = {}
+        self._since, self._epoch = 0.0, b""
+        self._unread: set[str] = set()
+        self._leased: set[str] = set()
+        self._leases_read_at = 0.0
+        self._deadlines: list[tuple[float, str]] = []
+        self._batches: list[str] = []
+
+    async def news(self) -> dict[str, Job | None]:
+        """What any replica did to any job. None stands for a job that is no longer open."""
+        changes = await self._queue.changes(self._since)
+        for job_id in changes.gone:
+            self._marks.pop(job_id, None)
+        self._unread.update(changes.gone)
+        self._note(changes.marks)
+        # Redis has lost something, or a replica of an older release has ended a job.
+        lost = changes.epoch != self._epoch or changes.at < self._since
+        if lost or changes.open_jobs != len(self._marks):
+            changes = await self._queue.changes(0)
+            self._unread.update(self.keys() - changes.marks.keys())
+            self._note(changes.marks)
+            self._marks = changes.marks
+        self._since, self._epoch = changes.at, changes.epoch
+        if time.monotonic() - self._leases_read_at > _LAPSE_SECONDS:
+            self._leases_read_at = time.monotonic()
+            self._unread |= self._leased  # a lease expires without changing the mark
+        news: dict[str, Job | None] = dict.fromkeys(self._unread)
+        if wanted := sorted(job_id for job_id in self._unread if job_id in self._marks):
+            await self._pairing.check()
+            for job_id, job in zip(wanted, await self._queue.get_many(wanted), strict=True):
+                news[job_id] = None if job is None or job.end else job
+        self._unread.clear()
+        return news
+
+    def put(self, job: Job) -> None:
+        known, self[job.id] = self.get(job.id), job
+        self.lines_left += job.lines_left - (known.lines_left if known else 0)
+        (self._leased.add if job.leased else self._leased.discard)(job.id)
+        if known is None and job.submission.kind == "batch":
+            insort(self._batches, job.id)
+        if known is None or known.deadline_at != job.deadline_at:
+            if known:
+                _remove(self._deadlines, (known.deadline_at, job.id))
+            insort(self._deadlines, (job.deadline_at, job.id))
+
+    def drop(self, job_id: str) -> None:
+        if job := self.pop(job_id, None):
+            self.lines_left -= job.lines_left
+            self._leased.discard(job_id)
+            _remove(self._deadlines, (job.deadline_at, job_id))
+            _remove(self._batches, job_id)
+
+    def newly_overdue(self) -> list[Job]:
+        count = bisect_left(self._deadlines, (time.time(), ""))
+        overdue = [self[job_id] for _, job_id in self._deadlines[:count]]
+        del self._deadlines[:count]
+        return overdue
+
+    def newest_batches(self, count: int) -> Iterator[Job]:
+        return (self[job_id] for job_id in islice(reversed(self._batches), count))
+
+    def _note(self, marks: dict[str, bytes]) -> None:
+        self._unread.update(i for i, mark in marks.items() if mark != self._marks.get(i))
+        self._marks.update(marks)
+
+
+def _remove(ordered: list[_Item], item: _Item) -> None:
+    position = bisect_left(ordered, item)
+    if ordered[position : position + 1] == [item]:
+        del ordered[position]
