@@ -6,6 +6,7 @@ drain: one-line jobs against one job with as many lines, on an engine that takes
 
 import argparse
 import asyncio
+import os
 import statistics
 import sys
 import tempfile
@@ -78,6 +79,7 @@ class Bench:
             (self.blobs / keys.job_manifest(name)).write_bytes(msgspec.json.encode(submission))
 
         await for_each(range(count - 1), copy, 8)
+        await asyncio.to_thread(os.sync)  # as a submit would have
         await until(lambda: self.knows(count), 120)
 
     async def knows(self, count: int) -> bool:

@@ -6,8 +6,10 @@ import re
 import shutil
 import time
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -25,6 +27,7 @@ log = structlog.get_logger()
 
 _Record = TypeVar("_Record")
 _CHUNK_BYTES = 1024 * 1024
+_WRITES_AT_ONCE = 32  # a disk joins the syncs that wait together
 _STAGING = "staging"
 _RETRY: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=4)}
 # For the start of an answer. obstore's own limit, 30 s, is meant for whole transfers.
@@ -47,6 +50,7 @@ class Blobs:
         self.location = printable(location) if "://" in location else location
         self._complained = 0.0
         self._folder: Path | None = None
+        self._writers = ThreadPoolExecutor(_WRITES_AT_ONCE, "blobs")
         try:
             if location.startswith("file://") or "://" not in location:
                 path = unquote(urlsplit(location).path) if "://" in location else location
@@ -103,7 +107,7 @@ class Blobs:
     async def put(self, path: str, content: bytes | Path) -> None:
         with self._errors():
             if self._folder is not None:
-                await asyncio.to_thread(_write, self._folder, path, content, replace=True)
+                await self._write(self._folder, path, content, replace=True)
             else:
                 await self._store.put_async(path, content, max_concurrency=4)
 
@@ -112,7 +116,7 @@ class Blobs:
         with self._errors():
             try:
                 if self._folder is not None:
-                    await asyncio.to_thread(_write, self._folder, path, content, replace=False)
+                    await self._write(self._folder, path, content, replace=False)
                 else:
                     await self._store.put_async(path, content, mode="create", use_multipart=False)
             except (FileExistsError, AlreadyExistsError, PreconditionError):
@@ -165,6 +169,10 @@ class Blobs:
             if written < before:
                 await self.delete(f"{_STAGING}/{name}")
 
+    async def _write(self, folder: Path, path: str, content: bytes | Path, replace: bool) -> None:
+        loop = asyncio.get_running_loop()
+        await loop.run_in_executor(self._writers, _write, folder, path, content, replace)
+
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
@@ -194,12 +202,12 @@ def _write(folder: Path, path: str, content: bytes | Path, replace: bool) -> Non
         else:
             staged.write_bytes(content)
         _sync(staged)
-        if not target.parent.exists():
+        made = list(takewhile(lambda parent: not parent.exists(), target.parents))
+        if made:
             target.parent.mkdir(parents=True, exist_ok=True)
-            for ancestor in Path(path).parents[1:]:
-                _sync(folder / ancestor)
         (os.replace if replace else os.link)(staged, target)
-        _sync(target.parent)
+        for entry in (target, *made):
+            _sync(entry.parent)
     finally:
         staged.unlink(missing_ok=True)
 

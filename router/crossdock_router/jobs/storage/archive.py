@@ -1,6 +1,7 @@
 """A job's records in the blob store. Each is written once, and the first writer's stands."""
 
 import asyncio
+import dataclasses
 
 import msgspec
 
@@ -32,6 +33,12 @@ class Archive:
         if submission is None:
             return None
         return Job(submission, plan if plan and plan.parts else None, control, stop, end)
+
+    async def read_stop(self, known: Job) -> Job | None:
+        """Enough for a job with no line left, on whose end only a cancel has a bearing."""
+        stop = await self.stop(known.id)
+        exists = await self._blobs.get(keys.job_manifest(known.id)) is not None
+        return dataclasses.replace(known, stop=stop) if exists else None
 
     async def end(self, job_id: str) -> End | None:
         return await self._blobs.get_record(keys.job_end(job_id), End)

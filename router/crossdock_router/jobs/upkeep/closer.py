@@ -44,7 +44,10 @@ class Closer:
             if counted is None or counted.end:
                 return True
             # An end is for good, and Redis may have lost a cancel or a later deadline.
-            stored = await self._archive.read(job.id, counted)
+            if counted.plan and not counted.lines_left:
+                stored = await self._archive.read_stop(counted)
+            else:
+                stored = await self._archive.read(job.id, counted)
             if stored is None:
                 return False
             job = dataclasses.replace(stored, totals=counted.totals, ranges=counted.ranges)
