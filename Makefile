@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
-.PHONY: demo test test-full contract chaos lint stubs promises
+.PHONY: demo test test-full contract chaos fuzz lint stubs promises
 
 demo: .venv/torch,jax.installed
 	@$(BIN)/crossdock demo
@@ -21,6 +21,10 @@ contract: .venv/dev.installed
 
 chaos: .venv/dev.installed
 	$(BIN)/python benchmarks/chaos.py
+
+# `make test` runs the same tests on 100 seeded inputs each.
+fuzz: .venv/dev.installed
+	FUZZ_EXAMPLES=$${FUZZ_EXAMPLES:-200000} $(BIN)/pytest -q -n 2 --dist worksteal --timeout 0 tests/fuzz
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

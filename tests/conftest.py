@@ -19,7 +19,14 @@ settings.register_profile(
     database=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
-settings.load_profile("seeded")
+settings.register_profile(
+    "fuzz",
+    settings.get_profile("seeded"),
+    derandomize=False,
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 1)),
+    print_blob=True,
+)
+settings.load_profile("fuzz" if "FUZZ_EXAMPLES" in os.environ else "seeded")
 
 
 def pytest_asyncio_loop_factories(config, item):

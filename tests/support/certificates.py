@@ -6,9 +6,9 @@ import trustme
 class Certificates:
     """A throwaway authority and a certificate for loopback, as files."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, *names):
         authority = trustme.CA()
-        server = authority.issue_cert("127.0.0.1", "localhost")
+        server = authority.issue_cert("127.0.0.1", "localhost", *names)
         self.ca, self.cert, self.key = (folder / f"{name}.pem" for name in ("ca", "cert", "key"))
         authority.cert_pem.write_to_path(self.ca)
         server.cert_chain_pems[0].write_to_path(self.cert)

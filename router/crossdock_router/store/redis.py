@@ -165,7 +165,8 @@ def _address_of(url: str) -> str:
         raise _not_a_url() from None
     hosts = parts.netloc.rpartition("@")[2]
     sound = all(_HOST.fullmatch(host) for host in hosts.split(","))
-    if "://" not in url or parts.fragment or not sound or (parts.netloc and "@" in parts.path):
+    cut_short = parts.netloc and "@" in parts.path + re.sub("=[^&]*", "", parts.query)
+    if "://" not in url or parts.fragment or cut_short or not sound:
         raise _not_a_url()
     return hosts or parts.path
 

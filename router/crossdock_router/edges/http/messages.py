@@ -76,7 +76,7 @@ class MessageRoutes:
         http = request.http
         asked = read_request(await request.body(decoded=True))
         tokens = count_tokens(asked)
-        models = self._gateway.models()
+        models = self._gateway.models(request.caller.tenant)
         # With no model known, the fleet is down, and a count needs no engine.
         if models and asked.model not in models:
             raise RouterError("model_not_found", f"No pool serves the model {asked.model[:200]!r}.")

@@ -120,16 +120,19 @@ class _CallerConnection(asyncio.Protocol):
             return
         self._active = True
         self._head_bytes += len(data)
+        rest = None
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            rest = data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
             cause = error.__context__
             self._refuse(
                 cause if isinstance(cause, RouterError) else invalid(f"Bad HTTP: {error}.")
             )
-        if self._head_bytes > limits.HEADER_BYTES:
+        if rest is not None:
+            self._decline_upgrade(rest)
+        elif self._head_bytes > limits.HEADER_BYTES:
             self._refuse(heads.too_large(self._target))
         elif len(self._queue) > 1 or (self._queue and self._write_paused):
             self._ahead_bytes += len(data)

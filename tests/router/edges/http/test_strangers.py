@@ -1,0 +1,42 @@
+import asyncio
+import contextlib
+import hashlib
+
+import pytest
+
+from support.stack import chat, policy
+from support.waiting import until
+
+TENANTS = {"a": {"key_sha256": hashlib.sha256(b"a").hexdigest()}}
+MODELS = b"GET /v1/models HTTP/1.1\r\nhost: x\r\nauthorization: Bearer a\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "sent"),
+    [
+        ("KEYLESS_CONNECTIONS", 8, b""),
+        ("KEYLESS_BYTES", 8 * 51_000, b"GET / HTTP/1.1\r\nx: " + b"a" * 50_000),
+    ],
+    ids=["connections", "bytes"],
+)
+async def test_callers_with_no_key_make_way_and_tenants_stay(
+    stack, engine, monkeypatch, limit, value, sent
+):
+    monkeypatch.setattr(f"crossdock_router.limits.{limit}", value, raising=False)
+    front = await stack.router(policy(engine, tenants=TENANTS))
+
+    async def connect(data):
+        reader, writer = await asyncio.open_connection(*front.router.http_address)
+        stack.cleanup.callback(writer.close)
+        writer.write(data)
+        return reader, writer
+
+    reader, writer = await connect(MODELS)
+    await reader.readuntil(b"]}}]}")
+    strangers = [await connect(sent) for _ in range(40)]
+    with contextlib.suppress(ConnectionResetError):
+        assert await asyncio.wait_for(strangers[0][0].read(), 5) == b""
+    await until(lambda: len(front.router.http.connections) == 9)
+    writer.write(MODELS)
+    assert (await reader.readline()).startswith(b"HTTP/1.1 200")
+    assert (await front.post(chat("hi"), authorization="Bearer a")).status == 200
