@@ -4,6 +4,7 @@ import pytest
 
 from crossdock import Client
 from crossdock_backends.urls import with_printable_urls
+from crossdock_router.calls.traces import Traces
 from crossdock_router.errors import StartupError
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.redis import Redis
@@ -17,6 +18,11 @@ def printed(make):
         return make()
     except (StartupError, ValueError) as error:
         return str(error)
+
+
+def test_an_exporters_url_that_it_would_log_in_parts_is_refused(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://localhost:hidden/x@127.0.0.1:1")
+    assert "Percent-encode" in printed(Traces) and "hidden" not in printed(Traces)
 
 
 @pytest.mark.parametrize("password", PASSWORDS)

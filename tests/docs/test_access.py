@@ -77,7 +77,8 @@ async def test_every_http_route(front, prefix):
             "chat": chat("hi"),
             "messages": chat("hi", max_tokens=1),
             "completions": {"model": MODEL, "prompt": "hi"},
-        }.get(kind, {"model": MODEL, "input": "hi"})
+            **{name: {"model": MODEL, "input": "hi"} for name in ("responses", "embeddings")},
+        }.get(kind, [])  # the fake engine has no such route, and a 400 also shows a way in
 
         async def call(key, method=method, target=target, body=body):
             headers = {"authorization": f"Bearer {key}"} if key else {}

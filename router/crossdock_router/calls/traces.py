@@ -9,6 +9,7 @@ from crossdock_router.calls.call import Call
 from crossdock_router.errors import StartupError
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_SOUND_URL = re.compile(r"(?i)https?://([^/?#]*@)?([\w.-]+|\[[\w:.]+\])(:[0-9]+)?([/?][^@]*)?")
 _EXPORTER_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
@@ -31,6 +32,10 @@ class Traces:
         self._exporting = any(map(os.environ.get, _EXPORTER_VARIABLES))
         if not self._exporting:
             return
+        for name in _EXPORTER_VARIABLES:
+            # The exporter would log the parts of such a URL, a password's among them.
+            if not _SOUND_URL.fullmatch(os.environ.get(name, "").strip() or "http://unset"):
+                raise StartupError(f"{name} is not an http(s) URL. Percent-encode its password.")
         try:
             from opentelemetry import trace
             from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
