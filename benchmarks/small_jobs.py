@@ -29,7 +29,7 @@ from support.engine import MODEL
 from support.stack import Stack, chat, job_file, policy, pool
 from support.waiting import until
 
-TURNS, SUBMITS, IDLE_SECONDS = 5, 30, 4.0
+TURNS, SUBMITS, IDLE_SECONDS = 5, 30, 8.0
 
 
 class Bench:
@@ -133,6 +133,7 @@ async def queued(folder: Path, many: int) -> None:
         for name, sides in figures.items():
             few, lots = map(statistics.mean, sides)
             print(f"{name}: {few:.2f} with 200, {lots:.2f} with {many:,}: {lots / few:.2f} times")
+            print("  by turn:", ", ".join(f"{a:.1f}/{b:.1f}" for a, b in zip(*sides, strict=True)))
 
 
 async def drain(folder: Path, lines: int, slots: int) -> None:

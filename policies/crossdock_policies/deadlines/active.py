@@ -133,7 +133,8 @@ class ActiveJobs:
             return self._replan(now)
         return self._plan
 
-    def check(self, demand: JobDemand, now: float) -> JobPlan:
+    def check(self, demand: JobDemand, now: float, forecast: bool) -> JobPlan:
+        """A forecast takes a plan of its own."""
         reaches = [self._reach_of(demand.kind_of(part)) for part in demand.parts]
         for reach in reaches:
             if reach.refusal is not None:
@@ -144,6 +145,8 @@ class ActiveJobs:
                 message = "an eval job runs on one pool, and none serves all of this job's models"
                 return JobPlan(("unknown_model", message), None, Forecast())
             demand = msgspec.structs.replace(demand, pool=pool)
+        if not forecast:
+            return JobPlan(None, demand.pool, Forecast())
         jobs = self.active | {demand.id: JobState(demand, now)}
         plan = self._plan_for(jobs.values(), now)
         return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast)

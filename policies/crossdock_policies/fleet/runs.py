@@ -120,7 +120,7 @@ class Runs:
             cache = self._caches[endpoint]
             room = self._room_for_runs(endpoint) * tuning.ADMIT_RUNS_BELOW - run.tokens
             while run.overdue and cache.runs and cache.run_tokens > room:
-                self.leave(next(iter(cache.runs)))
+                self.leave(_first_to_go(cache, run))
             self._admit(run, endpoint)
             run.admitted_at = now
         self._caches[endpoint].returning.pop(run, None)
@@ -247,6 +247,14 @@ class Runs:
 def agreed_endpoint(key: str, endpoints: Iterable[EndpointState]) -> EndpointState | None:
     """The one that every replica would pick for a run, with no word between them."""
     return max(endpoints, key=lambda e: blake2s(f"{key} {e.url}".encode()).digest(), default=None)
+
+
+def _first_to_go(cache: _Cache, newcomer: Run) -> Run:
+    """Of the tenant that holds most, so that a short deadline takes no other tenant's part."""
+    held: dict[str, float] = defaultdict(float)
+    for run in (*cache.runs, newcomer):
+        held[run.tenant] += run.tokens
+    return max(cache.runs, key=lambda run: held[run.tenant])
 
 
 def _own_tokens(work: Work) -> float:

@@ -251,8 +251,8 @@ class Scheduler:
         wanted = wanted_lines(jobs, self._reach, waiting, self._batch.rank)
         return list(self._jobs.unbundled(wanted))
 
-    def check_job(self, demand: JobDemand, now: float) -> JobPlan:
-        return self._jobs.check(demand, now)
+    def check_job(self, demand: JobDemand, now: float, forecast: bool = True) -> JobPlan:
+        return self._jobs.check(demand, now, forecast)
 
     def forecasts(self, now: float) -> dict[str, Forecast]:
         """By `planned_as`."""

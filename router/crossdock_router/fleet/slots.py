@@ -147,8 +147,8 @@ class Slots:
     def wanted_lines(self) -> list[tuple[str, int, int]]:
         return self._scheduler.wanted_lines(time.time())
 
-    def check_job(self, demand: JobDemand) -> JobPlan:
-        return self._scheduler.check_job(demand, time.time())
+    def check_job(self, demand: JobDemand, forecast: bool) -> JobPlan:
+        return self._scheduler.check_job(demand, time.time(), forecast)
 
     def forecasts(self) -> dict[str, Forecast]:
         return self._scheduler.forecasts(time.time())

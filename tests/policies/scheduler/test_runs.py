@@ -172,3 +172,14 @@ def test_replicas_agree_on_a_runs_endpoint_and_count_each_others_runs(drive):
     other.send("adopt_runs", one.ask("admitted_runs"))
     assert step(other, "new", 7000) not in other.running
     assert other.url_of(step(other, "large 3", 7000)) == one.url_of(large[3])
+
+
+def test_a_run_with_a_short_deadline_takes_the_place_of_its_own_tenants_run(drive):
+    driver = drive(pools=CACHED)
+    for tenant in "ba":
+        step(driver, "first", tenant=tenant)
+    hurried = step(driver, "second", tenant="a", max_wait=1)
+    driver.wait(0.8)
+    assert hurried in driver.running
+    admitted = {(run.tenant, run.key) for run in driver.ask("admitted_runs")}
+    assert admitted == {("b", "first"), ("a", "second")}

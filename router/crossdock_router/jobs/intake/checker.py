@@ -157,12 +157,14 @@ class Checker:
 
     def _place(self, submission: Submission, plan: Plan) -> Plan:
         demand = demand_of(Job(submission, plan), self._live.current)
-        verdict = self._slots.check_job(demand)
+        # A background response has nowhere to show a warning.
+        verdict = self._slots.check_job(demand, forecast=submission.kind == "batch")
         if verdict.refusal is not None:
             error = refusal(*verdict.refusal)
             problems = []
             for part, alone in zip(plan.parts, demand.parts, strict=True):
-                own = self._slots.check_job(msgspec.structs.replace(demand, parts=(alone,)))
+                one_part = msgspec.structs.replace(demand, parts=(alone,))
+                own = self._slots.check_job(one_part, forecast=False)
                 if own.refusal is not None and error.kind != "unknown_pool":
                     code = refusal(*own.refusal).kind
                     problems.append(Problem(part.first_line, own.refusal[1], code))

@@ -33,9 +33,9 @@ log = structlog.get_logger()
 
 CHECK_SECONDS = 1.0
 ROUND_SECONDS = 20
-# With many jobs the rounds grow further apart, to take at most this share of one replica's time.
-_DUTY = 0.02
-_LONGEST_REST_SECONDS = 600
+# With many jobs, listings of the store grow further apart, to take at most this share of the time.
+_LISTING_DUTY = 0.001
+_LONGEST_REST_SECONDS = 3600
 _JOBS_AT_ONCE = 8
 _JOBS_PER_ROUND = 100
 
@@ -60,6 +60,7 @@ class Recovery:
     def __post_init__(self) -> None:
         self._rebuilds: dict[str, asyncio.Task[None]] = {}
         self._unseen: list[str] = []
+        self._listing_due = 0.0
         self.untold: set[str] = set()
         """Jobs that this replica stored, and could not tell Redis of."""
 
@@ -91,27 +92,27 @@ class Recovery:
                 await self._redis.command("DEL", keys.HOLDINGS_COUNTED)
             if is_new or not counted:
                 await self._count_holdings()
-            started = time.monotonic()
             await self.run_round(recount=is_new)
-            rest = 0 if is_new else min((time.monotonic() - started) / _DUTY, _LONGEST_REST_SECONDS)
             await self._redis.commands(
                 [
                     ("SET", keys.RECOVERED_ON, process, "XX"),
                     ("SET", keys.HOLDINGS_COUNTED, 1),
-                    ("SET", keys.RECOVERY_REST, 1, "EX", max(ROUND_SECONDS, int(rest))),
+                    ("SET", keys.RECOVERY_REST, 1, "EX", ROUND_SECONDS),
                 ]
             )
 
     async def run_round(self, recount: bool) -> None:
         """`recount` also looks for results that Redis has not counted."""
-        is_due = recount or not self._unseen
-        if is_due:
+        if recount or not self._unseen:
             self._unseen = await self._queue.active()
         count = len(self._unseen) if recount else _JOBS_PER_ROUND
         turn, self._unseen = self._unseen[:count], self._unseen[count:]
         await self._each(turn, lambda job_id: self.refresh(job_id, recount))
-        if is_due:
+        started = time.monotonic()
+        if recount or started + ROUND_SECONDS > self._listing_due:
             await self._add_missing()
+            rest = min((time.monotonic() - started) / _LISTING_DUTY, _LONGEST_REST_SECONDS)
+            self._listing_due = started + rest
 
     async def _add_missing(self) -> None:
         stored = await stored_ids(self._blobs, keys.JOB_MANIFESTS)

@@ -111,3 +111,18 @@ async def test_one_tenants_checks_do_not_hold_up_anothers(replicas, monkeypatch)
     assert not any(task.done() for task in own)
     for task in own:
         task.cancel()
+
+
+async def test_a_flood_is_spaced_out_on_a_busy_router_and_another_tenant_is_not(replicas):
+    front, order = replicas[0], []
+
+    async def submit(client, name):
+        await client.submit_job(HELD)
+        order.append(name)
+
+    client = front.client_for("a")
+    flood = asyncio.gather(*(submit(client, "a") for _ in range(40)))
+    await until(lambda: order)
+    await submit(front.client_for("b"), "b")
+    await flood
+    assert order.index("b") < 20
