@@ -2,7 +2,7 @@ import os
 
 import pytest
 import uvloop
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # Accelerator and cloud libraries otherwise ask the cloud's metadata address who they are.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -25,6 +25,7 @@ settings.register_profile(
     derandomize=False,
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 1)),
     print_blob=True,
+    phases=[Phase.generate],  # damage is placed at random, so shrinking is slow and gains little
 )
 settings.load_profile("fuzz" if "FUZZ_EXAMPLES" in os.environ else "seeded")
 

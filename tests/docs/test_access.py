@@ -148,3 +148,12 @@ async def test_metrics_hold_no_prompt_or_label(front):
     await front.post(body, authorization="Bearer owner", x_crossdock_labels="team=secret")
     text = (await front.request("GET", "/metrics")).content_bytes.decode()
     assert 'tenant="owner"' in text and "secret" not in text
+
+
+async def test_a_tenant_cannot_learn_of_a_model_that_it_may_not_use(stack, engine):
+    private = await stack.engine(models=["private"])
+    tenants = {"a": {"key_sha256": hashlib.sha256(b"a").hexdigest(), "pools": ["gpu"]}}
+    front = await stack.router(policy(engine, private, tenants=tenants))
+    key, asked = {"authorization": "Bearer a"}, chat("hi", model="private")
+    assert b"private" not in (await front.request("GET", "/v1/models", headers=key)).content_bytes
+    assert (await front.post(asked, "/v1/messages/count_tokens", **key)).status == 404

@@ -116,3 +116,13 @@ async def test_grpc_messages_that_never_come_hold_up_only_their_tenant(front, mo
         assert (await front.client_for("b").generate("hi")).text == "hi"
         for call in calls:
             assert "too long to arrive" in await call.details()
+
+
+async def test_a_grpc_message_past_its_limit_is_told_the_limit(front):
+    async with grpc.aio.insecure_channel(front.grpc) as channel:
+        for path, size, limit in (
+            ("/crossdock.v1.Inference/Generate", 64 * MIB + 1, str(64 * MIB)),
+            ("/grpc.health.v1.Health/Check", MIB, "64 KiB"),
+        ):
+            call = channel.unary_unary(path)(bytes(size), metadata=(("authorization", "Bearer a"),))
+            assert limit in await call.details()

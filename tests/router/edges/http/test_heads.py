@@ -6,6 +6,7 @@ from email.utils import parsedate_to_datetime
 
 import pytest
 
+from crossdock_router.settings import web_origin
 from support.stack import job_file, policy
 
 HEALTH = b"GET /healthz HTTP/1.1\r\nhost: x\r\n\r\n"
@@ -96,3 +97,10 @@ async def test_only_the_named_origins_may_call_from_a_page(stack, engine, origin
     assert ("authorization" in before.headers.get("access-control-allow-headers", "")) == bool(
         allowed
     )
+
+
+def test_an_origin_is_read_as_a_browser_writes_it():
+    assert web_origin("HTTPS://App.test:443/") == "https://app.test"
+    assert web_origin("http://[::1]:8080") == "http://[::1]:8080"
+    with pytest.raises(ValueError, match="SCHEME://HOST"):
+        web_origin("https://app.test/page")
