@@ -10,7 +10,7 @@ _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
-    413: "request_too_large",
+    **dict.fromkeys((413, 414, 431), "request_too_large"),
     429: "rate_limit_error",
     500: "api_error",
     502: "api_error",

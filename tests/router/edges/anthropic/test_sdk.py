@@ -140,7 +140,7 @@ async def test_every_error_has_anthropics_shape(front, engine, sdk):
         response = await front.request(method, path, **options)
         body = await response.json()
         assert (body["type"], body["request_id"]) == ("error", response.headers.get("request-id"))
-        if response.status != 413:  # the SDK has no type for it
+        if response.status not in (413, 431):  # the SDK has no type for it
             ErrorResponse.model_validate(body)
         assert body["request_id"] or "headers" in options
         return response.status, body["error"]["type"]
@@ -155,7 +155,7 @@ async def test_every_error_has_anthropics_shape(front, engine, sdk):
     assert await refused("/v1/messages/batches") == missing
     assert await refused("/v1/v1/messages") == missing
     padding = {"x-padding": "a" * 2 * limits.HEADER_BYTES}
-    assert await refused(headers=padding) == (413, "request_too_large")
+    assert await refused(headers=padding) == (431, "request_too_large")
     assert await refused(data=bytes(limits.BODY_BYTES + 1)) == (413, "request_too_large")
 
     client = sdk(front)
