@@ -75,7 +75,7 @@ DIALECTS = {
     ),
     "vllm": Dialect(
         _ROUTES.union(_UTILITIES, _SAMPLES, _SCORING, _SAMPLING, _STRUCTURE)
-        | {"tokenize_chat", "resume", "resume:vllm"},
+        | {"tokenize_chat", "cache_salt", "resume", "resume:vllm"},
         lacks_on_tpu=_SAMPLING,
         resumes_by_ids=True,
         trims_answers=True,
@@ -92,7 +92,8 @@ DIALECTS = {
         ),
     ),
     "sglang": Dialect(
-        _ROUTES.union(_UTILITIES, _SAMPLES, _SCORING, _SAMPLING, _STRUCTURE) | {"resume"},
+        _ROUTES.union(_UTILITIES, _SAMPLES, _SCORING, _SAMPLING, _STRUCTURE)
+        | {"cache_salt", "resume"},
         # The adapter's bare name gives the base model, in silence.
         adapter_name="{base}:{adapter}",
         # Its /health can pass while generation is stuck.

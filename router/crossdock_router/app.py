@@ -8,7 +8,7 @@ import structlog
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from crossdock_router import limits
-from crossdock_router.accounting.ledger import Ledger
+from crossdock_router.accounting.ledger import Ledger, saved_keys
 from crossdock_router.accounting.usage import TenantUsage
 from crossdock_router.admin.operations import Operations
 from crossdock_router.background import Alarm, Background
@@ -67,6 +67,7 @@ from crossdock_router.store.counters import Counters
 from crossdock_router.store.embedded import EmbeddedRedis
 from crossdock_router.store.pairing import Pairing, WrongStore
 from crossdock_router.store.redis import Redis
+from crossdock_router.store.saved_counters import SavedCounters
 from crossdock_router.telemetry.metrics import Metrics
 from crossdock_router.telemetry.timeline import Timeline
 from crossdock_router.telemetry.traffic import Traffic
@@ -74,6 +75,7 @@ from crossdock_router.telemetry.traffic import Traffic
 log = structlog.get_logger()
 
 _LINE_DRAIN_SECONDS = 5.0
+_HANDOVER_BEATS = 3
 
 
 @contextlib.asynccontextmanager
@@ -121,7 +123,8 @@ class Router:
         self.blobs = Blobs(self.settings.blobs or str(self.settings.state_dir / "blobs"))
         self._pairing = Pairing(self.redis, self.blobs)
         self._counters = Counters(self.redis, self._id)
-        self._ledger = Ledger(self._counters)
+        self._saved = SavedCounters(self.redis, self.blobs, self._id, saved_keys)
+        self._ledger = Ledger(self._counters, self._saved)
 
     def _build_telemetry(self) -> None:
         self.timeline = Timeline(self._counters)
@@ -133,6 +136,7 @@ class Router:
             self._metrics,
             self.timeline,
             self._counters,
+            self._saved,
             self._traffic,
             self._traces,
             self.settings.log_calls,
@@ -162,10 +166,12 @@ class Router:
 
     def _build_calls(self) -> None:
         live, recorder = self.live, self._recorder
-        self._tickets = Tickets(self.redis, lambda: live.current.policy.lanes.batch.max_queue)
+        self._tickets = Tickets(self.redis, lambda: live.current.policy)
         self._relay = relay = Relay(self.slots, self._tickets, self._ledger)
         self._gateway = Gateway(live, self.slots, self.endpoints, relay, self._traces, recorder)
-        self._tenant_usage = TenantUsage(live, self.slots, self._counters, recorder.close_books)
+        self._tenant_usage = TenantUsage(
+            live, self.slots, self._counters, self._saved, recorder.close_books
+        )
 
     def _build_jobs(self) -> None:
         redis, blobs, pairing, live = self.redis, self.blobs, self._pairing, self.live
@@ -291,11 +297,13 @@ class Router:
             self._operations.sample_queues,
             self._operations.log_plugin_errors,
             self._recorder.flush,
+            self._saved.save,
             self._tenant_usage.sync,
         ):
             repeat(step, FLUSH_SECONDS)
         repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)
         repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
+        repeat(self._saved.delete_expired, 3600)
         repeat(self.recovery.check, recovery.CHECK_SECONDS)
         repeat(self.retention.sweep, self.retention.every)
         if self._embedded:
@@ -307,6 +315,11 @@ class Router:
 
     async def _become_ready(self) -> None:
         await self.endpoints.wait_for_probes()
+        for _ in range(_HANDOVER_BEATS):
+            if self.replicas.awaits_handover:
+                await asyncio.sleep(replicas.BEAT_SECONDS)
+        with contextlib.suppress(StoreUnavailable):
+            await self._tenant_usage.sync()  # or a restart would lift the limits for a moment
         await self.grpc.set_ready(not self._draining)
         self.ready.set()
         log.info("ready", grpc=str(self.grpc_address), http=str(self.http_address))
@@ -342,5 +355,6 @@ class Router:
             with contextlib.suppress(StoreUnavailable):
                 await self._recorder.flush()
                 await self.replicas.leave()
+                await self._saved.save(now_or_never=True)
         await self.redis.close()
         await asyncio.to_thread(self._traces.close)

@@ -13,10 +13,10 @@ _BLOCK_ENDS = tuple(int(512 * 1.3**index) for index in range(20))
 Place = TypeVar("Place")
 
 
-def prefix_hashes(data: bytes) -> tuple[int, ...]:
+def prefix_hashes(data: bytes, salt: str = "") -> tuple[int, ...]:
     """Chained hashes of the first 73 KiB: equal hashes mean an equal prefix up to that block."""
     hashes = []
-    start = checksum = 0
+    start, checksum = 0, zlib.crc32(salt.encode())
     for end in _BLOCK_ENDS[: bisect_right(_BLOCK_ENDS, len(data))]:
         checksum = zlib.crc32(data[start:end], checksum)
         hashes.append(checksum)

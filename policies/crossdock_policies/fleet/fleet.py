@@ -9,6 +9,7 @@ from crossdock_backends.dialects import ENGINE_FEATURES, with_changes
 from crossdock_policies.fleet.pools import EndpointState, Group, Outage, PoolState
 from crossdock_policies.fleet.prompt_sizes import PromptSizes
 from crossdock_policies.fleet.runs import Runs
+from crossdock_policies.fleet.shares import HANDOVER
 from crossdock_policies.policy.schema import Policy
 
 
@@ -79,6 +80,7 @@ class Fleet:
     def set_shares(self, shares: Mapping[tuple[str, str], int] | None) -> None:
         self._shares = None if shares is None else dict(shares)
         for key, endpoint in self.endpoints.items():
+            endpoint.awaits_handover = shares is not None and shares.get(key) == HANDOVER
             if key not in self._leaving and self._limit(key) != endpoint.limit:
                 self._refresh(key)
 

@@ -11,7 +11,7 @@ import msgspec
 from crossdock_policies import tuning
 from crossdock_policies.fleet.affinity import PrefixIndex
 from crossdock_policies.fleet.load import LoadIndex
-from crossdock_policies.fleet.speed import Speed
+from crossdock_policies.fleet.speed import Speed, effort
 from crossdock_policies.fleet.throttle import Throttle
 from crossdock_policies.policy.schema import Pool
 from crossdock_policies.work import Work
@@ -35,6 +35,18 @@ class Slot(msgspec.Struct, eq=False):
     more: tuple[Slot, ...] = ()
     """For the work's other sequences."""
 
+    @property
+    def pace(self) -> float:
+        """Seconds for each unit of `effort`."""
+        measured = self.endpoint.group.pool.speed(self.work.model).line_pace.value
+        return measured or tuning.ASSUMED_TOKEN_SECONDS
+
+    def probably_written(self, now: float) -> int:
+        """By the time that the work has run."""
+        work = self.work
+        each = max(0.0, (now - self.started_at) / self.pace - effort(work.prompt_tokens, 0))
+        return int(each if work.max_tokens is None else min(each, work.max_tokens)) * work.sequences
+
 
 class EndpointState:
     def __init__(self, group: Group, url: str) -> None:
@@ -46,6 +58,8 @@ class EndpointState:
         self.suspect = self.draining = False
         self.outages: Mapping[str, Outage] = {}
         self.cache_tokens: int | None = None
+        self.awaits_handover = False
+        """This replica has no slot here only because another has yet to give one up."""
         self.kept_for: Work | None = None
         """Work of several sequences, for which slots are being saved up."""
         self.limit = self.running = self.peak_interactive = 0

@@ -49,6 +49,6 @@ class PromptSizes:
             scale.add(work.prompt_tokens, counted)
 
     def learn_too_long(self, work: Work, context: int) -> None:
-        """The prompt had at least the tokens that its answer left room for."""
+        """The prompt had more tokens than its answer left room for."""
         if work.longest_prompt is None and self.needed(work) <= context:
-            self.learn(work, context - (work.max_tokens or 0))
+            self.learn(work, context + 1 - (work.max_tokens or 0))

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from hashlib import blake2s
 
+HANDOVER = -1
+"""A share of nothing, only until another replica has given up what it holds."""
+
 
 def split_slots(capacity: int, demands: Mapping[str, tuple[int, int]], salt: str) -> dict[str, int]:
     """Each replica's slots, from its (interactive, batch) demand. They add up to `capacity`.
@@ -19,6 +22,13 @@ def split_slots(capacity: int, demands: Mapping[str, tuple[int, int]], salt: str
     for wanted in (interactive, headroom, everything, dict.fromkeys(order, capacity)):
         capacity = _fill(shares, wanted, capacity)
     return shares
+
+
+def handed_over(split: Mapping[str, int], held: Mapping[str, int]) -> dict[str, int]:
+    """What each may use now. One grows only into slots that no other still holds."""
+    shares = {name: min(due, held[name]) for name, due in split.items()}
+    _fill(shares, split, sum(split.values()) - sum(held.values()))
+    return {name: share or (HANDOVER if split[name] else 0) for name, share in shares.items()}
 
 
 def _fill(shares: dict[str, int], wanted: Mapping[str, int], left: int) -> int:

@@ -64,7 +64,11 @@ def _finding(detail: Mapping[str, Any]) -> Finding:
         cause = "must not be empty"
     elif kind.split("_")[0] in _EXPECTED:
         # A tenant given as plain text is probably its key, which must stay out of logs.
-        found = "" if path[:1] == ("tenants",) and len(path) < 3 else f", not {_shown(given)}"
+        found = (
+            ""
+            if path[:1] == ("tenants",) and (len(path) < 3 or path[2] == "keys")
+            else f", not {_shown(given)}"
+        )
         cause = f"expected {_EXPECTED[kind.split('_')[0]]}{found}"
     else:
         cause = detail["msg"].replace("Input should", "must")

@@ -66,6 +66,11 @@ def load_stored_policy(text: str, source: str) -> Policy:
     return _load(text, source, check_plugins=False)[0]
 
 
+def policy_data(text: str) -> dict[str, Any]:
+    """Of a valid policy: its values as written, with anchors resolved."""
+    return _sections(Document(_tidied(text)).root.plain())
+
+
 def policy_warnings(text: str | bytes, source: str) -> list[PolicyProblem]:
     """What is valid but probably not meant. A policy with errors has no warnings yet."""
     try:
@@ -89,6 +94,15 @@ def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
+def _sections(data: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in data.items()
+        # Keys that start with x- are a place to keep YAML anchors, as in Compose files.
+        if not key.startswith("x-") and not (value is None and key in _MAY_BE_BLANK)
+    }
+
+
 def _load(text: str | bytes, source: str, check_plugins: bool = True) -> tuple[Policy, Document]:
     text = decode_policy(text, source) if isinstance(text, bytes) else text
     _check_size(len(text), source)
@@ -99,12 +113,7 @@ def _load(text: str | bytes, source: str, check_plugins: bool = True) -> tuple[P
     data = document.root.plain()
     findings = list(_curly_quotes(data, ()))
     if isinstance(data, dict):
-        data = {
-            key: value
-            for key, value in data.items()
-            # Keys that start with x- are a place to keep YAML anchors, as in Compose files.
-            if not key.startswith("x-") and not (value is None and key in _MAY_BE_BLANK)
-        }
+        data = _sections(data)
         findings += reference_errors(data)
         if check_plugins:
             findings += plugin_errors(data)

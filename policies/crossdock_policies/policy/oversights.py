@@ -74,3 +74,11 @@ def _of_tenants(policy: Policy) -> Iterator[Finding]:
         if tenant.pools and set(tenant.pools).isdisjoint(policy.lanes.used_pools(tenant.lane)):
             message = f"tenant {name!r} can run nothing: its lanes use none of its pools"
             yield Finding(("tenants", name, "pools"), message)
+        for pool in tenant.pools or policy.lanes.used_pools() if tenant.usd_per_month else ():
+            if policy.pools[pool].price(0, 0, 0) is None:
+                message = f"pool {pool!r} has no price, so it does not count towards this limit"
+                yield Finding(("tenants", name, "usd_per_month"), message)
+    for name, settings in policy.pools.items() if policy.prefix_cache == "per_tenant" else ():
+        if "cache_salt" not in settings.features_with(settings.engine):
+            message = f"tenants share the cache of pool {name!r}: its engine takes no salt"
+            yield Finding(("prefix_cache",), message)

@@ -71,9 +71,10 @@ def repeat_errors(policy: Policy) -> Iterator[Finding]:
             yield Finding(("lanes", lane, "canary", "pool"), message)
     owners: dict[object, str] = {}
     for name, tenant in policy.tenants.items():
-        owner = owners.setdefault((tenant.key_env, tenant.key_file, tenant.key_sha256), name)
-        if owner != name:
-            yield Finding(("tenants", name), f"tenants {owner!r} and {name!r} have the same key")
+        for key in tenant.all_keys:
+            if (owner := owners.setdefault(key, name)) != name:
+                message = f"tenants {owner!r} and {name!r} have the same key"
+                yield Finding(("tenants", name), message)
 
 
 def _section(data: dict[str, Any], key: str) -> dict[str, Any]:

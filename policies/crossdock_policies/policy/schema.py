@@ -116,6 +116,14 @@ class Pool(Section):
             raise ValueError("give usd_per_endpoint_hour or usd_per_million_tokens, not both")
         return self
 
+    def price(self, seconds: float, prompt: float, completion: float) -> float | None:
+        """Of work that held a slot for `seconds`."""
+        if self.usd_per_endpoint_hour is not None:
+            return self.usd_per_endpoint_hour / 3600 * seconds / self.max_concurrency
+        if (rate := self.usd_per_million_tokens) is not None:
+            return (prompt * rate.input + completion * rate.output) / 1e6
+        return None
+
     def features_with(self, engine: str) -> frozenset[str]:
         return features_of(engine, self.accelerator, self.features)
 
@@ -241,8 +249,8 @@ class Lanes(Section):
         return list(dict.fromkeys(names))
 
 
-class Tenant(Section):
-    """A team with its own key."""
+class Key(Section):
+    """Where to find one API key."""
 
     key_env: VariableName | None = None
     """The variable that holds the key."""
@@ -250,6 +258,24 @@ class Tenant(Section):
     """The file that holds the key."""
     key_sha256: Sha256 | None = None
     """The key's SHA-256, in hex."""
+
+    @property
+    def sources(self) -> int:
+        return 3 - [self.key_env, self.key_file, self.key_sha256].count(None)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.sources != 1:
+            several = ", or a list of `keys`" * ("keys" in type(self).model_fields)
+            raise ValueError(f"give exactly one of key_env, key_file and key_sha256{several}")
+        return self
+
+
+class Tenant(Key):
+    """A team with its own key, or several."""
+
+    keys: list[Key] = []
+    """In place of one key. Each works, so that one can be replaced at a time."""
     weight: PositiveNumber = 1.0
     """The tenant's share of a busy lane, relative to the others."""
     urgent_weight: PositiveNumber | None = None
@@ -266,12 +292,21 @@ class Tenant(Section):
     """Over it, batch work waits and interactive calls are refused."""
     tokens_per_month: PositiveCount | None = None
     """The same, by UTC calendar month."""
+    usd_per_month: Annotated[Dollars, Field(gt=0)] | None = None
+    """The same, in dollars at the prices of the report."""
 
-    @model_validator(mode="after")
-    def _one_key(self) -> Self:
-        if [self.key_env, self.key_file, self.key_sha256].count(None) != 2:
-            raise ValueError("give exactly one of key_env, key_file and key_sha256")
-        return self
+    @property
+    def sources(self) -> int:
+        return super().sources + bool(self.keys)
+
+    @property
+    def all_keys(self) -> list[Key]:
+        one = {name: getattr(self, name) for name in Key.model_fields}
+        return self.keys or [Key(**one)]
+
+    @property
+    def has_limit(self) -> bool:
+        return bool(self.tokens_per_minute or self.tokens_per_month or self.usd_per_month)
 
 
 class Signals(Section):
@@ -325,6 +360,8 @@ class Policy(Section):
     """Tried in order; the first match that names a lane wins."""
     tenants: dict[Name, Tenant] = {}
     """Once present, every call needs a key."""
+    prefix_cache: Annotated[Literal["shared", "per_tenant"], LowerCase] = "shared"
+    """per_tenant salts engines' caches, so that timing cannot tell what another tenant sent."""
     signals: Signals = Signals()
     affinity: Affinity = Affinity()
     responses: Responses = Responses()

@@ -11,7 +11,7 @@ from crossdock_policies.preview.bounds import describe_moves
 
 _DURATIONS = ("timeout", "ttft_p95", "tpot_p95", "max_wait", "deadline", "start_time", "keep")
 _SETS = ("endpoints", "models", "features", "needs")
-_KEYS = ("key_env", "key_file", "key_sha256")
+_KEYS = ("key_env", "key_file", "key_sha256", "keys")
 
 
 def describe_changes(old: Policy, new: Policy) -> list[str]:
@@ -26,6 +26,7 @@ def describe_changes(old: Policy, new: Policy) -> list[str]:
         *_fields("Signals", old.signals, new.signals),
         *_fields("Prefix affinity", old.affinity, new.affinity),
         *_fields("Stored responses", old.responses, new.responses),
+        *_value("The policy", "prefix_cache", old.prefix_cache, new.prefix_cache),
         *_value("The policy", "plugins", old.plugins, new.plugins),
         *describe_moves(old, new),
     ]
@@ -80,8 +81,11 @@ def _tenants(old: Mapping[str, Tenant], new: Mapping[str, Tenant]) -> Iterator[s
         if name not in old:
             yield f"Tenant {name} is new{', and is an admin' * tenant.admin}."
             continue
-        if any(getattr(old[name], key) != getattr(tenant, key) for key in _KEYS):
+        before, after = set(old[name].all_keys), set(tenant.all_keys)
+        if before - after and after - before:
             yield f"Tenant {name} has another key."
+        elif before != after:
+            yield f"Tenant {name} {'loses' if before - after else 'gains'} a key."
         yield from _fields(f"Tenant {name}", old[name], tenant, skip=_KEYS)
     for name in old:
         if name not in new:

@@ -1,12 +1,20 @@
-"""Tenants' token limits by UTC minute and month, enforced from local counters."""
+"""Tenants' limits on tokens and dollars by UTC minute and month, enforced from local counters."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
+from crossdock_policies.fleet.speed import effort
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.claim import Claim
 from crossdock_policies.work import expected_output
+
+
+class Usage(NamedTuple):
+    minute: int
+    month: int
+    usd: float = 0.0
 
 
 @dataclass(slots=True)
@@ -16,6 +24,9 @@ class _Budget:
     minute: float = 0.0
     month: float = 0.0
     in_flight: float = 0.0
+    usd_per_month: float | None = None
+    usd: float = 0.0
+    usd_in_flight: float = 0.0
 
 
 class Budgets:
@@ -29,16 +40,17 @@ class Budgets:
     def set_policy(self, policy: Policy) -> None:
         before, self.limited = self.limited, {}
         for name, tenant in policy.tenants.items():
-            if tenant.tokens_per_minute or tenant.tokens_per_month:
+            if tenant.has_limit:
                 budget = self.limited[name] = before.get(name) or _Budget()
                 budget.per_minute = tenant.tokens_per_minute
                 budget.per_month = tenant.tokens_per_month
+                budget.usd_per_month = tenant.usd_per_month
 
-    def set_usage(self, usage: Mapping[str, tuple[int, int]], now: float) -> None:
+    def set_usage(self, usage: Mapping[str, Usage], now: float) -> None:
         self._roll(now)
         for name, budget in self.limited.items():
             if name in usage:
-                budget.minute, budget.month = usage[name]
+                budget.minute, budget.month, budget.usd = usage[name]
 
     def exceeded(self, tenant: str, now: float) -> tuple[str, float] | None:
         """The limit that the tenant has reached, in words, and the seconds until it lifts."""
@@ -50,6 +62,9 @@ class Budgets:
             # Work in flight may yet use less than its estimate.
             wait = self._month_end - now if budget.month >= budget.per_month else 1.0
             return f"tenant {tenant!r} is at its limit of {budget.per_month:,} tokens a month", wait
+        if (most := budget.usd_per_month) and budget.usd + budget.usd_in_flight >= most:
+            wait = self._month_end - now if budget.usd >= most else 1.0
+            return f"tenant {tenant!r} is at its limit of ${most:,.10g} a month", wait
         if budget.per_minute and budget.minute + budget.in_flight >= budget.per_minute:
             message = f"tenant {tenant!r} is at its limit of {budget.per_minute:,} tokens a minute"
             return message, self._minute_end - now
@@ -59,18 +74,25 @@ class Budgets:
         return self.limited[tenant].per_minute if tenant in self.limited else None
 
     def reserve(self, claim: Claim) -> None:
-        work = claim.work
-        if budget := self.limited.get(work.tenant):
-            claim.reserved = 1 + work.prompt_tokens + expected_output(work.max_tokens)
+        work, slot = claim.work, claim.slot
+        if slot and (budget := self.limited.get(work.tenant)):
+            sizes = work.prompt_tokens, expected_output(work.max_tokens)
+            price = slot.endpoint.group.pool.settings.price(slot.pace * effort(*sizes), *sizes)
+            claim.reserved, claim.reserved_usd = 1 + sum(sizes), price or 0.0
             budget.in_flight += claim.reserved
+            budget.usd_in_flight += claim.reserved_usd
 
-    def settle(self, claim: Claim, tokens: int, now: float) -> None:
+    def settle(self, claim: Claim, prompt: int, completion: int, now: float) -> None:
         if budget := self.limited.get(claim.work.tenant):
             self._roll(now)
             budget.in_flight = max(0.0, budget.in_flight - claim.reserved)
-            budget.minute += tokens
-            budget.month += tokens
-        claim.reserved = 0.0
+            budget.usd_in_flight = max(0.0, budget.usd_in_flight - claim.reserved_usd)
+            budget.minute += prompt + completion
+            budget.month += prompt + completion
+            if slot := claim.slot:
+                settings = slot.endpoint.group.pool.settings
+                budget.usd += settings.price(now - slot.started_at, prompt, completion) or 0.0
+        claim.reserved = claim.reserved_usd = 0.0
 
     def _roll(self, now: float) -> None:
         if self._minute_end - 60 <= now < self._minute_end:
@@ -81,5 +103,5 @@ class Budgets:
         for budget in self.limited.values():
             budget.minute = 0.0
             if next_month.timestamp() != self._month_end:
-                budget.month = 0.0
+                budget.month = budget.usd = 0.0
         self._month_end = next_month.timestamp()

@@ -37,6 +37,7 @@ class Claim(msgspec.Struct, eq=False):
     charged_weight: float = 1.0
     reserved: float = 0.0
     """The estimate held against its tenant's token limits."""
+    reserved_usd: float = 0.0
 
     def keep(self, endpoint: EndpointState | None) -> None:
         if self.kept is not None and self.kept.kept_for is self.work:

@@ -17,7 +17,7 @@ from crossdock_policies.fleet.runs import SharedRun, agreed_endpoint
 from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.scheduler import admission, moves
 from crossdock_policies.scheduler.backfill import learn_from_first_token, learn_from_success
-from crossdock_policies.scheduler.budgets import Budgets
+from crossdock_policies.scheduler.budgets import Budgets, Usage
 from crossdock_policies.scheduler.claim import Claim, Flow
 from crossdock_policies.scheduler.fairness import FairQueue
 from crossdock_policies.scheduler.placement.placement import Placement
@@ -140,7 +140,7 @@ class Scheduler:
         if claim.charged and tokens:
             self._queues[work.lane].settle(claim, tokens)
         if self._budgets.limited:
-            self._budgets.settle(claim, tokens, now)
+            self._budgets.settle(claim, prompt_tokens, completion_tokens, now)
         if not self._chat.flows and not self._batch.flows:
             return ()
         return self._dispatch(now, [], endpoint.group)
@@ -212,9 +212,7 @@ class Scheduler:
         self._rescale(now)
         return scale.status(now)
 
-    def set_tenant_usage(
-        self, usage: Mapping[str, tuple[int, int]], now: float
-    ) -> Sequence[Action]:
+    def set_tenant_usage(self, usage: Mapping[str, Usage], now: float) -> Sequence[Action]:
         self._budgets.set_usage(usage, now)
         return self._dispatch(now, [])
 
@@ -238,6 +236,10 @@ class Scheduler:
         return actions
 
     # Queries.
+
+    def probably_written(self, work: Work, now: float) -> int:
+        slot = self._claims[work].slot
+        return slot.probably_written(now) if slot else 0
 
     def wanted_lines(self, now: float) -> list[tuple[str, int, int]]:
         """The job, part and number of the lines to lease next, best first."""
@@ -447,7 +449,7 @@ class Scheduler:
         if run := self._runs.of(work):  # it may go wherever there is room now
             self._runs.leave(run)
         self._batch.settle(claim, 0)
-        self._budgets.settle(claim, 0, now)
+        self._budgets.settle(claim, 0, 0, now)
         work.preemptions += 1
         ran = max(0.0, now - slot.started_at)
         if slot.endpoint.group.can_resume(work) and slot.first_token_at is not None:

@@ -2,61 +2,55 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
 from crossdock_backends.usage import Tokens
-from crossdock_policies.policy.schema import Pool
 from crossdock_policies.work import Work
+from crossdock_router.accounting.labels import LabelRoom
 from crossdock_router.fleet.endpoint import Attempt, Endpoint
 from crossdock_router.store import keys
 from crossdock_router.store.counters import Counters
-from crossdock_router.telemetry.sums import Account, Labels, Sums
+from crossdock_router.store.saved_counters import SavedCounters
+from crossdock_router.telemetry.sums import Account, Sums
 
 HOUR, DAY = 3600, 86400
 HOURS_KEPT = 8 * 24
 DAYS_KEPT = 400
-OTHER = "(other)"
-
-# A label such as a trace id would otherwise give every call a row of its own.
-_LABEL_NAMES_PER_DAY = 50
-_LABEL_VALUES_PER_DAY = 200
-_LABEL_SETS_PER_DAY = 2000
 _KINDS = {"ok": "work", "preempted": "preempted"}
 
 Entries = dict[Account, Sums]
 
 
-def price(pool: Pool, seconds: float, prompt: float, completion: float) -> float | None:
-    if pool.usd_per_endpoint_hour is not None:
-        return pool.usd_per_endpoint_hour / HOUR * seconds / pool.max_concurrency
-    if (rate := pool.usd_per_million_tokens) is not None:
-        return (prompt * rate.input + completion * rate.output) / 1e6
-    return None
+def minute_key(now: float) -> str:
+    return keys.tenant_tokens(time.strftime("%Y-%m-%dT%H:%M", time.gmtime(now)))
 
 
-def tenant_periods(now: float) -> dict[str, int]:
-    """The keys of this minute and this month, with how long to keep each."""
-    return {
-        keys.tenant_tokens(time.strftime("%Y-%m-%dT%H:%M", time.gmtime(now))): 180,
-        keys.tenant_tokens(time.strftime("%Y-%m", time.gmtime(now))): 35 * DAY,
-    }
+def month_key(now: float) -> str:
+    return keys.tenant_tokens(time.strftime("%Y-%m", time.gmtime(now)))
+
+
+def saved_keys() -> Iterator[str]:
+    """Those of every period that is kept."""
+    now = time.time()
+    for unit, size, count in (("hour", HOUR, HOURS_KEPT), ("day", DAY, DAYS_KEPT)):
+        yield from (keys.ledger(unit, int(now // size) - ago) for ago in range(count + 1))
+    yield from {month_key(now), month_key(now - 28 * DAY)}
 
 
 class Ledger:
-    def __init__(self, counters: Counters) -> None:
-        self._counters = counters
+    def __init__(self, counters: Counters, saved: SavedCounters) -> None:
+        self._counters, self._saved = counters, saved
         self._open: defaultdict[tuple[object, ...], Sums] = defaultdict(Sums)
         self._billed_until = time.monotonic()
-        self._day = 0
-        self._label_values: dict[str, set[str]] = {}
-        self._label_sets: set[Labels] = set()
+        self._day = int(time.time() // DAY)
+        self._label_rooms: defaultdict[str, LabelRoom] = defaultdict(LabelRoom)
 
     def record(self, work: Work, labels: Mapping[str, str], attempt: Attempt) -> None:
         """An attempt that stands alone."""
-        # A caller who hung up mid-stream still got tokens.
-        used = attempt.outcome == "cancelled" and attempt.first_token_at is not None
+        # A caller who hung up still used tokens.
+        used = attempt.outcome == "cancelled" and any(attempt.tokens)
         kind = "work" if used else _KINDS.get(attempt.outcome, "failed")
         self._add_attempt(
             self._add(kind, work, labels, attempt, attempt.tokens, attempt.seconds), attempt
@@ -108,12 +102,12 @@ class Ledger:
             attempt.via,
             work.tenant,
             "" if work.lone_line else work.job or "",
-            self._bounded(labels) if labels else (),
+            self._label_rooms[work.tenant].bounded(labels) if labels else (),
         ]
         sums.prompt_tokens += tokens.prompt
         sums.completion_tokens += tokens.completion
         sums.slot_seconds += seconds
-        usd = price(endpoint.config, seconds, tokens.prompt, tokens.completion)
+        usd = endpoint.config.price(seconds, tokens.prompt, tokens.completion)
         if usd is None:
             sums.unpriced += 1
         else:
@@ -162,16 +156,17 @@ class Ledger:
         entries = [(Account._make(account), sums) for account, sums in self._open.items()]
         self._open.clear()
         hour, day = int(now // HOUR), int(now // DAY)
-        periods = tenant_periods(now)
+        minute, month = minute_key(now), month_key(now)
         for account, sums in entries:
             field, values = msgspec.json.encode(account).decode(), msgspec.structs.astuple(sums)
-            self._counters.add(keys.ledger("hour", hour), field, values, HOURS_KEPT * HOUR)
-            self._counters.add(keys.ledger("day", day), field, values, DAYS_KEPT * DAY)
-            if account.tenant and sums.tokens and account.kind in ("work", "failed"):
-                for key, keep in periods.items():
-                    self._counters.add(key, account.tenant, (sums.tokens,), keep)
+            self._saved.add(keys.ledger("hour", hour), field, values, HOURS_KEPT * HOUR)
+            self._saved.add(keys.ledger("day", day), field, values, DAYS_KEPT * DAY)
+            if account.tenant and account.kind in ("work", "failed"):
+                self._counters.add(minute, account.tenant, (sums.tokens,), 180)
+                self._saved.add(month, account.tenant, (sums.tokens, sums.usd), 35 * DAY)
         if day != self._day:
-            self._day, self._label_values, self._label_sets = day, {}, set()
+            self._day = day
+            self._label_rooms.clear()
         return entries
 
     async def read(
@@ -191,19 +186,3 @@ class Ledger:
                 for account, sums in choose(period).items():
                     entries.setdefault(account, Sums()).add(sums)
         return first * size, entries
-
-    def _bounded(self, labels: Mapping[str, str]) -> Labels:
-        given = tuple(sorted(labels.items()))
-        if given in self._label_sets:
-            return given
-        kept = []
-        for name, value in given:
-            if name in self._label_values or len(self._label_values) < _LABEL_NAMES_PER_DAY:
-                seen = self._label_values.setdefault(name, set())
-                if len(seen) < _LABEL_VALUES_PER_DAY:
-                    seen.add(value)
-                kept.append((name, value if value in seen else OTHER))
-        bounded = tuple(kept)
-        if len(self._label_sets) < _LABEL_SETS_PER_DAY:
-            self._label_sets.add(bounded)
-        return bounded if bounded in self._label_sets else ((OTHER, OTHER),)

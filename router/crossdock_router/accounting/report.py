@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from crossdock.v1 import admin_pb2
 from crossdock_policies.policy.schema import Policy
-from crossdock_router.accounting.ledger import price
 from crossdock_router.errors import invalid
 from crossdock_router.telemetry.sums import Account, Sums
 
@@ -88,7 +87,7 @@ def _saved(account: Account, sums: Sums, policy: Policy, rates: dict[str, float]
         return -sums.usd
     pool = policy.pools[policy.lanes.interactive.pools[0]]
     if pool.usd_per_million_tokens is not None:
-        there = price(pool, 0, sums.prompt_tokens, sums.completion_tokens)
+        there = pool.price(0, sums.prompt_tokens, sums.completion_tokens)
     else:
         there = rates[account.model] * sums.tokens if account.model in rates else None
     return None if there is None else there - sums.usd

@@ -1,13 +1,15 @@
-"""Shares each tenant's token counts between replicas. The scheduler enforces the limits."""
+"""Shares each tenant's tokens and dollars between replicas. The scheduler enforces the limits."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from crossdock_router.accounting.ledger import tenant_periods
+from crossdock_policies.scheduler.budgets import Usage
+from crossdock_router.accounting.ledger import minute_key, month_key
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store.counters import Counters, merge
+from crossdock_router.store.saved_counters import SavedCounters
 
 
 @dataclass(eq=False)
@@ -15,20 +17,24 @@ class TenantUsage:
     _live: LivePolicy
     _slots: Slots
     _counters: Counters
+    _saved: SavedCounters
     _close_books: Callable[[], None]
 
     async def sync(self) -> None:
         tenants = self._live.current.policy.tenants
-        if not any(t.tokens_per_minute or t.tokens_per_month for t in tenants.values()):
+        if not any(tenant.has_limit for tenant in tenants.values()):
             return
-        periods = list(tenant_periods(time.time()))
-        async with self._counters.between_flushes():
+        now = time.time()
+        periods = minute_key(now), month_key(now)
+        await self._saved.flush()  # or what Redis has lost would lift the limits
+        async with self._counters.between_flushes(), self._saved.between_flushes():
             shared = await self._counters.read(periods)
             self._close_books()
-            minute, month = (
-                merge([table, self._counters.unsent(key)])
-                for key, table in zip(periods, shared, strict=True)
-            )
-        usage = {t: (int(minute.get(t, [0])[0]), int(month.get(t, [0])[0])) for t in tenants}
-        if list(tenant_periods(time.time())) == periods:
+            minute = merge([shared[0], self._counters.unsent(periods[0])])
+            month = merge([shared[1], self._saved.unsent(periods[1])])
+        usage = {}
+        for name in tenants:
+            tokens, usd, *_ = *month.get(name, []), 0, 0  # format 1 has no dollars
+            usage[name] = Usage(int(minute.get(name, [0])[0]), int(tokens), usd)
+        if minute_key(time.time()) == periods[0]:
             self._slots.set_tenant_usage(usage)

@@ -1,5 +1,6 @@
 """Reads the few fields of an OpenAI request that routing needs, and edits others in place."""
 
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
@@ -65,6 +66,7 @@ class Body(msgspec.Struct, gc=False):
     functions: msgspec.Raw = msgspec.Raw()
     response_format: msgspec.Raw = msgspec.Raw()
     text: msgspec.Raw = msgspec.Raw()
+    cache_salt: Any = None
     temperature: Any = None
     min_p: Any = None
     logit_bias: Any = None
@@ -120,6 +122,10 @@ class Body(msgspec.Struct, gc=False):
         if route == "tokenize" and self.messages:
             route = "chat"
         return bytes(getattr(self, PROMPT_FIELDS[route]))
+
+    def salt_for(self, tenant: str) -> str:
+        """A caller's own salt divides its tenant's cache, and cannot reach another's."""
+        return hashlib.sha256(msgspec.json.encode([tenant, self.cache_salt])).hexdigest()
 
     def output_limit(self, route: str) -> int | None:
         return 0 if route in ONLY_READ else self.token_limit

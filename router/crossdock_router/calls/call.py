@@ -1,7 +1,7 @@
 """One request on its way through the router, and what happened to it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import msgspec
 
@@ -35,6 +35,7 @@ class EngineRequest(msgspec.Struct, gc=False):
     transcript: Transcript | None = None
     unbooked: list[Attempt] = []
     answers_as_response: bool = False
+    cache_salt: str = ""
 
     def keep_answer(self, work: Work, body: Body, resume: bool) -> None:
         """Keeps the answer of work that streams, and makes batch work stream, if it can."""
@@ -64,6 +65,8 @@ class Call(msgspec.Struct, gc=False):
     facts: Facts | None = None
     decision: Decision | None = None
     work: Work | None = None
+    asked: Hashable = None
+    """What the caller chose that a policy may or may not be able to serve."""
     attempts: list[Attempt] = []
     outcome: str = "cancelled"
     path: str = ""  # what the caller asked for, if its edge has translated the call

@@ -45,7 +45,7 @@ class Gateway:
         try:
             return self._live.current.keyring.identify(authorization)
         except RouterError as error:
-            self._recorder.refused(error.kind, self._live.current.version)
+            self._recorder.refused(error.kind)
             raise
 
     def knows(self, headers: dict[str, str]) -> bool:
@@ -68,6 +68,9 @@ class Gateway:
                     raise RunInBackground
                 body = self._as_chat(call, work) or body
             request = self._request(call, body, work, trace.headers if trace else "")
+            if self._live.current.policy.prefix_cache == "per_tenant":
+                request.cache_salt = salt = body.salt_for(work.tenant)
+                work.prefix = prefix_hashes(body.prompt_json(call.route), salt)
             if work.stream or work.lane == "batch":
                 request.keep_answer(work, body, call.hints.resume)
             answer = await answer_call(self._relay, work, request, sink if work.stream else None)
@@ -98,6 +101,7 @@ class Gateway:
         )
         call.decision = decision = live.classifier.classify(facts)
         needs = body.needs(call.route, prompt)
+        call.asked = body.model, needs, hints.pool, hints.lane, hints.eval
         call.work = Work(
             lane=decision.lane,
             model=facts.model,

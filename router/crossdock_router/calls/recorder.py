@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import structlog
 
 from crossdock_backends.usage import Tokens
-from crossdock_router.accounting.ledger import Ledger, price
+from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.traces import Trace, Traces
 from crossdock_router.fleet.endpoint import Attempt
+from crossdock_router.policy.blame import Blame
 from crossdock_router.store.counters import Counters
+from crossdock_router.store.saved_counters import SavedCounters
 from crossdock_router.telemetry.metrics import Metrics
 from crossdock_router.telemetry.timeline import Timeline
 from crossdock_router.telemetry.traffic import AttemptRecord, CallRecord, Traffic
@@ -73,7 +75,7 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
 def _usd(attempts: list[Attempt]) -> float | None:
     total = 0.0
     for a in attempts:
-        usd = price(a.endpoint.config, a.seconds, a.tokens.prompt + a.reread, a.tokens.completion)
+        usd = a.endpoint.config.price(a.seconds, a.tokens.prompt + a.reread, a.tokens.completion)
         if usd is None:
             return None
         total += usd
@@ -86,16 +88,17 @@ class Recorder:
     _metrics: Metrics
     _timeline: Timeline
     _counters: Counters
+    _saved: SavedCounters
     _traffic: Traffic
     _traces: Traces
     _log_calls: bool
 
     def __post_init__(self) -> None:
         self._ended: list[tuple[Call, Trace | None, frozenset[str], float]] = []
+        self._blame = Blame()
 
-    def refused(self, outcome: str, policy_version: int) -> None:
+    def refused(self, outcome: str) -> None:
         self._metrics.count_refusal(outcome)
-        self._timeline.observe(policy_version, True, None)
 
     def end(self, call: Call, trace: Trace | None, header_names: frozenset[str]) -> None:
         """The record follows the answer, together with the others that ended meanwhile."""
@@ -116,9 +119,10 @@ class Recorder:
             self._traffic.add(record)
             self._metrics.count_call(record)
             first_token = record.first_token_seconds if record.lane == "interactive" else None
-            self._timeline.observe(call.policy_version, failed, first_token)
             assert call.work is not None
-            self._timeline.observe_attempts(call.policy_version, call.work, call.attempts)
+            if self._blame.tells_of_policy(call.outcome, call.asked, call.policy_version):
+                self._timeline.observe(call.policy_version, failed, first_token)
+                self._timeline.observe_attempts(call.policy_version, call.work, call.attempts)
         else:
             self._metrics.count_refusal(call.outcome)
         if trace and trace.span:
@@ -140,3 +144,4 @@ class Recorder:
         self.close_books()
         await self._counters.flush()
         await self._traffic.flush()
+        await self._saved.flush()

@@ -77,10 +77,8 @@ class Relay:
                 edits, added = request.edits, request.additions
                 if added or request.transcript or endpoint.priorities:
                     edits, added = self._fields(work, request, attempt, left_out)
-                if work.model in endpoint.names:
-                    edits = edits | {"model": endpoint.names[work.model]}
-                if request.route == "tokenize":
-                    edits = edits | tokenize_fields(request.body, endpoint.dialect)
+                if endpoint.names or request.cache_salt or request.route == "tokenize":
+                    edits = edits | _engines_own_fields(work, request, endpoint)
                 request.attempts.append(attempt)
                 outgrown = False
                 try:
@@ -201,6 +199,13 @@ class Relay:
                 if sink or attempt.reread:
                     raise EngineFailure("The engine answered a streaming call without a stream.")
             attempt.outcome = "ok"
+        except asyncio.CancelledError:
+            # The engine has worked, though nothing has come back that could be counted.
+            if attempt.output_at is None and _bills_hang_up(reservation.work, request):
+                written = 0 if stream else reservation.probably_written()
+                attempt.tokens = Tokens(reservation.work.prompt_tokens, written)
+                reservation.tokens = attempt.tokens[:2]
+            raise
         finally:
             exchange.close()
             reservation.exchange = None
@@ -272,6 +277,21 @@ class Relay:
         for attempt in request.unbooked:
             self._ledger.record_lost(work, request.labels, attempt)
         request.unbooked.clear()
+
+
+def _engines_own_fields(work: Work, request: EngineRequest, endpoint: Endpoint) -> Fields:
+    """Unlike additions, these are never left out to get an answer."""
+    fields: Fields = {"model": endpoint.names[work.model]} if work.model in endpoint.names else {}
+    if request.route == "tokenize":
+        fields |= tokenize_fields(request.body, endpoint.dialect)
+    elif request.cache_salt and "cache_salt" in endpoint.features:
+        fields["cache_salt"] = request.cache_salt
+    return fields
+
+
+def _bills_hang_up(work: Work, request: EngineRequest) -> bool:
+    """A resumed answer is billed as a whole, and a line has no caller to hang up."""
+    return work.job is None and not work.kept_tokens and request.route != "tokenize"
 
 
 def _is_too_long(failure: EngineFailure, attempt: Attempt) -> bool:

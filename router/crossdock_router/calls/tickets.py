@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import msgspec
 
+from crossdock_policies.policy.schema import Policy
 from crossdock_router.background import Alarm
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.fleet.slots import Reservation
@@ -20,11 +21,43 @@ _SYNC = Script(
 local sync = cjson.decode(ARGV[1])
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
 for _, ticket in ipairs(sync.gone) do redis.call('ZREM', KEYS[1], ticket) end
-for _, ticket in ipairs(sync.renew) do redis.call('ZADD', KEYS[1], now + sync.life, ticket) end
-local refused = {}
-for _, ticket in ipairs(sync.new) do
-    if redis.call('ZSCORE', KEYS[1], ticket) or redis.call('ZCARD', KEYS[1]) < sync.limit then
+local refused, held = {}, nil
+
+local function tenant_of(ticket) return string.sub(ticket, 34) end
+
+local function load(tenant, more)
+    return (#(held[tenant] or {}) + more) / (sync.weights[tenant] or 1)
+end
+
+local function note(ticket)
+    local tenant = tenant_of(ticket)
+    held[tenant] = held[tenant] or {}
+    table.insert(held[tenant], ticket)
+end
+
+-- Takes the newest ticket of a tenant who holds more of the queue than this one would.
+local function make_room(tenant)
+    if not held then
+        held = {}
+        local all = redis.call('ZRANGE', KEYS[1], 0, -1)
+        table.sort(all)
+        for _, ticket in ipairs(all) do note(ticket) end
+    end
+    local hog = tenant
+    for other in pairs(held) do
+        if load(other, 0) > load(hog, 0) then hog = other end
+    end
+    if hog == tenant or load(hog, -1) < load(tenant, 1) then return false end
+    redis.call('ZREM', KEYS[1], table.remove(held[hog]))
+    return true
+end
+
+-- A ticket that was taken away learns of it here, when it finds no room to come back.
+for _, ticket in ipairs(sync.held) do
+    local known = redis.call('ZSCORE', KEYS[1], ticket)
+    if known or redis.call('ZCARD', KEYS[1]) < sync.limit or make_room(tenant_of(ticket)) then
         redis.call('ZADD', KEYS[1], now + sync.life, ticket)
+        if held and not known then note(ticket) end
     else
         table.insert(refused, ticket)
     end
@@ -35,9 +68,9 @@ return refused
 
 
 class Tickets:
-    def __init__(self, redis: Redis, limit: Callable[[], int]) -> None:
+    def __init__(self, redis: Redis, policy: Callable[[], Policy]) -> None:
         self._redis = redis
-        self._limit = limit
+        self._policy = policy
         self._held: dict[str, Reservation] = {}
         self._new: dict[str, None] = {}
         self._gone: list[str] = []
@@ -53,7 +86,7 @@ class Tickets:
         ):
             yield
             return
-        ticket = keys.new_id()
+        ticket = f"{keys.new_id()} {reservation.work.tenant}"
         self._held[ticket], self._new[ticket] = reservation, None
         self.alarm.ring()
         try:
@@ -76,9 +109,16 @@ class Tickets:
             await self._send(renewals)
 
     async def _send(self, renewals: list[str]) -> None:
-        new, gone, limit = list(self._new), self._gone, self._limit()
+        policy = self._policy()
+        limit = policy.lanes.batch.max_queue
+        weights = {name: tenant.weight for name, tenant in policy.tenants.items()}
+        sync: dict[str, object] = {
+            "held": [*renewals, *self._new],
+            "gone": self._gone,
+            "weights": weights,
+        }
+        sync |= {"life": _LIFE_SECONDS, "limit": limit}
         self._new, self._gone = {}, []
-        sync = {"new": new, "gone": gone, "renew": renewals, "life": _LIFE_SECONDS, "limit": limit}
         try:
             refused = await self._redis.run(_SYNC, [keys.TICKETS], msgspec.json.encode(sync))
         except StoreUnavailable as error:

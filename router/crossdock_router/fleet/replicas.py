@@ -9,7 +9,7 @@ import structlog
 
 from crossdock_policies.deadlines.scaling import SharedScale
 from crossdock_policies.fleet.runs import SharedRun
-from crossdock_policies.fleet.shares import split_slots
+from crossdock_policies.fleet.shares import HANDOVER, handed_over, split_slots
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.store import keys
@@ -50,6 +50,12 @@ class ReplicaState(msgspec.Struct):
     waiting: dict[str, int] = {}
     runs: list[SharedRun] = []
     scales: dict[str, SharedScale] = {}
+    shares: dict[str, int] | None = {}
+    """None while it is alone, and so may use every slot."""
+
+    def held(self, endpoint: str, capacity: int) -> int:
+        share = capacity if self.shares is None else self.shares.get(endpoint, 0)
+        return max(share, self.running.get(endpoint, 0))
 
 
 @dataclass(eq=False)
@@ -65,7 +71,7 @@ class Replicas:
         self.others: dict[str, ReplicaState] = {}
         self._shares: dict[tuple[str, str], int] | None = None
         self._mine = ReplicaState()
-        self._refused = self._left = False
+        self._refused = self._left = self._joined = False
         self._last_beat = time.monotonic()
         self._back_since = 0.0
 
@@ -78,6 +84,16 @@ class Replicas:
 
     async def heartbeat(self) -> None:
         """While Redis is away this fails, and the others count as they last reported."""
+        before = self._shares, self._joined
+        await self._beat()
+        if (self._shares, self._joined) != before:  # another may be waiting for what was given up
+            await self._beat()
+
+    @property
+    def awaits_handover(self) -> bool:
+        return HANDOVER in (self._shares or {}).values()
+
+    async def _beat(self) -> None:
         if self._left:
             return
         try:
@@ -88,6 +104,10 @@ class Replicas:
                 self._slots.admitted_runs()[-_MOST_SHARED_RUNS:] if self.others else []
             )
             self._mine.scales = self._slots.shared_scales()
+            if self._shares is not None:
+                self._mine.shares = {" ".join(key): n for key, n in self._shares.items() if n > 0}
+            elif self._joined:
+                self._mine.shares = None
             alive, drained, version = await self._redis.run(
                 _BEAT,
                 [keys.REPLICAS, keys.DRAINED, keys.POLICY],
@@ -96,6 +116,7 @@ class Replicas:
                 _LIFE_SECONDS,
             )
             self._meet(pairs(alive))
+            self._joined = True
         except WrongStore as error:
             if not self._refused:
                 log.error("replica_refused", cause=str(error))
@@ -142,7 +163,9 @@ class Replicas:
             for endpoint in self._endpoints.all():
                 name = f"{endpoint.pool} {endpoint.url}"
                 demands = {replica: s.demand.get(name, (0, 0)) for replica, s in states.items()}
-                split = split_slots(endpoint.config.max_concurrency, demands, name)
+                capacity = endpoint.config.max_concurrency
+                held = {replica: s.held(name, capacity) for replica, s in states.items()}
+                split = handed_over(split_slots(capacity, demands, name), held)
                 shares[endpoint.pool, endpoint.url] = split[self._replica]
         if shares != self._shares:
             self._shares = shares

@@ -12,6 +12,7 @@ from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.scheduler.budgets import Usage
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.scheduler.snapshot import Snapshot
 from crossdock_policies.work import Abort, Action, Start, Work
@@ -79,6 +80,9 @@ class Reservation(msgspec.Struct, eq=False):
         """Whether a larger context is left to try."""
         return self._slots._scheduler.too_long(self.work)
 
+    def probably_written(self) -> int:
+        return self._slots._scheduler.probably_written(self.work, time.time())
+
     def queue_again(self) -> None:
         """After a change to the work's needs."""
         self.endpoint = None
@@ -120,7 +124,7 @@ class Slots:
     def read_scale(self, pool: str) -> ScaleStatus:
         return self._scheduler.read_scale(pool, time.time())
 
-    def set_tenant_usage(self, usage: Mapping[str, tuple[int, int]]) -> None:
+    def set_tenant_usage(self, usage: Mapping[str, Usage]) -> None:
         self._apply(self._scheduler.set_tenant_usage(usage, time.time()))
 
     def endpoint_changed(self, endpoint: Endpoint, draining: bool) -> None:

@@ -13,6 +13,7 @@ from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.preview.changes import describe_changes
 from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.policy.live import LivePolicy
+from crossdock_router.policy.rollback import without_restored_access
 from crossdock_router.policy.versions import Guard, PolicyVersion, PolicyVersions, fingerprint
 from crossdock_router.store.redis import Redis
 from crossdock_router.telemetry.timeline import Timeline
@@ -70,10 +71,7 @@ class PolicyEditor:
         return await self._versions.history(latest.version, limit) if latest else []
 
     async def apply(self, text: str, filename: str, edit: Edit) -> PolicyVersion:
-        try:
-            policy = await asyncio.to_thread(load_policy, text, filename)
-        except PolicyError as error:
-            raise invalid("\n".join(map(str, error.problems))) from None
+        policy = await asyncio.to_thread(_checked, text, filename)
         if problems := self._live.problems(policy):
             raise invalid("\n".join(f"{filename}: {problem}" for problem in problems))
         if edit.source != "file":
@@ -94,14 +92,27 @@ class PolicyEditor:
         return record
 
     async def roll_back(self, to_version: int, edit: Edit) -> PolicyVersion:
+        """Only with `force` does it give back access that has been removed since."""
         live = await self.get(0)
         if not to_version and live.version == 1:
             raise RouterError("conflict", "Version 1 is the first; there is nothing to go back to.")
         target = await self.get(to_version or live.version - 1)
-        note = f"back to version {target.version}" + (f": {edit.note}" if edit.note else "")
+        note, text = f"back to version {target.version}", target.text
+        if not edit.force:
+            policy = load_stored_policy(live.text, f"version {live.version}")
+            text = without_restored_access(text, policy)
+        if text != target.text:
+            note += ", without the access removed since"
+            if not describe_changes(policy, _checked(text, f"version {target.version}")):
+                raise RouterError(
+                    "conflict",
+                    f"Going back to version {target.version} would only give back access that "
+                    "has been removed since. If that is meant, use --force.",
+                )
+        note += f": {edit.note}" if edit.note else ""
         seen = live.version if edit.if_version is None else edit.if_version
         edit = Edit(edit.source, edit.author, note, seen, edit.force)
-        return await self.apply(target.text, f"version {target.version}", edit)
+        return await self.apply(text, f"version {target.version}", edit)
 
     async def follow(self) -> None:
         """Brings this replica and Redis to the latest version that the blob store has."""
@@ -154,6 +165,13 @@ class PolicyEditor:
             )
             if await self._versions.add(record):
                 return record
+
+
+def _checked(text: str, filename: str) -> Policy:
+    try:
+        return load_policy(text, filename)
+    except PolicyError as error:
+        raise invalid("\n".join(map(str, error.problems))) from None
 
 
 def _refuse_to_unlock(old: Policy, new: Policy) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store.counters import Table
@@ -79,12 +79,13 @@ class PolicyGuard:
     _live: LivePolicy
     _editor: PolicyEditor
     _timeline: Timeline
+    _given_up: int = 0
 
     async def check(self) -> None:
         live = self._live.current
         guard = live.record.guard if live.record else None
         # The last calls of the watch take a moment to reach Redis.
-        if guard is None or time.time() > guard.until + 2:
+        if guard is None or time.time() > guard.until + 2 or live.version == self._given_up:
             return
         after = await self._timeline.under(live.version)
         goal = live.policy.lanes.interactive.ttft_p95
@@ -93,11 +94,16 @@ class PolicyGuard:
             if fault := canary_harm(*sides_of(after, lane), guard.baseline, goal):
                 reason = f"the {lane} lane's canary {fault}"
         if reason:
-            edit = Edit("guard", "guard", reason, if_version=live.version, force=True)
+            edit = Edit("guard", "guard", reason, if_version=live.version)
             try:
                 await self._editor.roll_back(0, edit)
             except RouterError as error:
-                if error.kind != "conflict":  # a conflict means that another replica was first
+                if isinstance(error, StoreUnavailable):
                     raise
+                # Another replica was first, or going back would undo a removal of access.
+                self._given_up = live.version
+                log.warning(
+                    "policy_not_rolled_back", version=live.version, reason=reason, cause=str(error)
+                )
             else:
                 log.warning("policy_rolled_back", version=live.version, reason=reason)

@@ -80,7 +80,8 @@ class LivePolicy:
 
     async def reread_secrets(self) -> None:
         """A rotated key file takes effect without an edit."""
-        if any(tenant.key_file for tenant in self.current.policy.tenants.values()):
+        tenants = self.current.policy.tenants.values()
+        if any(key.key_file for tenant in tenants for key in tenant.all_keys):
             keyring = self._keyring(self.current.policy, self._read_secrets(self.current.policy))
             self.current = dataclasses.replace(self.current, keyring=keyring)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from crossdock_policies.encoding import decode_text
-from crossdock_policies.policy.schema import Policy, Tenant
+from crossdock_policies.policy.schema import Key, Policy
 from crossdock_router.policy.tenants import Caller, Keyring, digest
 
 
@@ -37,15 +37,14 @@ class SecretReader:
         problems: list[str] = []
         callers: dict[bytes, Caller] = {}
         for name, tenant in policy.tenants.items():
-            try:
-                known = self._tenant_digest(tenant)
-            except ValueError as error:
-                problems.append(f"tenants.{name}: {error}")
-                continue
-            if known in callers:
-                problems.append(f"tenants.{name}: has the same key as {callers[known].tenant}")
-            else:
-                callers[known] = Caller(name, tenant.admin)
+            for key in tenant.all_keys:
+                try:
+                    caller = callers.setdefault(self._digest(key), Caller(name, tenant.admin))
+                except ValueError as error:
+                    problems.append(f"tenants.{name}: {error}")
+                    continue
+                if caller.tenant != name:
+                    problems.append(f"tenants.{name}: has the same key as {caller.tenant}")
         access = {}
         for name, pool in policy.pools.items():
             try:
@@ -59,12 +58,12 @@ class SecretReader:
                 access[name] = Access()
         return Secrets(Keyring(callers if policy.tenants else None), access, problems)
 
-    def _tenant_digest(self, tenant: Tenant) -> bytes:
-        if tenant.key_sha256:
-            return bytes.fromhex(tenant.key_sha256)
-        if tenant.key_env:
-            return digest(_from_environment(tenant.key_env))
-        path = self._path(tenant.key_file or "")
+    def _digest(self, key: Key) -> bytes:
+        if key.key_sha256:
+            return bytes.fromhex(key.key_sha256)
+        if key.key_env:
+            return digest(_from_environment(key.key_env))
+        path = self._path(key.key_file or "")
         try:
             return digest(_checked(decode_text(path.read_bytes()), str(path)))
         except OSError as error:

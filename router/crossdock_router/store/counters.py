@@ -10,23 +10,31 @@ from crossdock_router.store.redis import Redis, Script, pairs
 
 Table = dict[str, list[float]]
 
-_ADD = Script("""
-if tonumber(redis.call('GET', KEYS[1]) or 0) >= tonumber(ARGV[1]) then return 0 end
-redis.call('SET', KEYS[1], ARGV[1], 'EX', 86400)
-for i, table in ipairs(cjson.decode(ARGV[2])) do
-    local key = KEYS[i + 1]
-    for field, values in pairs(table[2]) do
+LUA_ADD = """
+local function add(key, table)
+    for field, values in pairs(table) do
         local sums = cjson.decode(redis.call('HGET', key, field) or '[]')
         for j, value in ipairs(values) do sums[j] = (sums[j] or 0) + value end
         redis.call('HSET', key, field, cjson.encode(sums))
     end
-    redis.call('EXPIRE', key, table[1])
+end
+"""
+
+_ADD = Script(
+    LUA_ADD
+    + """
+if tonumber(redis.call('GET', KEYS[1]) or 0) >= tonumber(ARGV[1]) then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'EX', 86400)
+for i, table in ipairs(cjson.decode(ARGV[2])) do
+    add(KEYS[i + 1], table[2])
+    redis.call('EXPIRE', KEYS[i + 1], table[1])
 end
 return 1
-""")
+"""
+)
 
 
-def _add_into(table: Table, field: str, values: Sequence[float]) -> None:
+def add_into(table: Table, field: str, values: Sequence[float]) -> None:
     sums = table.setdefault(field, [])
     sums.extend([0] * (len(values) - len(sums)))
     for position, value in enumerate(values):
@@ -37,7 +45,7 @@ def merge(tables: Iterable[Table]) -> Table:
     merged: Table = {}
     for table in tables:
         for field, values in table.items():
-            _add_into(merged, field, values)
+            add_into(merged, field, values)
     return merged
 
 
@@ -53,7 +61,7 @@ class Counters:
         self._lock = asyncio.Lock()
 
     def add(self, key: str, field: str, values: Sequence[float], keep_seconds: int) -> None:
-        _add_into(self._pending.setdefault(key, (keep_seconds, {}))[1], field, values)
+        add_into(self._pending.setdefault(key, (keep_seconds, {}))[1], field, values)
 
     def unsent(self, key: str) -> Table:
         return merge(batch[key][1] for batch in (self._sending, self._pending) if key in batch)

@@ -16,6 +16,7 @@ _ID = re.compile(r"[0-9a-f]{32}")
 BLOB_STORE = _PREFIX + "blob-store"
 RECOVERED_ON = _PREFIX + "recovered-on"
 RECOVERY_REST = _PREFIX + "recovery-rest"
+COUNTS_RESTORED = _PREFIX + "counts-restored"
 REPLICAS = _PREFIX + "replicas"
 DRAINED = _PREFIX + "drained"
 POLICY = _PREFIX + "policy"
@@ -35,6 +36,7 @@ POLICY_BLOBS = "policy"
 JOB_MANIFESTS = "manifests/jobs"
 FILE_MANIFESTS = "manifests/files"
 IDEMPOTENCY_BLOBS = "idempotency"
+COUNTS_BLOBS = "counts"
 JOB_BLOBS = "jobs"
 FILE_BLOBS = "files"
 
@@ -113,6 +115,14 @@ def ledger(unit: str, number: int) -> str:
 
 def tenant_tokens(period: str) -> str:
     return f"{_PREFIX}tokens:{period}"
+
+
+def marks_of(counts_key: str) -> str:
+    return f"{counts_key}:marks"
+
+
+def counts_blob(counts_key: str) -> str:
+    return f"{COUNTS_BLOBS}/{counts_key.removeprefix(_PREFIX).replace(':', '-')}.json"
 
 
 def timeline(number: int) -> str:

@@ -24,7 +24,7 @@ def test_work_in_flight_counts_so_a_flood_cannot_overshoot(drive, tenants):
 def test_a_sync_replaces_the_local_count(drive, tenants):
     driver = drive(tenants=tenants(a={"tokens_per_minute": 100}))
     driver.finish(driver.call(tenant="a"), 60, 0)
-    driver.send("set_tenant_usage", {"a": (70, 70)})
+    driver.send("set_tenant_usage", {"a": (70, 70, 0)})
     driver.finish(driver.call(tenant="a"), 30, 0)
     assert not driver.refused
     assert driver.call(tenant="a") in driver.refused
@@ -33,7 +33,7 @@ def test_a_sync_replaces_the_local_count(drive, tenants):
 def test_a_monthly_limit_lifts_when_the_month_ends(drive, tenants):
     driver = drive(tenants=tenants(a={"tokens_per_month": 100}))
     driver.now = datetime(2027, 12, 31, 23, tzinfo=UTC).timestamp()
-    driver.send("set_tenant_usage", {"a": (0, 100)})
+    driver.send("set_tenant_usage", {"a": (0, 100, 0)})
     driver.job(tenant="a")
     assert driver.refused[driver.call(tenant="a")].retry_after == 3600
     assert "100 tokens a month" in driver.ask("forecasts")["job"].waiting

@@ -24,6 +24,19 @@ async def test_replicas_share_a_job_and_an_endpoints_slots(stack):
     assert len(engine.seen) < 1250, "only a shrinking share makes a line run twice"
 
 
+async def test_a_replica_that_joins_waits_for_the_slots_that_are_in_use(stack, engine):
+    redis, rules = await stack.redis(), policy(pool(engine, max_concurrency=16))
+    first = await stack.router(rules, redis)
+    calls = [asyncio.create_task(first.post(chat("hold"))) for _ in range(16)]
+    await until(lambda: engine.running == 16)
+    second = await stack.router(rules, redis)
+    calls += [asyncio.create_task(second.post(chat("hold"))) for _ in range(8)]
+    await until(lambda: sum(s.waiting["interactive"] for s in first.router.replicas.states()) == 8)
+    engine.release.set()
+    assert [reply.status for reply in await asyncio.gather(*calls)] == [200] * 24
+    assert engine.peak == 16
+
+
 async def test_chat_at_one_replica_wins_slots_from_anothers_backfill(stack, engine):
     rules = policy(pool(engine, max_concurrency=6), pool(), batch={"backfill": ["gpu"]})
     fronts = await replicas(stack, rules)

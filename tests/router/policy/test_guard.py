@@ -1,98 +1,102 @@
-import asyncio
+"""Callers cannot steer the guard, and a rollback gives no access back."""
+
+import hashlib
 
 import pytest
 import yaml
 
+from crossdock import CrossdockError
 from crossdock_policies.policy.load import load_policy
-from crossdock_router.policy.editor import canaries_at_stake
-from crossdock_router.policy.guard import canary_harm
-from crossdock_router.telemetry.timeline import BOUNDS, Health
-from support.engine import answers, is_test
-from support.stack import chat, job_file, policy, pool
+from crossdock_router.policy.rollback import without_restored_access
+from support.engine import answers
+from support.stack import chat, policy
 from support.waiting import until
 
-
-def side(fast=0, slow=0, errors=0, seconds=2.0):
-    """`fast` streams began after 100 ms, and `slow` ones after `seconds`."""
-    counts = [0] * len(BOUNDS)
-    for count, took in ((fast, 0.1), (slow, seconds)):
-        counts[sum(bound < took for bound in BOUNDS)] += count
-    return {"outcomes": [fast + slow + errors, errors], "first-token": counts}
+GUARD = {"guard": {"seconds": 300}, "key": "admin"}
 
 
-@pytest.mark.parametrize(
-    ("canary", "rest", "goal", "fault"),
-    [
-        (side(50), side(950), 0.5, None),
-        (side(48, errors=2), side(950), None, None),
-        (side(45, errors=5), side(855, errors=95), None, None),
-        (side(45, errors=5), side(950), None, "failed 10% of its attempts, against 0%"),
-        (side(slow=3), side(60), 0.5, None),
-        (side(18, slow=2), side(400), 0.5, None),
-        (side(slow=10), side(190), None, "far above"),
-        (side(slow=10, seconds=0.17), side(190), None, None),
-        (side(slow=10, seconds=0.17), side(190), 0.13, "its goal"),
-        (side(slow=10), side(slow=190), 0.5, None),
-        (side(slow=10), side(), 0.5, "its goal"),
-    ],
-)
-def test_a_canary_is_judged_against_the_rest_and_not_on_noise(canary, rest, goal, fault):
-    found = canary_harm(canary, rest, Health(), goal)
-    assert fault in found if fault else found is None
+def key(text):
+    return {"key_sha256": hashlib.sha256(text.encode()).hexdigest()}
 
 
-def trying(own, new, share="5%", lane="interactive", **settings):
-    rules = policy(own, **{lane: {"canary": {"pool": "new", "share": share}} if share else {}})
-    rules["pools"]["new"] = pool(new, **settings)
-    return rules
+ADMIN = {"admin": key("admin") | {"admin": True}}
 
 
-@pytest.mark.parametrize(
-    ("change", "lanes"),
-    [
-        ({}, []),
-        ({"share": "1%"}, []),
-        ({"share": None}, []),
-        ({"share": "50%"}, ["interactive"]),
-        ({"max_concurrency": 7}, ["interactive"]),
-        ({"lane": "batch"}, ["batch"]),
-    ],
-)
-def test_only_an_edit_that_risks_more_on_a_canary_answers_for_it(change, lanes):
-    before, after = (
-        load_policy(yaml.safe_dump(trying(pool("http://a"), "http://b", **settings)), "p")
-        for settings in ({}, change)
+async def status(front, who, text="hi", **fields):
+    return (await front.post(chat(text, **fields), authorization=f"Bearer {who}")).status
+
+
+async def judged(front):
+    """The live version once the guard has seen every call so far."""
+    await front.admin("GetReport", key="admin")
+    await front.router._guard.check()
+    return front.router.live.current.version
+
+
+async def test_no_caller_can_make_the_guard_roll_back(stack, engine):
+    team = {"team": key("team") | {"models": ["parrot", "gone"]}}
+    spent = {"spent": key("spent") | {"tokens_per_month": 1}}
+    front = await stack.router(policy(engine, tenants=ADMIN | team | spent | {"old": key("old")}))
+    assert [await status(front, "spent"), await status(front, "team")] == [200, 200]
+    await front.apply(
+        policy(engine, batch={"max_wait": "1m"}, tenants=ADMIN | team | spent), **GUARD
     )
-    assert canaries_at_stake(before, after) == lanes
+    for _ in range(10):
+        assert await status(front, "old") == 401
+        assert (await front.request("GET", "/dashboard/state")).status == 401
+        assert await status(front, "team", model="gone") == 404
+        assert await status(front, "team", model="other") == 403
+        assert await status(front, "team", "reject") == 400
+        assert await status(front, "spent") == 429
+    assert await judged(front) == 2
 
 
-async def fails_all_but_tests(request, body):
-    return None if is_test(request) else await answers(500, {"error": "broken"})(request, body)
-
-
-@pytest.mark.parametrize("fault", ["failed", "first-token"])
-async def test_a_bad_canary_is_rolled_back_though_no_caller_sees_an_error(stack, engine, fault):
-    new = await stack.engine(prefill=1.0)
-    if fault == "failed":
-        new.prefill, new.script = 0, fails_all_but_tests
-    front = await stack.router(trying(engine, new, share=None))
-    await front.apply(trying(engine, new, share="2%"), guard={"seconds": 300})
-
-    async def call():
-        while front.router.live.current.version == 2:
-            reply = await front.post(chat("a b", stream=True))
-            assert reply.status == 200 and "[DONE]" in await reply.text()
-
-    await asyncio.gather(*(call() for _ in range(12)))
-    note = (await front.admin("ListPolicyVersions")).versions[0].note
-    assert "interactive lane's canary" in note and fault in note
-
-
-async def test_a_canary_that_fails_job_lines_is_rolled_back(stack, engine, tpu):
-    tpu.script = fails_all_but_tests
-    front = await stack.router(trying(engine, tpu, share=None))
-    await front.apply(trying(engine, tpu, "20%", "batch"), guard={"seconds": 300})
-    job, _ = await front.run_job(job_file(f"line {n}" for n in range(100)))
+async def test_an_edit_that_takes_a_model_from_its_callers_is_rolled_back(stack, engine):
+    front = await stack.router(policy(engine, aliases={"old": "parrot"}, tenants=ADMIN))
+    assert await status(front, "admin", model="old") == 200
+    await front.apply(policy(engine, tenants=ADMIN), **GUARD)
+    for _ in range(10):
+        await status(front, "admin", model="old")
     await until(lambda: front.router.live.current.version == 3)
-    assert job.completed == 100
-    assert "batch lane's canary" in (await front.admin("ListPolicyVersions")).versions[0].note
+
+
+async def test_the_guard_undoes_harm_but_not_a_revocation(stack, engine, tpu):
+    tpu.script = answers(500, {"error": "broken"})
+    front = await stack.router(policy(engine, tenants=ADMIN | {"old": key("old")}))
+    await front.apply(policy(tpu, tenants=ADMIN), **GUARD)
+    for _ in range(10):
+        await status(front, "admin")
+    await until(lambda: front.router.live.current.version == 3)
+    assert [await status(front, "admin"), await status(front, "old")] == [200, 401]
+
+
+async def test_only_a_forced_rollback_revives_a_key(stack, engine):
+    front = await stack.router(policy(engine, tenants=ADMIN | {"old": key("old")}))
+    await front.apply(policy(engine, tenants=ADMIN), key="admin")
+    with pytest.raises(CrossdockError, match="only give back access"):
+        await front.admin("RollbackPolicy", key="admin")
+    await front.admin("RollbackPolicy", key="admin", force=True)
+    assert await status(front, "old") == 200
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"keys": [key("a"), key("b")]}, {"keys": [key("b")]}),
+        (key("a"), key("b")),
+        (key("a") | {"admin": True}, key("a")),
+        (key("a"), key("a") | {"pools": ["tpu"], "models": ["m"], "lane": "batch"}),
+        (key("a") | {"usd_per_month": 9}, key("a") | {"usd_per_month": 5, "tokens_per_minute": 7}),
+    ],
+)
+def test_a_rollback_keeps_every_narrowing_and_undoes_every_widening(before, after):
+    def text(team, **sections):
+        rules = policy("http://gpu", "http://tpu", tenants=ADMIN | {"team": team}, **sections)
+        return yaml.safe_dump(rules)
+
+    rule = {"name": "eu", "when": "stream", "pools": ["tpu"]}
+    wide, narrow = text(before), text(after, classify=[rule], prefix_cache="per_tenant")
+    live = load_policy(narrow, "")
+    assert load_policy(without_restored_access(wide, live), "") == live
+    undone = load_policy(without_restored_access(narrow, load_policy(wide, "")), "")
+    assert undone == live or (before, after) == (key("a"), key("b"))

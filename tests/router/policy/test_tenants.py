@@ -10,7 +10,7 @@ from crossdock_router.errors import StartupError
 from crossdock_router.settings import Address
 from support.certificates import Certificates
 from support.engine import MODEL
-from support.stack import chat, collect, job_file, policy
+from support.stack import chat, collect, job_file, policy, pool
 from support.waiting import until
 
 
@@ -148,3 +148,93 @@ async def test_a_token_limit_holds_across_replicas(stack, engine, tenants):
 
     await asyncio.wait_for(until(waits), 10)
     assert (await second.post(chat("hi"), authorization="Bearer sk-infra")).status == 200
+
+
+async def test_a_tenant_replaces_a_key_and_keeps_its_jobs(front, engine, tpu, tenants, monkeypatch):
+    job = await front.client_for("sk-search").submit_job(job_file(["mine"]))
+    monkeypatch.setenv("NEXT_KEY", "sk-next")
+    for names, old_status in ((["SEARCH_KEY", "NEXT_KEY"], 200), (["NEXT_KEY"], 401)):
+        tenants["search"] = {"keys": [{"key_env": name} for name in names]}
+        await front.apply(policy(engine, tpu, tenants=tenants), key="sk-infra")
+        assert (await front.post(chat("hi"), authorization="Bearer sk-search")).status == old_status
+        assert (await front.client_for("sk-next").get_job(job.id)).tenant == "search"
+
+
+async def test_a_budget_in_dollars_agrees_with_the_report(stack, engine, tenants):
+    tenants["search"]["usd_per_month"] = "$0.50"
+    priced = pool(engine, usd_per_million_tokens={"input": 10_000, "output": 30_000})
+    front = await stack.router(policy(priced, tenants=tenants))
+    replies = [await front.post(chat("a " * 5), authorization="Bearer sk-search") for _ in range(4)]
+    assert [reply.status for reply in replies] == [200, 200, 200, 429]
+    assert "$0.5 a month" in (await replies[-1].json())["error"]["message"]
+    assert (await front.admin("GetReport", key="sk-infra")).total_usd == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"service_tier": "flex"}])
+async def test_a_caller_who_hangs_up_is_billed(stack, engine, tenants, fields):
+    tenants["search"]["tokens_per_month"] = 100
+    front = await stack.router(policy(engine, tenants=tenants))
+    key = {"authorization": "Bearer sk-search"}
+    call = asyncio.create_task(front.post(chat("hold " * 100, **fields), **key))
+    await until(lambda: engine.running)
+    call.cancel()
+    await until(lambda: engine.aborted)
+    rows = (await front.admin("GetReport", key="sk-infra", by=["tenant"])).rows
+    assert (rows[0].kind, rows[0].group["tenant"]) == ("work", "search")
+    assert rows[0].prompt_tokens > 100
+    assert (await front.post(chat("hi"), **key)).status == 429
+
+
+async def test_one_tenants_labels_leave_room_for_anothers(front):
+    for first in (0, 32):
+        labels = {f"name-{n}": "x" for n in range(first, first + 32)}
+        await front.client_for("sk-search").generate("hi", labels=labels)
+    await front.client_for("sk-infra").generate("hi", labels={"team": "infra"})
+    report = await front.admin("GetReport", key="sk-infra", by=["label:team"])
+    assert "infra" in [row.group["label:team"] for row in report.rows]
+
+
+async def test_each_tenant_has_a_salt_that_no_other_can_send(stack, engine, tenants):
+    front = await stack.router(policy(engine, tenants=tenants, prefix_cache="per_tenant"))
+    await front.post(chat("hi"), authorization="Bearer sk-search")
+    client = front.client_for("sk-search")
+    await client.wait_for_job((await client.submit_job(job_file(["hi"]))).id)
+    theirs = engine.seen[0].body["cache_salt"]
+    await front.post(chat("hi"), authorization="Bearer sk-infra")
+    await front.post(chat("hi", cache_salt=theirs), authorization="Bearer sk-infra")
+    salts = [seen.body["cache_salt"] for seen in engine.seen]
+    assert salts[1] == theirs
+    assert len(set(salts)) == 3
+
+
+async def test_a_tenant_who_fills_the_batch_queue_makes_room_for_another(stack, engine, tenants):
+    redis, rules = await stack.redis(), policy(pool(), batch={"max_queue": 4}, tenants=tenants)
+    first, second = [await stack.router(rules, redis) for _ in range(2)]
+
+    def call(front, key):
+        headers = {"authorization": f"Bearer {key}", "x-crossdock-lane": "batch"}
+        return asyncio.create_task(front.post(chat("hi"), **headers))
+
+    async def queue_is_full():
+        return await first.router.redis.command("ZCARD", "crossdock:v1:tickets") == 4
+
+    flood = [call(first, "sk-evals") for _ in range(4)]
+    await until(queue_is_full)
+    other = call(second, "sk-search")
+    (refused,), waiting = await asyncio.wait([*flood, other], return_when=asyncio.FIRST_COMPLETED)
+    assert refused in flood
+    assert refused.result().status == 429
+    await first.apply(policy(engine, tenants=tenants), key="sk-infra")
+    assert [reply.status for reply in await asyncio.gather(*waiting)] == [200] * 4
+
+
+async def test_the_ledger_and_limits_outlive_redis_and_the_router(stack, engine, tenants):
+    tenants["search"]["tokens_per_month"] = 50
+    redis, rules = await stack.redis(), policy(engine, tenants=tenants)
+    key = {"authorization": "Bearer sk-search"}
+    first = await stack.router(rules, redis)
+    assert (await first.post(chat("word " * 40), **key)).status == 200
+    await first.stop()
+    second = await stack.router(rules, await stack.redis())
+    assert (await second.post(chat("hi"), **key)).status == 429
+    assert (await second.admin("GetReport", key="sk-infra")).rows[0].prompt_tokens == 40

@@ -215,7 +215,7 @@ def _without_share(work: Work, tiers: list[Tier], filters: list[Check]) -> Endpo
         members = group.members.values()
         if not group.slots and not any(endpoint.interactive for endpoint in members):
             for endpoint in members:
-                if passes(filters, work, endpoint):
+                if not endpoint.awaits_handover and passes(filters, work, endpoint):
                     return endpoint
     return None
 

@@ -16,7 +16,11 @@ from crossdock_router.cli.policy import preview as policy_preview
 
 _VERSION = click.IntRange(1, 10**8)
 _if_version = click.option("--if-version", type=_VERSION, help="Refuse unless this one is live.")
-_force = click.option("--force", is_flag=True, help="Allow removing tenants or the last admin.")
+_force = click.option(
+    "--force",
+    is_flag=True,
+    help="Allow removing tenants or the last admin, or a rollback that gives access back.",
+)
 _note = click.option("--note", "-m", default="", help="Why, for the history.")
 
 

@@ -55,6 +55,8 @@ class Lines:
         body = read_body(data)
         prompt = body.prompt_json(route)
         tokens = body.prompt_tokens(route, prompt)
+        private = self._live.current.policy.prefix_cache == "per_tenant"
+        salt = body.salt_for(job.submission.tenant) if private else ""
         work = Work(
             lane="batch",
             model=part.model,
@@ -66,7 +68,7 @@ class Lines:
             prompt_tokens=tokens,
             longest_prompt=body.longest_prompt(route, prompt),
             max_tokens=body.output_limit(route),
-            prefix=prefix_hashes(prompt),
+            prefix=prefix_hashes(prompt, salt),
             job=job.id,
             lone_line=job.submission.kind == "response",
             part=part_number,
@@ -80,7 +82,7 @@ class Lines:
             part.named_model,
             body.per_prompt,
         )
-        request.answers_as_response = route != part.route
+        request.answers_as_response, request.cache_salt = route != part.route, salt
         if part.model != part.named_model:
             request.edits["model"] = part.model
         request.keep_answer(work, body, job.submission.resume)

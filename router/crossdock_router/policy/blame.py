@@ -1,0 +1,25 @@
+"""Which calls the guard may judge a policy by. No caller must be able to steer it at will."""
+
+from collections.abc import Hashable
+
+_FLEETS_DOING = ("cancelled", "engine_failed", "unavailable", "overloaded", "queue_timeout")
+_NO_SUCH_THING = ("model_not_found", "missing_feature", "unknown_pool")
+_MOST_REMEMBERED = 4096
+
+
+class Blame:
+    """A bad key, a limit, a bound and a bad request are the caller's doing, or the edit's aim."""
+
+    def __init__(self) -> None:
+        self._first_served: dict[Hashable, int] = {}
+
+    def tells_of_policy(self, outcome: str, asked: Hashable, version: int) -> bool:
+        if outcome == "ok":
+            if asked not in self._first_served:
+                if len(self._first_served) >= _MOST_REMEMBERED:
+                    del self._first_served[next(iter(self._first_served))]
+                self._first_served[asked] = version
+            return True
+        if outcome in _NO_SUCH_THING:  # anyone can ask for what never was
+            return self._first_served.get(asked, version) < version
+        return outcome in _FLEETS_DOING
