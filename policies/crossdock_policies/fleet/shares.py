@@ -24,11 +24,19 @@ def split_slots(capacity: int, demands: Mapping[str, tuple[int, int]], salt: str
     return shares
 
 
-def handed_over(split: Mapping[str, int], held: Mapping[str, int]) -> dict[str, int]:
-    """What each may use now. One grows only into slots that no other still holds."""
+def handed_over(split: Mapping[str, int], held: Mapping[str, int], calls: int) -> dict[str, int]:
+    """What each may use now. One grows only into slots that no other still holds.
+
+    `calls` is the interactive demand of all.
+    """
     shares = {name: min(due, held[name]) for name, due in split.items()}
-    _fill(shares, split, sum(split.values()) - sum(held.values()))
-    return {name: share or (HANDOVER if split[name] else 0) for name, share in shares.items()}
+    capacity = sum(split.values())
+    _fill(shares, split, capacity - sum(held.values()))
+    # With calls in every slot, one more could preempt nothing. It gets a share once it asks.
+    full = calls >= capacity >= len(split)
+    return {
+        name: share or (HANDOVER if split[name] or full else 0) for name, share in shares.items()
+    }
 
 
 def _fill(shares: dict[str, int], wanted: Mapping[str, int], left: int) -> int:

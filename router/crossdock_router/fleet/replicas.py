@@ -165,7 +165,8 @@ class Replicas:
                 demands = {replica: s.demand.get(name, (0, 0)) for replica, s in states.items()}
                 capacity = endpoint.config.max_concurrency
                 held = {replica: s.held(name, capacity) for replica, s in states.items()}
-                split = handed_over(split_slots(capacity, demands, name), held)
+                calls = sum(interactive for interactive, _ in demands.values())
+                split = handed_over(split_slots(capacity, demands, name), held, calls)
                 shares[endpoint.pool, endpoint.url] = split[self._replica]
         if shares != self._shares:
             self._shares = shares

@@ -57,7 +57,7 @@ async def test_an_hourly_price_is_split_by_slot_time(stack):
 
 
 async def test_a_label_that_is_unique_to_each_call_does_not_flood_the_ledger(front, monkeypatch):
-    monkeypatch.setattr("crossdock_router.accounting.ledger._LABEL_VALUES_PER_DAY", 5)
+    monkeypatch.setattr("crossdock_router.accounting.labels._VALUES", 5)
     for number in range(20):
         await front.post(chat("hi", metadata={"trace": str(number), "team": "search"}))
     report = await front.admin("GetReport", by=["label:trace", "label:team"])
