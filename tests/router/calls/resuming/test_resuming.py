@@ -1,5 +1,6 @@
 import asyncio
 import hashlib
+import json
 
 import pytest
 
@@ -126,7 +127,7 @@ async def test_a_preempted_line_goes_on_and_only_reading_it_again_costs_extra(st
     assert reread.prompt_tokens > 300 and reread.usd > 0
     (month,) = await front.router.redis.command("KEYS", "*:tokens:????-??")
     used = await front.router.redis.command("HGET", month, "team")
-    assert used == b"[%d]" % (work.prompt_tokens + work.completion_tokens)
+    assert json.loads(used)[0] == work.prompt_tokens + work.completion_tokens
 
 
 @pytest.mark.parametrize("stream", [False, True])
