@@ -119,6 +119,8 @@ FASTER_BELOW = 0.8
 """Last lines move for this part of their time per token, which repays reading them again."""
 READ_AHEAD_SECONDS = 0.1
 """About the time that leasing takes, so that no slot waits for it."""
+BUNDLE_READ_AHEAD_SECONDS = 0.5
+"""Small jobs take longer, since each has its own blobs to read."""
 
 # Scaling.
 

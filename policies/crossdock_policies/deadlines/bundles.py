@@ -41,7 +41,8 @@ class _Sums:
 class Bundle:
     def __init__(self, name: str, key: Hashable, first: JobDemand, now: float) -> None:
         self.key = key
-        self.state = JobState(msgspec.structs.replace(first, id=name), now)
+        whole = msgspec.structs.replace(first, id=name)
+        self.state = JobState(whole, now, tuning.BUNDLE_READ_AHEAD_SECONDS)
         """All of their lines, due when the first job is."""
         self.members: dict[str, JobDemand] = {}
         self._places: list[_Place] = []

@@ -69,6 +69,6 @@ def _room(group: Group, job: JobState, part: int) -> float:
     allowance = min(group.slots, pool.batch_allowance())
     if allowance <= 0:
         return 0.0
-    soon = allowance * tuning.READ_AHEAD_SECONDS / job.line_seconds(part, pool)[0]
+    soon = allowance * job.read_ahead_seconds / job.line_seconds(part, pool)[0]
     ahead = min(tuning.MOST_READ_AHEAD, max(2, allowance / 4, soon))
     return max(0, min(group.with_room.free, allowance - len(pool.batch))) + ahead

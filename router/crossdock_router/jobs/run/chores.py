@@ -17,7 +17,7 @@ from crossdock_router.jobs.upkeep.closer import Closer
 
 log = structlog.get_logger()
 
-_AT_ONCE = 16
+_AT_ONCE = 64
 _RETRY_SECONDS = 0.4
 
 _Chore = Callable[[Job], Awaitable[bool]]

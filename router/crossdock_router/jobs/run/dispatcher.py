@@ -38,6 +38,7 @@ FOLLOW_SECONDS = 0.5
 FEED_SECONDS = 0.2
 _RANGES_AT_ONCE = 8
 _JOBS_AT_ONCE = 128
+_GATHER_SECONDS = 0.05  # with many jobs, so that their changes are read together
 _LINES_PER_FEED = 8
 # How long other jobs wait for one job's input to be read.
 _TURN_SECONDS = 0.25
@@ -130,6 +131,8 @@ class Dispatcher:
         self._chores.retry()
         if news:
             self.feed_alarm.ring()
+            if len(self.jobs) > _JOBS_AT_ONCE:
+                await asyncio.sleep(_GATHER_SECONDS)
 
     async def feed(self) -> None:
         self._follow_policy()

@@ -101,7 +101,8 @@ class Closer:
         await self._queue.end(job, end)
 
     async def _end(self, job: Job, end: End) -> None:
-        await self._blobs.delete_folder(keys.job_partials(job.id))
+        if job.lines_left or job.total > 1:  # the holder of a lone line has removed its own
+            await self._blobs.delete_folder(keys.job_partials(job.id))
         await self.publish(job, await self._blobs.settle(keys.job_end(job.id), end))
 
     @staticmethod
