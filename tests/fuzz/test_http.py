@@ -115,7 +115,7 @@ def theirs(data):
     server, taken = h11.Connection(h11.SERVER), []
     server.receive_data(data)
     try:
-        while (event := server.next_event()) is not h11.NEED_DATA:
+        while (event := server.next_event()) not in (h11.NEED_DATA, h11.ConnectionClosed()):
             if isinstance(event, h11.Request):
                 method, body = event.method.decode(), b""
             elif isinstance(event, h11.Data):
