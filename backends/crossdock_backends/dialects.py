@@ -22,6 +22,8 @@ _PRIORITIES = {
     "high_first": {"interactive": 100, "batch": 0},
 }
 
+_NUMBER = r"(\d+\.?\d*(?:e\+?\d+)?)"
+
 MERGED_TOKENS = 8
 """In a chunk that nobody waits for. More would save little CPU, and a preemption loses half."""
 
@@ -62,8 +64,8 @@ class Dialect:
 
 DIALECTS = {
     "crossdock": Dialect(
-        _GENERATE.union(_UTILITIES, _SAMPLES, _SCORING, _OPENAI_SAMPLING)
-        | {"embeddings", "tokenize_chat", "resume", "resume:crossdock"},
+        _GENERATE.union(_UTILITIES, _SAMPLES, _SCORING, _OPENAI_SAMPLING, _STRUCTURE)
+        | {"embeddings", "tokenize_chat", "cache_salt", "resume", "resume:crossdock"},
         priority="low_first",
         resumes_by_ids=True,
         merges_chunks=True,
@@ -72,6 +74,7 @@ DIALECTS = {
             "crossdock_worker_requests_waiting",
             "crossdock_worker_kv_usage",
         ),
+        cache_size=(rf"^crossdock_worker_cache_tokens {_NUMBER}",),
     ),
     "vllm": Dialect(
         _ROUTES.union(_UTILITIES, _SAMPLES, _SCORING, _SAMPLING, _STRUCTURE)
@@ -100,7 +103,7 @@ DIALECTS = {
         health_path="/health_generate",
         slow_health_seconds=25.0,
         gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage"),
-        cache_size=(r"^sglang:max_total_num_tokens(?:\{.*\})? (\d+\.?\d*(?:e\+?\d+)?)",),
+        cache_size=(rf"^sglang:max_total_num_tokens(?:\{{.*\}})? {_NUMBER}",),
     ),
     "llamacpp": Dialect(
         _ROUTES.union(_UTILITIES, _SAMPLES, _OPENAI_SAMPLING, _STRUCTURE)

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Protocol, TypeVar
 
 from crossdock_backends.worker.errors import RequestError
@@ -25,6 +25,7 @@ class Load:
     waiting: int = 0
     kv_usage: float = 0.0
     compilations: int = 0  # Since warm-up.
+    cache_tokens: int = 0  # The size of the prefix cache.
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,7 @@ class Engine(Generic[Work, Result]):
 
     def load(self) -> Load:
         load = self._stepper.load()
-        waiting = load.waiting + len(self._arrived)
-        return Load(load.running, waiting, load.kv_usage, load.compilations)
+        return replace(load, waiting=load.waiting + len(self._arrived))
 
     @contextmanager
     def submit(self, works: list[Work]) -> Iterator[AsyncIterator[tuple[Work, Result]]]:

@@ -9,6 +9,7 @@ from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.download import fetch_model
 from crossdock_backends.worker.embedder import Embedder
 from crossdock_backends.worker.generator import Generator
+from crossdock_backends.worker.grammar import Grammars
 from crossdock_backends.worker.pooling import Pooling, Scoring
 from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
 from crossdock_backends.worker.settings import Settings
@@ -37,6 +38,7 @@ class Model:
     end_tokens: frozenset[int]
     tokenizer: Tokenizer
     stepper: Generator | Embedder
+    grammars: Grammars
 
 
 def open_backend(settings: Settings) -> Backend:
@@ -69,6 +71,7 @@ def load_model(settings: Settings) -> Model:
         decoder = backend.decoder(checkpoint)
         length = decoder.limits.max_model_len
         stepper = Generator(decoder, prefix_cache=settings.prefix_cache)
+    end_tokens = frozenset(checkpoint.end_tokens | tokenizer.end_tokens)
     return Model(
         name=settings.name,
         hardware=hardware,
@@ -76,7 +79,8 @@ def load_model(settings: Settings) -> Model:
         max_model_len=length,
         vocab_size=checkpoint.config.vocab_size,
         width=checkpoint.config.hidden_size,
-        end_tokens=frozenset(checkpoint.end_tokens | tokenizer.end_tokens),
+        end_tokens=end_tokens,
         tokenizer=tokenizer,
         stepper=stepper,
+        grammars=Grammars(tokenizer, checkpoint.config.vocab_size, end_tokens),
     )

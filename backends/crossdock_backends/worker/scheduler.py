@@ -6,16 +6,20 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from crossdock_backends.worker.pages import PagePool
-from crossdock_backends.worker.runner import PAGE_TOKENS, Chunk, Limits, pages_for
+from crossdock_backends.worker.runner import (
+    PAGE_TOKENS,
+    SCORED_TOKENS_PER_STEP,
+    Chunk,
+    Limits,
+    pages_for,
+)
 from crossdock_backends.worker.sequence import Sequence
-
-_SCORED_TOKENS_PER_STEP = 256  # Each brings a whole row of logits to the host.
 
 
 @dataclass
 class _Step:
     room: int
-    scoring_room: int = _SCORED_TOKENS_PER_STEP
+    scoring_room: int = SCORED_TOKENS_PER_STEP
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
 
     def add(self, sequence: Sequence) -> None:
@@ -67,6 +71,26 @@ class Scheduler:
                 step.room = min(step.room, riders + max(full // 8, 1))
             priority = self._priority_after(priority)
         return step.chunks
+
+    def schedule_after(self, running: dict[Sequence, Chunk]) -> dict[Sequence, Chunk]:
+        """The step after one that has not ended, if both only write and nothing else is due."""
+        staying = [sequence for sequence, chunk in running.items() if sequence.pages is chunk.pages]
+        if self.waiting or len(staying) < len(self.running) or self.pool.free < len(staying):
+            return {}
+        chunks = {}
+        for row, (sequence, chunk) in enumerate(running.items()):
+            # A grammar's next mask depends on the token that is being picked.
+            if sequence.grammar or (len(chunk.tokens), chunk.outputs) != (1, 1):
+                return {}
+            if sequence.pages is not chunk.pages or sequence.generated + 1 >= sequence.max_tokens:
+                continue
+            if chunk.end < len(sequence.tokens):
+                return {}
+            chunks[sequence] = Chunk([~row], chunk.end, sequence.pages, 1)
+        for sequence, chunk in chunks.items():
+            if len(sequence.pages) < pages_for(chunk.end):
+                sequence.pages += self.pool.take([], 1) or []
+        return chunks
 
     def advance(self, sequence: Sequence, chunk: Chunk) -> None:
         """Records that a chunk has run."""

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from crossdock_backends.worker.grammar import Matcher
 from crossdock_backends.worker.pages import page_key
-from crossdock_backends.worker.runner import PAGE_TOKENS, Chunk, Floats
-from crossdock_backends.worker.sampling import Sampler, Score, score
+from crossdock_backends.worker.runner import PAGE_TOKENS, Chunk
+from crossdock_backends.worker.sampling import Row, Sampler, Score, given_row
 from crossdock_backends.worker.text_stream import TextStream
 
 
@@ -28,6 +29,8 @@ class Sequence:
     priority: int = 0
     logprobs: int | None = None  # How many alternatives to report; None for no scores at all.
     score_prompt: bool = False
+    grammar: Matcher | None = None
+    cache_salt: str = ""
 
     prompt_scores: list[Score] = field(default_factory=list, init=False)  # From the second token.
     arrival: int = field(default=0, init=False)
@@ -38,6 +41,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
         self._keys: list[bytes] = []
+        self._salt = page_key(self.cache_salt.encode(), []) if self.cache_salt else b""
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -64,7 +68,7 @@ class Sequence:
     def key(self, page: int) -> bytes:
         while len(self._keys) <= page:
             start = len(self._keys) * PAGE_TOKENS
-            previous = self._keys[-1] if self._keys else b""
+            previous = self._keys[-1] if self._keys else self._salt
             self._keys.append(page_key(previous, self.tokens[start : start + PAGE_TOKENS]))
         return self._keys[page]
 
@@ -76,22 +80,29 @@ class Sequence:
             outputs = int(end == len(self.tokens))
         return Chunk(self.tokens[self.computed : end], self.computed, self.pages, outputs)
 
-    def absorb(self, logits: Floats) -> Delta | None:
-        """Takes the logits of the chunk just computed. None while tokens remain to be read."""
-        for row in logits:
-            if self.scoring:
-                following = self.prompt[len(self.prompt_scores) + 1]
-                self.prompt_scores.append(score(row, following, self.logprobs or 0))
+    def rows(self, chunk: Chunk, seat: int) -> list[Row]:
+        """For each output: the prompt's next token to score, or the answer's to pick."""
+        first = chunk.end - chunk.outputs + 1
+        rows = [given_row(token) for token in self.prompt[first : chunk.end + 1]]
+        if len(rows) < chunk.outputs:
+            rows.append(self.sampler.row(chunk.end - len(self.prompt), seat))
+        return rows
+
+    def absorb(self, picked: list[tuple[int, Score | None]]) -> Delta | None:
+        """Takes the rows of the chunk just computed. None while tokens remain to be read."""
+        for _, scored in picked:
+            if scored and self.scoring:
+                self.prompt_scores.append(scored)
         if self.uncomputed:
             return None
         if self.max_tokens == 0:
             return Delta(None, "", None, "length")
-        return self._extend(logits[-1])
+        return self._extend(*picked[-1])
 
-    def _extend(self, logits: Floats) -> Delta:
-        token = self.sampler.pick(logits)
+    def _extend(self, token: int, scored: Score | None) -> Delta:
         self.tokens.append(token)
-        scored = None if self.logprobs is None else score(logits, token, self.logprobs)
+        if self.grammar and token not in self.end_tokens:
+            self.grammar.consume(token)
         if token in self.end_tokens:
             return Delta(token, self.text.flush(), scored, "stop")
         text = self.text.push(token)

@@ -9,6 +9,7 @@ from tokenizers import decoders
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from crossdock_backends.worker import tool_calls
 from crossdock_backends.worker.errors import RequestError, WorkerError
 
 _OPEN_END = "CROSSDOCK_GOES_ON_HERE"
@@ -39,6 +40,9 @@ class Tokenizer:
     def end_tokens(self) -> set[int]:
         return {self._wrapper.eos_token_id} - {None}
 
+    def as_json(self) -> str:
+        return str(self._core.to_str())
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Only the batch call releases the GIL.
         [encoding] = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -54,9 +58,10 @@ class Tokenizer:
 
     def encode_chat(
         self,
-        messages: list[dict[str, str]],
+        messages: list[dict[str, Any]],
         variables: dict[str, Any],
         *,
+        tools: list[dict[str, Any]] | None = None,
         opens_answer: bool = True,
         leaves_open: bool = False,
     ) -> list[int]:
@@ -64,12 +69,18 @@ class Tokenizer:
         if reserved := self._template_options.intersection(variables):
             param = f"chat_template_kwargs.{min(reserved)}"
             raise RequestError(f"'{param}' cannot be set.", param=param)
+        if tool_calls.OPEN not in str(self._wrapper.chat_template):
+            messages, tools = tool_calls.spell_out(messages, tools or []), None
         if leaves_open:  # transformers' own way lets a template trim the message's end.
             *earlier, last = messages
             messages = [*earlier, last | {"content": last["content"] + _OPEN_END}]
         try:
             text = self._wrapper.apply_chat_template(
-                messages, add_generation_prompt=opens_answer, tokenize=False, **variables
+                messages,
+                tools=tools or None,
+                add_generation_prompt=opens_answer,
+                tokenize=False,
+                **variables,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(

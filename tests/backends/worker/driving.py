@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 
+from crossdock_backends.worker.host_picker import HostPicker
 from crossdock_backends.worker.runner import PAGE_TOKENS, Limits, StepInterruptedError
 from crossdock_backends.worker.sampling import Sampler, Sampling
 from crossdock_backends.worker.sequence import Sequence
@@ -43,12 +44,15 @@ def paper_answer(prompt, count) -> list[int]:
     return tokens[len(prompt) :]
 
 
-class PaperDecoder:
+class PaperDecoder(HostPicker):
     """Keeps tokens in a paged cache and reads them back, so a wrong page gives a wrong answer."""
 
     compilations = 0
+    vocab_size = PAPER_VOCABULARY
 
-    def __init__(self, max_batch=4, step_tokens=32, kv_pages=64) -> None:
+    def __init__(self, max_batch=4, step_tokens=32, kv_pages=64, runs_ahead=False) -> None:
+        super().__init__()
+        self.runs_ahead = runs_ahead
         self.limits = Limits(kv_pages * PAGE_TOKENS, max_batch, step_tokens, kv_pages)
         self._cache = np.zeros((kv_pages + 1, PAGE_TOKENS), int)
         self.steps = []
@@ -59,17 +63,21 @@ class PaperDecoder:
     def warm_up(self) -> None:
         self._cache[:] = 0
 
-    def run(self, chunks, interrupted):
+    def launch(self, chunks, picks, interrupted):
         assert len(chunks) <= self.limits.max_batch
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.limits.step_tokens
         for chunk in chunks:
-            self._cache.flat[chunk.slots()] = chunk.tokens
+            self._cache.flat[chunk.slots()] = [
+                t if t >= 0 else self._last[~t] for t in chunk.tokens
+            ]
         self.entered.set()
         self.unpaused.wait()
         if interrupted():
             raise StepInterruptedError
         self.steps.append(chunks)
-        return [self._logits(chunk) for chunk in chunks]
+        picked = self.pick(np.concatenate([self._logits(chunk) for chunk in chunks]), picks)
+        self._last = picked.tokens
+        return lambda: picked
 
     def _logits(self, chunk):
         seen = self._cache[chunk.pages].ravel()

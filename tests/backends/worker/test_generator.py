@@ -13,6 +13,7 @@ from backends.worker.driving import (
 from crossdock_backends.worker.engine import Load
 from crossdock_backends.worker.errors import RequestError
 from crossdock_backends.worker.generator import Generator
+from crossdock_backends.worker.sampling import Sampler, Sampling
 
 ARRIVAL = st.fixed_dictionaries(
     {
@@ -28,9 +29,17 @@ ARRIVAL = st.fixed_dictionaries(
 
 
 @settings(max_examples=200)
-@given(st.lists(ARRIVAL, max_size=10), st.integers(1, 4), st.integers(4, 40), st.integers(5, 12))
-def test_no_schedule_changes_an_answer_or_leaks_a_page(arrivals, max_batch, step_tokens, pages):
-    generator = Generator(PaperDecoder(max_batch, step_tokens, pages))
+@given(
+    st.lists(ARRIVAL, max_size=10),
+    st.integers(1, 4),
+    st.integers(4, 40),
+    st.integers(5, 12),
+    st.booleans(),
+)
+def test_no_schedule_changes_an_answer_or_leaks_a_page(
+    arrivals, max_batch, step_tokens, pages, ahead
+):
+    generator = Generator(PaperDecoder(max_batch, step_tokens, pages, ahead))
     kept, outcomes = [], []
     for arrival in arrivals:
         sequence = greedy(
@@ -49,7 +58,7 @@ def test_no_schedule_changes_an_answer_or_leaks_a_page(arrivals, max_batch, step
             kept.append(sequence)
     outcomes += run_all(generator)
 
-    assert generator.load() == Load()
+    assert generator.load() == Load(cache_tokens=pages * 16)
     for sequence in kept:
         assert answer_of(sequence) == paper_answer(sequence.prompt, sequence.max_tokens)
         assert sum(outcome.last for outcome in outcomes if outcome.work is sequence) == 1
@@ -68,3 +77,35 @@ def test_overflowed_logits_fail_their_own_sequence_alone():
     [failure] = [outcome.result for outcome in outcomes if outcome.work is broken]
     assert isinstance(failure, RequestError)
     assert answer_of(sound) == paper_answer([1], 3)
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 3), st.integers(3, 12), st.booleans())
+def test_seeds_penalties_and_endings_survive_preemption_and_running_ahead(max_batch, pages, ahead):
+    def sequences():
+        made = [greedy([n, 1], 40, end_tokens=frozenset({n})) for n in range(5)]
+        for n, sequence in enumerate(made):
+            penalties = {"frequency_penalty": n % 2, "presence_penalty": n % 3}
+            sequence.sampler = Sampler(Sampling(0.3, seed=n, logit_bias={n: -1}, **penalties))
+        return made
+
+    alone, together = sequences(), sequences()
+    for sequence in alone:
+        run_all(Generator(PaperDecoder()), [sequence])
+    run_all(Generator(PaperDecoder(max_batch, 8, pages, ahead)), together)
+    assert list(map(answer_of, together)) == list(map(answer_of, alone))
+
+
+def test_the_next_step_starts_before_the_last_ones_token_is_known():
+    decoder = PaperDecoder(runs_ahead=True)
+    run_all(Generator(decoder), [sequence := greedy([1, 2], 5)])
+    assert [chunks[0].tokens[0] < 0 for chunks in decoder.steps] == [False, False, True, True, True]
+    assert answer_of(sequence) == paper_answer([1, 2], 5)
+
+
+def test_only_the_same_salt_finds_a_cached_prefix():
+    generator = Generator(PaperDecoder())
+    sequences = [greedy(range(40), 1, cache_salt=salt) for salt in ("a", "b", "", "a")]
+    for sequence in sequences:
+        run_all(generator, [sequence])
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 32]

@@ -1,9 +1,24 @@
 import numpy as np
 import pytest
 
-from crossdock_backends.worker.sampling import Sampler, Sampling, score
+from backends.worker.driving import PaperDecoder, answer_of, greedy, run_all
+from crossdock_backends.worker.generator import Generator
+from crossdock_backends.worker.sampling import Sampler, Sampling
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
+
+
+def written(count, logits=LOGITS, logprobs=None, **options):
+    class Constant(PaperDecoder):
+        vocab_size = len(logits)
+
+        def _logits(self, chunk):
+            return logits[None]
+
+    sequence = greedy([0], count, logprobs=logprobs)
+    sequence.sampler = Sampler(Sampling(seed=0, **options))
+    outcomes = run_all(Generator(Constant(kv_pages=200)), [sequence])
+    return answer_of(sequence) if logprobs is None else outcomes[0].result.score
 
 
 @pytest.mark.parametrize(
@@ -21,15 +36,13 @@ LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32))
     ],
 )
 def test_tokens_are_drawn_in_the_right_proportions(options, weights):
-    sampler = Sampler(Sampling(seed=0, **options))
-    counts = np.bincount([sampler.pick(LOGITS) for _ in range(3000)], minlength=4)
+    counts = np.bincount(written(3000, **options), minlength=4)
     assert counts / 3000 == pytest.approx(np.divide(weights, sum(weights)), abs=0.03)
     assert list(counts > 0) == [weight > 0 for weight in weights]
 
 
 def test_a_wide_nucleus_is_not_cut_short():
-    sampler = Sampler(Sampling(seed=0, top_p=0.9))
-    assert len({sampler.pick(np.zeros(1000, np.float32)) for _ in range(1500)}) > 600
+    assert len(set(written(1500, np.zeros(1000, np.float32), top_p=0.9))) > 600
 
 
 @pytest.mark.parametrize(
@@ -37,11 +50,10 @@ def test_a_wide_nucleus_is_not_cut_short():
     [({"presence_penalty": 0.5}, [1, 3, 1, 1]), ({"frequency_penalty": 0.5}, [1, 3, 1, 2])],
 )
 def test_penalties_turn_away_from_tokens_already_used(options, tokens):
-    sampler = Sampler(Sampling(temperature=0, **options))
-    assert [sampler.pick(LOGITS) for _ in range(4)] == tokens
+    assert written(4, temperature=0, **options) == tokens
 
 
 def test_a_score_is_normalised_and_ranks_the_alternatives():
-    scored = score(LOGITS + 5, 0, 2)
+    scored = written(1, LOGITS + 5, logprobs=2, logit_bias={0: 100})
     assert scored.logprob == pytest.approx(np.log(0.1))
     assert [token for token, _ in scored.top] == [1, 3]

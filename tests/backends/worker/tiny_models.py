@@ -60,13 +60,18 @@ TORCH_ONLY = {
     "phi3": ("phi3", {}),
     "gemma3": ("gemma3_text", {"head_dim": 8, "sliding_window": 12}),
 }
-OTHERS = {"gemma2": ("gemma2", {"head_dim": 8}), "bloom": ("bloom", {}), "bert": ("bert", {})}
+OTHERS = {
+    "long": ("llama", {"max_position_embeddings": 1024}),
+    "gemma2": ("gemma2", {"head_dim": 8}),
+    "bloom": ("bloom", {}),
+    "bert": ("bert", {}),
+}
 
 
 def save_tiny(name: str, folder: Path) -> None:
     kind, options = (LLAMA_FAMILY | TORCH_ONLY | OTHERS)[name]
     grouped = {} if kind in ("gpt2", "gpt_neox", "bloom", "bert") else {"num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(kind, **_SIZES, **grouped, **options)
+    config = transformers.AutoConfig.for_model(kind, **_SIZES | grouped | options)
     auto = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     model = auto.from_config(config)

@@ -7,10 +7,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from crossdock_backends.worker.errors import RequestError
+from crossdock_backends.worker.runner import MOST_ALTERNATIVES
 
 Count = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Alternatives = Annotated[int, Meta(ge=0, le=MOST_ALTERNATIVES)]
 Texts = str | list[str | int | list[int]]
 
 MAX_TEXTS = 2048
@@ -27,7 +28,7 @@ _HARMLESS = frozenset(
         "user",
     }
 )
-# Features that workers lack, with the values that ask for nothing.
+# Features that a route lacks, with the values that ask for nothing.
 _NO_OPS: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "function_call": ("none", "auto"),
@@ -37,7 +38,6 @@ _NO_OPS: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
@@ -48,10 +48,20 @@ _NO_OPS: dict[str, tuple[object, ...]] = {
 class Body(Struct, kw_only=True):
     model: str
     priority: int = 0
+    cache_salt: str = ""
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
 
 
 class GenerationBody(Body, kw_only=True):
@@ -72,6 +82,7 @@ class GenerationBody(Body, kw_only=True):
     stream_interval: Annotated[int, Meta(ge=1)] = 1
     return_token_ids: bool = False
     include_stop_str_in_output: bool = False
+    response_format: ResponseFormat = msgspec.field(default_factory=ResponseFormat)
 
     @property
     def token_limit(self) -> int | None:
@@ -83,11 +94,46 @@ class ContentPart(Struct):
     text: str | None = None
 
 
+class CalledFunction(Struct):
+    name: str
+    arguments: str = ""
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str = ""
+
+
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class NamedChoice(Struct, tag="function"):
+    function: Function
+
+
+class AllowedChoice(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
 
 
 class GivenPrompt(Struct, forbid_unknown_fields=True):
@@ -98,6 +144,9 @@ class ChatBody(GenerationBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    tools: Annotated[list[Tool], Meta(max_length=512)] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
+    parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -128,6 +177,7 @@ class TokenizeBody(Body, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
+    tools: list[Tool] = []
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from crossdock_backends.worker.api import bodies, prompts
 from crossdock_backends.worker.api.generation import Json, make_sequences, token_ids
+from crossdock_backends.worker.api.structure import Structure
 from crossdock_backends.worker.sampling import Score
 from crossdock_backends.worker.sequence import Delta
 
@@ -26,6 +27,7 @@ class CompletionCall:
             model,
             body,
             [prompts.tokenize(model, prompt, "prompt") for prompt in self._prompts],
+            Structure(model, body),
             param="prompt",
             max_tokens=_DEFAULT_MAX_TOKENS if body.token_limit is None else body.token_limit,
             logprobs=body.logprobs,

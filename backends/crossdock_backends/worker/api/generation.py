@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
@@ -11,6 +12,7 @@ from aiohttp import web
 
 from crossdock_backends.worker.api import prompts
 from crossdock_backends.worker.api.bodies import GenerationBody
+from crossdock_backends.worker.api.structure import Structure
 from crossdock_backends.worker.engine import Engine
 from crossdock_backends.worker.errors import RequestError
 from crossdock_backends.worker.sampling import Sampler, Sampling
@@ -47,6 +49,7 @@ def make_sequences(
     model: "Model",
     body: GenerationBody,
     all_prompts: list[list[int]],
+    structure: Structure,
     *,
     param: str,
     max_tokens: int | None,
@@ -71,22 +74,26 @@ def make_sequences(
         presence_penalty=body.presence_penalty,
         logit_bias=body.logit_bias,
     )
+    matcher = structure.matcher
     return [
         Sequence(
             prompt=prompt,
             max_tokens=model.max_model_len - len(prompt) if max_tokens is None else max_tokens,
             sampler=Sampler(sampling, choice),
             text=TextStream(
-                model.tokenizer.decode,
+                # A model's markers for a tool call may be special tokens.
+                partial(model.tokenizer.decode, keep_special=bool(structure.tools)),
                 stops,
                 prompt if continues_prompt else (),
                 carries=by_ids and max_tokens != 0,
                 keeps_stop=body.include_stop_str_in_output,
             ),
-            end_tokens=frozenset() if body.ignore_eos else model.end_tokens,
+            end_tokens=frozenset() if body.ignore_eos and not matcher else model.end_tokens,
             priority=body.priority,
             logprobs=logprobs,
             score_prompt=score_prompt,
+            grammar=matcher and matcher.copy(),
+            cache_salt=body.cache_salt,
         )
         for prompt in all_prompts
         for choice in range(body.n)

@@ -18,6 +18,7 @@ class LoadMetrics(Collector):
             ("requests_running", "Sequences in the batch.", load.running),
             ("requests_waiting", "Sequences queued or preempted.", load.waiting),
             ("kv_usage", "Share of the KV cache that running sequences hold.", load.kv_usage),
+            ("cache_tokens", "The tokens that the prefix cache can hold.", load.cache_tokens),
         ):
             yield GaugeMetricFamily(f"crossdock_worker_{name}", meaning, value)
         yield CounterMetricFamily(

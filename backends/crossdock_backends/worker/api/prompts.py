@@ -1,9 +1,18 @@
 """Turns what callers send into checked token ids."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from crossdock_backends.worker.api.bodies import MAX_TEXTS, ChatBody, Message, Texts, unsupported
+import msgspec
+
+from crossdock_backends.worker.api.bodies import (
+    MAX_TEXTS,
+    ChatBody,
+    Message,
+    Texts,
+    ToolCall,
+    unsupported,
+)
 from crossdock_backends.worker.errors import RequestError
 
 if TYPE_CHECKING:
@@ -45,6 +54,7 @@ def tokenize_chat(model: "Model", body: ChatBody) -> list[int]:
     tokens = model.tokenizer.encode_chat(
         messages,
         body.chat_template_kwargs,
+        tools=msgspec.to_builtins(body.tools),
         opens_answer=body.add_generation_prompt,
         leaves_open=body.continue_final_message,
     )
@@ -71,10 +81,8 @@ def check_length(model: "Model", prompt_tokens: int, new_tokens: int, param: str
         )
 
 
-def _plain(message: Message, place: str) -> dict[str, str]:
-    if message.tool_calls or message.role == "tool":
-        raise unsupported(place, "tool calls")
-    content = message.content
+def _plain(message: Message, place: str) -> dict[str, Any]:
+    content = "" if message.content is None and message.tool_calls else message.content
     if content is None:
         raise RequestError(f"'{place}.content' is missing.", param=f"{place}.content")
     if not isinstance(content, str):
@@ -82,5 +90,20 @@ def _plain(message: Message, place: str) -> dict[str, str]:
             if part.type != "text" or part.text is None:
                 raise unsupported(f"{place}.content[{at}]", "a part that is not text")
         content = "\n".join(part.text or "" for part in content)
-    plain = {"role": "system" if message.role == "developer" else message.role, "content": content}
-    return plain | ({"name": message.name} if message.name else {})
+    plain = {
+        "role": "system" if message.role == "developer" else message.role,
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": list(map(_plain_call, message.tool_calls or ())),
+    }
+    return {name: value for name, value in plain.items() if value} | {"content": content}
+
+
+def _plain_call(call: ToolCall) -> dict[str, Any]:
+    """Templates take arguments as an object. Those of a call that was cut short stay text."""
+    try:
+        arguments = msgspec.json.decode(call.function.arguments or "{}")
+    except (ValueError, RecursionError):
+        arguments = call.function.arguments
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

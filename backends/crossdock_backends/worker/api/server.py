@@ -145,7 +145,8 @@ class Server:
                 f"only {', '.join(self._model.routes)}.",
                 param="model",
             )
-        if len(raw) <= inline_bytes:
+        # A grammar can take long to compile, however short it is.
+        if len(raw) <= inline_bytes and not (fields.get("tools") or fields.get("response_format")):
             return build(self._model, fields)
         return await asyncio.to_thread(build, self._model, fields)
 

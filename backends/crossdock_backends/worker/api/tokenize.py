@@ -25,6 +25,7 @@ def tokenize(model: "Model", fields: Json) -> Json:
         chat = bodies.ChatBody(
             model=body.model,
             messages=body.messages or [],
+            tools=body.tools,
             chat_template_kwargs=body.chat_template_kwargs,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,

@@ -14,6 +14,7 @@ from crossdock_backends.worker.jax_backend.bert import BertEncoder
 from crossdock_backends.worker.jax_backend.decoder import JaxDecoder
 from crossdock_backends.worker.jax_backend.llama import Llama
 from crossdock_backends.worker.jax_backend.weights import Weights
+from crossdock_backends.worker.on_host import OnHost
 from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
 from crossdock_backends.worker.settings import Settings
 
@@ -61,7 +62,7 @@ class Backend:
         limits = sizing.choose_limits(
             self._settings, self._device.platform, checkpoint.max_positions, model.token_bytes, free
         )
-        return JaxDecoder(model, limits, self._device)
+        return OnHost(JaxDecoder(model, limits, self._device), checkpoint.config.vocab_size)
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
         return BertEncoder(

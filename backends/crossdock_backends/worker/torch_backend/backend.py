@@ -9,6 +9,7 @@ from transformers.utils.logging import disable_progress_bar
 from crossdock_backends.worker import sizing
 from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.errors import WorkerError
+from crossdock_backends.worker.on_host import OnHost
 from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
 from crossdock_backends.worker.settings import Settings
 from crossdock_backends.worker.torch_backend.eager_decoder import EagerDecoder
@@ -72,7 +73,8 @@ class Backend:
             self._settings, self._kind, checkpoint.max_positions, model.token_bytes, free
         )
         model.allocate(limits.kv_pages)
-        return (StaticDecoder if self._static else EagerDecoder)(model, limits)
+        decoder = (StaticDecoder if self._static else EagerDecoder)(model, limits)
+        return OnHost(decoder, checkpoint.config.vocab_size)
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
         scores = checkpoint.is_classifier

@@ -2,6 +2,7 @@ import pytest
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
 GIVEN_IDS = "kv_transfer_params.prompt_token_ids"
+SCHEMA, UNKNOWN = "response_format.json_schema.schema", {"$ref": "#/nowhere"}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -14,9 +15,17 @@ async def refusal(worker, path, **request):
 @pytest.mark.parametrize(
     ("change", "param"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "f", "parameters": UNKNOWN}}]},
+            "tools[0].function.parameters",
+        ),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        *(
+            ({"response_format": {"type": "json_schema", "json_schema": given}}, SCHEMA)
+            for given in ({}, {"schema": UNKNOWN}, {"schema": {"not": {"type": "null"}}})
+        ),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"echo": True}, "echo"),
         ({"temperature": -1}, "temperature"),

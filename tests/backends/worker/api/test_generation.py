@@ -19,7 +19,9 @@ async def test_a_hang_up_frees_the_slot_and_its_pages(paper_worker, decoder, str
     caller = asyncio.create_task(call())
     await until(lambda: len(decoder.steps) > 3)
     caller.cancel()
-    await until(lambda: paper_worker.engine.load() == Load())
+    await until(
+        lambda: paper_worker.engine.load() == Load(cache_tokens=decoder.limits.kv_pages * 16)
+    )
     assert len(decoder.steps) < 50_000
 
 

@@ -53,4 +53,5 @@ async def test_metrics_count_running_and_waiting_sequences(paper_worker):
             families = text_string_to_metric_families(await reply.text())
     values = {it.name.removeprefix("crossdock_worker_"): it.samples[0].value for it in families}
     assert 0 < values.pop("kv_usage") < 1
+    assert values.pop("cache_tokens") == 4096 * 16
     assert values == {"requests_running": 4, "requests_waiting": 2, "compilations": 0}

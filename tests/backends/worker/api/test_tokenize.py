@@ -29,7 +29,7 @@ async def test_a_prompt_is_counted_even_if_it_is_empty_or_does_not_fit(worker, l
         ({}, 400, "prompt"),
         ({"prompt": "a", "messages": MESSAGES}, 400, "prompt"),
         ({"prompt": "a", "model": "other"}, 404, "model"),
-        ({"messages": MESSAGES, "tools": [{"type": "function"}]}, 400, "tools"),
+        ({"messages": MESSAGES, "tools": [{"type": "function"}]}, 400, "tools[0]"),
     ],
 )
 async def test_what_cannot_be_tokenized_is_refused(worker, body, status, param):
