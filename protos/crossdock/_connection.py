@@ -13,6 +13,7 @@ from crossdock.errors import CrossdockError
 DEFAULT_SERVER = "127.0.0.1:50051"
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
+    ("grpc.max_metadata_size", 64 * 1024),
     # A batch call can be silent for minutes; pings tell a waiting router from a dead one.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),

@@ -1,12 +1,18 @@
 """Turns the clients' arguments into protobuf requests."""
 
 import io
+import json
+import math
 import os
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any, Literal, TypedDict
+from typing import IO, Any, Literal, TypedDict, TypeVar
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
 
 from crossdock.v1 import inference_pb2, jobs_pb2
 
@@ -14,6 +20,16 @@ Seconds = float | timedelta
 Messages = str | Sequence[Mapping[str, Any] | inference_pb2.Message]
 JobFile = str | os.PathLike[str] | bytes | IO[bytes]
 
+_Request = TypeVar("_Request", bound=Message)
+
+_PROTOBUFS_ERRORS = (
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    SystemError,
+)
 _CHUNK_BYTES = 256 * 1024
 _LANES = {"interactive": inference_pb2.LANE_INTERACTIVE, "batch": inference_pb2.LANE_BATCH}
 
@@ -62,22 +78,58 @@ class JobOptions(TypedDict, total=False):
     temperature: float | None
 
 
-def duration(value: Seconds | None) -> Any:
-    """Protobuf takes a timedelta for a Duration, though its type stubs do not say so."""
-    return timedelta(seconds=value) if isinstance(value, int | float) else value
+class BadArgument(ValueError, TypeError):
+    """Also a TypeError, which is what format 1's clients raised for some."""
 
 
-def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {name: value for name, value in options.items() if value is not None}
+def build(kind: type[_Request], **arguments: Any) -> _Request:
+    """A request of the arguments that are not None. An error names the one at fault."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    try:
+        return kind(**_fields(kind, given))
+    except _PROTOBUFS_ERRORS:
+        for name, value in given.items():
+            if name not in kind.DESCRIPTOR.fields_by_name:
+                raise BadArgument(f"There is no argument {name!r}.") from None
+            try:
+                kind(**_fields(kind, {name: value}))
+            except _PROTOBUFS_ERRORS as error:
+                raise BadArgument(f"{name} cannot be {reprlib.repr(value)}: {error}") from None
+        raise
+
+
+def _fields(kind: type[Message], given: dict[str, Any]) -> dict[str, Any]:
+    fields = dict(given)
     if "lane" in fields:
         if fields["lane"] not in _LANES:
-            raise ValueError(f"lane is 'interactive' or 'batch', not {fields['lane']!r}")
+            raise ValueError("a lane is 'interactive' or 'batch'")
         fields["lane"] = _LANES[fields["lane"]]
-    if "deadline" in fields:
-        fields["deadline"] = duration(fields["deadline"])
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
+    if isinstance(fields.get("deadline"), int | float):
+        fields["deadline"] = timedelta(seconds=fields["deadline"])
+    for name in ("stop", "input"):
+        if isinstance(fields.get(name), str):
+            fields[name] = [fields[name]]
+    # The Struct goes too, for a router that knows only that.
+    if isinstance(fields.get("options"), dict) and kind is inference_pb2.GenerateRequest:
+        fields["options_json"] = _json(fields["options"])
+    if "tools" in fields:
+        fields["tools"] = [
+            {**tool, "parameters_json": _json(tool["parameters"])}
+            if isinstance(tool, Mapping) and isinstance(tool.get("parameters"), dict)
+            else tool
+            for tool in fields["tools"]
+        ]
     return fields
+
+
+def _json(value: dict[str, Any]) -> str:
+    return json.dumps(value, allow_nan=False, default=MessageToDict)
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    if not (timeout is None or (isinstance(timeout, int | float) and math.isfinite(timeout))):
+        raise BadArgument(f"timeout cannot be {reprlib.repr(timeout)}: give seconds, or None")
+    return timeout
 
 
 def generate_request(
@@ -85,29 +137,30 @@ def generate_request(
 ) -> inference_pb2.GenerateRequest:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    return inference_pb2.GenerateRequest(**_fields({**options, "messages": messages}))
+    return build(inference_pb2.GenerateRequest, messages=messages, **options)
 
 
 def embed_request(
     texts: str | Sequence[str], options: RoutingOptions
 ) -> inference_pb2.EmbedRequest:
-    texts = [texts] if isinstance(texts, str) else texts
-    return inference_pb2.EmbedRequest(input=texts, **_fields(options))
+    return build(inference_pb2.EmbedRequest, input=texts, **options)
 
 
 def submit_requests(
     file: JobFile, options: JobOptions, cleanup: ExitStack
 ) -> Iterator[jobs_pb2.SubmitJobRequest]:
-    fields = _fields(options)
+    fields: dict[str, Any] = dict(options)
     if isinstance(file, bytes):
         stream: IO[bytes] = io.BytesIO(file)
     elif isinstance(file, str | os.PathLike):
         stream = cleanup.enter_context(Path(file).open("rb"))  # noqa: SIM115
-        fields.setdefault("filename", Path(file).name)
-    else:
+        fields["filename"] = fields.get("filename") or Path(file).name
+    elif hasattr(file, "read") and not isinstance(file, io.TextIOBase):
         stream = file
+    else:
+        raise BadArgument("file is a path, bytes, or a file opened in binary mode.")
     first = jobs_pb2.SubmitJobRequest(
-        options=jobs_pb2.JobOptions(**fields), chunk=stream.read(_CHUNK_BYTES)
+        options=build(jobs_pb2.JobOptions, **fields), chunk=stream.read(_CHUNK_BYTES)
     )
 
     failures: list[Exception] = []

@@ -10,7 +10,15 @@ import grpc
 
 from crossdock import _requests
 from crossdock._connection import CHANNEL_OPTIONS, Connection
-from crossdock._requests import GenerateOptions, JobFile, JobOptions, Messages, RoutingOptions
+from crossdock._requests import (
+    GenerateOptions,
+    JobFile,
+    JobOptions,
+    Messages,
+    RoutingOptions,
+    build,
+    check_timeout,
+)
 from crossdock.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from crossdock.v1.inference_pb2 import EmbedResponse, GenerateResponse
 from crossdock.v1.jobs_pb2 import Job, JobRequest
@@ -54,7 +62,9 @@ class AsyncClient:
         timeout: float | None = None,
     ) -> _Reply:
         with self._connection.errors():
-            return await method(request, metadata=self._connection.metadata, timeout=timeout)
+            return await method(
+                request, metadata=self._connection.metadata, timeout=check_timeout(timeout)
+            )
 
     async def call_stream(
         self,
@@ -62,7 +72,9 @@ class AsyncClient:
         request: object,
         timeout: float | None = None,
     ) -> AsyncIterator[_Reply]:
-        stream: Any = method(request, metadata=self._connection.metadata, timeout=timeout)
+        stream: Any = method(
+            request, metadata=self._connection.metadata, timeout=check_timeout(timeout)
+        )
         try:
             with self._connection.errors():
                 async for reply in stream:
@@ -106,10 +118,10 @@ class AsyncClient:
             return await self.call(self._jobs.SubmitJob, requests)
 
     async def get_job(self, job_id: str) -> Job:
-        return await self.call(self._jobs.GetJob, JobRequest(id=job_id))
+        return await self.call(self._jobs.GetJob, build(JobRequest, id=job_id))
 
     def watch_job(self, job_id: str, *, timeout: float | None = None) -> AsyncIterator[Job]:
-        return self.call_stream(self._jobs.WatchJob, JobRequest(id=job_id), timeout)
+        return self.call_stream(self._jobs.WatchJob, build(JobRequest, id=job_id), timeout)
 
     async def wait_for_job(self, job_id: str, *, timeout: float | None = None) -> Job:
         async for job in self.watch_job(job_id, timeout=timeout):
@@ -127,24 +139,26 @@ class AsyncClient:
             request.after = page.jobs[-1].id
 
     async def cancel_job(self, job_id: str) -> Job:
-        return await self.call(self._jobs.CancelJob, JobRequest(id=job_id))
+        return await self.call(self._jobs.CancelJob, build(JobRequest, id=job_id))
 
     async def pause_job(self, job_id: str) -> Job:
-        return await self.call(self._jobs.PauseJob, JobRequest(id=job_id))
+        return await self.call(self._jobs.PauseJob, build(JobRequest, id=job_id))
 
     async def resume_job(self, job_id: str) -> Job:
-        return await self.call(self._jobs.ResumeJob, JobRequest(id=job_id))
+        return await self.call(self._jobs.ResumeJob, build(JobRequest, id=job_id))
 
     async def retry_job(self, job_id: str, *, deadline: _requests.Seconds | None = None) -> Job:
-        request = jobs_pb2.RetryJobRequest(id=job_id, deadline=_requests.duration(deadline))
+        request = build(jobs_pb2.RetryJobRequest, id=job_id, deadline=deadline)
         return await self.call(self._jobs.RetryJob, request)
 
     async def update_job(self, job_id: str, *, deadline: _requests.Seconds) -> Job:
-        request = jobs_pb2.UpdateJobRequest(id=job_id, deadline=_requests.duration(deadline))
+        request = build(jobs_pb2.UpdateJobRequest, id=job_id, deadline=deadline)
         return await self.call(self._jobs.UpdateJob, request)
 
     async def result_lines(self, job_id: str) -> AsyncIterator[str]:
-        async for results in self.call_stream(self._jobs.StreamResults, JobRequest(id=job_id)):
+        async for results in self.call_stream(
+            self._jobs.StreamResults, build(JobRequest, id=job_id)
+        ):
             for line in results.lines:
                 yield line
 

@@ -10,7 +10,15 @@ import grpc
 
 from crossdock import _requests
 from crossdock._connection import CHANNEL_OPTIONS, Connection
-from crossdock._requests import GenerateOptions, JobFile, JobOptions, Messages, RoutingOptions
+from crossdock._requests import (
+    GenerateOptions,
+    JobFile,
+    JobOptions,
+    Messages,
+    RoutingOptions,
+    build,
+    check_timeout,
+)
 from crossdock.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from crossdock.v1.inference_pb2 import EmbedResponse, GenerateResponse
 from crossdock.v1.jobs_pb2 import Job, JobRequest
@@ -55,7 +63,9 @@ class Client:
     ) -> _Reply:
         """Calls a method such as `client.admin.GetReport` with this client's key."""
         with self._connection.errors():
-            return method(request, metadata=self._connection.metadata, timeout=timeout)
+            return method(
+                request, metadata=self._connection.metadata, timeout=check_timeout(timeout)
+            )
 
     def call_stream(
         self, method: Callable[..., Iterator[_Reply]], request: object, timeout: float | None = None
@@ -105,10 +115,10 @@ class Client:
             return self.call(self._jobs.SubmitJob, requests)
 
     def get_job(self, job_id: str) -> Job:
-        return self.call(self._jobs.GetJob, JobRequest(id=job_id))
+        return self.call(self._jobs.GetJob, build(JobRequest, id=job_id))
 
     def watch_job(self, job_id: str, *, timeout: float | None = None) -> Iterator[Job]:
-        return self.call_stream(self._jobs.WatchJob, JobRequest(id=job_id), timeout)
+        return self.call_stream(self._jobs.WatchJob, build(JobRequest, id=job_id), timeout)
 
     def wait_for_job(self, job_id: str, *, timeout: float | None = None) -> Job:
         for job in self.watch_job(job_id, timeout=timeout):
@@ -126,25 +136,25 @@ class Client:
             request.after = page.jobs[-1].id
 
     def cancel_job(self, job_id: str) -> Job:
-        return self.call(self._jobs.CancelJob, JobRequest(id=job_id))
+        return self.call(self._jobs.CancelJob, build(JobRequest, id=job_id))
 
     def pause_job(self, job_id: str) -> Job:
-        return self.call(self._jobs.PauseJob, JobRequest(id=job_id))
+        return self.call(self._jobs.PauseJob, build(JobRequest, id=job_id))
 
     def resume_job(self, job_id: str) -> Job:
-        return self.call(self._jobs.ResumeJob, JobRequest(id=job_id))
+        return self.call(self._jobs.ResumeJob, build(JobRequest, id=job_id))
 
     def retry_job(self, job_id: str, *, deadline: _requests.Seconds | None = None) -> Job:
-        request = jobs_pb2.RetryJobRequest(id=job_id, deadline=_requests.duration(deadline))
+        request = build(jobs_pb2.RetryJobRequest, id=job_id, deadline=deadline)
         return self.call(self._jobs.RetryJob, request)
 
     def update_job(self, job_id: str, *, deadline: _requests.Seconds) -> Job:
-        request = jobs_pb2.UpdateJobRequest(id=job_id, deadline=_requests.duration(deadline))
+        request = build(jobs_pb2.UpdateJobRequest, id=job_id, deadline=deadline)
         return self.call(self._jobs.UpdateJob, request)
 
     def result_lines(self, job_id: str) -> Iterator[str]:
         """The job's results as JSON text, in input order."""
-        for results in self.call_stream(self._jobs.StreamResults, JobRequest(id=job_id)):
+        for results in self.call_stream(self._jobs.StreamResults, build(JobRequest, id=job_id)):
             yield from results.lines
 
     def results(self, job_id: str) -> Iterator[dict[str, Any]]:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from crossdock import AsyncClient, Client, CrossdockError
+from crossdock.v1.inference_pb2 import Tool
 from support.engine import MODEL
 from support.stack import job_file, text_of
 from support.waiting import free_port, until
@@ -81,3 +82,55 @@ def test_an_unreachable_server_is_named():
 def test_an_http_url_is_refused_with_the_right_form():
     with pytest.raises(ValueError, match="HOST:PORT"):
         Client("http://127.0.0.1:8080")
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        {"max_tokens": 2**40},
+        {"max_tokens": "many"},
+        {"temperature": "hot"},
+        {"labels": {"a": 1}},
+        {"deadline": "2h"},
+        {"deadline": float("nan")},
+        {"lane": ["batch"]},
+        {"options": {"a": object()}},
+        {"tools": [{"nme": "f"}]},
+        {"messages": [{"role": "user", "content": ["part"]}]},
+        {"model": "\ud800"},
+        {"temprature": 1},
+        {"timeout": "soon"},
+    ],
+)
+async def test_a_bad_argument_is_a_value_error_that_names_it(front, argument):
+    with pytest.raises(ValueError, match=next(iter(argument))):
+        await front.client.generate(**{"messages": "hi"} | argument)
+
+
+async def test_the_other_methods_check_their_arguments_too(front):
+    client = front.client
+    for call in (
+        client.get_job(5),
+        client.embed([1]),
+        client.submit_job(None),
+        client.update_job("a", deadline="x"),
+    ):
+        with pytest.raises(ValueError, match=r"cannot be|file is"):
+            await call
+
+
+async def test_a_schema_keeps_its_order_and_a_reply_may_be_large(front, engine):
+    names = list("qwertyuiop")
+    schema = {"type": "object", "properties": {name: {} for name in names}}
+    tools, options = [{"name": "f", "parameters": schema}], {"guided_json": schema, "id": 2**60 + 1}
+    reply = await front.client.generate("x" * 2**23, tools=tools, options=options)
+    assert len(reply.text) == 2**23
+    body = engine.seen[0].body
+    assert list(body["tools"][0]["function"]["parameters"]["properties"]) == names
+    assert (list(body["guided_json"]["properties"]), body["id"]) == (names, 2**60 + 1)
+    as_struct = Tool(name="f", parameters=schema | {"required": ["y", "e"]})
+    await front.client.generate("hi", tools=[as_struct])
+    assert (
+        "".join(engine.seen[1].body["tools"][0]["function"]["parameters"]["properties"])
+        == "yeiopqrtuw"
+    )

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63rossdock/v1/inference.proto\x12\x0c\x63rossdock.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xf3\x05\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.crossdock.v1.Message\x12\x13\n\x06prompt\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12 \n\x04lane\x18\x06 \x01(\x0e\x32\x12.crossdock.v1.Lane\x12\x39\n\x06labels\x18\x07 \x03(\x0b\x32).crossdock.v1.GenerateRequest.LabelsEntry\x12\x0c\n\x04pool\x18\x08 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04\x65val\x18\n \x01(\x08\x12\x12\n\x05top_p\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x0c \x01(\x05H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\r \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x0e \x03(\t\x12!\n\x05tools\x18\x0f \x03(\x0b\x32\x12.crossdock.v1.Tool\x12\x13\n\x0btool_choice\x18\x10 \x01(\t\x12\x15\n\x08logprobs\x18\x11 \x01(\x05H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x12 \x01(\x01H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x13 \x01(\x01H\x08\x88\x01\x01\x12(\n\x07options\x18\x14 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0b\n\x03run\x18\x15 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x0b\n\t_logprobsB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penalty\"x\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12*\n\ntool_calls\x18\x03 \x03(\x0b\x32\x16.crossdock.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\"V\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12+\n\nparameters\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\x05\"\xec\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\rfinish_reason\x18\x02 \x01(\t\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.crossdock.v1.Usage\x12\"\n\x05route\x18\x04 \x01(\x0b\x32\x13.crossdock.v1.Route\x12*\n\ntool_calls\x18\x05 \x03(\x0b\x32\x16.crossdock.v1.ToolCall\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.crossdock.v1.TokenLogprob\x12\x11\n\treasoning\x18\x07 \x01(\t\"h\n\x0cTokenLogprob\x12\r\n\x05token\x18\x01 \x01(\t\x12\x14\n\x07logprob\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\'\n\x03top\x18\x03 \x03(\x0b\x32\x1a.crossdock.v1.TokenLogprobB\n\n\x08_logprob\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x03\"\xba\x01\n\x05Route\x12 \n\x04lane\x18\x01 \x01(\x0e\x32\x12.crossdock.v1.Lane\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0c\n\x04rule\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\r\n\x05model\x18\x08 \x01(\t\x12\x0c\n\x04\x65val\x18\t \x01(\x08\x12\x0b\n\x03via\x18\n \x01(\t\"\xa8\x02\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05input\x18\x02 \x03(\t\x12 \n\x04lane\x18\x03 \x01(\x0e\x32\x12.crossdock.v1.Lane\x12\x36\n\x06labels\x18\x04 \x03(\x0b\x32&.crossdock.v1.EmbedRequest.LabelsEntry\x12\x0c\n\x04pool\x18\x05 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04\x65val\x18\x07 \x01(\x08\x12(\n\x07options\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x84\x01\n\rEmbedResponse\x12+\n\nembeddings\x18\x01 \x03(\x0b\x32\x17.crossdock.v1.Embedding\x12\"\n\x05usage\x18\x02 \x01(\x0b\x32\x13.crossdock.v1.Usage\x12\"\n\x05route\x18\x03 \x01(\x0b\x32\x13.crossdock.v1.Route\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02*B\n\x04Lane\x12\x14\n\x10LANE_UNSPECIFIED\x10\x00\x12\x14\n\x10LANE_INTERACTIVE\x10\x01\x12\x0e\n\nLANE_BATCH\x10\x02\x32\xeb\x01\n\tInference\x12I\n\x08Generate\x12\x1d.crossdock.v1.GenerateRequest\x1a\x1e.crossdock.v1.GenerateResponse\x12Q\n\x0eStreamGenerate\x12\x1d.crossdock.v1.GenerateRequest\x1a\x1e.crossdock.v1.GenerateResponse0\x01\x12@\n\x05\x45mbed\x12\x1a.crossdock.v1.EmbedRequest\x1a\x1b.crossdock.v1.EmbedResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63rossdock/v1/inference.proto\x12\x0c\x63rossdock.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\"\x89\x06\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.crossdock.v1.Message\x12\x13\n\x06prompt\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12 \n\x04lane\x18\x06 \x01(\x0e\x32\x12.crossdock.v1.Lane\x12\x39\n\x06labels\x18\x07 \x03(\x0b\x32).crossdock.v1.GenerateRequest.LabelsEntry\x12\x0c\n\x04pool\x18\x08 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04\x65val\x18\n \x01(\x08\x12\x12\n\x05top_p\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x0c \x01(\x05H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\r \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x0e \x03(\t\x12!\n\x05tools\x18\x0f \x03(\x0b\x32\x12.crossdock.v1.Tool\x12\x13\n\x0btool_choice\x18\x10 \x01(\t\x12\x15\n\x08logprobs\x18\x11 \x01(\x05H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x12 \x01(\x01H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x13 \x01(\x01H\x08\x88\x01\x01\x12(\n\x07options\x18\x14 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0b\n\x03run\x18\x15 \x01(\t\x12\x14\n\x0coptions_json\x18\x16 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x0b\n\t_logprobsB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penalty\"x\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12*\n\ntool_calls\x18\x03 \x03(\x0b\x32\x16.crossdock.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\"o\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12+\n\nparameters\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x17\n\x0fparameters_json\x18\x04 \x01(\t\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\x05\"\xec\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\rfinish_reason\x18\x02 \x01(\t\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.crossdock.v1.Usage\x12\"\n\x05route\x18\x04 \x01(\x0b\x32\x13.crossdock.v1.Route\x12*\n\ntool_calls\x18\x05 \x03(\x0b\x32\x16.crossdock.v1.ToolCall\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.crossdock.v1.TokenLogprob\x12\x11\n\treasoning\x18\x07 \x01(\t\"h\n\x0cTokenLogprob\x12\r\n\x05token\x18\x01 \x01(\t\x12\x14\n\x07logprob\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\'\n\x03top\x18\x03 \x03(\x0b\x32\x1a.crossdock.v1.TokenLogprobB\n\n\x08_logprob\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x03\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x03\"\xba\x01\n\x05Route\x12 \n\x04lane\x18\x01 \x01(\x0e\x32\x12.crossdock.v1.Lane\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0c\n\x04rule\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\x12\x12\n\nrequest_id\x18\x07 \x01(\t\x12\r\n\x05model\x18\x08 \x01(\t\x12\x0c\n\x04\x65val\x18\t \x01(\x08\x12\x0b\n\x03via\x18\n \x01(\t\"\xa8\x02\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05input\x18\x02 \x03(\t\x12 \n\x04lane\x18\x03 \x01(\x0e\x32\x12.crossdock.v1.Lane\x12\x36\n\x06labels\x18\x04 \x03(\x0b\x32&.crossdock.v1.EmbedRequest.LabelsEntry\x12\x0c\n\x04pool\x18\x05 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04\x65val\x18\x07 \x01(\x08\x12(\n\x07options\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x84\x01\n\rEmbedResponse\x12+\n\nembeddings\x18\x01 \x03(\x0b\x32\x17.crossdock.v1.Embedding\x12\"\n\x05usage\x18\x02 \x01(\x0b\x32\x13.crossdock.v1.Usage\x12\"\n\x05route\x18\x03 \x01(\x0b\x32\x13.crossdock.v1.Route\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02*B\n\x04Lane\x12\x14\n\x10LANE_UNSPECIFIED\x10\x00\x12\x14\n\x10LANE_INTERACTIVE\x10\x01\x12\x0e\n\nLANE_BATCH\x10\x02\x32\xeb\x01\n\tInference\x12I\n\x08Generate\x12\x1d.crossdock.v1.GenerateRequest\x1a\x1e.crossdock.v1.GenerateResponse\x12Q\n\x0eStreamGenerate\x12\x1d.crossdock.v1.GenerateRequest\x1a\x1e.crossdock.v1.GenerateResponse0\x01\x12@\n\x05\x45mbed\x12\x1a.crossdock.v1.EmbedRequest\x1a\x1b.crossdock.v1.EmbedResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,34 +37,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATEREQUEST_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_EMBEDREQUEST_LABELSENTRY']._loaded_options = None
   _globals['_EMBEDREQUEST_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_LANE']._serialized_start=2204
-  _globals['_LANE']._serialized_end=2270
+  _globals['_LANE']._serialized_start=2251
+  _globals['_LANE']._serialized_end=2317
   _globals['_GENERATEREQUEST']._serialized_start=109
-  _globals['_GENERATEREQUEST']._serialized_end=864
-  _globals['_GENERATEREQUEST_LABELSENTRY']._serialized_start=692
-  _globals['_GENERATEREQUEST_LABELSENTRY']._serialized_end=737
-  _globals['_MESSAGE']._serialized_start=866
-  _globals['_MESSAGE']._serialized_end=986
-  _globals['_TOOL']._serialized_start=988
-  _globals['_TOOL']._serialized_end=1074
-  _globals['_TOOLCALL']._serialized_start=1076
-  _globals['_TOOLCALL']._serialized_end=1146
-  _globals['_GENERATERESPONSE']._serialized_start=1149
-  _globals['_GENERATERESPONSE']._serialized_end=1385
-  _globals['_TOKENLOGPROB']._serialized_start=1387
-  _globals['_TOKENLOGPROB']._serialized_end=1491
-  _globals['_USAGE']._serialized_start=1493
-  _globals['_USAGE']._serialized_end=1550
-  _globals['_ROUTE']._serialized_start=1553
-  _globals['_ROUTE']._serialized_end=1739
-  _globals['_EMBEDREQUEST']._serialized_start=1742
-  _globals['_EMBEDREQUEST']._serialized_end=2038
-  _globals['_EMBEDREQUEST_LABELSENTRY']._serialized_start=692
-  _globals['_EMBEDREQUEST_LABELSENTRY']._serialized_end=737
-  _globals['_EMBEDRESPONSE']._serialized_start=2041
-  _globals['_EMBEDRESPONSE']._serialized_end=2173
-  _globals['_EMBEDDING']._serialized_start=2175
-  _globals['_EMBEDDING']._serialized_end=2202
-  _globals['_INFERENCE']._serialized_start=2273
-  _globals['_INFERENCE']._serialized_end=2508
+  _globals['_GENERATEREQUEST']._serialized_end=886
+  _globals['_GENERATEREQUEST_LABELSENTRY']._serialized_start=714
+  _globals['_GENERATEREQUEST_LABELSENTRY']._serialized_end=759
+  _globals['_MESSAGE']._serialized_start=888
+  _globals['_MESSAGE']._serialized_end=1008
+  _globals['_TOOL']._serialized_start=1010
+  _globals['_TOOL']._serialized_end=1121
+  _globals['_TOOLCALL']._serialized_start=1123
+  _globals['_TOOLCALL']._serialized_end=1193
+  _globals['_GENERATERESPONSE']._serialized_start=1196
+  _globals['_GENERATERESPONSE']._serialized_end=1432
+  _globals['_TOKENLOGPROB']._serialized_start=1434
+  _globals['_TOKENLOGPROB']._serialized_end=1538
+  _globals['_USAGE']._serialized_start=1540
+  _globals['_USAGE']._serialized_end=1597
+  _globals['_ROUTE']._serialized_start=1600
+  _globals['_ROUTE']._serialized_end=1786
+  _globals['_EMBEDREQUEST']._serialized_start=1789
+  _globals['_EMBEDREQUEST']._serialized_end=2085
+  _globals['_EMBEDREQUEST_LABELSENTRY']._serialized_start=714
+  _globals['_EMBEDREQUEST_LABELSENTRY']._serialized_end=759
+  _globals['_EMBEDRESPONSE']._serialized_start=2088
+  _globals['_EMBEDRESPONSE']._serialized_end=2220
+  _globals['_EMBEDDING']._serialized_start=2222
+  _globals['_EMBEDDING']._serialized_end=2249
+  _globals['_INFERENCE']._serialized_start=2320
+  _globals['_INFERENCE']._serialized_end=2555
 # @@protoc_insertion_point(module_scope)

@@ -57,25 +57,36 @@ class _Embeddings(msgspec.Struct, gc=False):
 _decode_answer = msgspec.json.Decoder(_Answer).decode
 
 
-def _plain(value: Struct) -> dict[str, Any]:
-    """A Struct holds only doubles, and engines refuse 5.0 where they want 5."""
-
-    def whole(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: whole(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return [whole(inner) for inner in item]
-        return int(item) if isinstance(item, float) and item.is_integer() else item
-
+def _plain(value: Struct, text: str = "") -> dict[str, Any]:
+    """`text` is the same as JSON, if the caller gave that too."""
     try:
-        return dict(whole(MessageToDict(value)))
-    except ValueError as error:
-        raise invalid(f"A Struct cannot become JSON: {error}") from None
+        if text:
+            return msgspec.json.decode(text, type=dict[str, Any])
+        return dict(_as_meant(MessageToDict(value)))
+    except (ValueError, RecursionError) as error:
+        cause = "The JSON text is not an object" if text else "A Struct cannot become JSON"
+        raise invalid(f"{cause}: {error}") from None
+
+
+def _as_meant(item: Any, order: Any = None) -> Any:
+    """A Struct holds only doubles, where engines refuse 5.0 for 5, and it shuffles its keys."""
+    if isinstance(item, dict):
+        first = [key for key in order if isinstance(key, str)] if isinstance(order, list) else []
+        return {
+            key: _as_meant(item[key], item.get("required") if key == "properties" else None)
+            for key in dict.fromkeys([*first, *sorted(item)])
+            if key in item
+        }
+    if isinstance(item, list):
+        return [_as_meant(inner) for inner in item]
+    return int(item) if isinstance(item, float) and item.is_integer() else item
 
 
 def generate_body(request: pb.GenerateRequest, stream: bool) -> tuple[str, bytes]:
     """The route and its JSON body."""
-    body: dict[str, Any] = _plain(request.options) if request.HasField("options") else {}
+    body: dict[str, Any] = {}
+    if request.options_json or request.HasField("options"):
+        body = _plain(request.options, request.options_json)
     if body.get("n", 1) != 1:
         raise invalid("A gRPC reply holds one answer, so `n` must be 1.", "options")
     chat = len(request.messages) > 0
@@ -126,7 +137,10 @@ def _message(message: pb.Message) -> dict[str, Any]:
 
 
 def _tool(tool: pb.Tool) -> dict[str, Any]:
-    parameters = _plain(tool.parameters) or {"type": "object", "properties": {}}
+    parameters = _plain(tool.parameters, tool.parameters_json) or {
+        "type": "object",
+        "properties": {},
+    }
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
