@@ -88,6 +88,12 @@ KEPT_FOR_RUNS = 0.125
 
 # Fairness.
 
+RECENT_CALLER_SECONDS = 30
+"""For this long after a tenant's last call, one that floods the pool leaves room for its next."""
+ROOM_DEVIATIONS = 2.5
+"""Of the number of the others' calls, so that about one in fifty finds no slot."""
+MOST_ROOM = 0.25
+"""Of a pool. Slots that are kept free serve only backfill."""
 CREDIT_STARTS = 4
 """Someone who was idle goes first this many times, and cannot save up for a flood."""
 FAIR_START_EVERY = 16

@@ -42,8 +42,10 @@ def _wanted_in_order(jobs: list[JobState], reach_of: ReachOf, waiting: Lines) ->
     ]
     open_parts = Counter([(job.demand.tenant, reach) for job, _, reach, held in parts if held])
     wanted: dict[tuple[str, int], int] = {}
-    room_in: dict[Group, float] = {}
+    # Each tenant needs lines at hand when its turn comes, whatever the others hold.
+    rooms: dict[str, dict[Group, float]] = {}
     for job, index, reach, held in parts:
+        room_in = rooms.setdefault(job.demand.tenant, {})
         groups = usable_groups(job, index, reach)
         room = 0.0
         for group in groups:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -129,6 +130,8 @@ class EndpointState:
         if work.lane == "interactive":
             pool.interactive.add(slot)
             self.interactive.add(slot)
+            pool.calls_of[work.tenant] += 1
+            pool.recent_callers[work.tenant] = tuning.RECENT_CALLER_SECONDS
             if len(self.interactive) > self.peak_interactive:
                 self.peak_interactive = len(self.interactive)
         else:
@@ -144,6 +147,7 @@ class EndpointState:
         if slot.work.lane == "interactive":
             pool.interactive.remove(slot)
             self.interactive.remove(slot)
+            pool.calls_of[slot.work.tenant] -= 1
         else:
             pool.batch.remove(slot)
             pool.unpreemptible.discard(slot)
@@ -211,6 +215,9 @@ class PoolState:
         """Whether it is one of that lane's own pools, or for chat its canary."""
         self.groups: dict[tuple[object, ...], Group] = {}
         self.interactive: set[Slot] = set()
+        self.calls_of: defaultdict[str, int] = defaultdict(int)
+        self.recent_callers: dict[str, int] = {}
+        """Each tenant that has called lately, with the seconds for which that still counts."""
         self.batch: set[Slot] = set()
         self.preemptible: dict[Slot, None] = {}
         """Oldest first."""
@@ -278,7 +285,12 @@ class PoolState:
             not unpreemptible or len(self.unpreemptible) < self.batch_allowance(unpreemptible)
         )
 
-    def note_spare(self) -> None:
+    def note_second(self) -> None:
+        self.recent_callers = {
+            name: left if self.calls_of[name] else left - 1
+            for name, left in self.recent_callers.items()
+            if left
+        }
         if slots := self.slots:
             spare = max(0, min(slots - len(self.interactive), self.batch_allowance())) / slots
             self.spare += (spare - self.spare) * tuning.SPARE_SMOOTHING

@@ -499,7 +499,7 @@ class Scheduler:
             self._rescale(now)
         for pool in self._fleet.pools.values():
             pool.throttle.relax(elapsed, now)
-            pool.note_spare()
+            pool.note_second()
             if pool.throttle.must_shed:
                 pool.throttle.must_shed = False
                 while pool.preemptible and len(pool.batch) > pool.batch_allowance():

@@ -37,3 +37,12 @@ def test_quick_lines_are_leased_further_ahead_and_long_prompts_are_not_taken_for
     long_prompts = msgspec.structs.replace(demand.parts[0], prompt_tokens=20_000)
     driver.send("job_changed", msgspec.structs.replace(demand, parts=(long_prompts,)))
     assert driver.ask("wanted_lines")[0][2] == 125
+
+
+def test_one_tenants_waiting_lines_do_not_keep_anothers_from_being_leased(drive, tenants):
+    driver = drive(tenants=tenants(noisy={}, quiet={}))
+    driver.job("loud", tenant="noisy")
+    driver.job("calm", tenant="quiet")
+    driver.lines(2, job="calm", tenant="quiet")
+    driver.lines(64, job="loud", tenant="noisy")
+    assert [job for job, _, _ in driver.ask("wanted_lines")] == ["calm"]

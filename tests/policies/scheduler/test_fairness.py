@@ -96,3 +96,15 @@ def test_callers_and_runs_take_no_more_than_their_tenants_share(drive, run):
     driver.job(tenant="b")
     driver.lines(100, tenant="b", max_tokens=1)
     assert shares_of_starts(driver, "b") == pytest.approx(32, abs=4)
+
+
+def test_a_flood_of_calls_leaves_room_for_a_tenant_who_has_called_lately(drive, tenants):
+    driver = drive(pools={"gpu": {"max_concurrency": 16}}, tenants=tenants(noisy={}, quiet={}))
+    driver.finish(driver.call(tenant="quiet"))
+    flood = [driver.call(tenant="noisy") for _ in range(20)]
+    quiet = driver.call(tenant="quiet")
+    assert driver.pool_of(quiet) == "gpu"
+    driver.finish(quiet)
+    for _ in range(32):
+        driver.wait(1)
+    assert sum(call in driver.running for call in flood) == 16

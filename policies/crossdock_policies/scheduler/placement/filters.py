@@ -1,9 +1,11 @@
 """Where work may run. A new filter is a class here, and an entry in `built_in_filters`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Literal
 
+from crossdock_policies import tuning
 from crossdock_policies.classify import narrowed
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import EndpointState
@@ -197,6 +199,25 @@ class NotKept(Check):
         return other is None or other is work or (other.lane, work.lane) == ("batch", "interactive")
 
 
+class LeavesRoom(Check):
+    name, about, reads = "room", "is not keeping its last slots for other tenants' calls", "moment"
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        pool = endpoint.group.pool
+        if len(pool.recent_callers) < 2 or work.lane == "batch":
+            return True
+        slots, calls, own = pool.slots, len(pool.interactive), pool.calls_of[work.tenant]
+        room = tuning.ROOM_DEVIATIONS * math.sqrt(calls - own + 1)
+        if slots - calls > min(room, slots * tuning.MOST_ROOM):
+            return True
+        tenants = self._fleet.policy.tenants
+        weights = {
+            n: tenants[n].weight if n in tenants else 1.0
+            for n in {*pool.recent_callers, work.tenant}
+        }
+        return own < slots * weights[work.tenant] / sum(weights.values())
+
+
 class NotFailedBefore(Check):
     name, about, reads = "retry", "has not failed this request", "moment"
 
@@ -215,6 +236,7 @@ def built_in_filters(fleet: Fleet) -> list[Check]:
         HasFeatures,
         RoomInCache,
         NotKept,
+        *[LeavesRoom] * (len(fleet.policy.tenants) > 1),
         Healthy,
         NotFailedBefore,
     )
