@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from crossdock_policies import tuning
@@ -226,7 +226,7 @@ class NotFailedBefore(Check):
 
 
 def built_in_filters(fleet: Fleet) -> list[Check]:
-    kinds = (
+    kinds: tuple[Callable[[Fleet], Check], ...] = (
         LanePools,
         Pin,
         TenantsModel,
