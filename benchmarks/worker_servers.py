@@ -1,12 +1,15 @@
 """Both workers beside `transformers serve --continuous-batching` and llama.cpp, over HTTP.
 
-    python benchmarks/worker_servers.py [--dtype bfloat16]
+    python benchmarks/worker_servers.py [--dtype bfloat16] [--framework jax] [--threads 1]
 
-The other two servers are installed into .tools/ on first use.
+The other two servers are installed into .tools/ on first use. llama.cpp runs with and without flash
+attention, and the faster of the two is its baseline.
 """
 
 import argparse
 import asyncio
+import os
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -24,20 +27,29 @@ from support.real_engines import (
     worker_command,
 )
 
-BASELINE = "transformers serve"
+TRANSFORMERS = "transformers serve"
 
 
-async def measure(dtype: str, rounds: int) -> dict[str, list[float]]:
-    cache = "f32" if dtype == "float32" else "bf16"
-    llama_flags = ("--parallel", 16, "--ctx-size", 8192, "-ctk", cache, "-ctv", cache)
+async def measure(
+    dtype: str, frameworks: list[str], threads: int, rounds: int
+) -> dict[str, list[float]]:
     commands = {
-        "crossdock torch": worker_command("torch", "--dtype", dtype),
-        "crossdock jax": worker_command("jax", "--dtype", dtype),
-        BASELINE: transformers_command(dtype),
-        "llama.cpp": await llama_command(*llama_flags, dtype=dtype),
+        f"crossdock {name}": worker_command(name, "--dtype", dtype, "--threads", threads)
+        for name in frameworks
     }
+    commands[TRANSFORMERS] = transformers_command(dtype)
+    cache = "f32" if dtype == "float32" else "bf16"
+    flags = ("--parallel", 16, "--ctx-size", 8192, "-ctk", cache, "-ctv", cache, "-t", threads)
+    for flash in ("on", "off"):
+        command = await llama_command(*flags, "--flash-attn", flash, dtype=dtype)
+        commands[f"llama.cpp, flash attention {flash}"] = command
     async with temporary_stack() as stack:
-        urls = {name: (await start_engine(stack, it)).url for name, it in commands.items()}
+        starting = [
+            start_engine(stack, command, OMP_NUM_THREADS=str(threads))
+            for command in commands.values()
+        ]
+        engines = await asyncio.gather(*starting)
+        urls = {name: engine.url for name, engine in zip(commands, engines, strict=True)}
 
         async def tokens_for(name: str, requests: list[Request]) -> int:
             calls = (chat(stack.session, urls[name], request) for request in requests)
@@ -62,8 +74,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=3)
-    rates = asyncio.run(measure(**vars(parser.parse_args())))
-    sys.exit(0 if print_rates(rates, BASELINE, 1.0) else 1)
+    parser.add_argument("--framework", choices=["torch", "jax"], help="Both by default.")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="For every server.")
+    options = parser.parse_args()
+    frameworks = [options.framework] if options.framework else ["torch", "jax"]
+    rates = asyncio.run(measure(options.dtype, frameworks, options.threads, options.rounds))
+    llamas = [name for name in rates if name.startswith("llama.cpp")]
+    llama = max(llamas, key=lambda name: statistics.median(rates[name]))
+    met = [print_rates(rates, TRANSFORMERS, 1.0), print_rates(rates, llama, 0.8)]
+    sys.exit(0 if all(met) else 1)
 
 
 if __name__ == "__main__":
