@@ -1,6 +1,6 @@
 """200 answers under a JSON schema on each worker, beside the same prompts with no schema.
 
-Each free answer is made as long as its bound twin, so both sides do the same steps. They take turns.
+Each free answer is made as long as its bound twin, so both sides do the same steps, in turns.
 """
 
 import asyncio

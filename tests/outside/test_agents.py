@@ -53,7 +53,7 @@ async def test_an_agent_and_an_extraction_job_run_on_a_worker(stack, run_tool, f
 
     script = LOOPS.with_name("worker_agent.py")
     report = json.loads(await run_tool("agents", script, front.url, real_engines.MODEL))
-    assert set(report["used"]) == {"Cork"}
+    assert report["used"] == ["Cork"] * 2
     assert report["answers"][0] == report["answers"][1]
 
     ports = ["Cork", "Bergen", "Lisbon", "Oslo"]

@@ -17,17 +17,18 @@ class Verdict(BaseModel):
     busy: bool
 
 
-@agents.function_tool
-def count_ships(port: Literal["Cork", "Bergen"]) -> int:
+# So small a model would call it for ever.
+@agents.function_tool(is_enabled=lambda run, agent: not run.context)
+def count_ships(run: agents.RunContextWrapper, port: Literal["Cork", "Bergen"]) -> int:
     """Counts the ships in a port."""
     used.append(port)
+    run.context.append(port)
     return len(port)
 
 
 async def main():
     agents.set_tracing_disabled(True)
     client = openai.AsyncOpenAI(base_url=f"{URL}/batch/v1", api_key="none", max_retries=0)
-    # The library forces only the first call. After it, the model chooses.
     settings = agents.ModelSettings(
         tool_choice="required", parallel_tool_calls=False, temperature=0, max_tokens=80
     )
@@ -38,8 +39,8 @@ async def main():
         output_type=Verdict,
         model_settings=settings,
     )
-    whole = await agents.Runner.run(agent, "Is the port of Cork busy?")
-    streamed = agents.Runner.run_streamed(agent, "Is the port of Cork busy?")
+    whole = await agents.Runner.run(agent, "Is the port of Cork busy?", context=[])
+    streamed = agents.Runner.run_streamed(agent, "Is the port of Cork busy?", context=[])
     async for _ in streamed.stream_events():
         pass
     print(

@@ -18,28 +18,31 @@ from crossdock_policies.work import expected_output
 class FairShares:
     """Start-time fair queueing: whoever has been served least goes next."""
 
-    __slots__ = ("_floor", "_served", "_usual_cost")
+    __slots__ = ("_floor", "_running", "_served", "_usual_cost")
 
     def __init__(self) -> None:
         self._served: dict[str | None, float] = {}
+        self._running: dict[str | None, float] = {}
+        """Estimates. They stay out of the floor, which could not come down if they proved high."""
         self._floor = self._usual_cost = 0.0
 
     def served(self, name: str | None) -> float:
-        served = self._served.get(name, 0.0)
-        return served if served > self._floor else self._floor
+        return max(self._served.get(name, 0.0), self._floor) + self._running.get(name, 0.0)
 
-    def charge(self, name: str | None, cost: float) -> None:
-        before = self.served(name)
-        self._served[name] = before + cost
-        self._usual_cost += (cost - self._usual_cost) * 0.1
+    def charge(self, name: str | None, estimate: float) -> None:
+        before = self._served[name] = max(self._served.get(name, 0.0), self._floor)
+        self._running[name] = self._running.get(name, 0.0) + estimate
+        self._usual_cost += (estimate - self._usual_cost) * 0.1
         self._floor = max(self._floor, before - tuning.CREDIT_STARTS * self._usual_cost)
 
-    def correct(self, name: str | None, cost: float) -> None:
-        if name in self._served:
+    def settle(self, name: str | None, estimate: float, cost: float) -> None:
+        if name in self._running:
+            self._running[name] = max(0.0, self._running[name] - estimate)
             self._served[name] += cost
 
     def forget(self, name: str) -> None:
         self._served.pop(name, None)
+        self._running.pop(name, None)
 
 
 class FairQueue:
@@ -130,10 +133,10 @@ class FairQueue:
 
     def settle(self, claim: Claim, tokens: float) -> None:
         work = claim.work
-        error, claim.charged = tokens - claim.charged, 0.0
-        self._tenants.correct(work.tenant, error / claim.charged_weight)
+        estimate, claim.charged, weight = claim.charged, 0.0, claim.charged_weight
+        self._tenants.settle(work.tenant, estimate / weight, tokens / weight)
         if claim.charged_job is not None:
-            self._jobs[work.tenant].correct(claim.charged_job, error)
+            self._jobs[work.tenant].settle(claim.charged_job, estimate, tokens)
 
     def forget_job(self, job: JobState) -> None:
         if shares := self._jobs.get(job.demand.tenant):

@@ -137,8 +137,8 @@ class Scheduler:
         endpoint.vacate(slot)
         if work.lane == "batch":
             self._runs.stopped(work, endpoint)
-        if claim.charged and tokens:
-            self._queues[work.lane].settle(claim, tokens)
+        if claim.charged:
+            self._queues[work.lane].settle(claim, tokens or claim.charged)
         if self._budgets.limited:
             self._budgets.settle(claim, prompt_tokens, completion_tokens, now)
         if not self._chat.flows and not self._batch.flows:

@@ -108,3 +108,14 @@ def test_a_flood_of_calls_leaves_room_for_a_tenant_who_has_called_lately(drive, 
     for _ in range(32):
         driver.wait(1)
     assert sum(call in driver.running for call in flood) == 16
+
+
+def test_answers_far_shorter_than_their_estimates_are_still_shared_evenly(drive, tenants):
+    driver = drive(pools={"tpu": {"max_concurrency": 32}}, tenants=tenants(a={}, b={}))
+    for tenant in "ab":
+        driver.lines(2000, job=tenant, tenant=tenant)
+    done = []
+    for _ in range(1600):
+        done.append(work := next(iter(driver.running)))
+        driver.finish(work, 3, 3)
+    assert 780 <= sum(work.tenant == "a" for work in done) <= 820
