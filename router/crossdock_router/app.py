@@ -231,8 +231,8 @@ class Router:
             gateway,
             memory,
             InferenceService(gateway),
-            JobsService(gateway, jobs, submitter, results, self._dispatcher),
-            AdminService(gateway, operations, self._editor, self._traffic),
+            JobsService(jobs, submitter, results, self._dispatcher),
+            AdminService(operations, self._editor, self._traffic),
         )
         registry = CollectorRegistry()
         registry.register(operations)

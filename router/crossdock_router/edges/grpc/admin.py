@@ -9,8 +9,7 @@ from crossdock.v1 import admin_pb2_grpc
 from crossdock_router import limits
 from crossdock_router.accounting.ledger import DAY
 from crossdock_router.admin.operations import Operations
-from crossdock_router.calls.gateway import Gateway
-from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
+from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.policy.versions import PolicyVersion
@@ -53,7 +52,6 @@ def _edit(
 
 @dataclass(eq=False)
 class AdminService(admin_pb2_grpc.AdminServicer):
-    _gateway: Gateway
     _operations: Operations
     _editor: PolicyEditor
     _traffic: Traffic
@@ -120,6 +118,6 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         return _version_message(await self._editor.roll_back(request.to_version, edit))
 
     def _admin(self, context: Context) -> Caller:
-        caller = self._gateway.identify(headers_of(context))
+        caller = ADMITTED.get()[0]
         caller.require_admin()
         return caller

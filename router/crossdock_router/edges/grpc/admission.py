@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from crossdock_router import limits
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.edges.body_memory import BodyMemory, Hold
-from crossdock_router.edges.grpc.calls import Context, abort, headers_of
+from crossdock_router.edges.grpc.calls import ADMITTED, Context, abort, headers_of
 from crossdock_router.errors import RouterError, invalid
 
 _COPIES = 4  # gRPC's own, the message, its JSON, and that JSON as edited for the engine
@@ -46,7 +46,9 @@ class Admission:
         )
 
     async def _serve(self, method: Any, behaviour: Any, context: Context) -> Any:
-        caller = self._gateway.identify(headers_of(context))
+        headers = headers_of(context)
+        caller = self._gateway.identify(headers)
+        ADMITTED.set((caller, headers))
         hold = Hold(self._memory, caller.tenant)
         try:
             if method.request_streaming:

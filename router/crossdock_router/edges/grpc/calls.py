@@ -1,6 +1,7 @@
 """What every gRPC method shares: the caller, and errors as statuses."""
 
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, NoReturn, TypeVar
 
@@ -10,6 +11,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from crossdock_router.calls.hints import check_deadline
 from crossdock_router.errors import RouterError, internal_error
+from crossdock_router.policy.tenants import Caller
 
 log = structlog.get_logger()
 
@@ -18,6 +20,9 @@ _Method = TypeVar("_Method", bound=Callable[..., Awaitable[Any]])
 
 # The message travels percent-encoded in a header, and clients refuse headers past 8 KiB.
 _MAX_MESSAGE_BYTES = 7000
+
+ADMITTED: ContextVar[tuple[Caller, dict[str, str]]] = ContextVar("admitted")
+"""The caller of the method that is running, and its headers without the key."""
 
 
 def headers_of(context: Context) -> dict[str, str]:

@@ -13,7 +13,7 @@ from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import read_hints, read_request_id
 from crossdock_router.edges.grpc import translate
-from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
+from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
 from crossdock_router.errors import RouterError
 from crossdock_router.policy.tenants import Caller
 
@@ -95,7 +95,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     @method
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        caller, call = self._begin(request, context, stream=False)
+        caller, call = self._begin(request, stream=False)
         reply = pb.GenerateResponse()
         answer = await self._serve(caller, call, _Backlog(), context)
         reply.finish_reason = translate.add_answer(reply, answer)
@@ -104,14 +104,14 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     @method
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        caller, call = self._begin(request, context, stream=False)
+        caller, call = self._begin(request, stream=False)
         reply = translate.embed_reply(await self._serve(caller, call, _Backlog(), context))
         _describe_end(reply, call)
         return reply
 
     @method
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Context) -> None:
-        caller, call = self._begin(request, context, stream=True)
+        caller, call = self._begin(request, stream=True)
         backlog, finish_reason, first = _Backlog(), "", True
         serving = asyncio.create_task(self._serve(caller, call, backlog, context))
         serving.add_done_callback(backlog.wake)
@@ -142,10 +142,9 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                     serving.exception()  # or asyncio would log it as never retrieved
 
     def _begin(
-        self, request: pb.GenerateRequest | pb.EmbedRequest, context: Context, stream: bool
+        self, request: pb.GenerateRequest | pb.EmbedRequest, stream: bool
     ) -> tuple[Caller, Call]:
-        headers = headers_of(context)
-        caller = self._gateway.identify(headers)
+        caller, headers = ADMITTED.get()
         hints = read_hints(headers)
         if request.lane:
             hints.lane = "batch" if request.lane == pb.LANE_BATCH else "interactive"

@@ -8,9 +8,8 @@ from crossdock.v1 import jobs_pb2 as pb
 from crossdock.v1 import jobs_pb2_grpc
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
-from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import Hints, read_hints
-from crossdock_router.edges.grpc.calls import Context, headers_of, method, seconds_of
+from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
 from crossdock_router.errors import invalid
 from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
 from crossdock_router.jobs.run.dispatcher import Dispatcher
@@ -21,6 +20,10 @@ from crossdock_router.jobs.views import job_message
 from crossdock_router.policy.tenants import Caller
 
 _RESULT_BYTES_PER_MESSAGE = limits.MIB
+
+
+def _caller() -> Caller:
+    return ADMITTED.get()[0]
 
 
 def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSpec:
@@ -46,7 +49,6 @@ def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSp
 
 @dataclass(eq=False)
 class JobsService(jobs_pb2_grpc.JobsServicer):
-    _gateway: Gateway
     _jobs: Jobs
     _submitter: Submitter
     _results: Results
@@ -56,7 +58,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def SubmitJob(
         self, requests: AsyncIterator[pb.SubmitJobRequest], context: Context
     ) -> pb.Job:
-        caller = self._caller(context)
+        caller = _caller()
         messages = aiter(requests)
         first = await anext(messages, pb.SubmitJobRequest())
 
@@ -65,7 +67,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             async for message in messages:
                 yield message.chunk
 
-        spec = _spec(caller.tenant, first.options, headers_of(context))
+        spec = _spec(caller.tenant, first.options, ADMITTED.get()[1])
         reply = self._message(await self._submitter.submit(spec, chunks()))
         if spec.dry_run:
             reply.id, reply.status, reply.batch_json = "", "checked", ""
@@ -73,18 +75,18 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     @method
     async def GetJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        return self._message(await self._jobs.get(self._caller(context), request.id))
+        return self._message(await self._jobs.get(_caller(), request.id))
 
     @method
     async def WatchJob(self, request: pb.JobRequest, context: Context) -> None:
         last = None
-        async for job in self._jobs.watch(self._caller(context), request.id):
+        async for job in self._jobs.watch(_caller(), request.id):
             if (message := self._message(job)) != last:
                 await context.write(last := message)
 
     @method
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
-        caller = self._caller(context)
+        caller = _caller()
         if not 0 <= request.limit <= 100:
             raise invalid("limit must be from 1 to 100.", "limit")
         jobs, has_more = await self._jobs.page(caller, request.after, request.limit or 20)
@@ -92,34 +94,32 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     @method
     async def CancelJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        return self._message(await self._jobs.cancel(self._caller(context), request.id))
+        return self._message(await self._jobs.cancel(_caller(), request.id))
 
     @method
     async def PauseJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        return self._message(
-            await self._jobs.control(self._caller(context), request.id, True, None)
-        )
+        return self._message(await self._jobs.control(_caller(), request.id, True, None))
 
     @method
     async def ResumeJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        caller = self._caller(context)
+        caller = _caller()
         return self._message(await self._jobs.control(caller, request.id, False, None))
 
     @method
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
-        caller, deadline = self._caller(context), seconds_of(request, "deadline")
+        caller, deadline = _caller(), seconds_of(request, "deadline")
         if deadline is None:
             raise invalid("Give the new deadline.", "deadline")
         return self._message(await self._jobs.control(caller, request.id, None, deadline))
 
     @method
     async def RetryJob(self, request: pb.RetryJobRequest, context: Context) -> pb.Job:
-        caller, deadline = self._caller(context), seconds_of(request, "deadline")
+        caller, deadline = _caller(), seconds_of(request, "deadline")
         return self._message(await self._jobs.retry(caller, request.id, deadline))
 
     @method
     async def StreamResults(self, request: pb.JobRequest, context: Context) -> None:
-        job = await self._jobs.get(self._caller(context), request.id)
+        job = await self._jobs.get(_caller(), request.id)
         lines: list[str] = []
         size = 0
         async for results in self._results.read(job):
@@ -131,9 +131,6 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 size += len(result.text)
         if lines:
             await context.write(pb.Results(lines=lines))
-
-    def _caller(self, context: Context) -> Caller:
-        return self._gateway.identify(headers_of(context))
 
     def _message(self, job: Job) -> pb.Job:
         return job_message(job, self._dispatcher.forecast(job.id))

@@ -20,6 +20,9 @@ _SERVICES = ("crossdock.v1.Inference", "crossdock.v1.Jobs", "crossdock.v1.Admin"
 _OPTIONS = (
     # Otherwise a second router would share the port in silence.
     ("grpc.so_reuseport", 0),
+    # Statistics that nothing here reads, kept for every call.
+    ("grpc.enable_channelz", 0),
+    ("grpc.enable_census", 0),
     ("grpc.max_receive_message_length", limits.BODY_BYTES),
     # Otherwise gRPC takes in megabytes of each call that we have not begun to read.
     ("grpc.http2.bdp_probe", 0),
