@@ -48,7 +48,7 @@ EXPOSE 8000
 ENTRYPOINT ["crossdock", "worker", "--http=0.0.0.0:8000", "--framework=torch", "--device=cuda"]
 
 FROM base AS worker-tpu
-RUN pip install 'jax[tpu]'
+RUN pip install 'jax[tpu]>=0.10'
 COPY . .
 RUN pip install '.[jax]'
 USER 10001

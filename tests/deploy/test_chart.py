@@ -132,6 +132,13 @@ async def test_vllm_gets_its_chips_and_the_priority_that_the_policy_sends():
     assert policy_of(objects).pools["tpu"].priority == "low_first"
 
 
+async def test_vllm_spreads_over_both_devices_of_each_tpu7x_chip():
+    chip = {"nodeSelector": {"cloud.google.com/gke-tpu-accelerator": "tpu7x"}}
+    _, engine = pod_of(await render(MOST | {"pools": {"tpu": VLLM | chip}}), "cd-pool-tpu")
+    assert "--tensor-parallel-size=8" in engine["args"]
+    assert engine["resources"]["limits"] == {"google.com/tpu": 4}
+
+
 @pytest.mark.parametrize(("name", "image"), [("gpu", "vllm-openai"), ("tpu", "vllm-tpu")])
 async def test_the_ready_values_give_vllm_time_to_start_and_to_finish(name, image):
     objects = await render(READY)

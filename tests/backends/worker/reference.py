@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from backends.worker.driving import answer_of, greedy, run_all
+from crossdock_backends.worker.sampling import Sampler, Sampling
 
 
 def assert_scores_match(model, folder, tolerance=2e-4) -> None:
@@ -42,5 +43,21 @@ def generate(reference, prompt: list[int], count: int) -> list[int]:
 
 def greedy_answers(model, prompts: list[list[int]], count: int) -> list[list[int]]:
     sequences = [greedy(prompt, count) for prompt in prompts]
+    run_all(model.stepper, sequences)
+    return [answer_of(sequence) for sequence in sequences]
+
+
+def mixed_answers(model) -> list[list[int]]:
+    """Of seeded requests that pick in every way, in one batch, and end at different times."""
+    settings = [
+        {"temperature": 0},
+        {"temperature": 0.8},
+        {"top_k": 5, "top_p": 0.8},
+        {"temperature": 0, "frequency_penalty": 1, "logit_bias": {7: 3}},
+        {"presence_penalty": 2},
+    ]
+    sequences = [greedy(range(n, 2 + 9 * n), 24 - 4 * n) for n in range(len(settings))]
+    for sequence, own in zip(sequences, settings, strict=True):
+        sequence.sampler = Sampler(Sampling(seed=1, **own))
     run_all(model.stepper, sequences)
     return [answer_of(sequence) for sequence in sequences]

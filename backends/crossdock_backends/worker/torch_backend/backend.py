@@ -9,9 +9,9 @@ from transformers.utils.logging import disable_progress_bar
 from crossdock_backends.worker import sizing
 from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.errors import WorkerError
-from crossdock_backends.worker.on_host import OnHost
 from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
 from crossdock_backends.worker.settings import Settings
+from crossdock_backends.worker.torch_backend.attention.flash import has_flash
 from crossdock_backends.worker.torch_backend.eager_decoder import EagerDecoder
 from crossdock_backends.worker.torch_backend.encoder import TorchEncoder
 from crossdock_backends.worker.torch_backend.packed_linear import pack_linears
@@ -46,6 +46,8 @@ class Backend:
         self._static = settings.static_shapes or self._kind == "tpu"
         if self._device.index is not None:
             torch.accelerator.set_device_index(self._device.index)
+        if self._kind == "gpu":
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It plans again for every new shape.
         if settings.threads:
             torch.set_num_threads(settings.threads)
 
@@ -73,8 +75,10 @@ class Backend:
             self._settings, self._kind, checkpoint.max_positions, model.token_bytes, free
         )
         model.allocate(limits.kv_pages)
-        decoder = (StaticDecoder if self._static else EagerDecoder)(model, limits)
-        return OnHost(decoder, checkpoint.config.vocab_size)
+        if self._static:
+            return StaticDecoder(model, limits)
+        flash = all(has_flash(size, model.dtype, model.device) for size in model.head_sizes)
+        return EagerDecoder(model, limits, flash=flash)
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
         scores = checkpoint.is_classifier

@@ -1,58 +1,61 @@
-"""Runs a whole step as one forward pass with no padded tokens."""
+"""Runs a whole step as one forward pass with no padded tokens, or as a CUDA graph."""
 
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from crossdock_backends.worker.runner import SCRATCH_PAGE, Chunk, Floats, Limits, pages_for
-from crossdock_backends.worker.torch_backend.batch import Group, lay_out
+from crossdock_backends.worker.runner import Chunk, Limits, Picked, Picks
+from crossdock_backends.worker.torch_backend.attention.flash import FlashAttention
+from crossdock_backends.worker.torch_backend.attention.grouped import GroupedAttention
+from crossdock_backends.worker.torch_backend.batch import Batch, lay_out, padding
+from crossdock_backends.worker.torch_backend.cuda_graphs import DecodeGraphs, waits_for_device
 from crossdock_backends.worker.torch_backend.paged_model import PagedModel
+from crossdock_backends.worker.torch_backend.picking import Needs, Picker, as_picked, settings_of
+from crossdock_backends.worker.torch_backend.transfer import download, upload, upload_all
 
 
 class EagerDecoder:
     compilations = 0
 
-    def __init__(self, model: PagedModel, limits: Limits) -> None:
+    def __init__(self, model: PagedModel, limits: Limits, *, flash: bool) -> None:
         self._model = model
+        self._flash = flash
+        self._picker = Picker(limits.max_batch, model.vocab_size, model.device)
+        self._graphs: DecodeGraphs | None = None
         self.limits = limits
-        # One more attention call costs about as much as reading this many pages of padding.
-        self._pages_per_call = 24 if model.device.type == "cpu" else 1024
+        self.vocab_size = model.vocab_size
+        self.runs_ahead = model.device.type != "cpu"
+        self.take_seat = self._picker.take_seat
 
+    @torch.inference_mode()
     def warm_up(self) -> None:
         for size in (min(8, self.limits.max_model_len), 1):
-            self.run([Chunk([0] * size, 0, [SCRATCH_PAGE], 1)], lambda: False)
+            self._logits([padding(size)], None)
+        # Some models branch on a tensor's value, which a graph cannot record.
+        if self._flash and not waits_for_device(lambda: self._logits([padding()], None)):
+            self._graphs = DecodeGraphs(self._model, self.limits, self._picker.last)
 
-    def run(self, chunks: list[Chunk], interrupted: Callable[[], bool]) -> list[Floats]:
-        groups = group_chunks(chunks, self._pages_per_call)
-        wanted: list[int] = []
-        rows_of: dict[int, slice] = {}
-        end = 0
-        for chunk in (chunk for group in groups for chunk in group.chunks):
-            end += len(chunk.tokens)
-            rows_of[id(chunk)] = slice(len(wanted), len(wanted) + chunk.outputs)
-            wanted += range(end - chunk.outputs, end)
+    @torch.inference_mode()
+    def launch(
+        self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]
+    ) -> Callable[[], Picked]:
+        device, rows = self._model.device, len(picks.draw)
+        logits = self._logits(chunks, interrupted)
+        picked = self._picker.pick(
+            logits[:rows],
+            upload(settings_of(picks), device),
+            None if picks.masks is None else upload(picks.masks, device),
+            Needs.of(picks, self.vocab_size),
+        )
+        self._picker.last[:rows] = picked[0]
+        wait = download(picked)
+        return lambda: as_picked(wait())
+
+    def _logits(self, chunks: list[Chunk], interrupted: Callable[[], bool] | None) -> Tensor:
+        if self._graphs and self._graphs.hold(chunks):
+            return self._graphs.logits(chunks)
         device = self._model.device
-        with torch.inference_mode():
-            keep = torch.tensor(wanted or [0], device=device)
-            logits = self._model.logits(lay_out(groups, device), keep, interrupted).cpu().numpy()
-        return [logits[rows_of[id(chunk)]] for chunk in chunks]
-
-
-def group_chunks(chunks: list[Chunk], pages_per_call: int) -> list[Group]:
-    """Prompt chunks attend alone; single tokens attend together where their lengths are close."""
-    groups = [
-        Group([chunk], 1, len(chunk.tokens), pages_for(chunk.end))
-        for chunk in chunks
-        if len(chunk.tokens) > 1
-    ]
-    singles = sorted((it for it in chunks if len(it.tokens) == 1), key=lambda it: -it.end)
-    while singles:
-        pages = pages_for(singles[0].end)
-        rows = len(singles)
-        for cut, chunk in enumerate(singles):
-            if (pages - pages_for(chunk.end)) * (len(singles) - cut) > pages_per_call:
-                rows = cut
-                break
-        groups.append(Group(singles[:rows], rows, 1, pages))
-        singles = singles[rows:]
-    return groups
+        attention = (FlashAttention if self._flash else GroupedAttention)(chunks, device)
+        batch = Batch(*upload_all(lay_out(chunks, attention.order), device))
+        return self._model.logits(batch, self._picker.last, attention, interrupted)

@@ -1,16 +1,18 @@
 """A transformers decoder whose attention reads and writes our KV cache."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
 from crossdock_backends.worker.errors import WorkerError
-from crossdock_backends.worker.runner import PAGE_TOKENS
-from crossdock_backends.worker.torch_backend.attention import PagedAttention
+from crossdock_backends.worker.runner import PAGE_TOKENS, StepInterruptedError
 from crossdock_backends.worker.torch_backend.batch import Batch
+
+Attend = Callable[[Tensor, Tensor, int | None, float], Tensor]
+"""Takes queries as [tokens, heads, head size], a layer's cache, its window and the scale."""
 
 _ATTENTION_NAME = "crossdock"
 _UNSUPPORTED_OPTIONS = {"softcap": "soft-capped attention", "s_aux": "attention sinks"}
@@ -29,6 +31,26 @@ def _attention(
         if options.get(option) is not None:
             raise WorkerError(f"This model uses {feature}, which the torch worker lacks.")
     return options["crossdock_step"].attend(module.layer_idx, query, key, value, scaling), None
+
+
+class _Step(NamedTuple):
+    batch: Batch
+    attention: Attend
+    caches: list[Tensor]
+    windows: list[int | None]
+    interrupted: Callable[[], bool] | None
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        """Takes [1, heads, tokens, head size] and gives [1, tokens, heads, head size]."""
+        if self.interrupted is not None and self.interrupted():
+            raise StepInterruptedError
+        cache = self.caches[layer]
+        written = torch.stack((key[0], value[0])).permute(2, 0, 1, 3)
+        cache.index_put_((self.batch.pages, self.batch.places), written)
+        scale = query.shape[3] ** -0.5 if scale is None else scale
+        return self.attention(query[0].transpose(0, 1), cache, self.windows[layer], scale)[None]
 
 
 class _Probe:
@@ -53,7 +75,8 @@ class PagedModel:
         self._caches: list[Tensor] = []
         embedding = model.get_input_embeddings().weight
         self.device: torch.device = embedding.device
-        self._dtype: torch.dtype = embedding.dtype
+        self.dtype: torch.dtype = embedding.dtype
+        self.vocab_size: int = model.config.vocab_size
 
         probe = _Probe()
         if model.is_backend_compatible() and not getattr(model, "_is_stateful", False):
@@ -70,24 +93,34 @@ class PagedModel:
 
     @property
     def token_bytes(self) -> int:
-        return sum(2 * heads * size * self._dtype.itemsize for heads, size in self._shapes)
+        return sum(2 * heads * size * self.dtype.itemsize for heads, size in self._shapes)
+
+    @property
+    def head_sizes(self) -> set[int]:
+        return {size for _, size in self._shapes}
 
     def allocate(self, pages: int) -> None:
-        slots = (pages + 1) * PAGE_TOKENS
+        """A layer's cache is [pages, tokens, 2, KV heads, head size], and is never reshaped."""
         self._caches = [
-            torch.zeros(slots, 2, *shape, dtype=self._dtype, device=self.device)
+            torch.zeros(pages + 1, PAGE_TOKENS, 2, *shape, dtype=self.dtype, device=self.device)
             for shape in self._shapes
         ]
 
     def logits(
-        self, batch: Batch, wanted: Tensor | int, interrupted: Callable[[], bool] | None = None
+        self,
+        batch: Batch,
+        last: Tensor,
+        attention: Attend,
+        interrupted: Callable[[], bool] | None = None,
     ) -> Tensor:
-        """The logits of the `wanted` tokens of the batch; 0 means all."""
-        step = PagedAttention(batch, self._caches, self._windows, interrupted)
-        return self._call(batch.tokens, batch.positions, wanted, step)
+        """Of the batch's wanted tokens. `last` has the picks that tokens below zero stand for."""
+        picked = last[(~batch.tokens).clamp(min=0)].clamp(min=0)
+        tokens = torch.where(batch.tokens < 0, picked, batch.tokens)
+        step = _Step(batch, attention, self._caches, self._windows, interrupted)
+        return self._call(tokens, batch.positions, batch.wanted, step)
 
     def _call(
-        self, tokens: Tensor, positions: Tensor, wanted: Tensor | int, step: PagedAttention | _Probe
+        self, tokens: Tensor, positions: Tensor, wanted: Tensor, step: _Step | _Probe
     ) -> Tensor:
         output = self._model(
             input_ids=tokens[None],

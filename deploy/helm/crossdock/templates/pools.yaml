@@ -71,7 +71,9 @@ spec:
             - {{ $pool.model | quote }}
             - --port=8000
             - --max-num-seqs={{ int $pool.maxConcurrency }}
-            - --tensor-parallel-size={{ int $pool.chips }}
+            {{- /* A TPU7x chip is two devices. */}}
+            {{- $halved := eq (get $pool.nodeSelector "cloud.google.com/gke-tpu-accelerator") "tpu7x" }}
+            - --tensor-parallel-size={{ mul $pool.chips (ternary 2 1 $halved) }}
             - --scheduling-policy=priority
             {{- if $shutdown }}
             - --shutdown-timeout={{ $shutdown }}

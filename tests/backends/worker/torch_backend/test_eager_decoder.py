@@ -3,8 +3,6 @@ import pytest
 from backends.worker.driving import greedy
 from backends.worker.reference import assert_scores_match
 from backends.worker.tiny_models import LLAMA_FAMILY, TORCH_ONLY
-from crossdock_backends.worker.runner import Chunk
-from crossdock_backends.worker.torch_backend.eager_decoder import group_chunks
 
 
 @pytest.mark.parametrize("name", [*LLAMA_FAMILY, *TORCH_ONLY])
@@ -23,9 +21,3 @@ def test_a_step_gives_way_between_layers(load):
     answers = iter([False, True])
     assert generator.step(lambda priority: next(answers)) == []
     assert len(generator.step(lambda priority: False)) == 1
-
-
-def test_short_sequences_are_not_padded_to_a_long_one():
-    chunks = [Chunk([0], start, [], 1) for start in (20, 4000, 30, 40)]
-    groups = group_chunks(chunks, pages_per_call=24)
-    assert [(group.rows, group.pages) for group in groups] == [(1, 251), (3, 3)]

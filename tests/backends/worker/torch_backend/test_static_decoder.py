@@ -1,15 +1,18 @@
 import pytest
 import torch
 
-from backends.worker.reference import assert_scores_match, greedy_answers
+from backends.worker.reference import assert_scores_match, greedy_answers, mixed_answers
 from crossdock_backends.worker.torch_backend.compiler import Compiled
 
 
 @pytest.mark.parametrize(("name", "length"), [("qwen2-one-window", 320), ("gpt2", 256)])
 def test_static_shapes_give_the_same_tokens_and_meet_no_new_shape(load, tiny, name, length):
     static = load("torch", name, static_shapes=True, step_tokens=32, max_model_len=length)
-    prompts = [[3], list(range(length - 70, 0, -1)), [9, 8] * 20, [5] * 33, [1, 2]]
-    assert greedy_answers(static, prompts, 12) == greedy_answers(load("torch", name), prompts, 12)
+    static.stepper._decoder.runs_ahead = True
+    eager = load("torch", name)
+    prompts = [[n, *range(length - 70, 0, -1)] for n in range(3)] + [[3], [9, 8] * 20, [5] * 33]
+    assert greedy_answers(static, prompts, 12) == greedy_answers(eager, prompts, 12)
+    assert mixed_answers(static) == mixed_answers(eager)
     assert_scores_match(static, tiny(name))
     assert static.stepper.load().compilations == 0
 
