@@ -1,28 +1,24 @@
-"""Attention over a paged KV cache, tile by tile, with a running softmax."""
+"""Attention in plain JAX over a paged KV cache, tile by tile, with a running softmax."""
 
 from functools import partial
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from crossdock_backends.worker.jax_backend import tiles
+from crossdock_backends.worker.jax_backend.llama import Llama
 from crossdock_backends.worker.jax_backend.weights import multiply
-from crossdock_backends.worker.runner import PAGE_TOKENS
+from crossdock_backends.worker.runner import PAGE_TOKENS, Chunk, Limits
 
 _NO_PEAK = -1e30  # Finite, so that a query with nothing to see gives zeros and not NaN.
 
 
-class Cache(NamedTuple):
-    """One layer's keys and values, each [KV heads, slots, head size]."""
-
-    keys: Array
-    values: Array
-
-
 class _Round(NamedTuple):
     rows: Array  # [tiles, queries]
-    pages: Array  # [tiles, KV heads, pages], counted through all heads
+    pages: Array  # [keys and values, tiles, KV heads, pages], as places in the cache
     mask: Array  # [tiles, queries, keys]
 
 
@@ -32,51 +28,77 @@ class _Softmax(NamedTuple):
     mixed: Array  # [tokens, KV heads, sharing, head size]
 
 
-def write(cache: Cache, slots: Array, keys: Array, values: Array, dtype: jnp.dtype) -> Cache:
-    def written(store: Array, new: Array) -> Array:
-        heads, length, size = store.shape
-        rows = slots[:, None] + jnp.arange(heads) * length
-        bits = lax.bitcast_convert_type(new.astype(dtype), store.dtype)
-        return store.reshape(-1, size).at[rows].set(bits).reshape(store.shape)
+class PlainAttention:
+    """The cache is [layers * keys and values * KV heads * pages, tokens in a page, head size]."""
 
-    return Cache(written(cache.keys, keys), written(cache.values, values))
+    def __init__(self, model: Llama, *, on_cpu: bool) -> None:
+        self._model = model
+        # XLA's CPU back end would widen a whole 16-bit float cache to write one row of it.
+        raw = on_cpu and model.dtype.itemsize == 2
+        self.cache_dtype = np.dtype(np.uint16) if raw else model.dtype
+        # A CPU wants a round to fit in its cache; an accelerator wants few, large rounds.
+        self._singles = tiles.TileShape(1, 4, 16) if on_cpu else tiles.TileShape(1, 16, 64)
+        self._prompts = tiles.TileShape(32, 8, 2) if on_cpu else tiles.TileShape(128, 32, 4)
 
+    def cache_shape(self, pages: int) -> tuple[int, ...]:
+        model = self._model
+        return model.layers * 2 * model.kv_heads * pages, PAGE_TOKENS, model.head_size
 
-def attend(
-    queries: Array,
-    cache: Cache,
-    work: list[tuple[tiles.TileShape, Array, Array]],
-    window: Array,
-    dtype: jnp.dtype,
-) -> Array:
-    """`queries` is [tokens, heads, head size]; `work` has each shape's tiles and rounds."""
-    count, _, size = queries.shape
-    queries = queries.reshape(count, cache.keys.shape[0], -1, size) * size**-0.5
-    heads = queries.shape[:-1]
-    state = _Softmax(jnp.full(heads, _NO_PEAK), jnp.zeros(heads), jnp.zeros_like(queries))
-    for shape, table, rounds in work:
-        unpack = partial(_unpack, cache.keys.shape, count, window, shape, table)
+    def plan(self, chunks: list[Chunk], count: int, limits: Limits) -> Any:
+        """The tiles and rounds of the lone tokens, and those of the longer chunks."""
+        places = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
+        placed = list(zip(places, chunks, strict=False))
+        return (
+            self._singles.cut([it for it in placed if len(it[1].tokens) == 1], count, limits),
+            self._prompts.cut([it for it in placed if len(it[1].tokens) > 1], count, limits),
+        )
 
-        # Each round is unpacked one turn early. Otherwise XLA fuses the index arithmetic into the
-        # reads of the cache and repeats it for every element, which makes them three times slower.
-        def turn(
-            index: Array, carried: tuple[_Round, _Softmax], unpack: partial[_Round] = unpack
-        ) -> tuple[_Round, _Softmax]:
-            return unpack(index + 1), _absorb(queries, cache, dtype, *carried)
+    def attend(
+        self,
+        cache: Array,
+        plan: Any,
+        slots: Array,
+        layer: Array,
+        queries: Array,
+        keys: Array,
+        values: Array,
+    ) -> tuple[Array, Array]:
+        model, count = self._model, len(queries)
+        stores = 2 * model.kv_heads
+        first_pages = (layer * stores + jnp.arange(stores)) * (len(cache) // model.layers // stores)
+        pairs = jnp.concatenate([keys, values], axis=1).astype(model.dtype)
+        slots = slots[:, None]
+        cache = cache.at[first_pages + slots // PAGE_TOKENS, slots % PAGE_TOKENS].set(
+            lax.bitcast_convert_type(pairs, cache.dtype)
+        )
 
-        _, state = lax.fori_loop(0, rounds, turn, (unpack(0), state))
-    return (state.mixed / jnp.maximum(state.total, 1e-30)[..., None]).reshape(count, -1)
+        window = jnp.array([each or np.iinfo(np.int32).max for each in model.windows])[layer]
+        queries = queries.reshape(count, model.kv_heads, -1, model.head_size)
+        queries *= model.head_size**-0.5
+        heads = queries.shape[:-1]
+        state = _Softmax(jnp.full(heads, _NO_PEAK), jnp.zeros(heads), jnp.zeros_like(queries))
+        for shape, (table, rounds) in zip((self._singles, self._prompts), plan, strict=True):
+            unpack = partial(_unpack, first_pages, count, window, shape, table)
+
+            # Each round is unpacked one turn early. Otherwise XLA fuses the index arithmetic into
+            # the reads of the cache and repeats it for every element, three times slower.
+            def turn(
+                index: Array, carried: tuple[_Round, _Softmax], unpack: partial[_Round] = unpack
+            ) -> tuple[_Round, _Softmax]:
+                return unpack(index + 1), _absorb(queries, cache, model.dtype, *carried)
+
+            _, state = lax.fori_loop(0, rounds, turn, (unpack(0), state))
+        return cache, state.mixed / jnp.maximum(state.total, 1e-30)[..., None]
 
 
 def _unpack(
-    store_shape: tuple[int, ...],
+    first_pages: Array,
     tokens: int,
     window: Array,
     shape: tiles.TileShape,
     table: Array,
     index: Array | int,
 ) -> _Round:
-    heads, slots, _ = store_shape
     tile = lax.dynamic_index_in_dim(table, index, keepdims=False)
     steps = jnp.arange(shape.queries)
     key_positions = tile[:, tiles.KEY_POSITION, None] + jnp.arange(shape.pages * PAGE_TOKENS)
@@ -84,13 +106,13 @@ def _unpack(
     real = steps < tile[:, tiles.QUERY_COUNT, None]
     return _Round(
         rows=jnp.minimum(tile[:, tiles.FIRST_TOKEN, None] + steps, tokens - 1),
-        pages=tile[:, None, tiles.PAGES :] + jnp.arange(heads)[:, None] * (slots // PAGE_TOKENS),
+        pages=tile[:, None, tiles.PAGES :] + first_pages.reshape(2, 1, -1, 1),
         mask=jnp.where(real[:, :, None] & (behind >= 0) & (behind < window), 0.0, -jnp.inf),
     )
 
 
 def _absorb(
-    queries: Array, cache: Cache, dtype: jnp.dtype, this: _Round, state: _Softmax
+    queries: Array, cache: Array, dtype: jnp.dtype, this: _Round, state: _Softmax
 ) -> _Softmax:
     """Axes: t tile, h KV head, m query and head within the KV head, k key, d head size."""
     count, length = this.rows.shape
@@ -102,7 +124,7 @@ def _absorb(
     def to_tokens(by_tile: Array) -> Array:
         return by_tile.reshape(count, heads, length, sharing, *by_tile.shape[3:]).swapaxes(1, 2)
 
-    keys, values = (_read(store, this.pages, dtype) for store in cache)
+    keys, values = (_read(cache, pages, dtype) for pages in this.pages)
     scores = multiply("thmd,thkd->thmk", to_tiles(queries), keys)
     scores += jnp.repeat(this.mask, sharing, axis=1)[:, None]
     peak = state.peak.at[this.rows].max(to_tokens(scores.max(axis=-1)))
@@ -116,12 +138,11 @@ def _absorb(
     )
 
 
-def _read(store: Array, pages: Array, dtype: jnp.dtype) -> Array:
-    size = store.shape[-1]
-    bits = _take(store.reshape(-1, PAGE_TOKENS * size), pages)
-    if store.dtype != dtype:  # Only a CPU stores raw bits, and it has no batched 16-bit product.
+def _read(cache: Array, pages: Array, dtype: jnp.dtype) -> Array:
+    bits = _take(cache, pages)
+    if cache.dtype != dtype:  # Only a CPU stores raw bits, and it has no batched 16-bit product.
         bits = lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
-    return bits.reshape(*pages.shape[:2], -1, size)
+    return bits.reshape(*pages.shape[:2], -1, cache.shape[-1])
 
 
 def _take(array: Array, rows: Array) -> Array:

@@ -1,36 +1,57 @@
 """Finds JAX's device and loads models onto it."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import structlog
+from jax.sharding import Mesh
 
 from crossdock_backends.worker import sizing
 from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.errors import WorkerError
+from crossdock_backends.worker.jax_backend.attention import PlainAttention
 from crossdock_backends.worker.jax_backend.bert import BertEncoder
 from crossdock_backends.worker.jax_backend.decoder import JaxDecoder
+from crossdock_backends.worker.jax_backend.kernel_attention import KernelAttention
 from crossdock_backends.worker.jax_backend.llama import Llama
+from crossdock_backends.worker.jax_backend.parameters import CHIP, read_parameters
+from crossdock_backends.worker.jax_backend.step import Attention, Step
 from crossdock_backends.worker.jax_backend.weights import Weights
-from crossdock_backends.worker.on_host import OnHost
-from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
+from crossdock_backends.worker.runner import PAGE_TOKENS, Decoder, Encoder, Hardware
 from crossdock_backends.worker.settings import Settings
 
 
-def find_device(asked: str) -> Any:
+def find_chip(asked: str) -> list[Any]:
+    """The devices of one chip. A TPU7x has two, which share their coordinates."""
     kind, _, index = asked.partition(":")
     try:
         devices = jax.local_devices(backend={"auto": None, "cuda": "gpu"}.get(kind, kind))
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise WorkerError(f"--device {asked} is not available to JAX: {cause}") from None
-    if int(index or 0) >= len(devices):
+    chips: dict[Any, list[Any]] = {}
+    for device in devices:
+        chips.setdefault(tuple(getattr(device, "coords", [device.id])), []).append(device)
+    if int(index or 0) >= len(chips):
         raise WorkerError(
-            f"--device {asked} is not available: JAX finds {len(devices)} of that kind."
+            f"--device {asked} is not available: JAX finds {len(chips)} of that kind."
         )
-    return devices[int(index or 0)]
+    return list(chips.values())[int(index or 0)]
+
+
+def choose_attention(model: Llama, platform: str) -> Attention:
+    if platform == "tpu" and model.dtype != jnp.float16:  # The kernel has no float16.
+        return KernelAttention(model)
+    return PlainAttention(model, on_cpu=platform == "cpu")
+
+
+def token_bytes(attention: Attention) -> int:
+    """What one token takes of each device's memory."""
+    return math.prod(attention.cache_shape(1)) * attention.cache_dtype.itemsize // PAGE_TOKENS
 
 
 def _keep_compilations_on_disk() -> None:
@@ -47,7 +68,8 @@ class Backend:
         _keep_compilations_on_disk()
         if settings.device == "cpu":
             jax.config.update("jax_platforms", "cpu")  # Or JAX would claim any chip it finds.
-        self._device = find_device(settings.device)
+        self._chip = find_chip(settings.device)
+        self._device = self._chip[0]
 
     def hardware(self, checkpoint: Checkpoint) -> Hardware:
         kind = self._device.platform
@@ -56,13 +78,20 @@ class Backend:
         return Hardware(kind, name, "jax", dtype)
 
     def decoder(self, checkpoint: Checkpoint) -> Decoder:
-        model = Llama(checkpoint, self._weights(checkpoint))
+        kind, weights = self._device.platform, self._weights(checkpoint)
+        model = Llama(checkpoint, weights.dtype, len(self._chip))
+        if model.shares < len(self._chip):
+            structlog.get_logger().warning("the model does not split evenly, so it uses one device")
+        mesh = Mesh(self._chip[: model.shares], (CHIP,))
+        parameters = read_parameters(weights, checkpoint.config, mesh, stacked=kind == "tpu")
+        jax.block_until_ready(parameters)
+        attention = choose_attention(model, kind)
         memory = self._device.memory_stats() or {}
         free = memory["bytes_limit"] - memory["bytes_in_use"] if "bytes_limit" in memory else None
         limits = sizing.choose_limits(
-            self._settings, self._device.platform, checkpoint.max_positions, model.token_bytes, free
+            self._settings, kind, checkpoint.max_positions, token_bytes(attention), free
         )
-        return OnHost(JaxDecoder(model, limits, self._device), checkpoint.config.vocab_size)
+        return JaxDecoder(Step(model, attention, limits, mesh), parameters, on_cpu=kind == "cpu")
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
         return BertEncoder(

@@ -1,43 +1,30 @@
 """The Llama family: Llama, SmolLM2, Mistral, Qwen2 and Qwen3."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.errors import WorkerError
-from crossdock_backends.worker.jax_backend import attention
+from crossdock_backends.worker.jax_backend.parameters import CHIP, Parameters
 from crossdock_backends.worker.jax_backend.rope import Rope
-from crossdock_backends.worker.jax_backend.tiles import TileShape
-from crossdock_backends.worker.jax_backend.weights import Linear, Weights
+from crossdock_backends.worker.jax_backend.weights import multiply
 
 _FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 
-
-class Layer(NamedTuple):
-    attention_norm: Array
-    query_key_value: Linear
-    query_norm: Array | None
-    key_norm: Array | None
-    window: Array
-    output: Linear
-    mlp_norm: Array
-    gate_up: Linear
-    down: Linear
-
-
-class Head(NamedTuple):
-    norm: Array
-    output: Linear
+Attend = Callable[[Array, Array, Array], tuple[Any, Array]]
+"""From queries, keys and values, each [tokens, heads, head size], to the cache and the mixture."""
 
 
 class Llama:
-    """Weights are arguments of the two pure functions, so one compiled layer serves all layers."""
+    """The sizes and the arithmetic of one device's share of a model. It holds no weights."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: np.dtype[Any], devices: int) -> None:
+        """`shares` says how many of the `devices` it can use."""
         config = checkpoint.config
         if config.model_type not in _FAMILY:
             raise WorkerError(
@@ -46,78 +33,51 @@ class Llama:
             )
         if config.hidden_act != "silu" or getattr(config, "quantization_config", None):
             raise WorkerError("The JAX worker needs unquantized weights and the silu activation.")
-        self.dtype = weights.dtype
-        self.heads: int = config.num_attention_heads
-        self.kv_heads: int = config.num_key_value_heads
-        self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // self.heads
-        self._epsilon: float = config.rms_norm_eps
-        self.rope = Rope(config.rope_parameters, self.head_size, checkpoint.max_positions)
-        # It stays on the host: looking up a few rows there needs no compiled program.
-        self.embedding = weights.host("embed_tokens.weight")
-        self.layers = [
-            _read_layer(weights, f"layers.{index}", window or checkpoint.max_positions)
-            for index, window in enumerate(checkpoint.windows())
-        ]
-        tied = config.tie_word_embeddings and "lm_head.weight" not in weights
-        self.head = Head(
-            weights.vector("norm.weight"), weights.linear("embed_tokens" if tied else "lm_head")
+        uneven = config.num_key_value_heads % devices or config.intermediate_size % devices
+        self.shares = 1 if uneven else devices
+        self.dtype = dtype
+        self.vocab_size: int = config.vocab_size
+        self.width: int = config.hidden_size
+        self.heads: int = config.num_attention_heads // self.shares
+        self.kv_heads: int = config.num_key_value_heads // self.shares
+        self.head_size: int = (
+            getattr(config, "head_dim", None) or self.width // config.num_attention_heads
         )
-
-    @property
-    def token_bytes(self) -> int:
-        return len(self.layers) * 2 * self.kv_heads * self.head_size * self.dtype.itemsize
+        self.windows = checkpoint.windows()
+        self.layers = len(self.windows)
+        self.rope = Rope(config.rope_parameters, self.head_size, checkpoint.max_positions)
+        self._epsilon: float = config.rms_norm_eps
 
     def run_layer(
-        self,
-        layer: Layer,
-        cache: attention.Cache,
-        hidden: Array,
-        rotation: Array,
-        slots: Array,
-        work: list[tuple[TileShape, Array, Array]],
-    ) -> tuple[attention.Cache, Array]:
-        projected = layer.query_key_value(self._norm(hidden, layer.attention_norm))
+        self, own: Parameters, layer: Array, hidden: Array, rotation: Array, attend: Attend
+    ) -> tuple[Any, Array]:
+        projected = own.query_key_value(layer, self._norm(hidden, own.attention_norm[layer]))
         queries, keys, values = jnp.split(
             projected.reshape(len(hidden), -1, self.head_size),
             [self.heads, self.heads + self.kv_heads],
             axis=1,
         )
-        queries = _rotate(self._norm(queries, layer.query_norm), rotation)
-        keys = _rotate(self._norm(keys, layer.key_norm), rotation)
-        cache = attention.write(cache, slots, keys, values, self.dtype)
-        hidden += layer.output(attention.attend(queries, cache, work, layer.window, self.dtype))
-        gate, up = jnp.split(layer.gate_up(self._norm(hidden, layer.mlp_norm)), 2, axis=-1)
-        return cache, hidden + layer.down(jax.nn.silu(gate) * up)
+        if own.query_norm is not None and own.key_norm is not None:
+            queries = self._norm(queries, own.query_norm[layer])
+            keys = self._norm(keys, own.key_norm[layer])
+        cache, mixed = attend(_rotate(queries, rotation), _rotate(keys, rotation), values)
+        split = self.shares > 1
+        hidden += own.output(layer, mixed.reshape(len(hidden), -1), partial_sum=split)
+        gate, up = jnp.split(own.gate_up(layer, self._norm(hidden, own.mlp_norm[layer])), 2, axis=1)
+        return cache, hidden + own.down(layer, jax.nn.silu(gate) * up, partial_sum=split)
 
-    def run_head(self, head: Head, hidden: Array) -> Array:
-        return head.output(self._norm(hidden, head.norm))
+    def logits(self, own: Parameters, hidden: Array) -> Array:
+        logits = multiply("ti,io->to", self._norm(hidden, own.final_norm), own.head)
+        if self.shares > 1:
+            logits = lax.all_gather(logits, CHIP, axis=1, tiled=True)
+        return logits[:, : self.vocab_size]
 
-    def _norm(self, hidden: Array, gain: Array | None) -> Array:
-        if gain is None:
-            return hidden
+    def _norm(self, hidden: Array, gain: Array) -> Array:
         mean_square = jnp.square(hidden).mean(axis=-1, keepdims=True)
-        return hidden * jax.lax.rsqrt(mean_square + self._epsilon) * gain
+        return hidden * lax.rsqrt(mean_square + self._epsilon) * gain
 
 
 def _rotate(heads: Array, rotation: Array) -> Array:
     cos, sin = rotation
     first, second = jnp.split(heads, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
-def _read_layer(weights: Weights, name: str, window: int) -> Layer:
-    def head_norm(kind: str) -> Array | None:
-        key = f"{name}.self_attn.{kind}_norm.weight"
-        return weights.vector(key) if key in weights else None
-
-    return Layer(
-        attention_norm=weights.vector(f"{name}.input_layernorm.weight"),
-        query_key_value=weights.linear(*(f"{name}.self_attn.{kind}_proj" for kind in "qkv")),
-        query_norm=head_norm("q"),
-        key_norm=head_norm("k"),
-        window=weights.put(np.array(window, np.int32)),
-        output=weights.linear(f"{name}.self_attn.o_proj"),
-        mlp_norm=weights.vector(f"{name}.post_attention_layernorm.weight"),
-        gate_up=weights.linear(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"),
-        down=weights.linear(f"{name}.mlp.down_proj"),
-    )

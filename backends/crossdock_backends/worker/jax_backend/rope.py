@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from crossdock_backends.worker.errors import WorkerError
-from crossdock_backends.worker.runner import Floats, Ints
 
 
 class Rope:
@@ -35,10 +36,10 @@ class Rope:
             raise WorkerError(f"The JAX worker lacks '{kind}' rope scaling. Use --framework torch.")
         self._frequencies = (plain * (1 - slowed + slowed / factor)).astype(np.float32)
 
-    def at(self, positions: Ints) -> Floats:
+    def at(self, positions: Array) -> Array:
         """Cosines and sines, as [2, tokens, 1, half the head size]."""
         angles = positions.astype(np.float32)[:, None, None] * self._frequencies
-        return np.asarray(np.stack([np.cos(angles), np.sin(angles)]) * self._gain, np.float32)
+        return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self._gain
 
 
 def _yarn_ramp(parameters: dict[str, Any], head_size: int) -> NDArray[np.float64]:

@@ -27,8 +27,10 @@ class TileShape:
     pages: int
     per_round: int  # Tiles that one turn of the loop works on together.
 
-    def cut(self, placed: list[tuple[int, Chunk]], limits: Limits) -> tuple[Ints, int]:
-        """Tiles for chunks at their places in the step, as [rounds, per_round, columns].
+    def cut(
+        self, placed: list[tuple[int, Chunk]], count: int, limits: Limits
+    ) -> tuple[Ints, np.int32]:
+        """Tiles for chunks at their places among `count` tokens, as [rounds, per_round, columns].
 
         The array always has room for the worst case; the number says how many rounds are real.
         """
@@ -36,19 +38,20 @@ class TileShape:
         for place, chunk in placed:
             pages = chunk.pages + [SCRATCH_PAGE] * self.pages
             for position in range(chunk.start, chunk.end, self.queries):
-                count = min(self.queries, chunk.end - position)
-                queries = [place + position - chunk.start, count, position]
+                size = min(self.queries, chunk.end - position)
+                queries = [place + position - chunk.start, size, position]
                 tiles += [
                     [*queries, page * PAGE_TOKENS, *pages[page : page + self.pages]]
-                    for page in range(0, pages_for(position + count), self.pages)
+                    for page in range(0, pages_for(position + size), self.pages)
                 ]
         columns = PAGES + self.pages
-        table = np.zeros((self._most_rounds(limits) * self.per_round, columns), np.int32)
+        table = np.zeros((self._most_rounds(count, limits) * self.per_round, columns), np.int32)
         if tiles:
             table[: len(tiles)] = tiles
-        return table.reshape(-1, self.per_round, columns), -(-len(tiles) // self.per_round)
+        rounds = np.int32(-(-len(tiles) // self.per_round))
+        return table.reshape(-1, self.per_round, columns), rounds
 
-    def _most_rounds(self, limits: Limits) -> int:
-        runs = limits.max_batch + (limits.step_tokens // self.queries if self.queries > 1 else 0)
+    def _most_rounds(self, count: int, limits: Limits) -> int:
+        runs = min(count, limits.max_batch) + (count // self.queries if self.queries > 1 else 0)
         spans = -(-pages_for(limits.max_model_len) // self.pages)
         return -(-runs * spans // self.per_round)

@@ -1,0 +1,149 @@
+"""`Picks` on the device. Each costly part runs only if some row asks for it, and none sorts."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from crossdock_backends.worker.runner import LOWEST_LOGPROB, MOST_ALTERNATIVES
+
+_BLOCK = 256  # A running sum over a vocabulary is slow, so a draw first finds its block.
+_BITS = 30  # Of a float32 from 0 to 1. Its bits, read as an integer, have the same order.
+
+
+class Rows(NamedTuple):
+    """The columns of `Picks`, and two more."""
+
+    temperature: Array
+    top_k: Array
+    top_p: Array
+    draw: Array
+    seat: Array
+    frequency_penalty: Array
+    presence_penalty: Array
+    given: Array
+    mask: Array  # The row's place among the masks, or -1.
+    alternatives: Array  # -1 for no score.
+
+
+class Seats(NamedTuple):
+    offsets: Array  # [seats, vocabulary]
+    seen: Array
+
+
+class Results(NamedTuple):
+    tokens: Array
+    logprobs: Array
+    top_tokens: Array
+    top_logprobs: Array
+
+    @classmethod
+    def blank(cls, rows: int, vocab_size: int) -> "Results":
+        top = rows, min(MOST_ALTERNATIVES, vocab_size)
+        return cls(
+            jnp.zeros(rows, jnp.int32), jnp.zeros(rows), jnp.zeros(top, jnp.int32), jnp.zeros(top)
+        )
+
+
+def pick(logits: Array, rows: Rows, masks: Array, seats: Seats) -> tuple[Seats, Results]:
+    adjusted = lax.cond(
+        ((rows.seat > 0) | (rows.mask >= 0)).any(),
+        lambda: _allowed(logits + seats.offsets[rows.seat], masks, rows.mask),
+        lambda: logits,
+    )
+    tokens = lax.cond((rows.temperature > 0).any(), _draw, _likeliest, adjusted, rows)
+    tokens = jnp.where(rows.given >= 0, rows.given, tokens)
+
+    place = rows.seat, tokens
+    penalty = rows.frequency_penalty + jnp.where(seats.seen[place], 0, rows.presence_penalty)
+    # The second write waits for the first's read of `seen`. Otherwise XLA copies the whole table.
+    seats = Seats(
+        seats.offsets.at[place].add(-penalty), seats.seen.at[place].set(~jnp.isnan(penalty))
+    )
+
+    peak = logits.max(axis=1)
+    blank = Results.blank(*logits.shape)
+    scores = lax.cond(
+        (rows.alternatives >= 0).any(),
+        lambda: _scores(logits, peak, tokens, rows, blank),
+        lambda: blank,
+    )
+    return seats, scores._replace(tokens=jnp.where(jnp.isfinite(peak), tokens, -1))
+
+
+def _allowed(logits: Array, masks: Array, chosen: Array) -> Array:
+    words = jnp.where(chosen[:, None] >= 0, masks[chosen], -1)
+    bits = (words[:, :, None] >> jnp.arange(32)) & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], logits, -jnp.inf)
+
+
+def _likeliest(logits: Array, rows: Rows) -> Array:
+    return logits.argmax(axis=1)
+
+
+def _draw(logits: Array, rows: Rows) -> Array:
+    warm = rows.temperature > 0
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    weights = jnp.exp(shifted / jnp.where(warm, rows.temperature, 1)[:, None])
+    # A greedy row keeps only its peak, and its draw of 0 takes the first of a tie.
+    weights = jnp.where(warm[:, None], weights, shifted == 0)
+    floor = lax.cond(
+        ((rows.top_k > 0) | (rows.top_p < 1)).any(),
+        lambda: _least_kept(weights, rows),
+        lambda: jnp.zeros(len(logits)),
+    )
+    kept = jnp.where(weights >= floor[:, None], weights, 0)
+    blocks = jnp.pad(kept, ((0, 0), (0, -kept.shape[1] % _BLOCK))).reshape(len(kept), -1, _BLOCK)
+    sums = blocks.sum(axis=2)
+    block, rest = _passing(sums, jnp.where(warm, rows.draw, 0) * sums.sum(axis=1))
+    within, _ = _passing(blocks[jnp.arange(len(blocks)), block], rest)
+    return block * _BLOCK + within
+
+
+def _passing(weights: Array, target: Array) -> tuple[Array, Array]:
+    """Where the running sum passes the target, and how much of the target is left there.
+
+    However the sums round, the place has a weight: a forbidden token is never drawn.
+    """
+    totals = weights.cumsum(axis=1)
+    places = jnp.arange(weights.shape[1])
+    last = jnp.where(weights > 0, places, 0).max(axis=1, keepdims=True)
+    place = jnp.where((weights > 0) & (totals > target[:, None]), places, last).min(axis=1)
+    return place, target - (totals - weights)[jnp.arange(len(weights)), place]
+
+
+def _least_kept(weights: Array, rows: Rows) -> Array:
+    def reaching(floor: Array, values: Array | float) -> Array:
+        return jnp.where(weights >= floor[:, None], values, 0).sum(axis=1)
+
+    by_count = _highest(rows.top_k > 0, lambda floor: reaching(floor, 1.0) >= rows.top_k)
+    ties = jnp.where(rows.top_k > 0, reaching(by_count, 1.0) - rows.top_k, 0)
+    wanted = rows.top_p * (reaching(by_count, weights) - ties * by_count)
+    by_mass = _highest(rows.top_p < 1, lambda floor: reaching(floor, weights) >= wanted)
+    return jnp.maximum(by_count, by_mass)
+
+
+def _highest(asked: Array, suffices: Callable[[Array], Array]) -> Array:
+    """For each row that asked, the highest floor up to 1 that suffices, found bit by bit."""
+
+    def refine(turn: Array, floor: Array) -> Array:
+        bits = lax.bitcast_convert_type(floor, jnp.int32) | (1 << (_BITS - 1 - turn))
+        higher = lax.bitcast_convert_type(bits, jnp.float32)
+        return jnp.where(asked & (higher <= 1) & suffices(higher), higher, floor)
+
+    floor: Array = lax.fori_loop(0, asked.any() * _BITS, refine, jnp.zeros(len(asked)))
+    return floor
+
+
+def _scores(logits: Array, peak: Array, tokens: Array, rows: Rows, blank: Results) -> Results:
+    peak = peak[:, None]
+    total = jnp.log(jnp.exp(logits - peak).sum(axis=1, keepdims=True))
+    top, top_tokens = lax.cond(
+        (rows.alternatives > 0).any(),
+        lambda: tuple(lax.top_k(logits, blank.top_tokens.shape[1])),
+        lambda: (blank.top_logprobs, blank.top_tokens),
+    )
+    own = jnp.take_along_axis(logits, tokens[:, None], axis=1)
+    own, top = (jnp.maximum(each - peak - total, LOWEST_LOGPROB) for each in (own, top))
+    return Results(tokens, own[:, 0], top_tokens, top)
