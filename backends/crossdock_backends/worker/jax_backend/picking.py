@@ -1,8 +1,9 @@
-"""`Picks` on the device. Each costly part runs only if some row asks for it, and none sorts."""
+"""`Picks` on the device. Each costly part runs only if some row asks for it, and a draw never sorts."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -46,6 +47,7 @@ class Results(NamedTuple):
         )
 
 
+@jax.jit  # So that steps of many sizes share one trace.
 def pick(logits: Array, rows: Rows, masks: Array, seats: Seats) -> tuple[Seats, Results]:
     adjusted = lax.cond(
         ((rows.seat > 0) | (rows.mask >= 0)).any(),
@@ -62,14 +64,15 @@ def pick(logits: Array, rows: Rows, masks: Array, seats: Seats) -> tuple[Seats, 
         seats.offsets.at[place].add(-penalty), seats.seen.at[place].set(~jnp.isnan(penalty))
     )
 
-    peak = logits.max(axis=1)
     blank = Results.blank(*logits.shape)
     scores = lax.cond(
         (rows.alternatives >= 0).any(),
-        lambda: _scores(logits, peak, tokens, rows, blank),
+        lambda: _scores(logits, tokens, rows, blank),
         lambda: blank,
     )
-    return seats, scores._replace(tokens=jnp.where(jnp.isfinite(peak), tokens, -1))
+    # XLA's maximum may pass over a NaN, so a NaN is made infinite first.
+    sound = jnp.isfinite(jnp.where(jnp.isnan(logits), jnp.inf, logits).max(axis=1))
+    return seats, scores._replace(tokens=jnp.where(sound, tokens, -1))
 
 
 def _allowed(logits: Array, masks: Array, chosen: Array) -> Array:
@@ -136,8 +139,8 @@ def _highest(asked: Array, suffices: Callable[[Array], Array]) -> Array:
     return floor
 
 
-def _scores(logits: Array, peak: Array, tokens: Array, rows: Rows, blank: Results) -> Results:
-    peak = peak[:, None]
+def _scores(logits: Array, tokens: Array, rows: Rows, blank: Results) -> Results:
+    peak = logits.max(axis=1, keepdims=True)
     total = jnp.log(jnp.exp(logits - peak).sum(axis=1, keepdims=True))
     top, top_tokens = lax.cond(
         (rows.alternatives > 0).any(),
