@@ -1,4 +1,4 @@
-"""`Picks` on the device. Each costly part runs only if some row asks for it, and a draw never sorts."""
+"""`Picks` on the device. Each costly part runs only if a row asks for it. A draw never sorts."""
 
 from collections.abc import Callable
 from typing import NamedTuple

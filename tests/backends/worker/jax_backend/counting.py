@@ -14,4 +14,4 @@ def compiled_calls(work) -> int:
             work()
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     events = (event for plane in profile.planes for line in plane.lines for event in line.events)
-    return sum(event.name.endswith("Executable::Execute") for event in events)
+    return sum(event.name.endswith("Executable::ExecutePrepare") for event in events)
