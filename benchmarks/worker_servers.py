@@ -14,6 +14,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 from worker_http import chat
 from worker_workload import Request, mixed_requests, print_rates, rotated
 
@@ -28,6 +29,12 @@ from support.real_engines import (
 )
 
 TRANSFORMERS = "transformers serve"
+
+
+def cpu_seconds(engine) -> float:
+    """Beside the time that passed, it shows whether other work took the server's cores."""
+    parent = psutil.Process(engine.process.pid)
+    return sum(sum(each.cpu_times()[:2]) for each in [parent, *parent.children(recursive=True)])
 
 
 async def measure(
@@ -48,24 +55,25 @@ async def measure(
             start_engine(stack, command, OMP_NUM_THREADS=str(threads))
             for command in commands.values()
         ]
-        engines = await asyncio.gather(*starting)
-        urls = {name: engine.url for name, engine in zip(commands, engines, strict=True)}
+        engines = dict(zip(commands, await asyncio.gather(*starting), strict=True))
 
         async def tokens_for(name: str, requests: list[Request]) -> int:
-            calls = (chat(stack.session, urls[name], request) for request in requests)
+            calls = (chat(stack.session, engines[name].url, request) for request in requests)
             return sum(answer.tokens for answer in await asyncio.gather(*calls))
 
-        for name in urls:
+        for name in engines:
             await tokens_for(name, [Request(request.text, 4) for request in mixed_requests(0, 4)])
-        rates = {name: [] for name in urls}
+        rates = {name: [] for name in engines}
         for round_number in range(1, rounds + 1):
-            for name in rotated(list(urls), round_number):
-                started = time.perf_counter()
+            for name in rotated(list(engines), round_number):
+                started, used = time.perf_counter(), cpu_seconds(engines[name])
                 tokens = await tokens_for(name, mixed_requests(round_number))
                 seconds = time.perf_counter() - started
                 rates[name].append(tokens / seconds)
                 print(
-                    f"round {round_number}, {name}: {tokens} tokens in {seconds:.1f} s", flush=True
+                    f"round {round_number}, {name}: {tokens} tokens in {seconds:.1f} s, "
+                    f"with {cpu_seconds(engines[name]) - used:.1f} s of CPU",
+                    flush=True,
                 )
         return rates
 
