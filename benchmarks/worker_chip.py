@@ -17,8 +17,8 @@ import time
 import worker_chip_stages as stages
 
 CONTINUOUS = "transformers continuous batching"
-# GB/s for one device, by a part of its name. A TPU7x chip is two devices, which split 7,370.
-BANDWIDTHS = {"h100 80gb hbm3": 3350, "h200": 4800, "v6 lite": 1638, "v6e": 1638, "7x": 3685}
+# GB/s for a whole chip, by a part of its name.
+BANDWIDTHS = {"h100 80gb hbm3": 3350, "h200": 4800, "v6 lite": 1638, "v6e": 1638, "7x": 7370}
 # In log-probability. A token picked blindly is about 4 below the best.
 TOLERANCES = {"float32": 0.002, "bfloat16": 0.4}
 
@@ -124,7 +124,7 @@ def main():
     parser.add_argument("--size", choices=list(stages.SIZES), help="8b, or 135m on a CPU.")
     parser.add_argument("--dtype", choices=list(TOLERANCES), help="bfloat16, or float32 on a CPU.")
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--bandwidth", type=float, help="One device's, in GB/s.")
+    parser.add_argument("--bandwidth", type=float, help="The chip's, in GB/s.")
     parser.add_argument("--seconds", type=float, default=600, help="For the whole run.")
     options = parser.parse_args()
     if not 1 <= options.batch <= 128:

@@ -38,6 +38,25 @@ def find_device(asked: str) -> torch.device:
     return torch.device(kind + colon + index)
 
 
+def _properties(device: torch.device) -> Any:
+    return torch.get_device_module(device).get_device_properties(device.index or 0)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return sizing.cpu_name()
+    properties = _properties(device)
+    if device.type == "tpu" and properties.devices_per_chip > 1:
+        return f"{properties.name}, 1 of the chip's {properties.devices_per_chip} devices"
+    return str(properties.name)
+
+
+def free_bytes(device: torch.device, weight_bytes: int) -> int | None:
+    if device.type == "tpu":  # A TPU7x chip is two devices, each with half of its memory.
+        return int(_properties(device).hbm_bytes_per_device) - weight_bytes
+    return None if device.type == "cpu" else torch.accelerator.get_memory_info()[0]
+
+
 class Backend:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -52,25 +71,20 @@ class Backend:
             torch.set_num_threads(settings.threads)
 
     def hardware(self, checkpoint: Checkpoint) -> Hardware:
-        if self._kind == "cpu":
-            name = sizing.cpu_name()
-        else:
-            module = torch.get_device_module(self._device)
-            name = module.get_device_properties(self._device.index or 0).name
         has_bfloat16 = self._kind != "gpu" or torch.cuda.is_bf16_supported(
             including_emulation=False
         )
         dtype = sizing.choose_dtype(
             self._settings.dtype, self._kind, checkpoint.stored_dtype, has_bfloat16=has_bfloat16
         )
-        return Hardware(self._kind, name, "torch", dtype)
+        return Hardware(self._kind, device_name(self._device), "torch", dtype)
 
     def decoder(self, checkpoint: Checkpoint) -> Decoder:
-        model = PagedModel(self._load(AutoModelForCausalLM, checkpoint), checkpoint.windows())
-        free = None
-        if self._kind != "cpu":
-            # A compiled pass may hold the old cache and the new one at once.
-            free = torch.accelerator.get_memory_info()[0] // (2 if self._static else 1)
+        loaded = self._load(AutoModelForCausalLM, checkpoint)
+        model = PagedModel(loaded, checkpoint.windows())
+        free = free_bytes(self._device, loaded.get_memory_footprint())
+        if free and self._static:
+            free //= 2  # A compiled pass may hold the old cache and the new one at once.
         limits = sizing.choose_limits(
             self._settings, self._kind, checkpoint.max_positions, model.token_bytes, free
         )
