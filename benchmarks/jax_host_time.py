@@ -81,9 +81,9 @@ def serve_turns(folder: str) -> None:
         print(json.dumps(found | {"compilations": generator.load().compilations}), flush=True)
 
 
-def start(checkout: Path, folder: str) -> subprocess.Popen:
+def start(module: str, checkout: Path, folder: str) -> subprocess.Popen:
     return subprocess.Popen(
-        [sys.executable, "-c", f"import jax_host_time; jax_host_time.serve_turns({folder!r})"],
+        [sys.executable, "-c", f"import {module}; {module}.serve_turns({folder!r})"],
         env=os.environ | {"PYTHONPATH": f"{checkout / 'backends'}:{ROOT / 'benchmarks'}"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -96,8 +96,8 @@ def turn(child: subprocess.Popen, features: str) -> dict[str, float]:
     return json.loads(child.stdout.readline())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def compare(module: str, description: str) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("other", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -108,7 +108,7 @@ def main() -> None:
         save_model(folder)
         print("| features | code | host ms | share | process ms | bytes back | calls | compiled |")
         print("|---" * 8 + "|")
-        with start(options.other, folder) as other, start(ROOT, folder) as this:
+        with start(module, options.other, folder) as other, start(module, ROOT, folder) as this:
             for features in FEATURES:
                 turns = [
                     [turn(it, features) for it in (other, this)] for _ in range(options.rounds)
@@ -131,4 +131,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    compare("jax_host_time", __doc__)

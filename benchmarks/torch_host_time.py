@@ -4,7 +4,7 @@
 
 On a CPU torch's kernels run on the batching thread, so they are taken out of its CPU time: the
 model's forward pass, and the picker's arithmetic. What it costs to start the picker's kernels stays
-in, measured by picking again from 128 tokens.
+in, measured by picking again from 128 tokens. A call is a forward pass.
 """
 
 import json
@@ -41,6 +41,7 @@ def serve_turns(folder: str) -> None:
             started = time.thread_time()
             result = function(*arguments)
             spent[name] += time.thread_time() - started
+            spent[f"{name} calls"] += 1
             return result
 
         return run
@@ -75,8 +76,10 @@ def serve_turns(folder: str) -> None:
             "host": spent["step"] - spent["model"] - spent["picking"],
             "whole": spent["step"] - spent["starting"],
             "bytes": spent["bytes"],
+            "calls": spent["model calls"],
         }
-        print(json.dumps({name: total / STEPS for name, total in found.items()}), flush=True)
+        found = {name: total / STEPS for name, total in found.items()}
+        print(json.dumps(found | {"compilations": generator.load().compilations}), flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from crossdock_backends.worker.host_picker import HostPicker
+from backends.worker.host_picker import HostPicker
 from crossdock_backends.worker.runner import PAGE_TOKENS, Limits, StepInterruptedError
 from crossdock_backends.worker.sampling import Sampler, Sampling
 from crossdock_backends.worker.sequence import Sequence

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from crossdock_backends.worker.host_picker import HostPicker
+from backends.worker.host_picker import HostPicker
 from crossdock_backends.worker.jax_backend.picking import Rows, Seats, pick
 from crossdock_backends.worker.runner import Picks
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from crossdock_backends.worker.host_picker import HostPicker
+from backends.worker.host_picker import HostPicker
 from crossdock_backends.worker.runner import Picks
 from crossdock_backends.worker.torch_backend.picking import Needs, Picker, as_picked, settings_of
 from crossdock_backends.worker.torch_backend.transfer import download, upload
