@@ -51,7 +51,14 @@ def serve_turns(folder: str) -> None:
         return to_host(tensor)
 
     torch.Tensor.cpu = counted
-    decoder._model._call = timed("model", decoder._model._call)
+    forward, held = decoder._model._call, []
+
+    def model(*arguments):
+        held.clear()  # Unmapping the last step's logits takes 4 ms, and is device memory's cost.
+        held.append(forward(*arguments))
+        return held[0]
+
+    decoder._model._call = timed("model", model)
     if picker := getattr(decoder, "_picker", None):
         whole = timed("picking", picker.pick)
         few = timed("starting", type(picker)(ROWS, FEW_TOKENS, torch.device("cpu")).pick)
