@@ -114,7 +114,9 @@ def check(folder, options):
             f"{step_bytes / 1e9:.2f} GB of weights, keys and values in a step"
         )
     fast = print_speeds(runs, baseline, limit, options)
-    return fast and all(right) and len(runs) == len(frameworks)
+    # Continuous batching's shapes keep changing, so on a TPU it may never finish compiling.
+    complete = len(runs) == len(frameworks) and (baseline or options.device == "tpu")
+    return fast and all(right) and complete
 
 
 def main():

@@ -180,6 +180,7 @@ def run_continuous(folder, options):
         GenerationConfig(do_sample=False, eos_token_id=-1),
         continuous_batching_config=sizes if options.device != "gpu" else None,
     ) as manager:
+        print(f"transformers attends with {model.config._attn_implementation}", flush=True)
         for seed, length in enumerate((8, options.tokens)):
             prompts = prompts_for(options, seed)
             for prompt in prompts:
