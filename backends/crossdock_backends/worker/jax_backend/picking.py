@@ -1,5 +1,6 @@
 """`Picks` on the device. Each costly part runs only if a row asks for it. A draw never sorts."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from crossdock_backends.worker.runner import LOWEST_LOGPROB, MOST_ALTERNATIVES
 
-_BLOCK = 256  # A running sum over a vocabulary is slow, so a draw first finds its block.
+_BLOCK = 256  # A search along a whole vocabulary is slow, so a pick first finds its block.
 _BITS = 30  # Of a float32 from 0 to 1. Its bits, read as an integer, have the same order.
 
 
@@ -70,8 +71,8 @@ def pick(logits: Array, rows: Rows, masks: Array, seats: Seats) -> tuple[Seats, 
         lambda: _scores(logits, tokens, rows, blank),
         lambda: blank,
     )
-    # XLA's maximum may pass over a NaN, so a NaN is made infinite first.
-    sound = jnp.isfinite(jnp.where(jnp.isnan(logits), jnp.inf, logits).max(axis=1))
+    # XLA's maximum may pass over a NaN, but its sum does not.
+    sound = jnp.isfinite(logits.max(axis=1)) & ~jnp.isnan(logits.sum(axis=1))
     return seats, scores._replace(tokens=jnp.where(sound, tokens, -1))
 
 
@@ -82,7 +83,15 @@ def _allowed(logits: Array, masks: Array, chosen: Array) -> Array:
 
 
 def _likeliest(logits: Array, rows: Rows) -> Array:
-    return logits.argmax(axis=1)
+    blocks = _in_blocks(logits, -jnp.inf)
+    block = blocks.max(axis=2).argmax(axis=1)
+    return block * blocks.shape[2] + blocks[jnp.arange(len(blocks)), block].argmax(axis=1)
+
+
+def _in_blocks(values: Array, filler: float) -> Array:
+    size = max(math.gcd(values.shape[1], _BLOCK), 32)  # Padding is a copy, so it is avoided.
+    padded = jnp.pad(values, ((0, 0), (0, -values.shape[1] % size)), constant_values=filler)
+    return padded.reshape(len(values), -1, size)
 
 
 def _draw(logits: Array, rows: Rows) -> Array:
@@ -96,12 +105,11 @@ def _draw(logits: Array, rows: Rows) -> Array:
         lambda: _least_kept(weights, rows),
         lambda: jnp.zeros(len(logits)),
     )
-    kept = jnp.where(weights >= floor[:, None], weights, 0)
-    blocks = jnp.pad(kept, ((0, 0), (0, -kept.shape[1] % _BLOCK))).reshape(len(kept), -1, _BLOCK)
+    blocks = _in_blocks(jnp.where(weights >= floor[:, None], weights, 0), 0)
     sums = blocks.sum(axis=2)
     block, rest = _passing(sums, jnp.where(warm, rows.draw, 0) * sums.sum(axis=1))
     within, _ = _passing(blocks[jnp.arange(len(blocks)), block], rest)
-    return block * _BLOCK + within
+    return block * blocks.shape[2] + within
 
 
 def _passing(weights: Array, target: Array) -> tuple[Array, Array]:
