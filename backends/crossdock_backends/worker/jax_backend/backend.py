@@ -43,8 +43,8 @@ def find_chip(asked: str) -> list[Any]:
     return list(chips.values())[int(index or 0)]
 
 
-def choose_attention(model: Llama, platform: str) -> Attention:
-    if platform == "tpu" and model.dtype != jnp.float16:  # The kernel has no float16.
+def choose_attention(model: Llama, platform: str, *, plain: bool = False) -> Attention:
+    if platform == "tpu" and not plain and model.dtype != jnp.float16:  # The kernel has no float16.
         return KernelAttention(model)
     return PlainAttention(model, on_cpu=platform == "cpu")
 
@@ -63,8 +63,8 @@ def _keep_compilations_on_disk() -> None:
 
 
 class Backend:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, *, plain_attention: bool = False) -> None:
+        self._settings, self._plain_attention = settings, plain_attention
         _keep_compilations_on_disk()
         if settings.device == "cpu":
             jax.config.update("jax_platforms", "cpu")  # Or JAX would claim any chip it finds.
@@ -85,7 +85,7 @@ class Backend:
         mesh = Mesh(self._chip[: model.shares], (CHIP,))
         parameters = read_parameters(weights, checkpoint.config, mesh, stacked=kind == "tpu")
         jax.block_until_ready(parameters)
-        attention = choose_attention(model, kind)
+        attention = choose_attention(model, kind, plain=self._plain_attention)
         memory = self._device.memory_stats() or {}
         free = memory["bytes_limit"] - memory["bytes_in_use"] if "bytes_limit" in memory else None
         limits = sizing.choose_limits(

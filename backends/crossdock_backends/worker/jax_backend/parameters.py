@@ -19,25 +19,22 @@ CHIP = "chip"  # The mesh's one axis.
 class Projection(NamedTuple):
     """The same linear map of every layer."""
 
-    # [layers, inputs, outputs] for a TPU, which multiplies by a slice where it lies. Other devices
-    # would copy the slice first, which doubles a decode step, so they get a matrix for each layer.
+    # [layers, inputs, outputs] for a TPU, which multiplies by a slice where it lies. A CPU would
+    # copy the slice first, which doubles a decode step, so others get [outputs, inputs] a layer.
     weights: Array | tuple[Array, ...]
     biases: Array | None
 
     def __call__(self, layer: Array, inputs: Array, *, partial_sum: bool = False) -> Array:
         outputs: Array
         if isinstance(self.weights, tuple):
-            products = [partial(_product, weight) for weight in self.weights]
-            outputs = lax.switch(layer, products, inputs)
+            # With the weights on the left, a CPU repacks only the few inputs at each product.
+            products = [partial(multiply, "it,oi->ot", right=weight) for weight in self.weights]
+            outputs = lax.switch(layer, products, inputs.T).T
         else:
-            outputs = _product(self.weights[layer], inputs)
+            outputs = multiply("ti,io->to", inputs, self.weights[layer])
         if partial_sum:
             outputs = lax.psum(outputs, CHIP)
         return outputs if self.biases is None else outputs + self.biases[layer]
-
-
-def _product(weight: Array, inputs: Array) -> Array:
-    return multiply("ti,io->to", inputs, weight)
 
 
 class Parameters(NamedTuple):
@@ -79,11 +76,14 @@ def read_parameters(weights: Weights, config: Any, mesh: Mesh, *, stacked: bool)
         return vectors(*names, split=split) if f"layers.0.{names[0]}" in weights else None
 
     def projection(split: tuple[str | None, str | None], *names: str) -> Projection:
-        matrices = (matrix.T for matrix in joined(*(f"{name}.weight" for name in names)))
+        matrices = joined(*(f"{name}.weight" for name in names))
         biases = optional(*(f"{name}.bias" for name in names), split=split[1])
         if stacked:
-            return Projection(put(np.stack(list(matrices)), weights.dtype, None, *split), biases)
-        return Projection(tuple(put(each, weights.dtype, *split) for each in matrices), biases)
+            stack = np.stack([each.T for each in matrices])
+            return Projection(put(stack, weights.dtype, None, *split), biases)
+        return Projection(
+            tuple(put(each, weights.dtype, *split[::-1]) for each in matrices), biases
+        )
 
     embedding = weights.host("embed_tokens.weight")
     tied = config.tie_word_embeddings and "lm_head.weight" not in weights

@@ -76,6 +76,8 @@ class Processes:
                 f"{framework} worker",
                 *("worker", "--framework", framework, "--model", model, "--http", address),
                 *("--threads", threads, "--max-batch", "8", "--max-model-len", "1024"),
+                # JAX compiles a program for each size of step up to this one.
+                *(("--step-tokens", "64") if framework == "jax" else ()),
             )
         for worker in self.workers.values():
             worker |= self._wait_for(f"{worker['url']}/v1/models")["data"][0]["crossdock"]

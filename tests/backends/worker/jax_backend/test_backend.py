@@ -8,7 +8,7 @@ import pytest
 
 from backends.worker.reference import greedy_answers
 from crossdock_backends.worker.errors import WorkerError
-from crossdock_backends.worker.jax_backend.backend import find_chip
+from crossdock_backends.worker.jax_backend.backend import choose_attention, find_chip
 
 PROMPTS = [[1], list(range(40)), [7, 8, 9]]
 
@@ -54,6 +54,20 @@ def test_devices_with_the_same_coordinates_are_one_chip(monkeypatch):
     assert find_chip("tpu:1") == devices[2:]
     with pytest.raises(WorkerError, match="JAX finds 2 of that kind"):
         find_chip("tpu:2")
+
+
+@pytest.mark.parametrize(
+    ("platform", "dtype", "plain", "chosen"),
+    [
+        ("tpu", "bfloat16", False, "KernelAttention"),
+        ("tpu", "bfloat16", True, "PlainAttention"),
+        ("tpu", "float16", False, "PlainAttention"),
+        ("gpu", "bfloat16", False, "PlainAttention"),
+    ],
+)
+def test_only_a_tpu_gets_the_kernel(platform, dtype, plain, chosen):
+    model = SimpleNamespace(dtype=jax.numpy.dtype(dtype), kv_heads=2, head_size=64)
+    assert type(choose_attention(model, platform, plain=plain)).__name__ == chosen
 
 
 def test_an_absent_device_is_an_error(load):
