@@ -1,23 +1,22 @@
 """The ways to run a fleet that a policy is compared with.
 
-All of them keep Crossdock's balancing, deadline order and engine priority. They differ only in what
-they are named for, so that a gap in the results is due to that.
+All keep Crossdock's balancing, spill, deadline order, admission of runs and engine priority.
+They differ only in what they are named for, so that a gap in the results is due to that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import EndpointState
-from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.throttle import Goals, Throttle
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.scheduler.claim import Claim
+from crossdock_policies.scheduler.placement.filters import Check
 from crossdock_policies.scheduler.placement.placement import Placement
+from crossdock_policies.work import Work
 
-GATE_THRESHOLDS = (0.125, 0.25, 0.5, 0.8)
+THRESHOLDS = (0.125, 0.25, 0.375, 0.5, 0.625, 0.8, 0.9)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,49 +29,86 @@ class Strategy:
 
 def strategies(policy: Policy) -> dict[str, list[Strategy]]:
     """The policy and each baseline. Where a baseline has variants, it gets the best of them."""
-    chat = policy.lanes.interactive.pools
-    split = _with_lanes(policy, backfill=[])
-    gate = _with_lanes(policy, backfill=[p for p in chat if p not in policy.lanes.batch.pools])
-    gpu = policy.pools[chat[0]]
+    chat, batch = policy.lanes.interactive, policy.lanes.batch
+    split, every = static_split(policy).policy, policy.lanes.used_pools()
+    backfill = [name for name in chat.pools if name not in batch.pools]
+    gpu = policy.pools[chat.pools[0]]
     gpus = {
-        name: pool if name in chat else gpu.model_copy(update={"endpoints": pool.endpoints})
+        name: pool if name in chat.pools else gpu.model_copy(update={"endpoints": pool.endpoints})
         for name, pool in policy.pools.items()
     }
     return {
         "crossdock": [Strategy("crossdock", policy)],
         "gpu-only": [Strategy("gpu-only", split.model_copy(update={"pools": gpus}))],
-        "static-split": [Strategy("static-split", split)],
-        "saturation-gate": [
-            Strategy("saturation-gate", gate, partial(_GatePlacement, load), f"below {load:.0%}")
-            for load in GATE_THRESHOLDS
-        ],
+        "static-split": [static_split(policy)],
+        "saturation-gate": gates(with_lanes(policy, chat.pools, chat.spill, batch.pools, backfill)),
+        "shared-pool": shared_pools(with_lanes(policy, every, [], every, [])),
+        "restart": [restart(policy)],
     }
 
 
-def _with_lanes(policy: Policy, backfill: list[str]) -> Policy:
+def static_split(policy: Policy) -> Strategy:
+    chat, batch = policy.lanes.interactive, policy.lanes.batch
+    return Strategy("static-split", with_lanes(policy, chat.pools, chat.spill, batch.pools, []))
+
+
+def gates(policy: Policy) -> list[Strategy]:
+    """Batch work starts on a chat endpoint only while its load is under a threshold, and stays."""
+    return [
+        Strategy("saturation-gate", policy, partial(_Gated, load, True), f"below {load:.0%}")
+        for load in THRESHOLDS
+    ]
+
+
+def shared_pools(policy: Policy) -> list[Strategy]:
+    """Batch work has a fixed number of slots on each endpoint, and the engine puts chat first."""
+    return [
+        Strategy("shared-pool", policy, partial(_Gated, part, False), f"batch {part:.0%}")
+        for part in THRESHOLDS
+    ]
+
+
+def restart(policy: Policy) -> Strategy:
+    """Crossdock, but preempted work starts again."""
+    changes = {n: {"features": [*pool.features, "-resume"]} for n, pool in policy.pools.items()}
+    return Strategy("restart", with_pools(policy, changes))
+
+
+def with_lanes(
+    policy: Policy, chat: list[str], spill: list[str], batch: list[str], backfill: list[str]
+) -> Policy:
     lanes = {
-        "interactive": policy.lanes.interactive.model_copy(update={"spill": []}),
-        "batch": policy.lanes.batch.model_copy(update={"backfill": backfill}),
+        "interactive": policy.lanes.interactive.model_copy(update={"pools": chat, "spill": spill}),
+        "batch": policy.lanes.batch.model_copy(update={"pools": batch, "backfill": backfill}),
     }
     return policy.model_copy(update={"lanes": policy.lanes.model_copy(update=lanes)})
 
 
-class _GatePlacement(Placement):
-    """Batch work starts on a chat endpoint only while its load is under a threshold, and stays."""
+def with_pools(policy: Policy, changes: Mapping[str, Mapping[str, object]]) -> Policy:
+    pools = {name: policy.pools[name].model_copy(update=keys) for name, keys in changes.items()}
+    return policy.model_copy(update={"pools": policy.pools | pools})
 
-    def __init__(self, threshold: float, policy: Policy, fleet: Fleet) -> None:
+
+class _Gate(Check):
+    name, about, reads = "gate", "is under the threshold", "moment"
+
+    def __init__(self, threshold: float, counts_chat: bool) -> None:
+        self._threshold, self._counts_chat = threshold, counts_chat
+
+    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+        if work.lane == "interactive" or not endpoint.group.pool.serves_chat:
+            return True
+        load = endpoint.running - (0 if self._counts_chat else len(endpoint.interactive))
+        return load < endpoint.limit * self._threshold
+
+
+class _Gated(Placement):
+    def __init__(self, threshold: float, counts_chat: bool, policy: Policy, fleet: Fleet) -> None:
         super().__init__(policy, fleet)
-        self._threshold = threshold
+        for filters in (self._filters, self._retrying):
+            filters.insert(0, _Gate(threshold, counts_chat))
         for pool in fleet.pools.values():
             pool.throttle = _NoThrottle()
-
-    def for_batch(
-        self, claim: Claim, reach: Reach, job: JobState | None, now: float
-    ) -> EndpointState | None:
-        endpoint = super().for_batch(claim, reach, job, now)
-        if endpoint is None or not endpoint.group.pool.serves_chat:
-            return endpoint
-        return endpoint if endpoint.running < endpoint.limit * self._threshold else None
 
     def by_preempting(self, *_: object) -> None:
         return None

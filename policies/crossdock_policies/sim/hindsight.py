@@ -18,7 +18,12 @@ from crossdock_policies.sim.workload import Workload
 
 _CALL_SECONDS = 30.0
 """A call is assumed to have to end within this long."""
+_RUNS_END_IF_BY = 0.75
+"""A run that begins in this part of the traces is assumed to have to end with them."""
 _MOST_EDGES = 24
+
+_Size = tuple[int, int, int, int]
+"""The prompt tokens to read, the tokens to decode, their total context, and the cache it holds."""
 
 
 class Hindsight:
@@ -28,7 +33,11 @@ class Hindsight:
         self._prices = {name: policy.pools[name].usd_per_endpoint_hour for name in self._pools}
         self._cache = PrefixCache(2**62)
         self._calls = self._sizes(workload.calls)
+        self._windows = [(job.submitted, job.deadline) for job in workload.jobs]
         self._jobs = [self._sizes(job.lines) for job in workload.jobs]
+        if runs := [run for run in workload.runs if run.at < workload.seconds * _RUNS_END_IF_BY]:
+            self._windows.append((0.0, workload.seconds))
+            self._jobs.append(self._sizes([turn for run in runs for turn in run.turns]))
         self._needs: list[tuple[dict[str, float], float]] = []
         """Pairs of a worth per endpoint of each pool, and the least worth that a fleet needs."""
         for by_chunks in (False, True):
@@ -48,22 +57,20 @@ class Hindsight:
         """The bound if endpoints could be bought in fractions. None without hourly prices."""
         return max((need for worth, need in self._needs if worth == self._prices), default=None)
 
-    def _sizes(self, calls: Sequence[TraceCall]) -> list[tuple[int, int, int]]:
-        """For each: the prompt tokens to read, the tokens to decode, and their total context."""
+    def _sizes(self, calls: Sequence[TraceCall]) -> list[_Size]:
         sizes = []
         for call in calls:
             unread = call.prompt_tokens - (self._cache.use(call) if call.prefix else 0)
             decoded = max(0, call.output_tokens - 1)
-            sizes.append((unread, decoded, decoded * call.prompt_tokens))
+            context = decoded * call.prompt_tokens + decoded * (decoded - 1) // 2
+            sizes.append((unread, decoded, context, call.prompt_tokens + call.output_tokens))
         return sizes
 
-    def _times(
-        self, sizes: Sequence[tuple[int, int, int]], lane: Lane, by_chunks: bool
-    ) -> dict[str, list[float]]:
+    def _times(self, sizes: Sequence[_Size], lane: Lane, by_chunks: bool) -> dict[str, list[float]]:
         """Engine seconds on each of the lane's pools.
 
-        A step holds at most one chunk of prompt and one token for each slot. Either limit gives a
-        least number of steps, and `by_chunks` says which to use.
+        A step holds at most one chunk of prompt and one token for each call that has a slot and
+        fits the cache. Either limit gives a least number of steps; `by_chunks` says which to use.
         """
         times = {}
         for name in self._policy.lanes.used_pools(lane):
@@ -71,9 +78,13 @@ class Hindsight:
             profile = profile_of(pool)[0]
             step = profile.step_ms / 1000
             read = 1 / profile.prefill_tokens_per_second + by_chunks * step / profile.prefill_chunk
-            decode = profile.sequence_ms / 1000 + (not by_chunks) * step / pool.max_concurrency
+            decode, shared = profile.sequence_ms / 1000, (not by_chunks) * step
+            slot, cache = 1 / pool.max_concurrency, profile.cache_tokens
             attend = profile.context_ms / 1e6
-            times[name] = [a * read + b * decode + c * attend for a, b, c in sizes]
+            times[name] = [
+                a * read + b * (decode + shared * max(slot, min(1, held / cache))) + c * attend
+                for a, b, c, held in sizes
+            ]
         return times
 
     def _valuations(self, by_chunks: bool) -> Iterator[dict[str, float]]:
@@ -98,15 +109,15 @@ class Hindsight:
         def cheapest(times: dict[str, list[float]]) -> Iterator[float]:
             return map(min, zip(*([worth[n] * t for t in times[n]] for n in times), strict=True))
 
-        calls, jobs = self._workload.calls, self._workload.jobs
+        calls, jobs = self._workload.calls, self._windows
         arrivals = [call.at for call in calls]
         before = [0.0, *accumulate(cheapest(call_times))]
         job_work = [sum(cheapest(times)) for times in job_times]
         span = self._workload.seconds + _CALL_SECONDS
         edges = [span * index / _MOST_EDGES for index in range(_MOST_EDGES + 1)]
         stride = 1 + len(jobs) // _MOST_EDGES
-        starts = edges + [job.submitted for job in jobs[::stride]]
-        ends = edges + [job.deadline for job in jobs[::-stride]]
+        starts = edges + [submitted for submitted, _ in jobs[::stride]]
+        ends = edges + [due for _, due in jobs[::-stride]]
         peak = 0.0
         for start, end in product(starts, ends):
             if end > start:
@@ -116,8 +127,8 @@ class Hindsight:
                 )
                 work = max(0.0, before[last] - before[first]) + sum(
                     size
-                    for job, size in zip(jobs, job_work, strict=True)
-                    if start <= job.submitted and job.deadline <= end
+                    for (submitted, due), size in zip(jobs, job_work, strict=True)
+                    if start <= submitted and due <= end
                 )
                 peak = max(peak, work / (end - start))
         return peak

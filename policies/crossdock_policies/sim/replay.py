@@ -11,7 +11,7 @@ from crossdock_backends.dialects import DIALECTS, MERGED_TOKENS
 from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
-from crossdock_policies.policy.schema import Policy, Pool
+from crossdock_policies.policy.schema import Lane, Policy, Pool
 from crossdock_policies.scheduler.placement.placement import Placement
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.autoscaler import Autoscaled, Autoscaler
@@ -45,6 +45,8 @@ class _Trip(msgspec.Struct):
     first_token_at: float | None = None
     rest: TraceCall | None = None
     """What is left to do, once it has a partial answer to go on from."""
+    turn: tuple[int, int] | None = None
+    """The number of its run, and its place in that."""
 
 
 def imagined_endpoints(
@@ -71,7 +73,7 @@ class Replay:
         autoscaled: Mapping[str, Autoscaled] | None = None,
     ) -> None:
         """The pools in `autoscaled` begin with their `endpoints`, and then follow `/scale`."""
-        if workload.jobs or any(call.facts is None for call in workload.calls):
+        if workload.jobs or workload.runs or any(call.facts is None for call in workload.calls):
             # These traces name no model, so every pool is taken to serve theirs.
             pools = {
                 n: pool.model_copy(update={"models": None}) for n, pool in policy.pools.items()
@@ -102,7 +104,9 @@ class Replay:
         self._order, self._blocks = count(), count(-1, -1)
         self._now = self._sampled_at = 0.0
         self._open_calls = self._running = self._lines_since_lease = self._slow_calls = 0
-        self._refused = False
+        self._slow_answers = 0
+        self._turns = [(run.at, (number, 0)) for number, run in enumerate(workload.runs)]
+        heapq.heapify(self._turns)
 
     def run(self, *, stop_on_failure: bool = False) -> Record:
         """With `stop_on_failure`, the replay ends as soon as a goal is sure to be missed."""
@@ -114,24 +118,30 @@ class Replay:
             engine_at = self._calendar[0][0] if self._calendar else math.inf
             call_at = call.at if call else math.inf
             tick_at = ticks * _TICK_SECONDS
-            self._now = min(engine_at, call_at, tick_at)
+            turn_at = self._turns[0][0] if self._turns else math.inf
+            self._now = min(engine_at, call_at, tick_at, turn_at)
             if engine_at == self._now:
                 self._advance(heapq.heappop(self._calendar)[2])
             elif call and call_at == self._now:
                 self._arrive(call)
                 call = next(calls, None)
+            elif turn_at == self._now:
+                self._take_turn(heapq.heappop(self._turns)[1])
             else:
                 self._tick(whole_second=ticks % 10 == 0)
                 ticks += 1
-                failed = self._refused or self._feeder.missed or self._slow_calls > allowed_slow
-                if stop_on_failure and failed:
+                if max(self._slow_calls, self._slow_answers) > allowed_slow:
+                    self._fail("interactive")
+                elif self._feeder.missed:
+                    self._fail("batch")
+                if stop_on_failure and self._record.failed_lane:
                     break
                 busy = self._open_calls or self._running or self._feeder.active
                 if not busy and all(autoscaler.at_rest for autoscaler in self._autoscalers):
                     submit_at = self._feeder.next_submit
-                    if call is None and submit_at is None:
+                    if call is None and submit_at is None and not self._turns:
                         break
-                    wake_at = min(call_at, math.inf if submit_at is None else submit_at)
+                    wake_at = min(call_at, turn_at, math.inf if submit_at is None else submit_at)
                     ticks = max(ticks, int(wake_at / _TICK_SECONDS))  # nothing happens until then
         self._record.seconds = max(self._record.seconds, min(self._now, self._workload.seconds))
         return self._record
@@ -173,6 +183,30 @@ class Replay:
         )
         self._trips[work] = _Trip(call, outcome)
         self._carry_out(self._scheduler.arrived(work, self._now))
+
+    def _take_turn(self, turn: tuple[int, int]) -> None:
+        call = self._workload.runs[turn[0]].turns[turn[1]]
+        work = Work(
+            lane="batch",
+            model=SIMULATED_MODEL,
+            prompt_tokens=call.prompt_tokens,
+            prefix=call.prefix,
+            run=f"run-{turn[0]}",
+            resumable=True,
+        )
+        outcome = CallOutcome(self._now, "batch")
+        self._record.calls.append(outcome)
+        self._open_calls += 1
+        self._trips[work] = _Trip(call, outcome, turn=turn)
+        self._carry_out(self._scheduler.arrived(work, self._now))
+
+    def _pause_run(self, number: int, place: int) -> None:
+        pauses = self._workload.runs[number].pauses
+        if place < len(pauses):
+            heapq.heappush(self._turns, (self._now + pauses[place], (number, place + 1)))
+
+    def _fail(self, lane: Lane) -> None:
+        self._record.failed_lane = self._record.failed_lane or lane
 
     def _tick(self, whole_second: bool) -> None:
         for autoscaler in self._autoscalers:
@@ -234,6 +268,10 @@ class Replay:
             if call.output_tokens > 1:
                 decoding = outcome.seconds - (outcome.first_token_seconds or 0.0)
                 outcome.token_seconds = decoding / (call.output_tokens - 1)
+                goal = self._policy.lanes.interactive.tpot_p95 or math.inf
+                self._slow_answers += work.lane == "interactive" and outcome.token_seconds > goal
+            if trip.turn:
+                self._pause_run(*trip.turn)
         elif work.job is not None:
             endpoint.lines += 1
             self._lines_since_lease += 1
@@ -262,7 +300,7 @@ class Replay:
             elif trip.outcome is not None:
                 trip.outcome.pool, trip.outcome.refusal = None, action.reason
                 self._open_calls -= 1
-                self._refused = True
+                self._fail(work.lane)
 
     def _abort(self, work: Work, trip: _Trip) -> None:
         endpoint, sequence, trip.sequence = trip.endpoint, trip.sequence, None

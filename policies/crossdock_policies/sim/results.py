@@ -108,10 +108,13 @@ class Summary(msgspec.Struct):
     lines: int
     preemptions: int
     pools: list[PoolResult]
+    within_token_goal: float | None = None
+    """The part of the interactive answers that were written within tpot_p95."""
 
     @property
     def meets_chat_goal(self) -> bool:
-        return not self.refused and (self.within_goal is None or self.within_goal >= GOAL_SHARE)
+        shares = self.within_goal, self.within_token_goal
+        return not self.refused and all(share is None or share >= GOAL_SHARE for share in shares)
 
     @property
     def meets_goals(self) -> bool:
@@ -128,12 +131,14 @@ class Record:
     samples: list[Sample] = field(default_factory=list)
     preemptions: int = 0
     seconds: float = 0.0
+    failed_lane: Lane | None = None
+    """The first to miss a goal."""
 
     def summary(self, policy: Policy) -> Summary:
         chat = [call for call in self.calls if call.lane == "interactive"]
         waits = sorted(c.first_token_seconds for c in chat if c.first_token_seconds is not None)
         paces = sorted(c.token_seconds for c in chat if c.token_seconds is not None)
-        goal = policy.lanes.interactive.ttft_p95
+        goal, pace = policy.lanes.interactive.ttft_p95, policy.lanes.interactive.tpot_p95
         names = Counter(endpoint.pool for endpoint in self.endpoints)
         pools = [self._pool(name, policy.pools[name]) for name in names]
         bills = [pool.usd for pool in pools if pool.usd is not None]
@@ -153,6 +158,9 @@ class Record:
             lines=sum(endpoint.lines for endpoint in self.endpoints),
             preemptions=self.preemptions,
             pools=pools,
+            within_token_goal=1 - sum(p > pace for p in paces) / len(chat)
+            if pace and chat
+            else None,
         )
 
     def _pool(self, name: str, pool: Pool) -> PoolResult:

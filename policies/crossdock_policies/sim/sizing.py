@@ -82,7 +82,7 @@ class Sizer:
     def cheapest(self, priced: Policy | None = None) -> SizedFleet | None:
         """None if the search gave up. `priced` gives other prices for the same pools."""
         policy = self._variants[0].policy
-        _check_goal_is_reachable(policy, self._workload)
+        check_goal_is_reachable(policy, self._workload)
         limit = len(self._results) + _MOST_REPLAYS
         for usd, counts in fleets_by_price(priced or policy):
             if len(self._results) > limit:
@@ -127,7 +127,7 @@ def _might_do(policy: Policy, workload: Workload, hindsight: Hindsight, counts: 
     return (has_chat_pool or not workload.calls) and hindsight.could_serve(counts)
 
 
-def _check_goal_is_reachable(policy: Policy, workload: Workload) -> None:
+def check_goal_is_reachable(policy: Policy, workload: Workload) -> None:
     lane = policy.lanes.interactive
     if not workload.calls:
         return

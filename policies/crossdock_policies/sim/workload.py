@@ -18,11 +18,21 @@ class TraceJob:
 
 
 @dataclass(frozen=True, slots=True)
+class TraceRun:
+    """An agent in the batch lane. Each further call follows a pause after the last answer."""
+
+    at: float
+    turns: Sequence[TraceCall]
+    pauses: Sequence[float]
+
+
+@dataclass(frozen=True, slots=True)
 class Workload:
     calls: Sequence[TraceCall] = ()
     jobs: Sequence[TraceJob] = field(default=())
     seconds: float = 0.0
     """The time that the traces cover."""
+    runs: Sequence[TraceRun] = ()
 
 
 def build_workload(

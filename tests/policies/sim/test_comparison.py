@@ -33,10 +33,14 @@ def workload():
     return Workload(calls, [TraceJob(0, 60, lines)], 60)
 
 
-def test_on_one_fleet_only_backfill_with_preemption_meets_both_goals(policy, workload):
+def test_on_one_fleet_a_split_and_a_gate_miss_what_sharing_meets(policy, workload):
     results = compare(policy, workload, {"gpu": 1, "tpu": 1}, True, ignore)[0].results
-    assert [name for name, result in results.items() if result.meets_goals] == ["crossdock"]
-    assert [name for name, result in results.items() if result.preemptions] == ["crossdock"]
+    assert [n for n, r in results.items() if r.meets_goals] == [
+        "crossdock",
+        "shared-pool",
+        "restart",
+    ]
+    assert [n for n, r in results.items() if r.preemptions] == ["crossdock", "restart"]
     assert results["gpu-only"].usd > results["static-split"].usd
 
 
@@ -47,6 +51,8 @@ def test_sizing_finds_each_strategy_its_cheapest_fleet(policy, workload):
         "gpu-only": 18,
         "static-split": 14,
         "saturation-gate": 14,
+        "shared-pool": 8,
+        "restart": 10,
     }
     assert sizing.lower_bound.endpoints == {"gpu": 1, "tpu": 1}
 

@@ -1,0 +1,108 @@
+"""Builds a day of chat, jobs and agent runs from a few numbers. The day begins at 08:00."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+
+from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
+from crossdock_policies.sim.workload import TraceJob, TraceRun, Workload
+
+DAY_SECONDS = 86_400.0
+FIRST_HOUR = 8
+OFFICE_DAY = (10, 15, 19, 20, 16, 17, 19, 18, 15, 12, 10, 9, 9, 8, 7, 5, 4, 3, 3, 3, 3, 4, 5, 7)
+"""Chat's relative rate in each hour. The peak is twice the mean."""
+
+_JOB_HOURS = (1, 4, 7, 10)
+_SHORTEST_DAY = 1200.0
+_SHORTEST_JOB = 600.0
+_SPREAD = 0.7
+_LONGEST = 4.0
+"""Lengths are log-normal with that sigma, and cut at about this many times their mean."""
+
+
+@dataclass(frozen=True, slots=True)
+class DayLoad:
+    """Lengths are means, in tokens."""
+
+    calls_per_second: float
+    """The mean over the day."""
+    prompt_tokens: int = 1200
+    output_tokens: int = 300
+    job_lines: int = 0
+    """In the day, as four jobs that are submitted at 09:00, 12:00, 15:00 and 18:00."""
+    line_prompt_tokens: int = 1000
+    line_output_tokens: int = 2000
+    due_seconds: float | None = None
+    """After a job is submitted. All are due by 08:00 at the latest."""
+    agent_runs: int = 0
+    """In the day. They begin at times that follow `shape`."""
+    turns: int = 10
+    run_prompt_tokens: int = 4000
+    """Of a run's first call. Each further call adds the last answer and a tool's result."""
+    turn_output_tokens: int = 150
+    tool_tokens: int = 500
+    pause_seconds: float = 3.0
+    shape: Sequence[float] = OFFICE_DAY
+    """Relative rates in equal parts of the day."""
+    seed: int = 1
+
+    @property
+    def short_day_seconds(self) -> float:
+        """The shortest day in which a job still lasts several times as long as one of its lines."""
+        window = min(self.due_seconds or math.inf, DAY_SECONDS - _JOB_HOURS[-1] * 3600)
+        line = _SHORTEST_JOB * max(1.0, self.line_output_tokens / 2000) if self.job_lines else 0.0
+        return min(DAY_SECONDS, max(_SHORTEST_DAY, DAY_SECONDS * line / window))
+
+
+def build_day(load: DayLoad, seconds: float = DAY_SECONDS) -> Workload:
+    """A day of fewer `seconds` has the same rates and lengths, and so fewer calls and lines."""
+    rng, part = random.Random(load.seed), seconds / DAY_SECONDS
+    calls = [
+        TraceCall(at, _length(rng, load.prompt_tokens), _length(rng, load.output_tokens))
+        for at in _arrivals(rng, load.calls_per_second, load.shape, seconds)
+    ]
+    blocks = count(1)
+    starts = _arrivals(rng, load.agent_runs / DAY_SECONDS, load.shape, seconds)
+    runs = [_run(rng, load, at, blocks) for at in starts]
+    jobs = [_job(rng, load, hour * 3600, part) for hour in _JOB_HOURS if load.job_lines]
+    return Workload(calls, jobs, seconds, runs)
+
+
+def _arrivals(
+    rng: random.Random, mean_rate: float, shape: Sequence[float], seconds: float
+) -> Iterator[float]:
+    step, scale = seconds / len(shape), mean_rate * len(shape) / sum(shape)
+    for index, weight in enumerate(shape):
+        at, rate = index * step, weight * scale
+        while rate and (at := at + rng.expovariate(rate)) < (index + 1) * step:
+            yield at
+
+
+def _length(rng: random.Random, mean: float) -> int:
+    factor = min(_LONGEST, rng.lognormvariate(-(_SPREAD**2) / 2, _SPREAD))
+    return max(1, round(mean * factor * 1.014))  # which makes up for the cut
+
+
+def _job(rng: random.Random, load: DayLoad, submitted: float, part: float) -> TraceJob:
+    lines = [
+        TraceCall(0, _length(rng, load.line_prompt_tokens), _length(rng, load.line_output_tokens))
+        for _ in range(math.ceil(load.job_lines * part / len(_JOB_HOURS)))
+    ]
+    if part < 1:
+        # Waiting for one last long line takes minutes of a real day, but hours of a short one.
+        lines.sort(key=lambda line: -min(line.output_tokens, load.line_output_tokens))
+    due = min(DAY_SECONDS, submitted + (load.due_seconds or math.inf))
+    return TraceJob(submitted * part, due * part, lines)
+
+
+def _run(rng: random.Random, load: DayLoad, at: float, blocks: Iterator[int]) -> TraceRun:
+    prompt, turns = _length(rng, load.run_prompt_tokens), []
+    prefix: tuple[int, ...] = ()
+    for _ in range(load.turns):
+        prefix += tuple(islice(blocks, prompt // BLOCK_TOKENS - len(prefix)))
+        output = _length(rng, load.turn_output_tokens)
+        turns.append(TraceCall(at, prompt, output, prefix))
+        prompt += output + _length(rng, load.tool_tokens)
+    return TraceRun(at, turns, [load.pause_seconds * rng.expovariate(1) for _ in turns[1:]])

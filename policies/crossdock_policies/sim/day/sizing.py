@@ -1,0 +1,326 @@
+"""The cheapest fleet for a day, for Crossdock and for each baseline.
+
+Fleets are searched along a few lines that no price affects: GPUs alone, TPUs alone, and TPUs beside
+all or half of the GPUs that chat needs. Another price then only picks among what was found.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from crossdock_policies.policy.schema import Policy
+from crossdock_policies.sim import baselines
+from crossdock_policies.sim.autoscaler import Autoscaled
+from crossdock_policies.sim.baselines import Strategy, with_lanes, with_pools
+from crossdock_policies.sim.comparison import OnReplay
+from crossdock_policies.sim.day.load import DAY_SECONDS, DayLoad, build_day
+from crossdock_policies.sim.day.slots import slots_for
+from crossdock_policies.sim.hindsight import Hindsight
+from crossdock_policies.sim.profiles import profile_of
+from crossdock_policies.sim.replay import Replay, imagined_endpoints
+from crossdock_policies.sim.results import Record, Summary
+from crossdock_policies.sim.sizing import (
+    Counts,
+    SizedFleet,
+    SizingError,
+    check_goal_is_reachable,
+    fleets_by_price,
+)
+from crossdock_policies.sim.workload import Workload
+from crossdock_policies.tuning import ASSUMED_START_SECONDS
+
+BASELINES = ("gpu-only", "tpu-only", "static-split", "saturation-gate", "shared-pool", "restart")
+
+_MOST_OVER_BOUND = 4
+"""A search gives up at this many times the endpoints that hindsight would need."""
+
+_Ladder = Sequence[Strategy]
+"""Settings of one strategy, from the one that admits least batch work to the one with most."""
+
+
+class Use(NamedTuple):
+    """The endpoints' worth of slots that each lane holds, at some hours after the day began."""
+
+    hour: float
+    interactive: float
+    batch: float
+
+
+@dataclass(frozen=True, slots=True)
+class DayFleet:
+    endpoints: Counts
+    """For an on-demand pool, the most that its autoscaler may ask for."""
+    billed: dict[str, float]
+    """The endpoints that are paid for, as a mean over the day."""
+    strategy: Strategy
+    """Its `policy` has the lanes and slots that were replayed, and its `setting` names them."""
+    result: Summary
+    use: dict[str, list[Use]]
+    usd_per_hour: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class DaySizing:
+    fleets: dict[str, DayFleet | None]
+    """None where no fleet was found."""
+    lower_bound: SizedFleet | None
+    """Of reserved fleets, so None if a pool is on demand."""
+
+    @property
+    def best_baseline(self) -> tuple[str, DayFleet] | None:
+        found = [(name, f) for name, f in self.fleets.items() if f and name != "crossdock"]
+        return min(found, key=lambda pair: pair[1].usd_per_hour, default=None)
+
+
+class _Line(NamedTuple):
+    """Fleets that differ in the size of one pool."""
+
+    grown: str
+    gpus: int = 0
+
+
+class DaySizer:
+    """`policy` has two pools with hourly prices: chat's own ("GPU") and the batch lane's ("TPU").
+
+    It sets the goals. The lanes' pools and `max_concurrency` are chosen here.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        load: DayLoad,
+        on_replay: OnReplay = lambda strategy, counts: None,
+        seconds: float | None = None,
+    ) -> None:
+        self._gpu, self._tpu = policy.lanes.interactive.pools[0], policy.lanes.batch.pools[0]
+        if self._gpu == self._tpu or len(policy.pools) != 2:
+            raise SizingError("sizing a day needs two pools: one for chat and one for batch work")
+        for name, pool in policy.pools.items():
+            if not pool.usd_per_endpoint_hour:
+                raise SizingError(f"sizing needs a price; give pool {name!r} usd_per_endpoint_hour")
+        self.workload = build_day(load, seconds or load.short_day_seconds)
+        if not self.workload.calls:
+            raise SizingError("the day has no chat; give more calls a second")
+        self._on_replay = on_replay
+        self._replays: dict[object, DayFleet | str] = {}
+        self._adopt(policy)
+
+    def scaled(self, speeds: Mapping[str, float]) -> "DaySizer":
+        """With these pools that many times as fast. Replays that did not use them are kept."""
+        changes = {}
+        for name, speed in speeds.items():
+            profile = profile_of(self._policy.pools[name])[0]
+            times = {
+                k: getattr(profile, k) / speed for k in ("step_ms", "sequence_ms", "context_ms")
+            }
+            rate = {"prefill_tokens_per_second": profile.prefill_tokens_per_second * speed}
+            changes[name] = {"profile": profile.model_copy(update=times | rate)}
+        other = copy.copy(self)
+        other._adopt(with_pools(self._policy, changes))
+        return other
+
+    def size(
+        self, prices: Mapping[str, float] | None = None, against: Iterable[str] = BASELINES
+    ) -> DaySizing:
+        """`prices` replaces some pools' hourly prices, which takes no further replay."""
+        changes = {name: {"usd_per_endpoint_hour": usd} for name, usd in (prices or {}).items()}
+        policy = with_pools(self._pooled(self._policy, [self._gpu, self._tpu]), changes)
+        usd = {name: pool.usd_per_endpoint_hour or 0.0 for name, pool in policy.pools.items()}
+        fleets = {}
+        for name in ("crossdock", *against):
+            priced = (
+                replace(fleet, usd_per_hour=sum(usd[n] * fleet.billed[n] for n in usd))
+                for fleet in self._candidates(name)
+            )
+            fleets[name] = min(priced, key=lambda fleet: fleet.usd_per_hour, default=None)
+        bounds = (
+            SizedFleet(c, p) for p, c in fleets_by_price(policy) if self._bound.could_serve(c)
+        )
+        reserved = not any(pool.metered for pool in policy.pools.values())
+        return DaySizing(fleets, next(bounds, None) if reserved else None)
+
+    def _adopt(self, policy: Policy) -> None:
+        both = self._pooled(policy, [self._gpu, self._tpu])
+        check_goal_is_reachable(both, self.workload)
+        self._policy = policy
+        self._found: dict[tuple[str, _Line], DayFleet | None] = {}
+        self._lines: list[_Line] = []
+        unlimited = {name: {"max_concurrency": 1_000_000} for name in policy.pools}
+        self._bound = Hindsight(with_pools(both, unlimited), self.workload)
+
+    def _candidates(self, name: str) -> Iterator[DayFleet]:
+        rivals = ("saturation-gate", "shared-pool", "static-split")
+        if name in ("gpu-only", "tpu-only"):
+            line = _Line(self._gpu if name == "gpu-only" else self._tpu)
+            searches = [(rival, line) for rival in rivals]
+        else:
+            searches = [(name, line) for line in self._all_lines()]
+        for search in searches:
+            if search not in self._found:
+                self._found[search] = self._smallest_on(*search)
+            if fleet := self._found[search]:
+                yield fleet
+
+    def _all_lines(self) -> list[_Line]:
+        if not self._lines:
+            gpus = self._gpus_for_chat()
+            beside = sorted({gpus, gpus // 2} - {0}) if self._has_batch else []
+            self._lines = [_Line(self._gpu), _Line(self._tpu)]
+            self._lines += [_Line(self._tpu, count) for count in beside]
+        return self._lines
+
+    @property
+    def _has_batch(self) -> bool:
+        return bool(self.workload.jobs or self.workload.runs)
+
+    def _gpus_for_chat(self) -> int:
+        chat = Workload(self.workload.calls, (), self.workload.seconds)
+        strategy = Strategy("chat alone", self._pooled(self._with_slots(), [self._gpu]))
+        bound = Hindsight(strategy.policy, chat)
+        least = _first(lambda size: bound.could_serve({self._gpu: size}))
+
+        def attempt(size: int) -> DayFleet | None:
+            found = self._replay(strategy, {self._gpu: size, self._tpu: 0}, chat)
+            return None if isinstance(found, str) else found
+
+        fleet = _smallest(attempt, least, least + 1, _MOST_OVER_BOUND * (least + 1))
+        return fleet.endpoints[self._gpu] if fleet else 0
+
+    def _smallest_on(self, name: str, line: _Line) -> DayFleet | None:
+        def counts(size: int) -> Counts:
+            return {self._gpu: line.gpus, self._tpu: 0} | {line.grown: size}
+
+        least = _first(lambda size: self._bound.could_serve(counts(size)))
+        alone = _first(lambda size: self._bound.could_serve({line.grown: size}))
+        known = (f for (_, on), f in self._found.items() if f and on == line)
+        guess = min((fleet.endpoints[line.grown] for fleet in known), default=least + alone // 4)
+        best, most = None, _MOST_OVER_BOUND * (alone + 1)
+        for ladder in self._ladders(name, line):
+
+            def attempt(size: int, ladder: _Ladder = ladder) -> DayFleet | None:
+                return self._tuned(ladder, counts(size))
+
+            if found := _smallest(attempt, least, most if best else guess, most):
+                best, most = found, found.endpoints[line.grown] - 1
+        return best
+
+    def _ladders(self, name: str, line: _Line) -> list[_Ladder]:
+        pools = [self._gpu, self._tpu] if line.gpus else [line.grown]
+        roomy, tight = self._with_slots(), self._with_slots(pools)
+        pooled = self._pooled(roomy, pools)
+        apart = [
+            with_lanes(policy, [self._gpu], [self._tpu], [self._tpu], [self._gpu])
+            for policy in (self._with_slots([self._tpu]), self._with_slots([self._tpu], False))
+            if line.gpus
+        ]
+        if name == "static-split":
+            return [[baselines.static_split(policy) for policy in apart]] if apart else []
+        if name == "shared-pool":
+            return [baselines.shared_pools(pooled)]
+        if name == "saturation-gate":
+            return [baselines.gates(policy) for policy in (pooled, *apart[-1:])]
+        policies = (self._pooled(tight, pools), pooled, *apart[-1:])
+        if name == "restart":
+            return [[baselines.restart(policy)] for policy in policies]
+        return [[Strategy(name, policy)] for policy in policies]
+
+    def _with_slots(self, for_lines: Sequence[str] = (), paced: bool = True) -> Policy:
+        """Slots to suit chat, or on the pools `for_lines` to suit lines, `paced` by chat's goal."""
+        lines = [line for job in self.workload.jobs for line in job.lines]
+        changes = {}
+        for name, pool in self._policy.pools.items():
+            profile, goal = profile_of(pool)[0], self._policy.lanes.interactive.tpot_p95
+            if name in for_lines and lines:
+                slots = slots_for(profile, lines, goal if paced else None)
+            else:
+                slots = slots_for(profile, self.workload.calls[:2000], goal)
+            changes[name] = {"max_concurrency": slots, "cache_tokens": profile.cache_tokens}
+        return with_pools(self._policy, changes)
+
+    @staticmethod
+    def _pooled(policy: Policy, pools: list[str]) -> Policy:
+        return with_lanes(policy, pools, [], pools, [])
+
+    def _tuned(self, ladder: _Ladder, counts: Counts) -> DayFleet | None:
+        """Slow chat asks for less batch work, and late batch work for more."""
+        while ladder:
+            middle = len(ladder) // 2
+            found = self._replay(ladder[middle], counts, self.workload)
+            if not isinstance(found, str):
+                return found
+            ladder = ladder[:middle] if found == "interactive" else ladder[middle + 1 :]
+        return None
+
+    def _replay(self, strategy: Strategy, counts: Counts, workload: Workload) -> DayFleet | str:
+        """The fleet, or the lane whose goal it missed."""
+        policy = strategy.policy
+        used = [
+            (size, policy.pools[name].model_dump_json()) for name, size in counts.items() if size
+        ]
+        key = (strategy.name, strategy.setting, policy.lanes.model_dump_json(), *used)
+        if key not in self._replays:
+            self._on_replay(strategy, counts)
+            record = replay_day(strategy, counts, workload, stop_on_failure=True)
+            self._replays[key] = record.failed_lane or _fleet(strategy, counts, record, workload)
+        return self._replays[key]
+
+
+def replay_day(
+    strategy: Strategy, counts: Counts, workload: Workload, *, stop_on_failure: bool = False
+) -> Record:
+    """On-demand pools follow `/scale`, with times that are shortened as the day is."""
+    part, policy = workload.seconds / DAY_SECONDS, strategy.policy
+    autoscaled = {
+        name: Autoscaled(
+            (pool.start_time or ASSUMED_START_SECONDS) * part,
+            least=int(name in policy.lanes.interactive.pools),
+            most=counts[name],
+            poll_seconds=max(1.0, 15 * part),
+        )
+        for name, pool in policy.pools.items()
+        if pool.billing == "on_demand" and counts[name]
+    }
+    policy = with_pools(policy, {n: {"start_time": a.start_seconds} for n, a in autoscaled.items()})
+    endpoints = imagined_endpoints(policy, counts)
+    replay = Replay(
+        policy, workload, endpoints, placement=strategy.placement, autoscaled=autoscaled
+    )
+    return replay.run(stop_on_failure=stop_on_failure)
+
+
+def _fleet(strategy: Strategy, counts: Counts, record: Record, workload: Workload) -> DayFleet:
+    seconds, billed, use = workload.seconds, {}, {}
+    for name, pool in strategy.policy.pools.items():
+        endpoints = (endpoint for endpoint in record.endpoints if endpoint.pool == name)
+        billed[name] = sum(e.billed_seconds(False, seconds) / seconds for e in endpoints)
+        use[name] = [
+            Use(s.at / seconds * 24, *(n / pool.max_concurrency for n in s.slots.get(name, (0, 0))))
+            for s in record.samples
+            if s.at <= seconds
+        ]
+    return DayFleet(counts, billed, strategy, record.summary(strategy.policy), use)
+
+
+def _first(holds: Callable[[int], bool]) -> int:
+    size = 1
+    while not holds(size):
+        size += 1
+    return size
+
+
+def _smallest(
+    attempt: Callable[[int], DayFleet | None], least: int, guess: int, most: int
+) -> DayFleet | None:
+    """Strides away from the guess, and then halves. More endpoints are taken to do no harm."""
+    best, failed, stride, size = None, False, 1, guess
+    while least <= most:
+        size = max(least, min(most, size))
+        if found := attempt(size):
+            best, most, size = found, size - 1, size - stride
+        else:
+            failed, least, size = True, size + 1, size + stride
+        stride *= 2
+        if best and failed:
+            size = (least + most) // 2
+    return best
