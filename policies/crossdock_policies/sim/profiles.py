@@ -1,61 +1,115 @@
-"""Speed profiles of chips, worked out from their data sheets.
+"""The speed of a model on some chips.
 
-Each assumes one chip to an endpoint and a dense model of 8 billion parameters in BF16. Prefill is
-bound by arithmetic and decoding by memory bandwidth. The two efficiencies were fitted to
-Google's published token times for Llama-3.3-70B on eight v6e chips, and are rough elsewhere.
+Reading a prompt is bound by arithmetic and by the links between chips, and decoding by memory
+bandwidth. How much of each peak an engine reaches is fitted to published runs.
 """
 
-import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from crossdock_policies.policy.schema import Pool, Profile
+from crossdock_policies.sim.hardware.chips import CHIPS, EFFICIENCIES, Efficiency, chip_named
+from crossdock_policies.sim.hardware.models import WEIGHT_BYTES, Model, ModelError, model_named
 
-_ARITHMETIC_EFFICIENCY = 0.4
-_BANDWIDTH_EFFICIENCY = 0.7
 _USABLE_MEMORY = 0.9
+_LEAST_CACHE_TOKENS = 8192
+_ROOMY_WEIGHTS = 0.7
+"""Of the usable memory. The rest is then a cache that is worth batching in."""
+_USUAL_BATCH = 64
+"""A step reads the experts that this many tokens choose."""
 
 
-class Chip(NamedTuple):
-    teraflops: float
-    memory_gb: float
-    gb_per_second: float
+@dataclass(frozen=True, slots=True)
+class Serving:
+    """What one endpoint is."""
 
+    model: Model
+    chip: str
+    chips: int
+    precision: str
 
-# The Blackwells are TPU7x scaled by their measured throughput beside it (InferenceX).
-CHIPS = {
-    "h100": Chip(989, 80, 3350),
-    "h200": Chip(989, 141, 4800),
-    "v6e": Chip(918, 32, 1638),
-    "tpu7x": Chip(2307, 192, 7370),
-    "b200": Chip(2307 * 8903 / 9364, 192, 7370 * 8903 / 9364),
-    "b300": Chip(2307 * 8925 / 9364, 192, 7370 * 8925 / 9364),
-}
-_OTHER_NAMES = {"ironwood": "tpu7x", "v7": "tpu7x", "trillium": "v6e"}
+    @classmethod
+    def roomy(cls, model: Model, chip: str, precision: str) -> "Serving":
+        """On the fewest chips, a power of two, that leave 30% of their memory to the cache."""
+        serving = cls(model, chip, 1, precision)
+        while serving._weight_bytes > _ROOMY_WEIGHTS * serving._memory_bytes:
+            serving = cls(model, chip, serving.chips * 2, precision)
+        return serving
 
+    def __str__(self) -> str:
+        return f"{self.model.name} in {self.precision.upper()} on {self.chips} x {self.chip}"
 
-def chip_profile(
-    chip: Chip, parameters: float = 8e9, cache_bytes_per_token: float = 131_072
-) -> Profile:
-    token_seconds = 2 * parameters / (chip.teraflops * 1e12 * _ARITHMETIC_EFFICIENCY)
-    bytes_per_second = chip.gb_per_second * 1e9 * _BANDWIDTH_EFFICIENCY
-    spare_bytes = chip.memory_gb * 1e9 * _USABLE_MEMORY - 2 * parameters
-    return Profile(
-        prefill_tokens_per_second=1 / token_seconds,
-        step_ms=2 * parameters / bytes_per_second * 1000,
-        sequence_ms=token_seconds * 1000,
-        context_ms=1000 * cache_bytes_per_token / bytes_per_second * 1000,
-        cache_tokens=int(spare_bytes / cache_bytes_per_token),
-    )
+    @property
+    def basis(self) -> str:
+        source = CHIPS[self.chip].efficiency_of
+        if source == self.chip:
+            return "calibrated on published runs"
+        return f"rests on no published run, and borrows the efficiency of the {source}"
+
+    def check(self, pool: str) -> None:
+        if self.precision not in (has := CHIPS[self.chip].teraflops):
+            raise ModelError(
+                f"the {self.chip} has no {self.precision.upper()}; "
+                f"give --precision {pool}={list(has)[-1]}"
+            )
+        if self._cache_tokens < _LEAST_CACHE_TOKENS:
+            roomy = self.roomy(self.model, self.chip, self.precision).chips
+            raise ModelError(
+                f"{self} does not fit: its weights take {self._weight_bytes / 1e9:,.0f} GB of the "
+                f"{self._memory_bytes / 1e9:,.0f} GB that can be used, and it needs a cache too; "
+                f"give --chips {pool}={max(roomy, 2 * self.chips)}"
+            )
+
+    def profile(self, prompt_tokens: int = 1200, efficiency: Efficiency | None = None) -> Profile:
+        """`prompt_tokens` is the usual prompt's length, with which attention's cost grows."""
+        model, chip = self.model, CHIPS[self.chip]
+        reached = efficiency or EFFICIENCIES[chip.efficiency_of]
+        scale = self.chips * 1e12 * reached.arithmetic
+        token = 2 * model.active_parameters / (chip.teraflops[self.precision] * scale)
+        if model.expert_parameters:
+            token /= reached.experts
+        # Each layer sums its 2-byte activations over the chips twice, each time there and back.
+        exchanged = 8 * model.layers * model.width * (1 - 1 / self.chips)
+        token += exchanged / (reached.link_gb_per_second * 1e9)
+        attending = 2 * model.attention_width * prompt_tokens / (chip.teraflops["bf16"] * scale)
+        bytes_per_ms = self.chips * chip.gb_per_second * 1e6 * reached.bandwidth
+        chosen = 1 - (1 - model.expert_share) ** _USUAL_BATCH
+        weights = model.common_parameters + chosen * model.expert_parameters
+        fixed_ms = model.layers * reached.layer_microseconds / 1000
+        return Profile(
+            prefill_tokens_per_second=1 / (token + attending),
+            step_ms=weights * WEIGHT_BYTES[self.precision] / bytes_per_ms + fixed_ms,
+            sequence_ms=token * 1000,
+            context_ms=1000 * self._cache_bytes / bytes_per_ms,
+            cache_tokens=self._cache_tokens,
+        )
+
+    @property
+    def _weight_bytes(self) -> float:
+        return self.model.parameters * WEIGHT_BYTES[self.precision]
+
+    @property
+    def _memory_bytes(self) -> float:
+        return self.chips * CHIPS[self.chip].memory_gib * 2**30 * _USABLE_MEMORY
+
+    @property
+    def _cache_bytes(self) -> float:
+        """For one token. A mixture of experts gives each chip its own calls, and so no copies."""
+        copies = 1 if self.model.expert_parameters else max(1, self.chips / self.model.cache_heads)
+        return self.model.cache_values * (2 if self.precision == "bf16" else 1) * copies
+
+    @property
+    def _cache_tokens(self) -> int:
+        return int((self._memory_bytes - self._weight_bytes) / self._cache_bytes)
 
 
 def profile_of(pool: Pool) -> tuple[Profile, str]:
     """The pool's profile, and where it came from."""
     if pool.profile is not None:
         return pool.profile, "its own profile"
-    written = re.sub("[^a-z0-9]", "", (pool.chip or "").lower())
-    for name in (*CHIPS, *_OTHER_NAMES):
-        if name in written:
-            chip = _OTHER_NAMES.get(name, name)
-            return chip_profile(CHIPS[chip]), f"an 8B model on one {chip}"
-    chip = "v6e" if pool.accelerator == "tpu" else "h100"
-    return chip_profile(CHIPS[chip]), f"no profile or known chip: assumed an 8B model on one {chip}"
+    known = chip_named(pool.chip or "")
+    chip = known or ("v6e" if pool.accelerator == "tpu" else "h100")
+    serving = Serving.roomy(model_named("llama-3.1-8b"), chip, "bf16")
+    words = f"an 8B model on {'one' if serving.chips == 1 else serving.chips} {chip}"
+    if known:
+        return serving.profile(), f"{words}; {serving.basis}"
+    return serving.profile(), f"no profile or known chip: assumed {words}"

@@ -1,0 +1,1 @@
+"""Models and chips, from which a profile is worked out."""
