@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-full contract chaos fuzz lint stubs promises
 
-demo: .venv/torch,jax.installed
+demo: .venv/torch,jax,tables.installed
 	@$(BIN)/crossdock demo
 
 test: .venv/dev.installed

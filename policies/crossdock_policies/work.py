@@ -51,6 +51,8 @@ class Work(msgspec.Struct, kw_only=True, eq=False):
     job: str | None = None
     lone_line: bool = False
     """The job is one call that runs in the background, and is booked as a call."""
+    lines: int = 1
+    """Several, where rows go to the engine together."""
     part: int = 0
     """An index into the job's `parts`."""
     max_wait: float | None = None

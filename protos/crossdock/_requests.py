@@ -1,24 +1,32 @@
 """Turns the clients' arguments into protobuf requests."""
 
-import io
 import json
 import math
 import os
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
-from typing import IO, Any, Literal, TypedDict, TypeVar
+from typing import IO, Any, Literal, Protocol, TypedDict, TypeVar
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
+from crossdock._tables.sources import Source
+from crossdock.errors import CrossdockError
 from crossdock.v1 import inference_pb2, jobs_pb2
 
 Seconds = float | timedelta
 Messages = str | Sequence[Mapping[str, Any] | inference_pb2.Message]
-JobFile = str | os.PathLike[str] | bytes | IO[bytes]
+
+
+class ArrowTable(Protocol):
+    """A table of pandas, Polars, Arrow, DuckDB and others."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+JobFile = str | os.PathLike[str] | bytes | IO[bytes] | ArrowTable
 
 _Request = TypeVar("_Request", bound=Message)
 
@@ -76,6 +84,11 @@ class JobOptions(TypedDict, total=False):
     system: str | None
     max_tokens: int | None
     temperature: float | None
+    body: Mapping[str, Any] | None
+    schema: Mapping[str, Any] | None
+    sheet: str | None
+    sample: int | None
+    seed: int | None
 
 
 class BadArgument(ValueError, TypeError):
@@ -146,38 +159,56 @@ def embed_request(
     return build(inference_pb2.EmbedRequest, input=texts, **options)
 
 
-def submit_requests(
-    file: JobFile, options: JobOptions, cleanup: ExitStack
-) -> Iterator[jobs_pb2.SubmitJobRequest]:
-    fields: dict[str, Any] = dict(options)
-    if isinstance(file, bytes):
-        stream: IO[bytes] = io.BytesIO(file)
-    elif isinstance(file, str | os.PathLike):
-        stream = cleanup.enter_context(Path(file).open("rb"))  # noqa: SIM115
-        fields["filename"] = fields.get("filename") or Path(file).name
-    elif hasattr(file, "read") and not isinstance(file, io.TextIOBase):
-        stream = file
-    else:
-        raise BadArgument("file is a path, bytes, or a file opened in binary mode.")
-    first = jobs_pb2.SubmitJobRequest(
-        options=build(jobs_pb2.JobOptions, **fields), chunk=stream.read(_CHUNK_BYTES)
-    )
+def job_options(options: JobOptions) -> jobs_pb2.JobOptions:
+    fields: dict[str, Any] = {**options, "sheet": None}
+    body, schema = fields.pop("body", None) or {}, fields.pop("schema", None)
+    try:
+        if schema is not None:
+            shape = {"name": "answer", "schema": dict(schema)}
+            if fields.get("route") == "responses":
+                body = {**body, "text": {"format": {"type": "json_schema", **shape}}}
+            else:
+                body = {**body, "response_format": {"type": "json_schema", "json_schema": shape}}
+        fields["body_json"] = _json(dict(body)) if body else None
+    except _PROTOBUFS_ERRORS as error:
+        raise BadArgument(f"body and schema must be JSON objects: {error}") from None
+    return build(jobs_pb2.JobOptions, **fields)
 
+
+@contextmanager
+def submit_requests(
+    source: Source, options: jobs_pb2.JobOptions
+) -> Iterator[Iterator[jobs_pb2.SubmitJobRequest]]:
+    options.filename = options.filename or source.name or ""
+    options.table_bytes = source.table.stat().st_size if source.table else 0
+    first = jobs_pb2.SubmitJobRequest(options=options, chunk=source.stream.read(_CHUNK_BYTES))
     failures: list[Exception] = []
+
+    def chunks(stream: IO[bytes]) -> Iterator[jobs_pb2.SubmitJobRequest]:
+        while chunk := stream.read(_CHUNK_BYTES):
+            yield jobs_pb2.SubmitJobRequest(chunk=chunk)
 
     def messages() -> Iterator[jobs_pb2.SubmitJobRequest]:
         yield first
         try:
-            while chunk := stream.read(_CHUNK_BYTES):
-                yield jobs_pb2.SubmitJobRequest(chunk=chunk)
+            yield from chunks(source.stream)
+            if source.table:
+                with source.table.open("rb") as table:
+                    yield from chunks(table)
         except Exception as error:
             failures.append(error)
             raise
 
-    @cleanup.callback
-    def raise_the_cause() -> None:
-        # gRPC cancels the call when a read fails, but does not say why.
-        if failures:
+    try:
+        yield messages()
+    except CrossdockError as error:
+        error.args = (source.in_its_words(str(error)),)
+        raise
+    finally:
+        if failures:  # gRPC cancels the call when a read fails, but does not say why
             raise failures[0]
 
-    return messages()
+
+def with_warnings(job: jobs_pb2.Job, source: Source) -> jobs_pb2.Job:
+    job.warnings[:] = [*source.warnings, *map(source.in_its_words, job.warnings)]
+    return job

@@ -1,10 +1,13 @@
 """The asyncio client."""
 
+import asyncio
 import json
 import os
+import tempfile
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, Self, TypeVar, Unpack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
@@ -19,9 +22,13 @@ from crossdock._requests import (
     build,
     check_timeout,
 )
+from crossdock._tables.sources import open_source, with_arrow
 from crossdock.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from crossdock.v1.inference_pb2 import EmbedResponse, GenerateResponse
 from crossdock.v1.jobs_pb2 import Job, JobRequest
+
+if TYPE_CHECKING:
+    import pyarrow
 
 _Reply = TypeVar("_Reply")
 
@@ -113,9 +120,11 @@ class AsyncClient:
         return await self.call(self._inference.Embed, request, timeout)
 
     async def submit_job(self, file: JobFile, **options: Unpack[JobOptions]) -> Job:
+        asked = _requests.job_options(options)
         with ExitStack() as cleanup:
-            requests = _requests.submit_requests(file, options, cleanup)
-            return await self.call(self._jobs.SubmitJob, requests)
+            source = await asyncio.to_thread(cleanup.enter_context, open_source(file, options))
+            with _requests.submit_requests(source, asked) as sent:
+                return _requests.with_warnings(await self.call(self._jobs.SubmitJob, sent), source)
 
     async def get_job(self, job_id: str) -> Job:
         return await self.call(self._jobs.GetJob, build(JobRequest, id=job_id))
@@ -165,6 +174,20 @@ class AsyncClient:
     async def results(self, job_id: str) -> AsyncIterator[dict[str, Any]]:
         async for line in self.result_lines(job_id):
             yield json.loads(line)
+
+    async def results_table(self, job_id: str, *, spread: bool = False) -> "pyarrow.Table":
+        results = with_arrow("results")
+        with tempfile.NamedTemporaryFile() as table:
+            pieces = self.call_stream(self._jobs.StreamTable, build(JobRequest, id=job_id))
+            header = (await anext(pieces)).header
+            async for piece in pieces:
+                table.write(piece.chunk)
+            table.flush()
+            lines = [line async for line in self.result_lines(job_id)]
+            reader = await asyncio.to_thread(
+                results.result_reader, header, Path(table.name), lines, spread
+            )
+            return await asyncio.to_thread(reader.read_all)
 
     async def list_pools(self) -> list[admin_pb2.Pool]:
         return list((await self.call(self.admin.ListPools, admin_pb2.ListPoolsRequest())).pools)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from typing import Any, Self, TypeVar, Unpack
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
@@ -19,9 +21,13 @@ from crossdock._requests import (
     build,
     check_timeout,
 )
+from crossdock._tables.sources import open_source, with_arrow
 from crossdock.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from crossdock.v1.inference_pb2 import EmbedResponse, GenerateResponse
 from crossdock.v1.jobs_pb2 import Job, JobRequest
+
+if TYPE_CHECKING:
+    import pyarrow
 
 _Reply = TypeVar("_Reply")
 
@@ -109,10 +115,10 @@ class Client:
         return self.call(self._inference.Embed, _requests.embed_request(texts, options), timeout)
 
     def submit_job(self, file: JobFile, **options: Unpack[JobOptions]) -> Job:
-        """`file` is a path, the file's bytes, or a file opened in binary mode."""
-        with ExitStack() as cleanup:
-            requests = _requests.submit_requests(file, options, cleanup)
-            return self.call(self._jobs.SubmitJob, requests)
+        """`file` is a path, a pattern, a bucket's URL, bytes, a binary file, or a table."""
+        asked = _requests.job_options(options)
+        with open_source(file, options) as source, _requests.submit_requests(source, asked) as sent:
+            return _requests.with_warnings(self.call(self._jobs.SubmitJob, sent), source)
 
     def get_job(self, job_id: str) -> Job:
         return self.call(self._jobs.GetJob, build(JobRequest, id=job_id))
@@ -159,6 +165,24 @@ class Client:
 
     def results(self, job_id: str) -> Iterator[dict[str, Any]]:
         return map(json.loads, self.result_lines(job_id))
+
+    def results_table(self, job_id: str, *, spread: bool = False) -> "pyarrow.Table":
+        """The input's columns, then the answer's. `spread` adds a schema's properties."""
+        with self.result_batches(job_id, spread=spread) as reader:
+            return reader.read_all()
+
+    @contextmanager
+    def result_batches(
+        self, job_id: str, *, spread: bool = False
+    ) -> Iterator["pyarrow.RecordBatchReader"]:
+        """The same table, in little memory."""
+        results = with_arrow("results")
+        with tempfile.NamedTemporaryFile() as table:
+            pieces = self.call_stream(self._jobs.StreamTable, build(JobRequest, id=job_id))
+            header = next(pieces).header
+            table.writelines(piece.chunk for piece in pieces)
+            table.flush()
+            yield results.result_reader(header, Path(table.name), self.result_lines(job_id), spread)
 
     def list_pools(self) -> list[admin_pb2.Pool]:
         return list(self.call(self.admin.ListPools, admin_pb2.ListPoolsRequest()).pools)

@@ -80,7 +80,7 @@ def _duration_or_off(value: object) -> object:
     return float(seconds)
 
 
-def _share(value: object) -> object:
+def read_share(value: object) -> float:
     text = str(_number(value)).strip()
     try:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
@@ -135,7 +135,7 @@ Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_do
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[
     float,
-    BeforeValidator(_share),
+    BeforeValidator(read_share),
     WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}]}),
 ]
 ModelNames = Annotated[

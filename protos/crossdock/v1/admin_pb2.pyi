@@ -543,22 +543,26 @@ class ListCallsRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_PREFIX_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Only the calls with this request id."""
     limit: _builtins.int
     """The default is every call in the record."""
     run: _builtins.str
     """Only the calls of runs, and with a name, of that run."""
+    request_id_prefix: _builtins.str
+    """Only the calls whose request id starts with this."""
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         limit: _builtins.int = ...,
         run: _builtins.str | None = ...,
+        request_id_prefix: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "limit", b"limit", "request_id", b"request_id", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "limit", b"limit", "request_id", b"request_id", "request_id_prefix", b"request_id_prefix", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__run: _TypeAlias = _typing.Literal["run"]  # noqa: Y015
     _WhichOneofArgType__run: _TypeAlias = _typing.Literal["_run", b"_run"]  # noqa: Y015

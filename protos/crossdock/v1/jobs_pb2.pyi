@@ -82,6 +82,10 @@ class JobOptions(_message.Message):
     SYSTEM_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
+    BODY_JSON_FIELD_NUMBER: _builtins.int
+    SAMPLE_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    TABLE_BYTES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Replaces every line's model."""
     eval: _builtins.bool
@@ -103,6 +107,13 @@ class JobOptions(_message.Message):
     max_tokens: _builtins.int
     """These replace every line's own."""
     temperature: _builtins.float
+    body_json: _builtins.str
+    """A JSON object of fields that replace every line's own, such as `response_format`."""
+    sample: _builtins.int
+    """Run only this many lines, drawn from the whole file. The same seed draws the same lines."""
+    seed: _builtins.int
+    table_bytes: _builtins.int
+    """The upload ends with this many bytes of Parquet, with one row for each line before them."""
     @_builtins.property
     def deadline(self) -> _duration_pb2.Duration:
         """From now. Unset means the batch lane's `deadline`."""
@@ -127,10 +138,14 @@ class JobOptions(_message.Message):
         system: _builtins.str = ...,
         max_tokens: _builtins.int | None = ...,
         temperature: _builtins.float | None = ...,
+        body_json: _builtins.str = ...,
+        sample: _builtins.int = ...,
+        seed: _builtins.int = ...,
+        table_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_temperature", b"_temperature", "deadline", b"deadline", "max_tokens", b"max_tokens", "temperature", b"temperature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_temperature", b"_temperature", "deadline", b"deadline", "dry_run", b"dry_run", "eval", b"eval", "filename", b"filename", "id_field", b"id_field", "idempotency_key", b"idempotency_key", "labels", b"labels", "max_tokens", b"max_tokens", "model", b"model", "pool", b"pool", "prompt_field", b"prompt_field", "route", b"route", "system", b"system", "temperature", b"temperature", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_temperature", b"_temperature", "body_json", b"body_json", "deadline", b"deadline", "dry_run", b"dry_run", "eval", b"eval", "filename", b"filename", "id_field", b"id_field", "idempotency_key", b"idempotency_key", "labels", b"labels", "max_tokens", b"max_tokens", "model", b"model", "pool", b"pool", "prompt_field", b"prompt_field", "route", b"route", "sample", b"sample", "seed", b"seed", "system", b"system", "table_bytes", b"table_bytes", "temperature", b"temperature", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -149,6 +164,7 @@ class JobRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    """A job's id, or a prefix that no other of the caller's jobs has."""
     def __init__(
         self,
         *,
@@ -305,6 +321,26 @@ class Job(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FailuresEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
@@ -327,6 +363,13 @@ class Job(_message.Message):
     ESTIMATED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
     BATCH_JSON_FIELD_NUMBER: _builtins.int
+    USD_FIELD_NUMBER: _builtins.int
+    ESTIMATED_USD_FIELD_NUMBER: _builtins.int
+    WHY_NO_PRICE_FIELD_NUMBER: _builtins.int
+    TRUNCATED_LINES_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    SAMPLED_FROM_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     status: _builtins.str
     """OpenAI's statuses: validating, in_progress, finalizing or cancelling, and at the end
@@ -350,6 +393,15 @@ class Job(_message.Message):
     """The file's prompt tokens, estimated from its text."""
     batch_json: _builtins.str
     """OpenAI's Batch object, as JSON."""
+    usd: _builtins.float
+    """What the recorded lines cost, and all are expected to. Unset if that is not known."""
+    estimated_usd: _builtins.float
+    why_no_price: _builtins.str
+    truncated_lines: _builtins.int
+    """Answers that max_tokens or the context cut short."""
+    sampled_from: _builtins.int
+    """For a sample: the lines of the whole file, and the slots that were up for them."""
+    slots: _builtins.int
     @_builtins.property
     def usage(self) -> _inference_pb2.Usage: ...
     @_builtins.property
@@ -365,6 +417,10 @@ class Job(_message.Message):
     @_builtins.property
     def errors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Why the job failed."""
+
+    @_builtins.property
+    def failures(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Failed lines, by their error's code."""
 
     def __init__(
         self,
@@ -391,14 +447,30 @@ class Job(_message.Message):
         estimated_prompt_tokens: _builtins.int = ...,
         errors: _abc.Iterable[_builtins.str] | None = ...,
         batch_json: _builtins.str = ...,
+        usd: _builtins.float | None = ...,
+        estimated_usd: _builtins.float | None = ...,
+        why_no_price: _builtins.str = ...,
+        truncated_lines: _builtins.int = ...,
+        failures: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        sampled_from: _builtins.int = ...,
+        slots: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "estimated_finish_at", b"estimated_finish_at", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "estimated_finish_at", b"estimated_finish_at", "estimated_usd", b"estimated_usd", "usage", b"usage", "usd", b"usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "eval", b"eval", "failed", b"failed", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "models", b"models", "paused", b"paused", "pool", b"pool", "status", b"status", "tenant", b"tenant", "total", b"total", "usage", b"usage", "waiting", b"waiting", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "models", b"models", "paused", b"paused", "pool", b"pool", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_no_price", b"why_no_price"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimated_finish_at: _TypeAlias = _typing.Literal["estimated_finish_at"]  # noqa: Y015
     _WhichOneofArgType__estimated_finish_at: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at"]  # noqa: Y015
+    _WhichOneofReturnType__estimated_usd: _TypeAlias = _typing.Literal["estimated_usd"]  # noqa: Y015
+    _WhichOneofArgType__estimated_usd: _TypeAlias = _typing.Literal["_estimated_usd", b"_estimated_usd"]  # noqa: Y015
+    _WhichOneofReturnType__usd: _TypeAlias = _typing.Literal["usd"]  # noqa: Y015
+    _WhichOneofArgType__usd: _TypeAlias = _typing.Literal["_usd", b"_usd"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__estimated_finish_at) -> _WhichOneofReturnType__estimated_finish_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__estimated_usd) -> _WhichOneofReturnType__estimated_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__usd) -> _WhichOneofReturnType__usd | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
 
@@ -423,3 +495,59 @@ class Results(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Results: _TypeAlias = Results  # noqa: Y015
+
+@_typing.final
+class TablePiece(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADER_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
+    chunk: _builtins.bytes
+    @_builtins.property
+    def header(self) -> Global___TableHeader: ...
+    def __init__(
+        self,
+        *,
+        header: Global___TableHeader | None = ...,
+        chunk: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["header", b"header"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TablePiece: _TypeAlias = TablePiece  # noqa: Y015
+
+@_typing.final
+class TableHeader(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    ROUTES_FIELD_NUMBER: _builtins.int
+    BODY_JSON_FIELD_NUMBER: _builtins.int
+    format: _builtins.str
+    """"parquet", "jsonl", or empty for a job that has no rows of its own."""
+    body_json: _builtins.str
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The row of each line, counted from 0. Empty if line N is row N."""
+
+    @_builtins.property
+    def routes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        format: _builtins.str = ...,
+        rows: _abc.Iterable[_builtins.int] | None = ...,
+        routes: _abc.Iterable[_builtins.str] | None = ...,
+        body_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body_json", b"body_json", "format", b"format", "routes", b"routes", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TableHeader: _TypeAlias = TableHeader  # noqa: Y015

@@ -65,6 +65,11 @@ class JobsStub:
                 request_serializer=crossdock_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
                 response_deserializer=crossdock_dot_v1_dot_jobs__pb2.Results.FromString,
                 _registered_method=True)
+        self.StreamTable = channel.unary_stream(
+                '/crossdock.v1.Jobs/StreamTable',
+                request_serializer=crossdock_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+                response_deserializer=crossdock_dot_v1_dot_jobs__pb2.TablePiece.FromString,
+                _registered_method=True)
         self.PauseJob = channel.unary_unary(
                 '/crossdock.v1.Jobs/PauseJob',
                 request_serializer=crossdock_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
@@ -131,6 +136,13 @@ class JobsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StreamTable(self, request, context):
+        """The input's rows, for joining with the results. The first message has the `header`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PauseJob(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -188,6 +200,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.StreamResults,
                     request_deserializer=crossdock_dot_v1_dot_jobs__pb2.JobRequest.FromString,
                     response_serializer=crossdock_dot_v1_dot_jobs__pb2.Results.SerializeToString,
+            ),
+            'StreamTable': grpc.unary_stream_rpc_method_handler(
+                    servicer.StreamTable,
+                    request_deserializer=crossdock_dot_v1_dot_jobs__pb2.JobRequest.FromString,
+                    response_serializer=crossdock_dot_v1_dot_jobs__pb2.TablePiece.SerializeToString,
             ),
             'PauseJob': grpc.unary_unary_rpc_method_handler(
                     servicer.PauseJob,
@@ -373,6 +390,33 @@ class Jobs:
             '/crossdock.v1.Jobs/StreamResults',
             crossdock_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
             crossdock_dot_v1_dot_jobs__pb2.Results.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamTable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/crossdock.v1.Jobs/StreamTable',
+            crossdock_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+            crossdock_dot_v1_dot_jobs__pb2.TablePiece.FromString,
             options,
             channel_credentials,
             insecure,

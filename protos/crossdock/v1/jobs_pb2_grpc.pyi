@@ -44,6 +44,8 @@ class JobsStub:
     CancelJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.Job]
     StreamResults: _grpc.UnaryStreamMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.Results]
     """The results recorded so far, in input order. Once the job has ended, one for each line."""
+    StreamTable: _grpc.UnaryStreamMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.TablePiece]
+    """The input's rows, for joining with the results. The first message has the `header`."""
     PauseJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.Job]
     ResumeJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.Job]
     RetryJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.RetryJobRequest, _jobs_pb2.Job]
@@ -66,6 +68,8 @@ class JobsAsyncStub(JobsStub):
     CancelJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     StreamResults: _aio.UnaryStreamMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.Results]  # type: ignore[assignment]
     """The results recorded so far, in input order. Once the job has ended, one for each line."""
+    StreamTable: _aio.UnaryStreamMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.TablePiece]  # type: ignore[assignment]
+    """The input's rows, for joining with the results. The first message has the `header`."""
     PauseJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     ResumeJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.JobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
     RetryJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.RetryJobRequest, _jobs_pb2.Job]  # type: ignore[assignment]
@@ -121,6 +125,14 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_jobs_pb2.Results], _abc.AsyncIterator[_jobs_pb2.Results]]:
         """The results recorded so far, in input order. Once the job has ended, one for each line."""
+
+    @_abc_1.abstractmethod
+    def StreamTable(
+        self,
+        request: _jobs_pb2.JobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_jobs_pb2.TablePiece], _abc.AsyncIterator[_jobs_pb2.TablePiece]]:
+        """The input's rows, for joining with the results. The first message has the `header`."""
 
     @_abc_1.abstractmethod
     def PauseJob(

@@ -10,7 +10,7 @@ from crossdock_backends.usage import Tokens
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.traces import Trace, Traces
-from crossdock_router.fleet.endpoint import Attempt
+from crossdock_router.fleet.endpoint import usd_of
 from crossdock_router.policy.blame import Blame
 from crossdock_router.store.counters import Counters
 from crossdock_router.store.saved_counters import SavedCounters
@@ -68,18 +68,8 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
         attempts,
         call.hints.run or "",
         tokens.cached,
-        _usd(call.attempts) if call.hints.run else None,
+        usd_of(call.attempts) if call.hints.run else None,
     )
-
-
-def _usd(attempts: list[Attempt]) -> float | None:
-    total = 0.0
-    for a in attempts:
-        usd = a.endpoint.config.price(a.seconds, a.tokens.prompt + a.reread, a.tokens.completion)
-        if usd is None:
-            return None
-        total += usd
-    return total
 
 
 @dataclass(eq=False)

@@ -81,6 +81,15 @@ def calls(
     """List recent calls, or show one's rule, pool, queue time and attempts by its REQUEST_ID."""
     found = fetch_calls(client, request_id or "", limit or (0 if trace else 20))
     if request_id and not found:
+        request = admin_pb2.ListCallsRequest(request_id_prefix=request_id, limit=100)
+        pages = client.call_stream(client.admin.ListCalls, request)
+        found = [plain(call) for page in pages for call in page.calls]
+        if len(ids := {call["request_id"] for call in found}) > 1:
+            some = ", ".join(sorted(ids)[:3])
+            raise click.ClickException(
+                f"Several calls' ids start with {request_id}, such as {some}."
+            )
+    if request_id and not found:
         raise click.ClickException(f"No call {request_id} is in the record of recent calls.")
     if trace:
         from crossdock_policies.sim.traces import trace_line

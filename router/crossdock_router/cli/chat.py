@@ -7,13 +7,14 @@ from typing import Any
 import click
 
 from crossdock import LANE_BATCH, Client, GenerateResponse
+from crossdock_policies.encoding import decode_text
 from crossdock_router.admin.messages import plain
 from crossdock_router.cli import options
 from crossdock_router.cli.output import note, print_json, printable, seconds
 
 
 @click.command()
-@click.argument("text")
+@click.argument("text", required=False)
 @click.option("--model", help="Needed when the fleet serves several.")
 @click.option("--lane", type=options.LANE, help="A hint; the policy's rules come first.")
 @click.option("--pool", help="Pin the call to one of its lane's pools.")
@@ -23,10 +24,16 @@ from crossdock_router.cli.output import note, print_json, printable, seconds
 @options.labels
 @options.as_json
 @options.with_client
-def chat(client: Client, text: str, system: str | None, as_json: bool, **settings: Any) -> None:
-    """Stream one answer over gRPC. With - as TEXT, read it from standard input."""
+def chat(
+    client: Client, text: str | None, system: str | None, as_json: bool, **settings: Any
+) -> None:
+    """Stream one answer over gRPC. With no TEXT or with -, read it from standard input."""
+    if text is None and sys.stdin.isatty():
+        raise click.UsageError("Give the TEXT, or pipe it in.")
+    if text in (None, "-") and not (text := decode_text(sys.stdin.buffer.read())).strip():
+        raise click.UsageError("Standard input is empty.")
     messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": sys.stdin.read() if text == "-" else text})
+    messages.append({"role": "user", "content": text or ""})
     started, first_token, answer = time.monotonic(), None, []
     last = GenerateResponse()
     try:

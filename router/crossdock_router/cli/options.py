@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from crossdock import Client
 
 
-class _Parsed(click.ParamType[Any]):
+class Parsed(click.ParamType[Any]):
     def __init__(self, name: str, parse: Callable[[str], Any], hint: str = "") -> None:
         self.name, self._parse, self._hint = name, parse, hint
 
@@ -24,8 +24,8 @@ class _Parsed(click.ParamType[Any]):
             self.fail(f"{error}{self._hint}", param, ctx)
 
 
-DURATION = _Parsed("duration", parse_duration)
-ADDRESS = _Parsed("host:port", Address.parse, ", such as 127.0.0.1:8080.")
+DURATION = Parsed("duration", parse_duration)
+ADDRESS = Parsed("host:port", Address.parse, ", such as 127.0.0.1:8080.")
 LANE = click.Choice(["interactive", "batch"])
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -87,6 +87,8 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
             raise click.ClickException(str(error)) from None
         except UnicodeError:
             raise click.ClickException("An argument is not valid Unicode text.") from None
+        except ValueError as error:  # the client's word for a bad argument or table
+            raise click.ClickException(str(error)) from None
         except OverflowError as error:
             raise click.ClickException(f"An argument is too large: {error}.") from None
 

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_NARROWEST_TEXT = 9
 _NUMBER = re.compile(r"-?\$?[\d,.]+( ?m?s|%|/\d+)?|unknown|-|")
 
 
@@ -37,14 +38,21 @@ def print_json(value: Any) -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+    least = 0
     for column, heading in enumerate(headings):
         numeric = any(row[column] for row in cells) and all(
             _NUMBER.fullmatch(row[column]) for row in cells
         )
-        table.add_column(Text(heading), justify="right" if numeric else "left", overflow="fold")
+        widest = max([len(row[column]) for row in cells] + [*map(len, heading.split()), 0])
+        # A number in two pieces reads as two numbers, so the table would rather be too wide.
+        width = widest if numeric else None
+        least += (widest if numeric else min(widest, _NARROWEST_TEXT)) + 2
+        table.add_column(
+            Text(heading), justify="right" if numeric else "left", overflow="fold", width=width
+        )
     for row in cells:
         table.add_row(*map(Text, row))
-    Console(width=None if sys.stdout.isatty() else 400).print(table)
+    Console(width=max(least, Console().width) if sys.stdout.isatty() else 400).print(table)
 
 
 def print_fields(fields: dict[str, object]) -> None:

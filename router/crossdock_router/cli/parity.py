@@ -74,9 +74,14 @@ def parity(
 ) -> None:
     """Run the same prompts greedily on two pools, and exit with 1 if they disagree."""
     texts = _prompts(prompts)
-    with ThreadPoolExecutor(8) as threads:
-        asks = [(pool, text) for text in texts for pool in (pool_a, pool_b)]
-        replies = list(threads.map(lambda ask: _ask(client, *ask, **settings), asks))
+    try:
+        with ThreadPoolExecutor(8) as threads:
+            asks = [(pool, text) for text in texts for pool in (pool_a, pool_b)]
+            replies = list(threads.map(lambda ask: _ask(client, *ask, **settings), asks))
+    except (CrossdockError, click.ClickException) as error:
+        if as_json:
+            print_json({"outcome": "could_not_run", "passed": False, "error": str(error)})
+        raise click.ClickException(f"The comparison could not run: {error}") from None
     firsts, seconds = replies[::2], replies[1::2]
     comparisons = [compare(a.logprobs, b.logprobs) for a, b in zip(firsts, seconds, strict=True)]
     found = judge(comparisons, tolerance, min_agreement)
@@ -91,6 +96,7 @@ def parity(
     ]
     if as_json:
         verdict = {"passed": not found.failures, "pools": pools, "differences": differences}
+        verdict["outcome"] = "differ" if found.failures else "agree"
         print_json(verdict | dataclasses.asdict(found))
     else:
         print_fields(

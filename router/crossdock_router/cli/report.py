@@ -8,12 +8,11 @@ from typing import Any
 import click
 
 from crossdock import Client
+from crossdock._tables.names import inert
 from crossdock.v1 import admin_pb2
 from crossdock_router.admin.messages import plain
 from crossdock_router.cli import options
 from crossdock_router.cli.output import dollars, moment, print_json, print_table, say, seconds
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def fetch_report(client: Client, since: float, by: list[str]) -> dict[str, Any]:
@@ -23,12 +22,7 @@ def fetch_report(client: Client, since: float, by: list[str]) -> dict[str, Any]:
 
 
 def as_cell(value: object) -> object:
-    """Keeps a spreadsheet from running a user's text as a formula."""
-    if isinstance(value, str) and (
-        value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r", "\n"))
-    ):
-        return f"'{value}"
-    return value
+    return inert(value) if isinstance(value, str) else value
 
 
 def _print_csv(found: dict[str, Any]) -> None:

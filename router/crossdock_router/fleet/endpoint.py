@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 import structlog
@@ -296,5 +296,15 @@ class Attempt(msgspec.Struct, gc=False):
     """The tokens of the prompt and the partial answer that it went on from."""
 
     @property
+    def usd(self) -> float | None:
+        read = self.tokens.prompt + self.reread
+        return self.endpoint.config.price(self.seconds, read, self.tokens.completion)
+
+    @property
     def failed(self) -> bool:
         return self.outcome not in ("ok", "preempted", "cancelled")
+
+
+def usd_of(attempts: Iterable[Attempt]) -> float | None:
+    prices = [attempt.usd for attempt in attempts]
+    return None if None in prices else sum(filter(None, prices))

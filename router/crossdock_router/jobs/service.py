@@ -1,6 +1,7 @@
 """What callers can do with a job that exists. Both edges use it, so a job is the same in each."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import msgspec
 from crossdock_backends.routes import PATHS
 from crossdock_router.background import Alarm
 from crossdock_router.calls.hints import Hints
-from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
 from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import page_of_ids
@@ -58,11 +59,30 @@ class Jobs:
         self.closing = False
 
     async def get(self, caller: Caller, public_id: str, kind: str = "batch") -> Job:
-        job_id = _our_id(public_id, kind)
+        job_id = (
+            await self._whole_id(caller, public_id) if kind == "batch" else _our_id(public_id, kind)
+        )
         job = await self._recovery.find(job_id)
         if job is None or job.submission.kind != kind or not caller.owns(job.submission.tenant):
             raise _no_such(public_id, kind)
         return job
+
+    async def table(self, job: Job) -> AsyncIterator[bytes]:
+        async for chunk in self._blobs.read(
+            keys.job_blob(job.id, "table"), job.plan.table_bytes if job.plan else 0
+        ):
+            yield chunk
+
+    async def _whole_id(self, caller: Caller, public_id: str) -> str:
+        prefix = public_id.strip().removeprefix("batch_")
+        if not re.fullmatch("[0-9a-f]{1,31}", prefix):
+            return _our_id(public_id)
+        ids = await page_of_ids(self._redis, "jobs", caller, prefix, 3, newest_first=False)
+        found = [each for each in ids if each.startswith(prefix)]
+        if len(found) > 1:
+            some = ", ".join(f"batch_{each}" for each in found)
+            raise invalid(f"Several jobs' ids start with {public_id!r}, such as {some}.", "id")
+        return found[0] if found else _our_id(public_id)
 
     async def page(self, caller: Caller, after: str, limit: int) -> tuple[list[Job], bool]:
         """Newest first, and whether there are more."""
@@ -72,6 +92,7 @@ class Jobs:
 
     async def watch(self, caller: Caller, public_id: str) -> AsyncIterator[Job]:
         while not (job := await self.get(caller, public_id)).end:
+            public_id = job.public_id  # a later job may share its prefix
             yield job
             await asyncio.sleep(_WATCH_SECONDS)
             if self.closing:
@@ -86,7 +107,7 @@ class Jobs:
             await self._closer.stop(job.id, "cancelled")
             await self._recovery.refresh(job.id)  # it may have ended without Redis knowing
             self._news.ring()
-        return await self.get(caller, public_id, kind)
+        return await self.get(caller, job.public_id, kind)
 
     async def control(
         self, caller: Caller, public_id: str, paused: bool | None, deadline: float | None
@@ -106,7 +127,7 @@ class Jobs:
                 break
         await self._queue.set(job.id, control=control)
         self._news.ring()
-        return await self.get(caller, public_id)
+        return await self.get(caller, job.public_id)
 
     async def retry(self, caller: Caller, public_id: str, deadline: float | None) -> Job:
         job = await self.get(caller, public_id)

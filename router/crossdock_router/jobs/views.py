@@ -7,6 +7,7 @@ import msgspec
 from crossdock.v1 import inference_pb2, jobs_pb2
 from crossdock_policies.deadlines.demand import Forecast
 from crossdock_policies.policy.durations import format_duration
+from crossdock_router.jobs.storage.costs import costs_of, named
 from crossdock_router.jobs.storage.records import Job
 
 
@@ -16,6 +17,7 @@ def _file(file_id: str | None) -> str | None:
 
 def _ours(job: Job, forecast: Forecast) -> dict[str, Any]:
     plan = job.plan
+    sample = plan and plan.sample
     running = job.status == "in_progress"
     return {
         "tenant": job.submission.tenant,
@@ -26,8 +28,10 @@ def _ours(job: Job, forecast: Forecast) -> dict[str, Any]:
         "waiting": None if job.end else forecast.waiting,
         "estimated_finish_at": forecast.finish_at if running else None,
         "warnings": plan.warnings if plan else [],
-        "lines_by_pool": {k[5:]: n for k, n in sorted(job.totals.items()) if k.startswith("pool:")},
+        "lines_by_pool": named(job.totals, "pool"),
         "estimated_prompt_tokens": sum(part.prompt_tokens for part in plan.parts) if plan else 0,
+        **costs_of(job),
+        **({"sampled_from": sample.of_lines, "slots": sample.slots} if sample else {}),
     }
 
 

@@ -86,7 +86,7 @@ class Traffic:
                     _APPEND, script_keys, msgspec.msgpack.encode(chunk), MAX_BYTES
                 )
 
-    async def read(self, request_id: str = "") -> AsyncIterator[list[CallRecord]]:
+    async def read(self, prefix: str = "") -> AsyncIterator[list[CallRecord]]:
         """Newest first. Counted from the old end, where new chunks do not shift the positions."""
         await self.flush()
         chunks = await self._redis.command("LLEN", keys.CALLS)
@@ -95,7 +95,7 @@ class Traffic:
             for chunk in await self._redis.command(
                 "LRANGE", keys.CALLS, start, min(start + 15, -1)
             ):
-                if request_id.encode() in chunk and hash(chunk) not in seen:
+                if prefix.encode() in chunk and hash(chunk) not in seen:
                     seen.add(hash(chunk))
                     calls = reversed(self._decode(chunk))
-                    yield [call for call in calls if request_id in ("", call.request_id)]
+                    yield [call for call in calls if call.request_id.startswith(prefix)]

@@ -1,9 +1,11 @@
 import asyncio
 import csv
 import io
+import json
 
 import pytest
 
+from crossdock_router.cli.output import print_table
 from support.stack import chat, job_file, policy, pool
 
 
@@ -69,3 +71,25 @@ async def test_a_canary_is_set_beside_the_rest_of_its_lane(stack, engine):
     assert 'via="canary"' in await (await front.request("GET", "/metrics")).text()
     roles = {found.name: list(found.roles) for found in await front.client.list_pools()}
     assert "interactive canary" in roles["tpu"]
+
+
+def test_a_narrow_terminal_splits_no_number(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    numbers = ["1,234,567,890", "$12,345.67", "1,234.5 s"] * 3
+    print_table(["pool", *["tokens in"] * 9], [["a-pool-with-a-long-name", *numbers]])
+    printed = capsys.readouterr().out
+    assert [printed.count(number) for number in numbers] == [3] * 9
+
+
+async def test_chat_reads_standard_input_and_a_call_is_found_by_a_prefix(front):
+    reply = (await front.cli("chat", "--json", stdin="from a pipe".encode("utf-16"))).json
+    assert reply["text"] == "from a pipe"
+    (call,) = (await front.cli("calls", reply["route"]["request_id"][:9], "--json")).json
+    assert call["request_id"] == reply["route"]["request_id"]
+
+
+async def test_parity_says_when_it_could_not_run(front):
+    done = await front.cli("parity", "gpu", "nowhere", "--json")
+    assert (done.code, json.loads(done.out)["outcome"]) == (1, "could_not_run")
+    assert "could not run" in done.err

@@ -7,14 +7,15 @@ import click
 
 from crossdock import Client, Job
 from crossdock_router.cli import options
-from crossdock_router.cli.batch.progress import time_left, wait_for
-from crossdock_router.cli.batch.results import check_output, finish, summarize, write_results
+from crossdock_router.cli.batch.ending import failures, finish, max_failed, summarize
+from crossdock_router.cli.batch.progress import cost, time_left, wait_for
+from crossdock_router.cli.batch.results import Output, with_output
 from crossdock_router.cli.batch.submit import submit
 from crossdock_router.cli.output import moment, note, print_fields, print_json, print_table
 
 _job_id = click.argument("job_id", metavar="ID")
 _wait = click.option("--wait", is_flag=True, help="Wait until the job ends.")
-_output = click.option("--output", type=click.Path(dir_okay=False), help="Write the results here.")
+_output = with_output("Write the results here.")
 
 
 @click.group()
@@ -39,6 +40,9 @@ def _show(job: Job, as_json: bool) -> None:
             "id": job.id,
             "status": _state(job),
             "lines": f"{job.completed:,} succeeded and {job.failed:,} failed of {job.total:,}",
+            "failures": failures(job),
+            "cut short": f"{job.truncated_lines:,} by max_tokens" if job.truncated_lines else "",
+            "cost": cost(job),
             "waiting": job.waiting,
             "time left": time_left(job),
             "models": ", ".join(job.models),
@@ -58,31 +62,39 @@ def _show(job: Job, as_json: bool) -> None:
 @batch.command()
 @_job_id
 @_wait
+@max_failed
 @options.as_json
 @options.with_client
-def status(client: Client, job_id: str, wait: bool, as_json: bool) -> None:
+def status(
+    client: Client, job_id: str, wait: bool, max_failed: float | None, as_json: bool
+) -> None:
     """Show a job. With --json, as OpenAI's Batch object."""
     job = wait_for(client, job_id) if wait else client.get_job(job_id)
     _show(job, as_json)
-    if wait:
-        summarize(job)
+    if wait or (job.ended and max_failed is not None):
+        summarize(job, max_failed)
 
 
 @batch.command()
 @_job_id
 @_wait
+@max_failed
 @_output
-@click.option("--json", is_flag=True, expose_value=False, help="Results are always JSON Lines.")
+@click.option("--json", is_flag=True, expose_value=False, help="Changes nothing; see --format.")
 @options.with_client
-def results(client: Client, job_id: str, wait: bool, output: str | None) -> None:
+def results(
+    client: Client, job_id: str, wait: bool, max_failed: float | None, output: Output
+) -> None:
     """Print one result for each input line, in input order, failures included."""
-    check_output(output)
+    output.check()
     job = wait_for(client, job_id) if wait else client.get_job(job_id)
     if job.errors:
         summarize(job)
-    write_results(client, job_id, output)
+    output.write(client, job.id)
     if not job.ended:
         note(f"The job is {job.status}, so these are the results so far. --wait gives them all.")
+    elif max_failed is not None:
+        summarize(job, max_failed)
 
 
 @batch.command("list")
@@ -155,6 +167,7 @@ def update(client: Client, job_id: str, deadline: float, as_json: bool) -> None:
 @_job_id
 @click.option("--deadline", type=options.DURATION, help="[default: as long as the first job had]")
 @_wait
+@max_failed
 @_output
 @options.as_json
 @options.with_client
@@ -163,9 +176,10 @@ def retry(
     job_id: str,
     deadline: float | None,
     wait: bool,
-    output: str | None,
+    max_failed: float | None,
+    output: Output,
     as_json: bool,
 ) -> None:
     """Make a new job of the lines that did not succeed, and print its id."""
-    check_output(output)
-    finish(client, client.retry_job(job_id, deadline=deadline), wait, output, as_json)
+    output.check()
+    finish(client, client.retry_job(job_id, deadline=deadline), wait, output, as_json, max_failed)

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from crossdock import Client, CrossdockError, Job
 from crossdock_policies.policy.durations import format_duration
-from crossdock_router.cli.output import note, printable
+from crossdock_router.cli.output import dollars, note, printable
 
 _OUTAGE_SECONDS = 120.0
 
@@ -20,6 +20,14 @@ def time_left(job: Job) -> str:
         return ""
     late = ", past its deadline" if job.estimated_finish_at > job.deadline_at else ""
     return f"about {format_duration(max(1, round(job.estimated_finish_at - time.time())))}{late}"
+
+
+def cost(job: Job) -> str:
+    if not job.HasField("usd"):
+        return f"unknown: {job.why_no_price}"
+    if job.ended or not job.HasField("estimated_usd"):
+        return dollars(job.usd)
+    return f"{dollars(job.usd)} so far, of about {dollars(job.estimated_usd)}"
 
 
 def wait_for(client: Client, job_id: str) -> Job:
@@ -37,13 +45,18 @@ def wait_for(client: Client, job_id: str) -> Job:
             try:
                 for job in client.watch_job(job_id):
                     heard, outage = time.monotonic(), False
-                    failed = f"{job.failed} failed " if job.failed else ""
+                    job_id = job.id  # a later job may share a prefix
+                    details = (
+                        job.failed and f"{job.failed} failed",
+                        job.usd and cost(job),
+                        job.waiting or time_left(job),
+                    )
                     progress.update(
                         bar,
                         description=job.status,
                         total=job.total or None,
                         completed=job.completed + job.failed,
-                        detail=escape(printable(failed + (job.waiting or time_left(job)))),
+                        detail=escape(printable("; ".join(str(d) for d in details if d))),
                     )
                     if job.waiting not in ("", waiting) and not sys.stderr.isatty():
                         note(f"Waiting: {job.waiting}")

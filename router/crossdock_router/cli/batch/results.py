@@ -1,71 +1,111 @@
-"""Writes a job's results, and follows a new job to its end."""
+"""Writes a job's results: as JSON Lines, or as a table beside the input's columns."""
 
-import json
+import contextlib
+import functools
 import os
 import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 import click
 
-from crossdock import Client, Job
-from crossdock_router.cli.batch.progress import wait_for
-from crossdock_router.cli.output import note, print_json, say
+from crossdock import Client
+from crossdock._tables import places
+from crossdock._tables.sources import with_arrow
+
+_BY_ENDING = {".csv": "csv", ".parquet": "parquet"}
 
 
-def check_output(output: str | None, source: str | None = None) -> None:
-    """Before the job runs, not after."""
-    if output in (None, "-"):
-        return
-    path = Path(output or "")
-    if source not in (None, "-") and path.exists() and path.samefile(source or ""):
-        raise click.ClickException(f"--output would overwrite the job file {source}.")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise click.ClickException(f"Cannot write {output}: its folder is missing or read-only.")
+@dataclass(frozen=True)
+class Output:
+    place: str | None
+    format: str
+    spread: bool
 
+    def check(self, source: str | None = None) -> None:
+        """Before the job runs, not after."""
+        if self.spread and self.format == "jsonl":
+            raise click.UsageError(
+                "--spread needs a table: an --output in .csv or .parquet, or --format."
+            )
+        if self.format != "jsonl":
+            with_arrow("writing")
+        if self.place is None or self.place == "-":
+            return
+        path, is_url = Path(self.place), places.is_url(self.place)
+        same_file = source and path.exists() and Path(source).exists() and path.samefile(source)
+        if same_file or (is_url and source == self.place):
+            raise click.ClickException(f"--output would overwrite the job file {source}.")
+        if is_url:
+            with self._errors():
+                places.check_writable(self.place)
+        elif not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise click.ClickException(
+                f"Cannot write {self.place}: its folder is missing or read-only."
+            )
 
-def write_results(client: Client, job_id: str, output: str | None) -> None:
-    lines = (f"{line}\n".encode() for line in client.result_lines(job_id))
-    if output is None or output == "-":
-        sys.stdout.buffer.writelines(lines)
-        return
-    path = Path(output).resolve()
-    # A file appears whole or not at all. A device or a pipe is written directly.
-    direct = path.exists() and not path.is_file()
-    partial = Path(output) if direct else path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(lines)
-        if not direct:
-            partial.replace(path)
-    except OSError as error:
-        raise click.ClickException(f"Cannot write {output}: {error.strerror}.") from None
-    finally:
-        if not direct:
-            partial.unlink(missing_ok=True)
+    def write(self, client: Client, job_id: str) -> None:
+        with self._opened() as file:
+            if self.format == "jsonl":
+                file.writelines(f"{line}\n".encode() for line in client.result_lines(job_id))
+                return
+            writing = with_arrow("writing")
+            with client.result_batches(job_id, spread=self.spread) as reader:
+                (writing.write_csv if self.format == "csv" else writing.write_parquet)(reader, file)
 
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        """A file appears whole or not at all. A device or a pipe is written directly."""
+        if self.place is None or self.place == "-":
+            yield sys.stdout.buffer
+            return
+        path = Path(self.place).resolve()
+        with self._errors(), contextlib.ExitStack() as cleanup:
+            if places.is_url(self.place):
+                yield (copy := cleanup.enter_context(tempfile.NamedTemporaryFile()))
+                copy.flush()
+                places.upload(Path(copy.name), self.place)
+            elif path.exists() and not path.is_file():
+                yield cleanup.enter_context(Path(self.place).open("wb"))
+            else:
+                partial = path.with_name(f".{path.name}.{os.getpid()}")
+                cleanup.callback(partial.unlink, missing_ok=True)
+                with partial.open("wb") as file:
+                    yield file
+                partial.replace(path)
 
-def finish(client: Client, job: Job, wait: bool, output: str | None, as_json: bool) -> None:
-    if output == "-":
-        note(job.id)
-    elif not as_json:
-        say(job.id)
-    if wait or output:
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
         try:
-            job = wait_for(client, job.id)
-        except KeyboardInterrupt:
-            note(f"The job goes on. To stop it: crossdock batch cancel {job.id}")
-            raise
-        if output:
-            write_results(client, job.id, output)
-    if as_json and output != "-":
-        print_json(json.loads(job.batch_json))
-    if wait or output:
-        summarize(job)
+            yield
+        except OSError as error:
+            raise click.ClickException(f"Cannot write {self.place}: {error.strerror}.") from None
 
 
-def summarize(job: Job) -> None:
-    """Fails unless the job completed and at least one line succeeded."""
-    summary = f"{job.id} {job.status}: {job.completed:,} succeeded, {job.failed:,} failed"
-    if job.status != "completed" or not job.completed:
-        raise click.ClickException("\n  ".join([summary, *job.errors]))
-    note(summary)
+def with_output(about: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds --output, --format and --spread, and passes them as one `output`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @click.option(
+            "--output", type=click.Path(dir_okay=False), help=f"{about} It may be a bucket's URL."
+        )
+        @click.option(
+            "--format",
+            "form",
+            type=click.Choice(["jsonl", "csv", "parquet"]),
+            help="[default: csv or parquet by the ending of --output, else jsonl]",
+        )
+        @click.option(
+            "--spread", is_flag=True, help="Add a column for each property of the job's schema."
+        )
+        @functools.wraps(command)
+        def run(output: str | None, form: str | None, spread: bool, **arguments: Any) -> None:
+            form = form or _BY_ENDING.get(Path(output or "").suffix.lower(), "jsonl")
+            command(output=Output(output, form, spread), **arguments)
+
+        return run
+
+    return decorate

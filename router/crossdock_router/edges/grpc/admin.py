@@ -80,7 +80,9 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     async def ListCalls(self, request: pb.ListCallsRequest, context: Context) -> None:
         self._admin(context)
         left = request.limit if request.limit > 0 else None
-        async for records in self._traffic.read(request.request_id):
+        async for records in self._traffic.read(request.request_id or request.request_id_prefix):
+            if request.request_id:
+                records = [call for call in records if call.request_id == request.request_id]
             if request.HasField("run"):
                 records = [call for call in records if call.run and request.run in ("", call.run)]
             if wanted := records[:left]:

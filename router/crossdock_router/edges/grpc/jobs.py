@@ -43,6 +43,7 @@ def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSp
         options.filename,
         options.idempotency_key,
         options.dry_run,
+        table_bytes=options.table_bytes,
         headers=headers,
     )
 
@@ -131,6 +132,19 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 size += len(result.text)
         if lines:
             await context.write(pb.Results(lines=lines))
+
+    @method
+    async def StreamTable(self, request: pb.JobRequest, context: Context) -> None:
+        job = await self._jobs.get(_caller(), request.id)
+        header = pb.TableHeader(body_json=job.submission.reading.body_json)
+        if plan := job.plan:
+            header.format = plan.table_format
+            header.routes.extend(dict.fromkeys(part.route for part in plan.parts))
+            if plan.sample and plan.table_format == "parquet":
+                header.rows.extend(plan.sample.rows)
+        await context.write(pb.TablePiece(header=header))
+        async for chunk in self._jobs.table(job):
+            await context.write(pb.TablePiece(chunk=chunk))
 
     def _message(self, job: Job) -> pb.Job:
         return job_message(job, self._dispatcher.forecast(job.id))

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
@@ -41,6 +42,14 @@ class JobRefused(RouterError):
         super().__init__(kind, "\n  ".join([f"{filename or 'The file'} was refused:", *shown]))
 
 
+def _table_of(upload: Upload) -> tuple[str, Path]:
+    """The submitter's own, which has the columns' types, or else the rows as they were read."""
+    if upload.table.exists():
+        return "parquet", upload.table
+    rows = upload.path.with_name("rows")
+    return "jsonl" if rows.stat().st_size else "", rows
+
+
 @dataclass(eq=False)
 class Checker:
     _live: LivePolicy
@@ -62,11 +71,15 @@ class Checker:
             raise JobRefused("invalid_request", submission.filename, checked.problems)
         tenant = self._live.current.policy.tenants.get(submission.tenant)
         evals = [self._classify(submission, part) for part in checked.parts]
+        table_format, table = _table_of(upload)
         plan = Plan(
             at=time.time(),
             parts=checked.parts,
             id_bytes=checked.id_bytes,
             input_bytes=checked.input_bytes,
+            table_format=table_format,
+            table_bytes=table.stat().st_size,
+            sample=checked.sample,
             eval=any(evals),
             pool=submission.pool,
             warnings=checked.warnings,
@@ -108,6 +121,9 @@ class Checker:
     async def _store_lines(self, job_id: str, upload: Upload) -> None:
         for name in ("input", "index"):
             await self._blobs.put(keys.job_blob(job_id, name), upload.path.parent / name)
+        table_format, table = _table_of(upload)
+        if table_format:
+            await self._blobs.put(keys.job_blob(job_id, "table"), table)
 
     async def _ingest(self, submission: Submission, upload: Upload) -> ingest.Checked:
         source, reading, contexts = upload.path, submission.reading, self._contexts()
@@ -180,7 +196,19 @@ class Checker:
                 f"The deadline of {format_duration(submission.window)} cannot be met: the job "
                 f"needs about {format_duration(needed)}. Lines that have not run by then expire."
             )
-        return msgspec.structs.replace(plan, pool=verdict.pool, warnings=warnings)
+        plan = msgspec.structs.replace(plan, pool=verdict.pool, warnings=warnings)
+        return self._with_slots(submission, plan) if plan.sample else plan
+
+    def _with_slots(self, submission: Submission, plan: Plan) -> Plan:
+        """Those of the lane's own pools, or of the others if they have none up."""
+        assert plan.sample is not None
+        demand = demand_of(Job(submission, plan), self._live.current)
+        reach = self._slots.reach(demand.kind_of(demand.parts[0]))
+        own = [group for group in reach.groups if group.up and group.pool in reach.own_pools]
+        slots = sum(g.up * g.pool.settings.max_concurrency for g in own or reach.groups)
+        return msgspec.structs.replace(
+            plan, sample=msgspec.structs.replace(plan.sample, slots=slots)
+        )
 
     def _too_long(self, plan: Plan, demand: JobDemand) -> Iterator[str]:
         """Only a warning, since the router's counts are estimates."""

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import IO, Any
 
+from crossdock._tables.names import unique_names
 from crossdock_router import limits
 from crossdock_router.jobs.intake.json_rows import PADDING, lines
+from crossdock_router.jobs.intake.oddities import Oddities
 from crossdock_router.jobs.intake.text import BadFile
 from crossdock_router.jobs.storage.records import Problem
 
@@ -21,11 +23,12 @@ def same_name(name: str) -> str:
 
 
 def csv_rows(
-    text: IO[str], head: str, fields: Sequence[str]
-) -> Iterator[tuple[int, dict[str, str]] | Problem]:
-    """The named fields of each row, with the line on which the row starts."""
+    text: IO[str], head: str, fields: Sequence[str], oddities: Oddities
+) -> Iterator[tuple[int, dict[str, str], dict[str, str]] | Problem]:
+    """For each row: the line on which it starts, its named fields, and all its cells."""
     csv.field_size_limit(limits.LINE_BYTES)
-    separator, above, header = _find_header(head, fields)
+    separator, above, titles = _find_header(head, fields)
+    header, titles = _names(titles), unique_names(titles[: len(_names(titles))])
     columns = {field: header.index(same_name(field)) for field in fields}
     for field in fields:
         if header.count(same_name(field)) > 1:
@@ -39,14 +42,20 @@ def csv_rows(
             return
         except csv.Error as error:
             raise BadFile(line, f"not valid CSV ({error}); check the row's quotes") from None
-        if not "".join(row).strip(PADDING) or _names(row) == header:
+        whole = "".join(row).strip(PADDING)
+        if not whole:
+            oddities.empty_row(line)
+        elif whole == "```":
+            oddities.note("skipped, as a code fence", line)
+        elif _names(row) == header:
             continue
-        if "".join(row[len(header) :]).strip(PADDING):
+        elif "".join(row[len(header) :]).strip(PADDING):
             cause = f"has {len(row)} cells but the header has {len(header)}"
             yield Problem(line, f"{cause}; put quotes around a cell that holds {separator!r}")
         else:
             row += [""] * len(header)
-            yield line, {field: row[column].strip(PADDING) for field, column in columns.items()}
+            named = {field: row[column].strip(PADDING) for field, column in columns.items()}
+            yield line, named, dict(zip(titles, row, strict=False))
 
 
 def _reader(source: Iterator[str], separator: str, strict: bool) -> Any:
@@ -68,7 +77,7 @@ def _find_header(head: str, fields: Sequence[str]) -> tuple[str, int, list[str]]
         reader = _reader(io.StringIO(head), separator, strict=False)
         for row in islice(reader, _TITLE_ROWS):
             if wanted <= set(_names(row)):
-                found.append((reader.line_num, -len(row), separator, _names(row)))
+                found.append((reader.line_num, -len(row), separator, row))
                 break
             if reader.line_num == 1:
                 widest = max(widest, row, key=len)

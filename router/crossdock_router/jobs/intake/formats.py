@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import msgspec
@@ -14,12 +14,14 @@ from crossdock_router.calls.bodies import PROMPT_FIELDS, Body, edit_body, read_b
 from crossdock_router.errors import RouterError
 from crossdock_router.jobs.intake.csv_rows import csv_rows
 from crossdock_router.jobs.intake.json_rows import PADDING, json_rows
+from crossdock_router.jobs.intake.oddities import Oddities
 from crossdock_router.jobs.intake.text import BadFile, open_text
 from crossdock_router.jobs.storage.records import Problem, Reading
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 _JSON_SCALAR = re.compile(r"\s*(null|true|false|-?\d+)\s*$", re.MULTILINE)
 _ROUTES = {path.removeprefix("/v1/"): route for route, path in JOB_PATHS.items()}
+_COMMENTS = re.compile(r"(\s*(#|//|```).*\n)+(?=\s*[{\[])")
 _HEAD_CHARS = 256 * 1024
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -30,6 +32,12 @@ class Entry(NamedTuple):
     route: str
     data: bytes
     body: Body
+    row: bytes = b""
+    """All of a plain row, as a JSON object."""
+
+
+_Request = tuple[str | int | None, str, bytes, Body]
+"""Its custom id, route and body."""
 
 
 class _BatchLine(msgspec.Struct, gc=False):
@@ -53,26 +61,36 @@ def route_of(url: str) -> str | None:
     return _ROUTES.get(("/" + path.strip().strip("/")).rpartition("/v1/")[2].lstrip("/"))
 
 
-def read_entries(path: Path, encoding: str, reading: Reading) -> Iterator[Entry | Problem]:
-    fields = _fields(reading)
+def read_entries(
+    path: Path, encoding: str, reading: Reading, oddities: Oddities
+) -> Iterator[Entry | Problem]:
+    fields, common = _fields(reading), _common_fields(reading)
+    in_template = list(filter(None, _PLACEHOLDER.findall(reading.template)))
     with open_text(path, encoding) as text:
         head = text.read(_HEAD_CHARS)
-    is_json = head.lstrip(PADDING)[:1] in ("{", "[", "")
+    is_json = head.lstrip(PADDING)[:1] in ("{", "[", "") or _COMMENTS.match(head.lstrip(PADDING))
     if not (fields or is_json or "{" in head or _JSON_SCALAR.match(head)):
         raise BadFile(1, "not JSON; to submit a CSV file, give --model and --prompt-field")
     with open_text(path, encoding) as text:
-        rows = json_rows(text, head) if is_json or not fields else csv_rows(text, head, fields)
+        rows: Iterator[Any]
+        if is_json or not fields:
+            rows = ((line, row, None) for line, row in json_rows(text, head))
+        else:
+            rows = csv_rows(text, head, fields, oddities)
         for number, item in enumerate(rows, 1):
             if isinstance(item, Problem):
                 yield item
                 continue
-            line, row = item
+            line, row, cells = cast(tuple[int, Any, Any], item)
             try:
-                if isinstance(row, str) and not fields:
-                    yield _batch_entry(line, row, reading)
-                else:
-                    record = _decode(msgspec.json.decode, row) if isinstance(row, str) else row
-                    yield _plain_entry(line, number, record, reading)
+                if not fields:
+                    yield _entry(line, *_batch_line(row, reading), reading, common)
+                    continue
+                record = row if cells else _decode(msgspec.json.decode, row)
+                texts = {name: _text(record, name) for name in in_template}
+                entry = _entry(line, *_plain_row(number, record, texts, reading), reading, common)
+                oddities.see(line, cells or record, texts)
+                yield entry._replace(row=msgspec.json.encode(cells or record))
             except _BadLine as error:
                 yield Problem(line, str(error), error.code)
             except RouterError as error:
@@ -101,6 +119,19 @@ def _fields(reading: Reading) -> list[str]:
     return [*fields, reading.id_field] if reading.id_field else fields
 
 
+def _common_fields(reading: Reading) -> dict[str, Any]:
+    if len(reading.body_json) > limits.BODY_JSON_BYTES:
+        raise BadFile(None, f"the body's fields take over {limits.BODY_JSON_BYTES:,} bytes")
+    try:
+        fields = msgspec.json.decode(reading.body_json or "{}", type=dict[str, Any])
+        read_body(msgspec.json.encode(fields))
+    except (ValueError, RecursionError, RouterError) as error:
+        raise BadFile(None, f"the body's fields are wrong: {error}") from None
+    for name in fields.keys() & {"model", "stream", "background", *PROMPT_FIELDS.values()}:
+        raise BadFile(None, f"the body's fields cannot set `{name}` for every line")
+    return fields
+
+
 def _decode(decode: Any, row: str) -> Any:
     try:
         if row.startswith("{"):
@@ -121,7 +152,7 @@ def _decode(decode: Any, row: str) -> Any:
     raise _BadLine(f"expected a JSON object, found {names.get(kind, 'a number')}", "invalid_json")
 
 
-def _batch_entry(line: int, row: str, reading: Reading) -> Entry:
+def _batch_line(row: str, reading: Reading) -> _Request:
     given = _decode(_decode_batch_line, row)
     data = bytes(given.body)
     if not data:
@@ -142,14 +173,16 @@ def _batch_entry(line: int, row: str, reading: Reading) -> Entry:
         raise _BadLine(
             f"`url` is {found}; use one of {', '.join(JOB_PATHS.values())}", "invalid_url"
         )
-    return _entry(line, given.custom_id, route, data, body, reading)
+    return given.custom_id, route, data, body
 
 
-def _plain_entry(line: int, number: int, record: Mapping[str, Any], reading: Reading) -> Entry:
+def _plain_row(
+    number: int, record: Mapping[str, Any], texts: Mapping[str, str], reading: Reading
+) -> _Request:
     route = reading.route or "chat"
     if reading.template:
         prompt = _PLACEHOLDER.sub(
-            lambda found: _text(record, found[1]) if found[1] else found[0][0], reading.template
+            lambda found: texts[found[1]] if found[1] else found[0][0], reading.template
         )
     else:
         prompt = _lookup(record, reading.prompt_field)
@@ -167,7 +200,7 @@ def _plain_entry(line: int, number: int, record: Mapping[str, Any], reading: Rea
         request["instructions"] = reading.system
     custom_id = _text(record, reading.id_field) if reading.id_field else str(number)
     data = msgspec.json.encode(request)
-    return _entry(line, custom_id, route, data, read_body(data), reading)
+    return custom_id, route, data, read_body(data)
 
 
 def _lookup(record: Mapping[str, Any], field: str) -> Any:
@@ -195,7 +228,13 @@ def _text(record: Mapping[str, Any], field: str) -> str:
 
 
 def _entry(
-    line: int, custom_id: str | int | None, route: str, data: bytes, body: Body, reading: Reading
+    line: int,
+    custom_id: str | int | None,
+    route: str,
+    data: bytes,
+    body: Body,
+    reading: Reading,
+    common: Mapping[str, Any],
 ) -> Entry:
     if custom_id is None or custom_id == "":
         raise _BadLine("has no `custom_id`", "missing_required_parameter")
@@ -207,7 +246,7 @@ def _entry(
         raise _BadLine("the body has no `model`; add one or give --model")
     if len(reading.model or body.model or "") > limits.NAME_CHARS:
         raise _BadLine(f"the model's name is longer than {limits.NAME_CHARS} characters")
-    edits: dict[str, Any] = {}
+    edits = dict(common)
     if reading.model and reading.model != body.model:
         edits["model"] = reading.model
     if body.stream or body.background or body.stream_options:

@@ -4,6 +4,7 @@ A large file takes seconds of CPU, so the router runs this module as a process o
 """
 
 import os
+import random
 import signal
 import sys
 from array import array
@@ -19,6 +20,7 @@ from crossdock_router.calls.bodies import read_body
 from crossdock_router.calls.responses.to_chat import chat_body
 from crossdock_router.errors import RouterError
 from crossdock_router.jobs.intake.formats import Entry, read_entries
+from crossdock_router.jobs.intake.oddities import Oddities
 from crossdock_router.jobs.intake.text import BadFile, find_encoding
 from crossdock_router.jobs.storage.prefixes import LONG_BYTES, families
 from crossdock_router.jobs.storage.records import (
@@ -29,6 +31,7 @@ from crossdock_router.jobs.storage.records import (
     Part,
     Problem,
     Reading,
+    Sample,
 )
 
 MAX_PROBLEMS = 100
@@ -42,6 +45,7 @@ class Checked(msgspec.Struct):
     parts: list[Part] = []
     id_bytes: int = 0
     input_bytes: int = 0
+    sample: Sample | None = None
     problems: list[Problem] = []
     warnings: list[str] = []
     # Set when the fault is this machine's, such as a full disk, and not the file's.
@@ -179,11 +183,35 @@ def _duplicates(entries: Iterator[Entry | Problem], suspects: set[int]) -> Itera
 def ingest(
     source: Path, folder: Path | None, reading: Reading, contexts: Sequence[int] = ()
 ) -> Checked:
-    """Writes `input` and `index` into the folder. With no folder, only checks.
+    """Writes `input`, `index` and `rows` into the folder. With no folder, only checks.
 
     `contexts` are the fleet's, smallest first.
     """
-    checked, ids = Checked(), _IdHashes()
+    if not reading.sample:
+        return _ingest(source, folder, reading, contexts, None)
+    if not 2 <= reading.sample <= limits.SAMPLE_LINES:
+        return Checked(problems=[Problem(None, f"a sample has 2 to {limits.SAMPLE_LINES:,} lines")])
+    whole = _ingest(source, None, reading, contexts, None)
+    if whole.problems or whole.failure:
+        return whole
+    total = sum(part.lines for part in whole.parts)
+    rows = sorted(random.Random(reading.seed).sample(range(total), min(total, reading.sample)))
+    checked = _ingest(source, folder, reading, contexts, set(rows))
+    checked.sample = Sample(total, rows)
+    return checked
+
+
+def _ingest(
+    source: Path,
+    folder: Path | None,
+    reading: Reading,
+    contexts: Sequence[int],
+    only: set[int] | None,
+) -> Checked:
+    checked, ids, oddities = Checked(), _IdHashes(), Oddities()
+
+    def output(name: str) -> IO[bytes]:
+        return (folder / name if folder else Path(os.devnull)).open("wb")
 
     def report(problem: Problem) -> None:
         if len(checked.problems) >= MAX_PROBLEMS:
@@ -194,20 +222,25 @@ def ingest(
         encoding = find_encoding(source)
         if encoding == "cp1252":
             checked.warnings.append("The file is not UTF-8; it was read as Windows-1252.")
-        with (folder / "input" if folder else Path(os.devnull)).open("wb") as packed:
+        with output("input") as packed, output("rows") as rows:
             packer = _Packer(packed, contexts)
-            for entry in read_entries(source, encoding, reading):
+            for number, entry in enumerate(read_entries(source, encoding, reading, oddities)):
                 if isinstance(entry, Problem):
                     report(entry)
                     continue
                 if packer.lines >= limits.FILE_LINES:
                     raise BadFile(entry.line, f"a job may have {limits.FILE_LINES:,} lines")
-                ids.add(entry.custom_id)
-                packer.add(entry)
+                if only is None or number in only:
+                    ids.add(entry.custom_id)
+                    packer.add(entry)
+                    rows.write(entry.row and entry.row + b"\n")
             checked.parts, index = packer.finish()
+        checked.warnings += oddities.warnings()
         checked.id_bytes, checked.input_bytes = packer.id_bytes, packer.size
         if suspects := ids.repeated():
-            for problem in _duplicates(read_entries(source, encoding, reading), suspects):
+            for problem in _duplicates(
+                read_entries(source, encoding, reading, Oddities()), suspects
+            ):
                 report(problem)
         if not (checked.parts or checked.problems):
             raise BadFile(None, "the file has no requests", "empty_file")

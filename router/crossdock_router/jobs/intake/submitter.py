@@ -1,5 +1,6 @@
 """Makes jobs. A job exists once its manifest is in the blob store."""
 
+import asyncio
 import hashlib
 import time
 from collections.abc import AsyncIterable, Mapping
@@ -39,6 +40,7 @@ class JobSpec:
     previous_response: str | None = None
     retry_of: str | None = None
     output_seconds: int | None = None
+    table_bytes: int = 0
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -66,6 +68,8 @@ class Submitter:
         ):
             if earlier := await self._earlier(spec, upload.sha256):
                 return earlier
+            if spec.table_bytes:
+                upload = await asyncio.to_thread(upload.without_table, spec.table_bytes)
             draft = self._submission(spec, keys.new_id())
             plan = await self._checker.check(draft, upload)
             if spec.dry_run:

@@ -10,15 +10,14 @@ import structlog
 
 from crossdock_policies.work import Work
 from crossdock_router.background import Alarm
-from crossdock_router.calls.call import EngineRequest
 from crossdock_router.calls.resuming.transcript import Transcript
 from crossdock_router.errors import StoreUnavailable
 from crossdock_router.fleet.slots import Slots
-from crossdock_router.jobs.run.lines import Lines
+from crossdock_router.jobs.run.lines import Lines, Prepared
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
-from crossdock_router.jobs.storage.records import Job, Line
+from crossdock_router.jobs.storage.records import Job
 from crossdock_router.jobs.storage.segments import Outcome, Segment, Segments
 
 log = structlog.get_logger()
@@ -68,7 +67,7 @@ class Lease:
     @property
     def bytes_held(self) -> int:
         sizes = [len(outcome.result.text) for outcome in self._finished.values()]
-        sizes += [4 * work.prompt_tokens for _, work in self._running.values()]
+        sizes += [4 * work.prompt_tokens // work.lines for _, work in self._running.values()]
         return sum(sizes) + _LINE_OVERHEAD_BYTES * len(sizes)
 
     async def start(self, source: Input) -> None:
@@ -83,11 +82,12 @@ class Lease:
                 del lines[result.number]
         self._unrecorded = set(lines)
         left = list(lines.values())
-        prepared = self._lines.prepare(self._job, self._grant.part, left, saved)
-        for line, (work, request) in zip(left, prepared, strict=True):
-            if request.transcript:
-                self._transcripts[line.number] = request.transcript
-            self._running[line.number] = asyncio.create_task(self._run(line, work, request)), work
+        for prepared in self._lines.prepare(self._job, self._grant.part, left, saved):
+            task = asyncio.create_task(self._run(prepared))
+            for line in prepared.lines:
+                self._running[line.number] = task, prepared.work
+                if transcript := prepared.request.transcript:
+                    self._transcripts[line.number] = transcript
 
     def wind_down(self) -> None:
         """Lets running lines finish, and gives the others back."""
@@ -127,18 +127,18 @@ class Lease:
         finally:
             self.abort()
 
-    async def _run(self, line: Line, work: Work, request: EngineRequest) -> None:
+    async def _run(self, prepared: Prepared) -> None:
         try:
-            self._finished[line.number] = await self._lines.run(
-                line, work, request, self._grant.attempts
-            )
+            for outcome in await self._lines.run(self._job, prepared, self._grant.attempts):
+                self._finished[outcome.result.number] = outcome
         except Exception:
-            # The line goes back with its range, and runs again.
-            log.exception("line_crashed", job=self._job.public_id, line=line.number)
-        self._running.pop(line.number, None)
-        self._transcripts.pop(line.number, None)
+            # The lines go back with their range, and run again.
+            log.exception("line_crashed", job=self._job.public_id, line=prepared.lines[0].number)
+        for line in prepared.lines:
+            self._running.pop(line.number, None)
+            self._transcripts.pop(line.number, None)
+            self._on_line()
         self._active = time.monotonic()
-        self._on_line()
         if not self._running:
             self._alarm.ring()
 
@@ -148,7 +148,9 @@ class Lease:
         return time.monotonic() - self._active > _IDLE_SECONDS
 
     def _drop(self, numbers: list[int]) -> None:
-        for number in numbers:
+        """Drops the other lines of their groups too."""
+        tasks = {self._running[number][0] for number in numbers}
+        for number in [n for n, (task, _) in self._running.items() if task in tasks]:
             self._running.pop(number)[0].cancel()
         if numbers and not self._running:
             self._alarm.ring()

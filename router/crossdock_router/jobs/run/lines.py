@@ -1,11 +1,13 @@
-"""Runs one line of a job to its result."""
+"""Runs a job's lines to their results."""
 
+import asyncio
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
-from crossdock_backends.usage import Tokens
 from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_policies.work import Work
 from crossdock_router.calls.bodies import read_body
@@ -19,11 +21,21 @@ from crossdock_router.errors import RouterError
 from crossdock_router.fleet.failures import REJECTS, Row
 from crossdock_router.fleet.slots import Slots, refusal
 from crossdock_router.jobs.bounds import allowed_pools
+from crossdock_router.jobs.run import groups
+from crossdock_router.jobs.run.outcomes import outcome_of
 from crossdock_router.jobs.storage.prefixes import families
 from crossdock_router.jobs.storage.records import Job, Line
-from crossdock_router.jobs.storage.segments import Outcome, Result, line_id, output_line
+from crossdock_router.jobs.storage.segments import Outcome, line_id
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.telemetry.timeline import Timeline
+
+
+class Prepared(NamedTuple):
+    """One request to an engine."""
+
+    lines: list[Line]
+    work: Work
+    request: EngineRequest
 
 
 @dataclass(eq=False)
@@ -35,14 +47,21 @@ class Lines:
 
     def prepare(
         self, job: Job, part: int, lines: Sequence[Line], saved: Mapping[int, Partial]
-    ) -> list[tuple[Work, EngineRequest]]:
+    ) -> list[Prepared]:
         """Neighbours that share a long prefix become a run."""
-        prepared = [self._prepare(job, part, line, saved.get(line.number)) for line in lines]
-        for span, shared in families([prompt for _, _, prompt in prepared]):
-            for work, _, prompt in prepared[span.start : span.stop]:
-                work.run = f"{job.id} {lines[span.start].number}"
-                work.shared_tokens = work.prompt_tokens * shared // len(prompt)
-        return [(work, request) for work, request, _ in prepared]
+        prepared, prompts = [], []
+        for group in groups.groups_of(job, part, lines):
+            line = groups.joined(group)
+            work, request, prompt = self._prepare(job, part, line, saved.get(line.number))
+            work.lines = len(group)
+            prepared.append(Prepared(group, work, request))
+            prompts.append(prompt)
+        for span, shared in families(prompts):
+            for index in range(span.start, span.stop):
+                work = prepared[index].work
+                work.run = f"{job.id} {prepared[span.start].lines[0].number}"
+                work.shared_tokens = work.prompt_tokens * shared // len(prompts[index])
+        return prepared
 
     def _prepare(
         self, job: Job, part_number: int, line: Line, saved: Partial | None
@@ -91,10 +110,27 @@ class Lines:
             work.kept_tokens, work.last_url = saved.tokens, saved.url
         return work, request, prompt
 
-    async def run(
-        self, line: Line, work: Work, request: EngineRequest, attempts: dict[int, int]
-    ) -> Outcome:
+    async def run(self, job: Job, prepared: Prepared, attempts: dict[int, int]) -> list[Outcome]:
         """`attempts` counts failures by line number, and outlives this lease."""
+        lines, work, request = prepared
+        tries, answer = await self._answer(lines[0], work, request, attempts)
+        if len(lines) == 1:
+            return [outcome_of(lines[0], work, request, tries, answer)]
+        with contextlib.suppress(ValueError):
+            if isinstance(answer, bytes):
+                each = groups.split(lines, answer, request.attempts[-1].tokens.prompt)
+                return [
+                    outcome_of(line, work, request, tries, *own)
+                    for line, own in zip(lines, each, strict=True)
+                ]
+        # One row may be at fault, and it must fail alone.
+        alone = (self.prepare(job, work.part, [line], {})[0] for line in lines)
+        outcomes = await asyncio.gather(*(self.run(job, one, attempts) for one in alone))
+        return [outcome for (outcome,) in outcomes]
+
+    async def _answer(
+        self, line: Line, work: Work, request: EngineRequest, attempts: dict[int, int]
+    ) -> tuple[int, bytes | RouterError]:
 
         def may_go_on(row: Row, charged: bool) -> bool:
             live = self._live.current
@@ -112,43 +148,9 @@ class Lines:
             if request.answers_as_response:
                 answer = msgspec.json.encode(from_chat(msgspec.json.decode(line.body), answer))
         except RouterError as error:
-            return self._outcome(line, work, request, attempts.pop(line.number, 0), error)
+            return attempts.pop(line.number, 0), error
         finally:
             version = self._live.current.version
             self._timeline.observe_attempts(version, work, request.attempts[earlier:])
         self._timeline.observe(version, False, None)
-        return self._outcome(line, work, request, attempts.pop(line.number, 0) + 1, answer)
-
-    @staticmethod
-    def _outcome(
-        line: Line, work: Work, request: EngineRequest, tries: int, answer: bytes | RouterError
-    ) -> Outcome:
-        assert work.job is not None
-        body: object
-        if isinstance(answer, RouterError):
-            status, body = answer.status.http, answer.as_openai()
-            error = {"code": answer.code, "message": str(answer)}
-        else:
-            # In JSON a raw line break can only be white space.
-            status, error = 200, None
-            body = msgspec.Raw(answer.replace(b"\n", b"").replace(b"\r", b""))
-        partial = request.transcript.partial if request.transcript else None
-        ours: dict[str, object] = {"lane": "batch"}
-        pool, tokens = "", Tokens()
-        if request.attempts:
-            last = request.attempts[-1]
-            pool, tokens = last.endpoint.pool, last.tokens
-            ours |= {"pool": pool, "via": last.via}
-            ours |= {"device": last.endpoint.device, "engine": last.endpoint.engine}
-        ours |= {
-            "model": work.model,
-            "attempts": tries,
-            "preemptions": work.preemptions,
-            "resumes": partial.resumes if partial else 0,
-        }
-        if partial and len(partial.pools) > 1:
-            ours["pools"] = partial.pools
-        response = {"status_code": status, "request_id": request.id, "body": body}
-        text = output_line(work.job, line, response, error, ours)
-        result = Result(line.number, error is None, text)
-        return Outcome(result, line.custom_id, pool, tokens)
+        return attempts.pop(line.number, 0) + 1, answer

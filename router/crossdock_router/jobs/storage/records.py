@@ -38,6 +38,9 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     system: str = ""
     max_tokens: int | None = None
     temperature: float | None = None
+    body_json: str = ""
+    sample: int = 0
+    seed: int = 0
 
 
 class Line(msgspec.Struct, array_like=True, gc=False):
@@ -102,6 +105,12 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     headers: dict[str, str] = {}  # those that rules name
 
 
+class Sample(msgspec.Struct, frozen=True):
+    of_lines: int
+    rows: list[int]
+    slots: int = 0
+
+
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """The verdict on the job's file. Only one with parts goes into Redis."""
 
@@ -113,6 +122,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     warnings: list[str] = []
     problems: list[Problem] = []
     tenant_pools: list[str] | None = None  # they still bind if the tenant is removed
+    table_format: str = ""  # of the blob that has the input's rows, if there is one
+    table_bytes: int = 0
+    sample: Sample | None = None
     input_bytes: int = 0  # as packed; 0 where an older release made the plan
 
     @classmethod

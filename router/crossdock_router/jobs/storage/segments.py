@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
     custom_id: str
     pool: str
     tokens: Tokens
+    counts: Mapping[str, int] = {}
+    """More to add to the totals."""
 
 
 class Segment(NamedTuple):
@@ -60,12 +62,13 @@ def line_id(job_id: str, number: int) -> str:
 
 def _encode(part: int, last: bool, outcomes: Sequence[Outcome]) -> bytes:
     totals: Counter[str] = Counter()
-    for result, custom_id, pool, tokens in outcomes:
+    for result, custom_id, pool, tokens, counts in outcomes:
         kind = "completed" if result.ok else "failed"
         totals[kind] += 1
         totals[f"{kind}_bytes"] += len(result.text) + 1
         totals["id_bytes"] += len(msgspec.json.encode(custom_id))
         totals.update({f"{kind}_tokens": count for kind, count in tokens._asdict().items()})
+        totals.update(counts)
         if pool:
             totals[f"pool:{pool}"] += 1
     totals[f"done:{part}"] = len(outcomes)

@@ -5,11 +5,11 @@ import contextlib
 import hashlib
 import shutil
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from crossdock_router import limits
-from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.jobs.storage.quotas import Quotas
 from crossdock_router.store import keys
 
@@ -24,6 +24,21 @@ class Upload:
     size: int
     sha256: str
     small: bool  # also when unpacked
+
+    @property
+    def table(self) -> Path:
+        return self.path.with_name("table")
+
+    def without_table(self, table_bytes: int) -> "Upload":
+        """Moves the upload's last bytes to `table`."""
+        if not 0 < table_bytes < self.size:
+            raise invalid("table_bytes is not within the upload.", "table_bytes")
+        size = self.size - table_bytes
+        with _disk_errors(), self.path.open("r+b") as whole, self.table.open("wb") as table:
+            whole.seek(size)
+            shutil.copyfileobj(whole, table)
+            whole.truncate(size)
+        return replace(self, size=size)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,42 @@
+"""Between Arrow's columns and plain values."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from crossdock._tables.answers import as_text
+
+BATCH_ROWS = 8192
+
+
+def parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    """Page by page, so that a file of one huge row group also takes little memory."""
+    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        yield from file.iter_batches(BATCH_ROWS, use_threads=False)
+
+
+def column_of(values: list[Any], kind: pa.DataType | None = None) -> pa.Array:
+    """Values that no one type holds exactly become text."""
+    # Arrow would take true for 1.
+    mixed = len({isinstance(value, bool) for value in values if value is not None}) > 1
+    if not (mixed or kind == pa.string()):
+        try:
+            return pa.array(values, kind)
+        except (pa.ArrowException, OverflowError, TypeError):
+            pass
+    return pa.array(map(as_text, values), pa.string())
+
+
+def plain_values(column: pa.Array) -> list[Any]:
+    """Times become text in Arrow, since Python's have no nanoseconds."""
+    if (
+        pa.types.is_timestamp(column.type)
+        or pa.types.is_time(column.type)
+        or pa.types.is_duration(column.type)
+    ):
+        column = column.cast(pa.string())
+    values: list[Any] = column.to_pylist()
+    return values

@@ -1,0 +1,24 @@
+"""Columns' names, and cells that a spreadsheet must not run."""
+
+import re
+from collections.abc import Iterable
+
+_FORMULA = re.compile("[\t\r\n]|\\s*[=+\\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    """The first of a name keeps it, and later ones get a number."""
+    found: dict[str, None] = {}
+    for position, given in enumerate(names, 1):
+        name = base = given.lstrip("\ufeff") or f"column_{position}"
+        count = 1
+        while name in found:
+            name = f"{base}_{(count := count + 1)}"
+        found[name] = None
+    return list(found)
+
+
+def inert(cell: str) -> str:
+    """A leading apostrophe makes a spreadsheet show the cell as text."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

@@ -1,0 +1,75 @@
+"""Files by a path, a pattern or a bucket's URL. Buckets use this process's own credentials."""
+
+import contextlib
+import fnmatch
+import glob
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_URL = re.compile(r"((?:s3|gs)://[^/]+)/(.+)")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def is_url(place: str) -> bool:
+    return place.startswith(("s3://", "gs://"))
+
+
+def local_files(place: str, scratch: Path) -> dict[str, Path]:
+    """Each file by its name, in the order of names. Those in a bucket are downloaded."""
+    if is_url(place):
+        found = dict(_downloads(place, scratch))
+    elif Path(place).exists() or not _WILDCARD.search(place):
+        found = {place: Path(place)}
+    else:
+        names = sorted(glob.glob(place, recursive=True))  # noqa: PTH207 - it may be absolute
+        # Excel keeps a lock file beside a workbook that is open.
+        found = {n: p for n in names if (p := Path(n)).is_file() and not p.name.startswith("~$")}
+    if not found:
+        raise FileNotFoundError(2, "No file matches", place)
+    return found
+
+
+def upload(path: Path, url: str) -> None:
+    with _bucket(url) as (store, _, key):
+        store.put(key, path)
+
+
+def check_writable(url: str) -> None:
+    """As far as can be told without writing."""
+    with _bucket(url) as (store, _, key), contextlib.suppress(FileNotFoundError):
+        store.head(key)
+
+
+def _downloads(url: str, scratch: Path) -> Iterator[tuple[str, Path]]:
+    with _bucket(url) as (store, bucket, key):
+        keys = [key]
+        if _WILDCARD.search(key):
+            folder = _WILDCARD.split(key)[0].rpartition("/")[0]
+            listed = (entry["path"] for page in store.list(folder or None) for entry in page)
+            keys = sorted(each for each in listed if fnmatch.fnmatchcase(each, key))
+        for number, each in enumerate(keys):
+            with (scratch / f"download-{number}").open("wb") as file:
+                for chunk in store.get(each):
+                    file.write(chunk)
+            yield f"{bucket}/{each}", Path(file.name)
+
+
+@contextlib.contextmanager
+def _bucket(url: str) -> Iterator[tuple[Any, str, str]]:
+    from obstore.exceptions import BaseError
+    from obstore.store import from_url
+
+    found = _URL.fullmatch(url)
+    if not found or "@" in found[1]:
+        raise ValueError(
+            "A bucket's URL is s3://BUCKET/KEY or gs://BUCKET/KEY, with no credentials."
+        )
+    try:
+        # obstore's own limit is 30 s for a whole transfer.
+        yield from_url(found[1], client_options={"timeout": "24h"}), found[1], found[2]
+    except FileNotFoundError:
+        raise FileNotFoundError(2, "No such object", url) from None
+    except BaseError as error:
+        raise OSError(5, str(error).partition("\n")[0][:300], url) from None

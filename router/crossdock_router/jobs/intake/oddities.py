@@ -1,0 +1,49 @@
+"""Rows that are valid, but that their author probably did not mean to pay for."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_TOTAL = re.compile(r"(sub|grand )?totals?:?|sum:?", re.IGNORECASE)
+_NAMED = 5
+_EMPTY = "skipped, as empty"
+
+
+class Oddities:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._lines: dict[str, list[int]] = {}
+        self._never_filled: set[str] | None = None
+
+    def note(self, what: str, line: int) -> None:
+        self._counts[what] += 1
+        if self._counts[what] <= _NAMED:
+            self._lines.setdefault(what, []).append(line)
+
+    def empty_row(self, line: int) -> None:
+        self.note(_EMPTY, line)
+
+    def see(self, line: int, row: Mapping[str, Any], texts: Mapping[str, str]) -> None:
+        """`texts` are the fields that the row's prompt is made of."""
+        first = next((cell for cell in row.values() if cell != ""), None)
+        if isinstance(first, str) and _TOTAL.fullmatch(first.strip()):
+            self.note(f"run, though like a total of the others ({first.strip().lower()!r})", line)
+        blank = {name for name, text in texts.items() if not text.strip()}
+        if texts and len(blank) == len(texts):
+            self.note("run, though with nothing for the template", line)
+        self._never_filled = blank if self._never_filled is None else self._never_filled & blank
+
+    def warnings(self) -> list[str]:
+        found = [
+            f"The field {name!r} is empty in every row."
+            for name in sorted(self._never_filled or ())
+        ]
+        for what, count in self._counts.items():
+            rows = "1 row is" if count == 1 else f"{count:,} rows are"
+            found.append(f"{rows} {what}: {_places(self._lines[what], count)}.")
+        return found
+
+
+def _places(lines: Sequence[int], count: int) -> str:
+    return ", ".join(f"line {line}" for line in lines) + " and more" * (count > len(lines))

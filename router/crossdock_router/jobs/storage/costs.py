@@ -1,0 +1,49 @@
+"""A job's cost and its lines' fates, as they are kept in its totals."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from crossdock_router.jobs.storage.records import Job
+
+_NANO = 1e9
+
+
+def counts_of_line(
+    usd: float | None, unpriced_pool: str, truncated: bool, error: str
+) -> dict[str, int]:
+    counts = (
+        {f"unpriced:{unpriced_pool}": 1}
+        if usd is None
+        else {"priced": 1, "nano_usd": round(usd * _NANO)}
+    )
+    if truncated:
+        counts["truncated"] = 1
+    return counts | {f"error:{error}": 1} if error else counts
+
+
+def named(totals: Mapping[str, int], kind: str) -> dict[str, int]:
+    """The totals called KIND:NAME, by name."""
+    pairs = ((key.partition(":"), count) for key, count in sorted(totals.items()))
+    return {name: count for (start, _, name), count in pairs if start == kind}
+
+
+def costs_of(job: Job) -> dict[str, Any]:
+    totals, usd, expected, why = job.totals, None, None, ""
+    recorded = totals.get("completed", 0) + totals.get("failed", 0)
+    if unpriced := named(totals, "unpriced"):
+        why = f"the policy has no price for pool {', '.join(unpriced)}"
+    elif totals.get("priced", 0) < recorded:
+        why = "some of its lines ran before costs were kept"
+    else:
+        usd = totals.get("nano_usd", 0) / _NANO
+        expected = usd if job.end else usd * job.total / recorded if recorded else None
+    failures = named(totals, "error")
+    if job.end and job.total > recorded:
+        failures[f"batch_{job.end.status}"] = job.total - recorded
+    return {
+        "usd": usd,
+        "estimated_usd": expected,
+        "why_no_price": why or None,
+        "truncated_lines": totals.get("truncated", 0),
+        "failures": failures,
+    }

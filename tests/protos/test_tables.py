@@ -1,0 +1,204 @@
+"""A table goes in, and comes back with its values and types beside the answers."""
+
+import csv
+import datetime
+import decimal
+import gzip
+import io
+import json
+
+import openpyxl
+import pandas
+import polars
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from crossdock import CrossdockError
+from support.buckets import BUCKET, MockBucket, gcs_environment, s3_environment
+from support.engine import MODEL
+
+OURS = [
+    "custom_id",
+    "answer",
+    "finish_reason",
+    "error",
+    "prompt_tokens",
+    "completion_tokens",
+    "pool",
+]
+TABLE = pa.table(
+    {
+        "code": ["007", "=1+1", None],
+        "id": [2**63 - 1, None, -5],
+        "at": pa.array([1, 2, 3], pa.timestamp("ns", "UTC")),
+        "price": [decimal.Decimal("1.10")] * 3,
+        "tags": [["a"], [], None],
+        "text": ["Zoë came", "reject this", "a\nb"],
+    }
+)
+ASKED = ("--model", MODEL, "--prompt-field", "text")
+
+
+async def table_of(front, source, spread=False, **options):
+    job = await front.client.submit_job(
+        source, **{"model": MODEL, "prompt_field": "text"} | options
+    )
+    await front.client.wait_for_job(job.id, timeout=30)
+    return await front.client.results_table(job.id, spread=spread), list(job.warnings)
+
+
+def workbook(path, *sheets):
+    book = openpyxl.Workbook()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize("form", ["arrow", "pandas", "polars", "parquet"])
+async def test_columns_come_back_as_they_went(front, tmp_path, form):
+    pq.write_table(TABLE, tmp_path / "in.parquet")
+    source = {
+        "arrow": TABLE,
+        "pandas": TABLE.to_pandas(types_mapper=pandas.ArrowDtype).set_axis([9, 4, 6]),
+        "polars": polars.from_arrow(TABLE),
+        "parquet": tmp_path / "in.parquet",
+    }[form]
+    table, _ = await table_of(front, source)
+    assert table.column_names == TABLE.column_names + OURS
+    assert table.select(TABLE.column_names).cast(TABLE.schema) == TABLE
+    assert table["answer"].to_pylist() == ["Zoë came", None, "a b"]
+    assert table["error"][1].as_py().startswith("context_length_exceeded")
+
+
+async def test_a_sheet_as_people_keep_it(front, tmp_path):
+    day = datetime.date(2026, 1, 2)
+    rows = [
+        ["Reviews"],
+        [],
+        ["Id", " Text", "day"],
+        ["007", "good", day],
+        [],
+        [8, "bad", None],
+        ["Total", 2],
+    ]
+    path = workbook(tmp_path / "r.xlsx", [["notes"]], rows)
+    table, warnings = await table_of(front, path, prompt_field=None, template="Say {text}")
+    assert table.select(["Id", "day", "answer"]).to_pydict() == {
+        "Id": ["007", "8", "Total"],
+        "day": [day, None, None],
+        "answer": ["Say good", "Say bad", "Say 2"],
+    }
+    assert warnings[0] == "1 row is skipped, as empty."
+    assert warnings[1].endswith("r.xlsx, row 7.")
+    with pytest.raises(CrossdockError, match=r"r\.xlsx, row 6: 'day' is empty"):
+        await table_of(front, path, prompt_field="day")
+    with pytest.raises(ValueError, match="has no sheet 'x'"):
+        await table_of(front, path, sheet="x")
+
+
+async def test_a_csv_file_says_what_is_odd_and_keeps_its_rows_aligned(front):
+    data = b"```csv\nid,text,note,answer\n007,a,,x\n,,,\n\n8,b,,y\nTotal,,,\n```\n"
+    table, warnings = await table_of(front, data, prompt_field=None, template="{text} {note}.")
+    assert table.select(["id", "answer", "answer_2"]).to_pydict() == {
+        "id": ["007", "8", "Total"],
+        "answer": ["x", "y", ""],
+        "answer_2": ["a .", "b .", "."],
+    }
+    assert warnings == [
+        "The field 'note' is empty in every row.",
+        "2 rows are skipped, as empty: line 4, line 5.",
+        "1 row is run, though like a total of the others ('total'): line 7.",
+        "1 row is run, though with nothing for the template: line 7.",
+        "1 row is skipped, as a code fence: line 8.",
+    ]
+
+
+async def test_rows_of_json_keep_exact_values_and_a_comment_is_named(front):
+    rows = [
+        {"text": "a", "id": 2**62 + 1, "mixed": 1, "big": 2**70},
+        {"text": "b", "mixed": "x", "more": {}},
+    ]
+    data = "\n".join(map(json.dumps, rows)).encode()
+    assert (await table_of(front, data))[0].select(["id", "mixed", "big", "more"]).to_pydict() == {
+        "id": [2**62 + 1, None],
+        "mixed": ["1", "x"],
+        "big": [str(2**70), None],
+        "more": [None, "{}"],
+    }
+    with pytest.raises(CrossdockError, match=r"line 1: .*no comments"):
+        await table_of(front, b"# my rows\n" + data)
+
+
+async def test_a_pattern_joins_files_and_errors_name_them(front, tmp_path):
+    pq.write_table(pa.table({"text": ["a"], "n": pa.array([1], pa.int8())}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"n": [2**40], "text": ["b"], "new": [True]}), tmp_path / "2.parquet")
+    table, _ = await table_of(front, f"{tmp_path}/*.parquet")
+    assert table.select(["n", "new"]).to_pydict() == {"n": [1, 2**40], "new": [None, True]}
+    (tmp_path / "1.csv").write_bytes(b"\xef\xbb\xbfid,text\r\n1,a")
+    (tmp_path / "2.csv.gz").write_bytes(gzip.compress(b"id,text\n2,b\n3,\n"))
+    with pytest.raises(CrossdockError, match=r"2\.csv\.gz, line 3: 'text' is empty"):
+        await table_of(front, f"{tmp_path}/*.csv*")
+    (tmp_path / "3.csv").write_text("text,id\nc,4")
+    with pytest.raises(ValueError, match=r"3\.csv has another header"):
+        await table_of(front, f"{tmp_path}/*.csv")
+
+
+async def test_answers_under_a_schema_spread_into_typed_columns(front, tpu):
+    kinds = {
+        "label": {"enum": ["a"]},
+        "stars": {"type": ["integer", "null"]},
+        "tags": {"type": "array"},
+    }
+    texts = ['{"label": "a", "stars": 5, "tags": [1]}', '{"label": "a", "sta']
+    schema = {"type": "object", "properties": kinds}
+    table, _ = await table_of(
+        front, pa.table({"text": texts}), True, schema=schema, body={"top_p": 0.5}
+    )
+    assert table.select(kinds).to_pydict() == {
+        "label": ["a", None],
+        "stars": [5, None],
+        "tags": ["[1]", None],
+    }
+    assert tpu.seen[0].body["response_format"]["json_schema"]["schema"] == schema
+    assert tpu.seen[0].body["top_p"] == 0.5
+
+
+async def test_rows_of_embeddings_go_in_groups_and_a_bad_one_fails_alone(front, tpu):
+    tpu.too_long = lambda body: "reject" in json.dumps(body["input"])
+    texts = ["x" * length for length in range(1, 100)] + ["reject"]
+    table, _ = await table_of(front, pa.table({"text": texts}), route="embeddings")
+    assert table["embedding"].to_pylist() == [[length, 0.5] for length in range(1, 100)] + [None]
+    assert len(tpu.seen) == 4 + 4
+    assert sum(table["prompt_tokens"][:96].to_pylist()) == 96
+
+
+async def test_a_sample_has_its_own_rows(front):
+    source = pa.table({"text": [f"row {n}" for n in range(20_000)]})
+    table, _ = await table_of(front, source, sample=20)
+    assert table["text"] == table["answer"]
+    assert (len(table), max(map(int, table["custom_id"].to_pylist())) > 15_000) == (20, True)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "environment"), [("s3", s3_environment), ("gs", gcs_environment)]
+)
+async def test_from_a_bucket_to_csv_in_a_bucket(stack, front, scheme, environment):
+    bucket, data = await MockBucket().start(stack), io.BytesIO()
+    pq.write_table(TABLE, data)
+    bucket.blobs["in/1.parquet"] = data.getvalue()
+    source, target = (f"{scheme}://{BUCKET}/{key}" for key in ("in/*.parquet", "out.csv"))
+    done = await front.cli(
+        "batch", "submit", source, *ASKED, "--output", target, **environment(bucket.url)
+    )
+    assert done.code == 0, done.err
+    rows = list(csv.DictReader(io.StringIO(bucket.blobs["out.csv"].decode())))
+    assert [(row["code"], row["id"]) for row in rows] == [
+        ("007", str(2**63 - 1)),
+        ("'=1+1", ""),
+        ("", "-5"),
+    ]
+    assert (rows[0]["at"][-11:], rows[2]["text"]) == (".000000001Z", "a\nb")
