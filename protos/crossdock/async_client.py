@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -176,6 +176,14 @@ class AsyncClient:
             yield json.loads(line)
 
     async def results_table(self, job_id: str, *, spread: bool = False) -> "pyarrow.Table":
+        async with self.result_batches(job_id, spread=spread) as reader:
+            return await asyncio.to_thread(reader.read_all)
+
+    @asynccontextmanager
+    async def result_batches(
+        self, job_id: str, *, spread: bool = False
+    ) -> AsyncIterator["pyarrow.RecordBatchReader"]:
+        """Unlike the blocking client's, it holds the results in memory, though not the input."""
         results = with_arrow("results")
         with tempfile.NamedTemporaryFile() as table:
             pieces = self.call_stream(self._jobs.StreamTable, build(JobRequest, id=job_id))
@@ -184,10 +192,9 @@ class AsyncClient:
                 table.write(piece.chunk)
             table.flush()
             lines = [line async for line in self.result_lines(job_id)]
-            reader = await asyncio.to_thread(
+            yield await asyncio.to_thread(
                 results.result_reader, header, Path(table.name), lines, spread
             )
-            return await asyncio.to_thread(reader.read_all)
 
     async def list_pools(self) -> list[admin_pb2.Pool]:
         return list((await self.call(self.admin.ListPools, admin_pb2.ListPoolsRequest())).pools)

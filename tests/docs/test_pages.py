@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+import pandas
 import pytest
 
 from support.engine import MODEL
@@ -79,10 +80,16 @@ async def test_the_operators_guide_goes_from_two_urls_to_a_full_move(engine, tpu
 
 
 async def test_the_job_examples_run(front, tmp_path):
+    reviews = pandas.DataFrame({"id": ["007", "8", "9"], "review": ["Good.", "Bad.", "Fine."]})
+    reviews.to_excel(tmp_path / "reviews.xlsx", index=False)
     await shell("jobs.md", tmp_path, CROSSDOCK_SERVER=front.grpc)
     results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
-    assert [result["response"]["status_code"] for result in results] == [200, 200]
-    assert "Name a port." in await python(blocks("jobs.md", "python")[0], front, tmp_path)
+    assert [result["response"]["status_code"] for result in results] == [200] * 3
+    labels = pandas.read_csv(tmp_path / "labels.csv", dtype=str)
+    assert labels[["id", "review"]].equals(reviews) and "label" in labels
+    with_frame, with_sdk = blocks("jobs.md", "python")
+    assert "[3 rows x 9 columns]" in await python(with_frame, front, tmp_path)
+    assert "Name a port." in await python(with_sdk, front, tmp_path)
 
 
 async def test_the_client_examples_run(front, tmp_path):

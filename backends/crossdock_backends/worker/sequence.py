@@ -40,6 +40,8 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
+        if self.score_prompt:
+            self.logprobs = self.logprobs or 0
         self._keys: list[bytes] = []
         self._salt = page_key(self.cache_salt.encode(), []) if self.cache_salt else b""
 

@@ -113,6 +113,7 @@ class ActiveJobs:
         self, work: Work, pool: PoolState, seconds: float, prompt_tokens: int, output_tokens: int
     ) -> None:
         if job := self.state_of(work.job):
+            seconds, prompt_tokens = seconds / work.lines, prompt_tokens // work.lines
             job.record(work.part, pool.name, seconds, output_tokens)
             for times in (
                 job.times.setdefault((work.part, pool.name), LineTimes()),

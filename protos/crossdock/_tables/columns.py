@@ -1,6 +1,7 @@
 """Between Arrow's columns and plain values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,13 @@ def parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
     """Page by page, so that a file of one huge row group also takes little memory."""
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         yield from file.iter_batches(BATCH_ROWS, use_threads=False)
+
+
+def slices(batch: pa.RecordBatch, rows: Iterable[int]) -> Iterator[pa.RecordBatch]:
+    """Of rising rows. Arrow's `take` and `filter` lack views, which is how Polars holds text."""
+    for _, run in groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
+        numbers = [row for _, row in run]
+        yield batch.slice(numbers[0], len(numbers))
 
 
 def column_of(values: list[Any], kind: pa.DataType | None = None) -> pa.Array:

@@ -19,6 +19,8 @@ def unique_names(names: Iterable[str]) -> list[str]:
     return list(found)
 
 
-def inert(cell: str) -> str:
+def inert(cell: str, *, keep_numbers: bool = True) -> str:
     """A leading apostrophe makes a spreadsheet show the cell as text."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+    if not _FORMULA.match(cell) or (keep_numbers and _NUMBER.fullmatch(cell)):
+        return cell
+    return f"'{cell}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 _URL = re.compile(r"((?:s3|gs)://[^/]+)/(.+)")
+_RANGE_BYTES = 8 << 20
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -51,8 +52,12 @@ def _downloads(url: str, scratch: Path) -> Iterator[tuple[str, Path]]:
             keys = sorted(each for each in listed if fnmatch.fnmatchcase(each, key))
         for number, each in enumerate(keys):
             with (scratch / f"download-{number}").open("wb") as file:
-                for chunk in store.get(each):
-                    file.write(chunk)
+                size = store.head(each)["size"]
+                # In ranges, because obstore gives each request 30 s.
+                for start in range(0, size, _RANGE_BYTES):
+                    file.write(
+                        store.get_range(each, start=start, end=min(size, start + _RANGE_BYTES))
+                    )
             yield f"{bucket}/{each}", Path(file.name)
 
 
@@ -67,8 +72,7 @@ def _bucket(url: str) -> Iterator[tuple[Any, str, str]]:
             "A bucket's URL is s3://BUCKET/KEY or gs://BUCKET/KEY, with no credentials."
         )
     try:
-        # obstore's own limit is 30 s for a whole transfer.
-        yield from_url(found[1], client_options={"timeout": "24h"}), found[1], found[2]
+        yield from_url(found[1]), found[1], found[2]
     except FileNotFoundError:
         raise FileNotFoundError(2, "No such object", url) from None
     except BaseError as error:

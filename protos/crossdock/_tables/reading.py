@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from python_calamine import CalamineError, CalamineWorkbook
 
-from crossdock._tables.columns import BATCH_ROWS, column_of, parquet_batches, plain_values
+from crossdock._tables.columns import BATCH_ROWS, column_of, parquet_batches, plain_values, slices
 from crossdock._tables.names import unique_names
 from crossdock._tables.sources import Source
 
@@ -152,7 +152,8 @@ def _source(
                     }
                     # A blank line for an empty row keeps the numbers of the others.
                     source.stream.write(encoder.encode(cells) + b"\n" if has_any else b"\n")
-                writer.write_batch(batch if filled.false_count == 0 else batch.filter(filled))
+                kept = slices(batch, pc.indices_nonzero(filled).to_pylist())
+                writer.write_table(pa.Table.from_batches(kept, schema))
                 lines, skipped = lines + len(batch), skipped + filled.false_count
             # Room for the next part's titles, so that every line is in one part only.
             source.stream.write(b"\n" * _TITLE_ROWS)

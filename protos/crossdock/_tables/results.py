@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from crossdock._tables.answers import answer_of, as_text
-from crossdock._tables.columns import BATCH_ROWS, column_of, parquet_batches
+from crossdock._tables.columns import BATCH_ROWS, column_of, parquet_batches, slices
 from crossdock._tables.names import unique_names
 from crossdock.v1.jobs_pb2 import TableHeader
 
@@ -65,11 +65,11 @@ class _Cursor:
     def take(self, numbers: list[int]) -> list[pa.Array]:
         if not self._schema.names:
             return []
-        pieces = []
+        pieces: list[pa.RecordBatch] = []
         while numbers:
             end = self._start + len(self._batch)
             if here := [number - self._start for number in numbers if number < end]:
-                pieces.append(self._batch.take(here))
+                pieces += slices(self._batch, here)
                 numbers = numbers[len(here) :]
             else:
                 self._batch, self._start = next(self._batches), end
@@ -78,10 +78,7 @@ class _Cursor:
 
 def _input(form: str, path: Path) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     if form == "parquet":
-        # Arrow cannot take rows of a view, which is how Polars holds text.
-        plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-        schema = pa.schema([(f.name, plain.get(f.type, f.type)) for f in pq.read_schema(path)])
-        return schema, (batch.cast(schema) for batch in parquet_batches(path))
+        return pq.read_schema(path), parquet_batches(path)
 
     def pages() -> Iterator[list[Json]]:
         with path.open("rb") as file:

@@ -45,7 +45,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         )
         widest = max([len(row[column]) for row in cells] + [*map(len, heading.split()), 0])
         # A number in two pieces reads as two numbers, so the table would rather be too wide.
-        width = widest if numeric else None
+        width = widest if numeric and sys.stdout.isatty() else None
         least += (widest if numeric else min(widest, _NARROWEST_TEXT)) + 2
         table.add_column(
             Text(heading), justify="right" if numeric else "left", overflow="fold", width=width

@@ -22,7 +22,7 @@ def fetch_report(client: Client, since: float, by: list[str]) -> dict[str, Any]:
 
 
 def as_cell(value: object) -> object:
-    return inert(value) if isinstance(value, str) else value
+    return inert(value, keep_numbers=False) if isinstance(value, str) else value
 
 
 def _print_csv(found: dict[str, Any]) -> None:

@@ -9,9 +9,9 @@ from support.stack import chat, policy, pool
 POLICY = load_policy(yaml.safe_dump(policy(pool(accelerator="gpu"), pool(accelerator="tpu"))), "p")
 
 
-def work(pool_name, tokens, usd, kind="work", device=None, **more):
+def work(pool_name, tokens, usd, kind="work", device=None, requests=20, **more):
     account = Account(kind, pool_name, device or pool_name, "m")
-    return {account: Sums(1, tokens, 0, slot_seconds=10, usd=usd, **more)}
+    return {account: Sums(requests, tokens, 0, slot_seconds=10, usd=usd, **more)}
 
 
 def rows(report):
@@ -34,6 +34,12 @@ def test_idle_and_preempted_cost_have_their_own_lines_and_reduce_the_savings():
     }
     assert report.total_usd == 10
     assert report.savings_usd == pytest.approx(4000 * 2.0 / 1000 - 4.0)
+
+
+def test_savings_are_not_claimed_from_a_handful_of_calls():
+    entries = work("gpu", 1000, 2.0, requests=3) | work("tpu", 4000, 3.0)
+    report = build_report(entries, ["pool"], POLICY, 0, 1)
+    assert report.total_usd == 5 and not report.HasField("savings_usd")
 
 
 def test_a_missing_price_is_unknown_and_never_zero():

@@ -227,11 +227,12 @@ class Job:
 
     @property
     def stored_bytes(self) -> int:
-        """Of its packed input and, once it has ended, its results."""
+        """Of its packed input, its table and, once it has ended, its results."""
         if self.plan is None:
             return 0
         totals = self.end.totals if self.end else {}
         given = self.plan.input_bytes or 4 * sum(part.prompt_tokens for part in self.plan.parts)
+        given += self.plan.table_bytes
         return given + totals.get("completed_bytes", 0) + totals.get("failed_bytes", 0)
 
     @property

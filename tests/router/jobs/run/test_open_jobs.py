@@ -69,6 +69,7 @@ async def test_small_jobs_on_two_replicas_each_run_once_or_expire(stack, engine)
     redis = await stack.redis()
     first, second = [await stack.router(policy(engine), redis) for _ in range(2)]
     await first.admin("DrainPool", pool="gpu", drain=True)
+    await until(lambda: second.router.endpoints.drained)
     jobs = [await first.client.submit_job(job_file([f"n{n}"])) for n in range(20)]
     await second.client.update_job(jobs.pop(15).id, deadline=0.1)
     await until(lambda: first.router.redis.command("ZCOUNT", keys.ENDED_JOBS, 0, time.time()))
