@@ -69,6 +69,8 @@ def slots_for_jobs_at_risk(
         work = flow.head.work
         if work.sequences > 1 or placement.often_restarted(work):
             continue
+        if not any(_less_urgent(other, job) for other in jobs.active.values()):
+            continue
         groups = usable_groups(job, work.part, flow.reach)
         running = [s for group in groups for s in group.pool.batch if s.endpoint.group is group]
         takable = [slot for slot in running if _gives_way(slot, jobs.state_of(slot.work.job), job)]
@@ -90,11 +92,15 @@ def slots_for_jobs_at_risk(
                 yield flow.head, slot
 
 
+def _less_urgent(other: JobState, job: JobState) -> bool:
+    return not other.urgent or other.demand.deadline > job.demand.deadline
+
+
 def _gives_way(slot: Slot, owner: JobState | None, job: JobState) -> bool:
     """A line that started after `job` came at risk had a fair start, and keeps it."""
     return (
         owner is not None
-        and (not owner.urgent or owner.demand.deadline > job.demand.deadline)
+        and _less_urgent(owner, job)
         and slot.work.sequences == 1
         and slot.endpoint.group.can_resume(slot.work)
         and slot.first_token_at is not None

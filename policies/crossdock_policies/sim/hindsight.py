@@ -18,8 +18,6 @@ from crossdock_policies.sim.workload import Workload
 
 _CALL_SECONDS = 30.0
 """A call is assumed to have to end within this long."""
-_RUNS_END_IF_BY = 0.75
-"""A run that begins in this part of the traces is assumed to have to end with them."""
 _MOST_EDGES = 24
 
 _Size = tuple[int, int, int, int]
@@ -35,7 +33,7 @@ class Hindsight:
         self._calls = self._sizes(workload.calls)
         self._windows = [(job.submitted, job.deadline) for job in workload.jobs]
         self._jobs = [self._sizes(job.lines) for job in workload.jobs]
-        if runs := [run for run in workload.runs if run.at < workload.seconds * _RUNS_END_IF_BY]:
+        if runs := [run for run in workload.runs if run.due <= workload.seconds]:
             self._windows.append((0.0, workload.seconds))
             self._jobs.append(self._sizes([turn for run in runs for turn in run.turns]))
         self._needs: list[tuple[dict[str, float], float]] = []

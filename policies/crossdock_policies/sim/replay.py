@@ -28,7 +28,6 @@ from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
 from crossdock_policies.sim.workload import Workload
 from crossdock_policies.work import Abort, Action, Start, Work
 
-_TICK_SECONDS = 0.1
 _LINES_BETWEEN_LEASES = 8
 _SAMPLES = 240
 
@@ -71,6 +70,7 @@ class Replay:
         placement: Callable[[Policy, Fleet], Placement] = Placement,
         engine: Callable[[Pool], Engine] = engine_for,
         autoscaled: Mapping[str, Autoscaled] | None = None,
+        tick_seconds: float = 0.1,
     ) -> None:
         """The pools in `autoscaled` begin with their `endpoints`, and then follow `/scale`."""
         if workload.jobs or workload.runs or any(call.facts is None for call in workload.calls):
@@ -80,6 +80,7 @@ class Replay:
             }
             policy = policy.model_copy(update={"pools": pools})
         self._policy, self._workload = policy, workload
+        self._tick_seconds = tick_seconds
         self._classifier = Classifier(policy)
         self._scheduler = Scheduler(policy, 0.0, placement)
         self._trips: dict[Work, _Trip] = {}
@@ -117,7 +118,7 @@ class Replay:
         while True:
             engine_at = self._calendar[0][0] if self._calendar else math.inf
             call_at = call.at if call else math.inf
-            tick_at = ticks * _TICK_SECONDS
+            tick_at = ticks * self._tick_seconds
             turn_at = self._turns[0][0] if self._turns else math.inf
             self._now = min(engine_at, call_at, tick_at, turn_at)
             if engine_at == self._now:
@@ -128,7 +129,7 @@ class Replay:
             elif turn_at == self._now:
                 self._take_turn(heapq.heappop(self._turns)[1])
             else:
-                self._tick(whole_second=ticks % 10 == 0)
+                self._tick(whole_second=ticks % round(1 / self._tick_seconds) == 0)
                 ticks += 1
                 if max(self._slow_calls, self._slow_answers) > allowed_slow:
                     self._fail("interactive")
@@ -142,7 +143,9 @@ class Replay:
                     if call is None and submit_at is None and not self._turns:
                         break
                     wake_at = min(call_at, turn_at, math.inf if submit_at is None else submit_at)
-                    ticks = max(ticks, int(wake_at / _TICK_SECONDS))  # nothing happens until then
+                    ticks = max(
+                        ticks, int(wake_at / self._tick_seconds)
+                    )  # nothing happens until then
         self._record.seconds = max(self._record.seconds, min(self._now, self._workload.seconds))
         return self._record
 
@@ -192,6 +195,7 @@ class Replay:
             prompt_tokens=call.prompt_tokens,
             prefix=call.prefix,
             run=f"run-{turn[0]}",
+            max_wait=self._workload.seconds,
             resumable=True,
         )
         outcome = CallOutcome(self._now, "batch")
@@ -201,9 +205,11 @@ class Replay:
         self._carry_out(self._scheduler.arrived(work, self._now))
 
     def _pause_run(self, number: int, place: int) -> None:
-        pauses = self._workload.runs[number].pauses
-        if place < len(pauses):
-            heapq.heappush(self._turns, (self._now + pauses[place], (number, place + 1)))
+        run = self._workload.runs[number]
+        if self._now > run.due:
+            self._fail("batch")
+        if place < len(run.pauses):
+            heapq.heappush(self._turns, (self._now + run.pauses[place], (number, place + 1)))
 
     def _fail(self, lane: Lane) -> None:
         self._record.failed_lane = self._record.failed_lane or lane

@@ -14,7 +14,7 @@ from crossdock_policies.sim.profiles import profile_of
 GOAL_SHARE = 0.95
 
 
-class CallOutcome(msgspec.Struct):
+class CallOutcome(msgspec.Struct, gc=False):
     at: float
     lane: Lane
     pool: str | None = None

@@ -46,7 +46,7 @@ class TraceError(ValueError):
     pass
 
 
-class TraceCall(msgspec.Struct, frozen=True):
+class TraceCall(msgspec.Struct, frozen=True, gc=False):
     at: float
     """Seconds from the trace's first call."""
     prompt_tokens: int

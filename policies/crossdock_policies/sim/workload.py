@@ -1,5 +1,6 @@
 """What a replay runs: calls as they arrived, and jobs with deadlines."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -24,6 +25,8 @@ class TraceRun:
     at: float
     turns: Sequence[TraceCall]
     pauses: Sequence[float]
+    due: float = math.inf
+    """For its last answer. Its calls wait for as long as that takes."""
 
 
 @dataclass(frozen=True, slots=True)

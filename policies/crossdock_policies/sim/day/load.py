@@ -15,6 +15,7 @@ OFFICE_DAY = (10, 15, 19, 20, 16, 17, 19, 18, 15, 12, 10, 9, 9, 8, 7, 5, 4, 3, 3
 """Chat's relative rate in each hour. The peak is twice the mean."""
 
 _JOB_HOURS = (1, 4, 7, 10)
+_RUNS_DUE_IF_BY = 14 / 24
 _SHORTEST_DAY = 1200.0
 _SHORTEST_JOB = 600.0
 _SPREAD = 0.7
@@ -37,7 +38,7 @@ class DayLoad:
     due_seconds: float | None = None
     """After a job is submitted. All are due by 08:00 at the latest."""
     agent_runs: int = 0
-    """In the day. They begin at times that follow `shape`."""
+    """In the day. They follow `shape`. Those before 22:00 are due by 08:00."""
     turns: int = 10
     run_prompt_tokens: int = 4000
     """Of a run's first call. Each further call adds the last answer and a tool's result."""
@@ -65,7 +66,7 @@ def build_day(load: DayLoad, seconds: float = DAY_SECONDS) -> Workload:
     ]
     blocks = count(1)
     starts = _arrivals(rng, load.agent_runs / DAY_SECONDS, load.shape, seconds)
-    runs = [_run(rng, load, at, blocks) for at in starts]
+    runs = [_run(rng, load, at, seconds, blocks) for at in starts]
     jobs = [_job(rng, load, hour * 3600, part) for hour in _JOB_HOURS if load.job_lines]
     return Workload(calls, jobs, seconds, runs)
 
@@ -97,7 +98,9 @@ def _job(rng: random.Random, load: DayLoad, submitted: float, part: float) -> Tr
     return TraceJob(submitted * part, due * part, lines)
 
 
-def _run(rng: random.Random, load: DayLoad, at: float, blocks: Iterator[int]) -> TraceRun:
+def _run(
+    rng: random.Random, load: DayLoad, at: float, seconds: float, blocks: Iterator[int]
+) -> TraceRun:
     prompt, turns = _length(rng, load.run_prompt_tokens), []
     prefix: tuple[int, ...] = ()
     for _ in range(load.turns):
@@ -105,4 +108,5 @@ def _run(rng: random.Random, load: DayLoad, at: float, blocks: Iterator[int]) ->
         output = _length(rng, load.turn_output_tokens)
         turns.append(TraceCall(at, prompt, output, prefix))
         prompt += output + _length(rng, load.tool_tokens)
-    return TraceRun(at, turns, [load.pause_seconds * rng.expovariate(1) for _ in turns[1:]])
+    pauses = [load.pause_seconds * rng.expovariate(1) for _ in turns[1:]]
+    return TraceRun(at, turns, pauses, seconds if at < seconds * _RUNS_DUE_IF_BY else math.inf)

@@ -35,6 +35,9 @@ BASELINES = ("gpu-only", "tpu-only", "static-split", "saturation-gate", "shared-
 _MOST_OVER_BOUND = 4
 """A search gives up at this many times the endpoints that hindsight would need."""
 
+_TICK_SECONDS = 0.5
+"""The router ticks five times as often, which lines that last a minute do not notice."""
+
 _Ladder = Sequence[Strategy]
 """Settings of one strategy, from the one that admits least batch work to the one with most."""
 
@@ -196,6 +199,11 @@ class DaySizer:
         known = (f for (_, on), f in self._found.items() if f and on == line)
         guess = min((fleet.endpoints[line.grown] for fleet in known), default=least + alone // 4)
         best, most = None, _MOST_OVER_BOUND * (alone + 1)
+        if line.gpus:  # a mixed fleet that holds a whole unmixed one is dearer at any price
+            gpus, tpus = (self._found.get((name, _Line(pool))) for pool in (self._gpu, self._tpu))
+            if gpus and gpus.endpoints[self._gpu] <= line.gpus:
+                return None
+            most = tpus.endpoints[self._tpu] - 1 if tpus else most
         for ladder in self._ladders(name, line):
 
             def attempt(size: int, ladder: _Ladder = ladder) -> DayFleet | None:
@@ -220,7 +228,7 @@ class DaySizer:
             return [baselines.shared_pools(pooled)]
         if name == "saturation-gate":
             return [baselines.gates(policy) for policy in (pooled, *apart[-1:])]
-        policies = (self._pooled(tight, pools), pooled, *apart[-1:])
+        policies = (pooled, self._pooled(tight, pools), *apart[-1:])
         if name == "restart":
             return [[baselines.restart(policy)] for policy in policies]
         return [[Strategy(name, policy)] for policy in policies]
@@ -284,7 +292,12 @@ def replay_day(
     policy = with_pools(policy, {n: {"start_time": a.start_seconds} for n, a in autoscaled.items()})
     endpoints = imagined_endpoints(policy, counts)
     replay = Replay(
-        policy, workload, endpoints, placement=strategy.placement, autoscaled=autoscaled
+        policy,
+        workload,
+        endpoints,
+        placement=strategy.placement,
+        autoscaled=autoscaled,
+        tick_seconds=_TICK_SECONDS,
     )
     return replay.run(stop_on_failure=stop_on_failure)
 
