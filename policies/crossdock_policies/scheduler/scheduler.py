@@ -368,6 +368,8 @@ class Scheduler:
         for queue in self._queues.values():
             stuck: set[Flow] = set()
             while queue.flows:
+                if freed and queue is self._batch and not self._placement.has_batch_room(freed):
+                    break  # rather than hear it from each waiting run
                 for flow in queue.in_order():
                     if flow in stuck or (freed is not None and freed not in flow.reach.groups):
                         continue

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from crossdock_policies.fleet.fleet import Fleet
-from crossdock_policies.fleet.pools import EndpointState
+from crossdock_policies.fleet.pools import EndpointState, Group
 from crossdock_policies.fleet.throttle import Goals, Throttle
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.placement.filters import Check
@@ -96,7 +96,10 @@ class _Gate(Check):
         self._threshold, self._counts_chat = threshold, counts_chat
 
     def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        if work.lane == "interactive" or not endpoint.group.pool.serves_chat:
+        return work.lane == "interactive" or self.is_open(endpoint)
+
+    def is_open(self, endpoint: EndpointState) -> bool:
+        if not endpoint.group.pool.serves_chat:
             return True
         load = endpoint.running - (0 if self._counts_chat else len(endpoint.interactive))
         return load < endpoint.limit * self._threshold
@@ -105,10 +108,14 @@ class _Gate(Check):
 class _Gated(Placement):
     def __init__(self, threshold: float, counts_chat: bool, policy: Policy, fleet: Fleet) -> None:
         super().__init__(policy, fleet)
+        self._gate = _Gate(threshold, counts_chat)
         for filters in (self._filters, self._retrying):
-            filters.insert(0, _Gate(threshold, counts_chat))
+            filters.insert(0, self._gate)
         for pool in fleet.pools.values():
             pool.throttle = _NoThrottle()
+
+    def has_batch_room(self, group: Group) -> bool:
+        return any(map(self._gate.is_open, group.members.values()))
 
     def by_preempting(self, *_: object) -> None:
         return None

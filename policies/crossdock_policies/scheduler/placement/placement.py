@@ -100,6 +100,9 @@ class Placement:
                 return endpoint
         return None
 
+    def has_batch_room(self, group: Group) -> bool:
+        return group.pool.admits_batch(unpreemptible=False)
+
     def should_move(self, claim: Claim, reach: Reach, job: JobState | None, now: float) -> bool:
         """Whether running work would do better to resume elsewhere. `job` is in its last lines."""
         assert claim.slot is not None
