@@ -71,6 +71,8 @@ ADMIT_RUNS_BELOW = 0.85
 """Of the cache. The rest is for the admitted runs' contexts to grow into."""
 CACHE_FOR_LINES = 0.25
 """Runs cannot take this part of a cache from lines, so no job starves."""
+CACHE_FOR_CALLS = 3.0
+"""Times the prompts of the interactive calls on an endpoint, for their answers and their bursts."""
 QUIET_PAUSES = 3.0
 """A run that is quiet for this many usual pauses has probably ended."""
 QUIET_READS = 1.0

@@ -64,6 +64,8 @@ class EndpointState:
         self.kept_for: Work | None = None
         """Work of several sequences, for which slots are being saved up."""
         self.limit = self.running = self.peak_interactive = 0
+        self.call_tokens = 0
+        """The prompts of interactive work."""
         self.unread_tokens = 0
         """The prompts of streams that have had no first token yet."""
         self.interactive: set[Slot] = set()
@@ -130,6 +132,7 @@ class EndpointState:
         if work.lane == "interactive":
             pool.interactive.add(slot)
             self.interactive.add(slot)
+            self.call_tokens += work.prompt_tokens
             pool.calls_of[work.tenant] += 1
             pool.recent_callers[work.tenant] = tuning.RECENT_CALLER_SECONDS
             if len(self.interactive) > self.peak_interactive:
@@ -147,6 +150,7 @@ class EndpointState:
         if slot.work.lane == "interactive":
             pool.interactive.remove(slot)
             self.interactive.remove(slot)
+            self.call_tokens -= slot.work.prompt_tokens
             pool.calls_of[slot.work.tenant] -= 1
         else:
             pool.batch.remove(slot)

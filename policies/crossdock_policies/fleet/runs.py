@@ -5,6 +5,7 @@ every call is read from its start, so some runs wait until others have ended. Jo
 long prefix are a run too, which ends with its last line.
 """
 
+import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -103,15 +104,16 @@ class Runs:
         if run and not run.of_lines:
             room = self._room_for_runs(endpoint) * tuning.ADMIT_RUNS_BELOW - cache.run_tokens
             return run.home is endpoint or run.overdue or not cache.runs or run.tokens <= room
-        size = _own_tokens(work) + (run.tokens if run and run.home is None else 0)
+        size = _own_tokens(work, endpoint) + (run.tokens if run and run.home is None else 0)
         least = endpoint.cache_tokens * tuning.CACHE_FOR_LINES
         room = max(endpoint.cache_tokens - cache.run_tokens, least) * endpoint.replica_share
+        room -= endpoint.call_tokens * tuning.CACHE_FOR_CALLS
         return cache.line_tokens < 1 or cache.line_tokens + size <= room
 
     def started(self, work: Work, endpoint: EndpointState, now: float) -> None:
         run = self.of(work)
         if work.lane == "batch" and (run is None or run.of_lines):
-            self._held[work] = _own_tokens(work)
+            self._held[work] = _own_tokens(work, endpoint)
             self._caches[endpoint].line_tokens += self._held[work]
         if run is None:
             return
@@ -257,6 +259,9 @@ def _first_to_go(cache: _Cache, newcomer: Run) -> Run:
     return max(cache.runs, key=lambda run: held[run.tenant])
 
 
-def _own_tokens(work: Work) -> float:
-    output = max(work.kept_tokens, expected_output(work.max_tokens)) * work.sequences
+def _own_tokens(work: Work, endpoint: EndpointState) -> float:
+    """Reasoning lines write many times the usual answer."""
+    seen = endpoint.group.pool.speed(work.model).line_output.value if work.job else None
+    seen = min(seen or 0.0, work.max_tokens or math.inf)
+    output = max(work.kept_tokens, seen, expected_output(work.max_tokens)) * work.sequences
     return work.prompt_tokens - work.shared_tokens + output

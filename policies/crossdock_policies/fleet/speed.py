@@ -78,6 +78,7 @@ class Speed:
         "call_seconds",
         "first_token",
         "first_token_at",
+        "line_output",
         "line_pace",
         "output_share",
         "output_tokens",
@@ -93,6 +94,8 @@ class Speed:
         self.output_tokens = Ratio()
         self.call_seconds = Ratio()
         """How long an interactive call holds its slot."""
+        self.line_output = Ratio()
+        """The whole answer of a job's line."""
         self.line_pace = Ratio()
         """Slot seconds per unit of `effort`."""
         self.first_token = Trend()

@@ -133,6 +133,7 @@ class Scheduler:
             if work.job is not None:
                 seconds = max(0.0, now - slot.started_at) + claim.kept_seconds
                 pool = endpoint.group.pool
+                pool.speed(work.model).line_output.add(completion_tokens)
                 self._jobs.line_ended(work, pool, seconds, prompt_tokens, completion_tokens)
         endpoint.vacate(slot)
         if work.lane == "batch":
