@@ -228,7 +228,9 @@ class DaySizer:
             return [baselines.shared_pools(pooled)]
         if name == "saturation-gate":
             return [baselines.gates(policy) for policy in (pooled, *apart[-1:])]
-        policies = (pooled, self._pooled(tight, pools), *apart[-1:])
+        policies = [pooled, *apart[-1:]]
+        if any(tight.pools[n].max_concurrency < roomy.pools[n].max_concurrency / 2 for n in pools):
+            policies.append(self._pooled(tight, pools))
         if name == "restart":
             return [[baselines.restart(policy)] for policy in policies]
         return [[Strategy(name, policy)] for policy in policies]
