@@ -75,7 +75,7 @@ def main() -> None:
     print("|---" * 5 + "|")
     found = strategies(load_policy(POLICY, "benchmark"))
     for burst, line_tokens in [(16, 50), (32, 50), (32, 200), (56, 50), (56, 200)]:
-        for strategy in [*found["crossdock"], *found["saturation-gate"][2:]]:
+        for strategy in [*found["crossdock"], *found["saturation-gate"][3::2]]:
             policy = strategy.policy
             replay = Replay(
                 policy,

@@ -136,6 +136,20 @@ def test_lines_count_against_the_cache_and_runs_cannot_shut_them_out(drive):
     assert 2 <= sum(line in driver.running for line in lines) <= 4
 
 
+def test_lines_count_their_answers_at_the_length_that_they_have_had(drive):
+    driver = drive(pools=CACHED)
+    driver.finish(driver.lines(1, prompt_tokens=100)[0], 100, 2400)
+    driver.lines(20, prompt_tokens=100)
+    assert len(driver.running) == 4
+
+
+def test_lines_leave_room_in_the_cache_for_chat(drive):
+    driver = drive(pools=CACHED, interactive={"pools": ["tpu"]})
+    driver.call("interactive", prompt_tokens=2000)
+    lines = driver.lines(20, prompt_tokens=990, max_tokens=10)
+    assert sum(line in driver.running for line in lines) == 4
+
+
 def test_lines_with_one_prefix_count_it_once_and_run_on_one_endpoint(drive):
     driver = drive(pools=CACHED)
     driver.endpoint("tpu", "http://other")
