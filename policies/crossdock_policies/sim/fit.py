@@ -1,8 +1,10 @@
 """Profiles from measurements."""
 
 import math
-from collections.abc import Sequence
-from statistics import linear_regression, median
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from statistics import linear_regression, median, pstdev
 from typing import NamedTuple
 
 from crossdock_policies.fleet.speed import effort
@@ -10,7 +12,23 @@ from crossdock_policies.policy.schema import Profile
 from crossdock_policies.sim.recorded import RecordedCall
 
 _LEAST_RECORDED = 5
+_LEAST_STREAMS = 20
 _SHORTEST_SECONDS = 1e-7
+
+
+class FitError(ValueError):
+    pass
+
+
+class Served(NamedTuple):
+    """One call's time on an endpoint."""
+
+    endpoint: str
+    began: float
+    first_token_at: float | None
+    ended: float
+    prompt_tokens: int
+    output_tokens: int
 
 
 class DecodeSample(NamedTuple):
@@ -47,6 +65,61 @@ def fit_profile(
         context_ms=_rounded(context * 1e6),
         prefill_chunk=chunk,
     )
+
+
+def fit_traffic(calls: Sequence[Served], chunk: int) -> Profile:
+    """From a pool's own traffic: first tokens against prompts, and later ones against the crowd."""
+    prefills, decodes = [], []
+    for endpoint in {call.endpoint for call in calls}:
+        own = [call for call in calls if call.endpoint == endpoint]
+        waiting = _overlap([(c.began, c.first_token_at or c.began) for c in own])
+        decoding = _overlap([(c.first_token_at or c.began, c.ended) for c in own])
+        read = _sum_until([(c.first_token_at or c.began, c.prompt_tokens) for c in own])
+        for _, began, first, ended, prompt, output in own:
+            if first is None or output < 2 or not began < first < ended:
+                continue
+            if waiting(began, first) < 1.05:  # no other prompt was in its way
+                prefills.append((prompt, first - began))
+            others = read(ended) - read(first)
+            decodes.append((decoding(first, ended), ended - first, others, output - 1))
+    if len(prefills) < _LEAST_STREAMS:
+        raise FitError(
+            f"{len(prefills)} streamed calls had their prompt read alone; "
+            f"{_LEAST_STREAMS} are needed"
+        )
+    prompts, waits = zip(*prefills, strict=True)
+    crowds = [crowd for crowd, *_ in decodes]
+    if max(prompts) < 2 * min(prompts) or pstdev(crowds) < 0.5:
+        raise FitError("the prompts' lengths or the endpoints' load varied too little")
+    token = linear_regression(prompts, waits).slope
+    steps = [(seconds - others * token) / count for _, seconds, others, count in decodes]
+    sequence, step = linear_regression(crowds, steps)
+    if token <= 0 or step <= 0:
+        raise FitError("the calls' times do not follow their lengths and the load")
+    return Profile(
+        prefill_tokens_per_second=_rounded(1 / token),
+        step_ms=_rounded(step * 1000),
+        sequence_ms=_rounded(max(0.0, sequence) * 1000),
+        prefill_chunk=chunk,
+    )
+
+
+def _sum_until(amounts: list[tuple[float, float]]) -> Callable[[float], float]:
+    ordered = sorted(amounts)
+    times, sums = [at for at, _ in ordered], [0.0, *accumulate(size for _, size in ordered)]
+    return lambda until: sums[bisect_right(times, until)]
+
+
+def _overlap(spans: list[tuple[float, float]]) -> Callable[[float, float], float]:
+    """The mean number of these spans that are open between two times."""
+    origin = spans[0][0]  # sums of whole timestamps would lose their fractions
+    edges = [(at, sign) for span in spans for at, sign in zip(span, (1.0, -1.0), strict=True)]
+    count, moment = _sum_until(edges), _sum_until([(at, s * (at - origin)) for at, s in edges])
+
+    def area(until: float) -> float:
+        return count(until) * (until - origin) - moment(until)
+
+    return lambda start, end: (area(end) - area(start)) / (end - start)
 
 
 def profile_from_calls(calls: Sequence[RecordedCall]) -> Profile | None:

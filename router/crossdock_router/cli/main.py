@@ -18,7 +18,7 @@ _COMMANDS = {
     "runs": "List recent runs of agents, or the calls of one.",
     "report": "Show tokens, time and dollars.",
     "policy": "Write, check, preview, apply and undo the policy.",
-    "simulate": "Replay traces through a policy in virtual time.",
+    "simulate": "Find the cheapest fleet of GPUs and TPUs, or replay traces through a policy.",
     "parity": "Compare the answers of two pools.",
 }
 

@@ -103,9 +103,9 @@ def model_named(text: str) -> Model:
     return _model(name, _precision(written), _NAMED[name])
 
 
-def model_from_config(data: bytes, name: str) -> Model:
+def model_from_config(text: str, name: str) -> Model:
     try:
-        whole = msgspec.convert(json.loads(data), dict[str, Any])
+        whole = msgspec.convert(json.loads(text), dict[str, Any])
         fields = whole | msgspec.convert(whole.get("text_config") or {}, dict[str, Any])
         given = {_SYNONYMS.get(k, k): value for k, value in fields.items() if value is not None}
         config = msgspec.convert(given, _Config)

@@ -1,4 +1,4 @@
-"""`crossdock simulate`: replay traces, size a fleet, or fit a profile to a live endpoint."""
+"""`crossdock simulate`: reach a verdict, replay traces, size a fleet, or fit a profile."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from crossdock_router.cli.options import DURATION, as_json
+from crossdock_router.cli.options import DURATION, as_json, connect, server
+from crossdock_router.cli.simulate import day_options
 
 if TYPE_CHECKING:
     from crossdock_policies.policy.schema import Policy
@@ -35,10 +37,29 @@ def _load(ctx: click.Context, param: click.Parameter, factor: float) -> float:
 @click.command(
     epilog="""\b
 Examples:
+  crossdock simulate --model qwen3-32b --calls-per-second 5 --gpu-price 6 --tpu-price 2.70
   crossdock simulate --policy policy.yaml --interactive chat.csv --batch jobs.csv
   crossdock simulate --policy policy.yaml --interactive chat.csv --batch jobs.csv --size
   crossdock simulate --fit http://127.0.0.1:8001"""
 )
+@click.option(
+    "--model",
+    metavar="NAME|CONFIG",
+    help="The model's name or its config.json. With --fit: its name on the endpoint.",
+)
+@click.option(
+    "--precision",
+    multiple=True,
+    metavar="[POOL=]bf16|fp8|fp4",
+    help="[default: the model's own]",
+)
+@click.option(
+    "--chips",
+    multiple=True,
+    metavar="[POOL=]N",
+    help="Chips to an endpoint.  [default: 1 with --policy, or else enough for the model]",
+)
+@day_options.declare
 @click.option("--policy", "policy_file", type=_FILE, help="The policy to run.")
 @click.option(
     "--interactive", type=_FILE, help="A trace of calls: Azure CSV or Mooncake JSON Lines."
@@ -56,7 +77,7 @@ Examples:
     "--deadline",
     type=DURATION,
     callback=_above_zero,
-    help="Each job's deadline.  [default: the policy's, at most 1h]",
+    help="Each job's deadline.  [default: the policy's, at most 1h; with no policy, 08:00]",
 )
 @click.option(
     "--load",
@@ -76,10 +97,11 @@ Examples:
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Draw the replay to a .png, .svg or .pdf file.",
+    help="Draw the replay or the verdict to a .png, .svg or .pdf file.",
 )
 @click.option("--fit", metavar="URL", help="Measure an idle endpoint and print a pool's profile.")
-@click.option("--model", help="With --fit: the model.  [default: the first one listed]")
+@click.option("--fit-pool", metavar="POOL", help="Print a profile from a live pool's recent calls.")
+@server
 @click.option(
     "--concurrency",
     type=click.IntRange(2, 1024),
@@ -98,71 +120,145 @@ Examples:
 @click.option("--key-env", metavar="VARIABLE", help="With --fit: where the engine's API key is.")
 @as_json
 def simulate(**options: Any) -> None:
-    """Replay traces through a policy in virtual time.
+    """Find the cheapest fleet of GPUs and TPUs, or replay traces through a policy.
 
     Every figure comes from a model of the engines, not from a measurement.
     """
-    if options["fit"]:
+    if options["fit"] or options["fit_pool"]:
         _fit(options)
         return
+    traced = _given("policy_file", "interactive", "batch", "job_every", "load", "counts")
+    described = _given(*day_options.NAMES)
+    if traced and described:
+        raise click.UsageError(
+            f"{described} is for a day with no traces; it cannot go with {traced}"
+        )
+    if described or (options["model"] and not traced):
+        _verdict(options)
+        return
     if options["policy_file"] is None or not (options["interactive"] or options["batch"]):
-        raise click.UsageError("give --policy, and a trace with --interactive or --batch")
+        raise click.UsageError(
+            "give --policy, and a trace with --interactive or --batch; "
+            "or give --model, --calls-per-second, --gpu-price and --tpu-price"
+        )
     if options["size"] and (options["plot"] or options["counts"]):
         raise click.UsageError(
             "--size picks the endpoints; it takes neither --endpoints nor --plot"
         )
     from crossdock_router.cli.policy.files import read_policy
+    from crossdock_router.cli.simulate.hardware import with_model
 
     policy = read_policy(str(options["policy_file"]))[1]
     workload = _workload(policy, options)
-    (_size if options["size"] else _replay)(policy, workload, options)
+    policy, sources = with_model(policy, workload, options)
+    (_size if options["size"] else _replay)(policy, workload, sources, options)
 
 
-def _replay(policy: Policy, workload: Workload, options: dict[str, Any]) -> None:
+def _given(*names: str) -> str | None:
+    """The flag of the first of these options that the user gave."""
+    context = click.get_current_context()
+    given = {n for n in names if context.get_parameter_source(n) != ParameterSource.DEFAULT}
+    return next((each.opts[0] for each in context.command.params if each.name in given), None)
+
+
+def _verdict(options: dict[str, Any]) -> None:
+    from crossdock_policies.sim.day.sizing import DaySizer
+    from crossdock_policies.sim.day.verdict import reach_verdict
+    from crossdock_policies.sim.sizing import SizingError
+    from crossdock_router.cli.simulate import plot, verdict, written_policy
+    from crossdock_router.cli.simulate.progress import Progress
+    from crossdock_router.cli.simulate.question import read_question
+
+    if not options["baselines"]:
+        raise click.UsageError("a verdict needs the baselines; leave out --no-baselines")
+    question = read_question(options)
+    if options["plot"]:
+        plot.check_can_draw(options["plot"])
+    if options["write_policy"]:
+        written_policy.check_can_write(options["write_policy"])
+    try:
+        with Progress() as progress:
+            sizer = DaySizer(question.policy, question.load, progress.on_replay)
+            answer = reach_verdict(sizer, question.endpoint_price("tpu"), progress.on_stage)
+    except SizingError as error:
+        raise click.ClickException(
+            f"{error}; raise --ttft or --tpot, or give more --chips"
+        ) from None
+    verdict.print_verdict(question, answer, sizer.workload.seconds, options["as_json"])
+    if options["write_policy"]:
+        written_policy.write(question, answer.fleet, options["write_policy"])
+    if options["plot"]:
+        plot.draw_verdict(question, sizer, answer, options["plot"])
+
+
+def _replay(
+    policy: Policy, workload: Workload, sources: dict[str, str], options: dict[str, Any]
+) -> None:
     from crossdock_policies.sim.comparison import compare
     from crossdock_router.cli.simulate import plot as simulate_plot
     from crossdock_router.cli.simulate import report as simulate_report
+    from crossdock_router.cli.simulate.progress import Progress
 
     counts = _counts(policy, options["counts"])
     if options["plot"]:
         simulate_plot.check_can_draw(options["plot"])
-    with simulate_report.progress() as on_replay:
-        comparison, records = compare(policy, workload, counts, options["baselines"], on_replay)
-    simulate_report.print_comparison(policy, comparison, options["as_json"])
+    with Progress() as progress:
+        comparison, records = compare(
+            policy, workload, counts, options["baselines"], progress.on_replay
+        )
+    simulate_report.print_comparison(policy, comparison, sources, options["as_json"])
     if options["plot"]:
         simulate_plot.draw(policy, records, options["plot"])
 
 
-def _size(policy: Policy, workload: Workload, options: dict[str, Any]) -> None:
+def _size(
+    policy: Policy, workload: Workload, sources: dict[str, str], options: dict[str, Any]
+) -> None:
     from crossdock_policies.sim.comparison import size_all
     from crossdock_policies.sim.sizing import SizingError
     from crossdock_router.cli.simulate import report as simulate_report
+    from crossdock_router.cli.simulate.progress import Progress
 
     try:
-        with simulate_report.progress() as on_replay:
-            sizing = size_all(policy, workload, options["baselines"], on_replay)
+        with Progress() as progress:
+            sizing = size_all(policy, workload, options["baselines"], progress.on_replay)
     except SizingError as error:
         raise click.ClickException(str(error)) from None
-    simulate_report.print_sizing(policy, sizing, options["as_json"])
+    simulate_report.print_sizing(policy, sizing, sources, options["as_json"])
     if sizing.fleets["crossdock"] is None:
         raise click.ClickException("the search ended with no fleet that meets the goals")
 
 
 def _fit(options: dict[str, Any]) -> None:
-    from crossdock_router.cli.simulate.fit import measure_profile
+    from crossdock_router.cli.simulate.fit import measure_profile, recorded_profile
 
     variable = options["key_env"]
     if variable and not os.environ.get(variable):
         raise click.ClickException(f"the variable {variable} is not set")
     key = os.environ[variable] if variable else None
     concurrency, chunk = options["concurrency"], options["prefill_chunk"]
-    profile = measure_profile(options["fit"], options["model"], concurrency, chunk, key)
+    if options["fit"] and options["fit_pool"]:
+        raise click.UsageError("give --fit or --fit-pool, not both")
+    if options["fit"]:
+        profile = measure_profile(options["fit"], options["model"], concurrency, chunk, key)
+    else:
+        profile = recorded_profile(_recent_calls(), options["fit_pool"], chunk)
     if options["as_json"]:
         click.echo(profile.model_dump_json(exclude_unset=True))
         return
     click.echo("profile:")
     for name, value in profile.model_dump(exclude_unset=True).items():
         click.echo(f"  {name}: {value:.10g}")
+
+
+def _recent_calls() -> list[dict[str, Any]]:
+    from crossdock import CrossdockError
+    from crossdock_router.cli.calls import fetch_calls
+
+    try:
+        return fetch_calls(connect())
+    except CrossdockError as error:
+        raise click.ClickException(str(error)) from None
 
 
 def _read_trace(path: Path | None) -> list[TraceCall]:

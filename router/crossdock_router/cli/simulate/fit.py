@@ -1,4 +1,4 @@
-"""Measures an idle OpenAI-compatible endpoint for the simulator's profile."""
+"""Fits a profile to an idle OpenAI-compatible endpoint, or to a live pool's recent calls."""
 
 import http.client
 import json
@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import click
 
 from crossdock_policies.policy.schema import Profile
-from crossdock_policies.sim.fit import DecodeSample, fit_profile
+from crossdock_policies.sim.fit import DecodeSample, FitError, Served, fit_profile, fit_traffic
+from crossdock_policies.suggest import suggest
 
 _SHORT_WORDS, _LONG_WORDS = 10, 400
 _NEW_TOKENS = 32
@@ -53,6 +54,24 @@ def measure_profile(
         for samples in zip(*rounds, strict=True)
     )
     return fit_profile(prefills, alone, crowd, long_crowd, chunk)
+
+
+def recorded_profile(calls: list[dict[str, Any]], pool: str, chunk: int) -> Profile:
+    """`calls` is the router's record. One that moved between endpoints says little of either."""
+    by_pool: dict[str, list[Served]] = {}
+    for call in calls:
+        if len(call["attempts"]) == 1:
+            at, first, attempt = call["at"], call["first_token_seconds"], call["attempts"][0]
+            times = at + call["queue_seconds"], first and at + first, at + call["seconds"]
+            tokens = call["prompt_tokens"], call["completion_tokens"]
+            served = Served(attempt["endpoint"], *times, *tokens)
+            by_pool.setdefault(attempt["pool"], []).append(served)
+    if pool not in by_pool:
+        raise click.ClickException(f"no recent call ran on {pool!r}; {suggest(pool, by_pool)}")
+    try:
+        return fit_traffic(by_pool[pool], chunk)
+    except FitError as error:
+        raise click.ClickException(f"cannot fit {pool!r}: {error}; use --fit URL") from None
 
 
 def _decode(endpoint: "_Endpoint", sequences: int, words: int) -> DecodeSample:

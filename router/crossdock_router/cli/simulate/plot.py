@@ -1,4 +1,4 @@
-"""Draws a replay: first-token times, who holds the slots, and the lines that are left."""
+"""Draws a replay, or a verdict."""
 
 from __future__ import annotations
 
@@ -11,12 +11,20 @@ from typing import TYPE_CHECKING
 import click
 
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.sim.day.load import FIRST_HOUR
 from crossdock_policies.sim.results import Record, percentile
+from crossdock_router.cli.simulate.report import HOURS_A_MONTH
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from crossdock_policies.sim.day.sizing import DaySizer
+    from crossdock_policies.sim.day.verdict import Verdict
+    from crossdock_router.cli.simulate.question import Question
 
 _PERIODS = 40
+_PRICES = 40
 
 
 def check_can_draw(path: Path) -> None:
@@ -53,6 +61,54 @@ def draw(policy: Policy, records: Mapping[str, Record], path: Path) -> None:
         axes.set(ylabel=f"{pool} slots (crossdock)")
         axes.legend(ncols=2, loc="upper right")
     figure.axes[-1].set(xlabel="minutes")
+    _save(figure, path)
+
+
+def draw_verdict(question: Question, sizer: DaySizer, verdict: Verdict, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    fleet = verdict.fleet
+    pools = [name for name, count in fleet.endpoints.items() if count]
+    figure = Figure(figsize=(9, 4 + 2.3 * len(pools)), layout="constrained")
+    figure.suptitle(f"Simulated: {question.servings['gpu'].model.name}", parse_math=False)
+    costs, *uses = figure.subplots(1 + len(pools), height_ratios=[1.7] + [1] * len(pools))
+    _draw_costs(costs, question, sizer, verdict)
+    for axes, pool in zip(uses, pools, strict=True):
+        hours, *lanes = zip(*fleet.use[pool], strict=True)
+        axes.stackplot(hours, *lanes, labels=["chat", "jobs and agents"], colors=["#246", "#9bd"])
+        axes.axhline(fleet.endpoints[pool], color="black", linestyle=":", label="the fleet")
+        axes.set_xticks(
+            range(0, 25, 4), [f"{(FIRST_HOUR + h) % 24:02}:00" for h in range(0, 25, 4)]
+        )
+        axes.set(xlim=(0, 24), ylim=(0, fleet.endpoints[pool] * 1.3))
+        axes.set(ylabel=f"{pool.upper()} endpoints' slots in use")
+        axes.legend(ncols=3, loc="upper right", frameon=False)
+    _save(figure, path)
+
+
+def _draw_costs(axes: Axes, question: Question, sizer: DaySizer, verdict: Verdict) -> None:
+    tpu, yours = question.servings["tpu"], question.chip_prices["tpu"]
+    flip = (verdict.flip_price or 0) / tpu.chips
+    prices = [1.4 * max(yours, flip) * step / _PRICES for step in range(1, _PRICES + 1)]
+    sizings = [sizer.size({"tpu": price * tpu.chips}) for price in prices]
+    curves = {
+        ("Crossdock", "-"): [each.fleets["crossdock"] for each in sizings],
+        ("best baseline", "--"): [each.best_baseline and each.best_baseline[1] for each in sizings],
+        ("GPUs only", ":"): [each.fleets["gpu-only"] for each in sizings],
+    }
+    for (label, style), fleets in curves.items():
+        if costs := [fleet.usd_per_hour * HOURS_A_MONTH for fleet in fleets if fleet]:
+            axes.plot(prices, costs, style, label=label, linewidth=2)
+    axes.axvline(yours, color="black", linewidth=1, label=f"your price, ${yours:.2f}")
+    if flip:
+        axes.axvline(flip, color="grey", linestyle="-.", label=f"the answer flips, ${flip:.2f}")
+    axes.set(xlabel=f"dollars for one {tpu.chip} chip-hour", ylabel="dollars a month")
+    axes.set(xlim=(0, prices[-1]), ylim=(0, axes.get_ylim()[1] * 1.05))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.legend(loc="lower right")
+
+
+def _save(figure: Figure, path: Path) -> None:
     try:
         figure.savefig(path, dpi=130)
     except OSError as error:

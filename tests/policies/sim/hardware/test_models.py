@@ -43,7 +43,7 @@ def test_a_named_model_has_the_size_in_its_name(name, billions, active, precisio
 
 @pytest.mark.parametrize("config", [DEEPSEEK_V3, {"text_config": DEEPSEEK_V3}])
 def test_reads_experts_latent_attention_and_precision(config):
-    model = model_from_config(json.dumps(config).encode(), "config.json")
+    model = model_from_config(json.dumps(config), "config.json")
     assert (round(model.parameters / 1e9), round(model.active_parameters / 1e9)) == (671, 37)
     assert (model.cache_values, model.precision) == (61 * 576, "fp8")
 
@@ -60,4 +60,4 @@ def test_reads_experts_latent_attention_and_precision(config):
 )
 def test_a_config_that_cannot_be_used_gets_its_cause(config, cause):
     with pytest.raises(ModelError, match=f"config.json.*{cause}"):
-        model_from_config(json.dumps(config).encode(), "config.json")
+        model_from_config(json.dumps(config), "config.json")
