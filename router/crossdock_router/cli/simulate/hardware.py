@@ -1,6 +1,5 @@
 """Turns --model, --precision and --chips into what each pool's endpoints are."""
 
-import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from statistics import mean
@@ -70,16 +69,18 @@ def servings(
 
 
 def _read_model(text: str) -> Model:
-    if not os.path.exists(text) and not text.lower().endswith(".json"):
-        return model_named(text)
-    path = Path(text, "config.json") if os.path.isdir(text) else Path(text)
+    path = Path(text)
     try:
-        config = decode_text(path.read_bytes())
+        if not path.exists() and path.suffix.lower() != ".json":
+            return model_named(text)
+        path = path / "config.json" if path.is_dir() else path
+        return model_from_config(decode_text(path.read_bytes()), text)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except ModelError:
+        raise
+    except ValueError as error:  # its encoding
         raise ModelError(f"cannot read {path}: {error}") from None
-    return model_from_config(config, text)
 
 
 def _chip(pool: str, written: str | None) -> str:

@@ -48,7 +48,26 @@ def test_json_has_the_figures_for_the_fleet_that_was_asked_for(traces):
 def test_size_finds_that_one_backfilled_gpu_will_do(traces):
     fleets = json.loads(simulate(*traces, "--size", "--json").stdout)["fleets"]
     assert fleets["crossdock"]["endpoints"] == {"gpu": 1, "tpu": 0}
-    assert "1 gpu + 1 tpu" in simulate(*traces, "--size").stdout
+    words = simulate(*traces, "--size").stdout
+    assert "1 gpu + 1 tpu" in words
+    assert "The cheapest fleet is 1 gpu, at $4,380 a month." in words
+
+
+def test_a_larger_model_is_slower_on_the_same_chips(traces):
+    def first_token(model):
+        flags = "--model", model, "--chips", "gpu=4,tpu=8", "--json", "--no-baselines"
+        report = json.loads(simulate(*traces, *flags).stdout)
+        return report["results"]["crossdock"]["first_token_p50"]
+
+    assert first_token("llama-3.3-70b") > 3 * first_token("llama-3.1-8b")
+
+
+def test_an_unknown_chip_is_a_warning_and_with_a_model_an_error(traces, tmp_path):
+    traces[1] = tmp_path / "policy.yaml"
+    traces[1].write_text(POLICY.read_text().replace("chip: h100", "chip: mi300x"))
+    for flags, code in (["--no-baselines"], 0), (["--model", "qwen3-8b"], 1):
+        result = simulate(*traces, *flags)
+        assert (result.exit_code, "unknown chip 'mi300x'" in result.stderr) == (code, True)
 
 
 def test_draws_the_replay(traces, tmp_path):
@@ -66,6 +85,9 @@ def test_draws_the_replay(traces, tmp_path):
         (["--plot", "replay.txt"], "must end in"),
         (["--batch", POLICY], "policy.yaml:1: expected CSV"),
         (["--policy", __file__], "test_commands.py:"),
+        (["--model", "llama-3.3-70b"], "give --chips gpu=4"),
+        (["--chips", "4"], "need --model"),
+        (["--tpu-price", "2"], "cannot go with --policy"),
     ],
 )
 def test_bad_input_gets_its_cause(traces, arguments, cause):
