@@ -18,7 +18,13 @@ _SYNONYMS = {
     "n_routed_experts": "num_experts",
     "num_shared_experts": "n_shared_experts",
 }
-_NOT_MODELLED = ("hybrid_override_pattern", "state_size", "mamba_d_state", "block_configs")
+_NOT_MODELLED = (
+    "hybrid_override_pattern",
+    "state_size",
+    "mamba_d_state",
+    "block_configs",
+    "compress_ratios",
+)
 
 
 class ModelError(ValueError):
@@ -108,7 +114,7 @@ def model_from_config(text: str, name: str) -> Model:
         whole = msgspec.convert(json.loads(text), dict[str, Any])
         fields = whole | msgspec.convert(whole.get("text_config") or {}, dict[str, Any])
         given = {_SYNONYMS.get(k, k): value for k, value in fields.items() if value is not None}
-        config = msgspec.convert(given, _Config)
+        config = msgspec.convert(given, _Config, strict=False)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise ModelError(f"{name} is not a transformer's config.json: {error}") from None
     if odd := next((key for key in _NOT_MODELLED if key in given), None):
