@@ -7,9 +7,11 @@ import click
 import yaml
 
 from crossdock_policies.policy.durations import format_duration
+from crossdock_policies.policy.schema import Lane
 from crossdock_policies.sim.day.sizing import DayFleet
 from crossdock_router.cli.simulate.question import Question
 
+_BORROWING: dict[Lane, str] = {"interactive": "spill", "batch": "backfill"}
 _HEADING = """\
 # Sized by `crossdock simulate`. Put in your endpoints' addresses, and start
 # vLLM with --scheduling-policy priority.
@@ -34,7 +36,7 @@ def write(question: Question, fleet: DayFleet, path: Path) -> None:
             pools[name] = pool
             notes += f"# A {name} endpoint: {' '.join(str(question.servings[name]).split())}.\n"
     lanes: dict[str, Any] = {}
-    for lane, borrowing in (("interactive", "spill"), ("batch", "backfill")):
+    for lane, borrowing in _BORROWING.items():
         own, others = ([n for n in names if n in pools] for names in policy.lanes.pools_of(lane))
         lanes[lane] = {"pools": own or others} | ({borrowing: others} if own and others else {})
     for goal in ("ttft_p95", "tpot_p95"):
