@@ -41,9 +41,12 @@ class Serving:
     @property
     def basis(self) -> str:
         source = CHIPS[self.chip].efficiency_of
-        if source == self.chip:
-            return "calibrated on published runs"
-        return f"rests on no published run, and borrows the efficiency of the {source}"
+        words = "calibrated on published runs"
+        if source != self.chip:
+            words = f"rests on no published run, and borrows the efficiency of the {source}"
+        if self.model.expert_parameters:
+            words += "; for a mixture of experts it is often off by more than 25%, so use --fit"
+        return words
 
     def check(self, pool: str) -> None:
         if self.precision not in (has := CHIPS[self.chip].teraflops):

@@ -43,3 +43,8 @@ def test_the_chips_that_the_error_asks_for_are_enough(chip):
 def test_a_precision_that_the_chip_lacks_is_refused():
     with pytest.raises(ModelError, match="the v6e has no FP4; give --precision tpu=fp8"):
         Serving(LLAMA, "v6e", 8, "fp4").check("tpu")
+
+
+def test_a_mixture_of_experts_comes_with_a_warning():
+    assert "use --fit" in Serving(model_named("qwen3-30b-a3b"), "h100", 1, "fp8").basis
+    assert "use --fit" not in Serving(LLAMA, "h100", 2, "fp8").basis
