@@ -175,6 +175,12 @@ class Origin:
         for connection in list(self._open):
             connection.check_silence(now)
 
+    def stalled_streams(self, seconds: float, now: float) -> int:
+        """Those silent for so long. One may wait for its first token while others get theirs."""
+        at_work = any(c.has_spoken and c.silence(now) < seconds for c in self._open)
+        silent = (c for c in self._open if c.streaming and c.silence(now) >= seconds)
+        return sum(connection.has_spoken or not at_work for connection in silent)
+
     def fail_silent(self, seconds: float, now: float) -> None:
         """Gives up on every exchange, if none has heard from the engine for `seconds`."""
         if all(connection.silence(now) >= seconds for connection in self._open):
@@ -272,7 +278,7 @@ class _Connection(asyncio.Protocol):
         self._exchange: Exchange | None = None
         self._received = 0
         self._reused = self._paused = False
-        self._complete = self._keep_alive = False
+        self._complete = self._keep_alive = self.has_spoken = False
         # Reading the clock for each chunk would cost more than a flag that the sweep resets.
         self._active = True
         self._quiet_since = 0.0
@@ -281,11 +287,15 @@ class _Connection(asyncio.Protocol):
     def usable(self) -> bool:
         return not self._transport.is_closing()
 
+    @property
+    def streaming(self) -> bool:
+        return self._exchange is not None and self._exchange.on_stream is not None
+
     def send(self, exchange: Exchange) -> None:
         self._exchange, exchange._connection = exchange, self
         self._received = 0
         self._headers.clear()
-        self._complete = False
+        self._complete = self.has_spoken = False
         self._active = True
         target, headers, body = exchange._request
         if body is None:
@@ -379,7 +389,7 @@ class _Connection(asyncio.Protocol):
             piece = b"".join(self._pieces)
             self._pieces.clear()
             if exchange.on_stream(piece):
-                self._active = True
+                self._active = self.has_spoken = True
         if broken is not None:
             exchange.fail(broken)
         elif self._complete and self._exchange is exchange:

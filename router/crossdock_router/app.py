@@ -11,6 +11,7 @@ from crossdock_router import limits
 from crossdock_router.accounting.ledger import Ledger, saved_keys
 from crossdock_router.accounting.usage import TenantUsage
 from crossdock_router.admin.operations import Operations
+from crossdock_router.admin.problems.watch import CHECK_SECONDS, LATENCY_SECONDS, Problems
 from crossdock_router.background import Alarm, Background
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.recorder import FLUSH_SECONDS, Recorder
@@ -19,6 +20,8 @@ from crossdock_router.calls.responses.stored import StoredResponses
 from crossdock_router.calls.tickets import RENEW_SECONDS, Tickets
 from crossdock_router.calls.traces import Traces
 from crossdock_router.edges.body_memory import BodyMemory
+from crossdock_router.edges.dashboard.job_list import JobList
+from crossdock_router.edges.dashboard.lookups import Lookups
 from crossdock_router.edges.dashboard.pages import DashboardRoutes
 from crossdock_router.edges.dashboard.state import DashboardState
 from crossdock_router.edges.grpc.admin import AdminService
@@ -226,26 +229,40 @@ class Router:
             self._metrics,
             self.timeline,
         )
+        self._problems = problems = Problems(
+            self.live,
+            operations,
+            self.endpoints,
+            self.replicas,
+            self._dispatcher,
+            self.redis,
+            self._tenant_usage,
+            self._metrics,
+            self.timeline,
+        )
         memory = BodyMemory(self.settings.body_memory * limits.MIB)
         self.grpc = GrpcServer(
             gateway,
             memory,
             InferenceService(gateway),
             JobsService(jobs, submitter, results, self._dispatcher),
-            AdminService(operations, self._editor, self._traffic),
+            AdminService(operations, self._editor, self._traffic, problems),
         )
         registry = CollectorRegistry()
         registry.register(operations)
+        registry.register(problems)
         ProcessCollector(registry=registry)
         background = BackgroundResponses(jobs, submitter, results, self.retention, self.blobs)
-        dashboard = DashboardState(
+        job_list = JobList(jobs, self._dispatcher)
+        lookups = Lookups(operations, job_list, self._editor, self._traffic)
+        state = DashboardState(
             self.live,
             operations,
             self.replicas,
             self.timeline,
-            jobs,
-            self._dispatcher,
-            self._editor,
+            problems,
+            self._tenant_usage,
+            lookups,
         )
         routes = [
             *ResponseRoutes(gateway, StoredResponses(self.live, self.redis), background).routes(),
@@ -254,7 +271,7 @@ class Router:
             *FileRoutes(files, self._spool, jobs, results, self._pairing).routes(),
             *BatchRoutes(jobs, submitter, self._dispatcher, files).routes(),
             *StatusRoutes(operations, registry, self._not_ready).routes(),
-            *DashboardRoutes(dashboard).routes(),
+            *DashboardRoutes(state, lookups).routes(),
         ]
         table = Routes(gateway, memory, self.settings.cors_origin, routes)
         self.http = HttpServer(table.handle, gateway.knows)
@@ -301,6 +318,8 @@ class Router:
             self._tenant_usage.sync,
         ):
             repeat(step, FLUSH_SECONDS)
+        repeat(self._problems.check, CHECK_SECONDS)
+        repeat(self._problems.read_latency, LATENCY_SECONDS)
         repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)
         repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
         repeat(self._saved.delete_expired, 3600)

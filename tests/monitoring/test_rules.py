@@ -1,5 +1,6 @@
 """The alert rules and the Grafana dashboard, against Prometheus's own tools."""
 
+import hashlib
 import json
 import re
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from crossdock_router.admin.problems.watch import KINDS
 from support.debian import debian_tool
 from support.stack import Process, chat, job_file, policy, pool
 from support.waiting import free_port, until
@@ -17,34 +19,17 @@ ALERTS = yaml.safe_load((FOLDER / "alerts.yaml").read_text())["groups"][0]["rule
 PANELS = json.loads((FOLDER / "grafana.json").read_text())["panels"]
 QUERIES = [t["expr"].replace("$__rate_interval", "1m") for p in PANELS for t in p["targets"]]
 
-BUCKET = 'crossdock_first_token_seconds_bucket{{lane="interactive",le="{}"}}'.format
-HEALTHY = {
-    'crossdock_calls_total{outcome="ok"}': "0+100x70",
-    'crossdock_calls_total{outcome="invalid_request"}': "0+100x70",
-    BUCKET("0.5"): "0+100x70",
-    BUCKET("1"): "0+100x70",
-    BUCKET("+Inf"): "0+100x70",
-    "crossdock_first_token_goal_seconds": "0.5+0x70",
-    'crossdock_endpoints{pool="gpu"}': "2+0x70",
-    'crossdock_endpoints_healthy{pool="gpu"}': "1+0x70",
-    'crossdock_pool_drained{pool="gpu"}': "0+0x70",
-    'crossdock_endpoints{pool="scaled-to-zero"}': "0+0x70",
-    'crossdock_endpoints_healthy{pool="scaled-to-zero"}': "0+0x70",
-    'crossdock_pool_drained{pool="scaled-to-zero"}': "0+0x70",
-    "crossdock_redis_up": "1+0x70",
-    "crossdock_jobs_late": "0+0x70",
-    "crossdock_jobs_waiting": "0+0x70",
-    'crossdock_policy_version{instance="a"}': "4+0x70",
-}
+HEALTHY = {f'crossdock_problems{{kind="{kind}"}}': "0+0x70" for kind in KINDS}
 FAULTS = {
-    "CrossdockCallsFailing": {'crossdock_calls_total{outcome="engine_failed"}': "0+10x70"},
-    "CrossdockFirstTokenSlow": {BUCKET("0.5"): "0+80x70"},
-    "CrossdockPoolDown": {'crossdock_endpoints_healthy{pool="gpu"}': "0+0x70"},
-    "CrossdockRedisDown": {"crossdock_redis_up": "0+0x70"},
-    "CrossdockJobsLate": {"crossdock_jobs_late": "1+0x70"},
-    "CrossdockJobsWaiting": {"crossdock_jobs_waiting": "1+0x70"},
-    "CrossdockPolicyDiffers": {'crossdock_policy_version{instance="b"}': "3+0x70"},
+    f"Crossdock{kind.title().replace('_', '')}": {f'crossdock_problems{{kind="{kind}"}}': "1+0x70"}
+    for kind in KINDS
 }
+FAULTS["CrossdockPolicyDiffers"] = FAULTS.pop("CrossdockPolicyBehind")
+FAULTS["CrossdockPoolDown"]['crossdock_pool_down{pool="gpu"}'] = "1+0x70"
+
+
+def test_every_kind_of_problem_has_an_alert():
+    assert sorted(rule["alert"] for rule in ALERTS) == sorted(FAULTS)
 
 
 def promtool(path, content, *words):
@@ -80,11 +65,17 @@ def test_the_dashboards_queries_parse(tmp_path):
 @pytest.fixture
 async def busy(stack, engine):
     priced = pool(engine, usd_per_endpoint_hour=6, max_concurrency=1)
-    front = await stack.router(policy(priced, interactive={"ttft_p95": "1s"}))
-    await front.client.submit_job(job_file(["hold"]))
+    gone = await stack.engine()
+    await gone.stop()
+    team = {"key_sha256": hashlib.sha256(b"key").hexdigest(), "admin": True, "usd_per_month": 100}
+    rules = policy(priced, interactive={"ttft_p95": "1s"}, tenants={"team": team})
+    rules["pools"]["gone"] = pool(gone)
+    front = await stack.router(rules)
+    await front.client_for("key").submit_job(job_file(["hold"]))
     await until(lambda: engine.running)
-    await front.post(chat("a b", stream=True))  # preempts the line
-    await front.post(chat("reject"))
+    await front.post(chat("a b", stream=True), authorization="Bearer key")  # preempts the line
+    await front.post(chat("reject"), authorization="Bearer key")
+    await front.admin("ListProblems", key="key")
     return front
 
 

@@ -86,6 +86,85 @@ class PluginError(_message.Message):
 Global___PluginError: _TypeAlias = PluginError  # noqa: Y015
 
 @_typing.final
+class ListProblemsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListProblemsRequest: _TypeAlias = ListProblemsRequest  # noqa: Y015
+
+@_typing.final
+class ListProblemsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedCompositeFieldContainer[Global___Problem]: ...
+    def __init__(
+        self,
+        *,
+        problems: _abc.Iterable[Global___Problem] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["problems", b"problems"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListProblemsResponse: _TypeAlias = ListProblemsResponse  # noqa: Y015
+
+@_typing.final
+class Problem(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    SEVERITY_FIELD_NUMBER: _builtins.int
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    AFFECTS_FIELD_NUMBER: _builtins.int
+    NEXT_STEP_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """Such as "pool_down". docs/telemetry.md lists them."""
+    severity: _builtins.str
+    """"critical" if callers are being failed, else "warning"."""
+    subject: _builtins.str
+    """The pool, endpoint, tenant or plug-in, where the kind has one."""
+    summary: _builtins.str
+    cause: _builtins.str
+    affects: _builtins.str
+    next_step: _builtins.str
+    since: _builtins.float
+    """When this replica first saw it."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        severity: _builtins.str = ...,
+        subject: _builtins.str = ...,
+        summary: _builtins.str = ...,
+        cause: _builtins.str = ...,
+        affects: _builtins.str = ...,
+        next_step: _builtins.str = ...,
+        since: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["affects", b"affects", "cause", b"cause", "kind", b"kind", "next_step", b"next_step", "severity", b"severity", "since", b"since", "subject", b"subject", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Problem: _TypeAlias = Problem  # noqa: Y015
+
+@_typing.final
 class DrainPoolRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -481,6 +560,7 @@ class ReportRow(_message.Message):
     SAVINGS_USD_FIELD_NUMBER: _builtins.int
     MEAN_QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     MEAN_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    KEPT_TOKENS_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """"work", or a cost that bought no answer: "reread", "preempted", "failed" or "idle"."""
     requests: _builtins.int
@@ -492,6 +572,8 @@ class ReportRow(_message.Message):
     savings_usd: _builtins.float
     mean_queue_seconds: _builtins.float
     mean_first_token_seconds: _builtins.float
+    kept_tokens: _builtins.int
+    """In a "reread" row: the output tokens that its resumes did not have to write again."""
     @_builtins.property
     def group(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
@@ -508,10 +590,11 @@ class ReportRow(_message.Message):
         savings_usd: _builtins.float | None = ...,
         mean_queue_seconds: _builtins.float | None = ...,
         mean_first_token_seconds: _builtins.float | None = ...,
+        kept_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mean_first_token_seconds", b"_mean_first_token_seconds", "_mean_queue_seconds", b"_mean_queue_seconds", "_savings_usd", b"_savings_usd", "_usd", b"_usd", "_usd_per_million_tokens", b"_usd_per_million_tokens", "mean_first_token_seconds", b"mean_first_token_seconds", "mean_queue_seconds", b"mean_queue_seconds", "savings_usd", b"savings_usd", "usd", b"usd", "usd_per_million_tokens", b"usd_per_million_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mean_first_token_seconds", b"_mean_first_token_seconds", "_mean_queue_seconds", b"_mean_queue_seconds", "_savings_usd", b"_savings_usd", "_usd", b"_usd", "_usd_per_million_tokens", b"_usd_per_million_tokens", "completion_tokens", b"completion_tokens", "group", b"group", "kind", b"kind", "mean_first_token_seconds", b"mean_first_token_seconds", "mean_queue_seconds", b"mean_queue_seconds", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "savings_usd", b"savings_usd", "slot_seconds", b"slot_seconds", "usd", b"usd", "usd_per_million_tokens", b"usd_per_million_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mean_first_token_seconds", b"_mean_first_token_seconds", "_mean_queue_seconds", b"_mean_queue_seconds", "_savings_usd", b"_savings_usd", "_usd", b"_usd", "_usd_per_million_tokens", b"_usd_per_million_tokens", "completion_tokens", b"completion_tokens", "group", b"group", "kept_tokens", b"kept_tokens", "kind", b"kind", "mean_first_token_seconds", b"mean_first_token_seconds", "mean_queue_seconds", b"mean_queue_seconds", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "savings_usd", b"savings_usd", "slot_seconds", b"slot_seconds", "usd", b"usd", "usd_per_million_tokens", b"usd_per_million_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mean_first_token_seconds: _TypeAlias = _typing.Literal["mean_first_token_seconds"]  # noqa: Y015
     _WhichOneofArgType__mean_first_token_seconds: _TypeAlias = _typing.Literal["_mean_first_token_seconds", b"_mean_first_token_seconds"]  # noqa: Y015
@@ -666,6 +749,7 @@ class Call(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     USD_FIELD_NUMBER: _builtins.int
+    RESUMES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     at: _builtins.float
     tenant: _builtins.str
@@ -698,6 +782,8 @@ class Call(_message.Message):
     """The part of `prompt_tokens` that the engine says it had cached."""
     usd: _builtins.float
     """Of all its attempts. Unset if a pool has no price."""
+    resumes: _builtins.int
+    """The attempts that went on from a partial answer."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -743,10 +829,11 @@ class Call(_message.Message):
         run: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
         usd: _builtins.float | None = ...,
+        resumes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "_first_token_seconds", b"_first_token_seconds", "_max_tokens", b"_max_tokens", "_usd", b"_usd", "deadline_seconds", b"deadline_seconds", "first_token_seconds", b"first_token_seconds", "max_tokens", b"max_tokens", "usd", b"usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "_first_token_seconds", b"_first_token_seconds", "_max_tokens", b"_max_tokens", "_usd", b"_usd", "at", b"at", "attempts", b"attempts", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "deadline_seconds", b"deadline_seconds", "estimated_prompt_tokens", b"estimated_prompt_tokens", "eval", b"eval", "eval_hint", b"eval_hint", "first_token_seconds", b"first_token_seconds", "headers", b"headers", "labels", b"labels", "lane", b"lane", "lane_hint", b"lane_hint", "max_tokens", b"max_tokens", "model", b"model", "needs", b"needs", "outcome", b"outcome", "path", b"path", "policy_version", b"policy_version", "pool_pin", b"pool_pin", "prefix", b"prefix", "prompt_tokens", b"prompt_tokens", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "rule", b"rule", "run", b"run", "scoring", b"scoring", "seconds", b"seconds", "service_tier", b"service_tier", "stream", b"stream", "tenant", b"tenant", "usd", b"usd"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "_first_token_seconds", b"_first_token_seconds", "_max_tokens", b"_max_tokens", "_usd", b"_usd", "at", b"at", "attempts", b"attempts", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "deadline_seconds", b"deadline_seconds", "estimated_prompt_tokens", b"estimated_prompt_tokens", "eval", b"eval", "eval_hint", b"eval_hint", "first_token_seconds", b"first_token_seconds", "headers", b"headers", "labels", b"labels", "lane", b"lane", "lane_hint", b"lane_hint", "max_tokens", b"max_tokens", "model", b"model", "needs", b"needs", "outcome", b"outcome", "path", b"path", "policy_version", b"policy_version", "pool_pin", b"pool_pin", "prefix", b"prefix", "prompt_tokens", b"prompt_tokens", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "resumes", b"resumes", "rule", b"rule", "run", b"run", "scoring", b"scoring", "seconds", b"seconds", "service_tier", b"service_tier", "stream", b"stream", "tenant", b"tenant", "usd", b"usd"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_seconds: _TypeAlias = _typing.Literal["deadline_seconds"]  # noqa: Y015
     _WhichOneofArgType__deadline_seconds: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds"]  # noqa: Y015

@@ -46,6 +46,11 @@ class AdminStub:
                 request_serializer=crossdock_dot_v1_dot_admin__pb2.DrainPoolRequest.SerializeToString,
                 response_deserializer=crossdock_dot_v1_dot_admin__pb2.ListPoolsResponse.FromString,
                 _registered_method=True)
+        self.ListProblems = channel.unary_unary(
+                '/crossdock.v1.Admin/ListProblems',
+                request_serializer=crossdock_dot_v1_dot_admin__pb2.ListProblemsRequest.SerializeToString,
+                response_deserializer=crossdock_dot_v1_dot_admin__pb2.ListProblemsResponse.FromString,
+                _registered_method=True)
         self.GetReport = channel.unary_unary(
                 '/crossdock.v1.Admin/GetReport',
                 request_serializer=crossdock_dot_v1_dot_admin__pb2.GetReportRequest.SerializeToString,
@@ -91,6 +96,13 @@ class AdminServicer:
 
     def DrainPool(self, request, context):
         """A drained pool finishes its work and takes no more, on every replica.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListProblems(self, request, context):
+        """What is wrong now, as the replica that answers sees it. The worst comes first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -145,6 +157,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.DrainPool,
                     request_deserializer=crossdock_dot_v1_dot_admin__pb2.DrainPoolRequest.FromString,
                     response_serializer=crossdock_dot_v1_dot_admin__pb2.ListPoolsResponse.SerializeToString,
+            ),
+            'ListProblems': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListProblems,
+                    request_deserializer=crossdock_dot_v1_dot_admin__pb2.ListProblemsRequest.FromString,
+                    response_serializer=crossdock_dot_v1_dot_admin__pb2.ListProblemsResponse.SerializeToString,
             ),
             'GetReport': grpc.unary_unary_rpc_method_handler(
                     servicer.GetReport,
@@ -233,6 +250,33 @@ class Admin:
             '/crossdock.v1.Admin/DrainPool',
             crossdock_dot_v1_dot_admin__pb2.DrainPoolRequest.SerializeToString,
             crossdock_dot_v1_dot_admin__pb2.ListPoolsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListProblems(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossdock.v1.Admin/ListProblems',
+            crossdock_dot_v1_dot_admin__pb2.ListProblemsRequest.SerializeToString,
+            crossdock_dot_v1_dot_admin__pb2.ListProblemsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,8 @@ class AdminStub:
     ListPools: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListPoolsRequest, _admin_pb2.ListPoolsResponse]
     DrainPool: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainPoolRequest, _admin_pb2.ListPoolsResponse]
     """A drained pool finishes its work and takes no more, on every replica."""
+    ListProblems: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListProblemsRequest, _admin_pb2.ListProblemsResponse]
+    """What is wrong now, as the replica that answers sees it. The worst comes first."""
     GetReport: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetReportRequest, _admin_pb2.Report]
     ListCalls: _grpc.UnaryStreamMultiCallable[_admin_pb2.ListCallsRequest, _admin_pb2.Calls]
     """Recent calls of all replicas, newest first. They hold no prompt text and no secret."""
@@ -56,6 +58,8 @@ class AdminAsyncStub(AdminStub):
     ListPools: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListPoolsRequest, _admin_pb2.ListPoolsResponse]  # type: ignore[assignment]
     DrainPool: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainPoolRequest, _admin_pb2.ListPoolsResponse]  # type: ignore[assignment]
     """A drained pool finishes its work and takes no more, on every replica."""
+    ListProblems: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListProblemsRequest, _admin_pb2.ListProblemsResponse]  # type: ignore[assignment]
+    """What is wrong now, as the replica that answers sees it. The worst comes first."""
     GetReport: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetReportRequest, _admin_pb2.Report]  # type: ignore[assignment]
     ListCalls: _aio.UnaryStreamMultiCallable[_admin_pb2.ListCallsRequest, _admin_pb2.Calls]  # type: ignore[assignment]
     """Recent calls of all replicas, newest first. They hold no prompt text and no secret."""
@@ -83,6 +87,14 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ListPoolsResponse, _abc.Awaitable[_admin_pb2.ListPoolsResponse]]:
         """A drained pool finishes its work and takes no more, on every replica."""
+
+    @_abc_1.abstractmethod
+    def ListProblems(
+        self,
+        request: _admin_pb2.ListProblemsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListProblemsResponse, _abc.Awaitable[_admin_pb2.ListProblemsResponse]]:
+        """What is wrong now, as the replica that answers sees it. The worst comes first."""
 
     @_abc_1.abstractmethod
     def GetReport(

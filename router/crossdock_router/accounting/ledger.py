@@ -72,9 +72,9 @@ class Ledger:
             reading = 0.0
             if attempt.reread and attempt.output_at is not None:
                 reading = attempt.output_at - attempt.started
-                self._add(
-                    "reread", work, labels, attempt, Tokens(attempt.reread), reading
-                ).requests += 1
+                resume = self._add("reread", work, labels, attempt, Tokens(attempt.reread), reading)
+                resume.requests += 1
+                resume.kept_tokens += attempt.kept
             tokens = Tokens(prompt, left if attempt is last else min(left, attempt.written))
             sums = self._add(kind, work, labels, attempt, tokens, attempt.seconds - reading)
             prompt, left = 0, left - tokens.completion

@@ -117,6 +117,7 @@ def _message(group: tuple[str, ...], by: Sequence[str], row: _Row) -> admin_pb2.
         requests=int(sums.requests),
         prompt_tokens=int(sums.prompt_tokens),
         completion_tokens=int(sums.completion_tokens),
+        kept_tokens=int(sums.kept_tokens),
         slot_seconds=sums.slot_seconds,
         usd=usd,
         usd_per_million_tokens=usd / sums.tokens * 1e6 if usd is not None and sums.tokens else None,

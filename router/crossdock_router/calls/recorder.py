@@ -30,10 +30,10 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
     facts, work, decision = call.facts, call.work, call.decision
     if facts is None or work is None or decision is None:
         return None
-    attempts, queued, first_token, tokens = [], 0.0, None, _NO_TOKENS
+    attempts, queued, first_token, tokens, resumes = [], 0.0, None, _NO_TOKENS, 0
     for a in call.attempts:  # one pass: every call pays for this
         attempts.append(AttemptRecord(a.endpoint.pool, a.endpoint.url, a.via, a.outcome, a.seconds))
-        queued, tokens = queued + a.queue_seconds, a.tokens
+        queued, tokens, resumes = queued + a.queue_seconds, a.tokens, resumes + (a.kept > 0)
         if a.first_token_at and first_token is None:
             first_token = a.first_token_at - call.at
     return CallRecord(
@@ -69,6 +69,7 @@ def _record_of(call: Call, header_names: frozenset[str], now: float) -> CallReco
         call.hints.run or "",
         tokens.cached,
         usd_of(call.attempts) if call.hints.run else None,
+        resumes,
     )
 
 
@@ -107,6 +108,8 @@ class Recorder:
         failed = call.outcome != "ok" and call.outcome != "cancelled"
         if record := _record_of(call, header_names, now):
             self._traffic.add(record)
+            if failed:
+                self._traffic.failures.add(record)
             self._metrics.count_call(record)
             first_token = record.first_token_seconds if record.lane == "interactive" else None
             assert call.work is not None
@@ -134,4 +137,5 @@ class Recorder:
         self.close_books()
         await self._counters.flush()
         await self._traffic.flush()
+        await self._traffic.failures.flush()
         await self._saved.flush()

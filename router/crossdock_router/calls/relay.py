@@ -157,7 +157,8 @@ class Relay:
         if going_on is None:
             self._start_again(work, request)
         else:
-            attempt.reread = transcript.counted()[0] + transcript.partial.tokens
+            attempt.kept = transcript.partial.tokens
+            attempt.reread = transcript.counted()[0] + attempt.kept
         wants_ids = "return_token_ids" in wanted
         transcript.begin(
             endpoint.pool, endpoint.url, endpoint.dialect_name, wants_ids, resumes=bool(terms)

@@ -13,6 +13,7 @@ _COMMANDS = {
     "worker": "Serve one model with torch or JAX.",
     "chat": "Stream one answer over gRPC.",
     "batch": "Submit and manage batch jobs.",
+    "problems": "List what is wrong now, with causes and next steps.",
     "pools": "Show the fleet, or drain a pool.",
     "calls": "Look up recent calls, or export them as a trace.",
     "runs": "List recent runs of agents, or the calls of one.",

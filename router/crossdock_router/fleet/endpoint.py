@@ -292,6 +292,7 @@ class Attempt(msgspec.Struct, gc=False):
     tokens: Tokens = Tokens()
     """Of the whole answer, in the attempt that ends it."""
     written: int = 0
+    kept: int = 0
     reread: int = 0
     """The tokens of the prompt and the partial answer that it went on from."""
 

@@ -69,6 +69,7 @@ class Replicas:
 
     def __post_init__(self) -> None:
         self.others: dict[str, ReplicaState] = {}
+        self.announced_version = 0
         self._shares: dict[tuple[str, str], int] | None = None
         self._mine = ReplicaState()
         self._refused = self._left = self._joined = False
@@ -125,7 +126,8 @@ class Replicas:
         finally:
             self._share()
         self._endpoints.set_drained(frozenset(pool.decode() for pool in drained))
-        self._on_policy_version(int(version))
+        self.announced_version = int(version)
+        self._on_policy_version(self.announced_version)
 
     async def leave(self) -> None:
         self._left = True

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from dataclasses import dataclass
 
 import msgspec
@@ -89,6 +89,19 @@ class Jobs:
         cursor = _our_id(after) if after else None
         ids = await page_of_ids(self._redis, "jobs", caller, cursor, limit + 1)
         return list(filter(None, await self._queue.get_many(ids[:limit]))), len(ids) > limit
+
+    async def others(
+        self, caller: Caller, known: Container[str], start: int, stop: int
+    ) -> list[Job]:
+        """A slice of the jobs that are not `known`, newest first."""
+        ids: list[str] = []
+        cursor = None
+        while len(ids) < stop and (
+            page := await page_of_ids(self._redis, "jobs", caller, cursor, 500)
+        ):
+            ids += (job_id for job_id in page if job_id not in known)
+            cursor = page[-1]
+        return list(filter(None, await self._queue.get_many(ids[start:stop])))
 
     async def watch(self, caller: Caller, public_id: str) -> AsyncIterator[Job]:
         while not (job := await self.get(caller, public_id)).end:

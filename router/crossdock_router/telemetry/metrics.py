@@ -76,6 +76,13 @@ class Metrics:
             if call.first_token_seconds is not None:
                 first_token.observe(call.first_token_seconds)
 
+    def outcomes(self) -> Counter[tuple[str, str]]:
+        """Calls since the start, by tenant and outcome."""
+        found: Counter[tuple[str, str]] = Counter()
+        for (*_, tenant, outcome), count in self._calls.items():
+            found[tenant, outcome] += count
+        return found
+
     def count_work(self, entries: Iterable[tuple[Account, Sums]]) -> None:
         for account, sums in entries:
             self._work[tuple(getattr(account, name) for name in _WORK_LABELS)].add(sums)
@@ -87,6 +94,7 @@ class Metrics:
             ("attempts", "requests", "Attempts of calls and job lines on an engine."),
             ("prompt_tokens", "prompt_tokens", "Prompt tokens."),
             ("completion_tokens", "completion_tokens", "Generated tokens."),
+            ("kept_tokens", "kept_tokens", "Output that resumes did not have to write again."),
             ("slot_seconds", "slot_seconds", "Slot time. Kind uptime is all that there was."),
             ("cost_dollars", "usd", "Cost, where it has a price. Kind uptime is the whole bill."),
         ):

@@ -39,6 +39,7 @@ class Sums(msgspec.Struct, array_like=True, gc=False):
     paced: float = 0  # attempts whose time for each output token is known
     output_token_seconds: float = 0
     output_token_squares: float = 0
+    kept_tokens: float = 0  # the output that resumes went on from
 
     @property
     def tokens(self) -> float:

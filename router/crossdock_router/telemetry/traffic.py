@@ -9,6 +9,7 @@ from crossdock_router.store import keys
 from crossdock_router.store.redis import Redis, Script
 
 MAX_BYTES = 16 * 1024 * 1024
+_FAILURES_BYTES = 256 * 1024
 _UNSENT_CALLS = 20_000
 _CALLS_PER_CHUNK = 500
 
@@ -68,11 +69,12 @@ class CallRecord(msgspec.Struct, array_like=True, gc=False):
     run: str = ""
     cached_tokens: int = 0
     usd: float | None = None
+    resumes: int = 0
 
 
-class Traffic:
-    def __init__(self, redis: Redis) -> None:
-        self._redis = redis
+class CallLog:
+    def __init__(self, redis: Redis, key: str, max_bytes: int) -> None:
+        self._redis, self._key, self._max_bytes = redis, key, max_bytes
         self._unsent: deque[CallRecord] = deque(maxlen=_UNSENT_CALLS)
         self._decode = msgspec.msgpack.Decoder(list[CallRecord]).decode
         self.add = self._unsent.append
@@ -81,21 +83,35 @@ class Traffic:
         for _ in range(-len(self._unsent) // _CALLS_PER_CHUNK, 0):
             count = min(len(self._unsent), _CALLS_PER_CHUNK)
             if chunk := [self._unsent.popleft() for _ in range(count)]:
-                script_keys = [keys.CALLS, keys.CALLS_BYTES]
+                script_keys = [self._key, f"{self._key}-bytes"]
                 await self._redis.run(
-                    _APPEND, script_keys, msgspec.msgpack.encode(chunk), MAX_BYTES
+                    _APPEND, script_keys, msgspec.msgpack.encode(chunk), self._max_bytes
                 )
 
     async def read(self, prefix: str = "") -> AsyncIterator[list[CallRecord]]:
         """Newest first. Counted from the old end, where new chunks do not shift the positions."""
         await self.flush()
-        chunks = await self._redis.command("LLEN", keys.CALLS)
+        chunks = await self._redis.command("LLEN", self._key)
         seen: set[int] = set()
         for start in range(-chunks, 0, 16):
-            for chunk in await self._redis.command(
-                "LRANGE", keys.CALLS, start, min(start + 15, -1)
-            ):
+            for chunk in await self._redis.command("LRANGE", self._key, start, min(start + 15, -1)):
                 if prefix.encode() in chunk and hash(chunk) not in seen:
                     seen.add(hash(chunk))
                     calls = reversed(self._decode(chunk))
                     yield [call for call in calls if call.request_id.startswith(prefix)]
+
+    async def newest(self, count: int, prefix: str = "") -> list[CallRecord]:
+        found: list[CallRecord] = []
+        async for calls in self.read(prefix):
+            found += calls
+            if len(found) >= count:
+                break
+        return found[:count]
+
+
+class Traffic(CallLog):
+    """Failures are also kept apart, so that a flood of good calls does not push them out."""
+
+    def __init__(self, redis: Redis) -> None:
+        super().__init__(redis, keys.CALLS, MAX_BYTES)
+        self.failures = CallLog(redis, keys.FAILED_CALLS, _FAILURES_BYTES)

@@ -9,6 +9,7 @@ from crossdock.v1 import admin_pb2_grpc
 from crossdock_router import limits
 from crossdock_router.accounting.ledger import DAY
 from crossdock_router.admin.operations import Operations
+from crossdock_router.admin.problems.watch import Problems
 from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.tenants import Caller
@@ -55,6 +56,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     _operations: Operations
     _editor: PolicyEditor
     _traffic: Traffic
+    _problems: Problems
 
     @method
     async def ListPools(self, _: pb.ListPoolsRequest, context: Context) -> pb.ListPoolsResponse:
@@ -70,6 +72,14 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         self._admin(context)
         await self._operations.drain(request.pool, request.drain)
         return pb.ListPoolsResponse(pools=self._operations.pools())
+
+    @method
+    async def ListProblems(
+        self, _: pb.ListProblemsRequest, context: Context
+    ) -> pb.ListProblemsResponse:
+        self._admin(context)
+        await self._problems.check()
+        return pb.ListProblemsResponse(problems=self._problems.current)
 
     @method
     async def GetReport(self, request: pb.GetReportRequest, context: Context) -> pb.Report:

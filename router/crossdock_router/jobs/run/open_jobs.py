@@ -3,7 +3,6 @@
 import time
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from itertools import islice
 from typing import TypeVar
 
 from crossdock_router.jobs.storage.queue import Queue
@@ -79,8 +78,8 @@ class OpenJobs(dict[str, Job]):
         del self._deadlines[:count]
         return overdue
 
-    def newest_batches(self, count: int) -> Iterator[Job]:
-        return (self[job_id] for job_id in islice(reversed(self._batches), count))
+    def newest_batches(self) -> Iterator[Job]:
+        return (self[job_id] for job_id in reversed(self._batches))
 
     def _note(self, marks: dict[str, bytes]) -> None:
         self._unread.update(i for i, mark in marks.items() if mark != self._marks.get(i))

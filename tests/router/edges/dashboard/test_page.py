@@ -1,12 +1,17 @@
 """The dashboard in real Chromium, which must be on PATH."""
 
+import asyncio
 import hashlib
+import os
 import shutil
 
 import pytest
+from axe_playwright_python.async_playwright import Axe
 from playwright.async_api import async_playwright, expect
 
+from support.engine import chunk, event, sends
 from support.stack import chat, job_file, policy, pool
+from support.waiting import until
 
 pytestmark = pytest.mark.full
 
@@ -48,7 +53,8 @@ async def test_it_follows_traffic_jobs_costs_and_edits_without_a_reload(page, st
     await expect(page.locator("#jobs")).to_contain_text("1 of 2")
     await expect(page.locator("#jobs")).to_contain_text(f"note={HTML}")
     await expect(page.locator("#history")).to_contain_text(HTML)
-    await expect(page.locator("#costs .figure")).to_have_text(["$2.00", "unknown"])
+    await expect(page.locator("#costs")).to_contain_text("$2.00 a million tokens")
+    await expect(page.locator("#costs")).to_contain_text("Pool tpu has no price")
     assert await page.locator("main img, main script").count() == 0
     assert all(url.startswith(front.url) for url in page.urls)
     tpu.release.set()
@@ -96,3 +102,114 @@ async def test_without_redis_it_says_so_and_still_shows_the_pools(page, stack, e
     await page.goto(front.url)
     await expect(page.locator("#problem")).to_contain_text("Redis")
     await expect(page.locator("#flow")).to_contain_text("1/1 up")
+    for card in ("#jobs", "#queues", "#costs"):
+        await expect(page.locator(card)).to_contain_text("Unknown.")
+    await expect(page.locator("#tiles .figure")).to_have_text(["unknown"] * 6)
+    await expect(page.locator("#problems")).to_contain_text("Redis does not answer")
+    await check_looks(page, "no-redis")
+
+
+async def check_looks(page, name):
+    """In both themes. With SCREENSHOTS set to a folder, it saves what it saw."""
+    for theme in ("light", "dark"):
+        await page.emulate_media(color_scheme=theme)
+        found = (await Axe().run(page)).response["violations"]
+        serious = [each for each in found if each["impact"] in ("serious", "critical")]
+        assert [(each["id"], each["nodes"][0]["html"]) for each in serious] == []
+        if folder := os.environ.get("SCREENSHOTS"):
+            await page.screenshot(path=f"{folder}/{name}-{theme}.png", full_page=True)
+
+
+async def test_a_killed_engine_and_a_stalled_one_show_at_the_top(page, stack, engine, tpu):
+    other = await stack.engine()
+    front = await stack.router(policy(pool(engine, other), tpu))
+    await page.goto(front.url)
+    await expect(page.locator("#status")).to_have_text("All is well")
+    await other.stop()
+    await expect(page.locator("#problems")).to_contain_text(f"{other.url} of pool gpu is out")
+    await expect(page.locator("#pools")).to_contain_text(other.url)
+    call = asyncio.create_task(front.post(chat("hold", stream=True)))
+    await expect(page.locator("#problems")).to_contain_text("have stalled")
+    await expect(page.locator("#status")).to_have_text("2 problems")
+    await check_looks(page, "engines")
+    engine.release.set()
+    await call
+    await other.start()
+    await expect(page.locator("#status")).to_have_text("All is well")
+
+
+async def test_trouble_comes_first_every_job_is_reached_and_a_selection_stays(page, stack, tpu):
+    slow = await stack.engine(prefill=0.2)
+    front = await stack.router(
+        policy(pool(slow, max_concurrency=1), tpu, batch={"pools": ["tpu", "gpu"]})
+    )
+    failed = await front.client.submit_job(job_file(["reject"] * 3), pool="tpu")
+    late = await front.client.submit_job(job_file(["a"] * 2000), pool="gpu", deadline=120)
+    for _ in range(10):
+        await front.client.submit_job(job_file(["hold"]), pool="tpu")
+    await page.goto(front.url)
+    first = page.locator("#jobs li").first
+    await expect(first).to_contain_text("late")
+    await expect(page.locator("#problems")).to_contain_text(late.id)
+    await first.locator("code").select_text()
+    await expect(first).not_to_have_text(await first.text_content())
+    assert await page.evaluate("getSelection().toString()") == late.id
+    await page.get_by_label("Next jobs").click()
+    row = page.locator("#jobs li", has_text=failed.id)
+    await expect(row).to_contain_text("every line failed")
+    await expect(row).to_contain_text("3 failed: 3 ")
+    await check_looks(page, "jobs")
+    await page.get_by_label("Which jobs").select_option("ended")
+    await expect(page.locator("#jobs code")).to_have_text([failed.id])
+
+
+async def test_a_failed_call_a_resumed_one_and_a_run_can_be_found(page, stack, engine):
+    front = await stack.router(policy(pool(engine, engine="vllm")))
+    await front.post(chat("reject"), **{"x-request-id": "bad-1", "x-crossdock-run": "nightly"})
+    dies = sends(event(chunk("a")), then_die=True)
+
+    async def once(request, body):
+        engine.script = None
+        return await dies(request, body)
+
+    engine.script = once
+    await front.post(chat("a b c", stream=True), **{"x-request-id": "cut-1"})
+    await page.goto(front.url)
+    await expect(page.locator("#calls code")).to_have_text(["bad-1"])
+    await expect(page.locator("#runs")).to_contain_text("nightly")
+    await expect(page.locator("#tiles")).to_contain_text("Tokens kept1resumes: 1")
+    await page.get_by_label("Request id").fill("cut-")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#calls")).to_contain_text("resumes: 1")
+    await expect(page.locator("#calls")).to_contain_text(f"2. gpu {engine.url}")
+    await check_looks(page, "calls")
+
+
+async def test_spend_adds_up_and_all_pools_and_versions_are_reached(page, stack, engine):
+    price = {"usd_per_million_tokens": {"input": 1e6, "output": 1e6}}
+    team = {"key_sha256": hashlib.sha256(b"k").hexdigest(), "admin": True, "usd_per_month": 50}
+    rules = policy(pool(engine, **price), tenants={"search": team})
+    names = [f"europe-west4-reserved-h100-inference-{n}" for n in range(29)]
+    many = {name: pool(engine, **price) for name in names}
+    front = await stack.router(
+        policy(pool(engine, **price), pool(engine, **price), tenants={"search": team})
+    )
+    for lane in ("interactive", "batch"):
+        await front.post(chat("a"), authorization="Bearer k", **{"x-crossdock-lane": lane})
+    rules["pools"] |= many
+    for number in range(8):
+        await front.apply(rules | {"aliases": {f"x{number}": "parrot"}}, key="k")
+    await page.add_init_script("sessionStorage.setItem('key', 'k')")
+    await page.goto(front.url)
+    await expect(page.locator("#costs .amount")).to_have_text(["$2.00", "$2.00"])
+    await expect(page.locator("#pools strong")).to_have_text(sorted(["gpu", *names]))
+    await expect(page.locator("#budgets")).to_contain_text("$4.00 of $50.00")
+    await page.get_by_label("Spend by").select_option("tenant")
+    await page.get_by_label("Period").select_option("month")
+    await expect(page.locator("#costs li")).to_contain_text(["search$4.00"])
+    await page.get_by_label("Next versions").click()
+    await expect(page.locator("#history strong")).to_have_text(["v3", "v2", "v1"])
+    await check_looks(page, "many")
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await until(lambda: page.evaluate("document.documentElement.scrollWidth <= 360"))
+    await check_looks(page, "phone")

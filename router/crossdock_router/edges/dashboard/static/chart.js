@@ -1,6 +1,6 @@
 // A line chart over the last minutes.
 
-import { html, seconds, svg } from "./draw.js";
+import { html, seconds, svg, unknown } from "./draw.js";
 
 const HEIGHT = 138;
 const LEFT = 48;
@@ -11,22 +11,32 @@ function roundUp(value) {
   return [1, 2, 3, 4, 6, 8, 10].map((factor) => factor * step).find((top) => top >= value);
 }
 
+// A point with no value ends a stretch, so no line crosses a gap.
+function stretches(points, field) {
+  const found = [[]];
+  for (const point of points) {
+    if (point[field] === null) found.push([]);
+    else found.at(-1).push(point);
+  }
+  return found.filter((stretch) => stretch.length);
+}
+
 function drawSeries({ field, tone, area }, points, x, y) {
-  const known = points.filter((point) => point[field] !== null);
-  if (!known.length) return null;
-  const path = known.map((point) => `${x(point.at)},${y(point[field])}`).join(" L");
-  const last = known.at(-1);
-  return svg(
-    "g",
-    { class: tone },
-    area && svg("path", { class: "area", d: `M${path} V${y(0)} H${x(known[0].at)} Z` }),
-    svg("path", { class: "series", d: `M${path}` }),
-    svg("circle", { class: "dot", cx: x(last.at), cy: y(last[field]), r: 3 }),
-  );
+  const drawn = stretches(points, field).flatMap((stretch) => {
+    const path = stretch.map((point) => `${x(point.at)},${y(point[field])}`).join(" L");
+    const last = stretch.at(-1);
+    return [
+      area && svg("path", { class: "area", d: `M${path} V${y(0)} H${x(stretch[0].at)} Z` }),
+      svg("path", { class: "series", d: `M${path}` }),
+      svg("circle", { class: "dot", cx: x(last.at), cy: y(last[field]), r: 2.5 }),
+    ];
+  });
+  return svg("g", { class: tone }, drawn);
 }
 
 export function chart(width, state, { title, series, format, least, goal }) {
-  const points = state.points ?? [];
+  const { points } = state;
+  if (!points) return unknown(state);
   const values = points.flatMap((point) => series.map(({ field }) => point[field] ?? 0));
   const top = roundUp(Math.max(least, (goal ?? 0) * 1.1, ...values));
   const first = points.find((point) => point.lines !== null)?.at ?? state.now;

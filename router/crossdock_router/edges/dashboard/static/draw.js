@@ -17,6 +17,15 @@ export const svg = (tag, attributes, ...children) =>
 
 export const quiet = (text) => html("div", { class: "quiet" }, text);
 export const empty = (text) => html("p", { class: "empty" }, text);
+export const spread = (...parts) => html("div", { class: "spread" }, parts);
+export const tags = (...parts) => html("span", { class: "tags" }, parts);
+export const pill = (text, tone = "quiet") => html("span", { class: `pill ${tone}` }, text);
+export const code = (text) => html("code", {}, text);
+export const unknown = (data) => empty(data?.problem ? `Unknown. ${data.problem}` : "Loading.");
+
+// A row with a key keeps its nodes, and so a selection in it, when others come and go.
+export const rows = (items, body, key) =>
+  html("ol", { class: "rows" }, items.map((item) => html("li", key ? { "data-key": key(item) } : {}, body(item))));
 
 export function bar(...parts) {
   const piece = ([share, tone]) =>
@@ -34,6 +43,8 @@ export function seconds(value) {
   if (value < 5400) return `${Math.round(value / 60)} min`;
   return value < 172800 ? `${Math.round(value / 3600)} h` : `${Math.round(value / 86400)} days`;
 }
+
+export const ago = (at, now) => `${seconds(Math.max(1, now - at))} ago`;
 
 export function dollars(value) {
   if (value === null || value === undefined) return "unknown";

@@ -1,27 +1,20 @@
 // Lanes on the left, pools on the right, and a ribbon for each way that work took.
 
-import { bar, count, html, quiet, sum, svg } from "./draw.js";
+import { count, html, quiet, sum, svg } from "./draw.js";
+import { health, slots, troubleFirst } from "./pools.js";
 
 const LANES = ["interactive", "batch"];
-const NODE_HEIGHT = 92;
+const MOST_POOLS = 4;
 const GAP = 26;
 const WIDEST_RIBBON = 34;
 
-function device(pool) {
-  const reported = [...new Set(pool.endpoints.map((endpoint) => endpoint.device).filter(Boolean))];
-  return `on ${reported.join(", ") || `${pool.accelerator} ${pool.chip}`}`;
-}
+const poolBody = (pool) => [html("strong", {}, pool.name), health(pool), slots(pool)];
 
-function poolBody(pool) {
-  const healthy = pool.endpoints.filter((endpoint) => endpoint.healthy).length;
-  const state = pool.draining ? "draining" : `${healthy}/${pool.endpoints.length} up`;
-  const well = !pool.draining && healthy === pool.endpoints.length;
-  return [
-    html("strong", {}, pool.name, " ", html("small", {}, device(pool))),
-    html("div", { class: well ? "quiet" : "quiet bad" }, state),
-    bar([pool.running / pool.capacity, "good"]),
-    quiet(`${pool.running} of ${pool.capacity} slots`),
-  ];
+function busiest(state) {
+  if (state.pools.length <= MOST_POOLS) return state.pools;
+  const tokens = (pool) => sum((state.flows ?? []).filter((flow) => flow.pool === pool.name), "tokens");
+  const chosen = troubleFirst(state.pools).sort((a, b) => tokens(b) - tokens(a)).slice(0, MOST_POOLS);
+  return state.pools.filter((pool) => chosen.includes(pool));
 }
 
 function laneBody(lane, state) {
@@ -29,14 +22,14 @@ function laneBody(lane, state) {
   const done = (state.flows ?? []).filter((flow) => flow.lane === lane && flow.kind === "work");
   return [
     html("strong", { class: lane }, lane),
-    quiet(`${count(sum(done, "requests"))} served`),
+    state.flows && quiet(`${count(sum(done, "requests"))} served`),
     quiet(`${count(lane === "batch" ? batch : interactive)} waiting`),
-    lane === "batch" && quiet(`${count(lines)} lines`),
+    lane === "batch" && quiet(lines === null ? "lines unknown" : `${count(lines)} lines`),
   ];
 }
 
-function links(state) {
-  return state.pools.flatMap((pool, row) =>
+function links(state, pools) {
+  return pools.flatMap((pool, row) =>
     LANES.flatMap((lane) => {
       const roles = pool.roles.filter((name) => name.startsWith(lane));
       const flows = (state.flows ?? []).filter((f) => f.lane === lane && f.pool === pool.name);
@@ -53,19 +46,22 @@ function links(state) {
   );
 }
 
-export function flow(width, state) {
-  const height = Math.max(2, state.pools.length) * (NODE_HEIGHT + GAP) - GAP;
-  const nodeWidth = Math.min(168, width * 0.34);
-  const top = (row, rows) => (height - NODE_HEIGHT) * (rows === 1 ? 0.5 : row / (rows - 1));
-  const all = links(state);
+export function flow(width, { state }) {
+  const pools = busiest(state);
+  const nodeWidth = Math.min(190, width * 0.38);
+  const nameLines = Math.max(...pools.map((pool) => Math.ceil((pool.name.length * 10) / (nodeWidth - 24))));
+  const nodeHeight = 72 + 20 * nameLines;
+  const height = Math.max(2, pools.length) * (nodeHeight + GAP) - GAP;
+  const top = (row, rows) => (height - nodeHeight) * (rows === 1 ? 0.5 : row / (rows - 1));
+  const all = links(state, pools);
   const most = Math.max(1, ...all.map((link) => link.tokens));
   // Ribbons that share a node meet it one above the other.
   const port = (link, siblings) =>
-    (NODE_HEIGHT * (siblings.indexOf(link) + 1)) / (siblings.length + 1);
+    (nodeHeight * (siblings.indexOf(link) + 1)) / (siblings.length + 1);
 
   const drawn = all.map((link) => {
     const from = top(LANES.indexOf(link.lane), 2) + port(link, all.filter((l) => l.lane === link.lane));
-    const to = top(link.row, state.pools.length) + port(link, all.filter((l) => l.row === link.row));
+    const to = top(link.row, pools.length) + port(link, all.filter((l) => l.row === link.row));
     const d = `M${nodeWidth},${from} C${width / 2},${from} ${width / 2},${to} ${width - nodeWidth},${to}`;
     const words = [link.via, link.tokens && `${count(link.tokens)} tokens`];
     if (link.preempted) words.push(`${count(link.preempted)} preempted`);
@@ -85,14 +81,16 @@ export function flow(width, state) {
   });
 
   const node = (side, y, body) => {
-    const style = { [side]: 0, top: `${y}px`, width: `${nodeWidth}px`, height: `${NODE_HEIGHT}px` };
+    const style = { [side]: 0, top: `${y}px`, width: `${nodeWidth}px`, height: `${nodeHeight}px` };
     return html("div", { class: "node", style }, body);
   };
-  return html(
+  const diagram = html(
     "div",
     { class: "diagram" },
-    svg("svg", { height }, drawn.map((link) => link.ribbon), drawn.map((link) => link.label)),
+    svg("svg", { height, "aria-hidden": true }, drawn.map((link) => link.ribbon), drawn.map((link) => link.label)),
     LANES.map((lane, row) => node("left", top(row, 2), laneBody(lane, state))),
-    state.pools.map((pool, row) => node("right", top(row, state.pools.length), poolBody(pool))),
+    pools.map((pool, row) => node("right", top(row, pools.length), poolBody(pool))),
   );
+  const rest = state.pools.length - pools.length;
+  return [diagram, rest > 0 && quiet(`These are the busiest pools; ${rest} more are listed below.`)];
 }

@@ -1,0 +1,37 @@
+"""Shares a result between open pages, so that many cost Redis the same as one."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
+
+from crossdock_router.errors import StoreUnavailable
+
+Json = dict[str, Any]
+
+_PATIENCE_SECONDS = 2.0
+_MOST_KEPT = 64
+
+
+class Recent:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._reads: dict[Hashable, tuple[float, asyncio.Task[Json]]] = {}
+
+    async def get(self, key: Hashable, read: Callable[[], Awaitable[Json]]) -> Json:
+        """If the store fails or is slow, the result has only `problem`, which says so."""
+        at, task = self._reads.get(key, (0.0, None))
+        if task is None or (task.done() and time.monotonic() - at > self._seconds):
+            if len(self._reads) >= _MOST_KEPT:
+                del self._reads[next(iter(self._reads))]
+            task = asyncio.create_task(_or_why_not(read))
+            self._reads[key] = time.monotonic(), task
+        done, _ = await asyncio.wait([task], timeout=_PATIENCE_SECONDS)
+        return task.result() if done else {"problem": "Redis is slow to answer."}
+
+
+async def _or_why_not(read: Callable[[], Awaitable[Json]]) -> Json:
+    try:
+        return await read()
+    except StoreUnavailable as error:
+        return {"problem": str(error)}
