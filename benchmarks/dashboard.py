@@ -23,7 +23,7 @@ POLL_SECONDS, ROUNDS = 2, 6
 
 
 async def cost_of_pages() -> None:
-    """The pages are plain clients with the page's requests, since ten browsers would fill a core."""
+    """Plain clients send the page's requests, since ten browsers would fill a core."""
     async with temporary_stack() as stack:
         engine = await stack.engine()
         rules = policy(pool(engine, max_concurrency=4))
@@ -31,7 +31,7 @@ async def cost_of_pages() -> None:
         front = await stack.router_process(rules, redis=await stack.redis())
         for _ in range(100):
             await asyncio.gather(*(front.client.submit_job(job_file(["hold"])) for _ in range(20)))
-        router = psutil.Process(front.process.popen.pid)
+        router = psutil.Process(front.process.process.pid)
 
         async def page(delay: float) -> None:
             for _ in range(ROUNDS):
