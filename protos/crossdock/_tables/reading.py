@@ -119,6 +119,8 @@ def _same(name: str) -> str:
 
 def _columns(schema: pa.Schema, named: list[str]) -> dict[str, str]:
     """Each key that the router will look for, with its column. The first shows a row of totals."""
+    if not schema.names:
+        raise ValueError("The table has no rows with values.")
     columns = {name: name for name in schema.names[:1]}
     alike = {_same(name): name for name in schema.names} | {name: name for name in schema.names}
     for name in named:
