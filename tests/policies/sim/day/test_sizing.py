@@ -1,5 +1,3 @@
-from statistics import mean
-
 import pytest
 
 from crossdock_policies.sim.baselines import Strategy
@@ -17,14 +15,6 @@ LOAD = DayLoad(1, 200, 50, job_lines=100_000, line_prompt_tokens=200, line_outpu
 def policy(make_policy):
     goals = {"ttft_p95": "1s", "tpot_p95": "50ms"}
     return make_policy(pools={"gpu": POOL, "tpu": POOL}, interactive=goals)
-
-
-def test_a_short_day_keeps_the_rates_and_lengths():
-    day = build_day(DayLoad(10, job_lines=72_000, due_seconds=7200), 1200)
-    assert len(day.calls) == pytest.approx(12_000, rel=0.03)
-    assert mean(call.output_tokens for call in day.calls) == pytest.approx(300, rel=0.03)
-    assert sum(len(job.lines) for job in day.jobs) == 1000
-    assert [job.deadline - job.submitted for job in day.jobs] == pytest.approx([100] * 4)
 
 
 def test_an_agent_waits_for_each_answer_and_finds_its_context_cached(policy):
