@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from crossdock_backends.client import Exchange
+from crossdock_backends.connection import Exchange
 from crossdock_backends.failures import Disconnected, EngineFailure
 from crossdock_backends.streams import StreamJudge
 from crossdock_router.calls.resuming.transcript import Transcript

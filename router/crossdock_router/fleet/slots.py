@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from crossdock_backends.client import Exchange
+from crossdock_backends.connection import Exchange
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
 from crossdock_policies.fleet.reach import Reach
