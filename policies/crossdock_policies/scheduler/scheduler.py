@@ -3,7 +3,6 @@
 Events go in, and the actions that come out must be carried out in order.
 """
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from crossdock_policies.deadlines.active import ActiveJobs
@@ -11,7 +10,6 @@ from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, Jo
 from crossdock_policies.deadlines.leasing import wanted_lines
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
-from crossdock_policies.fleet.pools import EndpointState, Group, Slot
 from crossdock_policies.fleet.reach import Reach, needs_as_chat
 from crossdock_policies.fleet.runs import SharedRun, agreed_endpoint
 from crossdock_policies.policy.schema import Lane, Policy
@@ -27,8 +25,8 @@ from crossdock_policies.scheduler.snapshot import (
     slot_demand,
     take_snapshot,
 )
-from crossdock_policies.scheduler.waiting_runs import review_run
-from crossdock_policies.work import Abort, Action, Refuse, Start, Via, Work
+from crossdock_policies.scheduler.transitions import Transitions, fits
+from crossdock_policies.work import Action, Refuse, Work
 
 
 class Scheduler:
@@ -47,6 +45,9 @@ class Scheduler:
         self._chat, self._batch = FairQueue(policy), FairQueue(policy)
         self._queues: dict[Lane, FairQueue] = {"interactive": self._chat, "batch": self._batch}
         self._claims: dict[Work, Claim] = {}
+        self._transitions = Transitions(
+            self._fleet, self._placement, self._jobs, self._budgets, self._queues, self._claims
+        )
         self._second_at = now
 
     # Events of work.
@@ -66,11 +67,16 @@ class Scheduler:
                 )
                 work.last_url = agreed.url if agreed else None
         draw = self._placement.canaries.get(work.lane)
-        if draw and draw.picks(work) and reach.pools and self._start_on_canary(claim, now, actions):
+        if (
+            draw
+            and draw.picks(work)
+            and reach.pools
+            and self._transitions.start_on_canary(claim, now, actions)
+        ):
             return actions
         if work.job is not None:
             self._jobs.catch_up(now)
-            self._wait(claim, reach, now, actions)
+            self._transitions.wait(claim, reach, now, actions)
         elif work.lane == "batch":
             self._admit(claim, reach, now, actions)
         elif (
@@ -80,10 +86,10 @@ class Scheduler:
         ):
             self._refuse(Refuse(work, "token_limit", *exceeded), actions)
         elif (endpoint := self._placement.for_call(claim, reach, now)) and (
-            work.sequences == 1 or _fits(work, endpoint)
+            work.sequences == 1 or fits(work, endpoint)
         ):
-            if self._start(claim, endpoint, now, actions):
-                self._dispatch(now, actions)
+            if self._transitions.start(claim, endpoint, now, actions):
+                self._transitions.dispatch(now, actions)
         else:
             self._admit(claim, reach, now, actions)
         return actions
@@ -144,7 +150,7 @@ class Scheduler:
             self._budgets.settle(claim, prompt_tokens, completion_tokens, now)
         if not self._chat.flows and not self._batch.flows:
             return ()
-        return self._dispatch(now, [], endpoint.group)
+        return self._transitions.dispatch(now, [], endpoint.group)
 
     # Events of jobs.
 
@@ -158,7 +164,7 @@ class Scheduler:
             self._batch.remove(claim)
         for claim, flow in waiting:
             self._batch.add(claim, flow.reach, self._jobs.of(claim.work), self._runs.of(claim.work))
-        return self._dispatch(now, [])
+        return self._transitions.dispatch(now, [])
 
     def job_removed(self, job_id: str, now: float) -> Sequence[Action]:
         """Drops the job's waiting lines. Its running lines hold their slots until they finish."""
@@ -172,7 +178,7 @@ class Scheduler:
     # Events of the fleet and the policy.
 
     def set_policy(self, policy: Policy, now: float) -> Sequence[Action]:
-        self._placement = self._make_placement(policy, self._fleet)
+        self._placement = self._transitions.placement = self._make_placement(policy, self._fleet)
         for part in (self._fleet, self._budgets, self._chat, self._batch):
             part.set_policy(policy)
         return self._fleet_changed(now)
@@ -193,8 +199,10 @@ class Scheduler:
         actions: list[Action] = []
         for endpoint in self._fleet.endpoints.values():
             while endpoint.up and endpoint.running > endpoint.limit and endpoint.preemptible:
-                self._preempt(self._placement.victim(endpoint.preemptible, now), now, actions)
-        return self._dispatch(now, actions)
+                self._transitions.preempt(
+                    self._placement.victim(endpoint.preemptible, now), now, actions
+                )
+        return self._transitions.dispatch(now, actions)
 
     def adopt_runs(self, runs: Iterable[SharedRun], now: float) -> None:
         for run in runs:
@@ -215,7 +223,7 @@ class Scheduler:
 
     def set_tenant_usage(self, usage: Mapping[str, Usage], now: float) -> Sequence[Action]:
         self._budgets.set_usage(usage, now)
-        return self._dispatch(now, [])
+        return self._transitions.dispatch(now, [])
 
     def tick(self, now: float) -> Sequence[Action]:
         actions: list[Action] = []
@@ -227,13 +235,13 @@ class Scheduler:
             for claim in queue.expired(now):
                 limit = self._budgets.exceeded(claim.work.tenant, now)
                 self._refuse(admission.timed_out(claim, limit and limit[0], now), actions)
-        self._dispatch(now, actions)
+        self._transitions.dispatch(now, actions)
         if len(self._jobs.active) > 1:
             for claim, slot in moves.slots_for_jobs_at_risk(
                 self._jobs, self._batch, self._placement, self._budgets, now
             ):
-                self._preempt(slot, now, actions)
-                self._start_waiting(claim, slot.endpoint, now, actions)
+                self._transitions.preempt(slot, now, actions)
+                self._transitions.start_waiting(claim, slot.endpoint, now, actions)
         return actions
 
     # Queries.
@@ -306,31 +314,6 @@ class Scheduler:
     def _reach(self, work: Work) -> Reach:
         return self._placement.chain.reach(work)
 
-    # Transitions.
-
-    def _start_on_canary(self, claim: Claim, now: float, actions: list[Action]) -> bool:
-        work, job = claim.work, self._jobs.of(claim.work)
-        endpoint = self._placement.for_canary(claim, job, now)
-        if endpoint is None or not _fits(work, endpoint):
-            return False
-        if (job and job.demand.paused) or self._budgets.exceeded(work.tenant, now):
-            return False
-        self._queues[work.lane].charge(claim, job)
-        if self._start(claim, endpoint, now, actions, via="canary"):
-            self._dispatch(now, actions)
-        return True
-
-    def _refile(self, claims: Iterable[Claim]) -> bool:
-        """Moves waiting work whose size, as now known, fits other pools. Says whether any moved."""
-        moved = False
-        for claim in claims:
-            work, reach = claim.work, self._reach(claim.work)
-            if claim.flow and reach.key != claim.flow.reach.key:
-                queue, moved = self._queues[work.lane], True
-                queue.remove(claim)
-                queue.add(claim, reach, self._jobs.of(work), self._runs.of(work))
-        return moved
-
     def _admit(self, claim: Claim, reach: Reach, now: float, actions: list[Action]) -> None:
         """Spill, queue or refuse a caller."""
         work, queue = claim.work, self._queues[claim.work.lane]
@@ -341,7 +324,7 @@ class Scheduler:
         patience = admission.patience(work, lane)
         claim.expires_at = now + patience
         wait = None if work.lane == "batch" else admission.predict_wait(claim, reach, queue, now)
-        self._wait(claim, reach, now, actions)
+        self._transitions.wait(claim, reach, now, actions)
         if claim.flow is None:
             return
         if wait is not None and wait > patience:
@@ -351,118 +334,6 @@ class Scheduler:
             loser = queue.crowding_out(work.tenant) or claim
             cause = f"{callers - 1} calls are already waiting"
             self._refuse(admission.overloaded(loser.work, cause, wait), actions)
-
-    def _wait(self, claim: Claim, reach: Reach, now: float, actions: list[Action]) -> None:
-        flow = self._queues[claim.work.lane].add(
-            claim, reach, self._jobs.of(claim.work), self._runs.of(claim.work)
-        )
-        # Otherwise the work ahead of it has already found no room.
-        if len(flow.claims) == 1 or claim.work.lane == "interactive":
-            self._advance(flow, now, actions)
-
-    def _dispatch(
-        self, now: float, actions: list[Action], freed: Group | None = None
-    ) -> list[Action]:
-        """Start all the waiting work that can start; with `freed`, only what that group serves."""
-        if self._batch.flows:
-            self._jobs.catch_up(now)
-        for queue in self._queues.values():
-            stuck: set[Flow] = set()
-            while queue.flows:
-                if freed and queue is self._batch and not self._placement.has_batch_room(freed):
-                    break  # rather than hear it from each waiting run
-                for flow in queue.in_order():
-                    if flow in stuck or (freed is not None and freed not in flow.reach.groups):
-                        continue
-                    if self._advance(flow, now, actions):
-                        break
-                    stuck.add(flow)
-                else:
-                    break
-                if freed is not None and not freed.with_room.free:
-                    return actions
-        return actions
-
-    def _advance(self, flow: Flow, now: float, actions: list[Action]) -> bool:
-        """Start the first work of `flow` if it can start. False if nothing has changed."""
-        claim, placement = flow.head, self._placement
-        if len(flow.reach.contexts) > 1 and self._refile([claim]):
-            return True
-        if claim.work.lane == "interactive":
-            endpoint = placement.for_call(claim, flow.reach, now)
-            endpoint = endpoint or placement.for_spill(claim, flow.reach, now)
-        elif (flow.job and flow.job.demand.paused) or self._budgets.exceeded(flow.tenant, now):
-            claim.keep(None)
-            return False
-        else:
-            if claim.work.run:
-                review_run(claim, flow.reach, self._fleet, now)
-            endpoint = placement.for_batch(claim, flow.reach, flow.job, now)
-            if endpoint is None and flow.job and placement.chain.work_filters:
-                flow.claims.move_to_end(claim)  # a filter may treat the next line differently
-        if endpoint is not None and claim.work.sequences > 1 and not _fits(claim.work, endpoint):
-            claim.keep(endpoint)  # or smaller work would take each slot as it came free
-            return False
-        if endpoint is None:
-            return False
-        self._start_waiting(claim, endpoint, now, actions)
-        return True
-
-    def _start_waiting(
-        self, claim: Claim, endpoint: EndpointState, now: float, actions: list[Action]
-    ) -> None:
-        queue = self._queues[claim.work.lane]
-        queue.remove(claim)
-        queue.charge(claim, self._jobs.of(claim.work))
-        self._start(claim, endpoint, now, actions, self._placement.protects(claim.work, endpoint))
-
-    def _start(
-        self,
-        claim: Claim,
-        endpoint: EndpointState,
-        now: float,
-        actions: list[Action],
-        protect: bool = False,
-        via: Via | None = None,
-    ) -> bool:
-        """Returns whether other work was preempted to make room."""
-        preempted, more = False, claim.work.sequences > 1 and endpoint.slots_for(claim.work) - 1
-        while endpoint.running + more >= endpoint.limit and endpoint.preemptible:
-            self._preempt(self._placement.victim(endpoint.preemptible, now), now, actions)
-            preempted = True
-        work, pool = claim.work, endpoint.group.pool
-        claim.slot = endpoint.occupy(work, now, protect)
-        if work.run or work.lane == "batch":
-            self._runs.started(work, endpoint, now)
-        if self._budgets.limited:
-            self._budgets.reserve(claim)
-        work.has_started = True
-        if via is None and work.lane == "batch":
-            via = "own" if pool.serves_batch or work.eval else "backfill"
-        elif via is None:
-            via = "own" if pool.name in self._fleet.lanes.interactive.pools else "spill"
-        actions.append(Start(work, endpoint, via))
-        return preempted
-
-    def _preempt(self, slot: Slot, now: float, actions: list[Action]) -> None:
-        work, claim = slot.work, self._claims[slot.work]
-        slot.endpoint.vacate(claim.slot or slot)  # with the work's other slots
-        claim.slot = None
-        self._runs.stopped(work, slot.endpoint)
-        if run := self._runs.of(work):  # it may go wherever there is room now
-            self._runs.leave(run)
-        self._batch.settle(claim, 0)
-        self._budgets.settle(claim, 0, 0, now)
-        work.preemptions += 1
-        ran = max(0.0, now - slot.started_at)
-        if slot.endpoint.group.can_resume(work) and slot.first_token_at is not None:
-            claim.kept_seconds += ran
-            claim.expires_at = math.inf
-        else:
-            work.restarts += 1
-            claim.expires_at += ran  # running was not waiting
-        self._batch.add(claim, self._reach(work), self._jobs.of(work), run)
-        actions.append(Abort(work))
 
     def _refuse(self, refusal: Refuse, actions: list[Action]) -> None:
         self.finished(refusal.work, self._second_at, ok=False)
@@ -480,14 +351,14 @@ class Scheduler:
             if reach.key == flow.reach.key:
                 flow.reach = reach
             else:
-                self._refile(list(flow.claims))
+                self._transitions.refile(list(flow.claims))
         for flow in [*self._chat.flows.values(), *self._batch.flows.values()]:
             while flow.job is None and flow.claims:
                 refusal = admission.hopeless(flow.head.work, flow.reach, chain, now)
                 if refusal is None:
                     break
                 self._refuse(refusal, actions)
-        return self._dispatch(now, actions)
+        return self._transitions.dispatch(now, actions)
 
     def _every_second(self, now: float, actions: list[Action]) -> None:
         elapsed, self._second_at = min(abs(now - self._second_at), 60.0), now
@@ -495,9 +366,9 @@ class Scheduler:
         for claim, slot in moves.better_elsewhere(
             self._claims.values(), self._jobs, self._batch, self._placement, now
         ):
-            self._preempt(slot, now, actions)
+            self._transitions.preempt(slot, now, actions)
             if claim.flow:  # at once, so that the next line sees what room is left
-                self._advance(claim.flow, now, actions)
+                self._transitions.advance(claim.flow, now, actions)
         if self._jobs.scaling.followed(now):
             self._rescale(now)
         for pool in self._fleet.pools.values():
@@ -506,7 +377,9 @@ class Scheduler:
             if pool.throttle.must_shed:
                 pool.throttle.must_shed = False
                 while pool.preemptible and len(pool.batch) > pool.batch_allowance():
-                    self._preempt(self._placement.victim(pool.preemptible, now), now, actions)
+                    self._transitions.preempt(
+                        self._placement.victim(pool.preemptible, now), now, actions
+                    )
 
     def _rescale(self, now: float) -> None:
         callers = endpoints_for_callers(self._fleet, self._queues)
@@ -520,8 +393,3 @@ class Scheduler:
     def _forget_if_gone(self, job: JobState | None) -> None:
         if job and job.demand.id not in self._jobs.active:
             self._batch.forget_job(job)
-
-
-def _fits(work: Work, endpoint: EndpointState) -> bool:
-    staying = endpoint.running - (len(endpoint.preemptible) if work.lane == "interactive" else 0)
-    return staying + endpoint.slots_for(work) <= max(1, endpoint.limit)
