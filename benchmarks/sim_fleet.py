@@ -11,8 +11,9 @@ from pathlib import Path
 from crossdock_policies.policy.load import load_policy
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.baselines import with_pools
+from crossdock_policies.sim.day.fleet import DayFleet, replay_day
 from crossdock_policies.sim.day.load import DayLoad, build_day
-from crossdock_policies.sim.day.sizing import BASELINES, DayFleet, DaySizer, replay_day
+from crossdock_policies.sim.day.sizing import BASELINES, DaySizer
 from crossdock_policies.sim.hardware.models import model_named
 from crossdock_policies.sim.profiles import Serving
 

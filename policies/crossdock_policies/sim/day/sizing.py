@@ -11,15 +11,13 @@ from typing import NamedTuple
 
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim import baselines
-from crossdock_policies.sim.autoscaler import Autoscaled
 from crossdock_policies.sim.baselines import Strategy, with_lanes, with_pools
 from crossdock_policies.sim.comparison import OnReplay
-from crossdock_policies.sim.day.load import DAY_SECONDS, DayLoad, build_day
+from crossdock_policies.sim.day.fleet import DayFleet, fleet_of, replay_day
+from crossdock_policies.sim.day.load import DayLoad, build_day
 from crossdock_policies.sim.day.slots import slots_for
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.profiles import profile_of
-from crossdock_policies.sim.replay import Replay, imagined_endpoints
-from crossdock_policies.sim.results import Record, Summary
 from crossdock_policies.sim.sizing import (
     Counts,
     SizedFleet,
@@ -28,39 +26,14 @@ from crossdock_policies.sim.sizing import (
     fleets_by_price,
 )
 from crossdock_policies.sim.workload import Workload
-from crossdock_policies.tuning import ASSUMED_START_SECONDS
 
 BASELINES = ("gpu-only", "tpu-only", "static-split", "saturation-gate", "shared-pool", "restart")
 
 _MOST_OVER_BOUND = 4
 """A search gives up at this many times the endpoints that hindsight would need."""
 
-_TICK_SECONDS = 0.5
-"""The router ticks five times as often, which lines that last a minute do not notice."""
-
 _Ladder = Sequence[Strategy]
 """Settings of one strategy, from the one that admits least batch work to the one with most."""
-
-
-class Use(NamedTuple):
-    """The endpoints' worth of slots that each lane holds, at some hours after the day began."""
-
-    hour: float
-    interactive: float
-    batch: float
-
-
-@dataclass(frozen=True, slots=True)
-class DayFleet:
-    endpoints: Counts
-    """For an on-demand pool, the most that its autoscaler may ask for."""
-    billed: dict[str, float]
-    """The endpoints that are paid for, as a mean over the day."""
-    strategy: Strategy
-    """Its `policy` has the lanes and slots that were replayed, and its `setting` names them."""
-    result: Summary
-    use: dict[str, list[Use]]
-    usd_per_hour: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -272,49 +245,8 @@ class DaySizer:
         if key not in self._replays:
             self._on_replay(strategy, counts)
             record = replay_day(strategy, counts, workload, stop_on_failure=True)
-            self._replays[key] = record.failed_lane or _fleet(strategy, counts, record, workload)
+            self._replays[key] = record.failed_lane or fleet_of(strategy, counts, record, workload)
         return self._replays[key]
-
-
-def replay_day(
-    strategy: Strategy, counts: Counts, workload: Workload, *, stop_on_failure: bool = False
-) -> Record:
-    """On-demand pools follow `/scale`, with times that are shortened as the day is."""
-    part, policy = workload.seconds / DAY_SECONDS, strategy.policy
-    autoscaled = {
-        name: Autoscaled(
-            (pool.start_time or ASSUMED_START_SECONDS) * part,
-            least=int(name in policy.lanes.interactive.pools),
-            most=counts[name],
-            poll_seconds=max(1.0, 15 * part),
-        )
-        for name, pool in policy.pools.items()
-        if pool.billing == "on_demand" and counts[name]
-    }
-    policy = with_pools(policy, {n: {"start_time": a.start_seconds} for n, a in autoscaled.items()})
-    endpoints = imagined_endpoints(policy, counts)
-    replay = Replay(
-        policy,
-        workload,
-        endpoints,
-        placement=strategy.placement,
-        autoscaled=autoscaled,
-        tick_seconds=_TICK_SECONDS,
-    )
-    return replay.run(stop_on_failure=stop_on_failure)
-
-
-def _fleet(strategy: Strategy, counts: Counts, record: Record, workload: Workload) -> DayFleet:
-    seconds, billed, use = workload.seconds, {}, {}
-    for name, pool in strategy.policy.pools.items():
-        endpoints = (endpoint for endpoint in record.endpoints if endpoint.pool == name)
-        billed[name] = sum(e.billed_seconds(False, seconds) / seconds for e in endpoints)
-        use[name] = [
-            Use(s.at / seconds * 24, *(n / pool.max_concurrency for n in s.slots.get(name, (0, 0))))
-            for s in record.samples
-            if s.at <= seconds
-        ]
-    return DayFleet(counts, billed, strategy, record.summary(strategy.policy), use)
 
 
 def _first(holds: Callable[[int], bool]) -> int:

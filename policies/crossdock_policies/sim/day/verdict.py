@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from crossdock_policies.sim.day.sizing import DayFleet, DaySizer, DaySizing
+from crossdock_policies.sim.day.fleet import DayFleet
+from crossdock_policies.sim.day.sizing import DaySizer, DaySizing
 from crossdock_policies.sim.sizing import SizingError
 
 PROFILE_ERROR = 0.25

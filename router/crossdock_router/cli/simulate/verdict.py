@@ -4,7 +4,7 @@ import click
 import msgspec
 
 from crossdock_policies.policy.durations import format_duration
-from crossdock_policies.sim.day.sizing import DayFleet
+from crossdock_policies.sim.day.fleet import DayFleet
 from crossdock_policies.sim.day.verdict import PROFILE_ERROR, Doubt, Verdict
 from crossdock_router.cli.simulate import report
 from crossdock_router.cli.simulate.question import Question

@@ -8,7 +8,7 @@ import yaml
 
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import Lane
-from crossdock_policies.sim.day.sizing import DayFleet
+from crossdock_policies.sim.day.fleet import DayFleet
 from crossdock_router.cli.simulate.question import Question
 
 _BORROWING: dict[Lane, str] = {"interactive": "spill", "batch": "backfill"}

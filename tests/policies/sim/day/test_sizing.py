@@ -1,8 +1,9 @@
 import pytest
 
 from crossdock_policies.sim.baselines import Strategy
+from crossdock_policies.sim.day.fleet import replay_day
 from crossdock_policies.sim.day.load import DayLoad, build_day
-from crossdock_policies.sim.day.sizing import DaySizer, replay_day
+from crossdock_policies.sim.day.sizing import DaySizer
 from crossdock_policies.sim.sizing import SizingError
 from crossdock_policies.sim.workload import Workload
 

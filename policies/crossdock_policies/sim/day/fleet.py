@@ -1,0 +1,78 @@
+"""Replays a day on one fleet, and says what it was billed and how it was used."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from crossdock_policies.sim.autoscaler import Autoscaled
+from crossdock_policies.sim.baselines import Strategy, with_pools
+from crossdock_policies.sim.day.load import DAY_SECONDS
+from crossdock_policies.sim.replay import Replay, imagined_endpoints
+from crossdock_policies.sim.results import Record, Summary
+from crossdock_policies.sim.sizing import Counts
+from crossdock_policies.sim.workload import Workload
+from crossdock_policies.tuning import ASSUMED_START_SECONDS
+
+_TICK_SECONDS = 0.5
+"""The router ticks five times as often, which lines that last a minute do not notice."""
+
+
+class Use(NamedTuple):
+    """The endpoints' worth of slots that each lane holds, at some hours after the day began."""
+
+    hour: float
+    interactive: float
+    batch: float
+
+
+@dataclass(frozen=True, slots=True)
+class DayFleet:
+    endpoints: Counts
+    """For an on-demand pool, the most that its autoscaler may ask for."""
+    billed: dict[str, float]
+    """The endpoints that are paid for, as a mean over the day."""
+    strategy: Strategy
+    """Its `policy` has the lanes and slots that were replayed, and its `setting` names them."""
+    result: Summary
+    use: dict[str, list[Use]]
+    usd_per_hour: float = 0.0
+
+
+def replay_day(
+    strategy: Strategy, counts: Counts, workload: Workload, *, stop_on_failure: bool = False
+) -> Record:
+    """On-demand pools follow `/scale`, with times that are shortened as the day is."""
+    part, policy = workload.seconds / DAY_SECONDS, strategy.policy
+    autoscaled = {
+        name: Autoscaled(
+            (pool.start_time or ASSUMED_START_SECONDS) * part,
+            least=int(name in policy.lanes.interactive.pools),
+            most=counts[name],
+            poll_seconds=max(1.0, 15 * part),
+        )
+        for name, pool in policy.pools.items()
+        if pool.billing == "on_demand" and counts[name]
+    }
+    policy = with_pools(policy, {n: {"start_time": a.start_seconds} for n, a in autoscaled.items()})
+    endpoints = imagined_endpoints(policy, counts)
+    replay = Replay(
+        policy,
+        workload,
+        endpoints,
+        placement=strategy.placement,
+        autoscaled=autoscaled,
+        tick_seconds=_TICK_SECONDS,
+    )
+    return replay.run(stop_on_failure=stop_on_failure)
+
+
+def fleet_of(strategy: Strategy, counts: Counts, record: Record, workload: Workload) -> DayFleet:
+    seconds, billed, use = workload.seconds, {}, {}
+    for name, pool in strategy.policy.pools.items():
+        endpoints = (endpoint for endpoint in record.endpoints if endpoint.pool == name)
+        billed[name] = sum(e.billed_seconds(False, seconds) / seconds for e in endpoints)
+        use[name] = [
+            Use(s.at / seconds * 24, *(n / pool.max_concurrency for n in s.slots.get(name, (0, 0))))
+            for s in record.samples
+            if s.at <= seconds
+        ]
+    return DayFleet(counts, billed, strategy, record.summary(strategy.policy), use)
