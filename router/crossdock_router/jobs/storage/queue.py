@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from crossdock_router.jobs.storage.holdings import LUA_WEIGH, RECORD_BYTES, weigh
+from crossdock_router.jobs.storage import scripts
+from crossdock_router.jobs.storage.holdings import RECORD_BYTES, weigh
 from crossdock_router.jobs.storage.records import (
-    RANGE_COMPLETE,
     RECORDS,
     End,
     Job,
@@ -16,164 +16,10 @@ from crossdock_router.jobs.storage.records import (
     Submission,
 )
 from crossdock_router.store import keys
-from crossdock_router.store.redis import LUA_NOW, Redis, Script, pairs
+from crossdock_router.store.redis import Redis, pairs
 
 LEASE_SECONDS = 12.0
 _decode_attempts = msgspec.json.Decoder(dict[int, int]).decode
-
-# Every script about one job takes the keys of `_keys`, and the job's id as its first argument.
-_JOB = (
-    LUA_NOW
-    + f"""
-local job, progress, leases, active, id = KEYS[1], KEYS[2], KEYS[3], KEYS[4], ARGV[1]
-local COMPLETE = {RANGE_COMPLETE}
-local function has(field) return redis.call('HEXISTS', job, field) == 1 end
-local function changed() redis.call('ZADD', active, 'XX', string.format('%.6f', now), id) end
-local function state(n) return string.byte(redis.call('GETRANGE', progress, n, n)) or 0 end
-"""
-)
-_ADD = Script(
-    _JOB
-    + LUA_WEIGH
-    + """
-if has('submission') then return end
-for i = 5, #ARGV, 2 do redis.call('HSET', job, ARGV[i], ARGV[i + 1]) end
-if ARGV[2] ~= '' then redis.call('SET', progress, ARGV[2]) end
-redis.call('ZADD', active, string.format('%.6f', now), id)
-weigh(KEYS[5], id, ARGV[3])
-redis.call('SADD', KEYS[6], id)
-redis.call('ZADD', KEYS[7], 0, ARGV[4])
-for i = 8, #KEYS do redis.call('ZADD', KEYS[i], 0, id) end
-"""
-)
-# For a job that Redis already has, and that may end or go at any moment.
-_COUNT = Script(
-    _JOB
-    + LUA_WEIGH
-    + """
-if not has('submission') then return end
-if tonumber(ARGV[2]) > tonumber(redis.call('HGET', KEYS[5], id) or 0) then
-    weigh(KEYS[5], id, ARGV[2])
-end
-if has('end') then return end
-redis.call('SADD', KEYS[6], id)
-redis.call('ZADD', KEYS[7], 0, ARGV[3])
-"""
-)
-_SET = Script(
-    _JOB
-    + """
-if not has('submission') or has('end') then return end
-local function revision(record) return record and cjson.decode(record).revision or 0 end
-for i = 2, #ARGV, 2 do
-    local name, record = ARGV[i], ARGV[i + 1]
-    if name ~= 'control' or revision(record) > revision(redis.call('HGET', job, name)) then
-        redis.call('HSET', job, name, record)
-    end
-end
-changed()
-"""
-)
-_LUA_READ = (
-    LUA_NOW
-    + """
-local jobs = {}
-for i, job in ipairs(KEYS) do
-    local counts, plan = {}, redis.call('HGET', job, 'plan')
-    if plan and redis.call('HEXISTS', job, 'end') == 0 then
-        for number, part in ipairs(cjson.decode(plan).parts) do
-            local due = job .. ':due:' .. (number - 1)
-            local lapsed = redis.call('ZCOUNT', due, '-inf', now)
-            local cursor = tonumber(redis.call('HGET', job, 'cursor:' .. (number - 1)) or 0)
-            counts[number] = {part.ranges - cursor + lapsed, redis.call('ZCARD', due) - lapsed}
-        end
-    end
-    jobs[i] = {redis.call('HGETALL', job), counts}
-end
-"""
-)
-_READ = Script(_LUA_READ + "return jobs")
-_SNAPSHOT = Script(_LUA_READ + "return {jobs, redis.call('GET', KEYS[1] .. ':progress') or ''}")
-# If the reply is lost, a second run takes other ranges, and the first leases simply expire.
-_LEASE = Script(
-    "local function lease(KEYS, ARGV)\n"
-    + _JOB
-    + """
-local due, cursor, token = KEYS[5], 'cursor:' .. ARGV[2], ARGV[3]
-local first, count, wanted, life = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6]), ARGV[7]
-if not has('plan') or has('stop') or has('end') then return {} end
-local ranges = redis.call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, wanted)
-local position = tonumber(redis.call('HGET', job, cursor) or 0)
-while #ranges < wanted and position < count do
-    if state(first + position) < COMPLETE then table.insert(ranges, first + position) end
-    position = position + 1
-end
-redis.call('HSET', job, cursor, position)
-local granted = {}
-for i, range in ipairs(ranges) do
-    redis.call('ZADD', due, now + life, range)
-    redis.call('HSET', leases, range, token)
-    granted[i] = {tonumber(range), state(range), redis.call('HGET', leases, 'attempts:' .. range)}
-end
-changed()
-return granted
-end
-local answers = {}
-for i = 1, #KEYS / 5 do
-    answers[i] = lease({unpack(KEYS, 5 * i - 4, 5 * i)}, {unpack(ARGV, 7 * i - 6, 7 * i)})
-end
-return answers
-"""
-)
-_HOLD = Script(
-    _JOB
-    + """
-local due, range, token, life, attempts = KEYS[5], ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5]
-if redis.call('HGET', leases, range) ~= token then return 0 end
-redis.call('ZADD', due, life > 0 and now + life or 0, range)
-if attempts ~= '{}' then redis.call('HSET', leases, 'attempts:' .. range, attempts) end
-if life == 0 then redis.call('HDEL', leases, range) changed() end
-return 1
-"""
-)
-_COMMIT = Script(
-    _JOB
-    + """
-local due, range, sequence, last = KEYS[5], ARGV[2], tonumber(ARGV[3]), ARGV[4] == '1'
-if not has('submission') or has('end') then return -1 end
-local count = state(range) % COMPLETE
-if count ~= sequence then return count end
-redis.call('SETRANGE', progress, range, string.char(count + 1 + (last and COMPLETE or 0)))
-for i = 5, #ARGV, 2 do redis.call('HINCRBY', job, 'total:' .. ARGV[i], ARGV[i + 1]) end
-if last then
-    redis.call('ZREM', due, range)
-    redis.call('HDEL', leases, range, 'attempts:' .. range)
-end
-changed()
-return count + 1
-"""
-)
-_CHANGES = Script(
-    LUA_NOW
-    + """
-return {
-    string.format('%.6f', now),
-    redis.call('GET', KEYS[3]) or '',
-    redis.call('ZCARD', KEYS[1]),
-    redis.call('ZRANGEBYSCORE', KEYS[1], ARGV[1], '+inf', 'WITHSCORES'),
-    redis.call('ZRANGEBYSCORE', KEYS[2], ARGV[1], '+inf'),
-}
-"""
-)
-# A replica that is away for longer than this list lasts finds the count wrong, and reads all.
-_LUA_GONE = (
-    LUA_NOW
-    + """
-redis.call('ZADD', KEYS[1], string.format('%.6f', now), ARGV[1])
-redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - 60)
-redis.call('EXPIRE', KEYS[1], 60)
-"""
-)
 
 
 class Changes(NamedTuple):
@@ -221,7 +67,7 @@ def _closing(job: Job, size: int) -> list[tuple[Any, ...]]:
         ("SREM", keys.open_jobs(job.submission.tenant), job.id),
         ("ZREM", keys.FILE_USERS, _use_of_file(job)),
         ("ZREM", keys.ACTIVE_JOBS, job.id),
-        ("EVAL", _LUA_GONE, 1, keys.JUST_GONE, job.id),
+        ("EVAL", scripts.LUA_GONE, 1, keys.JUST_GONE, job.id),
         ("UNLINK", *_scratch(job)),
     ]
 
@@ -273,7 +119,7 @@ class Queue:
         """Adds a job that has not ended, unless Redis has it."""
         sums = _fields(**{f"total:{name}": value for name, value in (totals or {}).items()})
         await self._redis.run(
-            _ADD,
+            scripts.ADD,
             _keys(job.id, *_holdings(job), *_indexes(job.submission)),
             *(job.id, progress, RECORD_BYTES + job.stored_bytes, _use_of_file(job)),
             *_records(job),
@@ -284,7 +130,7 @@ class Queue:
         """Brings its tenant's holdings up to date with the job."""
         size = RECORD_BYTES + job.stored_bytes
         await self._redis.run(
-            _COUNT, _keys(job.id, *_holdings(job)), job.id, size, _use_of_file(job)
+            scripts.COUNT, _keys(job.id, *_holdings(job)), job.id, size, _use_of_file(job)
         )
 
     async def uses_file(self, file_id: str) -> bool:
@@ -294,7 +140,7 @@ class Queue:
 
     async def set(self, job_id: str, **records: object) -> None:
         if fields := _fields(**records):
-            await self._redis.run(_SET, _keys(job_id), job_id, *fields)
+            await self._redis.run(scripts.SET, _keys(job_id), job_id, *fields)
 
     async def get(self, job_id: str) -> Job | None:
         return (await self.get_many([job_id]))[0]
@@ -303,12 +149,12 @@ class Queue:
         jobs = []
         for start in range(0, len(job_ids), 100):
             wanted = [keys.job(job_id) for job_id in job_ids[start : start + 100]]
-            jobs += [_job(*reply) for reply in await self._redis.run(_READ, wanted)]
+            jobs += [_job(*reply) for reply in await self._redis.run(scripts.READ, wanted)]
         return jobs
 
     async def get_with_progress(self, job_id: str) -> tuple[Job | None, bytes]:
         """The totals and the progress are of one moment, so they count the same segments."""
-        ((flat, ranges),), progress = await self._redis.run(_SNAPSHOT, [keys.job(job_id)])
+        ((flat, ranges),), progress = await self._redis.run(scripts.SNAPSHOT, [keys.job(job_id)])
         return _job(flat, ranges), progress
 
     async def active(self) -> list[str]:
@@ -317,7 +163,7 @@ class Queue:
 
     async def changes(self, since: float) -> Changes:
         script_keys = [keys.ACTIVE_JOBS, keys.JUST_GONE, keys.RECOVERED_ON]
-        at, epoch, count, marks, gone = await self._redis.run(_CHANGES, script_keys, since)
+        at, epoch, count, marks, gone = await self._redis.run(scripts.CHANGES, script_keys, since)
         return Changes(float(at), epoch, count, pairs(marks), [job_id.decode() for job_id in gone])
 
     async def ended_before(self, time: float) -> list[str]:
@@ -334,7 +180,7 @@ class Queue:
             part = job.plan.parts[number]
             script_keys += _keys(job.id, keys.job_due(job.id, number))
             words += job.id, number, token, part.first_range, part.ranges, ranges, LEASE_SECONDS
-        answers = await self._redis.run(_LEASE, script_keys, *words)
+        answers = await self._redis.run(scripts.LEASE, script_keys, *words)
         return [
             [
                 Grant(job.id, number, found, token, segments, _decode_attempts(tries or b"{}"))
@@ -358,7 +204,7 @@ class Queue:
         None means that the job takes no more results.
         """
         count = await self._redis.run(
-            _COMMIT,
+            scripts.COMMIT,
             _keys(job_id, keys.job_due(job_id, header.part)),
             *(job_id, range_number, sequence, int(header.last)),
             *(word for pair in header.totals.items() for word in pair),
@@ -388,7 +234,7 @@ class Queue:
     async def _hold(self, grant: Grant, life: float) -> bool:
         job_id, part = grant.job_id, grant.part
         held = await self._redis.run(
-            _HOLD,
+            scripts.HOLD,
             _keys(job_id, keys.job_due(job_id, part)),
             *(job_id, grant.range_number, grant.token, life, msgspec.json.encode(grant.attempts)),
         )
