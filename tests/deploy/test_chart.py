@@ -187,6 +187,9 @@ async def test_keda_reads_zero_until_a_job_needs_the_pool(stack, engine):
     job = await front.client.submit_job(job_file(["a"], model="org/model"), eval=True)
     await wants(1)
     await front.client.cancel_job(job.id)
+    await wants(1)  # a pod that is starting is not given up
+    rules["pools"]["tpu"]["endpoints"] = [(await stack.engine()).url]
+    await front.apply(rules)
     await wants(0)
 
 
