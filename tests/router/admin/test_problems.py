@@ -96,6 +96,29 @@ async def test_a_job_that_cannot_run_is_named_and_comes_first(stack, engine, tpu
     assert (await front.request("GET", "/dashboard/jobs?page=0")).status == 400
 
 
+async def test_endpoints_that_do_not_come_are_a_problem(stack, monkeypatch):
+    monkeypatch.setattr("crossdock_policies.tuning.LEAST_PATIENCE", 0.0)
+    front = await stack.router(policy(pool(await stack.engine()), pool(start_time="1s")))
+    await front.request("GET", "/scale/tpu")
+    await front.client.submit_job(job_file(["a"], max_tokens=1))
+    assert (await problem(front, "endpoints_overdue")).subject == "tpu"
+
+
+async def test_a_replica_that_cannot_take_up_an_edit_says_so(stack, engine, monkeypatch):
+    redis, rules = await stack.redis(), policy(engine)
+    first, second = [await stack.router(rules, redis) for _ in range(2)]
+
+    async def fails(*arguments):
+        raise OSError("no route to the new pool")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(second.router.live, "_prepare", fails)
+        await first.apply(rules | {"aliases": {"x": "parrot"}})
+        assert "version 1" in (await problem(second, "policy_behind")).cause
+        await all_is_well(first)
+    await all_is_well(second)
+
+
 async def test_a_spent_budget_and_a_lost_redis(stack, engine):
     team = {"key_sha256": hashlib.sha256(b"k").hexdigest(), "admin": True, "tokens_per_month": 1}
     redis = await stack.redis()

@@ -6,6 +6,7 @@ from structlog.testing import capture_logs
 from crossdock import CrossdockError
 from crossdock_router.errors import StartupError
 from support.stack import chat, job_file, policy
+from support.waiting import until
 
 PLUGINS = [{"name": "shaky"}]
 
@@ -39,6 +40,13 @@ async def test_exceptions_are_logged_counted_and_shown(stack, engine, uninstall)
     metrics = (await front.request("GET", "/metrics")).content_bytes
     assert b'crossdock_plugin_errors_total{plugin="shaky"} 3.0' in metrics
     assert "shaky raised KeyError('rack') (3 errors" in (await front.cli("pools")).err
+
+    async def listed():
+        return (await front.admin("ListProblems")).problems
+
+    assert [(each.kind, each.subject) for each in await until(listed)] == [
+        ("plugin_failing", "shaky")
+    ]
 
 
 async def test_a_new_file_replaces_a_version_whose_plug_in_is_gone(stack, engine, uninstall):

@@ -185,6 +185,22 @@ async def test_a_failed_call_a_resumed_one_and_a_run_can_be_found(page, stack, e
     await check_looks(page, "calls")
 
 
+async def test_a_canary_stands_beside_its_lane_and_a_pool_is_starting(page, stack, engine, tpu):
+    canary = {"canary": {"pool": "trial", "share": "50%"}}
+    rules = policy(engine, pool(start_time="10m"), interactive=canary)
+    rules["pools"]["trial"] = pool(tpu)
+    front = await stack.router(rules)
+    await asyncio.gather(*(front.post(chat("a b", stream=True)) for _ in range(30)))
+    await front.request("GET", "/scale/tpu")
+    await front.client.submit_job(job_file(["a"]))
+    await page.goto(front.url)
+    await expect(page.locator("#canaries")).to_contain_text("Canary (trial)")
+    await expect(page.locator("#canaries")).to_contain_text("The rest (gpu)")
+    await expect(page.locator("#pools")).to_contain_text("1 starting")
+    await expect(page.locator("#pools")).to_contain_text("A start takes about 10")
+    await check_looks(page, "canary")
+
+
 async def test_spend_adds_up_and_all_pools_and_versions_are_reached(page, stack, engine):
     price = {"usd_per_million_tokens": {"input": 1e6, "output": 1e6}}
     team = {"key_sha256": hashlib.sha256(b"k").hexdigest(), "admin": True, "usd_per_month": 50}
