@@ -7,7 +7,7 @@ import msgspec
 from crossdock_backends.dialects import ONCE_ONLY_TAGS
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.conditions import Condition, variables_of
-from crossdock_policies.policy.reads import Read, fingerprinter, parts
+from crossdock_policies.policy.reads import fingerprinter, parts
 from crossdock_policies.policy.schema import Lane, Policy, Rule
 
 PATIENT_SECONDS = 15 * 60
@@ -76,8 +76,6 @@ class Classifier:
         self._remembered: dict[Hashable, _Matched] = {}
         self.header_names = frozenset(parts(reads, "headers"))
         """The headers that rules name."""
-        self.reads_all_headers = Read("headers") in reads
-        """Whether a rule also looks at headers that it does not name, as `headers.exists` does."""
 
     def classify(self, facts: Facts) -> Decision:
         fingerprint = self._fingerprint(facts)

@@ -60,20 +60,20 @@ def test_signals_can_be_switched_off(make_policy, signals):
 
 def test_names_the_headers_that_rules_read(make_policy):
     classifier = Classifier(make_policy(classify=RULES))
-    assert (classifier.header_names, classifier.reads_all_headers) == ({"x-team"}, False)
+    assert classifier.header_names == {"x-team"}
 
 
 @pytest.mark.parametrize(
-    ("when", "names", "all_of_them"),
+    ("when", "names"),
     [
-        ('has(headers.a) // not headers.b\n || """c""" in headers', {"a", "c"}, False),
-        ('model == "headers.a"', set(), False),
-        ('headers.exists(name, headers[name] == headers["a"])', {"a"}, True),
+        ('has(headers.a) // not headers.b\n || """c""" in headers', {"a", "c"}),
+        ('model == "headers.a"', set()),
+        ('headers.exists(name, headers[name] == headers["a"])', {"a"}),
     ],
 )
-def test_headers_are_found_by_syntax_and_not_by_spelling(make_policy, when, names, all_of_them):
+def test_headers_are_found_by_syntax_and_not_by_spelling(make_policy, when, names):
     classifier = Classifier(make_policy(classify=[{"name": "r", "when": when, "lane": "batch"}]))
-    assert (classifier.header_names, classifier.reads_all_headers) == (names, all_of_them)
+    assert classifier.header_names == names
 
 
 @pytest.mark.parametrize(
