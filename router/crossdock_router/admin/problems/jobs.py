@@ -31,7 +31,7 @@ def job_problems(dispatcher: Dispatcher) -> Iterator[Problem]:
             summary=f"{_jobs(waiting)} cannot run",
             cause="; ".join(dict.fromkeys(forecast(job.id).waiting or "" for job in held)),
             affects=_names(held, waiting),
-            next_step="Remove the cause, which `crossdock batch status` gives for each job.",
+            next_step="`crossdock batch status` gives each job's cause. A start needs only time.",
         )
 
 

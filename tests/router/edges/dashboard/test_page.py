@@ -196,6 +196,7 @@ async def test_a_canary_stands_beside_its_lane_and_a_pool_is_starting(page, stac
     await page.goto(front.url)
     await expect(page.locator("#canaries")).to_contain_text("Canary (trial)")
     await expect(page.locator("#canaries")).to_contain_text("The rest (gpu)")
+    await expect(page.locator("#canaries")).to_contain_text("cost unknown")
     await expect(page.locator("#pools")).to_contain_text("1 starting")
     await expect(page.locator("#pools")).to_contain_text("A start takes about 10")
     await check_looks(page, "canary")

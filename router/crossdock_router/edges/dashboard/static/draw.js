@@ -36,6 +36,8 @@ export function bar(...parts) {
 export const count = (value) =>
   new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format(value);
 
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
 export function seconds(value) {
   if (value === null || value === undefined) return "–";
   if (value < 1) return `${Math.round(value * 1000)} ms`;
@@ -49,7 +51,8 @@ export const ago = (at, now) => `${seconds(Math.max(1, now - at))} ago`;
 export function dollars(value) {
   if (value === null || value === undefined) return "unknown";
   const digits = Math.abs(value) >= 0.1 || value === 0 ? 2 : 4;
-  return `${value < 0 ? "−" : ""}$${Math.abs(value).toFixed(digits)}`;
+  const fixed = { minimumFractionDigits: digits, maximumFractionDigits: digits };
+  return `${value < 0 ? "−" : ""}$${Math.abs(value).toLocaleString("en", fixed)}`;
 }
 
 export const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);

@@ -1,6 +1,6 @@
 // Lanes on the left, pools on the right, and a ribbon for each way that work took.
 
-import { count, html, quiet, sum, svg } from "./draw.js";
+import { count, counted, html, quiet, sum, svg } from "./draw.js";
 import { health, slots, troubleFirst } from "./pools.js";
 
 const LANES = ["interactive", "batch"];
@@ -24,7 +24,7 @@ function laneBody(lane, state) {
     html("strong", { class: lane }, lane),
     state.flows && quiet(`${count(sum(done, "requests"))} served`),
     quiet(`${count(lane === "batch" ? batch : interactive)} waiting`),
-    lane === "batch" && quiet(lines === null ? "lines unknown" : `${count(lines)} lines`),
+    lane === "batch" && quiet(lines === null ? "lines unknown" : counted(lines, "line")),
   ];
 }
 

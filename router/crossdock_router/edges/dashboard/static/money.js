@@ -1,6 +1,6 @@
 // Spend, budgets, and canaries beside their lanes.
 
-import { bar, count, dollars, empty, html, quiet, rows, seconds, spread, sum, unknown } from "./draw.js";
+import { bar, count, counted, dollars, empty, html, quiet, rows, seconds, spread, sum, unknown } from "./draw.js";
 
 const strong = (text) => html("strong", {}, text);
 const usdOf = (lines) => (lines.some((line) => line.usd === null) ? null : sum(lines, "usd"));
@@ -44,8 +44,9 @@ export function budgets(width, { state }) {
 }
 
 function side(name, { pools, requests, errors, mean_first_token_seconds, usd_per_million_tokens }) {
-  const figures = `${count(errors)} errors in ${count(requests)} · first token ${seconds(mean_first_token_seconds)}`;
-  return quiet(`${name} (${pools.join(", ")}): ${figures} · ${dollars(usd_per_million_tokens)} a million tokens`);
+  const figures = `${counted(errors, "error")} in ${count(requests)} · first token ${seconds(mean_first_token_seconds)}`;
+  const cost = usd_per_million_tokens == null ? "cost unknown" : `${dollars(usd_per_million_tokens)} a million tokens`;
+  return quiet(`${name} (${pools.join(", ")}): ${figures} · ${cost}`);
 }
 
 export function canaries(width, { state }) {
