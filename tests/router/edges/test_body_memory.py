@@ -86,7 +86,7 @@ async def test_the_bodies_of_failed_calls_are_freed(front, monkeypatch):
             lambda: (
                 sum(t.size for t in tracemalloc.take_snapshot().filter_traces(ours).traces) < MIB
             ),
-            5,
+            12,  # before the client drops its idle connection, which would free it too
         )
     finally:
         tracemalloc.stop()
