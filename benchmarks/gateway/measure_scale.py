@@ -13,8 +13,16 @@ _STREAMS = 9000
 async def open_streams(bench: Bench) -> None:
     router = await bench.crossdock(slots=_STREAMS)
     bench.engine.pace = 1.0
-    callers = [await HttpCaller.of_chat(tokens=15).connect(router.port) for _ in range(_STREAMS)]
-    calls = asyncio.gather(*(caller.call() for caller in callers), return_exceptions=True)
+
+    async def stream() -> None:
+        # Each sends as soon as it connects: silent connections have a lower limit.
+        caller = await HttpCaller.of_chat(tokens=15).connect(router.port)
+        try:
+            await caller.call()
+        finally:
+            caller.transport.close()
+
+    calls = asyncio.gather(*(stream() for _ in range(_STREAMS)), return_exceptions=True)
     most_open = most_memory = 0
 
     def ended() -> bool:
@@ -24,8 +32,6 @@ async def open_streams(bench: Bench) -> None:
         return calls.done()
 
     await until(ended, 120)
-    for caller in callers:
-        caller.transport.close()
     errors = [error for error in calls.result() if error]
     print(
         f"{most_open:,} streams open at once: {len(errors)} errors, {most_memory:.0f} MB at most."
