@@ -15,7 +15,6 @@ async def open_streams(bench: Bench) -> None:
     bench.engine.pace = 1.0
 
     async def stream() -> None:
-        # Each sends as soon as it connects: silent connections have a lower limit.
         caller = await HttpCaller.of_chat(tokens=15).connect(router.port)
         try:
             await caller.call()

@@ -98,7 +98,7 @@ class _CallerConnection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(limits.STREAM_BUFFER_BYTES)
         self._server.connections.add(self)
-        self._server.strangers.add(self.transport)
+        self._server.strangers.add(self.transport, len(self._server.connections))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)

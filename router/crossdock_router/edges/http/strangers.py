@@ -16,14 +16,16 @@ class Strangers:
     """The oldest make way, since every tenant's connection also begins as one of these."""
 
     def __init__(self) -> None:
-        self._most = min(limits.KEYLESS_CONNECTIONS, connection_share())
+        self._share = connection_share()
         self._open: dict[asyncio.Transport, None] = {}
         self._holding: dict[asyncio.Transport, int] = {}
         self._bytes = 0
 
-    def add(self, transport: asyncio.Transport) -> None:
+    def add(self, transport: asyncio.Transport, all_connections: int) -> None:
+        """A burst of callers connects before any sends, so it may borrow what tenants leave."""
         self._open[transport] = None
-        if len(self._open) > self._most:
+        crowded = len(self._open) > self._share and all_connections > 2 * self._share
+        if crowded or len(self._open) > limits.KEYLESS_CONNECTIONS:
             self._close(next(iter(self._open)))
 
     def holds(self, transport: asyncio.Transport, size: int) -> None:

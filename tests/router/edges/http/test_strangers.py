@@ -40,3 +40,21 @@ async def test_callers_with_no_key_make_way_and_tenants_stay(
     writer.write(MODELS)
     assert (await reader.readline()).startswith(b"HTTP/1.1 200")
     assert (await front.post(chat("hi"), authorization="Bearer a")).status == 200
+
+
+async def test_a_burst_may_fill_what_the_descriptors_can_serve(stack, engine, monkeypatch):
+    monkeypatch.setattr("crossdock_router.edges.http.strangers.connection_share", lambda: 10)
+    front = await stack.router(policy(engine, tenants=TENANTS))
+
+    async def connect(count):
+        made = [await asyncio.open_connection(*front.router.http_address) for _ in range(count)]
+        for _, writer in made:
+            stack.cleanup.callback(writer.close)
+        return made
+
+    for reader, writer in await connect(18):
+        writer.write(MODELS)
+        assert (await reader.readline()).startswith(b"HTTP/1.1 200")
+    silent = await connect(30)
+    assert await asyncio.wait_for(silent[19][0].read(), 5) == b""
+    await until(lambda: len(front.router.http.connections) == 18 + 10)
