@@ -1,6 +1,7 @@
 """Checks a job's file, and then the job against the policy and the fleet."""
 
 import asyncio
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -133,9 +134,10 @@ class Checker:
             *(sys.executable, "-P", "-m", ingest.__name__),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            start_new_session=True,
         )
         try:
+            # Its imports must yield too. In a session of its own, Linux would ignore this.
+            os.setpriority(os.PRIO_PROCESS, process.pid, 19)
             arguments = msgspec.json.encode([str(source), str(source.parent), reading, contexts])
             output, _ = await process.communicate(arguments)
         finally:

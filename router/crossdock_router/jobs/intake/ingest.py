@@ -255,7 +255,7 @@ def _ingest(
 
 
 if __name__ == "__main__":
-    os.nice(10)
+    os.setpgid(0, 0)  # so that Ctrl-C lets the router finish this submit
     # The router may be killed before it has asked, or before it has read the answer.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if order := sys.stdin.buffer.read():
