@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.autoscaler import Autoscaled
 from crossdock_policies.sim.baselines import Strategy, with_pools
 from crossdock_policies.sim.day.load import DAY_SECONDS
@@ -63,6 +64,13 @@ def replay_day(
         tick_seconds=_TICK_SECONDS,
     )
     return replay.run(stop_on_failure=stop_on_failure)
+
+
+def keeps_up(policy: Policy, counts: Counts, peak: Workload) -> bool:
+    """The day's goal lets a peak have slow calls, but not a queue that grows until it refuses."""
+    endpoints = imagined_endpoints(policy, counts)
+    result = Replay(policy, peak, endpoints, tick_seconds=_TICK_SECONDS).run().summary(policy)
+    return not result.refused and (result.within_goal is None or result.within_goal >= 0.5)
 
 
 def fleet_of(strategy: Strategy, counts: Counts, record: Record, workload: Workload) -> DayFleet:

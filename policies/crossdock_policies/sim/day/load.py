@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 
 from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
@@ -18,6 +18,7 @@ _JOB_HOURS = (1, 4, 7, 10)
 _RUNS_DUE_IF_BY = 14 / 24
 _SHORTEST_DAY = 1200.0
 _SHORTEST_JOB = 600.0
+_PEAK_SECONDS = 240.0
 _SPREAD = 0.7
 _LONGEST = 4.0
 """Lengths are log-normal with that sigma, and cut at about this many times their mean."""
@@ -69,6 +70,13 @@ def build_day(load: DayLoad, seconds: float = DAY_SECONDS) -> Workload:
     runs = [_run(rng, load, at, seconds, blocks) for at in starts]
     jobs = [_job(rng, load, hour * 3600, part) for hour in _JOB_HOURS if load.job_lines]
     return Workload(calls, jobs, seconds, runs)
+
+
+def build_peak(load: DayLoad) -> Workload:
+    """Chat alone at its busiest rate. A short day's peak is over before a queue can grow."""
+    rate = load.calls_per_second * max(load.shape) * len(load.shape) / sum(load.shape)
+    chat = replace(load, calls_per_second=rate, shape=(1,), job_lines=0, agent_runs=0)
+    return build_day(chat, _PEAK_SECONDS)
 
 
 def _arrivals(

@@ -13,8 +13,8 @@ from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim import baselines
 from crossdock_policies.sim.baselines import Strategy, with_lanes, with_pools
 from crossdock_policies.sim.comparison import OnReplay
-from crossdock_policies.sim.day.fleet import DayFleet, fleet_of, replay_day
-from crossdock_policies.sim.day.load import DayLoad, build_day
+from crossdock_policies.sim.day.fleet import DayFleet, fleet_of, keeps_up, replay_day
+from crossdock_policies.sim.day.load import DayLoad, build_day, build_peak
 from crossdock_policies.sim.day.slots import slots_for
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.profiles import profile_of
@@ -78,7 +78,9 @@ class DaySizer:
         self.workload = build_day(load, seconds or load.short_day_seconds)
         if not self.workload.calls:
             raise SizingError("the day has no chat; give more calls a second")
+        self._peak = build_peak(load)
         self._on_replay = on_replay
+        self._keeps_up: dict[object, bool] = {}
         self._replays: dict[object, DayFleet | str] = {}
         self._adopt(policy)
 
@@ -241,6 +243,11 @@ class DaySizer:
         used = [
             (size, policy.pools[name].model_dump_json()) for name, size in counts.items() if size
         ]
+        chat = (policy.lanes.interactive.model_dump_json(), *used)
+        if chat not in self._keeps_up:
+            self._keeps_up[chat] = keeps_up(policy, counts, self._peak)
+        if not self._keeps_up[chat]:
+            return "interactive"
         key = (strategy.name, strategy.setting, policy.lanes.model_dump_json(), *used)
         if key not in self._replays:
             self._on_replay(strategy, counts)

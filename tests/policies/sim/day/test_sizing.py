@@ -44,6 +44,15 @@ def test_each_fleet_meets_both_goals_and_another_price_takes_no_replay(policy):
     assert all(counts["tpu"] for _, counts in replays)
 
 
+def test_a_fleet_carries_a_peak_that_a_short_day_would_queue_through(policy):
+    load = DayLoad(0.5, 200, 50, shape=[1] * 143 + [12])
+    fleet = DaySizer(policy, load, seconds=60).size(against=()).fleets["crossdock"]
+    peak = build_day(DayLoad(5.5, 200, 50, shape=[1]), 600)
+    result = replay_day(fleet.strategy, fleet.endpoints, peak).summary(fleet.strategy.policy)
+    assert not result.refused
+    assert result.first_token_p50 < 1
+
+
 def test_a_day_needs_a_pool_for_each_lane(make_policy):
     with pytest.raises(SizingError, match="two pools"):
         DaySizer(make_policy(pools={"gpu": POOL, "tpu": POOL}, batch={"pools": ["gpu"]}), LOAD)
