@@ -10,7 +10,7 @@ demo: .venv/torch,jax,tables.installed
 test: .venv/dev.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-# Adds the tests that need large outside tools. They fetch what they need into .tools/.
+# Adds the slowest tests, and those that need large outside tools. They fetch what they need into .tools/.
 test-full: test
 	$(BIN)/pytest -q -m full
 

@@ -10,6 +10,7 @@ from support.waiting import until
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the disk faults need prlimit")
 
 
+@pytest.mark.full
 async def test_every_kind_of_fault_leaves_every_line_with_one_lasting_result(stack):
     outcome = await run_chaos(stack, seed=1, fault_count=0)
     assert outcome.checker.violations == set()

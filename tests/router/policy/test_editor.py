@@ -42,6 +42,7 @@ def only(name, engine):
     }
 
 
+@pytest.mark.full
 async def test_fifty_applies_and_rollbacks_on_two_loaded_replicas_fail_no_call(stack):
     old, new = await stack.engine(token=0.01), await stack.engine(token=0.01)
     redis = await stack.redis()

@@ -34,6 +34,7 @@ print(list(map(answer_of, sequences)))
 """
 
 
+@pytest.mark.full
 def test_a_model_split_between_two_devices_gives_the_same_answers(load, tiny):
     name = "llama-biases-linear-rope"
     run = subprocess.run(
