@@ -203,8 +203,8 @@ def _print_report(processes: Processes, outcome: dict[str, Any]) -> None:
         for kind, field in (("reread", "prompt_tokens"), ("preempted", "completion_tokens"))
     )
     say(
-        f"\nBackfill gave way to chat {bulk['preemptions']} times. Lines went on from a partial "
-        f"answer {bulk['resumes']} times: {reread} tokens were reread, and {lost} thrown away."
+        f"\nSlots that backfill gave to chat: {bulk['preemptions']}. Partial answers that went on: "
+        f"{bulk['resumes']}, with {reread} tokens reread and {lost} thrown away."
     )
     say(f"The eval stayed on {', '.join(quiz['pools'])}: {quiz['right']}/{quiz['lines']} right.")
     say(_about_kill(outcome["kill"]))
