@@ -7,7 +7,7 @@ import msgspec
 from crossdock_backends.dialects import ONCE_ONLY_TAGS
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.conditions import Condition, variables_of
-from crossdock_policies.policy.reads import fingerprinter, parts
+from crossdock_policies.policy.reads import Read, fingerprinter, parts
 from crossdock_policies.policy.schema import Lane, Policy, Rule
 
 PATIENT_SECONDS = 15 * 60
@@ -76,6 +76,14 @@ class Classifier:
         self._remembered: dict[Hashable, _Matched] = {}
         self.header_names = frozenset(parts(reads, "headers"))
         """The headers that rules name."""
+        self.reads_any_header = Read("headers") in reads
+        self.binding_headers = {
+            name: rule.name
+            for rule, condition in self._rules
+            if rule.pools
+            for name in condition.header_names
+        }
+        """Those that decide where work may run, each with a rule that reads it."""
 
     def classify(self, facts: Facts) -> Decision:
         fingerprint = self._fingerprint(facts)

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import openai
 import pytest
 import yaml
 from aiohttp import web
@@ -134,6 +135,35 @@ async def test_a_rule_after_a_lane_rule_keeps_work_in_its_region(fleet):
     await fleet.job(["a"] * 20, fields={"metadata": label})
     assert pools_of(await fleet.job(["a"] * 5, labels=label, eval=True)) == {"tpu-eu"}
     assert fleet.used() == EU
+
+
+async def submit_under(fleet, when, headers):
+    await fleet.front.apply(
+        fleet.rules | {"classify": [{"name": "home", "when": when, "pools": sorted(EU)}]},
+        key="infra",
+    )
+    client, data = fleet.front.openai_for("search"), job_file(["a"] * 20, model="big")
+    file = await client.files.create(file=("in.jsonl", data), purpose="batch")
+    asked = {"endpoint": "/v1/chat/completions", "completion_window": "24h"}
+    return await client.batches.create(input_file_id=file.id, extra_headers=headers, **asked)
+
+
+@pytest.mark.parametrize(
+    "when", ['headers["x-region"] == "eu"', 'headers.exists(name, name.endsWith("-region"))']
+)
+async def test_a_rule_on_headers_binds_a_job(fleet, when):
+    job = await submit_under(fleet, when, {"x-region": "eu"})
+    assert (await fleet.front.client_for("search").wait_for_job(job.id)).completed == 20
+    assert fleet.used() <= EU
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("x-session-region", "eu"), ("x-region", "far " * 200 + "eu")]
+)
+async def test_a_job_is_refused_if_it_cannot_keep_a_header_that_binds_it(fleet, name, text):
+    with pytest.raises(openai.BadRequestError, match=f"'home' .* the header {name},"):
+        await submit_under(fleet, f'headers["{name}"].endsWith("eu")', {name: text})
+    assert not fleet.used()
 
 
 async def test_a_tenant_is_held_to_its_pools_and_models(fleet):

@@ -21,6 +21,8 @@ _VARIABLES = {
 _ENVIRONMENT = cel.NewEnv(variables=_VARIABLES, extensions=[ext_strings.ExtStrings()])
 _LONGEST = 10_000
 _LARGEST_INT = 2**62
+SECRET_HEADER = re.compile("auth|cookie|credential|jwt|key|pass|secret|session|signature|token")
+"""Headers with such names are never stored."""
 
 
 class Condition:
@@ -36,7 +38,8 @@ class Condition:
         if self._expression.return_type() != cel.Type.BOOL:
             raise ValueError('the condition must be true or false, as in model == "llama"')
         self.reads = set(reads_of(self._expression.serialize()))
-        for name in parts(self.reads, "headers"):
+        self.header_names: set[str] = parts(self.reads, "headers")
+        for name in self.header_names:
             if name != name.lower():
                 raise ValueError(f"header names are lower-case here; write {name.lower()!r}")
         for pattern in parts(self.reads, "matches"):

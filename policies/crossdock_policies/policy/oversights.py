@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from crossdock_backends.dialects import ENGINE_FEATURES
+from crossdock_policies.policy.conditions import SECRET_HEADER, Condition
 from crossdock_policies.policy.findings import Finding
 from crossdock_policies.policy.schema import Policy, Rule
 from crossdock_policies.suggest import suggest
@@ -46,6 +47,10 @@ def _of_rules(policy: Policy) -> Iterator[Finding]:
             where = f"the {rule.lane} lane uses none" if rule.lane else "no lane uses any"
             message = f"rule {rule.name!r} refuses all that it matches: {where} of its pools"
             yield Finding(("classify", index, "pools"), message)
+        for header in sorted(Condition(rule.when).header_names) if rule.pools else ():
+            if SECRET_HEADER.search(header):
+                message = f"a submit that sends {header} is refused: jobs keep no header that may"
+                yield Finding(("classify", index, "when"), f"{message} be a secret; use a label")
         if rule.lane == "batch" and (rule.ttft_p95 or rule.tpot_p95):
             message = f"the goals of rule {rule.name!r} have no effect in the batch lane"
             yield Finding(("classify", index), message)

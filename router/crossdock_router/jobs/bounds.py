@@ -1,15 +1,35 @@
 """Where a job may run. The live policy decides, so an edit binds the jobs that are open."""
 
 import contextlib
+from collections.abc import Mapping
 
 from crossdock_backends.routes import PATHS
-from crossdock_policies.classify import narrowed
+from crossdock_policies.classify import Classifier, narrowed
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
+from crossdock_policies.policy.conditions import SECRET_HEADER
+from crossdock_router import limits
 from crossdock_router.calls.bodies import Body, check_labels
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import RouterError, invalid
 from crossdock_router.jobs.storage.records import RANGE_LINES, Job, Part, Submission
 from crossdock_router.policy.live import CompiledPolicy
+
+
+def headers_to_keep(classifier: Classifier, given: Mapping[str, str]) -> dict[str, str]:
+    """Of a submit's headers, those that rules will read. Losing one must not free the job."""
+    kept = {}
+    for name, text in given.items():
+        is_secret, rule = SECRET_HEADER.search(name), classifier.binding_headers.get(name)
+        if rule and (is_secret or len(text) > limits.NAME_CHARS):
+            too_long = f"it has over {limits.NAME_CHARS} characters"
+            cause = "it may be a secret" if is_secret else too_long
+            raise invalid(
+                f"The policy's rule {rule!r} chooses pools by the header {name}, which a job "
+                f"cannot keep, since {cause}. Ask your operator for a rule on a label."
+            )
+        if not is_secret and (classifier.reads_any_header or name in classifier.header_names):
+            kept[name] = text[: limits.NAME_CHARS]
+    return kept
 
 
 def facts_of_part(submission: Submission, part: Part) -> Facts:

@@ -2,13 +2,13 @@
 
 import asyncio
 import dataclasses
-import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 import structlog
 
 from crossdock_policies.classify import Classifier
+from crossdock_policies.policy.conditions import SECRET_HEADER
 from crossdock_policies.policy.load import load_stored_policy
 from crossdock_policies.policy.schema import Policy
 from crossdock_router.policy.secrets import Access, SecretReader, Secrets
@@ -18,7 +18,6 @@ from crossdock_router.policy.versions import PolicyVersion
 log = structlog.get_logger()
 
 SECRETS_SECONDS = 5.0
-_SECRET_HEADER = re.compile("auth|cookie|credential|jwt|key|pass|secret|session|signature|token")
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +99,7 @@ class LivePolicy:
         self, policy: Policy, secrets: Secrets, record: PolicyVersion | None
     ) -> CompiledPolicy:
         classifier = Classifier(policy)
-        named = {name for name in classifier.header_names if not _SECRET_HEADER.search(name)}
+        named = {name for name in classifier.header_names if not SECRET_HEADER.search(name)}
         return CompiledPolicy(
             policy,
             classifier,

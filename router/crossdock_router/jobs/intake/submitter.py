@@ -13,6 +13,7 @@ from crossdock_router import limits
 from crossdock_router.background import Alarm
 from crossdock_router.calls.hints import Hints
 from crossdock_router.errors import RouterError, StoreUnavailable, invalid
+from crossdock_router.jobs.bounds import headers_to_keep
 from crossdock_router.jobs.intake.checker import Checker
 from crossdock_router.jobs.storage.files import File, Files
 from crossdock_router.jobs.storage.queue import Queue
@@ -98,13 +99,15 @@ class Submitter:
         if earlier := await self._earlier(spec, file.id):
             return earlier
         async with self._quotas.admit(spec.tenant, opens_job=True):
-            draft = self._submission(spec, await self._reserve_id(spec, file.id, keys.new_id()))
-            submission = msgspec.structs.replace(draft, input_file_id=file.id, endpoint=endpoint)
+            draft = self._submission(spec, keys.new_id())
+            job_id = await self._reserve_id(spec, file.id, draft.id)
+            submission = msgspec.structs.replace(
+                draft, id=job_id, input_file_id=file.id, endpoint=endpoint
+            )
             return await self._add(submission, None)
 
     def _submission(self, spec: JobSpec, job_id: str) -> Submission:
         key, live = spec.idempotency_key, self._live.current
-        named = live.recorded_headers & live.classifier.header_names
         return Submission(
             id=job_id,
             kind=spec.kind,
@@ -122,11 +125,7 @@ class Submitter:
             retry_of=spec.retry_of,
             idempotency_blob=keys.idempotency_blob(spec.tenant, key) if key else None,
             output_seconds=spec.output_seconds,
-            headers={
-                name: text[: limits.NAME_CHARS]
-                for name, text in spec.headers.items()
-                if name in named
-            },
+            headers=headers_to_keep(live.classifier, spec.headers),
         )
 
     async def _add(self, submission: Submission, plan: Plan | None) -> Job:

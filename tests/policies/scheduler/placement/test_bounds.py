@@ -171,6 +171,13 @@ def test_check_and_diff_show_a_rule_that_an_earlier_one_hides(make_policy, effec
     assert any("no longer held to tpu" in c for c in describe_changes(before, after)) == hidden
 
 
+@pytest.mark.parametrize(("header", "warned"), [("x-session-region", True), ("x-region", False)])
+def test_check_warns_of_pools_that_depend_on_a_secret_header(make_policy, header, warned):
+    rule = {"name": "eu", "when": f'headers["{header}"] == "eu"', "pools": ["tpu"]}
+    messages = [finding.message for finding in oversights(make_policy(classify=[rule]))]
+    assert any(f"a submit that sends {header} is refused" in text for text in messages) == warned
+
+
 def test_diff_shows_what_a_lanes_edit_means_for_a_bound_tenant(make_policy, tenants):
     bound = tenants(eu={"pools": ["tpu"]})
     after = make_policy(tenants=bound, interactive={"spill": ["tpu"]})
