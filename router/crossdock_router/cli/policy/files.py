@@ -52,8 +52,9 @@ def check(file: str, as_json: bool) -> None:
     """Report every error in FILE, as FILE:LINE:COLUMN: cause."""
     if not as_json:
         policy = read_policy(file)[1]
-        counts = f"{len(policy.pools)} pools, {len(policy.classify)} rules"
-        say(f"{file} is valid: {counts}, {len(policy.tenants)} tenants")
+        sizes = {"pool": policy.pools, "rule": policy.classify, "tenant": policy.tenants}
+        counts = (f"{len(each)} {noun}{'s' * (len(each) != 1)}" for noun, each in sizes.items())
+        say(f"{file} is valid: {', '.join(counts)}")
         return
     data, errors = _read(file), []
     try:
