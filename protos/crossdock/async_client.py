@@ -183,15 +183,20 @@ class AsyncClient:
     async def result_batches(
         self, job_id: str, *, spread: bool = False
     ) -> AsyncIterator["pyarrow.RecordBatchReader"]:
-        """Unlike the blocking client's, it holds the results in memory, though not the input."""
+        """Its reader cannot wait for the router, so the results are first copied to disk."""
         results = with_arrow("results")
-        with tempfile.NamedTemporaryFile() as table:
+        with (
+            tempfile.NamedTemporaryFile() as table,
+            tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as lines,
+        ):
             pieces = self.call_stream(self._jobs.StreamTable, build(JobRequest, id=job_id))
             header = (await anext(pieces)).header
             async for piece in pieces:
                 table.write(piece.chunk)
             table.flush()
-            lines = [line async for line in self.result_lines(job_id)]
+            async for line in self.result_lines(job_id):
+                lines.write(f"{line}\n")
+            lines.seek(0)
             yield await asyncio.to_thread(
                 results.result_reader, header, Path(table.name), lines, spread
             )
