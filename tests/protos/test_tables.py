@@ -6,6 +6,7 @@ import decimal
 import gzip
 import io
 import json
+import re
 
 import openpyxl
 import pandas
@@ -202,3 +203,23 @@ async def test_from_a_bucket_to_csv_in_a_bucket(stack, front, scheme, environmen
         ("", "-5"),
     ]
     assert (rows[0]["at"][-11:], rows[2]["text"]) == (".000000001Z", "a\nb")
+
+
+async def test_a_bucket_is_read_with_the_users_aws_profile(stack, front):
+    bucket, config = await MockBucket().start(stack), stack.path("aws-config")
+    bucket.blobs["in.csv"] = b"text\na b\n"
+    keys = "aws_access_key_id = from-profile\naws_secret_access_key = hush"
+    config.write_text(f"[profile work]\nregion = eu-west-4\n{keys}\n[profile empty]\n")
+    environment = {"AWS_ENDPOINT": bucket.url, "AWS_ALLOW_HTTP": "true"}
+    environment |= {"AWS_CONFIG_FILE": str(config), "AWS_EC2_METADATA_DISABLED": "true"}
+
+    async def submit(profile):
+        asked = ("batch", "submit", f"s3://{BUCKET}/in.csv", *ASKED, "--dry-run")
+        return await front.cli(*asked, AWS_PROFILE=profile, **environment)
+
+    assert (await submit("work")).out.startswith("1 line")
+    assert bucket.logins
+    assert all(re.search(r"=from-profile/\d+/eu-west-4/", login) for login in bucket.logins)
+    for profile, cause in {"wrok": "(wrok) could not be found", "empty": "credentials"}.items():
+        refused = await submit(profile)
+        assert refused.code and cause in refused.err and "Traceback" not in refused.err

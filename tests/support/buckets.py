@@ -23,6 +23,7 @@ def s3_environment(url):
     return {
         "AWS_ENDPOINT": url,
         "AWS_ALLOW_HTTP": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_REGION": "us-east-1",
         "AWS_ACCESS_KEY_ID": _KEY,
         "AWS_SECRET_ACCESS_KEY": _SECRET,
@@ -78,6 +79,7 @@ class MockBucket:
     def __init__(self, conditional=True):
         self.blobs: dict[str, bytes] = {}
         self.conditions: set[str] = set()  # the headers through which create-if-absent was asked
+        self.logins: set[str] = set()
         self.awake = asyncio.Event()
         self.awake.set()
         self._conditional = conditional
@@ -97,6 +99,7 @@ class MockBucket:
 
     async def _blob(self, request):
         await self.awake.wait()
+        self.logins.add(request.headers.get("authorization", ""))
         path, body = request.match_info["path"], await request.read()
         headers = {"etag": '"1"', "last-modified": format_datetime(self._written, usegmt=True)}
         if request.method == "PUT":

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import glob
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,8 +73,28 @@ def _bucket(url: str) -> Iterator[tuple[Any, str, str]]:
             "A bucket's URL is s3://BUCKET/KEY or gs://BUCKET/KEY, with no credentials."
         )
     try:
-        yield from_url(found[1]), found[1], found[2]
+        login = _aws_login(url) if url.startswith("s3:") else None
+        yield from_url(found[1], credential_provider=login), found[1], found[2]
     except FileNotFoundError:
         raise FileNotFoundError(2, "No such object", url) from None
     except BaseError as error:
         raise OSError(5, str(error).partition("\n")[0][:300], url) from None
+
+
+def _aws_login(url: str) -> Any:
+    """By boto3, since obstore alone reads no profile and no single sign-on."""
+    try:
+        import boto3
+        from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+        from obstore.auth.boto3 import Boto3CredentialProvider
+    except ModuleNotFoundError:
+        raise ValueError("s3:// needs boto3: pip install 'crossdock[tables]'") from None
+    try:
+        session = boto3.Session(region_name=os.environ.get("AWS_REGION"))
+        if session.get_credentials() is None:
+            raise NoCredentialsError
+        login = Boto3CredentialProvider(session)
+        login()  # an expired sign-on shows here, in boto3's words
+    except (BotoCoreError, ClientError) as error:
+        raise OSError(13, str(error), url) from None
+    return login
