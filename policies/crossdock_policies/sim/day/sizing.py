@@ -112,9 +112,7 @@ class DaySizer:
                 for fleet in self._candidates(name)
             )
             fleets[name] = min(priced, key=lambda fleet: fleet.usd_per_hour, default=None)
-        bounds = (
-            SizedFleet(c, p) for p, c in fleets_by_price(policy) if self._bound.could_serve(c)
-        )
+        bounds = (SizedFleet(c, p) for p, c in fleets_by_price(policy) if self._could_serve(c))
         reserved = not any(pool.metered for pool in policy.pools.values())
         return DaySizing(fleets, next(bounds, None) if reserved else None)
 
@@ -125,7 +123,12 @@ class DaySizer:
         self._found: dict[tuple[str, _Line], DayFleet | None] = {}
         self._lines: list[_Line] = []
         unlimited = {name: {"max_concurrency": 1_000_000} for name in policy.pools}
-        self._bound = Hindsight(with_pools(both, unlimited), self.workload)
+        self._bounds = [
+            Hindsight(with_pools(both, unlimited), work) for work in (self.workload, self._peak)
+        ]
+
+    def _could_serve(self, counts: Counts) -> bool:
+        return all(bound.could_serve(counts) for bound in self._bounds)
 
     def _candidates(self, name: str) -> Iterator[DayFleet]:
         rivals = ("saturation-gate", "shared-pool", "static-split")
@@ -169,8 +172,8 @@ class DaySizer:
         def counts(size: int) -> Counts:
             return {self._gpu: line.gpus, self._tpu: 0} | {line.grown: size}
 
-        least = _first(lambda size: self._bound.could_serve(counts(size)))
-        alone = _first(lambda size: self._bound.could_serve({line.grown: size}))
+        least = _first(lambda size: self._could_serve(counts(size)))
+        alone = _first(lambda size: self._could_serve({line.grown: size}))
         known = (f for (_, on), f in self._found.items() if f and on == line)
         guess = min((fleet.endpoints[line.grown] for fleet in known), default=least + alone // 4)
         best, most = None, _MOST_OVER_BOUND * (alone + 1)
