@@ -66,6 +66,9 @@ def scenarios(traces: Path) -> Iterator[tuple]:
 
     reasoning = Workload(azure(1).calls[:9000], [TraceJob(0, 2400, long[:1500])], 1800)
     yield "reasoning lines beside chat", *replay(reasoning, 2, 0, GOAL, BACKFILL)
+    roomy = TPU | {"max_concurrency": 64, "cache_tokens": 113_000}
+    shared_tpus = {"pools": ["tpu"], "ttft_p95": "1s"}
+    yield "lines fill the cache", *replay(reasoning, 0, 3, shared_tpus, {}, tpu=roomy)
     tail = Workload(chat[:200], [TraceJob(0, 330, long[:100])], 60)
     yield "a long last line on slow TPUs", *replay(tail, 1, 2, GOAL, BACKFILL)
 

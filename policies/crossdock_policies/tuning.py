@@ -64,6 +64,11 @@ SLOW_TOKEN = (4, 0.005)
 """With no goal, a call is slow above this multiple of a quiet engine's time, plus these seconds."""
 QUIET_MARGIN = 1.1
 """A call that would miss the goal on a quiet engine is no reason to stop batch work."""
+STUCK_ABOVE = 0.25
+STUCK_READS = 2.0
+"""A call is stuck after this part of its goal, and this many times a quiet engine's reading."""
+CROWDED_ABOVE = 0.5
+"""Of a cache, by a rough count. Below it, a late first token has a cause that this cannot cure."""
 
 # Runs.
 

@@ -42,6 +42,10 @@ class Slot(msgspec.Struct, eq=False):
         measured = self.endpoint.group.pool.speed(self.work.model).line_pace.value
         return measured or tuning.ASSUMED_TOKEN_SECONDS
 
+    def probably_cached(self, now: float) -> int:
+        """The tokens that it holds in the engine's cache."""
+        return self.work.prompt_tokens + self.work.kept_tokens + self.probably_written(now)
+
     def probably_written(self, now: float) -> int:
         """By the time that the work has run."""
         work = self.work
@@ -68,6 +72,8 @@ class EndpointState:
         """The prompts of interactive work."""
         self.unread_tokens = 0
         """The prompts of streams that have had no first token yet."""
+        self.had_room_at = -math.inf
+        """When it last gave a first token, or batch work left its cache to stuck calls."""
         self.interactive: set[Slot] = set()
         self.preemptible: dict[Slot, None] = {}
         """Oldest first."""
@@ -105,7 +111,7 @@ class EndpointState:
         return slot
 
     def note_first_token(self, slot: Slot, now: float) -> None:
-        slot.first_token_at = now
+        slot.first_token_at = self.had_room_at = now
         if slot.work.stream:
             self.unread_tokens -= slot.work.prompt_tokens
         if slot.work.lane == "batch":

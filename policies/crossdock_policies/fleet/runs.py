@@ -110,6 +110,15 @@ class Runs:
         room -= endpoint.call_tokens * tuning.CACHE_FOR_CALLS
         return cache.line_tokens < 1 or cache.line_tokens + size <= room
 
+    def is_crowded(self, endpoint: EndpointState, now: float) -> bool:
+        """Lines count as long as they were expected to get, or as they have probably become."""
+        cache = self._caches[endpoint]
+        apart = (slot for slot in endpoint.preemptible if not slot.work.run)
+        lines = sum(slot.probably_cached(now) for slot in apart)
+        own = max(cache.line_tokens, lines) + endpoint.call_tokens
+        size = endpoint.cache_tokens or math.inf
+        return own > (size * tuning.CROWDED_ABOVE - cache.run_tokens) * endpoint.replica_share
+
     def started(self, work: Work, endpoint: EndpointState, now: float) -> None:
         run = self.of(work)
         if work.lane == "batch" and (run is None or run.of_lines):

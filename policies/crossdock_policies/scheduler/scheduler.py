@@ -235,6 +235,9 @@ class Scheduler:
             for claim in queue.expired(now):
                 limit = self._budgets.exceeded(claim.work.tenant, now)
                 self._refuse(admission.timed_out(claim, limit and limit[0], now), actions)
+        for endpoint in self._fleet.endpoints.values():
+            for slot in self._placement.in_the_way(endpoint, now) if endpoint.preemptible else ():
+                self._transitions.preempt(slot, now, actions)
         self._transitions.dispatch(now, actions)
         if len(self._jobs.active) > 1:
             for claim, slot in moves.slots_for_jobs_at_risk(

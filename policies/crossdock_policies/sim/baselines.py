@@ -4,12 +4,12 @@ All keep Crossdock's balancing, spill, deadline order, admission of runs and eng
 They differ only in what they are named for, so that a gap in the results is due to that.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from crossdock_policies.fleet.fleet import Fleet
-from crossdock_policies.fleet.pools import EndpointState, Group
+from crossdock_policies.fleet.pools import EndpointState, Group, Slot
 from crossdock_policies.fleet.throttle import Goals, Throttle
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.placement.filters import Check
@@ -119,6 +119,9 @@ class _Gated(Placement):
 
     def by_preempting(self, *_: object) -> None:
         return None
+
+    def in_the_way(self, *_: object) -> Iterator[Slot]:
+        return iter(())
 
 
 class _NoThrottle(Throttle):

@@ -41,7 +41,7 @@ class Engine(Protocol):
         """Returns the tokens that it had written."""
 
     def remember(self, call: TraceCall) -> None:
-        """Has this prompt cached, since it wrote it."""
+        """Has this prompt cached, since it wrote it, unless waiting sequences need the room."""
 
     def advance(self, now: float) -> tuple[list[Sequence], list[Sequence]]:
         """The sequences that have their first token now, and those that have ended."""
@@ -79,6 +79,7 @@ class BatchingEngine:
         self._urgent: deque[Sequence] = deque()
         self._patient: deque[Sequence] = deque() if honours_priority else self._urgent
         self._reading: Sequence | None = None
+        self._is_full = False
         self._read: list[Sequence] = []
         self._endings: list[tuple[int, int, Sequence]] = []
         self._decoding = self._context = self._memory = self._step = self._admitted = 0
@@ -100,7 +101,8 @@ class BatchingEngine:
         return written
 
     def remember(self, call: TraceCall) -> None:
-        self._cache.use(call)
+        if not self._is_full:
+            self._cache.use(call)
 
     def advance(self, now: float) -> tuple[list[Sequence], list[Sequence]]:
         self._step += self._steps
@@ -165,13 +167,15 @@ class BatchingEngine:
                 continue
             call = queue[0].call
             size = call.prompt_tokens + call.output_tokens
-            if self._memory and self._memory + size > self._profile.cache_tokens:
+            self._is_full = self._memory > 0 and self._memory + size > self._profile.cache_tokens
+            if self._is_full:
                 return None
             self._memory += size
             cached = self._cache.use(call) if call.prefix else 0
             self.cached_tokens += cached
             queue[0].unread = max(1, call.prompt_tokens - cached)
             return queue.popleft()
+        self._is_full = False
         return None
 
     def _release(self, sequence: Sequence) -> None:

@@ -74,3 +74,20 @@ def test_an_aborted_sequence_stops_costing_time():
     engine.abort(doomed, 0.2)
     assert engine.advance(engine.next_event) == ([], [])
     assert engine.next_event == math.inf
+
+
+@pytest.mark.parametrize(("waiting_prompt", "cached"), [(100, 1024), (1500, 0)])
+def test_a_preempted_prompt_stays_cached_only_if_nothing_needs_its_room(waiting_prompt, cached):
+    engine = BatchingEngine(PROFILE.model_copy(update={"cache_tokens": 2048}), True)
+    line = sequence(1000, 100)
+    engine.submit(line, 0.0)
+    engine.submit(sequence(waiting_prompt, 100), 0.0)
+    while engine.next_event < 2:
+        engine.advance(engine.next_event)
+    engine.abort(line, 2.0)
+    rest = TraceCall(0, 1100, 1, (1, 2))
+    engine.remember(rest)
+    engine.submit(Sequence(rest, False), 2.0)
+    while engine.next_event < math.inf:
+        engine.advance(engine.next_event)
+    assert engine.cached_tokens == cached

@@ -1,7 +1,7 @@
 """Walks the tiers for some work: when a call spills or preempts, and when a line may pay."""
 
 import math
-from collections.abc import Reversible
+from collections.abc import Iterator, Reversible
 from itertools import islice
 from typing import get_args
 
@@ -17,6 +17,7 @@ from crossdock_policies.scheduler.claim import Claim
 from crossdock_policies.scheduler.placement.canary import CanaryDraw
 from crossdock_policies.scheduler.placement.chain import Chain, passes
 from crossdock_policies.scheduler.placement.filters import Check, NotFailedBefore
+from crossdock_policies.scheduler.placement.stuck_calls import has_stuck_call
 from crossdock_policies.scheduler.placement.tiers import fastest_first, in_order
 from crossdock_policies.work import Work
 
@@ -30,7 +31,7 @@ class Placement:
         self._filters = [c for c in self._retrying if not isinstance(c, NotFailedBefore)]
         canaries = ((lane, policy.lanes.canary_of(lane)) for lane in get_args(Lane))
         self.canaries = {lane: CanaryDraw(canary) for lane, canary in canaries if canary}
-        self._sizes = fleet.prompt_sizes
+        self._sizes, self._runs = fleet.prompt_sizes, fleet.runs
 
     def for_canary(self, claim: Claim, job: JobState | None, now: float) -> EndpointState | None:
         """Nothing waits for the canary: what it cannot take now goes the usual way."""
@@ -151,6 +152,17 @@ class Placement:
         candidates = islice(takable, tuning.MOST_VICTIMS)
         victim = min(candidates, key=lambda slot: self.loss(slot, now), default=None)
         return victim.endpoint if victim else None
+
+    def in_the_way(self, endpoint: EndpointState, now: float) -> Iterator[Slot]:
+        """Enough batch work to free the cache that stuck calls need. Preempt each as it comes."""
+        if not (has_stuck_call(endpoint, self._goal, now) and self._runs.is_crowded(endpoint, now)):
+            return
+        endpoint.had_room_at, needed = now, endpoint.unread_tokens
+        writing = [slot for slot in endpoint.preemptible if slot.first_token_at is not None]
+        for slot in sorted(writing, key=lambda slot: self.loss(slot, now)):
+            if needed > 0 and slot in endpoint.preemptible:  # or it left with its siblings
+                needed -= slot.probably_cached(now)
+                yield slot
 
     def loss(self, slot: Slot, now: float) -> tuple[int, bool, float]:
         """Work that is often restarted goes last, and work that can be resumed first."""
