@@ -1,6 +1,7 @@
 """Mixed load for thirty minutes, or as many as given. Do memory, descriptors and keys level off?
 
-Jobs and responses are kept for two minutes here, so that the run sees them go.
+Jobs and responses are kept for two minutes here, so that the run sees them go. The load is heavy
+enough to fill what has a cap, such as the record of recent calls, in the first third.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ from tenant_load import TenantLoad
 from crossdock_router.store.redis import Redis
 from support.stack import Stack, policy, pool
 
-PARTS, SAMPLE_SECONDS = 6, 5
+PARTS, SAMPLE_SECONDS, CALLERS = 6, 5, 4
 
 
 def loops_of(load: TenantLoad) -> list:
@@ -35,7 +36,7 @@ def loops_of(load: TenantLoad) -> list:
         partial(load.response, background=True): 2,
         partial(load.job, 100): 15,
     }
-    return [load.repeat(send, pause) for send, pause in pauses.items()]
+    return [load.repeat(send, pause) for send, pause in [*pauses.items()] * CALLERS]
 
 
 async def main(minutes: float) -> None:
@@ -44,7 +45,7 @@ async def main(minutes: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         async with Stack(Path(folder)) as stack:
             engines = [await stack.engine_process("--token", 0.02) for _ in range(2)]
-            pools = [pool(e.url, max_concurrency=8, usd_per_endpoint_hour=3) for e in engines]
+            pools = [pool(e.url, max_concurrency=32, usd_per_endpoint_hour=3) for e in engines]
             rules = policy(
                 *pools, batch={"backfill": ["gpu"]}, tenants=tenants, responses={"keep": "2m"}
             )
