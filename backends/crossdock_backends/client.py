@@ -90,9 +90,12 @@ class Origin:
         for connection in list(self._open):
             connection.check_silence(now)
 
+    def wrote_within(self, seconds: float, now: float) -> bool:
+        return any(connection.wrote_within(seconds, now) for connection in self._open)
+
     def stalled_streams(self, seconds: float, now: float) -> int:
         """Those silent for so long. One may wait for its first token while others get theirs."""
-        at_work = any(c.has_spoken and c.silence(now) < seconds for c in self._open)
+        at_work = self.wrote_within(seconds, now)
         silent = (c for c in self._open if c.streaming and c.silence(now) >= seconds)
         return sum(connection.has_spoken or not at_work for connection in silent)
 

@@ -171,6 +171,10 @@ class Connection(asyncio.Protocol):
     def silence(self, now: float) -> float:
         return 0.0 if self._active else now - self._quiet_since
 
+    def wrote_within(self, seconds: float, now: float) -> bool:
+        """One that waits for a slow caller shows nothing about the engine."""
+        return self.has_spoken and not self._paused and self.silence(now) < seconds
+
     def check_silence(self, now: float) -> None:
         if self._active or self._paused:
             self._active, self._quiet_since = False, now

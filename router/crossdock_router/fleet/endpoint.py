@@ -212,8 +212,9 @@ class Endpoint:
         try:
             await probe.send_test(self.origin, self.names.get(model, model), route, fields, seconds)
         except Silent as failure:
-            # An engine that answers others meanwhile has only a long queue.
-            return failure if self.health.answers == before else None
+            # An engine that answers others, or is still writing to them, has only a long queue.
+            writes = self.origin.wrote_within(seconds / 2, time.monotonic())
+            return None if writes or self.health.answers > before else failure
         except EngineFailure as failure:
             return failure
         return None

@@ -117,6 +117,23 @@ async def test_one_callers_errors_take_no_pool_from_the_others(stack, engine, tp
     assert set(fine) == {200} and 200 not in poisoned
 
 
+@pytest.mark.parametrize("writes", [True, False])
+async def test_an_unanswered_test_puts_an_endpoint_out_only_if_it_writes_nothing(
+    stack, monkeypatch, writes
+):
+    monkeypatch.setattr("crossdock_router.fleet.endpoint.TEST_SECONDS", 0.5)
+    engine = await stack.engine(token=0.01, slots=1)
+    front = await stack.router(policy(engine))
+    engine.script = only(is_poison, error(500))
+    long = asyncio.create_task(front.post(chat("word " * 9000 if writes else "hold", stream=True)))
+    await until(lambda: engine.running)
+    assert (await front.post(chat("poison"))).status == 502
+    (endpoint,) = front.router.endpoints.all()
+    assert await endpoint.health.examine(MODEL, "chat") == writes
+    assert (await endpoint_of(front, engine)).healthy == writes
+    long.cancel()
+
+
 async def test_a_route_that_an_engine_lacks_does_not_take_its_model_out(front, engine):
     engine.script = only(lambda body: "input" in body, error(404))
     assert (await front.post({"model": MODEL, "input": "hi"}, "/v1/embeddings")).status == 404
