@@ -6,7 +6,7 @@ from crossdock_policies import tuning
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import BatchLane, InteractiveLane
-from crossdock_policies.scheduler.claim import Claim
+from crossdock_policies.scheduler.claim import Claim, Flow
 from crossdock_policies.scheduler.fairness import FairQueue
 from crossdock_policies.scheduler.placement.chain import Chain, last_to_drop
 from crossdock_policies.suggest import list_names
@@ -22,8 +22,9 @@ def patience(work: Work, lane: InteractiveLane | BatchLane) -> float:
     return work.max_wait if work.lane == "batch" else min(work.max_wait, left)
 
 
-def hopeless(work: Work, reach: Reach, chain: Chain, now: float) -> Refuse | None:
+def hopeless(claim: Claim, reach: Reach, chain: Chain, now: float) -> Refuse | None:
     """The refusal of a caller for whom waiting makes no sense."""
+    work = claim.work
     if refusal := reach.refusal or reach.likely_refusal:
         return Refuse(work, *refusal)
     members = (endpoint for group in reach.groups for endpoint in group.members.values())
@@ -35,15 +36,28 @@ def hopeless(work: Work, reach: Reach, chain: Chain, now: float) -> Refuse | Non
             return None
         pools = list_names(pool.name for pool in reach.pools)
         message = f"no healthy endpoint serves {work.model[:200]!r}; pools tried: {pools}"
-        if outage := next(filter(None, (pool.outage(work.model) for pool in reach.pools)), None):
-            return Refuse(work, "unavailable", f"{message}; {outage.cause}", outage.until - now)
-        return Refuse(work, "unavailable", message, 1.0)
+        outages = filter(None, (pool.outage(work.model) for pool in reach.pools))
+        if (outage := min(outages, key=lambda outage: outage.until, default=None)) is None:
+            return Refuse(work, "unavailable", message, 1.0)
+        if work.kept_tokens and outage.until < claim.expires_at:
+            return None
+        return Refuse(work, "unavailable", f"{message}; {outage.cause}", outage.until - now)
     if chain.work_filters:
         members = (endpoint for group in reach.groups for endpoint in group.members.values())
         usable = [endpoint for endpoint in members if endpoint.up or work.lane == "batch"]
         if verdict := last_to_drop(chain.work_filters, work, usable):
             return Refuse(work, *verdict[0].refusal(work, {e.pool: e for e in verdict[1]}))
     return None
+
+
+def hopeless_in(flow: Flow, chain: Chain, now: float) -> list[Refuse]:
+    refusals = []
+    for claim in flow.claims:
+        if refusal := hopeless(claim, flow.reach, chain, now):
+            refusals.append(refusal)
+        elif not claim.work.kept_tokens:  # if a new call may wait, so may the rest
+            break
+    return refusals
 
 
 def predict_wait(claim: Claim, reach: Reach, queue: FairQueue, now: float) -> float | None:

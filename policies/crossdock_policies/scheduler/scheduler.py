@@ -320,12 +320,12 @@ class Scheduler:
     def _admit(self, claim: Claim, reach: Reach, now: float, actions: list[Action]) -> None:
         """Spill, queue or refuse a caller."""
         work, queue = claim.work, self._queues[claim.work.lane]
-        if refusal := admission.hopeless(work, reach, self._placement.chain, now):
-            self._refuse(refusal, actions)
-            return
         lane = self._fleet.lanes.batch if work.lane == "batch" else self._fleet.lanes.interactive
         patience = admission.patience(work, lane)
         claim.expires_at = now + patience
+        if refusal := admission.hopeless(claim, reach, self._placement.chain, now):
+            self._refuse(refusal, actions)
+            return
         wait = None if work.lane == "batch" else admission.predict_wait(claim, reach, queue, now)
         self._transitions.wait(claim, reach, now, actions)
         if claim.flow is None:
@@ -356,10 +356,7 @@ class Scheduler:
             else:
                 self._transitions.refile(list(flow.claims))
         for flow in [*self._chat.flows.values(), *self._batch.flows.values()]:
-            while flow.job is None and flow.claims:
-                refusal = admission.hopeless(flow.head.work, flow.reach, chain, now)
-                if refusal is None:
-                    break
+            for refusal in admission.hopeless_in(flow, chain, now) if flow.job is None else ():
                 self._refuse(refusal, actions)
         return self._transitions.dispatch(now, actions)
 

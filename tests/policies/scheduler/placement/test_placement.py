@@ -70,6 +70,30 @@ def test_an_endpoint_that_is_out_for_one_model_serves_its_others(drive):
     assert driver.ask("forecasts")["job"].waiting == "pool 'tpu' is out for 'm': it wants payment"
 
 
+@pytest.mark.parametrize("comes_during_it", [False, True])
+def test_half_an_answer_waits_out_a_short_outage_and_new_calls_do_not(drive, comes_during_it):
+    driver = drive(pools={"gpu": {"max_concurrency": 1}})
+    running = driver.call()
+    outage = {"outages": {"m": Outage("a test request failed", driver.now + 5)}}
+    if comes_during_it:
+        driver.endpoint("gpu", **outage)
+    new, begun = (driver.call(kept_tokens=tokens, resumable=True) for tokens in (0, 20))
+    driver.endpoint("gpu", **outage)
+    driver.finish(running)
+    assert list(driver.refused) == [new]
+    driver.endpoint("gpu")
+    assert driver.pool_of(begun) == "gpu"
+
+
+def test_half_an_answer_does_not_wait_for_an_outage_that_outlasts_its_patience(drive):
+    driver = drive(interactive={"max_wait": "60s"})
+    driver.endpoint("gpu", outages={"m": Outage("a test request failed", driver.now + 5)})
+    begun = driver.call(kept_tokens=20, resumable=True)
+    assert not driver.refused
+    driver.endpoint("gpu", outages={"m": Outage("it asks for a rest", driver.now + 600)})
+    assert driver.refused[begun].retry_after == 600
+
+
 def test_an_endpoint_that_is_coming_back_gets_its_share_of_slots(drive):
     driver = drive(pools={"tpu": {"max_concurrency": 64}})
     driver.endpoint("tpu", share=1 / 16)
