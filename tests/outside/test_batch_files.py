@@ -23,11 +23,17 @@ def batch_files(public_data, tmp_path):
     return [tmp_path / name for name in files]
 
 
-async def test_each_file_completes_on_a_pool_that_serves_its_route(stack, worker, batch_files):
+@pytest.mark.parametrize(
+    ("lane", "serving"),
+    [(["gpu", "tpu"], "gpu"), (["tpu"], "tpu")],
+    ids=["responses-as-chat", "native-responses"],
+)
+async def test_each_file_completes_on_a_real_engine(stack, worker, batch_files, lane, serving):
     llama = await start_engine(stack, await llama_command("--threads", "1", "--n-predict", "200"))
-    pools = pool(worker, engine="crossdock"), pool(llama, engine="llamacpp", features=["-chat"])
-    front = await stack.router(policy(*pools, batch={"pools": ["gpu", "tpu"]}))
-    serves = {"/v1/chat/completions": "gpu", "/v1/responses": "tpu"}
+    # In the mixed lane only the worker takes chat, so a line that reaches it was translated.
+    features = ["-chat"] if "gpu" in lane else []
+    pools = pool(worker, engine="crossdock"), pool(llama, engine="llamacpp", features=features)
+    front = await stack.router(policy(*pools, batch={"pools": lane}))
     output = stack.folder / "results.jsonl"
 
     assert batch_files
@@ -40,6 +46,6 @@ async def test_each_file_completes_on_a_pool_that_serves_its_route(stack, worker
         assert [
             (it["custom_id"], it["response"]["status_code"], it["crossdock"]["pool"])
             for it in results
-        ] == [(line["custom_id"], 200, serves[line["url"]]) for line in lines]
+        ] == [(line["custom_id"], 200, serving) for line in lines]
         tokens = sum(it["response"]["body"]["usage"]["total_tokens"] for it in results)
         print(f"{file.name}: {len(results)} lines, {tokens} tokens")
