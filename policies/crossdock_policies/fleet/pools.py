@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +22,10 @@ class Outage(NamedTuple):
     cause: str
     until: float
     """When the endpoint is next tested."""
+
+
+def first_to_end(outages: Iterable[Outage]) -> Outage | None:
+    return min(outages, key=lambda outage: outage.until, default=None)
 
 
 class Slot(msgspec.Struct, eq=False):
@@ -263,7 +267,7 @@ class PoolState:
         """Of the endpoints that are out for the model, the one that may come back first."""
         groups = (group for group in self.groups.values() if model in group.out_for)
         outages = (e.outages[model] for group in groups for e in group.members.values())
-        return min(outages, key=lambda outage: outage.until, default=None)
+        return first_to_end(outages)
 
     def speed(self, model: str) -> Speed:
         speed = self.speeds.get(model)

@@ -3,6 +3,7 @@
 import math
 
 from crossdock_policies import tuning
+from crossdock_policies.fleet.pools import first_to_end
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import BatchLane, InteractiveLane
@@ -36,8 +37,8 @@ def hopeless(claim: Claim, reach: Reach, chain: Chain, now: float) -> Refuse | N
             return None
         pools = list_names(pool.name for pool in reach.pools)
         message = f"no healthy endpoint serves {work.model[:200]!r}; pools tried: {pools}"
-        outages = filter(None, (pool.outage(work.model) for pool in reach.pools))
-        if (outage := min(outages, key=lambda outage: outage.until, default=None)) is None:
+        outage = first_to_end(filter(None, (pool.outage(work.model) for pool in reach.pools)))
+        if outage is None:
             return Refuse(work, "unavailable", message, 1.0)
         if work.kept_tokens and outage.until < claim.expires_at:
             return None

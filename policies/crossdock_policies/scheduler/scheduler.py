@@ -356,8 +356,9 @@ class Scheduler:
             else:
                 self._transitions.refile(list(flow.claims))
         for flow in [*self._chat.flows.values(), *self._batch.flows.values()]:
-            for refusal in admission.hopeless_in(flow, chain, now) if flow.job is None else ():
-                self._refuse(refusal, actions)
+            if flow.job is None:
+                for refusal in admission.hopeless_in(flow, chain, now):
+                    self._refuse(refusal, actions)
         return self._transitions.dispatch(now, actions)
 
     def _every_second(self, now: float, actions: list[Action]) -> None:
