@@ -271,6 +271,7 @@ class ToolCall(_message.Message):
     arguments: _builtins.str
     """JSON text. In a stream, join the pieces that share an index."""
     index: _builtins.int
+    """Counts an answer's calls from 0. Only a call's first piece has its id and name."""
     def __init__(
         self,
         *,
@@ -298,11 +299,14 @@ class GenerateResponse(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The whole answer, or in a stream its next piece."""
     finish_reason: _builtins.str
     reasoning: _builtins.str
     """Thinking that the engine reports apart from the answer."""
+    refusal: _builtins.str
+    """The message with which the model declines to answer, if the engine reports it apart."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
@@ -321,10 +325,11 @@ class GenerateResponse(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         reasoning: _builtins.str = ...,
+        refusal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["route", b"route", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "route", b"route", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "refusal", b"refusal", "route", b"route", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -365,17 +370,25 @@ class Usage(_message.Message):
 
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
+    cached_tokens: _builtins.int
+    """The part of `prompt_tokens` that came from the prefix cache."""
+    reasoning_tokens: _builtins.int
+    """The part of `completion_tokens` that was reasoning."""
     def __init__(
         self,
         *,
         prompt_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -397,6 +410,7 @@ class Route(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     EVAL_FIELD_NUMBER: _builtins.int
     VIA_FIELD_NUMBER: _builtins.int
+    RESUMES_FIELD_NUMBER: _builtins.int
     lane: Global___Lane.ValueType
     pool: _builtins.str
     rule: _builtins.str
@@ -409,6 +423,8 @@ class Route(_message.Message):
     eval: _builtins.bool
     via: _builtins.str
     """"own", "spill", "backfill" or "canary"."""
+    resumes: _builtins.int
+    """How many times the answer was resumed after an attempt was cut."""
     def __init__(
         self,
         *,
@@ -422,10 +438,11 @@ class Route(_message.Message):
         model: _builtins.str = ...,
         eval: _builtins.bool = ...,
         via: _builtins.str = ...,
+        resumes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "engine", b"engine", "eval", b"eval", "lane", b"lane", "model", b"model", "pool", b"pool", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "rule", b"rule", "via", b"via"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "engine", b"engine", "eval", b"eval", "lane", b"lane", "model", b"model", "pool", b"pool", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "resumes", b"resumes", "rule", b"rule", "via", b"via"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,10 +39,10 @@ def chat(
     try:
         for last in client.stream_generate(messages, **settings):
             first_token = first_token or time.monotonic() - started
-            answer.append(last.text)
+            answer.append(piece := last.text + last.refusal)
             if not as_json:
-                safe = printable(last.text.replace("\t", "    "))
-                click.echo(safe if sys.stdout.isatty() else last.text, nl=False)
+                safe = printable(piece.replace("\t", "    "))
+                click.echo(safe if sys.stdout.isatty() else piece, nl=False)
     finally:
         if answer and not as_json:
             click.echo()

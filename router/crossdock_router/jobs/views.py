@@ -90,6 +90,8 @@ def job_message(job: Job, forecast: Forecast) -> jobs_pb2.Job:
         usage=inference_pb2.Usage(
             prompt_tokens=job.totals.get("prompt_tokens", 0),
             completion_tokens=job.totals.get("completion_tokens", 0),
+            cached_tokens=job.totals.get("cached_tokens", 0),
+            reasoning_tokens=job.totals.get("reasoning_tokens", 0),
         ),
         created_at=job.submission.created_at,
         deadline_at=job.deadline_at,

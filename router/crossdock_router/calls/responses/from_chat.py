@@ -2,12 +2,20 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
-
+from crossdock_backends.events import (
+    Event,
+    EventReader,
+    Logprob,
+    Reasoning,
+    Refusal,
+    Text,
+    ToolCall,
+)
+from crossdock_backends.usage import Tokens
 from crossdock_router.errors import RouterError
 
 Json = dict[str, Any]
@@ -32,18 +40,19 @@ def reading_an_answer() -> Iterator[None]:
 
 
 @reading_an_answer()
-def from_chat(request: Json, data: bytes) -> Json:
-    builder, answer = ResponseBuilder(request), msgspec.json.decode(data)
-    choice = answer["choices"][0]
-    delta = dict(choice.get("message") or {})
-    delta["tool_calls"] = [c | {"index": n} for n, c in enumerate(delta.get("tool_calls") or ())]
-    builder.feed(answer | {"choices": [choice | {"delta": delta}]})
-    builder.end()
+def from_chat(request: Json, answer: bytes, tokens: Tokens) -> Json:
+    """The response for a whole chat answer. `tokens` is the router's final count."""
+    builder = ResponseBuilder(request)
+    builder.feed(answer, whole=True)
+    builder.end(tokens)
     return builder.response
 
 
 class ResponseBuilder:
-    """Events refer to no object that changes later, so they may be encoded at any time."""
+    """A response, and the events of its stream, as they grow from a chat answer.
+
+    Events refer to no object that changes later, so they may be encoded at any time.
+    """
 
     def __init__(self, request: Json) -> None:
         self.response: Json = {
@@ -61,18 +70,22 @@ class ResponseBuilder:
             "reasoning": request.get("reasoning"),
             "usage": None,
         } | {name: request.get(name) for name in _ECHOED}
+        self._reader = EventReader()
         self._items: list[Json] = []
         self._texts: dict[int, list[str]] = {}  # of the items that are open, by their place
         self._part: tuple[str, int] | None = None
         self._logprobs: list[Json] = []
         self._calls: dict[int, int] = {}
-        self._finish: str | None = None
+        self._finish = ""
         self._sequence = 0
 
-    def feed(self, chunk: Json) -> list[Json]:
-        return self._numbered(self._feed(chunk))
+    def feed(self, data: bytes, whole: bool = False) -> list[Json]:
+        """The events for the next server-sent events of a chat stream, or for a `whole` answer."""
+        read = self._reader.read_whole if whole else self._reader.read_stream
+        return self._numbered(self._feed(list(read(data))))
 
-    def end(self) -> list[Json]:
+    def end(self, tokens: Tokens) -> list[Json]:
+        self.response["usage"] = _usage(tokens)
         return self._numbered(self._end())
 
     def _numbered(self, events: Iterator[tuple[str, Json]]) -> list[Json]:
@@ -83,26 +96,26 @@ class ResponseBuilder:
         self._sequence += len(numbered)
         return numbered
 
-    def _feed(self, chunk: Json) -> Iterator[tuple[str, Json]]:
+    def _feed(self, events: Iterable[Event]) -> Iterator[tuple[str, Json]]:
         if not self._sequence:
-            self.response["model"] = chunk.get("model") or self.response["model"]
+            self.response["model"] = self._reader.model or self.response["model"]
             yield "created", {"response": dict(self.response)}
             yield "in_progress", {"response": dict(self.response)}
-        if usage := chunk.get("usage"):
-            self.response["usage"] = _usage(usage)
-        for choice in (chunk.get("choices") or ())[:1]:
-            delta = choice.get("delta") or {}
-            if thought := delta.get("reasoning") or delta.get("reasoning_content"):
-                yield from self._write("reasoning_text", thought, {})
-            if text := delta.get("content"):
-                scores = [_score(s) for s in (choice.get("logprobs") or {}).get("content") or ()]
-                yield from self._write("output_text", text, {"logprobs": scores})
-                self._logprobs += scores
-            if refusal := delta.get("refusal"):
-                yield from self._write("refusal", refusal, {})
-            for call in delta.get("tool_calls") or ():
-                yield from self._call(call)
-            self._finish = choice.get("finish_reason") or self._finish
+        for event in events:
+            if isinstance(event, Text):
+                # Tokens with no text of their own count only inside the text, not in reasoning.
+                if event.text or (self._part and self._part[0] == "output_text"):
+                    scores = [_score(logprob) for logprob in event.logprobs]
+                    yield from self._write("output_text", event.text, {"logprobs": scores})
+                    self._logprobs += scores
+            elif isinstance(event, Reasoning):
+                yield from self._write("reasoning_text", event.text, {})
+            elif isinstance(event, Refusal):
+                yield from self._write("refusal", event.text, {})
+            elif isinstance(event, ToolCall):
+                yield from self._call(event)
+            else:
+                self._finish = event.reason
 
     def _write(self, kind: str, text: str, extra: Json) -> Iterator[tuple[str, Json]]:
         if self._part is None or self._part[0] != kind:
@@ -114,21 +127,20 @@ class ResponseBuilder:
         self._texts[self._part[1]].append(text)
         yield f"{kind}.delta", self._in_part() | {"delta": text, **extra}
 
-    def _call(self, call: Json) -> Iterator[tuple[str, Json]]:
+    def _call(self, call: ToolCall) -> Iterator[tuple[str, Json]]:
         """Calls stay open to the end, because an engine may write several by turns."""
-        function, number = call.get("function") or {}, call.get("index") or 0
-        if number not in self._calls:
+        if call.index not in self._calls:
             yield from self._close_part("completed")
-            self._calls[number] = len(self._items)
-            named = {"call_id": call.get("id") or _new_id("call"), "name": function.get("name", "")}
+            self._calls[call.index] = len(self._items)
+            named = {"call_id": call.id or _new_id("call"), "name": call.name}
             yield self._open({"type": "function_call", "arguments": "", **named})
-        if arguments := function.get("arguments"):
-            place = self._calls[number]
-            self._texts[place].append(arguments)
-            yield "function_call_arguments.delta", self._at(place) | {"delta": arguments}
+        if call.arguments:
+            place = self._calls[call.index]
+            self._texts[place].append(call.arguments)
+            yield "function_call_arguments.delta", self._at(place) | {"delta": call.arguments}
 
     def _end(self) -> Iterator[tuple[str, Json]]:
-        reason = _INCOMPLETE.get(self._finish or "")
+        reason = _INCOMPLETE.get(self._finish)
         status = "incomplete" if reason else "completed"
         if not self._items:
             yield from self._write("output_text", "", {"logprobs": []})
@@ -175,23 +187,21 @@ class ResponseBuilder:
         return self._at(self._part[1]) | {"content_index": 0}
 
 
-def _score(score: Json) -> Json:
-    def with_bytes(one: Json) -> Json:
-        return one | {"bytes": one.get("bytes") or list(one["token"].encode())}
+def _score(score: Logprob) -> Json:
+    def entry(one: Logprob) -> Json:
+        encoded = one.bytes or list(one.token.encode())
+        return {"token": one.token, "logprob": one.logprob, "bytes": encoded}
 
-    return with_bytes(score) | {"top_logprobs": [*map(with_bytes, score.get("top_logprobs") or ())]}
+    return entry(score) | {"top_logprobs": [*map(entry, score.top_logprobs or ())]}
 
 
-def _usage(usage: Json) -> Json:
-    read, written = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    thought = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+def _usage(tokens: Tokens) -> Json:
     return {
-        "input_tokens": read,
-        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-        "output_tokens": written,
-        "output_tokens_details": {"reasoning_tokens": thought},
-        "total_tokens": read + written,
+        "input_tokens": tokens.prompt,
+        "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
+        "output_tokens": tokens.completion,
+        "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
+        "total_tokens": tokens.prompt + tokens.completion,
     }
 
 

@@ -39,8 +39,6 @@ def to_chat(request: Json) -> Json:
     chat["messages"] = _messages(request)
     if (limit := request.get("max_output_tokens")) is not None:
         chat["max_tokens"] = limit
-    if request.get("stream"):
-        chat["stream_options"] = {"include_usage": True}
     if effort := _field(request, "reasoning", dict, "", {}).get("effort"):
         chat["reasoning_effort"] = effort
     if "message.output_text.logprobs" in _field(request, "include", list, "", []):

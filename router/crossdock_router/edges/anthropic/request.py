@@ -50,7 +50,7 @@ def _fields(request: Request) -> dict[str, Any]:
         **_tool_fields(request),
     }
     if request.stream:
-        fields |= {"stream": True, "stream_options": {"include_usage": True}}
+        fields["stream"] = True
     if form := config.format or request.output_format:
         schema = {"name": "output", "schema": form.schema, "strict": True}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}

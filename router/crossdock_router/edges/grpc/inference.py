@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from crossdock.v1 import inference_pb2 as pb
 from crossdock.v1 import inference_pb2_grpc
-from crossdock_backends.sse import parse_event
+from crossdock_backends.events import EventReader
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
 from crossdock_router.calls.call import Call
@@ -34,7 +34,7 @@ class _Backlog:
         set_paused(self._stall is not None)
 
     def send(self, events: bytes) -> None:
-        self.events += events[:-2].split(b"\n\n")
+        self.events.append(events)
         self._bytes += len(events)
         if self._bytes > limits.STREAM_BUFFER_BYTES and self._set_paused and not self._stall:
             self._set_paused(True)
@@ -53,17 +53,14 @@ class _Backlog:
         self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 
-    def move_into(self, reply: pb.GenerateResponse) -> str:
-        """Returns the finish reason, if an event had one."""
-        events, self.events, finish_reason = self.events, [], ""
+    def take(self) -> bytes:
+        events, self.events = b"".join(self.events), []
         if self._stall and self._set_paused:
             self._stall.cancel()
             self._stall = None
             self._set_paused(False)
         self._bytes = 0
-        for event in events:
-            finish_reason = translate.add_answer(reply, parse_event(event)[1]) or finish_reason
-        return finish_reason
+        return events
 
 
 def _describe_route(route: pb.Route, call: Call) -> None:
@@ -83,8 +80,9 @@ def _describe_route(route: pb.Route, call: Call) -> None:
 
 def _describe_end(reply: pb.GenerateResponse | pb.EmbedResponse, call: Call) -> None:
     _describe_route(reply.route, call)
-    reply.usage.prompt_tokens = call.attempts[-1].tokens.prompt
-    reply.usage.completion_tokens = call.attempts[-1].tokens.completion
+    usage, tokens = reply.usage, call.attempts[-1].tokens
+    usage.prompt_tokens, usage.completion_tokens = tokens.prompt, tokens.completion
+    usage.cached_tokens, usage.reasoning_tokens = tokens.cached, tokens.reasoning
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
@@ -98,7 +96,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         caller, call = self._begin(request, stream=False)
         reply = pb.GenerateResponse()
         answer = await self._serve(caller, call, _Backlog(), context)
-        reply.finish_reason = translate.add_answer(reply, answer)
+        reply.finish_reason = translate.fill_reply(reply, EventReader(), answer, whole=True)
         _describe_end(reply, call)
         return reply
 
@@ -112,7 +110,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     @method
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Context) -> None:
         caller, call = self._begin(request, stream=True)
-        backlog, finish_reason, first = _Backlog(), "", True
+        backlog, reader, finish_reason, first = _Backlog(), EventReader(), "", True
         serving = asyncio.create_task(self._serve(caller, call, backlog, context))
         serving.add_done_callback(backlog.wake)
         backlog.on_stall = serving.cancel
@@ -123,7 +121,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                 if serving.cancelled():
                     raise RouterError("request_timeout", "The caller stopped reading the stream.")
                 reply = pb.GenerateResponse()
-                finish_reason = backlog.move_into(reply) or finish_reason
+                finish_reason = translate.fill_reply(reply, reader, backlog.take()) or finish_reason
                 if serving.done() and serving.exception() is None:
                     reply.finish_reason = finish_reason
                     _describe_end(reply, call)

@@ -8,41 +8,12 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 
 from crossdock.v1 import inference_pb2 as pb
+from crossdock_backends.events import EventReader, Reasoning, Refusal, Text, ToolCall
 from crossdock_router.errors import RouterError, invalid
 
 _NUMBERS = frozenset(
     {"max_tokens", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty"}
 )
-
-
-class _Function(msgspec.Struct, gc=False):
-    name: str | None = None
-    arguments: Any = None
-
-
-class _ToolCall(msgspec.Struct, gc=False):
-    id: str | None = None
-    index: int | None = None
-    function: _Function = msgspec.field(default_factory=_Function)
-
-
-class _Message(msgspec.Struct, gc=False):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-
-
-class _AnswerChoice(msgspec.Struct, gc=False):
-    text: str | None = None
-    message: _Message | None = None
-    delta: _Message | None = None
-    finish_reason: str | None = None
-    logprobs: dict[str, Any] | None = None
-
-
-class _Answer(msgspec.Struct, gc=False):
-    choices: list[_AnswerChoice] | None = None
 
 
 class _Embedding(msgspec.Struct, gc=False):
@@ -52,9 +23,6 @@ class _Embedding(msgspec.Struct, gc=False):
 
 class _Embeddings(msgspec.Struct, gc=False):
     data: list[_Embedding]
-
-
-_decode_answer = msgspec.json.Decoder(_Answer).decode
 
 
 def _plain(value: Struct, text: str = "") -> dict[str, Any]:
@@ -145,44 +113,33 @@ def _tool(tool: pb.Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def add_answer(reply: pb.GenerateResponse, data: bytes) -> str:
-    """Adds a whole answer, or one event of a stream, to the reply. Returns its finish reason."""
+def fill_reply(
+    reply: pb.GenerateResponse, reader: EventReader, data: bytes, whole: bool = False
+) -> str:
+    """Fills a new reply from server-sent events or a `whole` answer. Returns any finish reason."""
+    text = finish_reason = ""  # A message's field is copied at each change, so it is set once.
     try:
-        choices = _decode_answer(data).choices
-        if not choices:
-            return ""
-        choice = choices[0]
-        message = choice.delta or choice.message
-        if text := (message.content if message else choice.text):
-            reply.text += text
-        if message is not None:
-            if thought := message.reasoning or message.reasoning_content:
-                reply.reasoning += thought
-            for position, call in enumerate(message.tool_calls or ()):
-                arguments = call.function.arguments or ""
-                if not isinstance(arguments, str):
-                    arguments = msgspec.json.encode(arguments).decode()
-                index = position if call.index is None else call.index
+        for event in reader.read_whole(data) if whole else reader.read_stream(data):
+            if isinstance(event, Text):
+                text += event.text
+                for score in event.logprobs:
+                    token = reply.logprobs.add(token=score.token, logprob=score.logprob)
+                    for other in score.top_logprobs or ():
+                        token.top.add(token=other.token, logprob=other.logprob)
+            elif isinstance(event, Reasoning):
+                reply.reasoning += event.text
+            elif isinstance(event, Refusal):
+                reply.refusal += event.text
+            elif isinstance(event, ToolCall):
                 reply.tool_calls.add(
-                    id=call.id, name=call.function.name, arguments=arguments, index=index
+                    index=event.index, id=event.id, name=event.name, arguments=event.arguments
                 )
-        if choice.logprobs:
-            _add_logprobs(reply, choice.logprobs)
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+            else:
+                finish_reason = event.reason
+    except (ValueError, RecursionError) as error:
         raise _untranslatable(error) from None
-    return choice.finish_reason or ""
-
-
-def _add_logprobs(reply: pb.GenerateResponse, logprobs: dict[str, Any]) -> None:
-    for entry in logprobs.get("content") or ():
-        token = reply.logprobs.add(token=entry["token"], logprob=entry["logprob"])
-        for other in entry.get("top_logprobs") or ():
-            token.top.add(token=other["token"], logprob=other["logprob"])
-    for position, text in enumerate(logprobs.get("tokens") or ()):
-        token = reply.logprobs.add(token=text, logprob=logprobs["token_logprobs"][position])
-        tops = logprobs.get("top_logprobs")
-        for other, logprob in ((tops and tops[position]) or {}).items():
-            token.top.add(token=other, logprob=logprob)
+    reply.text = text
+    return finish_reason
 
 
 def embed_reply(data: bytes) -> pb.EmbedResponse:

@@ -1,14 +1,13 @@
 """Sends a call's answer as server-sent events."""
 
 import string
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
-from crossdock_backends.sse import EventSplitter, parse_event
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.responses.from_chat import reading_an_answer
 from crossdock_router.edges.http.exchange import HttpExchange
@@ -30,14 +29,6 @@ def placement_headers(call: Call) -> str:
     endpoint = call.attempts[-1].endpoint if call.attempts else None
     pool, device = (endpoint.pool, endpoint.device) if endpoint else ("", "")
     return _header_lines(call.decision.lane, call.decision.rule, pool, device)
-
-
-def data_of(events: bytes) -> Iterator[dict[str, Any]]:
-    """The JSON objects in whole events."""
-    for event in EventSplitter().feed(events):
-        _, data = parse_event(event)
-        if data.startswith(b"{"):
-            yield msgspec.json.decode(data)
 
 
 def named_events(events: Iterable[dict[str, Any]]) -> bytes:

@@ -4,8 +4,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import msgspec
-
+from crossdock_backends.events import EventReader
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import read_hints
@@ -14,7 +13,7 @@ from crossdock_router.edges.anthropic.answer import Answer
 from crossdock_router.edges.anthropic.errors import as_anthropic
 from crossdock_router.edges.anthropic.request import chat_body, count_tokens
 from crossdock_router.edges.anthropic.shapes import read_request
-from crossdock_router.edges.http.events import EventStream, data_of, named_events, placement_headers
+from crossdock_router.edges.http.events import EventStream, named_events, placement_headers
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import RouterError
@@ -26,17 +25,18 @@ class _MessageEvents(EventStream):
     def __init__(self, http: HttpExchange, call: Call, answer: Answer) -> None:
         super().__init__(http, call)
         self._translate_with(self._send)
-        self._answer = answer
+        self._answer, self._reader = answer, EventReader()
 
     def end(self, error: RouterError | None = None) -> None:
-        error = error or self._failure
-        events = [as_anthropic(error, self._call.id)] if error else self._answer.events(last=True)
+        if error := error or self._failure:
+            events = [as_anthropic(error, self._call.id)]
+        else:
+            events = self._answer.events(final=self._call.attempts[-1].tokens)
         self._http.stream(named_events(events), last=True)
 
     def _send(self, events: bytes) -> None:
         try:
-            for chunk in data_of(events):
-                self._answer.feed(chunk)
+            self._answer.feed(self._reader.read_stream(events))
         finally:
             # Thinking that is not shown must not look like a dead connection.
             self._http.stream(named_events(self._answer.events() or [{"type": "ping"}]))
@@ -69,8 +69,8 @@ class MessageRoutes:
             return
         http.response_headers += placement_headers(call)
         with reading_an_answer():
-            answer.feed(msgspec.json.decode(whole))
-        http.respond_json(answer.message())
+            answer.feed(EventReader().read_whole(whole))
+        http.respond_json(answer.message(call.attempts[-1].tokens))
 
     async def _count_tokens(self, request: ApiRequest) -> None:
         http = request.http

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from crossdock_backends.routes import PATHS
+from crossdock_backends.sse import parse_event
 from crossdock_router.calls.bodies import edit_body, read_body
 from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway, RunInBackground
@@ -17,7 +18,7 @@ from crossdock_router.calls.responses.from_chat import ResponseBuilder, from_cha
 from crossdock_router.calls.responses.stored import Stored, StoredResponses
 from crossdock_router.calls.responses.to_chat import input_items, read_request
 from crossdock_router.edges.http.background import BackgroundResponses
-from crossdock_router.edges.http.events import EventStream, data_of, named_events, placement_headers
+from crossdock_router.edges.http.events import EventStream, named_events, placement_headers
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import DECODED_COPIES, ApiRequest, ApiRoute, page
 from crossdock_router.errors import RouterError, invalid
@@ -47,7 +48,7 @@ class _ResponseEvents(EventStream):
         if self._failure:
             raise self._failure
         if self._call.route == "chat":
-            *closing, self.last = self._builder.end()
+            *closing, self.last = self._builder.end(self._call.attempts[-1].tokens)
             self._write(named_events(closing))
         return self.last["response"] if self.last else None
 
@@ -61,9 +62,11 @@ class _ResponseEvents(EventStream):
 
     def _send(self, events: bytes) -> None:
         if self._call.route == "chat":
-            events = named_events(e for c in data_of(events) for e in self._builder.feed(c))
+            events = named_events(self._builder.feed(events))
         elif self._ours and b'"response"' in events:
-            events = named_events(filter(self._make_ours, data_of(events)))
+            data = (parse_event(event)[1] for event in events.split(b"\n\n"))
+            decoded = (msgspec.json.decode(each) for each in data if each.startswith(b"{"))
+            events = named_events(filter(self._make_ours, decoded))
         self._write(events)
 
     def _make_ours(self, event: Json) -> bool:
@@ -110,9 +113,10 @@ class ResponseRoutes:
         except RouterError as error:
             stream.fail(error)
             return
-        if answer is not None:
-            is_chat = call.route == "chat"
-            response = (from_chat(asked, answer) if is_chat else msgspec.json.decode(answer)) | ours
+        if answer is not None and call.route == "chat":
+            response = from_chat(asked, answer, call.attempts[-1].tokens) | ours
+        elif answer is not None:
+            response = msgspec.json.decode(answer) | ours
         if response and ours.get("store"):
             response["store"] = await self._stored.save(caller.tenant, Stored(response, given, run))
         if answer is None:

@@ -146,7 +146,8 @@ class Lines:
                 raise refusal(*refused)
             answer = await answer_line(self._relay, work, request, may_go_on)
             if request.answers_as_response:
-                answer = msgspec.json.encode(from_chat(msgspec.json.decode(line.body), answer))
+                asked, tokens = msgspec.json.decode(line.body), request.attempts[-1].tokens
+                answer = msgspec.json.encode(from_chat(asked, answer, tokens))
         except RouterError as error:
             return attempts.pop(line.number, 0), error
         finally:

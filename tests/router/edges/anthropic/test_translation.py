@@ -7,10 +7,13 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletionMessageParam
 from pydantic import TypeAdapter
 
+from crossdock_backends.events import EventReader
+from crossdock_backends.usage import Tokens
 from crossdock_router.edges.anthropic.answer import Answer
 from crossdock_router.edges.anthropic.request import chat_body
 from crossdock_router.edges.anthropic.shapes import read_request
 from crossdock_router.errors import RouterError
+from support.engine import event as server_sent
 
 TOOL = {"name": "tide", "description": "Its height.", "input_schema": {"type": "object"}}
 PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
@@ -163,7 +166,7 @@ def test_a_wrong_value_anywhere_is_a_400_at_worst():
 
 
 def chunk(finish=None, **delta):
-    return {"choices": [{"delta": delta, "finish_reason": finish}]}
+    return server_sent({"choices": [{"delta": delta, "finish_reason": finish}]})
 
 
 def call(index, arguments, name=None):
@@ -176,11 +179,11 @@ def test_calls_written_by_turns_stream_as_one_block_after_another(turns):
     pieces = [iter(['{"a"', ":", "1}"]), iter(['{"b"', ":", "2}"])]
     chunks = [chunk(reasoning="Hm."), chunk(content="So"), call(0, "", "f"), call(1, "", "g")]
     chunks += [*(call(n, next(pieces[n])) for n in turns), chunk("stop")]
-    answer, events = Answer("msg_1", "m", [], True), []
+    answer, reader, events = Answer("msg_1", "m", [], True), EventReader(), []
     for each in chunks:
-        answer.feed(each)
+        answer.feed(reader.read_stream(each))
         events += answer.events()
-    events = [EVENT.validate_python(e) for e in events + answer.events(last=True)]
+    events = [EVENT.validate_python(e) for e in events + answer.events(final=Tokens())]
     texts, current = [], None
     for event in events[1:-2]:
         if event.type == "content_block_start":
@@ -198,10 +201,10 @@ def test_calls_written_by_turns_stream_as_one_block_after_another(turns):
 
 
 def test_broken_arguments_are_shown_and_not_dropped():
-    answer = Answer("msg_1", "m", [], False)
+    answer, reader = Answer("msg_1", "m", [], False), EventReader()
     for each in (call(0, "", "f"), call(1, '{"a', "g"), chunk("length")):
-        answer.feed(each)
-    message = Message.model_validate(answer.message())
+        answer.feed(reader.read_stream(each))
+    message = Message.model_validate(answer.message(Tokens()))
     assert [block.input for block in message.content] == [{}, {"INVALID_JSON": '{"a'}]
     assert len({block.id for block in message.content}) == 2
     assert message.stop_reason == "max_tokens"
