@@ -17,7 +17,7 @@ from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import page_of_ids
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.queue import Queue
-from crossdock_router.jobs.storage.records import Control, Job, Reading
+from crossdock_router.jobs.storage.records import Control, Job, Reading, escape_separators
 from crossdock_router.jobs.storage.results import Results
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.jobs.upkeep.recovery import Recovery
@@ -183,4 +183,4 @@ class Jobs:
                 else:
                     raise StoreUnavailable(f"The input of {job.public_id} lacks a line.")
                 if not result.ok:
-                    yield text + b"\n"
+                    yield escape_separators(text) + b"\n"

@@ -169,6 +169,10 @@ def job_end(job_id: str) -> str:
     return job_blob(job_id, "end.json")
 
 
+def job_file_size(job_id: str, file_id: str) -> str:
+    return job_blob(job_id, f"size-{file_id}.json")
+
+
 def job_segments(job_id: str) -> str:
     return job_blob(job_id, "results")
 

@@ -1,7 +1,7 @@
 """OpenAI's Files routes."""
 
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +17,11 @@ from crossdock_router.store import keys
 from crossdock_router.store.pairing import Pairing
 
 
-def _file_object(file: File) -> dict[str, Any]:
+def _file_object(file: File, size: int) -> dict[str, Any]:
     return {
         "id": f"file-{file.id}",
         "object": "file",
-        "bytes": file.size,
+        "bytes": size,
         "created_at": int(file.created_at),
         "expires_at": file.expires_at and int(file.expires_at),
         "filename": file.filename,
@@ -63,7 +63,8 @@ class FileRoutes:
                 size=upload.size,
                 expires_at=now + int(life) if life else None,
             )
-            request.http.respond_json(_file_object(await self._files.store(file, upload)))
+            file = await self._files.store(file, upload)
+            request.http.respond_json(_file_object(file, file.size))
 
     async def _list(self, request: ApiRequest) -> None:
         query, limit, now = request.http.query, request.limit(10_000, 10_000), time.time()
@@ -76,14 +77,14 @@ class FileRoutes:
                 query.get("purpose", file.purpose) == file.purpose
                 and (file.expires_at or now) >= now
             ):
-                found.append(_file_object(file))
+                found.append(_file_object(file, await self._results.size(file)))
             if len(found) > limit:
                 break
         request.http.respond_json(page(found[:limit], len(found) > limit))
 
     async def _retrieve(self, request: ApiRequest) -> None:
         file = await self._files.get(request.caller, request.argument)
-        request.http.respond_json(_file_object(file))
+        request.http.respond_json(_file_object(file, await self._results.size(file)))
 
     async def _delete(self, request: ApiRequest) -> None:
         file = await self._files.get(request.caller, request.argument)
@@ -92,11 +93,9 @@ class FileRoutes:
 
     async def _content(self, request: ApiRequest) -> None:
         file = await self._files.get(request.caller, request.argument)
-
-        async def results(job_id: str) -> AsyncIterator[bytes]:
-            async for batch in self._results.read(await self._jobs.get(request.caller, job_id)):
-                yield b"".join(r.text + b"\n" for r in batch if r.ok == file.successes)
-
+        if file.job:
+            content = self._results.content(await self._jobs.get(request.caller, file.job), file)
+        else:
+            content = self._files.content(file)
         request.http.response_headers += "x-content-type-options: nosniff\r\n"
-        content = results(file.job) if file.job else self._files.content(file)
         await request.http.send_all(content, "application/octet-stream")

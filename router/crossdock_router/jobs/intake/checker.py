@@ -77,6 +77,7 @@ class Checker:
             at=time.time(),
             parts=checked.parts,
             id_bytes=checked.id_bytes,
+            ids_escaped=True,
             input_bytes=checked.input_bytes,
             table_format=table_format,
             table_bytes=table.stat().st_size,

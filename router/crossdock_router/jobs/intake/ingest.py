@@ -32,6 +32,8 @@ from crossdock_router.jobs.storage.records import (
     Problem,
     Reading,
     Sample,
+    escape_separators,
+    id_bytes,
 )
 
 MAX_PROBLEMS = 100
@@ -110,7 +112,7 @@ class _Packer:
         line = msgspec.json.encode(Line(self.lines, entry.custom_id, data)) + b"\n"
         current.window.append((prompt if len(prompt) >= LONG_BYTES else b"", line))
         self.lines += 1
-        self.id_bytes += len(msgspec.json.encode(entry.custom_id))
+        self.id_bytes += id_bytes(entry.custom_id)
         self._buffered += sum(map(len, current.window[-1]))
         if len(current.window) == _WINDOW_LINES:
             self._write_window(current)
@@ -233,7 +235,7 @@ def _ingest(
                 if only is None or number in only:
                     ids.add(entry.custom_id)
                     packer.add(entry)
-                    rows.write(entry.row and entry.row + b"\n")
+                    rows.write(entry.row and escape_separators(entry.row) + b"\n")
             checked.parts, index = packer.finish()
         checked.warnings += oddities.warnings()
         checked.id_bytes, checked.input_bytes = packer.id_bytes, packer.size

@@ -28,6 +28,8 @@ class File(msgspec.Struct, frozen=True, kw_only=True):
     # A file of results has no blob of its own. It is read from this job's segments.
     job: str | None = None
     successes: bool = False
+    # False if an older release counted `size`, without the escapes of line separators.
+    size_is_exact: bool = False
 
 
 async def page_of_ids(

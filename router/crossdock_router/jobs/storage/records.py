@@ -18,6 +18,19 @@ INDEX_ENTRY = struct.Struct("<QI")  # where a range starts in the input blob, an
 RANGE_COMPLETE = 0x80
 
 
+def escape_separators(json_text: bytes) -> bytes:
+    """The same JSON with U+0085, U+2028 and U+2029 escaped, since some readers end lines there."""
+    if json_text.isascii():
+        return json_text
+    escaped = json_text.replace(b"\xc2\x85", rb"\u0085").replace(b"\xe2\x80\xa8", rb"\u2028")
+    return escaped.replace(b"\xe2\x80\xa9", rb"\u2029")
+
+
+def id_bytes(custom_id: str) -> int:
+    """The size of a custom id in a result's line."""
+    return len(escape_separators(msgspec.json.encode(custom_id)))
+
+
 class Problem(msgspec.Struct, frozen=True):
     line: int | None
     message: str
@@ -126,6 +139,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     table_bytes: int = 0
     sample: Sample | None = None
     input_bytes: int = 0  # as packed; 0 where an older release made the plan
+    ids_escaped: bool = False  # an older release's `id_bytes` counts line separators unescaped
 
     @classmethod
     def without_lines(cls, problems: list[Problem]) -> Self:

@@ -1,6 +1,7 @@
 """Reads a job's results in input order, in flat memory."""
 
 import asyncio
+import contextlib
 from bisect import bisect_right
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ import msgspec
 
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.jobs.storage.archive import Archive
+from crossdock_router.jobs.storage.files import File
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import RANGE_COMPLETE, End, Job, Line, Part
 from crossdock_router.jobs.storage.segments import Result, Segments, output_line, segment_count
-from crossdock_router.store.blobs import Blobs
+from crossdock_router.store import keys
+from crossdock_router.store.blobs import Blobs, Damaged
 
 _RANGES_AT_ONCE = 8
 _WAITS_FOR_THE_END = (0.05, 0.1, 0.25, 0.5, 1, 1)
@@ -37,6 +40,18 @@ def error_file_bytes(job: Job, end: End) -> int:
         size += missing * (len(empty) - len('""') + len("\n"))
         size += job.plan.id_bytes - end.totals.get("id_bytes", 0)
     return size
+
+
+def sizes_are_exact(job: Job, end: End) -> bool:
+    """Whether every count of the job's bytes includes the escapes of line separators."""
+    recorded = end.totals.get("completed", 0) + end.totals.get("failed", 0)
+    return (
+        bool(job.plan and job.plan.ids_escaped) and end.totals.get("escaped_lines", 0) == recorded
+    )
+
+
+class _FileSize(msgspec.Struct):
+    size: int
 
 
 @dataclass(eq=False)
@@ -70,6 +85,25 @@ class Results:
                 ready += results[:count]
                 del results[:count]
             yield sorted(ready)
+
+    async def content(self, job: Job, file: File) -> AsyncIterator[bytes]:
+        """The bytes of the job's output file or error file."""
+        async for results in self.read(job):
+            yield b"".join(r.text + b"\n" for r in results if r.ok == file.successes)
+
+    async def size(self, file: File) -> int:
+        """The file's size in bytes. Results that an older release counted are measured once."""
+        if file.job is None or file.size_is_exact:
+            return file.size
+        path = keys.job_file_size(file.job, file.id)
+        if measured := await self._blobs.get_record(path, _FileSize):
+            return measured.size
+        # One damaged job must not break the list of files.
+        with contextlib.suppress(Damaged):
+            if job := await self._archive.read(file.job):
+                size = sum([len(chunk) async for chunk in self.content(job, file)])
+                return (await self._blobs.settle(path, _FileSize(size))).size
+        return file.size
 
     async def _progress(self, job: Job) -> tuple[bytes, str | None]:
         # Redis first: the job may end, and its progress leave Redis, between the two reads.

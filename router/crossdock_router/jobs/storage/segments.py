@@ -15,7 +15,13 @@ import msgspec
 from crossdock_backends.usage import Tokens
 from crossdock_router.background import for_each
 from crossdock_router.jobs.storage.queue import Grant, Queue
-from crossdock_router.jobs.storage.records import RANGE_COMPLETE, Line, SegmentHeader
+from crossdock_router.jobs.storage.records import (
+    RANGE_COMPLETE,
+    Line,
+    SegmentHeader,
+    escape_separators,
+    id_bytes,
+)
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs, Damaged
 
@@ -45,15 +51,14 @@ class Segment(NamedTuple):
 
 
 def output_line(job_id: str, line: Line, response: Any, error: Any, ours: Any) -> bytes:
-    return msgspec.json.encode(
-        {
-            "id": line_id(job_id, line.number),
-            "custom_id": line.custom_id,
-            "response": response,
-            "error": error,
-            "crossdock": ours,
-        }
-    )
+    result = {
+        "id": line_id(job_id, line.number),
+        "custom_id": line.custom_id,
+        "response": response,
+        "error": error,
+        "crossdock": ours,
+    }
+    return escape_separators(msgspec.json.encode(result))
 
 
 def line_id(job_id: str, number: int) -> str:
@@ -66,12 +71,12 @@ def _encode(part: int, last: bool, outcomes: Sequence[Outcome]) -> bytes:
         kind = "completed" if result.ok else "failed"
         totals[kind] += 1
         totals[f"{kind}_bytes"] += len(result.text) + 1
-        totals["id_bytes"] += len(msgspec.json.encode(custom_id))
+        totals["id_bytes"] += id_bytes(custom_id)
         totals.update({f"{kind}_tokens": count for kind, count in tokens._asdict().items()})
         totals.update(counts)
         if pool:
             totals[f"pool:{pool}"] += 1
-    totals[f"done:{part}"] = len(outcomes)
+    totals[f"done:{part}"] = totals["escaped_lines"] = len(outcomes)
     lines = [(outcome.result.number, outcome.result.ok) for outcome in outcomes]
     header = msgspec.json.encode(SegmentHeader(keys.FORMAT, part, last, lines, totals))
     return b"\n".join([header, *(outcome.result.text for outcome in outcomes), b""])
@@ -94,7 +99,7 @@ class Segments:
         if data is None:
             raise Damaged(f"The blob store has lost {path}.")
         try:
-            return _decode(data)
+            return _decode(escape_separators(data))  # An older release stored them unescaped.
         except (ValueError, msgspec.DecodeError):
             raise Damaged(f"The blob {path} is not a whole segment.") from None
 

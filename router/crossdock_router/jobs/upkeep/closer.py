@@ -8,7 +8,7 @@ from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import File, Files
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import End, Job, Plan, Stop
-from crossdock_router.jobs.storage.results import error_file_bytes
+from crossdock_router.jobs.storage.results import error_file_bytes, sizes_are_exact
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
@@ -96,6 +96,7 @@ class Closer:
                     expires_at=end.at + life if life else None,
                     job=job.id,
                     successes=successes,
+                    size_is_exact=sizes_are_exact(job, end),
                 )
                 await self._files.add(file)
         await self._queue.end(job, end)
