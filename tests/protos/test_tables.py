@@ -1,5 +1,6 @@
 """A table goes in, and comes back with its values and types beside the answers."""
 
+import base64
 import csv
 import datetime
 import decimal
@@ -7,6 +8,7 @@ import gzip
 import io
 import json
 import re
+from array import array
 
 import openpyxl
 import pandas
@@ -173,8 +175,33 @@ async def test_rows_of_embeddings_go_in_groups_and_a_bad_one_fails_alone(front, 
     texts = ["x" * length for length in range(1, 100)] + ["reject"]
     table, _ = await table_of(front, pa.table({"text": texts}), route="embeddings")
     assert table["embedding"].to_pylist() == [[length, 0.5] for length in range(1, 100)] + [None]
+    assert "embeddings" not in table.column_names
     assert len(tpu.seen) == 4 + 4
     assert sum(table["prompt_tokens"][:96].to_pylist()) == 96
+
+
+@pytest.mark.parametrize("encoding", ["float", "base64"])
+async def test_a_line_that_embeds_three_inputs_keeps_all_three_vectors(front, tpu, encoding):
+    plain = tpu._embeddings
+
+    def reversed_and_encoded(body):
+        answer = plain(body)
+        for item in answer["data"] if encoding == "base64" else ():
+            item["embedding"] = base64.b64encode(array("f", item["embedding"])).decode()
+        return answer | {"data": answer["data"][::-1]}
+
+    tpu._embeddings = reversed_and_encoded
+    lines = [
+        {"custom_id": str(n), "url": "/v1/embeddings", "body": {"model": MODEL, "input": given}}
+        for n, given in enumerate(["four", ["a", "bb", "ccc"]])
+    ]
+    job, _ = await front.run_job("\n".join(map(json.dumps, lines)).encode())
+    three = [[1, 0.5], [2, 0.5], [3, 0.5]]
+    table = await front.client.results_table(job.id)
+    assert table["embeddings"].to_pylist() == [[[4, 0.5]], three]
+    assert table["embedding"].to_pylist() == [[4, 0.5], None]
+    printed = await front.cli("batch", "results", job.id, "--format", "csv")
+    assert json.loads(list(csv.DictReader(io.StringIO(printed.out)))[1]["embeddings"]) == three
 
 
 async def test_a_sample_has_its_own_rows(front):

@@ -33,6 +33,8 @@ def result_reader(
         own["answer"] = pa.string()
     if "embeddings" in header.routes:
         own["embedding"] = pa.list_(pa.float32())
+        if not header.single_inputs:
+            own["embeddings"] = pa.list_(own["embedding"])
     own |= {"finish_reason": pa.string(), "error": pa.string(), "prompt_tokens": pa.int64()}
     own |= {"completion_tokens": pa.int64(), "pool": pa.string()}
     spreading = _spread_types(header.body_json) if spread else {}
@@ -127,15 +129,18 @@ def _cells(result: Json) -> Json:
     cells["prompt_tokens"] = usage.get("prompt_tokens", usage.get("input_tokens"))
     cells["completion_tokens"] = usage.get("completion_tokens", usage.get("output_tokens"))
     if "data" in body:
-        vectors = [item["embedding"] for item in body["data"]]
-        is_packed = isinstance(vectors[0], str)
+        items = sorted(body["data"], key=lambda item: item.get("index") or 0)
+        vectors = [_unpacked(item["embedding"]) for item in items]
         return cells | {
-            "embedding": array("f", base64.b64decode(vectors[0])).tolist()
-            if is_packed
-            else vectors[0]
+            "embedding": vectors[0] if len(vectors) == 1 else None,
+            "embeddings": vectors,
         }
     cells["answer"], cells["finish_reason"] = answer_of(body)
     return cells
+
+
+def _unpacked(vector: str | list[float]) -> list[float]:
+    return array("f", base64.b64decode(vector)).tolist() if isinstance(vector, str) else vector
 
 
 def _spread_types(body_json: str) -> dict[str, pa.DataType]:

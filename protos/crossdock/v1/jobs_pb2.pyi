@@ -527,9 +527,12 @@ class TableHeader(_message.Message):
     ROWS_FIELD_NUMBER: _builtins.int
     ROUTES_FIELD_NUMBER: _builtins.int
     BODY_JSON_FIELD_NUMBER: _builtins.int
+    SINGLE_INPUTS_FIELD_NUMBER: _builtins.int
     format: _builtins.str
     """"parquet", "jsonl", or empty for a job that has no rows of its own."""
     body_json: _builtins.str
+    single_inputs: _builtins.bool
+    """Set if no line embeds a list of inputs, so that no result has more than one vector."""
     @_builtins.property
     def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The row of each line, counted from 0. Empty if line N is row N."""
@@ -543,10 +546,11 @@ class TableHeader(_message.Message):
         rows: _abc.Iterable[_builtins.int] | None = ...,
         routes: _abc.Iterable[_builtins.str] | None = ...,
         body_json: _builtins.str = ...,
+        single_inputs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body_json", b"body_json", "format", b"format", "routes", b"routes", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body_json", b"body_json", "format", b"format", "routes", b"routes", "rows", b"rows", "single_inputs", b"single_inputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -140,6 +140,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         if plan := job.plan:
             header.format = plan.table_format
             header.routes.extend(dict.fromkeys(part.route for part in plan.parts))
+            header.single_inputs = all(part.single_inputs for part in plan.parts)
             if plan.sample and plan.table_format == "parquet":
                 header.rows.extend(plan.sample.rows)
         await context.write(pb.TablePiece(header=header))

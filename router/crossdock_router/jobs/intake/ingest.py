@@ -5,6 +5,7 @@ A large file takes seconds of CPU, so the router runs this module as a process o
 
 import os
 import random
+import re
 import signal
 import sys
 from array import array
@@ -39,6 +40,7 @@ from crossdock_router.jobs.storage.records import (
 MAX_PROBLEMS = 100
 NAMED_LINES = 50
 _BUFFERED_BYTES = 128 * limits.MIB
+_LIST_OF_INPUTS = re.compile(rb"\[\s*[^\s\d]")  # A list of token ids is one input.
 _WINDOW_LINES = 4096
 """Lines are sorted by their prompts this many at a time, so memory stays flat."""
 
@@ -96,6 +98,7 @@ class _Packer:
                 )
             part = Part(named_model=model, model=model, route=entry.route, needs=sorted(needs))
             part.first_line, part.no_chat_form, part.above_context = entry.line, obstacle, above
+            part.single_inputs = True
             self._open[kind] = _OpenPart(part)
         current = self._open[kind]
         part = current.part
@@ -105,6 +108,8 @@ class _Packer:
         part.prompt_tokens += tokens
         part.longest_prompt = max(part.longest_prompt, tokens)
         part.scoring = part.scoring or body.scoring
+        if entry.route == "embeddings" and _LIST_OF_INPUTS.match(prompt):
+            part.single_inputs = False
         if part.max_tokens is not None:
             part.max_tokens = None if limit is None else part.max_tokens + limit
         # In JSON a raw line break can only be white space.

@@ -84,6 +84,7 @@ class Part(msgspec.Struct, kw_only=True):
     no_chat_form: str = ""  # why these Responses lines cannot go as chat
     first_lines: list[int] = []  # a few, if they need more than the smallest context
     above_context: int = 0  # by estimate, every line needs more than this
+    single_inputs: bool = False  # no line embeds a list of inputs; older plans do not say
 
     def spans(self) -> Iterator[range]:
         """Its ranges, in the smallest groups whose lines all come before the next group's."""
