@@ -45,9 +45,8 @@ def error_file_bytes(job: Job, end: End) -> int:
 def sizes_are_exact(job: Job, end: End) -> bool:
     """Whether every count of the job's bytes includes the escapes of line separators."""
     recorded = end.totals.get("completed", 0) + end.totals.get("failed", 0)
-    return (
-        bool(job.plan and job.plan.ids_escaped) and end.totals.get("escaped_lines", 0) == recorded
-    )
+    escaped = end.totals.get("escaped_lines", 0)
+    return job.plan is not None and job.plan.ids_escaped and escaped == recorded
 
 
 class _FileSize(msgspec.Struct):
