@@ -89,6 +89,7 @@ class JobOptions(TypedDict, total=False):
     sheet: str | None
     sample: int | None
     seed: int | None
+    resume: bool | None
 
 
 class BadArgument(ValueError, TypeError):

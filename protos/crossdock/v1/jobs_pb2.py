@@ -26,7 +26,7 @@ from crossdock.v1 import inference_pb2 as crossdock_dot_v1_dot_inference__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63rossdock/v1/jobs.proto\x12\x0c\x63rossdock.v1\x1a\x1c\x63rossdock/v1/inference.proto\x1a\x1egoogle/protobuf/duration.proto\"L\n\x10SubmitJobRequest\x12)\n\x07options\x18\x01 \x01(\x0b\x32\x18.crossdock.v1.JobOptions\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\xf6\x03\n\nJobOptions\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04\x65val\x18\x03 \x01(\x08\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12\x34\n\x06labels\x18\x05 \x03(\x0b\x32$.crossdock.v1.JobOptions.LabelsEntry\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x07 \x01(\t\x12\x10\n\x08\x66ilename\x18\x08 \x01(\t\x12\x14\n\x0cprompt_field\x18\t \x01(\t\x12\x10\n\x08template\x18\n \x01(\t\x12\x10\n\x08id_field\x18\x0b \x01(\t\x12\r\n\x05route\x18\x0c \x01(\t\x12\x0e\n\x06system\x18\r \x01(\t\x12\x17\n\nmax_tokens\x18\x0e \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x0f \x01(\x01H\x01\x88\x01\x01\x12\x11\n\tbody_json\x18\x10 \x01(\t\x12\x0e\n\x06sample\x18\x11 \x01(\x05\x12\x0c\n\x04seed\x18\x12 \x01(\x05\x12\x13\n\x0btable_bytes\x18\x13 \x01(\x03\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperature\"\x18\n\nJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"J\n\x0fRetryJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"K\n\x10UpdateJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"/\n\x0fListJobsRequest\x12\r\n\x05limit\x18\x01 \x01(\x05\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\t\"E\n\x10ListJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.crossdock.v1.Job\x12\x10\n\x08has_more\x18\x02 \x01(\x08\"\xea\x06\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\t\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\x12\r\n\x05total\x18\x04 \x01(\x03\x12\x11\n\tcompleted\x18\x05 \x01(\x03\x12\x0e\n\x06\x66\x61iled\x18\x06 \x01(\x03\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.crossdock.v1.Usage\x12\x12\n\ncreated_at\x18\x08 \x01(\x01\x12\x13\n\x0b\x64\x65\x61\x64line_at\x18\t \x01(\x01\x12 \n\x13\x65stimated_finish_at\x18\n \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x0b \x01(\t\x12-\n\x06labels\x18\x0c \x03(\x0b\x32\x1d.crossdock.v1.Job.LabelsEntry\x12\x0c\n\x04\x65val\x18\r \x01(\x08\x12\x0c\n\x04pool\x18\x0e \x01(\t\x12\x0e\n\x06models\x18\x0f \x03(\t\x12\x0e\n\x06paused\x18\x10 \x01(\x08\x12\x0f\n\x07waiting\x18\x11 \x01(\t\x12\x10\n\x08warnings\x18\x12 \x03(\t\x12\x39\n\rlines_by_pool\x18\x13 \x03(\x0b\x32\".crossdock.v1.Job.LinesByPoolEntry\x12\x1f\n\x17\x65stimated_prompt_tokens\x18\x14 \x01(\x03\x12\x0e\n\x06\x65rrors\x18\x15 \x03(\t\x12\x12\n\nbatch_json\x18\x16 \x01(\t\x12\x10\n\x03usd\x18\x17 \x01(\x01H\x01\x88\x01\x01\x12\x1a\n\restimated_usd\x18\x18 \x01(\x01H\x02\x88\x01\x01\x12\x14\n\x0cwhy_no_price\x18\x19 \x01(\t\x12\x17\n\x0ftruncated_lines\x18\x1a \x01(\x03\x12\x31\n\x08\x66\x61ilures\x18\x1b \x03(\x0b\x32\x1f.crossdock.v1.Job.FailuresEntry\x12\x14\n\x0csampled_from\x18\x1c \x01(\x03\x12\r\n\x05slots\x18\x1d \x01(\x03\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10LinesByPoolEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x16\n\x14_estimated_finish_atB\x06\n\x04_usdB\x10\n\x0e_estimated_usd\"\x18\n\x07Results\x12\r\n\x05lines\x18\x01 \x03(\t\"F\n\nTablePiece\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x19.crossdock.v1.TableHeader\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"e\n\x0bTableHeader\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x03(\x03\x12\x0e\n\x06routes\x18\x03 \x03(\t\x12\x11\n\tbody_json\x18\x04 \x01(\t\x12\x15\n\rsingle_inputs\x18\x05 \x01(\x08\x32\xb9\x05\n\x04Jobs\x12@\n\tSubmitJob\x12\x1e.crossdock.v1.SubmitJobRequest\x1a\x11.crossdock.v1.Job(\x01\x12\x35\n\x06GetJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job\x12\x39\n\x08WatchJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job0\x01\x12I\n\x08ListJobs\x12\x1d.crossdock.v1.ListJobsRequest\x1a\x1e.crossdock.v1.ListJobsResponse\x12\x38\n\tCancelJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job\x12\x42\n\rStreamResults\x12\x18.crossdock.v1.JobRequest\x1a\x15.crossdock.v1.Results0\x01\x12\x43\n\x0bStreamTable\x12\x18.crossdock.v1.JobRequest\x1a\x18.crossdock.v1.TablePiece0\x01\x12\x37\n\x08PauseJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job\x12\x38\n\tResumeJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job\x12<\n\x08RetryJob\x12\x1d.crossdock.v1.RetryJobRequest\x1a\x11.crossdock.v1.Job\x12>\n\tUpdateJob\x12\x1e.crossdock.v1.UpdateJobRequest\x1a\x11.crossdock.v1.Jobb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63rossdock/v1/jobs.proto\x12\x0c\x63rossdock.v1\x1a\x1c\x63rossdock/v1/inference.proto\x1a\x1egoogle/protobuf/duration.proto\"L\n\x10SubmitJobRequest\x12)\n\x07options\x18\x01 \x01(\x0b\x32\x18.crossdock.v1.JobOptions\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\x96\x04\n\nJobOptions\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04\x65val\x18\x03 \x01(\x08\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12\x34\n\x06labels\x18\x05 \x03(\x0b\x32$.crossdock.v1.JobOptions.LabelsEntry\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x07 \x01(\t\x12\x10\n\x08\x66ilename\x18\x08 \x01(\t\x12\x14\n\x0cprompt_field\x18\t \x01(\t\x12\x10\n\x08template\x18\n \x01(\t\x12\x10\n\x08id_field\x18\x0b \x01(\t\x12\r\n\x05route\x18\x0c \x01(\t\x12\x0e\n\x06system\x18\r \x01(\t\x12\x17\n\nmax_tokens\x18\x0e \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x0f \x01(\x01H\x01\x88\x01\x01\x12\x11\n\tbody_json\x18\x10 \x01(\t\x12\x0e\n\x06sample\x18\x11 \x01(\x05\x12\x0c\n\x04seed\x18\x12 \x01(\x05\x12\x13\n\x0btable_bytes\x18\x13 \x01(\x03\x12\x13\n\x06resume\x18\x14 \x01(\x08H\x02\x88\x01\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\t\n\x07_resume\"\x18\n\nJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"J\n\x0fRetryJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"K\n\x10UpdateJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"/\n\x0fListJobsRequest\x12\r\n\x05limit\x18\x01 \x01(\x05\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\t\"E\n\x10ListJobsResponse\x12\x1f\n\x04jobs\x18\x01 \x03(\x0b\x32\x11.crossdock.v1.Job\x12\x10\n\x08has_more\x18\x02 \x01(\x08\"\xea\x06\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\t\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\x12\r\n\x05total\x18\x04 \x01(\x03\x12\x11\n\tcompleted\x18\x05 \x01(\x03\x12\x0e\n\x06\x66\x61iled\x18\x06 \x01(\x03\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.crossdock.v1.Usage\x12\x12\n\ncreated_at\x18\x08 \x01(\x01\x12\x13\n\x0b\x64\x65\x61\x64line_at\x18\t \x01(\x01\x12 \n\x13\x65stimated_finish_at\x18\n \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x0b \x01(\t\x12-\n\x06labels\x18\x0c \x03(\x0b\x32\x1d.crossdock.v1.Job.LabelsEntry\x12\x0c\n\x04\x65val\x18\r \x01(\x08\x12\x0c\n\x04pool\x18\x0e \x01(\t\x12\x0e\n\x06models\x18\x0f \x03(\t\x12\x0e\n\x06paused\x18\x10 \x01(\x08\x12\x0f\n\x07waiting\x18\x11 \x01(\t\x12\x10\n\x08warnings\x18\x12 \x03(\t\x12\x39\n\rlines_by_pool\x18\x13 \x03(\x0b\x32\".crossdock.v1.Job.LinesByPoolEntry\x12\x1f\n\x17\x65stimated_prompt_tokens\x18\x14 \x01(\x03\x12\x0e\n\x06\x65rrors\x18\x15 \x03(\t\x12\x12\n\nbatch_json\x18\x16 \x01(\t\x12\x10\n\x03usd\x18\x17 \x01(\x01H\x01\x88\x01\x01\x12\x1a\n\restimated_usd\x18\x18 \x01(\x01H\x02\x88\x01\x01\x12\x14\n\x0cwhy_no_price\x18\x19 \x01(\t\x12\x17\n\x0ftruncated_lines\x18\x1a \x01(\x03\x12\x31\n\x08\x66\x61ilures\x18\x1b \x03(\x0b\x32\x1f.crossdock.v1.Job.FailuresEntry\x12\x14\n\x0csampled_from\x18\x1c \x01(\x03\x12\r\n\x05slots\x18\x1d \x01(\x03\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10LinesByPoolEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x16\n\x14_estimated_finish_atB\x06\n\x04_usdB\x10\n\x0e_estimated_usd\"\x18\n\x07Results\x12\r\n\x05lines\x18\x01 \x03(\t\"F\n\nTablePiece\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x19.crossdock.v1.TableHeader\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"e\n\x0bTableHeader\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x03(\x03\x12\x0e\n\x06routes\x18\x03 \x03(\t\x12\x11\n\tbody_json\x18\x04 \x01(\t\x12\x15\n\rsingle_inputs\x18\x05 \x01(\x08\x32\xb9\x05\n\x04Jobs\x12@\n\tSubmitJob\x12\x1e.crossdock.v1.SubmitJobRequest\x1a\x11.crossdock.v1.Job(\x01\x12\x35\n\x06GetJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job\x12\x39\n\x08WatchJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job0\x01\x12I\n\x08ListJobs\x12\x1d.crossdock.v1.ListJobsRequest\x1a\x1e.crossdock.v1.ListJobsResponse\x12\x38\n\tCancelJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job\x12\x42\n\rStreamResults\x12\x18.crossdock.v1.JobRequest\x1a\x15.crossdock.v1.Results0\x01\x12\x43\n\x0bStreamTable\x12\x18.crossdock.v1.JobRequest\x1a\x18.crossdock.v1.TablePiece0\x01\x12\x37\n\x08PauseJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job\x12\x38\n\tResumeJob\x12\x18.crossdock.v1.JobRequest\x1a\x11.crossdock.v1.Job\x12<\n\x08RetryJob\x12\x1d.crossdock.v1.RetryJobRequest\x1a\x11.crossdock.v1.Job\x12>\n\tUpdateJob\x12\x1e.crossdock.v1.UpdateJobRequest\x1a\x11.crossdock.v1.Jobb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,33 +44,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMITJOBREQUEST']._serialized_start=103
   _globals['_SUBMITJOBREQUEST']._serialized_end=179
   _globals['_JOBOPTIONS']._serialized_start=182
-  _globals['_JOBOPTIONS']._serialized_end=684
-  _globals['_JOBOPTIONS_LABELSENTRY']._serialized_start=608
-  _globals['_JOBOPTIONS_LABELSENTRY']._serialized_end=653
-  _globals['_JOBREQUEST']._serialized_start=686
-  _globals['_JOBREQUEST']._serialized_end=710
-  _globals['_RETRYJOBREQUEST']._serialized_start=712
-  _globals['_RETRYJOBREQUEST']._serialized_end=786
-  _globals['_UPDATEJOBREQUEST']._serialized_start=788
-  _globals['_UPDATEJOBREQUEST']._serialized_end=863
-  _globals['_LISTJOBSREQUEST']._serialized_start=865
-  _globals['_LISTJOBSREQUEST']._serialized_end=912
-  _globals['_LISTJOBSRESPONSE']._serialized_start=914
-  _globals['_LISTJOBSRESPONSE']._serialized_end=983
-  _globals['_JOB']._serialized_start=986
-  _globals['_JOB']._serialized_end=1860
-  _globals['_JOB_LABELSENTRY']._serialized_start=608
-  _globals['_JOB_LABELSENTRY']._serialized_end=653
-  _globals['_JOB_LINESBYPOOLENTRY']._serialized_start=1711
-  _globals['_JOB_LINESBYPOOLENTRY']._serialized_end=1761
-  _globals['_JOB_FAILURESENTRY']._serialized_start=1763
-  _globals['_JOB_FAILURESENTRY']._serialized_end=1810
-  _globals['_RESULTS']._serialized_start=1862
-  _globals['_RESULTS']._serialized_end=1886
-  _globals['_TABLEPIECE']._serialized_start=1888
-  _globals['_TABLEPIECE']._serialized_end=1958
-  _globals['_TABLEHEADER']._serialized_start=1960
-  _globals['_TABLEHEADER']._serialized_end=2061
-  _globals['_JOBS']._serialized_start=2064
-  _globals['_JOBS']._serialized_end=2761
+  _globals['_JOBOPTIONS']._serialized_end=716
+  _globals['_JOBOPTIONS_LABELSENTRY']._serialized_start=629
+  _globals['_JOBOPTIONS_LABELSENTRY']._serialized_end=674
+  _globals['_JOBREQUEST']._serialized_start=718
+  _globals['_JOBREQUEST']._serialized_end=742
+  _globals['_RETRYJOBREQUEST']._serialized_start=744
+  _globals['_RETRYJOBREQUEST']._serialized_end=818
+  _globals['_UPDATEJOBREQUEST']._serialized_start=820
+  _globals['_UPDATEJOBREQUEST']._serialized_end=895
+  _globals['_LISTJOBSREQUEST']._serialized_start=897
+  _globals['_LISTJOBSREQUEST']._serialized_end=944
+  _globals['_LISTJOBSRESPONSE']._serialized_start=946
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1015
+  _globals['_JOB']._serialized_start=1018
+  _globals['_JOB']._serialized_end=1892
+  _globals['_JOB_LABELSENTRY']._serialized_start=629
+  _globals['_JOB_LABELSENTRY']._serialized_end=674
+  _globals['_JOB_LINESBYPOOLENTRY']._serialized_start=1743
+  _globals['_JOB_LINESBYPOOLENTRY']._serialized_end=1793
+  _globals['_JOB_FAILURESENTRY']._serialized_start=1795
+  _globals['_JOB_FAILURESENTRY']._serialized_end=1842
+  _globals['_RESULTS']._serialized_start=1894
+  _globals['_RESULTS']._serialized_end=1918
+  _globals['_TABLEPIECE']._serialized_start=1920
+  _globals['_TABLEPIECE']._serialized_end=1990
+  _globals['_TABLEHEADER']._serialized_start=1992
+  _globals['_TABLEHEADER']._serialized_end=2093
+  _globals['_JOBS']._serialized_start=2096
+  _globals['_JOBS']._serialized_end=2793
 # @@protoc_insertion_point(module_scope)

@@ -86,6 +86,7 @@ class JobOptions(_message.Message):
     SAMPLE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     TABLE_BYTES_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Replaces every line's model."""
     eval: _builtins.bool
@@ -114,6 +115,8 @@ class JobOptions(_message.Message):
     seed: _builtins.int
     table_bytes: _builtins.int
     """The upload ends with this many bytes of Parquet, with one row for each line before them."""
+    resume: _builtins.bool
+    """If false, a line that is cut restarts instead of resuming. Unset means true."""
     @_builtins.property
     def deadline(self) -> _duration_pb2.Duration:
         """From now. Unset means the batch lane's `deadline`."""
@@ -142,17 +145,22 @@ class JobOptions(_message.Message):
         sample: _builtins.int = ...,
         seed: _builtins.int = ...,
         table_bytes: _builtins.int = ...,
+        resume: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_temperature", b"_temperature", "deadline", b"deadline", "max_tokens", b"max_tokens", "temperature", b"temperature"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_resume", b"_resume", "_temperature", b"_temperature", "deadline", b"deadline", "max_tokens", b"max_tokens", "resume", b"resume", "temperature", b"temperature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_temperature", b"_temperature", "body_json", b"body_json", "deadline", b"deadline", "dry_run", b"dry_run", "eval", b"eval", "filename", b"filename", "id_field", b"id_field", "idempotency_key", b"idempotency_key", "labels", b"labels", "max_tokens", b"max_tokens", "model", b"model", "pool", b"pool", "prompt_field", b"prompt_field", "route", b"route", "sample", b"sample", "seed", b"seed", "system", b"system", "table_bytes", b"table_bytes", "temperature", b"temperature", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_resume", b"_resume", "_temperature", b"_temperature", "body_json", b"body_json", "deadline", b"deadline", "dry_run", b"dry_run", "eval", b"eval", "filename", b"filename", "id_field", b"id_field", "idempotency_key", b"idempotency_key", "labels", b"labels", "max_tokens", b"max_tokens", "model", b"model", "pool", b"pool", "prompt_field", b"prompt_field", "resume", b"resume", "route", b"route", "sample", b"sample", "seed", b"seed", "system", b"system", "table_bytes", b"table_bytes", "temperature", b"temperature", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__resume: _TypeAlias = _typing.Literal["resume"]  # noqa: Y015
+    _WhichOneofArgType__resume: _TypeAlias = _typing.Literal["_resume", b"_resume"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__resume) -> _WhichOneofReturnType__resume | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
 

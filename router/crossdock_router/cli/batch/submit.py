@@ -50,6 +50,11 @@ def _json_object(context: click.Context, option: click.Parameter, given: str | N
 @click.option("--deadline", type=options.DURATION, help="Such as 2h.  [default: the policy's]")
 @click.option("--eval", is_flag=True, help="Keep every line on one pool.")
 @click.option("--pool", help="Pin the job to one of the batch lane's pools.")
+@click.option(
+    "--resume/--no-resume",
+    default=True,
+    help="Whether a line that is cut continues its answer, or restarts.  [default: resume]",
+)
 @options.labels
 @click.option("--prompt-field", metavar="NAME", help="For a table or plain rows: the prompt.")
 @click.option("--template", metavar="TEXT", help="Or a prompt with fields, as in 'Q: {question}'.")

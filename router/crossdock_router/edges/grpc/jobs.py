@@ -37,7 +37,7 @@ def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSp
             labels=check_labels(options.labels, "labels"),
             eval=options.eval,
             deadline=seconds_of(options, "deadline"),
-            resume=read_hints(headers).resume,
+            resume=read_hints(headers).resume and given.get("resume", True),
         ),
         Reading(**{name: given[name] for name in Reading.__struct_fields__ if name in given}),
         options.filename,

@@ -23,6 +23,7 @@ from crossdock_router.jobs.views import batch_object
 class _Ours(Reading, frozen=True, kw_only=True, forbid_unknown_fields=True):
     eval: bool = False
     pool: str | None = None
+    resume: bool = True
 
 
 class _Expiry(msgspec.Struct):
@@ -60,6 +61,7 @@ class BatchRoutes:
         hints = read_hints(headers)
         hints.labels = check_labels(asked.metadata or {}, "metadata") | hints.labels
         hints.eval |= asked.crossdock.eval
+        hints.resume &= asked.crossdock.resume
         hints.pool = asked.crossdock.pool or hints.pool
         if asked.completion_window and hints.deadline is None:
             hints.deadline = read_deadline(asked.completion_window, "completion_window")

@@ -150,7 +150,11 @@ class Submitter:
 
     async def _earlier(self, spec: JobSpec, content: str) -> Job | None:
         record = await self._record_of_key(spec)
-        return await self._recovery.find(_same_job(record, spec, content)) if record else None
+        job = await self._recovery.find(_same_job(record, spec, content)) if record else None
+        # Stored fingerprints do not cover this option, so the job itself is compared.
+        if job and job.submission.resume != spec.hints.resume:
+            raise _other_job(job.id)
+        return job
 
     async def _reserve_id(self, spec: JobSpec, content: str, job_id: str) -> str:
         """The job's id. Submits that share a key share it, and then write the same blobs."""
@@ -171,8 +175,10 @@ def _fingerprint(spec: JobSpec, content: str) -> str:
 
 def _same_job(record: IdempotencyRecord, spec: JobSpec, content: str) -> str:
     if record.fingerprint != _fingerprint(spec, content):
-        raise RouterError(
-            "conflict",
-            f"This idempotency key made batch_{record.job} from another file or other options.",
-        )
+        raise _other_job(record.job)
     return record.job
+
+
+def _other_job(job_id: str) -> RouterError:
+    message = f"This idempotency key made batch_{job_id} from another file or other options."
+    return RouterError("conflict", message)
