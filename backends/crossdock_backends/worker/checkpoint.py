@@ -1,14 +1,17 @@
 """What a model folder says about its model, read the same way for both frameworks."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
+from crossdock_backends.worker.download import weight_files
 from crossdock_backends.worker.errors import WorkerError
 
 _ROBERTAS = ("roberta", "xlm-roberta")
+_SAMPLE_BYTES = 4096
 
 
 class Checkpoint:
@@ -69,6 +72,23 @@ class Checkpoint:
         if others := set(kinds) - {"full_attention", "sliding_attention"}:
             raise WorkerError(f"Layers of type {', '.join(sorted(others))} are not supported.")
         return [window if kind == "sliding_attention" else None for kind in kinds]
+
+    def fingerprint(self, dtype: str) -> str:
+        """A hash of the dtype and of a sample of each tensor, so a large model costs few reads.
+
+        File times would be cheaper, but they differ between two copies of the same weights.
+        """
+        digest = hashlib.sha256(dtype.encode())
+        for path in weight_files(self.folder):
+            with path.open("rb") as file:
+                tensors = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                data_start = file.tell()
+                for name in sorted(tensors.keys() - {"__metadata__"}):
+                    start, end = tensors[name]["data_offsets"]
+                    size = min(_SAMPLE_BYTES, end - start)
+                    file.seek(data_start + (start + end - size) // 2)
+                    digest.update(name.encode() + file.read(size))
+        return f"crossdock-{digest.hexdigest()[:16]}"
 
     def read(self, name: str) -> Any:
         """An optional JSON file of the folder; empty if it is absent."""

@@ -30,6 +30,8 @@ class Backend(Protocol):
 @dataclass(frozen=True)
 class Model:
     name: str
+    source: str  # The hub id or path, as the operator gave it.
+    fingerprint: str
     hardware: Hardware
     routes: list[str]
     max_model_len: int
@@ -74,6 +76,8 @@ def load_model(settings: Settings) -> Model:
     end_tokens = frozenset(checkpoint.end_tokens | tokenizer.end_tokens)
     return Model(
         name=settings.name,
+        source=settings.model,
+        fingerprint=checkpoint.fingerprint(hardware.dtype),
         hardware=hardware,
         routes=[*routes, "tokenize"],
         max_model_len=length,

@@ -99,9 +99,10 @@ class Sequence:
             return None
         if self.max_tokens == 0:
             return Delta(None, "", None, "length")
-        return self._extend(*picked[-1])
+        return self.extend(*picked[-1])
 
-    def _extend(self, token: int, scored: Score | None) -> Delta:
+    def extend(self, token: int, scored: Score | None) -> Delta:
+        """Adds the answer's next token, which a step picked or an earlier request wrote."""
         self.tokens.append(token)
         if self.grammar and token not in self.end_tokens:
             self.grammar.consume(token)

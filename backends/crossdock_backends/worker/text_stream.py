@@ -33,16 +33,20 @@ class TextStream:
                 break
         self.carried = len(self._undecoded)
         self._stop_start = ""  # The end of the text so far, if a stop string may begin with it.
-        self.stopped = False
+        self.stopped_at: str | None = None  # The stop string that ended the text.
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_at is not None
 
     def push(self, token: int) -> str:
         self._undecoded.append(token)
         new = self._new_text()
         text = self._stop_start + new
         sent = len(self._stop_start) if self._keeps_stop else 0
-        if (end := self._end_at_stop(text)) is not None:
-            self.stopped = True
-            return text[sent:end]
+        if found := self._first_stop(text):
+            end, start, self.stopped_at = found
+            return text[sent : end if self._keeps_stop else start]
         if not new or new.endswith(_UNFINISHED):
             return ""
         self._context, self._undecoded = self._undecoded, []
@@ -75,10 +79,7 @@ class TextStream:
     def _may_start_stop(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)
 
-    def _end_at_stop(self, text: str) -> int | None:
-        """The stop string that is complete first counts, wherever the tokens happen to end."""
-        found = [(at, at + len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if not found:
-            return None
-        start, end = min(found, key=lambda span: span[1])
-        return end if self._keeps_stop else start
+    def _first_stop(self, text: str) -> tuple[int, int, str] | None:
+        """The end, start and text of the stop string that is complete first, even in one token."""
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        return min(found, key=lambda match: match[0], default=None)

@@ -65,3 +65,18 @@ def test_a_missing_weight_is_an_error_and_not_random_numbers(framework, tiny, tm
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     with pytest.raises(WorkerError, match=r"lacks .*layers\.1\.mlp\.up_proj"):
         load_model(Settings(framework, str(folder), "cpu"))
+
+
+def test_the_fingerprint_follows_the_weights_and_dtype_and_not_the_framework(tiny, tmp_path):
+    def fingerprint(framework, folder, dtype="float32"):
+        settings = Settings(framework, str(folder), "cpu", dtype, max_batch=1, step_tokens=8)
+        return load_model(settings).fingerprint
+
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model", copy_function=shutil.copy)
+    before = fingerprint("torch", folder)
+    assert fingerprint("jax", tiny("llama")) == before
+    assert fingerprint("torch", folder, "bfloat16") != before
+    weights = load_file(folder / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"] *= 1.01
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    assert fingerprint("torch", folder) != before

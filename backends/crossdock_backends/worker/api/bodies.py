@@ -81,6 +81,7 @@ class GenerationBody(Body, kw_only=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     stream_interval: Annotated[int, Meta(ge=1)] = 1
     return_token_ids: bool = False
+    return_weight_versions: bool = False
     include_stop_str_in_output: bool = False
     response_format: ResponseFormat = msgspec.field(default_factory=ResponseFormat)
 
@@ -140,13 +141,16 @@ class GivenPrompt(Struct, forbid_unknown_fields=True):
     prompt_token_ids: list[int] | None = None
 
 
-class ChatBody(GenerationBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
-    logprobs: bool = False
-    top_logprobs: Alternatives = 0
+class ToolsBody(GenerationBody, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=512)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
+
+
+class ChatBody(ToolsBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -183,15 +187,22 @@ class TokenizeBody(Body, kw_only=True):
     continue_final_message: bool = False
 
 
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[int]
+
+
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def read_fields(raw: bytes) -> dict[str, Any]:
-    """The body's fields, less those set to null, which OpenAI treats as absent."""
     try:
-        fields = msgspec.json.decode(raw, type=dict[str, Any])
+        return without_nulls(msgspec.json.decode(raw, type=dict[str, Any]))
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise RequestError(f"The body is not a JSON object: {error}.") from None
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields less those set to null, which OpenAI treats as absent."""
     return {name: value for name, value in fields.items() if value is not None}
 
 

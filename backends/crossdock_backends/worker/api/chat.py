@@ -5,7 +5,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from crossdock_backends.worker.api import bodies, prompts
-from crossdock_backends.worker.api.generation import Json, make_sequences, token_ids
+from crossdock_backends.worker.api.generation import (
+    Json,
+    make_sequences,
+    openai_envelope,
+    vllm_fields,
+)
 from crossdock_backends.worker.api.structure import Structure
 from crossdock_backends.worker.errors import RequestError
 from crossdock_backends.worker.sequence import Delta
@@ -16,26 +21,27 @@ if TYPE_CHECKING:
 
 
 class ChatCall:
-    id_prefix = "chatcmpl"
-    reply_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+    """One chat request. A `prompt` stands for its messages, if they have been rendered before."""
 
-    def __init__(self, model: "Model", fields: Json) -> None:
-        self._tokenizer = model.tokenizer
+    def __init__(self, model: "Model", fields: Json, prompt: list[int] | None = None) -> None:
+        self._model, self._tokenizer = model, model.tokenizer
         self.body = body = bodies.parse(fields, bodies.ChatBody)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self.envelope = openai_envelope(model, "chatcmpl", kind)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("'top_logprobs' needs 'logprobs': true.", param="top_logprobs")
         by_ids = body.kv_transfer_params.prompt_token_ids is not None
+        self.continues_prompt = by_ids or body.continue_final_message
         structure = Structure(model, body)
         self.sequences = make_sequences(
             model,
             body,
-            [prompts.tokenize_chat(model, body)],
+            [prompt or prompts.tokenize_chat(model, body)],
             structure,
             param=prompts.GIVEN_IDS if by_ids else "messages",
             max_tokens=body.token_limit,
             logprobs=body.top_logprobs if body.logprobs else None,
-            continues_prompt=by_ids or body.continue_final_message,
+            continues_prompt=self.continues_prompt,
             by_ids=by_ids,
         )
         is_json = structure.answer is not None
@@ -54,7 +60,7 @@ class ChatCall:
             "message": {"role": "assistant", "content": None, "refusal": None} | message,
             "logprobs": self._logprobs(deltas),
             "finish_reason": finish_reason,
-        } | token_ids(self.body, deltas)
+        } | vllm_fields(self._model, self.body, self.sequences[index], deltas)
 
     def choice_chunks(self, index: int, deltas: list[Delta], *, first: bool) -> Iterator[Json]:
         role = {"role": "assistant"} if first else {}
@@ -68,7 +74,7 @@ class ChatCall:
             "delta": role | message,
             "logprobs": self._logprobs(deltas),
             "finish_reason": finish_reason,
-        } | token_ids(self.body, deltas)
+        } | vllm_fields(self._model, self.body, self.sequences[index], deltas)
 
     def _read(self, index: int, deltas: list[Delta]) -> tuple[Json, str | None]:
         """The next content and tool calls of a choice, and its finish reason."""

@@ -4,7 +4,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from crossdock_backends.worker.api import bodies, prompts
-from crossdock_backends.worker.api.generation import Json, make_sequences, token_ids
+from crossdock_backends.worker.api.generation import (
+    Json,
+    make_sequences,
+    openai_envelope,
+    vllm_fields,
+)
 from crossdock_backends.worker.api.structure import Structure
 from crossdock_backends.worker.sampling import Score
 from crossdock_backends.worker.sequence import Delta
@@ -16,11 +21,9 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
 
 class CompletionCall:
-    id_prefix = "cmpl"
-    reply_object = chunk_object = "text_completion"
-
     def __init__(self, model: "Model", fields: Json) -> None:
-        self._tokenizer = model.tokenizer
+        self._model, self._tokenizer = model, model.tokenizer
+        self.envelope = openai_envelope(model, "cmpl", "text_completion")
         self.body = body = bodies.parse(fields, bodies.CompletionBody)
         self._prompts = prompts.split_texts(body.prompt, "prompt")
         self.sequences = make_sequences(
@@ -59,15 +62,15 @@ class CompletionCall:
         elif first:
             self._offsets[index] = len(self._prompt_text(index))
         wanted = self.body.logprobs is not None
-        ids = token_ids(self.body, deltas)
-        if ids and first:
-            ids["prompt_token_ids"] = sequence.prompt
+        extra = vllm_fields(self._model, self.body, sequence, deltas)
+        if self.body.return_token_ids and first:
+            extra["prompt_token_ids"] = sequence.prompt
         return {
             "index": index,
             "text": text,
             "logprobs": self._logprobs(index, unscored, scores) if wanted else None,
             "finish_reason": deltas[-1].finish_reason,
-        } | ids
+        } | extra
 
     def _prompt_text(self, index: int, less: int = 0) -> str:
         prompt = self._prompts[index // self.body.n]

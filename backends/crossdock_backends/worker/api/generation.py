@@ -1,4 +1,4 @@
-"""What chat and completions share: making sequences, and sending their answers."""
+"""What the routes that generate share: making sequences, and sending their answers."""
 
 import time
 import uuid
@@ -30,9 +30,7 @@ _MAX_CHOICES = 4096
 class Call(Protocol):
     """One request to a route that generates text."""
 
-    id_prefix: str
-    reply_object: str
-    chunk_object: str
+    envelope: Json  # The fields that a whole answer, or every chunk, starts with.
     sequences: list[Sequence]
     about_prompt: Json  # Beside the choices of a whole answer, or of the first chunk.
 
@@ -100,29 +98,48 @@ def make_sequences(
     ]
 
 
-def token_ids(body: GenerationBody, deltas: list[Delta]) -> Json:
-    if not body.return_token_ids:
-        return {}
-    return {"token_ids": [delta.token for delta in deltas if delta.token is not None]}
+def openai_envelope(model: "Model", id_prefix: str, kind: str) -> Json:
+    return {
+        "id": f"{id_prefix}-{uuid.uuid4().hex}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model.name,
+        "system_fingerprint": model.fingerprint,
+    }
+
+
+def vllm_fields(
+    model: "Model", body: GenerationBody, sequence: Sequence, deltas: list[Delta]
+) -> Json:
+    """The fields that vLLM adds to a choice: its ids and, at its end, what stopped and wrote it."""
+    fields: Json = {}
+    if body.return_token_ids:
+        fields["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
+    if (last := deltas[-1]).finish_reason:
+        # vLLM names an end token only if it is not the tokenizer's own.
+        named = last.token in sequence.end_tokens - model.tokenizer.end_tokens
+        fields["stop_reason"] = last.token if named else sequence.text.stopped_at
+        if body.return_weight_versions:
+            span = {"version": "default", "start": 0, "end": sequence.generated}
+            fields["weight_versions"] = [span]
+    return fields
 
 
 async def answer(
     request: web.Request, engine: Engine[Sequence, Delta], call: Call
 ) -> web.StreamResponse:
-    envelope = {
-        "id": f"{call.id_prefix}-{uuid.uuid4().hex}",
-        "object": call.chunk_object if call.body.stream else call.reply_object,
-        "created": int(time.time()),
-        "model": call.body.model,
-    }
     with engine.submit(call.sequences) as results:
         if call.body.stream:
-            return await _stream(request, _chunks(call, results, envelope))
+            return await _stream(request, _chunks(call, results))
         deltas: dict[Sequence, list[Delta]] = {sequence: [] for sequence in call.sequences}
         async for sequence, delta in results:
             deltas[sequence].append(delta)
-    choices = [call.choice(index, own) for index, own in enumerate(deltas.values())]
-    return json_response(envelope | {"choices": choices, "usage": _usage(call)} | call.about_prompt)
+    return json_response(whole_answer(call, list(deltas.values())))
+
+
+def whole_answer(call: Call, deltas: list[list[Delta]]) -> Json:
+    choices = [call.choice(index, own) for index, own in enumerate(deltas)]
+    return call.envelope | {"choices": choices, "usage": _usage(call)} | call.about_prompt
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
@@ -132,10 +149,10 @@ def json_response(body: object, status: int = 200) -> web.Response:
 
 
 async def _chunks(
-    call: Call, results: AsyncIterator[tuple[Sequence, Delta]], envelope: Json
+    call: Call, results: AsyncIterator[tuple[Sequence, Delta]]
 ) -> AsyncIterator[Json]:
     indices = {sequence: index for index, sequence in enumerate(call.sequences)}
-    body, about_prompt = call.body, call.about_prompt
+    body, envelope, about_prompt = call.body, call.envelope, call.about_prompt
     unsent: dict[Sequence, list[Delta]] = {}
     async for sequence, delta in results:
         first = sequence not in unsent

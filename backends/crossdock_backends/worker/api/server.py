@@ -18,7 +18,8 @@ from crossdock_backends.worker.api.embeddings import EmbeddingCall
 from crossdock_backends.worker.api.generation import Json, answer, json_response
 from crossdock_backends.worker.api.metrics import LoadMetrics
 from crossdock_backends.worker.api.rerank import RerankCall
-from crossdock_backends.worker.api.tokenize import tokenize
+from crossdock_backends.worker.api.token_api import GenerateCall, derender, render
+from crossdock_backends.worker.api.tokenize import detokenize, tokenize
 from crossdock_backends.worker.engine import Engine
 from crossdock_backends.worker.errors import RequestError
 
@@ -49,10 +50,14 @@ class Server:
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._one_model),
                 web.post("/v1/chat/completions", self._chat),
+                web.post("/v1/chat/completions/render", self._render),
+                web.post("/inference/v1/generate", self._generate),
+                web.post("/v1/chat/completions/derender", self._derender),
                 web.post("/v1/completions", self._completions),
                 web.post("/v1/embeddings", self._embeddings),
                 web.post("/v1/rerank", self._rerank),
                 web.post("/tokenize", self._tokenize),
+                web.post("/detokenize", self._detokenize),
             ]
         )
 
@@ -112,6 +117,17 @@ class Server:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         return await answer(request, self._engine, await self._read(request, "chat", ChatCall))
 
+    async def _render(self, request: web.Request) -> web.StreamResponse:
+        return json_response(await self._read(request, "chat", render))
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        # Here and in derender, even a small body may hold a grammar to compile and to replay.
+        call = await self._read(request, "completions", GenerateCall, inline_bytes=0)
+        return await answer(request, self._engine, call)
+
+    async def _derender(self, request: web.Request) -> web.StreamResponse:
+        return json_response(await self._read(request, "chat", derender, inline_bytes=0))
+
     async def _completions(self, request: web.Request) -> web.StreamResponse:
         call = await self._read(request, "completions", CompletionCall)
         return await answer(request, self._engine, call)
@@ -127,6 +143,9 @@ class Server:
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         return json_response(await self._read(request, "tokenize", tokenize))
+
+    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
+        return json_response(await self._read(request, "tokenize", detokenize))
 
     async def _read(
         self,
@@ -165,6 +184,7 @@ class Server:
             "object": "model",
             "created": self._created,
             "owned_by": "crossdock",
+            "root": self._model.source,
             "max_model_len": self._model.max_model_len,
             "crossdock": dataclasses.asdict(self._model.hardware) | {"routes": self._model.routes},
         }

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from crossdock_backends.worker.api.bodies import (
     AllowedChoice,
-    ChatBody,
     GenerationBody,
     NamedChoice,
+    ToolsBody,
 )
 from crossdock_backends.worker.errors import RequestError
 from crossdock_backends.worker.grammar import Matcher, Schema
@@ -22,7 +22,7 @@ class Structure:
         self.answer = _answer_schema(model, body)
         self.tools: dict[str, Schema] = {}
         must_call = several = False
-        if isinstance(body, ChatBody):
+        if isinstance(body, ToolsBody):
             names, must_call = _callable(body)
             several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedChoice)
             for at, tool in enumerate(body.tools):
@@ -48,7 +48,7 @@ def _answer_schema(model: "Model", body: GenerationBody) -> Schema | None:
     return asked.json_schema.schema
 
 
-def _callable(body: ChatBody) -> tuple[set[str], bool]:
+def _callable(body: ToolsBody) -> tuple[set[str], bool]:
     """The tools that the answer may call, and whether it must."""
     choice, offered = body.tool_choice, {tool.function.name for tool in body.tools}
     if isinstance(choice, NamedChoice):

@@ -1,4 +1,4 @@
-"""`/tokenize`, in vLLM's shape. Any length is counted, since callers ask to learn what fits."""
+"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,14 @@ if TYPE_CHECKING:
     from crossdock_backends.worker.loading import Model
 
 
+def detokenize(model: "Model", fields: Json) -> Json:
+    body = bodies.parse({"model": model.name} | fields, bodies.DetokenizeBody)
+    prompts.check_vocabulary(model, body.tokens, "tokens")
+    return {"prompt": model.tokenizer.decode(body.tokens, keep_special=True)}
+
+
 def tokenize(model: "Model", fields: Json) -> Json:
+    """The tokens of a text of any length, since callers ask in order to learn what fits."""
     body = bodies.parse({"model": model.name} | fields, bodies.TokenizeBody)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either 'prompt' or 'messages'.", param="prompt")

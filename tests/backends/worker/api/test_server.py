@@ -15,9 +15,9 @@ async def test_every_route_answers_503_while_the_model_loads():
         assert "loading" in (await replies[0].json())["error"]["message"]
 
 
-async def test_the_model_list_names_the_true_device_and_the_routes(worker):
+async def test_the_model_list_names_the_source_the_true_device_and_the_routes(worker, tiny):
     [card] = (await worker.sdk.models.list()).data
-    assert (card.id, card.max_model_len) == ("tiny", 320)
+    assert (card.id, card.root, card.max_model_len) == ("tiny", str(tiny("llama")), 320)
     assert card.crossdock.pop("device_name")
     assert card.crossdock == {
         "device": "cpu",
