@@ -144,7 +144,7 @@ async def test_the_ready_values_give_vllm_time_to_start_and_to_finish(name, imag
     objects = await render(READY)
     pod, engine = pod_of(objects, f"cd-pool-{name}")
     assert engine["image"].startswith(f"vllm/{image}:v")
-    flags = dict(word.split("=") for word in engine["args"][1:])
+    flags = dict(word.split("=") for word in engine["args"] if "=" in word)
     delay = int(engine["lifecycle"]["preStop"]["exec"]["command"][1])
     assert 0 < int(flags["--shutdown-timeout"]) < pod["terminationGracePeriodSeconds"] - delay
     probe = engine["startupProbe"]
@@ -153,6 +153,13 @@ async def test_the_ready_values_give_vllm_time_to_start_and_to_finish(name, imag
     assert int(variables["VLLM_ENGINE_READY_TIMEOUT_S"]) >= allowed > 600
     assert objects["Deployment", f"cd-pool-{name}"]["spec"]["progressDeadlineSeconds"] > allowed
     assert policy_of(objects).pools["tpu"].start_time == 600
+
+
+async def test_only_the_ready_values_turn_on_the_token_api_since_other_images_may_lack_it():
+    ready, own = await render(READY), await render(MOST)
+    for name in ("cd-pool-gpu", "cd-pool-tpu"):
+        assert "--enable-scale-out" in pod_of(ready, name)[1]["args"]
+    assert "--enable-scale-out" not in pod_of(own, "cd-pool-tpu")[1]["args"]
 
 
 @pytest.mark.parametrize("case", RELEASED)

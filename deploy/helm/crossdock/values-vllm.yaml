@@ -15,7 +15,9 @@ pools:
   gpu:
     image: vllm/vllm-openai:v0.35.0
     nodeSelector: {cloud.google.com/gke-accelerator: nvidia-h100-80gb}
-    args: [--max-model-len=32768]
+    # --enable-scale-out turns on vLLM's token API, through which the router resumes reasoning and
+    # tool calls. Both images have the flag. Remove it for a release that does not know it.
+    args: [--max-model-len=32768, --enable-scale-out]
     policy: {chip: h100, start_time: 5m}
   tpu:
     image: vllm/vllm-tpu:v0.32.0
@@ -25,7 +27,7 @@ pools:
       cloud.google.com/gke-tpu-topology: 2x2
     maxConcurrency: 128
     # Each size of step, up to this many tokens, is compiled at the start.
-    args: [--max-model-len=32768, --max-num-batched-tokens=2048]
+    args: [--max-model-len=32768, --max-num-batched-tokens=2048, --enable-scale-out]
     policy: {chip: v6e, start_time: 10m}
     # No shorter than a start, which is what coming back costs.
     autoscale: {cooldownSeconds: 600}

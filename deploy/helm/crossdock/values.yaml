@@ -77,6 +77,7 @@ poolDefaults:
   # Both the engine's batch size and the pool's max_concurrency.
   maxConcurrency: 64
   # Further arguments of the engine, and further keys of the pool in the policy, such as its price.
+  # Give vllm --enable-scale-out if its release has that flag, as values-vllm.yaml does.
   args: []
   policy: {}
   env: []
