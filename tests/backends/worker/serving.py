@@ -21,6 +21,7 @@ class Served:
     engine: Engine
     http: aiohttp.ClientSession
     sdk: openai.AsyncOpenAI
+    url: str
 
 
 @asynccontextmanager
@@ -48,7 +49,7 @@ async def served(model):
     try:
         async with running(model.stepper) as engine, aiohttp.ClientSession(url) as http, sdk:
             server.open(model, engine)
-            yield Served(server, engine, http, sdk)
+            yield Served(server, engine, http, sdk, url)
     finally:
         await runner.cleanup()
 
