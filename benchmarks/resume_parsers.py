@@ -7,8 +7,9 @@ carries on. gpt-oss runs on scripted tokens, with the Python in VLLM_PYTHON. "wo
 worker, which needs neither variable.
 
 An answer differs if the caller gets a 200 with anything but the engine's own answer, or the start
-of that and then an error event. The share that resumed leaves out the cuts that came before the
-first token or after the last. A call that the router sends whole has no events, and so no cuts.
+of that and then an error event. The share that resumed leaves out the cuts that came after the
+last token or before the first, which for a stream is the first that the caller gets. A call that
+the router sends whole has no events, and so no cuts.
 """
 
 import argparse

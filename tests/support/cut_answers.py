@@ -187,7 +187,8 @@ class Outcome(StrEnum):
     """What became of one call."""
 
     UNCUT = "uncut"
-    # The cut came before the first token or after the last, so there was nothing to resume.
+    # There was nothing to resume: the cut came after the last token, or before the first. For a
+    # stream, that is the first token that its parsers let through to the caller.
     AT_AN_END = "cut at an end"
     RESUMED = "resumed"
     RESTARTED = "restarted"
@@ -265,9 +266,10 @@ async def _sweep(ask_router, proxy, case, stream, plain, streamed):
             proxy.seen.clear()
             proxy.cut_after, proxy.every_token = cut_after, cut_after is not None
             reply = await ask_router()
-            outcome = _outcome(reply, proxy.seen)
+            requests = [seen for seen in proxy.seen if seen.generates]
+            outcome = _outcome(reply, requests, stream)
             fault = _fault(reply, outcome, stream, plain.answer, streamed.answer)
-            if not (fault and stream and _was_chunked_otherwise(proxy.seen, streamed)):
+            if not (fault and stream and _was_chunked_otherwise(requests, streamed)):
                 break
         trials.append(Trial(case, stream, proxy.token_api, cut_after, outcome, fault, agree))
         if cut_after is not None and outcome is Outcome.UNCUT:
@@ -276,13 +278,15 @@ async def _sweep(ask_router, proxy, case, stream, plain, streamed):
 
 
 def _was_chunked_otherwise(requests, streamed):
-    """Whether the engine's first stream to the router had other chunks than its own reply had."""
-    events = next((seen.events for seen in requests if seen.generates), [])
-    pieces = _pieces(_chunks(b"".join(events)))
-    return pieces != streamed.pieces[: len(pieces)]
+    """Whether a stream that the engine gave the router is no part of the engine's own stream."""
+    own = streamed.pieces
+    return any(
+        all(own[at : at + len(pieces)] != pieces for at in range(len(own) + 1))
+        for pieces in (_pieces(_chunks(b"".join(seen.events))) for seen in requests)
+    )
 
 
-def _outcome(reply, requests):
+def _outcome(reply, requests, stream):
     cut = next((seen for seen in requests if seen.was_cut), None)
     if cut is None:
         return Outcome.UNCUT
@@ -293,9 +297,10 @@ def _outcome(reply, requests):
     if reply.resumes:
         return Outcome.RESUMED
     passed = Answer.join(_chunks(b"".join(cut.events)))
-    had_begun = passed.content or passed.reasoning or passed.calls or passed.token_ids
-    ran_again = [seen for seen in requests if seen.generates][-1] is not cut
-    return Outcome.RESTARTED if had_begun and ran_again else Outcome.AT_AN_END
+    had_begun = (
+        passed.content or passed.reasoning or passed.calls or (passed.token_ids and not stream)
+    )
+    return Outcome.RESTARTED if had_begun and requests[-1] is not cut else Outcome.AT_AN_END
 
 
 def _fault(reply, outcome, stream, plain, streamed):
