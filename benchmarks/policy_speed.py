@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from crossdock_policies.claim import Claim
 from crossdock_policies.classify import Classifier
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
@@ -12,7 +13,6 @@ from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.load import load_policy
 from crossdock_policies.scheduler.scheduler import Scheduler
-from crossdock_policies.work import Work
 
 ROUNDS, REPEATS = 7, 5000
 NEEDS = frozenset({"chat"})
@@ -59,18 +59,18 @@ def call_cost(endpoints: int) -> float:
     classifier, scheduler = Classifier(POLICY), scheduler_with(endpoints)
     rng = random.Random(1)
     prompts = deque(rng.randbytes(rng.randint(900, 1100)) for _ in range(1000))
-    running: deque[Work] = deque()
+    running: deque[Claim] = deque()
 
     def step(now: float) -> None:
         prompts.rotate()
         tokens = len(prompts[0]) // 4
         facts = Facts(model="m", tenant="search", stream=True, prompt_tokens=tokens)
         lane, prefix = classifier.classify(facts).lane, prefix_hashes(prompts[0])
-        work = Work(
+        claim = Claim(
             lane=lane, model="m", needs=NEEDS, stream=True, prompt_tokens=tokens, prefix=prefix
         )
-        scheduler.arrived(work, now)
-        running.append(work)
+        scheduler.arrived(claim, now)
+        running.append(claim)
         if len(running) > 32:
             scheduler.first_token(running[-8], now)
             scheduler.finished(running.popleft(), now, tokens, 20)
@@ -83,10 +83,10 @@ def line_cost() -> float:
     scheduler = scheduler_with(1, "tpu")
     part = JobPart("m", NEEDS, 10**6, 10**6, 250, 20)
     scheduler.job_changed(JobDemand("job", "", 1e6, False, None, False, (part,)), 0.0)
-    held: deque[Work] = deque()
+    held: deque[Claim] = deque()
 
     def step(now: float) -> None:
-        held.append(Work(lane="batch", model="m", needs=NEEDS, job="job", prompt_tokens=250))
+        held.append(Claim(lane="batch", model="m", needs=NEEDS, job="job", prompt_tokens=250))
         scheduler.arrived(held[-1], now)
         if len(held) > 128:
             scheduler.finished(held.popleft(), now, 250, 20)

@@ -88,7 +88,7 @@ class Account:
 
 class MeteredWriter(Writer):
     def __init__(self, account: Account, **settings) -> None:
-        super().__init__(prefill=PREFILL, token=TOKEN, **settings)
+        super().__init__(**{"prefill": PREFILL, "token": TOKEN} | settings)
         self.remember, self._account = False, account
 
     async def write(self, request, generation: Generation):
@@ -170,12 +170,16 @@ class Backfill:
     chat_prompt: int = 0
     read: float = 0.0
     cache: int = 10**6
+    prefill: float = PREFILL
+    spread: float = 0.2
+    """The seconds over which a burst's calls arrive."""
 
     async def run(self, stack: Stack, meet: Meet) -> dict[str, float | None]:
         account = Account()
         settings = {"slots": self.slots, "read": self.read, "cache": self.cache}
+        settings["prefill"] = self.prefill
         engine = await stack.engine(MeteredWriter, account=account, **settings)
-        goal = 1.5 * (PREFILL + self.read * self.chat_prompt)
+        goal = 1.5 * (self.prefill + self.read * self.chat_prompt)
         rules = policy(
             pool(engine, max_concurrency=self.slots, features=features(self.resume)),
             pool(),
@@ -209,7 +213,7 @@ class Backfill:
         }
 
     async def _chat_p95(self, stack: Stack, front: Front, phase: str, bursts: int) -> float:
-        """A burst comes at any time in the first 60% of its turn, its calls spread over 200 ms."""
+        """A burst comes at any time in the first 60% of its turn."""
         chance = random.Random(1)
 
         async def first_token(number: int, delay: float, tokens: int) -> float:
@@ -222,7 +226,7 @@ class Backfill:
 
         starts = [self.every * (burst + chance.uniform(0, 0.6)) for burst in range(bursts)]
         calls = [
-            first_token(number, start + chance.uniform(0, 0.2), chance.randint(25, 75))
+            first_token(number, start + chance.uniform(0, self.spread), chance.randint(25, 75))
             for number, start in enumerate(start for start in starts for _ in range(self.calls))
         ]
         return statistics.quantiles(await asyncio.gather(*calls), n=20)[-1]

@@ -48,6 +48,7 @@ class _Score(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(Answer, strict=False).decode
+_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -76,10 +77,15 @@ def with_model(data: bytes, model: str) -> bytes:
     return msgspec.json.encode(fields)
 
 
-def in_usual_shape(body: bytes, route: str) -> bytes:
+def with_usage(data: bytes, tokens: Tokens) -> bytes:
+    """An answer or a chunk with these counts where OpenAI's clients look for them."""
+    fields: dict[str, Any] = _decode_fields(data)
+    fields["usage"] = tokens.as_usage(msgspec.json.decode(fields.get("usage", b"null")))
+    return msgspec.json.encode(fields)
+
+
+def _rerank_results(body: bytes) -> bytes:
     """SGLang reranks with a bare list, where the others answer as Cohere's API does."""
-    if route != "rerank":
-        return body
     try:
         scores = msgspec.json.decode(body, type=list[_Score])
     except (ValueError, RecursionError):
@@ -105,24 +111,48 @@ def aborted(reason: str) -> EngineFailure:
     return EngineFailure(f"The engine gave up on the request (finish reason {reason!r}).")
 
 
-def judge_answer(body: bytes, route: str, per_prompt: int = 1) -> Tokens | None:
-    """Raises unless `body` is a complete answer. `per_prompt` is the request's `n`."""
+def judge_answer(
+    body: bytes, route: str, per_prompt: int = 1, vectors: int | None = None
+) -> tuple[bytes, Tokens | None]:
+    """Returns a complete answer in its route's usual shape, with its counts. Raises for any other.
+
+    `per_prompt` is the request's `n`, and `vectors` the number of texts that it asked to embed.
+    """
+    if route == "rerank":
+        body = _rerank_results(body)
     answer = read_answer(body)
-    if route in _LIST_FIELDS:
-        complete = bytes(getattr(answer, _LIST_FIELDS[route])).startswith(b"[")
-    elif route == "responses":
-        complete = answer.status in RESPONSE_ENDS
+    if route in _LIST_FIELDS or route == "responses":
+        _check_other_route(answer, route, vectors)
+        if route == "tokenize":  # no model has run
+            return body, Tokens()
+        return body, answer.usage.tokens() if answer.usage else None
+    if not answer.choices:
+        raise _incomplete()
+    for choice in answer.choices:
+        if not choice.finish_reason:
+            raise _incomplete()
+        if choice.finish_reason in BROKEN_FINISHES:
+            raise aborted(choice.finish_reason)
+    if usage := answer.usage or (answer.x_groq and answer.x_groq.usage):
+        tokens = usage.tokens()
+        if usage is answer.usage and usage.is_standard(tokens):
+            return body, tokens
+    elif each := [choice.usage.tokens() for choice in answer.choices if choice.usage]:
+        tokens = of_choices(each, per_prompt)
     else:
-        complete = bool(answer.choices)
-        for choice in answer.choices or ():
-            if choice.finish_reason in BROKEN_FINISHES:
-                raise aborted(choice.finish_reason)
-            complete = complete and bool(choice.finish_reason)
-    if not complete:
-        raise EngineFailure("The engine's answer is incomplete: it has no finish reason.")
-    if route == "tokenize":  # no model has run
-        return Tokens()
-    if answer.usage is not None:
-        return answer.usage.tokens()
-    each = [choice.usage.tokens() for choice in answer.choices or () if choice.usage]
-    return of_choices(each, per_prompt) if each else None
+        return body, None
+    return with_usage(body, tokens), tokens
+
+
+def _check_other_route(answer: Answer, route: str, vectors: int | None) -> None:
+    if route == "responses":
+        if answer.status not in RESPONSE_ENDS:
+            raise _incomplete()
+    elif bytes(memoryview(getattr(answer, _LIST_FIELDS[route]))[:1]) != b"[":
+        raise _incomplete()
+    elif vectors is not None and (given := len(_decode_list(answer.data))) != vectors:
+        raise EngineFailure(f"The engine returned {given} vectors for {vectors} inputs.")
+
+
+def _incomplete() -> EngineFailure:
+    return EngineFailure("The engine's answer is incomplete: it has no finish reason.")

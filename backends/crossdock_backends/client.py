@@ -73,7 +73,12 @@ class Origin:
         return self._send(Exchange(self._loop.create_future(), request, on_stream, patience))
 
     async def get(self, path: str, timeout: float) -> tuple[int, bytes]:
-        request = self._target(path), "", None
+        exchange = await self.fetch(path, None, "", timeout)
+        return exchange.status, exchange.body
+
+    async def fetch(self, path: str, body: bytes | None, headers: str, timeout: float) -> Exchange:
+        """A whole exchange of the router's own, which does no harm if it runs twice."""
+        request = self._target(path), headers, body
         exchange = self._send(Exchange(self._loop.create_future(), request, None, math.inf))
         try:
             async with asyncio.timeout(timeout):
@@ -81,10 +86,10 @@ class Origin:
         except TimeoutError:
             raise Silent(f"No answer within {timeout:g} s.") from None
         except StaleConnection:
-            return await self.get(path, timeout)  # on a new connection; a GET may run twice
+            return await self.fetch(path, body, headers, timeout)  # on a new connection
         finally:
             exchange.close()
-        return exchange.status, exchange.body
+        return exchange
 
     def sweep(self, now: float) -> None:
         for connection in list(self._open):

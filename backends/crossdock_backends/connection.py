@@ -211,7 +211,7 @@ class Connection(asyncio.Protocol):
             self.drop()
             return
         self._received += len(data)
-        broken = None
+        broken: Exception | None = None
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -232,8 +232,11 @@ class Connection(asyncio.Protocol):
             # One call for all that one read held, so that writes merge under load.
             piece = b"".join(self._pieces)
             self._pieces.clear()
-            if exchange.on_stream(piece):
-                self._active = self.has_spoken = True
+            try:
+                if exchange.on_stream(piece):
+                    self._active = self.has_spoken = True
+            except Exception as error:  # the task that awaits the exchange judges it
+                broken = error
         if broken is not None:
             exchange.fail(broken)
         elif self._complete and self._exchange is exchange:

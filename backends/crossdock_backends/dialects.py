@@ -22,6 +22,9 @@ _PRIORITIES = {
     "high_first": {"interactive": 100, "batch": 0},
 }
 
+TOKEN_API, PLAIN_CHAT = "token_api", "plain_chat"
+"""Features that only a probe gives. With the second, chat with no tools meets no parser."""
+
 _NUMBER = r"(\d+\.?\d*(?:e\+?\d+)?)"
 
 MERGED_TOKENS = 8
@@ -47,13 +50,11 @@ class Dialect:
     gauges: tuple[str, ...] = ()
     # Patterns for a line of its metrics, best first. Their numbers multiply to tokens of KV cache.
     cache_size: tuple[str, ...] = ()
-    # With the feature `resume` it goes on from a partial answer's text. With this, also from the
-    # ids of `return_token_ids`, and it has the feature `resume:NAME` for work that needs them.
+    # With the feature `resume` it continues a partial answer from its text. With this, it also
+    # reports token ids and weight versions, takes `stream_interval`, and may have the token API.
     resumes_by_ids: bool = False
     # Whether a chat template may strip white space from the end of the text to go on from.
     trims_answers: bool = False
-    # Whether it takes `stream_interval`.
-    merges_chunks: bool = False
     # Whether it closes the connection after a stream, though it has said that it would not.
     closes_after_stream: bool = False
 
@@ -65,10 +66,9 @@ class Dialect:
 DIALECTS = {
     "crossdock": Dialect(
         _GENERATE.union(_UTILITIES, _SAMPLES, _SCORING, _OPENAI_SAMPLING, _STRUCTURE)
-        | {"embeddings", "tokenize_chat", "cache_salt", "resume", "resume:crossdock"},
+        | {"embeddings", "tokenize_chat", "cache_salt", "resume"},
         priority="low_first",
         resumes_by_ids=True,
-        merges_chunks=True,
         gauges=(
             "crossdock_worker_requests_running",
             "crossdock_worker_requests_waiting",
@@ -78,11 +78,10 @@ DIALECTS = {
     ),
     "vllm": Dialect(
         _ROUTES.union(_UTILITIES, _SAMPLES, _SCORING, _SAMPLING, _STRUCTURE)
-        | {"tokenize_chat", "cache_salt", "resume", "resume:vllm"},
+        | {"tokenize_chat", "cache_salt", "resume"},
         lacks_on_tpu=_SAMPLING,
         resumes_by_ids=True,
         trims_answers=True,
-        merges_chunks=True,
         gauges=(
             "vllm:num_requests_running",
             "vllm:num_requests_waiting",

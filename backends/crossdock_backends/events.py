@@ -140,9 +140,10 @@ class ToolCallIndexes:
         self._numbers: dict[tuple[int | None, str | None], int] = {}
         self._without_id: dict[int | None, int] = {}
 
-    def index_of(self, index: int | None, call_id: str | None) -> int:
+    def index_of(self, index: int | None, call_id: str | None, only_arguments: bool = False) -> int:
         """The number of a piece's call: the latest one that has the index and id that it gives."""
-        call_id = call_id or None
+        if not call_id or (only_arguments and (None, call_id) not in self._numbers):
+            call_id = None  # some engines make up a new id for each piece of the arguments
         number = self._numbers.get((index, call_id))
         if number is None:
             number = self._without_id.pop(index, None)  # the id may follow the first piece
@@ -219,9 +220,8 @@ class EventReader:
             is_new = position or (calls and calls[-1].name not in ("", function.name))
             if is_new and function.name and piece.index is None:
                 call_id = f"#{len(calls)}"
-        elif function.arguments and function.name is None and all(c.id != call_id for c in calls):
-            call_id = None  # Some engines make up a new id for each piece of the arguments.
-        return self._indexes.index_of(piece.index, call_id)
+        only_arguments = bool(piece.id and function.arguments) and function.name is None
+        return self._indexes.index_of(piece.index, call_id, only_arguments)
 
     def _add_to_call(self, index: int, piece: _ToolCall) -> Iterator[ToolCall]:
         """Holds a call back until it has a name, which APIs announce once, at its start."""

@@ -9,17 +9,18 @@ from typing import Any
 
 import msgspec
 
-from crossdock_backends.answers import in_usual_shape, judge_answer
+from crossdock_backends.answers import judge_answer
 from crossdock_backends.client import Origin
 from crossdock_backends.dialects import Dialect
-from crossdock_backends.failures import EngineFailure, Silent, StaleConnection, read_error
+from crossdock_backends.failures import EngineFailure, read_error
 from crossdock_backends.routes import PATHS
 
 PROBE_SECONDS = 3.0
 
 # SGLang reports a total, with an empty priority, and then each priority's part of it.
 _PART_OF_A_TOTAL = re.compile(r'[{,]priority="[^"]')
-_SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
+_PROBE_HEADER = "x-request-id: crossdock-test\r\n"
+SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
     "chat": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
     "completions": {"prompt": "Hi", "max_tokens": 1},
     "embeddings": {"input": "Hi"},
@@ -40,6 +41,7 @@ class _Model(msgspec.Struct):
     id: str
     owned_by: Any = None
     parent: Any = None
+    root: Any = None
     max_model_len: Any = None
     crossdock: _Worker = msgspec.field(default_factory=_Worker)
 
@@ -60,6 +62,15 @@ class Inventory:
     contexts: Mapping[str, int] = field(default_factory=dict)
     # The base model of each LoRA adapter.
     bases: Mapping[str, str] = field(default_factory=dict)
+    # Where the engine loaded each model from.
+    roots: Mapping[str, str] = field(default_factory=dict)
+
+    def is_other(self, later: "Inventory | None") -> bool:
+        """Whether a later list shows another engine, and not just adapters that came or went."""
+        return later is None or self._base_models() != later._base_models()
+
+    def _base_models(self) -> set[tuple[str, str | None]]:
+        return {(model, self.roots.get(model)) for model in self.models if model not in self.bases}
 
 
 async def check_health(origin: Origin, dialect: Dialect) -> None:
@@ -87,25 +98,20 @@ async def _slow_status(origin: Origin, path: str, seconds: float) -> int:
         await asyncio.gather(health, return_exceptions=True)
 
 
-async def send_test(
-    origin: Origin, model: str, route: str, fields: dict[str, Any], seconds: float
-) -> None:
-    """Raises unless the engine answers the smallest request of a route."""
-    body = msgspec.json.encode({"model": model} | _SMALLEST_REQUESTS[route] | fields)
-    exchange = origin.post(PATHS[route], body, "x-request-id: crossdock-test\r\n", math.inf, None)
-    try:
-        async with asyncio.timeout(seconds):
-            await exchange.done
-    except TimeoutError:
-        raise Silent(f"No answer within {seconds:g} s.") from None
-    except StaleConnection:
-        await send_test(origin, model, route, fields, seconds)
-        return
-    finally:
-        exchange.close()
+async def post(origin: Origin, path: str, body: object, seconds: float) -> bytes:
+    """Sends a request of the router's own. Returns the body of a 200, and raises for any other."""
+    exchange = await origin.fetch(path, msgspec.json.encode(body), _PROBE_HEADER, seconds)
     if exchange.status != 200:
         raise read_error(exchange.body, exchange.status, exchange.retry_after)
-    judge_answer(in_usual_shape(exchange.body, route), route)
+    return exchange.body
+
+
+async def send_test(
+    origin: Origin, model: str, route: str, fields: Mapping[str, Any], seconds: float
+) -> bytes:
+    """Returns the answer to the smallest request of a route, or raises."""
+    body = {"model": model, **SMALLEST_REQUESTS[route], **fields}
+    return judge_answer(await post(origin, PATHS[route], body, seconds), route)[0]
 
 
 async def find_api_path(origin: Origin) -> None:
@@ -149,6 +155,7 @@ async def read_inventory(origin: Origin, required: bool = True) -> Inventory:
         "crossdock" if worker.framework else str(first.owned_by or ""),
         {name: length for name, length in lengths.items() if length > 0},
         bases,
+        {m.id: m.root for m in models if isinstance(m.root, str) and m.root},
     )
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, Protocol
+from functools import lru_cache
+from typing import Any
 
 import msgspec
 
@@ -14,27 +15,30 @@ from crossdock_backends.answers import (
     read_answer,
     split_prompt_ids,
     with_model,
+    with_usage,
 )
+from crossdock_backends.events import ToolCallIndexes
 from crossdock_backends.failures import EngineFailure, read_error
 from crossdock_backends.sse import EventSplitter, parse_event
 from crossdock_backends.usage import Tokens, Usage, of_choices
 
 _STRING = rb'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
-# Each gives the text, what stands between it and the ids, and the ids with their opening bracket.
-_is_text = re.compile(rb"(?=.)(%b)()()" % _STRING).fullmatch
-_is_text_and_id = re.compile(rb'(?!")(%b)("[^\[]*+)(\[[0-9]++)' % _STRING).fullmatch
-_is_text_and_ids = re.compile(rb'(?!")(%b)("[^\[]*+)(\[[0-9, ]++)' % _STRING).fullmatch
-_find_ids = re.compile(rb'"token_ids": ?(\[[0-9, ]+)\]').search
+_match_text = re.compile(rb"(%b)" % _STRING).fullmatch
 _find_text = re.compile(
     rb'"(?:content|text|reasoning\w*|arguments)": ?"(?!")(%b)"' % _STRING
 ).search
+_TOKEN_IDS = re.compile(rb'(?<="token_ids":) ?\[[0-9, ]*+\]')
+_find_reasoning = re.compile(rb'"reasoning(?:_content)?": ?"(?!")').search
 
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
 _MOST_HELD = 256
+CHUNK_IDENTITY = ("id", "object", "created", "model")
+"""The fields that are the same in every chunk of a stream."""
 
 
 class _OpeningChoice(msgspec.Struct, gc=False):
     delta: dict[str, Any] | None = None
+    text: str | None = None
     finish_reason: str | None = None
 
 
@@ -46,76 +50,77 @@ class _Opening(msgspec.Struct, gc=False):
 _decode_opening = msgspec.json.Decoder(_Opening).decode
 
 
-def _only_opens(event: bytes) -> bool:
+def _only_opens(data: bytes) -> bool:
     """Some engines send a role, or `response.created`, before they have read the prompt."""
     try:
-        opening = _decode_opening(parse_event(event)[1])
+        opening = _decode_opening(data)
     except (ValueError, RecursionError):
         return False
     for choice in opening.choices or ():
-        if choice.finish_reason or choice.delta is None:
+        if choice.finish_reason or choice.text or (choice.delta is None and choice.text is None):
             return False
-        if any(value for name, value in choice.delta.items() if name != "role"):
+        if any(value for name, value in (choice.delta or {}).items() if name != "role"):
             return False
     return opening.choices is not None or opening.type in _OPENINGS
 
 
-class QuickChunks(msgspec.Struct, gc=False):
-    """What the chunks that took the shortcut had, as it stood in their JSON."""
-
-    may_merge: bool
-    """Whether a chunk of several tokens may take it."""
-    text: bytearray = bytearray()
-    ids: bytearray = bytearray()
-    """Each chunk's start with a bracket, which stands alone if it had none."""
+_Match = Callable[[bytes, int, int], re.Match[bytes] | None]
+_Shape = tuple[bytes, bytes, _Match, tuple[bytes, bytes] | None]
+"""What stood before and after the last chunk's text and ids, what matches those, and what the
+caller got around the text if that differed. A plain tuple is the fastest to unpack."""
 
 
-class ChunkEditor(Protocol):
-    """Sees each event that passes, and says what the caller gets in its place."""
-
-    quick: QuickChunks
-    quick_field: str | None
-    ended: bool
-
-    def add(self, event: bytes, data: bytes) -> bytes: ...
-    def usage_event(self) -> bytes: ...
-
-
-_Shape = tuple[
-    bytes,  # of the last ordinary chunk: what stood before its text
-    bytes,  # and after its text and ids
-    Callable[[bytes, int, int], re.Match[bytes] | None],  # what reads the rest
-    bytes,  # what stood between its text and ids
-    tuple[bytes, bytes] | None,  # what the caller got around its text
-    QuickChunks | None,
-]
-"""A plain tuple, which is the fastest to unpack."""
+@lru_cache(maxsize=64)
+def _text_and_ids(between: bytes) -> _Match:
+    return re.compile(
+        rb"(%b)%b ?\[[0-9]++(?:, ?[0-9]++)*+\]" % (_STRING, re.escape(between))
+    ).fullmatch
 
 
 class StreamJudge:
+    """Reads one stream from an engine. Most chunks are forwarded without being parsed."""
+
     def __init__(
         self,
         wants_usage: bool,
+        *,
         per_prompt: int = 1,
-        editor: ChunkEditor | None = None,
         model: str | None = None,
+        hides_ids: bool = False,
+        on_chunk: Callable[[bytes], None] | None = None,
     ) -> None:
-        """`per_prompt` is the request's `n`. `model` replaces the name that the engine gives."""
+        """`per_prompt` is the request's `n`, and `model` replaces the name that the engine gives.
+
+        `hides_ids` takes out token ids that the caller did not ask for. `on_chunk` gets each event
+        of the answer as the engine sent it, but without the prompt's ids.
+        """
         self._splitter = EventSplitter()
-        self._wants_usage, self._per_prompt = wants_usage, per_prompt
-        self._editor, self._model = editor, model
+        self._wants_usage, self._per_prompt, self._model = wants_usage, per_prompt, model
+        self._hides_ids, self._on_chunk = hides_ids, on_chunk
         self._choices: dict[int | None, bool] = {}  # whether each has finished
+        self._usage: dict[int | None, Tokens] = {}  # by choice, and with None of the whole answer
+        self._calls: dict[int, ToolCallIndexes] = {}
         # Openings wait for the first output, so that they do not pass for a first token.
         self._held: list[bytes] | None = []
+        self._has_sent_usage = False
         self._shape: _Shape | None = None
+        self._last_chunk = b"{}"
+        self.prompt_ids: memoryview | None = None
+        """As they stand between the brackets."""
+        self.has_reasoning = False
+        """Whether the answer opens with reasoning."""
         self.chunks = 0
+        """Those with output, which estimates the tokens where the engine reports none."""
         self.done = False
         self.progress = 0
-        """Counts the events that show work. A keep-alive shows none."""
+        """Counts the parsed events that show work. A keep-alive shows none."""
         self.kept_alive = False
         """Whether the last bytes ended a keep-alive."""
-        self._usage: dict[int | None, Tokens] = {}  # by choice, and with None of the whole answer
         self.failure: EngineFailure | None = None
+
+    @property
+    def has_output(self) -> bool:
+        return self._held is None
 
     @property
     def complete(self) -> bool:
@@ -130,24 +135,18 @@ class StreamJudge:
         return whole
 
     def shortcut(self, data: bytes) -> bytes | None:
-        """Most chunks differ from the last only in their text, so they have the same verdict."""
+        """The bytes to forward, if `data` differs from the last chunk only in its text and ids."""
         if self._shape is None:
             return None
-        before, after, has_text, between, passed_as, kept = self._shape
+        before, after, match, passed_as = self._shape
         if not (data.startswith(before) and data.endswith(after)):
             return None
-        if not (found := has_text(data, len(before), len(data) - len(after))):
-            return None
-        if kept is None:
-            self.chunks += 1
-            return data if passed_as is None else found[1].join(passed_as)
-        text, middle, ids = found.groups()
-        if middle != between:
+        if not (found := match(data, len(before), len(data) - len(after))):
             return None
         self.chunks += 1
-        kept.text += text
-        kept.ids += ids or b"["
-        return text.join(passed_as) if passed_as else b""
+        if self._on_chunk is not None:
+            self._on_chunk(data)
+        return data if passed_as is None else found[1].join(passed_as)
 
     def feed(self, data: bytes) -> bytes:
         """Whole events to pass on, each with its blank line."""
@@ -165,6 +164,15 @@ class StreamJudge:
     def end(self) -> bytes:
         return self._judge(self._splitter.end())
 
+    def closing_usage(self, tokens: Tokens) -> bytes:
+        """A usage chunk, if the caller wants one and has had none from the engine."""
+        if self._has_sent_usage or not self._wants_usage:
+            return b""
+        fields = msgspec.json.decode(self._last_chunk, type=dict[str, msgspec.Raw])
+        chunk = {name: fields[name] for name in CHUNK_IDENTITY if name in fields}
+        closing = chunk | {"choices": [], "usage": tokens.as_usage()}
+        return b"data: %b\n\n" % msgspec.json.encode(closing)
+
     def _judge(self, events: list[bytes]) -> bytes:
         passed = []
         try:
@@ -174,68 +182,96 @@ class StreamJudge:
                 if self._shape and (quick := self.shortcut(event + b"\n\n")) is not None:
                     self.progress += 1
                     passed.append(quick)
-                    continue
-                chunks, self._shape = self.chunks, None
-                out = self._edited(event.strip(b"\n"))
-                passed.append(out and out + b"\n\n")
-                if self._held is not None and out:
-                    if len(self._held) < _MOST_HELD and _only_opens(out):
-                        self._held.append(passed.pop())
-                        continue
-                    passed[-1:-1], self._held = self._held, None
-                if self.chunks > chunks:
-                    self._learn_shape(event + b"\n\n", passed[-1])
+                elif out := self._read(event.strip(b"\n")):
+                    passed.append(out)
         except EngineFailure as failure:
             self.failure, self.done = failure, True
         return b"".join(passed)
 
-    def _edited(self, event: bytes) -> bytes:
-        name, data = parse_event(event)
-        if self._model and (renamed := with_model(data, self._model)) is not data:
-            data = renamed.replace(b"\n", b" ")
-            event = b"event: %b\ndata: %b" % (name, data) if name else b"data: " + data
-        editor = self._editor
-        judged = split_prompt_ids(data)[0] if editor and not self.chunks else data
-        passes = self._passes(name, judged)
-        if not data:
-            self.kept_alive = bool(event)
-        if passes is None or editor is None:
-            return event if passes else b""
-        out = editor.add(event, data)
-        if editor.ended:
-            self._choices[0] = self.done = True
-            return out + b"\n\n" + editor.usage_event() if out and self._wants_usage else out
-        return out if passes else b""
-
-    def _learn_shape(self, event: bytes, passed: bytes) -> None:
-        editor = self._editor
-        if (editor and not editor.quick_field) or not (text := _find_text(event)):
-            return
-        start, end = text.span(1)
-        has_text, between, passed_as = _is_text, b"", None
-        if editor and (ids := _find_ids(event, end)):
-            has_text = _is_text_and_ids if editor.quick.may_merge else _is_text_and_id
-            between, end = event[end : ids.start(1)], ids.end(1)
-        if passed and (editor or self._model):
-            if not (text := _find_text(passed)):
-                return
-            passed_as = passed[: text.start(1)], passed[text.end(1) :]
-        kept = editor.quick if editor else None
-        self._shape = event[:start], event[end:], has_text, between, passed_as, kept
-
-    def _passes(self, name: bytes, data: bytes) -> bool | None:
-        """Whether the caller gets the event. None if it is no part of the answer."""
+    def _read(self, event: bytes) -> bytes:
+        """Parses one event, and returns what the caller gets for it."""
+        self._shape = None
+        name, given = parse_event(event)
         if name == b"error":
-            raise read_error(data, None)
-        if data == b"[DONE]":
-            self.done = True
-        if self.done or not data:
-            return None
+            raise read_error(given, None)
+        self.done = given == b"[DONE]"
+        if self.done or not given:
+            self.kept_alive = bool(event) and not given
+            return b""
+        data, prompt_ids = split_prompt_ids(given)
+        self.prompt_ids = self.prompt_ids or prompt_ids
         chunk = read_answer(data)
         if chunk.type == "ping":
             self.kept_alive = True
-            return None
+            return b""
         self.progress += 1
+        is_wanted = self._note(chunk, data)
+        if self._on_chunk is not None:
+            self._on_chunk(b"data: %b\n\n" % data.replace(b"\n", b" "))
+        if not is_wanted:
+            return b""
+        ours = self._for_caller(chunk, _TOKEN_IDS.sub(b"null", data) if self._hides_ids else given)
+        out = event + b"\n\n"
+        if ours != given:
+            line = b"data: %b\n\n" % ours.replace(b"\n", b" ")
+            out = b"event: %b\n%b" % (name, line) if name else line
+        if self._held is not None:
+            if len(self._held) < _MOST_HELD and _only_opens(ours):
+                self._held.append(out)
+                self.chunks -= bool(chunk.choices) and not _TOKEN_IDS.search(data)
+                return b""
+            self.has_reasoning = bool(_find_reasoning(data))
+        if chunk.choices and not (prompt_ids or chunk.usage or chunk.choices[0].finish_reason):
+            self._learn_shape(event + b"\n\n", out)
+        held, self._held = self._held, None
+        return b"".join([*held, out]) if held else out
+
+    def _learn_shape(self, event: bytes, out: bytes) -> None:
+        if not (text := _find_text(event)):
+            return
+        match: _Match = _match_text
+        (start, end), passed_as = text.span(1), None
+        if ids := _TOKEN_IDS.search(event, end):
+            if b"{" in (between := event[end : ids.start()]):
+                return  # log-probabilities, which differ in every chunk
+            match, end = _text_and_ids(between), ids.end()
+        if out != event:
+            if (ids and not self._hides_ids) or not (text := _find_text(out)):
+                return
+            passed_as = out[: text.start(1)], out[text.end(1) :]
+        self._shape = event[:start], event[end:], match, passed_as
+
+    def _for_caller(self, chunk: Answer, data: bytes) -> bytes:
+        """Puts the counts and the tool calls' indexes in OpenAI's form, and renames the model."""
+        if chunk.usage and chunk.choices is not None:
+            self._has_sent_usage = True
+            if not chunk.usage.is_standard(tokens := chunk.usage.tokens()):
+                data = with_usage(data, tokens)
+        if b'"tool_calls"' in data and chunk.choices:
+            data = self._with_call_indexes(data)
+        if self._model:
+            data = with_model(data, self._model)
+        if chunk.choices:
+            self._last_chunk = data
+        return data
+
+    def _with_call_indexes(self, data: bytes) -> bytes:
+        """SDKs join a call's pieces by index, which some engines leave out or never raise."""
+        chunk, changed = msgspec.json.decode(data), False
+        try:
+            for choice in chunk["choices"]:
+                indexes = self._calls.setdefault(choice.get("index") or 0, ToolCallIndexes())
+                for call in (choice.get("delta") or {}).get("tool_calls") or ():
+                    function = call.get("function") or {}
+                    only_arguments = bool(function.get("arguments")) and not function.get("name")
+                    index = indexes.index_of(call.get("index"), call.get("id"), only_arguments)
+                    changed, call["index"] = changed or index != call.get("index"), index
+        except (AttributeError, TypeError):
+            return data  # the caller may make more of an odd shape than we can
+        return msgspec.json.encode(chunk) if changed else data
+
+    def _note(self, chunk: Answer, data: bytes) -> bool:
+        """Notes a chunk's counts and finish reasons. Returns whether the caller gets the chunk."""
         if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
             # Beside one of several choices, it counts that choice alone.
             indexes = [choice.index or 0 for choice in chunk.choices or ()]
@@ -274,6 +310,6 @@ class StreamJudge:
                 self._count(None, response.usage)
             if response and response.status in ("cancelled", "failed"):  # vLLM, when it aborts
                 raise aborted(response.status)
-            self._choices[0] = self.done = True
+            self._choices[0] = self.done = self._has_sent_usage = True
         elif kind.endswith(".delta"):
             self.chunks += 1

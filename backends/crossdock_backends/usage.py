@@ -1,6 +1,6 @@
 """Token counts, however an engine arranges them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,6 +15,21 @@ class Tokens(NamedTuple):
     def at_least(self, other: "Tokens") -> "Tokens":
         """A stream may report its counts so far many times, or each count once."""
         return Tokens(*map(max, self, other))
+
+    def as_usage(self, given: dict[str, Any] | None = None) -> dict[str, Any]:
+        """OpenAI's `usage` object with these counts, and the other fields of `given`."""
+        usage: dict[str, Any] = (given or {}) | {
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.completion,
+            "total_tokens": self.prompt + self.completion,
+        }
+        for details, name, count in (
+            ("prompt_tokens_details", "cached_tokens", self.cached),
+            ("completion_tokens_details", "reasoning_tokens", self.reasoning),
+        ):
+            if count or usage.get(details):
+                usage[details] = (usage.get(details) or {}) | {name: count}
+        return usage
 
 
 class _Details(msgspec.Struct, gc=False):
@@ -37,6 +52,15 @@ class Usage(msgspec.Struct, gc=False):
     output_tokens_details: _Details | None = None
     reasoning_tokens: float | None = None  # SGLang
     prompt_cache_hit_tokens: float | None = None  # DeepSeek
+
+    def is_standard(self, tokens: Tokens) -> bool:
+        """Whether a client that knows only OpenAI's chat fields would read `tokens` from it."""
+        return tokens == (
+            self.prompt_tokens or 0,
+            self.completion_tokens or 0,
+            (self.prompt_tokens_details or _NO_DETAILS).cached_tokens or 0,
+            (self.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
+        )
 
     def tokens(self) -> Tokens:
         prompt = self.prompt_tokens or self.input_tokens or 0

@@ -29,6 +29,7 @@ from contenders import Bench
 
 MEASURES = {
     "http": measure_http.compare,
+    "chunks": measure_http.chunks,
     "lines": measure_http.long_lines,
     "agents": measure_agents.compare,
     "grpc": measure_grpc.compare,
@@ -41,7 +42,7 @@ MEASURES = {
 async def main(options: argparse.Namespace) -> None:
     measures = [MEASURES[name] for name in options.measures]
     if options.against:
-        measures.append(measure_against.compare)
+        measures += [measure_http.short_lines, measure_against.compare]
     for measure in measures or MEASURES.values():
         with tempfile.TemporaryDirectory() as folder:
             async with Bench(Path(folder), options) as bench:

@@ -31,13 +31,13 @@ class HttpCaller(asyncio.Protocol):
     """One kept-alive connection. Each call has a new ticket in the place of every `BLANK`."""
 
     @classmethod
-    def of_chat(cls, tokens: int = 0, alike: bool = False) -> "HttpCaller":
+    def of_chat(cls, tokens: int = 0, alike: bool = False, **more: object) -> "HttpCaller":
         """With `tokens`, its calls are streams of that many chunks.
 
         A rule reads `x-team`. Unless calls are `alike`, each has its own, so no verdict is reused.
         """
         fields = {"max_tokens": tokens or 64, "stream": bool(tokens), "temperature": 0.7}
-        body = json.dumps({"model": MODEL, "messages": messages(BLANK)} | fields)
+        body = json.dumps({"model": MODEL, "messages": messages(BLANK)} | fields | more)
         team = "a" * len(BLANK) if alike else BLANK
         return cls(body.encode(), f"x-team: {team}\r\n", tokens - 1 if tokens else 40)
 
@@ -97,9 +97,9 @@ async def keep_calling(calls: list[Call], seconds: float) -> list[float]:
 
 
 async def call_over_http(
-    port: int, seconds: float, connections: int = CONNECTIONS, tokens: int = 0, alike: bool = False
+    port: int, seconds: float, connections: int = CONNECTIONS, **options: object
 ) -> list[float]:
-    callers = [await HttpCaller.of_chat(tokens, alike).connect(port) for _ in range(connections)]
+    callers = [await HttpCaller.of_chat(**options).connect(port) for _ in range(connections)]
     try:
         return await keep_calling([caller.call for caller in callers], seconds)
     finally:

@@ -111,7 +111,9 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         path, body = self._path, self._body
         self._path = self._body = b""
-        if ticket := _TICKET.search(body):
+        if path.endswith(b"/render"):
+            self._respond(b"403 Forbidden", b"{}")
+        elif ticket := _TICKET.search(body):
             self._engine.paths.add(path)
             if _STREAM.search(body):
                 self._open_stream(ticket[0], body)
@@ -119,6 +121,9 @@ class _Connection(asyncio.Protocol):
                 self._respond(b"200 OK", _ANSWER % ticket[0])
         elif path.endswith((b"/health", b"/v1/models")):
             self._respond(b"200 OK", _MODELS)
+        elif path.endswith(b"/chat/completions"):  # a probe, whose partial answer is one token
+            continues = b"continue_final_message" in body
+            self._respond(b"200 OK", (_ANSWER % b"").replace(b":230,", b":%d," % (230 + continues)))
         else:
             self._respond(b"404 Not Found", b"{}")
 

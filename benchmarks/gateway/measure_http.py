@@ -3,7 +3,7 @@
 import json
 import statistics
 
-from callers import KEY, call_over_http, messages, new_ticket
+from callers import BLANK, KEY, call_over_http, messages, new_ticket
 from contenders import Bench, Contender
 from echo_engine import MODEL
 
@@ -45,6 +45,36 @@ async def compare(bench: Bench) -> None:
     print(
         f"\nA job's line, from submit to results, router and Redis together: {per_line:.1f} µs. "
         f"That is {columns[0]['SMG'] / per_line:.2f} lines for each of SMG's requests."
+    )
+
+
+async def chunks(bench: Bench) -> None:
+    """A chunk's CPU, with the cost of the stream's request spread over its chunks."""
+    contenders = [await bench.crossdock(), await bench.smg()]
+    long = {"messages": [*messages(BLANK), {"role": "user", "content": "A long prompt. " * 4400}]}
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    print("| stream | Crossdock | SMG | ratio |\n|---|---|---|---|")
+    for name, fields in {
+        "plain": {},
+        "after a long prompt": long,
+        "with `stop`": long | {"stop": ["\nQuestion:"]},
+        "with tools": long | {"tools": tools},
+    }.items():
+
+        async def per_chunk(gateway: Contender, fields: dict = fields) -> float:
+            streams = call_over_http(gateway.port, bench.seconds / 2, tokens=_CHUNKS, **fields)
+            return await gateway.microseconds_each(streams, _CHUNKS)
+
+        ours, theirs = (await bench.medians(contenders, per_chunk)).values()
+        print(f"| {name} | {ours:.1f} µs | {theirs:.1f} µs | {ours / theirs:.2f} |", flush=True)
+
+
+async def short_lines(bench: Bench) -> None:
+    """A line's CPU, beside that of the checkout in `--against`."""
+    routers = [await bench.crossdock(), await bench.crossdock(checkout=bench.against)]
+    ours, theirs = (await bench.medians(routers, _per_line)).values()
+    print(
+        f"CPU for a short line: {ours:.0f} µs against {theirs:.0f} µs: {ours / theirs:.2f} times."
     )
 
 

@@ -1,20 +1,16 @@
 """Decides a request's lane, whether it is an eval, where it may run, and its goals."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 import msgspec
 
 from crossdock_backends.dialects import ONCE_ONLY_TAGS
 from crossdock_policies.facts import Facts
-from crossdock_policies.policy.conditions import Condition, variables_of
-from crossdock_policies.policy.reads import Read, fingerprinter, parts
+from crossdock_policies.policy.conditions import AnyOf, Condition, variables_of
 from crossdock_policies.policy.schema import Lane, Policy, Rule
 
 PATIENT_SECONDS = 15 * 60
 """A stated deadline of this length or more signals the batch lane."""
-
-_MOST_REMEMBERED = 4096
-_LONGEST_REMEMBERED = 2048
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -37,6 +33,9 @@ class _Matched(msgspec.Struct):
     pools: frozenset[str] | None = None
     ttft_p95: float | None = None
     tpot_p95: float | None = None
+
+
+_NO_MATCH = _Matched()
 
 
 def pools_of_rule(rule: Rule, policy: Policy) -> frozenset[str] | None:
@@ -71,12 +70,10 @@ class Classifier:
         """What decides where rules let work run. Empty if none narrows that."""
         self._signals = policy.signals
         self._batch_tenants = {name for name, t in policy.tenants.items() if t.lane == "batch"}
-        reads = {read for _, condition in self._rules for read in condition.reads}
-        self._fingerprint = fingerprinter(reads)
-        self._remembered: dict[Hashable, _Matched] = {}
-        self.header_names = frozenset(parts(reads, "headers"))
+        self._any_rule = AnyOf(rule.when for rule in policy.classify)
+        self.header_names = frozenset(n for _, when in self._rules for n in when.header_names)
         """The headers that rules name."""
-        self.reads_any_header = Read("headers") in reads
+        self.reads_any_header = any(when.reads_any_header for _, when in self._rules)
         self.binding_headers = {
             name: rule.name
             for rule, condition in self._rules
@@ -86,14 +83,8 @@ class Classifier:
         """Those that decide where work may run, each with a rule that reads it."""
 
     def classify(self, facts: Facts) -> Decision:
-        fingerprint = self._fingerprint(facts)
-        matched = self._remembered.get(fingerprint)
-        if matched is None:
-            matched = self._match(facts)
-            if len(self._remembered) >= _MOST_REMEMBERED:
-                self._remembered.clear()
-            if len(repr(fingerprint)) <= _LONGEST_REMEMBERED:
-                self._remembered[fingerprint] = matched
+        may_match = self._rules and self._any_rule.may_match(variables_of(facts))
+        matched = self._match(facts) if may_match else _NO_MATCH
         is_eval = matched.eval or facts.eval_hint or facts.scoring or "x-irid" in facts.headers
         lane, rule = self._lane(facts, matched, is_eval)
         return Decision(

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 
-class Facts(msgspec.Struct, kw_only=True):
+class Facts(msgspec.Struct, kw_only=True, frozen=True, gc=False):
     model: str
     """The name after aliases."""
     path: str = ""

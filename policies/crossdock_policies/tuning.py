@@ -70,6 +70,11 @@ STUCK_READS = 2.0
 CROWDED_ABOVE = 0.5
 """Of a cache, by a rough count. Below it, a late first token has a cause that this cannot cure."""
 
+SHORT_SECONDS = 2.0
+"""Unstreamed work that takes no longer is sent whole. Restarting it costs less than tracking it."""
+LINES_TO_TRUST = 32
+"""A job's lines count as short only after this many have been timed."""
+
 # Runs.
 
 ADMIT_RUNS_BELOW = 0.85

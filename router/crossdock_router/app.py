@@ -132,7 +132,7 @@ class Router:
     def _build_telemetry(self) -> None:
         self.timeline = Timeline(self._counters)
         self._metrics = Metrics()
-        self._traffic = Traffic(self.redis)
+        self._traffic = Traffic(self.redis, lambda: self._recorder.fold())
         self._traces = Traces()
         self._recorder = Recorder(
             self._ledger,
@@ -141,7 +141,6 @@ class Router:
             self._counters,
             self._saved,
             self._traffic,
-            self._traces,
             self.settings.log_calls,
         )
 
@@ -170,7 +169,7 @@ class Router:
     def _build_calls(self) -> None:
         live, recorder = self.live, self._recorder
         self._tickets = Tickets(self.redis, lambda: live.current.policy)
-        self._relay = relay = Relay(self.slots, self._tickets, self._ledger)
+        self._relay = relay = Relay(live, self.slots, self._tickets, recorder)
         self._gateway = Gateway(live, self.slots, self.endpoints, relay, self._traces, recorder)
         self._tenant_usage = TenantUsage(
             live, self.slots, self._counters, self._saved, recorder.close_books
@@ -186,7 +185,7 @@ class Router:
         self._results = results = Results(queue, segments, blobs, archive)
         closer = Closer(redis, blobs, archive, queue, segments, files)
         checker = Checker(live, self.slots, self.endpoints, redis, blobs, files, spool, closer)
-        lines = Lines(live, self.slots, self._relay, self.timeline)
+        lines = Lines(live, self.slots, self._relay)
         self._dispatcher = dispatcher.Dispatcher(
             live,
             queue,

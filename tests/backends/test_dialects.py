@@ -61,6 +61,7 @@ async def test_an_engine_with_default_flags_serves_both_lanes_and_is_counted(sta
 async def test_chat_overtakes_lines_in_the_engines_queue_and_its_gauges_are_read(stack, vendor):
     engine = await stack.engine(vendor, priority_scheduling=True)
     front = await router_for(stack, engine, priority=ORDER[vendor])
+    engine.started.clear()
     job = await front.client.submit_job(job_file(["hold"] * 3))
     await until(lambda: engine.running == 3)
     call = asyncio.create_task(front.post(chat("urgent")))
@@ -148,8 +149,8 @@ async def test_an_event_sent_before_the_prompt_is_read_is_no_first_token(
         engine.script = tpu.script = None
         return await sends(event(opening), then_die=True)(request, body)
 
-    engine.script = tpu.script = opens_and_dies
     front = await stack.router(policy(pool(engine, tpu)))
+    engine.script = tpu.script = opens_and_dies
     response = await front.post(body | {"stream": True}, path)
     assert b'"hi"' in response.content_bytes
     assert (len(engine.seen), len(tpu.seen)) == (1, 1)

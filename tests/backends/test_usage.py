@@ -31,7 +31,7 @@ def ending(index, **more):
     ],
 )
 def test_every_token_of_a_whole_answer_is_counted(usage, tokens):
-    assert judge_answer(json.dumps(END | {"usage": usage}).encode(), "chat") == tokens
+    assert judge_answer(json.dumps(END | {"usage": usage}).encode(), "chat")[1] == tokens
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_every_token_of_a_whole_answer_is_counted(usage, tokens):
     ],
 )
 def test_every_token_of_a_stream_is_counted_once(chunks, n, tokens):
-    judge = StreamJudge(False, n)
+    judge = StreamJudge(False, per_prompt=n)
     for each in chunks:
         judge.feed(event(each))
     assert judge.complete

@@ -92,7 +92,7 @@ class Subject:
 
     async def ask(self, route, **fields):
         """Raises what the router would conclude, unless the answer is complete."""
-        judge, passed = StreamJudge(True, fields.get("n", 1)), []
+        judge, passed = StreamJudge(True, per_prompt=fields.get("n", 1)), []
         exchange = self.send(route, fields, lambda data: passed.append(judge.feed(data)))
         try:
             await exchange.done
@@ -104,7 +104,7 @@ class Subject:
             raise read_error(exchange.body, exchange.status)
         assert exchange.streamed == fields.get("stream", False)
         if not exchange.streamed:
-            usage = judge_answer(exchange.body, route, fields.get("n", 1))
+            _, usage = judge_answer(exchange.body, route, fields.get("n", 1))
             return Reply([json.loads(exchange.body)], usage)
         passed.append(judge.end())
         if judge.failure:

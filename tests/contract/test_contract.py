@@ -257,18 +257,8 @@ async def test_it_goes_on_from_token_ids(resumer, asks, route):
     assert (start.text + rest.text, start.ids + rest.ids) == (whole.text, whole.ids)
 
 
-async def test_text_keeps_up_with_ids_while_a_stop_string_may_be_starting(resumer, asks):
-    only_if("resume" in resumer.features and resumer.dialect.resumes_by_ids)
-    fields = asks["completions"] | {"stream": True, "return_token_ids": True}
-    plain = await resumer.ask("completions", **fields)
-    stop = "".join(choice["text"] for choice in plain.choices[1:3])
-    kept = await resumer.ask("completions", **fields, stop=[stop], include_stop_str_in_output=True)
-    assert [c["text"] for c in kept.choices] == [c["text"] for c in plain.choices[:3]]
-    assert kept.finishes == {0: "stop"}
-
-
 async def test_it_merges_chunks_but_sends_the_first_token_alone(resumer, asks):
-    only_if(resumer.dialect.merges_chunks)
+    only_if(resumer.dialect.resumes_by_ids)
     fields = asks["completions"] | {"stream": True, "return_token_ids": True, "stream_interval": 4}
     reply = await resumer.ask("completions", **fields)
     assert [len(choice["token_ids"]) for choice in reply.choices] == [1, 4, 1]

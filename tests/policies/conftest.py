@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from crossdock_policies.claim import Abort, Claim, Refuse, Start
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.load import load_policy
 from crossdock_policies.scheduler.scheduler import Scheduler
-from crossdock_policies.work import Abort, Refuse, Start, Work
 
 CHAT = frozenset({"chat"})
 
@@ -46,16 +46,16 @@ class Driver:
         actions = getattr(self.scheduler, event)(*arguments, now=self.now, **keywords)
         for action in actions or ():
             if isinstance(action, Abort):
-                del self.running[action.work]
-                self.aborted.append(action.work)
+                del self.running[action.claim]
+                self.aborted.append(action.claim)
                 continue
-            assert action.work not in self.running
+            assert action.claim not in self.running
             if isinstance(action, Start):
-                self.running[action.work] = action
+                self.running[action.claim] = action
             else:
                 assert isinstance(action, Refuse)
-                assert action.work.job is None
-                self.refused[action.work] = action
+                assert action.claim.job is None
+                self.refused[action.claim] = action
         return actions
 
     def endpoint(self, pool, url=None, *, healthy=True, models=("m",), features=CHAT, **more):
@@ -64,7 +64,7 @@ class Driver:
         return self.send("endpoint_changed", status)
 
     def call(self, lane="interactive", model="m", **fields):
-        work = Work(lane=lane, model=model, **fields)
+        work = Claim(lane=lane, model=model, **fields)
         self.send("arrived", work)
         return work
 

@@ -68,6 +68,8 @@ def test_names_the_headers_that_rules_read(make_policy):
     [
         ('has(headers.a) // not headers.b\n || """c""" in headers', {"a", "c"}),
         ('model == "headers.a"', set()),
+        ("r'\\d' == model || headers [ '\\x61' ] == 'it\\'s headers.b'", {"a"}),
+        ('"x-" + "a" in headers || headers.size() > 1', set()),
         ('headers.exists(name, headers[name] == headers["a"])', {"a"}),
     ],
 )
@@ -94,8 +96,10 @@ def test_headers_are_found_by_syntax_and_not_by_spelling(make_policy, when, name
         "stream // it's a comment\n || labels.a == \"1\" || model == 'a'",
     ],
 )
-def test_remembering_never_changes_an_answer(make_policy, when):
-    classifier = Classifier(make_policy(classify=[{"name": "r", "when": when, "lane": "batch"}]))
+def test_evaluating_all_rules_at_once_never_changes_an_answer(make_policy, when):
+    fails = {"name": "fails", "when": "labels.absent == 'x'", "lane": "batch"}
+    rules = [fails, {"name": "r", "when": when, "lane": "batch"}]
+    classifier = Classifier(make_policy(classify=rules))
     rng = random.Random(when)
 
     def pairs():
@@ -112,4 +116,4 @@ def test_remembering_never_changes_an_answer(make_policy, when):
             max_tokens=rng.choice([None, *range(6)]),
             deadline_seconds=rng.choice([None, 0.5, 1.0, 1.5, 2.0, 2.5]),
         )
-        assert (classifier.classify(facts).rule == "r") == (classifier.outcomes(facts)[0] is True)
+        assert (classifier.classify(facts).rule == "r") == (classifier.outcomes(facts)[1] is True)

@@ -112,7 +112,7 @@ def test_explain_runs_the_plug_ins_and_lists_them_with_the_built_in_rules(make_p
     found = explain(policy, Facts(model="m", prompt_tokens=5000), frozenset(), None, endpoints)
     assert [(pool.name, pool.tier) for pool in found.pools] == [("tpu", 2), ("gpu", None)]
     assert found.pools[1].why.endswith("dropped by the filter long-prompts")
-    assert [link.name for link in found.filters][-3:] == ["health", "retry", "long-prompts"]
+    assert [link.name for link in found.filters][-3:] == ["weights", "retry", "long-prompts"]
     weights = {link.name: link.weight for link in found.scorers}
     assert weights == {
         "load": 1,

@@ -389,3 +389,44 @@ async def test_a_batchs_usage_sums_cached_and_reasoning_tokens(front, tpu):
     usage = (await front.openai.batches.retrieve(job.id)).usage
     assert usage.input_tokens_details.cached_tokens == 8
     assert usage.output_tokens_details.reasoning_tokens == 6
+
+
+async def test_the_openai_sdk_joins_two_calls_that_the_engine_gave_one_index(front, engine):
+    def piece(**call):
+        return event(chunk() | {"choices": [{"index": 0, "delta": {"tool_calls": [call]}}]})
+
+    for index in ({"index": 0}, {}):
+        pieces = [event(chunk() | {"choices": [{"index": 0, "delta": {"role": "assistant"}}]})]
+        for name in "fg":
+            function = {"name": name, "arguments": ""}
+            pieces.append(piece(**index, id=f"id-{name}", type="function", function=function))
+            pieces += [
+                piece(**index, function={"arguments": text}) for text in ('{"', name, '": 1}')
+            ]
+        engine.script = sends(*pieces, event(chunk(finish="tool_calls")))
+        async with front.openai.chat.completions.stream(**chat("hi")) as stream:
+            calls = (await stream.get_final_completion()).choices[0].message.tool_calls
+        found = [(call.function.name, call.function.arguments) for call in calls]
+        assert found == [("f", '{"f": 1}'), ("g", '{"g": 1}')]
+
+
+COUNTS = {"prompt_tokens": 10, "completion_tokens": 7, "reasoning_tokens": 3}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("place", ["top", "x_groq", "choice"])
+async def test_chat_gives_the_usage_in_openais_form_wherever_the_engine_put_it(
+    front, engine, place, stream
+):
+    last = chunk("hi", "stop")
+    holder = {"top": last, "x_groq": last.setdefault("x_groq", {}), "choice": last["choices"][0]}
+    holder[place]["usage"] = COUNTS
+    engine.script = sends(event(last)) if stream else answers(200, last)
+    options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    reply = (await front.post(chat("hi", **options))).content_bytes
+    parts = [
+        json.loads(part.removeprefix(b"data: ")) for part in reply.split(b"\n\n") if b"{" in part
+    ]
+    (usage,) = [part["usage"] for part in parts if "usage" in part]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (10, 7)
+    assert usage["completion_tokens_details"]["reasoning_tokens"] == 3

@@ -172,7 +172,9 @@ class Engine:
     def add_routes(self, app):
         app.router.add_get(f"{self.prefix}/health", self.health)
         app.router.add_get(f"{self.prefix}/v1/models", self.list_models)
+        app.router.add_post(f"{self.prefix}/v1/chat/completions/{{step}}", self.token_api)
         app.router.add_post(f"{self.prefix}/v1/{{route:.+}}", self._post)
+        app.router.add_post(f"{self.prefix}/{{route:(de)?tokenize}}", self.tokenizer)
 
     async def stop(self):
         if self._runner:
@@ -188,6 +190,17 @@ class Engine:
         self._check_key(request)
         return web.json_response({"object": "list", "data": [{"id": m} for m in self.models]})
 
+    async def token_api(self, request):
+        error = {"message": "Scale-out endpoints are disabled.", "code": 403}
+        return web.json_response({"error": error}, status=403)
+
+    async def tokenizer(self, request):
+        body = await request.json()
+        if request.match_info["route"] == "tokenize":
+            return web.json_response({"tokens": _ids(_ASKED, prompt_of(body).split())})
+        words = (number.to_bytes(504).lstrip(b"\0")[4:].decode() for number in body["tokens"])
+        return web.json_response({"prompt": " ".join(words)})
+
     def _check_key(self, request):
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
             raise web.HTTPUnauthorized(text=f"wrong key {request.headers.get('authorization')}")
@@ -201,14 +214,14 @@ class Engine:
                 Seen(request.path, body, headers)
             )
         self.running += 1
-        self.peak = max(self.peak, self.running)
+        self.peak = max(self.peak, self.running - is_test(request))
         try:
             await self.awake.wait()
             response = await self.script(request, body) if self.script else None
             if response is None:
                 async with self._slots:
                     response = await self.answer(request, body)
-            self.answered += 1
+            self.answered += not is_test(request)
             return response
         except (asyncio.CancelledError, ConnectionError):
             self.aborted += 1

@@ -2,7 +2,8 @@
 
 Its answer is the last user message, or for "write N ..." N words that depend on the whole message.
 Tokens are up to four letters or one byte, so most other characters take several. It has vLLM's
-reasoning and tool parsers, stop strings, merged chunks, a finite cache and a cost for prefill.
+token API, stop strings, merged chunks, a finite cache and a cost for prefill. Like vLLM's, its
+reasoning and tool parsers hold back what may be a marker, and know nothing of the prompt.
 
 As a process: python -m support.writer --port P [--token S] [--read S] [--cache TOKENS]
 """
@@ -52,6 +53,8 @@ class Generation:
 
     body: dict
     by_ids: bool = True
+    parses: bool = True
+    shouts: bool = False  # as a model with other weights would
     prompt: list = field(init=False)
     written: int = 0
     cached: int | None = None  # once the prompt has been read
@@ -73,7 +76,8 @@ class Generation:
             self.prompt = encode(text.encode())
         context, _, self.before = decode(self.prompt).rpartition(b"<assistant>")
         self.question = question = context.rpartition(b"<user>")[2].removesuffix(b"<end>").decode()
-        whole = answer_to(question.replace("[", "<").replace("]", ">")).encode()
+        whole = answer_to(question.replace("[", "<").replace("]", ">"))
+        whole = (whole.upper() if self.shouts else whole).encode()
         rest = whole[len(self.before) :] if whole.startswith(self.before) else b" LOST THE THREAD"
         self._ids = [*encode(rest), _END]
 
@@ -91,7 +95,7 @@ class Generation:
         # As vLLM's detokenizer does, it writes a prompt out again if that ends inside a character.
         whole = decode(self.prompt)
         pending = whole if whole.decode(errors="replace").endswith("\ufffd") else b""
-        parser = _Parser(self.chat, b"<think>" in self.before and b"</think>" not in self.before)
+        parser = _Parser(self.chat and (self.parses or bool(body.get("tools"))))
         for token in self._ids:
             self.written += 1
             finish = "length" if self.written == body.get("max_tokens") else None
@@ -160,11 +164,28 @@ class Generation:
                 steps, first = [], False
 
 
+class TokenGeneration(Generation):
+    """A request to the token API's generate route, whose choices have no text."""
+
+    def choice(self, steps, key="delta"):
+        choice = super().choice(steps, key)
+        del choice["text"]
+        if self.body.get("logprobs"):
+            choice["logprobs"] = {"content": [{"token_id": step[0]} for step in steps]}
+        return choice
+
+    def stream(self):
+        for piece in super().stream():
+            if piece is not None:
+                piece["choices"][0].pop("prompt_token_ids", None)
+            yield piece
+
+
 class _Parser:
     """Splits text into reasoning, content and tool calls. A call comes out once it is whole."""
 
-    def __init__(self, active, thinking):
-        self._active, self._field = active, "reasoning" if thinking else "content"
+    def __init__(self, active):
+        self._active, self._field = active, "content"
         self._buffer, self.calls = "", 0
 
     def feed(self, text, last):
@@ -201,28 +222,104 @@ class _Parser:
 class Writer(Engine):
     """`cuts` are the numbers of tokens after which its next streams break off."""
 
-    def __init__(self, read=0.0, cache=10**6, by_ids=True, **settings):
+    def __init__(
+        self, read=0.0, cache=10**6, by_ids=True, scale_out=True, parses=True, root=None, **settings
+    ):
+        """`parses` is its reasoning parser. Any other `root` is another model, which shouts."""
         super().__init__(**settings)
-        self.read, self.by_ids = read, by_ids
+        self.read, self.by_ids, self.parses, self.root = read, by_ids, parses, root
+        self.scale_out = scale_out and by_ids
+        self.version, self.defaults = "default", {}
+        self.shouts = root is not None
         self.cuts = []
         self.stalls = False  # a cut is silence, and not a closed connection
         self.tokens_written = self.tokens_read = 0
         self._blocks, self._most_blocks = OrderedDict(), cache // _BLOCK
 
+    def add_routes(self, app):
+        super().add_routes(app)
+        app.router.add_post(f"{self.prefix}/inference/v1/{{route:generate}}", self._post)
+
+    async def list_models(self, request):
+        await self.awake.wait()
+        cards = [{"id": name, "root": self.root or "org/parrot"} for name in self.models]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def tokenizer(self, request):
+        body = await request.json()
+        if request.match_info["route"] == "detokenize":
+            return web.json_response({"prompt": decode(body["tokens"]).decode(errors="replace")})
+        text = body.get("content", body.get("prompt"))
+        return web.json_response(
+            {"tokens": encode(text.encode()) if text else Generation(body).prompt}
+        )
+
+    async def token_api(self, request):
+        if not self.scale_out:
+            return await super().token_api(request)
+        body = await request.json()
+        if request.match_info["step"] == "derender":
+            return web.json_response(self._derender(body))
+        prompt = Generation(body).prompt
+        sampling = {"max_tokens": 10**6 - len(prompt)} | self.defaults
+        sampling |= {
+            name: body[name] for name in ("max_tokens", "stop", "logprobs") if name in body
+        }
+        own = {"request_id": uuid.uuid4().hex, "token_ids": prompt, "sampling_params": sampling}
+        passed = ("model", "priority", "cache_salt")
+        return web.json_response(own | {name: body[name] for name in passed if name in body})
+
+    def _derender(self, body):
+        generated, asked = body["generate_response"], body["chat_request"]
+        (given,) = generated["choices"]
+        generation = Generation(asked | {"max_tokens": len(given["token_ids"])}, parses=self.parses)
+        generation._ids = given["token_ids"]
+        choice = generation.whole()
+        assert generation.written == len(given["token_ids"]), "generation ran past a stop string"
+        cached = (generated["usage"] or {}).get("prompt_tokens_details") or {}
+        usage = self._usage(generation, cached.get("cached_tokens", 0))
+        head = {"id": generated["request_id"], "created": 1, "model": body["model"]}
+        ids = {"prompt_token_ids": generation.prompt} if asked.get("return_token_ids") else {}
+        return head | {"object": "chat.completion", "choices": [choice], "usage": usage} | ids
+
+    def _usage(self, generation, cached):
+        counts_reasoning = self.parses and self.by_ids and generation.chat
+        details = {"completion_tokens_details": {"reasoning_tokens": 0}} if counts_reasoning else {}
+        return generation.usage(cached) | details
+
+    def generation(self, body):
+        if "token_ids" not in body:
+            return Generation(body, self.by_ids, self.parses, self.shouts)
+        flags = {name: body.get(name) for name in ("model", "stream", "stream_options")}
+        asked = body["sampling_params"] | flags | {"prompt": body["token_ids"]}
+        return TokenGeneration(asked | {"return_token_ids": True}, shouts=self.shouts)
+
     async def answer(self, request, body):
-        return await self.write(request, Generation(body, self.by_ids))
+        return await self.write(request, self.generation(body))
+
+    def _with_version(self, piece, generation):
+        if generation.body.get("return_weight_versions") or type(generation) is TokenGeneration:
+            for choice in piece["choices"]:
+                if choice["finish_reason"]:
+                    choice["weight_versions"] = [{"version": self.version}]
+        return piece
 
     async def write(self, request, generation):
         body = generation.body
         head = {"id": uuid.uuid4().hex, "created": random.randrange(10**9), "model": body["model"]}
-        generation.cached = cached = await self.read_prompt(generation.prompt)
+        generation.cached = cached = (
+            0 if is_test(request) else await self.read_prompt(generation.prompt)
+        )
         if not body.get("stream"):
             choice = generation.whole()
             await asyncio.sleep(self.token * generation.written)
-            self.tokens_written += generation.written
+            self.tokens_written += 0 if is_test(request) else generation.written
             kind = "chat.completion" if generation.chat else "text_completion"
-            usage = generation.usage(cached)
-            return web.json_response(head | {"object": kind, "choices": [choice], "usage": usage})
+            whole = head | {"object": kind, "choices": [choice]}
+            if generation.chat and body.get("return_token_ids"):
+                whole["prompt_token_ids"] = generation.prompt
+            whole["usage"] = self._usage(generation, cached)
+            return web.json_response(self._with_version(whole, generation))
         head["object"] = "chat.completion.chunk" if generation.chat else "text_completion"
         cut = self.cuts.pop(0) if self.cuts and not is_test(request) else None
         response = web.StreamResponse(headers=EVENTS)
@@ -231,7 +328,7 @@ class Writer(Engine):
 
         def count(times):
             generation.times += times
-            self.tokens_written += len(times)
+            self.tokens_written += 0 if is_test(request) else len(times)
             due.clear()
 
         try:
@@ -247,12 +344,13 @@ class Writer(Engine):
                     await (asyncio.Event().wait() if self.stalls else asyncio.sleep(0.01))
                     request.transport.abort()
                     return response
-                await response.write(event(head | piece))
+                await response.write(event(head | self._with_version(piece, generation)))
         finally:
             count([then for then in due if then <= time.monotonic()])
             self._cache(generation.prompt + generation._ids[: len(generation.times)])
         if (body.get("stream_options") or {}).get("include_usage"):
-            await response.write(event(head | {"choices": [], "usage": generation.usage(cached)}))
+            usage = self._usage(generation, cached)
+            await response.write(event(head | {"choices": [], "usage": usage}))
         await response.write_eof(b"data: [DONE]\n\n")
         return response
 

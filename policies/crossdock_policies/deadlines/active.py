@@ -8,6 +8,7 @@ from itertools import count
 import msgspec
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim
 from crossdock_policies.deadlines.bundles import Bundle, likeness
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.line_times import LineTimes
@@ -16,7 +17,6 @@ from crossdock_policies.deadlines.scaling import Scaling
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.reach import ReachOf
-from crossdock_policies.work import Work
 
 
 def _terms(demand: JobDemand) -> tuple[object, ...]:
@@ -101,23 +101,23 @@ class ActiveJobs:
     def outdate(self) -> None:
         self._outdated, self._plan = True, None
 
-    def of(self, work: Work) -> JobState | None:
+    def of(self, claim: Claim) -> JobState | None:
         """The job of a line. One that nobody has described gets a stand-in with no deadline."""
-        if work.job is None:
+        if claim.job is None:
             return None
-        return self.state_of(work.job) or JobState(
-            JobDemand(work.job, work.tenant, math.inf, work.eval, work.pool, False, ())
+        return self.state_of(claim.job) or JobState(
+            JobDemand(claim.job, claim.tenant, math.inf, claim.eval, claim.pool, False, ())
         )
 
     def line_ended(
-        self, work: Work, pool: PoolState, seconds: float, prompt_tokens: int, output_tokens: int
+        self, claim: Claim, pool: PoolState, seconds: float, prompt_tokens: int, output_tokens: int
     ) -> None:
-        if job := self.state_of(work.job):
-            seconds, prompt_tokens = seconds / work.lines, prompt_tokens // work.lines
-            job.record(work.part, pool.name, seconds, output_tokens)
+        if job := self.state_of(claim.job):
+            seconds, prompt_tokens = seconds / claim.lines, prompt_tokens // claim.lines
+            job.record(claim.part, pool.name, seconds, output_tokens)
             for times in (
-                job.times.setdefault((work.part, pool.name), LineTimes()),
-                self.scaling.of(pool).lines.setdefault(work.model, LineTimes()),
+                job.times.setdefault((claim.part, pool.name), LineTimes()),
+                self.scaling.of(pool).lines.setdefault(claim.model, LineTimes()),
             ):
                 times.add(seconds, prompt_tokens, output_tokens, pool.slots)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim, Reason, expected_output
 from crossdock_policies.deadlines.line_times import LineTimes
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.speed import Ratio, effort
-from crossdock_policies.work import Reason, Work, expected_output
 
 
 class JobPart(msgspec.Struct, frozen=True):
@@ -34,8 +34,8 @@ class JobDemand(msgspec.Struct, frozen=True):
     paused: bool
     parts: tuple[JobPart, ...]
 
-    def kind_of(self, part: JobPart) -> Work:
-        return Work(
+    def kind_of(self, part: JobPart) -> Claim:
+        return Claim(
             lane="batch",
             model=part.model,
             tenant=self.tenant,
@@ -89,6 +89,15 @@ class JobState:
         self._seconds[part, pool].add(seconds)
         self.longest_line = max(self.longest_line, seconds, 1e-6)
         self._output[part].add(output_tokens)
+
+    def has_short_lines(self, part: int, pool: PoolState) -> bool:
+        """Whether even the slow lines are short. Few are no guide: the shortest end first."""
+        times = self.times.get((part, pool.name))
+        return (
+            times is not None
+            and times.lines >= tuning.LINES_TO_TRUST
+            and times.seconds / times.lines * times.slow_to_mean <= tuning.SHORT_SECONDS
+        )
 
     def output_tokens(self, part: int) -> float:
         measured = self._output[part].value if part in self._output else None

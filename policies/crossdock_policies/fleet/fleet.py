@@ -11,6 +11,7 @@ from crossdock_policies.fleet.prompt_sizes import PromptSizes
 from crossdock_policies.fleet.runs import Runs
 from crossdock_policies.fleet.shares import HANDOVER
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.weights import Weights
 
 
 class EndpointStatus(msgspec.Struct, frozen=True):
@@ -29,6 +30,8 @@ class EndpointStatus(msgspec.Struct, frozen=True):
     cache_tokens: int | None = None
     contexts: Mapping[str, int] = {}
     """By model, where the engine says."""
+    weights: Mapping[str, Weights] = {}
+    """By model, once a probe has identified them."""
 
 
 class Fleet:
@@ -136,7 +139,7 @@ class Fleet:
             endpoint.outages, endpoint.suspect = status.outages, status.suspect
             sizes = filter(None, (status.cache_tokens, pool.settings.cache_tokens))
             endpoint.cache_tokens = min(sizes, default=None)
-            endpoint.draining = status.draining
+            endpoint.draining, endpoint.weights = status.draining, status.weights
             up = status.healthy and not status.draining
             pool.groups[kind].add(endpoint, up, self._limit(key))
             self._leaving.discard(key)

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import msgspec
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.affinity import PrefixIndex
 from crossdock_policies.fleet.load import LoadIndex
 from crossdock_policies.fleet.speed import Speed, effort
 from crossdock_policies.fleet.throttle import Throttle
 from crossdock_policies.policy.schema import Pool
-from crossdock_policies.work import Work
+from crossdock_policies.weights import Weights
 
 
 class Outage(NamedTuple):
@@ -29,13 +30,15 @@ def first_to_end(outages: Iterable[Outage]) -> Outage | None:
 
 
 class Slot(msgspec.Struct, eq=False):
-    work: Work
+    claim: Claim
     endpoint: EndpointState
     started_at: float
     running_at_start: int
     tokens_to_read: int
     """Its prompt, and the prompts that the endpoint had yet to read when it started."""
     beside_batch: bool
+    resumable: bool
+    """Whether the attempt is to keep its tokens, so that a cut loses none."""
     first_token_at: float | None = None
     more: tuple[Slot, ...] = ()
     """For the work's other sequences."""
@@ -43,18 +46,20 @@ class Slot(msgspec.Struct, eq=False):
     @property
     def pace(self) -> float:
         """Seconds for each unit of `effort`."""
-        measured = self.endpoint.group.pool.speed(self.work.model).line_pace.value
+        measured = self.endpoint.group.pool.speed(self.claim.model).line_pace.value
         return measured or tuning.ASSUMED_TOKEN_SECONDS
 
     def probably_cached(self, now: float) -> int:
         """The tokens that it holds in the engine's cache."""
-        return self.work.prompt_tokens + self.work.kept_tokens + self.probably_written(now)
+        return self.claim.prompt_tokens + self.claim.kept_tokens + self.probably_written(now)
 
     def probably_written(self, now: float) -> int:
         """By the time that the work has run."""
-        work = self.work
-        each = max(0.0, (now - self.started_at) / self.pace - effort(work.prompt_tokens, 0))
-        return int(each if work.max_tokens is None else min(each, work.max_tokens)) * work.sequences
+        claim = self.claim
+        each = max(0.0, (now - self.started_at) / self.pace - effort(claim.prompt_tokens, 0))
+        return (
+            int(each if claim.max_tokens is None else min(each, claim.max_tokens)) * claim.sequences
+        )
 
 
 class EndpointState:
@@ -66,10 +71,11 @@ class EndpointState:
         """Healthy and not draining."""
         self.suspect = self.draining = False
         self.outages: Mapping[str, Outage] = {}
+        self.weights: Mapping[str, Weights] = {}
         self.cache_tokens: int | None = None
         self.awaits_handover = False
         """This replica has no slot here only because another has yet to give one up."""
-        self.kept_for: Work | None = None
+        self.kept_for: Claim | None = None
         """Work of several sequences, for which slots are being saved up."""
         self.limit = self.running = self.peak_interactive = 0
         self.call_tokens = 0
@@ -90,61 +96,67 @@ class EndpointState:
     def replica_share(self) -> float:
         return self.limit / self.group.pool.settings.max_concurrency
 
-    def slots_for(self, work: Work) -> int:
-        return max(1, min(work.sequences, self.limit))
+    def can_take_over(self, slot: Slot) -> bool:
+        """Whether the work in `slot`, on another endpoint, could resume here."""
+        claim, ours = slot.claim, self.weights.get(slot.claim.model)
+        theirs = slot.endpoint.weights.get(claim.model)
+        same_model = ours == theirs or (ours is not None and ours.same_model(theirs))
+        return self.up and same_model and not claim.eval and self.group.can_resume(claim)
 
-    def occupy(self, work: Work, now: float, protected: bool) -> Slot:
+    def slots_for(self, claim: Claim) -> int:
+        return max(1, min(claim.sequences, self.limit))
+
+    def occupy(self, claim: Claim, now: float, protected: bool, resumable: bool) -> Slot:
         """`protected` batch work is not preemptible where it otherwise would be."""
-        to_read = self.unread_tokens + work.prompt_tokens
-        slot = Slot(
-            work, self, now, self.running + 1, to_read, self.running > len(self.interactive)
-        )
-        if work.stream:
+        to_read = self.unread_tokens + claim.prompt_tokens
+        beside_batch = self.running > len(self.interactive)
+        slot = Slot(claim, self, now, self.running + 1, to_read, beside_batch, resumable)
+        if claim.stream:
             self.unread_tokens = to_read
-        if work.prefix and self.group.up > 1:
-            self.group.prefixes.record(work.prefix, self)
+        if claim.prefix and self.group.up > 1:
+            self.group.prefixes.record(claim.prefix, self)
         self._take(slot, protected)
-        if work.sequences > 1:
+        if claim.sequences > 1:
             slot.more = tuple(
-                msgspec.structs.replace(slot) for _ in range(self.slots_for(work) - 1)
+                msgspec.structs.replace(slot) for _ in range(self.slots_for(claim) - 1)
             )
             for other in slot.more:
                 self._take(other, protected)
-        if work.lane == "batch":
+        if claim.lane == "batch":
             self.hold_if_needed(slot)
         return slot
 
     def note_first_token(self, slot: Slot, now: float) -> None:
         slot.first_token_at = self.had_room_at = now
-        if slot.work.stream:
-            self.unread_tokens -= slot.work.prompt_tokens
-        if slot.work.lane == "batch":
+        if slot.claim.stream:
+            self.unread_tokens -= slot.claim.prompt_tokens
+        if slot.claim.lane == "batch":
             self.hold_if_needed(slot)
 
     def hold_if_needed(self, slot: Slot) -> None:
         """An eval, or a stream whose caller has had bytes, must be resumed or else left to run."""
-        work, pool = slot.work, self.group.pool
-        if (work.eval or work.stream) and not self.group.can_resume(work):
+        claim, pool = slot.claim, self.group.pool
+        if (claim.eval or claim.stream) and not self.group.can_resume(claim):
             for each in (slot, *slot.more):
                 pool.unpreemptible.add(each)
-                if each in self.preemptible and (work.eval or slot.first_token_at is not None):
+                if each in self.preemptible and (claim.eval or slot.first_token_at is not None):
                     del self.preemptible[each], pool.preemptible[each]
 
     def vacate(self, slot: Slot) -> None:
-        if slot.work.stream and slot.first_token_at is None:
-            self.unread_tokens -= slot.work.prompt_tokens
+        if slot.claim.stream and slot.first_token_at is None:
+            self.unread_tokens -= slot.claim.prompt_tokens
         self._give_back(slot)
         for other in slot.more:
             self._give_back(other)
 
     def _take(self, slot: Slot, protected: bool) -> None:
-        work, pool = slot.work, self.group.pool
-        if work.lane == "interactive":
+        claim, pool = slot.claim, self.group.pool
+        if claim.lane == "interactive":
             pool.interactive.add(slot)
             self.interactive.add(slot)
-            self.call_tokens += work.prompt_tokens
-            pool.calls_of[work.tenant] += 1
-            pool.recent_callers[work.tenant] = tuning.RECENT_CALLER_SECONDS
+            self.call_tokens += claim.prompt_tokens
+            pool.calls_of[claim.tenant] += 1
+            pool.recent_callers[claim.tenant] = tuning.RECENT_CALLER_SECONDS
             if len(self.interactive) > self.peak_interactive:
                 self.peak_interactive = len(self.interactive)
         else:
@@ -157,11 +169,11 @@ class EndpointState:
 
     def _give_back(self, slot: Slot) -> None:
         pool = self.group.pool
-        if slot.work.lane == "interactive":
+        if slot.claim.lane == "interactive":
             pool.interactive.remove(slot)
             self.interactive.remove(slot)
-            self.call_tokens -= slot.work.prompt_tokens
-            pool.calls_of[slot.work.tenant] -= 1
+            self.call_tokens -= slot.claim.prompt_tokens
+            pool.calls_of[slot.claim.tenant] -= 1
         else:
             pool.batch.remove(slot)
             pool.unpreemptible.discard(slot)
@@ -201,8 +213,8 @@ class Group:
     def context(self, model: str) -> int | None:
         return self.pool.settings.context or self._contexts.get(model)
 
-    def can_resume(self, work: Work) -> bool:
-        return work.resumable and "resume" in self.features
+    def can_resume(self, claim: Claim) -> bool:
+        return not claim.resumes_with.isdisjoint(self.features)
 
     def add(self, endpoint: EndpointState, up: bool, limit: int) -> None:
         endpoint.group, endpoint.up, endpoint.limit = self, up, limit

@@ -1,8 +1,8 @@
 """Learns from engines' counts how far to trust the router's estimates of a prompt."""
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.speed import Ratio
-from crossdock_policies.work import Work
 
 
 class _Scale:
@@ -26,29 +26,31 @@ class PromptSizes:
     def __init__(self) -> None:
         self._scales: dict[tuple[str, str, str | None], _Scale] = {}
 
-    def needed(self, work: Work) -> float:
+    def needed(self, claim: Claim) -> float:
         """The context that the work probably needs."""
-        prompt: float = work.prompt_tokens if work.longest_prompt is None else work.longest_prompt
-        if "token_ids" not in work.needs:
-            scale = self._scales.get((work.model, work.tenant, work.job))
-            if scale is None and work.job:
-                scale = self._scales.get((work.model, work.tenant, None))
+        prompt: float = (
+            claim.prompt_tokens if claim.longest_prompt is None else claim.longest_prompt
+        )
+        if "token_ids" not in claim.needs:
+            scale = self._scales.get((claim.model, claim.tenant, claim.job))
+            if scale is None and claim.job:
+                scale = self._scales.get((claim.model, claim.tenant, None))
             prompt *= scale.cautious if scale else tuning.UNKNOWN_PROMPT_SCALE
-        if work.max_tokens is None:
-            return prompt + work.kept_tokens + tuning.USUAL_OUTPUT_TOKENS
-        return prompt + work.max_tokens
+        if claim.max_tokens is None:
+            return prompt + claim.kept_tokens + tuning.USUAL_OUTPUT_TOKENS
+        return prompt + claim.max_tokens
 
-    def learn(self, work: Work, counted: float) -> None:
-        if work.prompt_tokens < tuning.SHORTEST_PROMPT_LEARNED or "token_ids" in work.needs:
+    def learn(self, claim: Claim, counted: float) -> None:
+        if claim.prompt_tokens < tuning.SHORTEST_PROMPT_LEARNED or "token_ids" in claim.needs:
             return
         if len(self._scales) >= tuning.MOST_KINDS:
             self._scales.clear()
-        for job in (work.job, None) if work.job else (None,):
-            key = work.model, work.tenant, job
+        for job in (claim.job, None) if claim.job else (None,):
+            key = claim.model, claim.tenant, job
             scale = self._scales.get(key) or self._scales.setdefault(key, _Scale())
-            scale.add(work.prompt_tokens, counted)
+            scale.add(claim.prompt_tokens, counted)
 
-    def learn_too_long(self, work: Work, context: int) -> None:
+    def learn_too_long(self, claim: Claim, context: int) -> None:
         """The prompt had more tokens than its answer left room for."""
-        if work.longest_prompt is None and self.needed(work) <= context:
-            self.learn(work, context + 1 - (work.max_tokens or 0))
+        if claim.longest_prompt is None and self.needed(claim) <= context:
+            self.learn(claim, context + 1 - (claim.max_tokens or 0))

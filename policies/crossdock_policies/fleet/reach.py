@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from crossdock_policies.claim import Claim, Reason
 from crossdock_policies.fleet.pools import Group, PoolState
-from crossdock_policies.work import Reason, Work
 
 
 class Tier(NamedTuple):
@@ -23,12 +23,12 @@ class Context(NamedTuple):
     tokens: float
     """Infinite where nobody has said."""
     name: int | str
-    """As in `Work.too_long_for`."""
+    """As in `Claim.too_long_for`."""
     groups: list[Group]
 
 
 class Reach(msgspec.Struct, eq=False):
-    kind: Work
+    kind: Claim
     """Has only what such work shares: lane, model, needs, pin, eval flag and bounds."""
     pools: list[PoolState] = []
     own_pools: list[PoolState] = []
@@ -47,13 +47,13 @@ class Reach(msgspec.Struct, eq=False):
     by_size: dict[Hashable, "Reach"] = {}
 
 
-ReachOf = Callable[[Work], Reach]
+ReachOf = Callable[[Claim], Reach]
 
 
-def needs_as_chat(work: Work, reach_of: ReachOf) -> frozenset[str] | None:
+def needs_as_chat(claim: Claim, reach_of: ReachOf) -> frozenset[str] | None:
     """What Responses work needs as chat, if a pool that should serve it lacks that route."""
-    needs = work.needs - {"responses"} | {"chat"}
-    reach = reach_of(msgspec.structs.replace(work, needs=needs))
+    needs = claim.needs - {"responses"} | {"chat"}
+    reach = reach_of(msgspec.structs.replace(claim, needs=needs))
     own = [group for group in reach.groups if group.pool in reach.own_pools]
     groups = own if any(group.up for group in own) else reach.groups
     return needs if any("responses" not in group.features for group in groups) else None

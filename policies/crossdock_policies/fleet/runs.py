@@ -13,9 +13,9 @@ from hashlib import blake2s
 from typing import NamedTuple
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim, expected_output
 from crossdock_policies.fleet.pools import EndpointState
 from crossdock_policies.fleet.speed import Ratio
-from crossdock_policies.work import Work, expected_output
 
 
 class SharedRun(NamedTuple):
@@ -64,38 +64,40 @@ class _Cache:
 class Runs:
     def __init__(self) -> None:
         self._by_tenant: dict[str, OrderedDict[str, Run]] = defaultdict(OrderedDict)
-        self._of_work: dict[Work, Run] = {}
+        self._of_work: dict[Claim, Run] = {}
         self._caches: dict[EndpointState, _Cache] = defaultdict(_Cache)
-        self._held: dict[Work, float] = {}
+        self._held: dict[Claim, float] = {}
         self._pause = Ratio()
         self._cold_read = Ratio()
         """The time to a first token for a run that was just admitted, and so has nothing cached."""
 
-    def of(self, work: Work) -> Run | None:
-        return self._of_work.get(work) if work.run else None
+    def of(self, claim: Claim) -> Run | None:
+        return self._of_work.get(claim) if claim.run else None
 
-    def arrived(self, work: Work, now: float) -> None:
-        assert work.run is not None
-        run = self._of_work[work] = self._find(work.tenant, work.run, work.job is not None, now)
+    def arrived(self, claim: Claim, now: float) -> None:
+        assert claim.run is not None
+        run = self._of_work[claim] = self._find(claim.tenant, claim.run, claim.job is not None, now)
         if not run.calls and run.last_url and not run.of_lines:
             for pauses in (run.pause, self._pause):
                 pauses.add(min(now - run.quiet_since, tuning.LONGEST_QUIET_SECONDS))
         run.calls += 1
-        work.last_url = work.last_url or run.last_url
-        if work.lane == "interactive":
+        claim.last_url = claim.last_url or run.last_url
+        if claim.lane == "interactive":
             self.leave(run)
             return
-        size = work.shared_tokens if run.of_lines else work.prompt_tokens * run.tokens_per_estimate
+        size = (
+            claim.shared_tokens if run.of_lines else claim.prompt_tokens * run.tokens_per_estimate
+        )
         self._resize(run, max(size, run.tokens) if run.calls > 1 else size)
         if (home := run.home) and not run.of_lines:
             cache = self._caches[home]
             while cache.run_tokens > self._room_for_runs(home) and len(cache.runs) > 1:
                 self._give_way(next(reversed(cache.runs)))
 
-    def fits(self, work: Work, endpoint: EndpointState) -> bool:
+    def fits(self, claim: Claim, endpoint: EndpointState) -> bool:
         """Each of runs and lines can have the whole cache, and neither can shut the other out."""
-        run, cache = self.of(work), self._caches[endpoint]
-        if work.job and cache.returning:
+        run, cache = self.of(claim), self._caches[endpoint]
+        if claim.job and cache.returning:
             most = max(1, int(endpoint.limit * tuning.KEPT_FOR_RUNS))
             if endpoint.running + min(len(cache.returning), most) >= endpoint.limit:
                 return False
@@ -104,7 +106,7 @@ class Runs:
         if run and not run.of_lines:
             room = self._room_for_runs(endpoint) * tuning.ADMIT_RUNS_BELOW - cache.run_tokens
             return run.home is endpoint or run.overdue or not cache.runs or run.tokens <= room
-        size = _own_tokens(work, endpoint) + (run.tokens if run and run.home is None else 0)
+        size = _own_tokens(claim, endpoint) + (run.tokens if run and run.home is None else 0)
         least = endpoint.cache_tokens * tuning.CACHE_FOR_LINES
         room = max(endpoint.cache_tokens - cache.run_tokens, least) * endpoint.replica_share
         room -= endpoint.call_tokens * tuning.CACHE_FOR_CALLS
@@ -113,21 +115,21 @@ class Runs:
     def is_crowded(self, endpoint: EndpointState, now: float) -> bool:
         """Lines count as long as they were expected to get, or as they have probably become."""
         cache = self._caches[endpoint]
-        apart = (slot for slot in endpoint.preemptible if not slot.work.run)
+        apart = (slot for slot in endpoint.preemptible if not slot.claim.run)
         lines = sum(slot.probably_cached(now) for slot in apart)
         own = max(cache.line_tokens, lines) + endpoint.call_tokens
         size = endpoint.cache_tokens or math.inf
         return own > (size * tuning.CROWDED_ABOVE - cache.run_tokens) * endpoint.replica_share
 
-    def started(self, work: Work, endpoint: EndpointState, now: float) -> None:
-        run = self.of(work)
-        if work.lane == "batch" and (run is None or run.of_lines):
-            self._held[work] = _own_tokens(work, endpoint)
-            self._caches[endpoint].line_tokens += self._held[work]
+    def started(self, claim: Claim, endpoint: EndpointState, now: float) -> None:
+        run = self.of(claim)
+        if claim.lane == "batch" and (run is None or run.of_lines):
+            self._held[claim] = _own_tokens(claim, endpoint)
+            self._caches[endpoint].line_tokens += self._held[claim]
         if run is None:
             return
         run.last_url = endpoint.url
-        if work.lane == "batch" and run.home is not endpoint:
+        if claim.lane == "batch" and run.home is not endpoint:
             cache = self._caches[endpoint]
             room = self._room_for_runs(endpoint) * tuning.ADMIT_RUNS_BELOW - run.tokens
             while run.overdue and cache.runs and cache.run_tokens > room:
@@ -136,23 +138,23 @@ class Runs:
             run.admitted_at = now
         self._caches[endpoint].returning.pop(run, None)
 
-    def first_token(self, work: Work, now: float) -> None:
-        if run := self.of(work):
+    def first_token(self, claim: Claim, now: float) -> None:
+        if run := self.of(claim):
             self._was_read(run, now)
 
-    def stopped(self, work: Work, endpoint: EndpointState) -> None:
-        if (tokens := self._held.pop(work, None)) is not None:
+    def stopped(self, claim: Claim, endpoint: EndpointState) -> None:
+        if (tokens := self._held.pop(claim, None)) is not None:
             self._caches[endpoint].line_tokens -= tokens
 
-    def finished(self, work: Work, prompt_tokens: int, output_tokens: int, now: float) -> None:
-        run = self._of_work.pop(work)
+    def finished(self, claim: Claim, prompt_tokens: int, output_tokens: int, now: float) -> None:
+        run = self._of_work.pop(claim)
         run.calls, run.quiet_since = run.calls - 1, now
         if run.of_lines:
             if not run.calls:
                 self._forget(run)
         elif prompt_tokens:
             self._was_read(run, now)
-            run.tokens_per_estimate = prompt_tokens / max(1, work.prompt_tokens)
+            run.tokens_per_estimate = prompt_tokens / max(1, claim.prompt_tokens)
             self._resize(run, prompt_tokens + output_tokens)
             if run.home and not run.calls and (run.pause.value or 0) < tuning.KEEP_SLOT_SECONDS:
                 self._caches[run.home].returning[run] = now + tuning.KEEP_SLOT_SECONDS
@@ -166,8 +168,8 @@ class Runs:
 
     def tick(self, now: float) -> None:
         wanted = any(
-            run.home is None and work.lane == "batch" and not run.of_lines
-            for work, run in self._of_work.items()
+            run.home is None and claim.lane == "batch" and not run.of_lines
+            for claim, run in self._of_work.items()
         )
         for endpoint, cache in list(self._caches.items()):
             if cache.returning:
@@ -268,9 +270,9 @@ def _first_to_go(cache: _Cache, newcomer: Run) -> Run:
     return max(cache.runs, key=lambda run: held[run.tenant])
 
 
-def _own_tokens(work: Work, endpoint: EndpointState) -> float:
+def _own_tokens(claim: Claim, endpoint: EndpointState) -> float:
     """Reasoning lines write many times the usual answer."""
-    seen = endpoint.group.pool.speed(work.model).line_output.value if work.job else None
-    seen = min(seen or 0.0, work.max_tokens or math.inf)
-    output = max(work.kept_tokens, seen, expected_output(work.max_tokens)) * work.sequences
-    return work.prompt_tokens - work.shared_tokens + output
+    seen = endpoint.group.pool.speed(claim.model).line_output.value if claim.job else None
+    seen = min(seen or 0.0, claim.max_tokens or math.inf)
+    output = max(claim.kept_tokens, seen, expected_output(claim.max_tokens)) * claim.sequences
+    return claim.prompt_tokens - claim.shared_tokens + output

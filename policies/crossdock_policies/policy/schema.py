@@ -83,6 +83,8 @@ class Pool(Section):
     """The most tokens of a prompt and its answer, in place of the engine's max_model_len."""
     models: ModelNames | None = None
     """The models served, in place of what the endpoints list. A map gives the engine's names."""
+    revision: Annotated[Text, Field(max_length=200)] | None = None
+    """Names the weights. An answer resumes only among pools that state the same revision."""
     start_time: Duration | None = None
     """From asking for an endpoint to its first token. Without it, that time is measured."""
     features: Annotated[list[FeatureChange], OneOrMany] = []

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from crossdock_policies.claim import Claim
 from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
@@ -13,7 +14,6 @@ from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.scheduler.placement import context
 from crossdock_policies.scheduler.placement.chain import Chain, last_to_drop
 from crossdock_policies.scheduler.placement.tiers import describe, in_order
-from crossdock_policies.work import Work
 
 
 class RuleOutcome(msgspec.Struct, frozen=True):
@@ -63,7 +63,7 @@ def explain(
     fleet = Fleet(policy)
     for status in endpoints:
         fleet.update(status)
-    work = Work(
+    claim = Claim(
         lane=decision.lane,
         model=facts.model,
         tenant=facts.tenant,
@@ -77,10 +77,11 @@ def explain(
     )
     chain = Chain(policy, fleet)
     if "responses" in needs:
-        work.needs = needs_as_chat(work, chain.reach) or work.needs
-    reach = chain.reach(work)
+        as_chat = needs_as_chat(claim, chain.reach)
+        claim = msgspec.structs.replace(claim, needs=as_chat or claim.needs)
+    reach = chain.reach(claim)
     pools = [
-        _candidate(chain, work, reach, pool, describe(tier, work), number, endpoints)
+        _candidate(chain, claim, reach, pool, describe(tier, claim), number, endpoints)
         for number, tier in enumerate(in_order(reach), 1)
         for pool in tier.pools
     ]
@@ -88,11 +89,11 @@ def explain(
     for name in fleet.pools:
         if fleet.pools[name] not in reach.pools:
             why = "an eval uses only the lane's first pool that serves its model"
-            if fleet.pools[name] in chain.reach_at_any_size(work).pools:
-                needed = fleet.prompt_sizes.needed(work)
+            if fleet.pools[name] in chain.reach_at_any_size(claim).pools:
+                needed = fleet.prompt_sizes.needed(claim)
                 why = f"its context is too small: the request may need {needed:,.0f} tokens"
-            if verdict := last_to_drop(chain.kind_filters, work, fleet.samples(name)):
-                why = verdict[0].why_not(work, verdict[1][0])
+            if verdict := last_to_drop(chain.kind_filters, claim, fleet.samples(name)):
+                why = verdict[0].why_not(claim, verdict[1][0])
             pools.append(PoolOutcome(name, False, why))
     filters = [Link(check.name, check.about) for check in chain.filters]
     filters.insert(len(chain.kind_filters), Link(context.NAME, context.ABOUT))
@@ -101,7 +102,7 @@ def explain(
         decision.rule,
         decision.lane,
         decision.eval,
-        sorted(work.needs),
+        sorted(claim.needs),
         rules,
         pools,
         refusal and refusal[1],
@@ -121,7 +122,7 @@ def _rule_outcome(name: str, outcome: bool | str | None) -> RuleOutcome:
 
 def _candidate(
     chain: Chain,
-    work: Work,
+    claim: Claim,
     reach: Reach,
     pool: PoolState,
     why: str,
@@ -133,8 +134,8 @@ def _candidate(
     filters = chain.unindexed_filters if probed else chain.work_filters
     if not pool.settings.endpoints:
         return PoolOutcome(pool.name, False, f"{why}; but it has no endpoints")
-    if verdict := last_to_drop(filters, work, members):
-        return PoolOutcome(pool.name, False, f"{why}; but {verdict[0].why_not(work, members[0])}")
+    if verdict := last_to_drop(filters, claim, members):
+        return PoolOutcome(pool.name, False, f"{why}; but {verdict[0].why_not(claim, members[0])}")
     if not probed:
         why += f"; its health {'is' if pool.settings.models else 'and models are'} not known"
     return PoolOutcome(pool.name, True, why, tier)

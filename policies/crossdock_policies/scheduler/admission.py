@@ -3,51 +3,67 @@
 import math
 
 from crossdock_policies import tuning
-from crossdock_policies.fleet.pools import first_to_end
+from crossdock_policies.claim import Claim, Refuse
+from crossdock_policies.fleet.pools import EndpointState, first_to_end
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import BatchLane, InteractiveLane
-from crossdock_policies.scheduler.claim import Claim, Flow
 from crossdock_policies.scheduler.fairness import FairQueue
+from crossdock_policies.scheduler.flow import Flow
 from crossdock_policies.scheduler.placement.chain import Chain, last_to_drop
+from crossdock_policies.scheduler.placement.filters import can_finish_stream
 from crossdock_policies.suggest import list_names
-from crossdock_policies.work import Refuse, Work
 
 
-def patience(work: Work, lane: InteractiveLane | BatchLane) -> float:
-    if work.kept_tokens:  # its answer has begun, and what is written must not be lost to a queue
-        return math.inf if work.lane == "batch" else lane.max_wait
-    left = lane.max_wait - work.waited
-    if work.max_wait is None:
+def patience(claim: Claim, lane: InteractiveLane | BatchLane, now: float) -> float:
+    """The seconds that a caller may wait for a slot from now. A retry does not reset them."""
+    if claim.kept_tokens:
+        return max(lane.max_wait, (claim.lane == "batch" and claim.max_wait) or 0.0)
+    left = lane.max_wait - claim.waited
+    if claim.max_wait is None:
         return left
-    return work.max_wait if work.lane == "batch" else min(work.max_wait, left)
+    assert claim.first_arrived_at is not None
+    stated = claim.max_wait - (now - claim.first_arrived_at)
+    return stated if claim.lane == "batch" else min(stated, left)
+
+
+def may_wait_longer(claim: Claim) -> bool:
+    """A batch call's partial answer is not lost to a queue, as long as it could be resumed."""
+    has_partial_answer = claim.kept_tokens or claim.preemptions > claim.restarts
+    if claim.lane != "batch" or claim.flow is None or not has_partial_answer:
+        return False
+    return any(e.up and can_finish_stream(claim, e) for e in _members(claim.flow.reach))
+
+
+def _members(reach: Reach) -> list[EndpointState]:
+    return [endpoint for group in reach.groups for endpoint in group.members.values()]
 
 
 def hopeless(claim: Claim, reach: Reach, chain: Chain, now: float) -> Refuse | None:
     """The refusal of a caller for whom waiting makes no sense."""
-    work = claim.work
     if refusal := reach.refusal or reach.likely_refusal:
-        return Refuse(work, *refusal)
-    members = (endpoint for group in reach.groups for endpoint in group.members.values())
-    gives_up = work.avoid and not work.kept_tokens  # half an answer is worth a second try
-    if gives_up and not any(e.up and e.url not in work.avoid for e in members):
-        return Refuse(work, "unavailable", "every healthy endpoint has failed this call")
+        return Refuse(claim, *refusal)
+    if claim.only_elsewhere and not any(e.up and e.url not in claim.avoid for e in _members(reach)):
+        return Refuse(claim, "unavailable", "every healthy endpoint has failed this call")
+    if claim.bound_to and (members := _members(reach)):
+        # An endpoint that is down, or not identified yet, may still turn out to be able.
+        known = all(e.up and claim.model in e.weights for e in members)
+        if known and not any(can_finish_stream(claim, e) for e in members):
+            return Refuse(claim, "unavailable", "no endpoint can resume this answer")
     if not any(group.up for group in reach.groups):
-        if work.lane == "batch":
+        outage = first_to_end(filter(None, (pool.outage(claim.model) for pool in reach.pools)))
+        back_in_time = outage is None or outage.until < claim.expires_at
+        if claim.lane == "batch" or (claim.kept_tokens and back_in_time):
             return None
         pools = list_names(pool.name for pool in reach.pools)
-        message = f"no healthy endpoint serves {work.model[:200]!r}; pools tried: {pools}"
-        outage = first_to_end(filter(None, (pool.outage(work.model) for pool in reach.pools)))
+        message = f"no healthy endpoint serves {claim.model[:200]!r}; pools tried: {pools}"
         if outage is None:
-            return Refuse(work, "unavailable", message, 1.0)
-        if work.kept_tokens and outage.until < claim.expires_at:
-            return None
-        return Refuse(work, "unavailable", f"{message}; {outage.cause}", outage.until - now)
+            return Refuse(claim, "unavailable", message, 1.0)
+        return Refuse(claim, "unavailable", f"{message}; {outage.cause}", outage.until - now)
     if chain.work_filters:
-        members = (endpoint for group in reach.groups for endpoint in group.members.values())
-        usable = [endpoint for endpoint in members if endpoint.up or work.lane == "batch"]
-        if verdict := last_to_drop(chain.work_filters, work, usable):
-            return Refuse(work, *verdict[0].refusal(work, {e.pool: e for e in verdict[1]}))
+        usable = [e for e in _members(reach) if e.up or claim.lane == "batch"]
+        if verdict := last_to_drop(chain.work_filters, claim, usable):
+            return Refuse(claim, *verdict[0].refusal(claim, {e.pool: e for e in verdict[1]}))
     return None
 
 
@@ -56,20 +72,19 @@ def hopeless_in(flow: Flow, chain: Chain, now: float) -> list[Refuse]:
     for claim in flow.claims:
         if refusal := hopeless(claim, flow.reach, chain, now):
             refusals.append(refusal)
-        elif not claim.work.kept_tokens:  # if a new call may wait, so may the rest
+        elif not claim.kept_tokens:  # if a new call may wait, so may the rest
             break
     return refusals
 
 
 def predict_wait(claim: Claim, reach: Reach, queue: FairQueue, now: float) -> float | None:
     """Seconds until an interactive call gets a slot. Also notes when its own pools would answer."""
-    work = claim.work
     own_rate = other_rate = first_token = 0.0
     trusted = True
     for group in reach.groups:
         if not group.slots:
             continue
-        speed = group.pool.speed(work.model)
+        speed = group.pool.speed(claim.model)
         trusted &= speed.call_seconds.below >= tuning.CALLS_TO_TRUST
         # Batch work that is still there could not be preempted, and may stay for long.
         slots = group.slots * max(0.0, 1 - len(group.pool.batch) / group.pool.slots)
@@ -77,7 +92,7 @@ def predict_wait(claim: Claim, reach: Reach, queue: FairQueue, now: float) -> fl
         if seconds := speed.call_seconds.value:
             if group.pool in reach.own_pools:
                 own_rate += slots / seconds
-                usual = speed.first_token.at(work.prompt_tokens) or 0.0
+                usual = speed.first_token.at(claim.prompt_tokens) or 0.0
                 first_token = max(first_token, usual + speed.first_token.margin())
             else:
                 other_rate += slots / seconds
@@ -86,27 +101,26 @@ def predict_wait(claim: Claim, reach: Reach, queue: FairQueue, now: float) -> fl
         if flow.reach.groups == reach.groups:
             waiting[flow.tenant] = waiting.get(flow.tenant, 0) + len(flow.claims)
     # Tenants take turns, so a long queue of someone else's is not all ahead of this call.
-    turn = waiting.pop(work.tenant, 0) + 1
+    turn = waiting.pop(claim.tenant, 0) + 1
     position = turn + sum(min(turn, count) for count in waiting.values())
-    if own_rate and not work.avoid:
+    if own_rate and not claim.avoid:
         unlucky = position + tuning.WAIT_DEVIATIONS * position**0.5
         claim.own_first_token_at = now + unlucky / own_rate + first_token
     return position / (own_rate + other_rate) if trusted and own_rate + other_rate else None
 
 
-def overloaded(work: Work, cause: str, wait: float | None) -> Refuse:
+def overloaded(claim: Claim, cause: str, wait: float | None) -> Refuse:
     retry_after = min(
-        tuning.LONGEST_RETRY_SECONDS, math.ceil(wait or (1 if work.lane == "interactive" else 30))
+        tuning.LONGEST_RETRY_SECONDS, math.ceil(wait or (1 if claim.lane == "interactive" else 30))
     )
-    return Refuse(work, "overloaded", f"the {work.lane} lane is overloaded: {cause}", retry_after)
+    return Refuse(claim, "overloaded", f"the {claim.lane} lane is overloaded: {cause}", retry_after)
 
 
 def timed_out(claim: Claim, cause: str | None, now: float) -> Refuse:
-    work = claim.work
-    message = f"waited {format_duration(round(now - claim.arrived_at, 1))} in the {work.lane} lane"
+    message = f"waited {format_duration(round(now - claim.arrived_at, 1))} in the {claim.lane} lane"
     if cause is None:
         up = claim.flow is not None and any(group.up for group in claim.flow.reach.groups)
         cause = "no slot came free" if up else "no endpoint was healthy"
     return Refuse(
-        work, "timeout", f"{message}: {cause}", 1.0 if work.lane == "interactive" else 30.0
+        claim, "timeout", f"{message}: {cause}", 1.0 if claim.lane == "interactive" else 30.0
     )

@@ -12,9 +12,9 @@ def learn_from_first_token(
     slot: Slot, arrived_at: float, lane: InteractiveLane, now: float
 ) -> None:
     pool, seconds = slot.endpoint.group.pool, now - slot.started_at
-    if slot.work.lane == "batch" or seconds < 0:
+    if slot.claim.lane == "batch" or seconds < 0:
         return
-    speed = pool.speed(slot.work.model)
+    speed = pool.speed(slot.claim.model)
     speed.first_token.add(slot.tokens_to_read, seconds)
     speed.first_token_at = now
     if slot.beside_batch or pool.throttle.fraction < 1:
@@ -32,12 +32,12 @@ def learn_from_success(
     if seconds < 0:
         return
     pool = endpoint.group.pool
-    speed = pool.speed(slot.work.model)
+    speed = pool.speed(slot.claim.model)
     sharing = (slot.running_at_start + endpoint.running) / 2
     if 0 < endpoint.limit < pool.settings.max_concurrency:  # other replicas load it as we do
         sharing *= pool.settings.max_concurrency / endpoint.limit
     speed.record(prompt_tokens, output_tokens, seconds, sharing)
-    if slot.work.lane == "batch":
+    if slot.claim.lane == "batch":
         return
     speed.call_seconds.add(seconds)
     if slot.first_token_at is None:  # only the total time is known
@@ -57,7 +57,7 @@ def learn_from_success(
 
 
 def _judge(slot: Slot, pool: PoolState, slow: bool, now: float) -> None:
-    goals = slot.work.ttft_p95, slot.work.tpot_p95
+    goals = slot.claim.ttft_p95, slot.claim.tpot_p95
     if not slow:
         pool.throttle.note_fast(goals, now)
     elif slot.beside_batch:
@@ -66,11 +66,11 @@ def _judge(slot: Slot, pool: PoolState, slow: bool, now: float) -> None:
 
 def _first_token_limit(lane: InteractiveLane, speed: Speed, slot: Slot) -> float:
     quiet = speed.quiet_first_token.at(slot.tokens_to_read)
-    return _limit(slot.work.ttft_p95 or lane.ttft_p95, quiet, *tuning.SLOW_FIRST_TOKEN)
+    return _limit(slot.claim.ttft_p95 or lane.ttft_p95, quiet, *tuning.SLOW_FIRST_TOKEN)
 
 
 def _token_limit(lane: InteractiveLane, speed: Speed, slot: Slot) -> float:
-    goal = slot.work.tpot_p95 or lane.tpot_p95
+    goal = slot.claim.tpot_p95 or lane.tpot_p95
     # Only a stated goal outranks a deadline.
     if goal is None and slot.endpoint.group.pool.deadline_at_risk:
         return math.inf

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from crossdock_policies.claim import Claim, expected_output
 from crossdock_policies.fleet.speed import effort
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.scheduler.claim import Claim
-from crossdock_policies.work import expected_output
 
 
 class Usage(NamedTuple):
@@ -74,16 +73,16 @@ class Budgets:
         return self.limited[tenant].per_minute if tenant in self.limited else None
 
     def reserve(self, claim: Claim) -> None:
-        work, slot = claim.work, claim.slot
-        if slot and (budget := self.limited.get(work.tenant)):
-            sizes = work.prompt_tokens, expected_output(work.max_tokens)
+        slot = claim.slot
+        if slot and (budget := self.limited.get(claim.tenant)):
+            sizes = claim.prompt_tokens, expected_output(claim.max_tokens)
             price = slot.endpoint.group.pool.settings.price(slot.pace * effort(*sizes), *sizes)
             claim.reserved, claim.reserved_usd = 1 + sum(sizes), price or 0.0
             budget.in_flight += claim.reserved
             budget.usd_in_flight += claim.reserved_usd
 
     def settle(self, claim: Claim, prompt: int, completion: int, now: float) -> None:
-        if budget := self.limited.get(claim.work.tenant):
+        if budget := self.limited.get(claim.tenant):
             self._roll(now)
             budget.in_flight = max(0.0, budget.in_flight - claim.reserved)
             budget.usd_in_flight = max(0.0, budget.usd_in_flight - claim.reserved_usd)

@@ -5,14 +5,14 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim, expected_output
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.rivals import weight_of
 from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.runs import Run
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.scheduler.claim import Claim, Flow
-from crossdock_policies.work import expected_output
+from crossdock_policies.scheduler.flow import Flow
 
 
 class FairShares:
@@ -60,25 +60,24 @@ class FairQueue:
         self._max_preemptions = policy.lanes.batch.max_preemptions
 
     def add(self, claim: Claim, reach: Reach, job: JobState | None, run: Run | None) -> Flow:
-        work = claim.work
         run = run if run and (run.home or run.gave_way or run.of_lines) else None
-        often_restarted = work.restarts >= self._max_preemptions
-        kind = (reach.key, work.ttft_p95, work.sequences > 1, work.resumable)
+        often_restarted = claim.restarts >= self._max_preemptions
+        kind = (reach.key, claim.ttft_p95, claim.sequences > 1, claim.resumes_with)
         key: tuple[object, ...] = (
             kind,
-            work.tenant,
+            claim.tenant,
             job and job.demand.id,
-            work.part,
-            work.stream,
-            work.avoid,
+            claim.part,
+            claim.stream,
+            (claim.avoid, claim.only_elsewhere, claim.bound_to),
             often_restarted,
         )
-        key += (run, work.run is None)
+        key += (run, claim.run is None, claim.bound_to and claim.eval and claim.last_url)
         flow = self.flows.get(key)
         if flow is None:
-            flow = self.flows[key] = Flow(key, reach, work.tenant, job, run, OrderedDict())
+            flow = self.flows[key] = Flow(key, reach, claim.tenant, job, run, OrderedDict())
         flow.claims[claim] = None
-        if work.preemptions or work.kept_tokens:  # it has waited its turn once already
+        if claim.preemptions or claim.kept_tokens:  # it has waited its turn once already
             flow.claims.move_to_end(claim, last=False)
         claim.flow = flow
         if claim.expires_at < self._next_expiry:
@@ -120,27 +119,28 @@ class FairQueue:
 
     def charge(self, claim: Claim, job: JobState | None) -> None:
         """Count a start by its estimated tokens. `settle` corrects the count."""
-        work = claim.work
-        self._starts[work.tenant] += 1
-        claim.charged = 1 + work.prompt_tokens + expected_output(work.max_tokens)
-        claim.charged_weight = weight_of(self._policy, work.tenant, bool(job and job.urgent))
-        self._tenants.charge(work.tenant, claim.charged / claim.charged_weight)
+        self._starts[claim.tenant] += 1
+        claim.charged = 1 + claim.prompt_tokens + expected_output(claim.max_tokens)
+        claim.charged_weight = weight_of(self._policy, claim.tenant, bool(job and job.urgent))
+        self._tenants.charge(claim.tenant, claim.charged / claim.charged_weight)
         if job is not None:
-            if work.tenant not in self._jobs:
-                self._jobs[work.tenant] = FairShares()
+            if claim.tenant not in self._jobs:
+                self._jobs[claim.tenant] = FairShares()
             claim.charged_job = job.demand.id
-            self._jobs[work.tenant].charge(claim.charged_job, claim.charged)
+            self._jobs[claim.tenant].charge(claim.charged_job, claim.charged)
 
     def settle(self, claim: Claim, tokens: float) -> None:
-        work = claim.work
         estimate, claim.charged, weight = claim.charged, 0.0, claim.charged_weight
-        self._tenants.settle(work.tenant, estimate / weight, tokens / weight)
+        self._tenants.settle(claim.tenant, estimate / weight, tokens / weight)
         if claim.charged_job is not None:
-            self._jobs[work.tenant].settle(claim.charged_job, estimate, tokens)
+            self._jobs[claim.tenant].settle(claim.charged_job, estimate, tokens)
 
     def forget_job(self, job: JobState) -> None:
         if shares := self._jobs.get(job.demand.tenant):
             shares.forget(job.demand.id)
+
+    def extend(self, claim: Claim, expires_at: float) -> None:
+        claim.expires_at, self._next_expiry = expires_at, min(self._next_expiry, expires_at)
 
     def expired(self, now: float) -> list[Claim]:
         if now < self._next_expiry:
@@ -163,7 +163,7 @@ class FairQueue:
         counts: dict[tuple[str, int], int] = {}
         for flow in self.flows.values():
             if flow.job is not None:
-                part = flow.job.demand.id, flow.head.work.part
+                part = flow.job.demand.id, flow.head.part
                 tied = free_to_move and flow.run and flow.run.home
                 counts[part] = counts.get(part, 0) + (0 if tied else len(flow.claims))
         return counts

@@ -7,16 +7,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim
 from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.leasing import usable_groups
 from crossdock_policies.fleet.pools import Slot
 from crossdock_policies.scheduler.budgets import Budgets
-from crossdock_policies.scheduler.claim import Claim, Flow
 from crossdock_policies.scheduler.fairness import FairQueue
+from crossdock_policies.scheduler.flow import Flow
 from crossdock_policies.scheduler.placement.chain import passes
 from crossdock_policies.scheduler.placement.placement import Placement
-from crossdock_policies.work import Work
 
 
 def better_elsewhere(
@@ -34,16 +34,16 @@ def better_elsewhere(
         if name not in waiting and not any(part.lines_unleased for part in job.demand.parts)
     }
     for claim in list(claims):
-        work, slot = claim.work, claim.slot
-        if slot is None or not slot.endpoint.group.can_resume(work):
+        slot = claim.slot
+        if slot is None or not slot.resumable:
             continue
-        job = jobs.state_of(work.job)
+        job = jobs.state_of(claim.job)
         job = job if job in ending else None
         if job and job.longest_line:
             job.longest_line = max(job.longest_line, claim.kept_seconds + now - slot.started_at)
         late = job if job and job.urgent and slot.first_token_at is not None else None
         may_move = late or slot.endpoint.draining
-        if may_move and placement.should_move(claim, placement.chain.reach(work), late, now):
+        if may_move and placement.should_move(claim, placement.chain.reach(claim), late, now):
             yield claim, slot
 
 
@@ -66,23 +66,23 @@ def slots_for_jobs_at_risk(
         looked_at[flow.tenant] += 1
         if looked_at[flow.tenant] > tuning.MOST_FLOWS_TAKING_SLOTS or not flow.claims:
             continue
-        work = flow.head.work
-        if work.sequences > 1 or placement.often_restarted(work):
+        claim = flow.head
+        if claim.sequences > 1 or placement.often_restarted(claim):
             continue
         if not any(_less_urgent(other, job) for other in jobs.active.values()):
             continue
-        groups = usable_groups(job, work.part, flow.reach)
+        groups = usable_groups(job, claim.part, flow.reach)
         running = [s for group in groups for s in group.pool.batch if s.endpoint.group is group]
-        takable = [slot for slot in running if _gives_way(slot, jobs.state_of(slot.work.job), job)]
+        takable = [slot for slot in running if _gives_way(slot, jobs.state_of(slot.claim.job), job)]
         if not takable:
             continue
-        held = Counter(slot.work.tenant for slot in running)
+        held = Counter(slot.claim.tenant for slot in running)
         shares = queue.slot_shares(held, groups)
         takable.sort(key=lambda slot: placement.loss(slot, now))
         for slot in takable:
             if not flow.claims or budgets.exceeded(flow.tenant, now):
                 break
-            owner = slot.work.tenant
+            owner = slot.claim.tenant
             fair = owner == flow.tenant or (
                 held[owner] - 1 >= shares[owner] and held[flow.tenant] < shares[flow.tenant]
             )
@@ -101,8 +101,8 @@ def _gives_way(slot: Slot, owner: JobState | None, job: JobState) -> bool:
     return (
         owner is not None
         and _less_urgent(owner, job)
-        and slot.work.sequences == 1
-        and slot.endpoint.group.can_resume(slot.work)
+        and slot.claim.sequences == 1
+        and slot.resumable
         and slot.first_token_at is not None
         and job.at_risk_since is not None
         and slot.started_at <= job.at_risk_since
@@ -110,19 +110,19 @@ def _gives_way(slot: Slot, owner: JobState | None, job: JobState) -> bool:
 
 
 def _could_use(flow: Flow, slot: Slot, placement: Placement) -> bool:
-    work, endpoint = flow.head.work, slot.endpoint
+    claim, endpoint = flow.head, slot.endpoint
     pool = endpoint.group.pool
     return (
         endpoint.up
         and endpoint.running <= endpoint.limit
         and len(pool.batch) <= pool.batch_allowance()
-        and (not _must_be_left_to_run(work, slot) or not pool.serves_chat or _may_hold(slot))
-        and passes(placement.chain.unindexed_filters, work, endpoint)
+        and (not _must_be_left_to_run(claim, slot) or not pool.serves_chat or _may_hold(slot))
+        and passes(placement.chain.unindexed_filters, claim, endpoint)
     )
 
 
-def _must_be_left_to_run(work: Work, slot: Slot) -> bool:
-    return (work.eval or work.stream) and not slot.endpoint.group.can_resume(work)
+def _must_be_left_to_run(claim: Claim, slot: Slot) -> bool:
+    return (claim.eval or claim.stream) and not slot.endpoint.group.can_resume(claim)
 
 
 def _may_hold(slot: Slot) -> bool:

@@ -3,8 +3,10 @@
 Events go in, and the actions that come out must be carried out in order.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from crossdock_policies.claim import Action, Claim, Progress, Refuse
 from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.leasing import wanted_lines
@@ -16,8 +18,8 @@ from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.scheduler import admission, moves
 from crossdock_policies.scheduler.backfill import learn_from_first_token, learn_from_success
 from crossdock_policies.scheduler.budgets import Budgets, Usage
-from crossdock_policies.scheduler.claim import Claim, Flow
 from crossdock_policies.scheduler.fairness import FairQueue
+from crossdock_policies.scheduler.flow import Flow
 from crossdock_policies.scheduler.placement.placement import Placement
 from crossdock_policies.scheduler.snapshot import (
     Snapshot,
@@ -26,7 +28,6 @@ from crossdock_policies.scheduler.snapshot import (
     take_snapshot,
 )
 from crossdock_policies.scheduler.transitions import Transitions, fits
-from crossdock_policies.work import Action, Refuse, Work
 
 
 class Scheduler:
@@ -44,49 +45,52 @@ class Scheduler:
         self._jobs = ActiveJobs(self._fleet, self._reach, self._budgets)
         self._chat, self._batch = FairQueue(policy), FairQueue(policy)
         self._queues: dict[Lane, FairQueue] = {"interactive": self._chat, "batch": self._batch}
-        self._claims: dict[Work, Claim] = {}
+        self._claims: dict[Claim, None] = {}
         self._transitions = Transitions(
-            self._fleet, self._placement, self._jobs, self._budgets, self._queues, self._claims
+            self._fleet, self._placement, self._jobs, self._budgets, self._queues
         )
         self._second_at = now
 
     # Events of work.
 
-    def arrived(self, work: Work, now: float) -> Sequence[Action]:
+    def arrived(self, claim: Claim, now: float) -> Sequence[Action]:
+        """A request asks for a slot, for the first time or after `failed`."""
         actions: list[Action] = []
-        if work in self._claims:
-            actions += self.finished(work, now, ok=False)
-        reach = self._placement.chain.reach(work)
-        claim = self._claims[work] = Claim(work, now)
-        if work.run:
-            self._runs.arrived(work, now)
-            if self._fleet.has_replicas and not (work.last_url or work.job) and reach.tiers:
+        if claim.first_arrived_at is None:
+            claim.first_arrived_at = now
+        else:
+            claim.expires_at = claim.own_first_token_at = math.inf
+        self._claims[claim], claim.arrived_at = None, now
+        reach = self._placement.chain.reach(claim)
+        if claim.run:
+            self._runs.arrived(claim, now)
+            if self._fleet.has_replicas and not (claim.last_url or claim.job) and reach.tiers:
                 members = (e for group in reach.tiers[0].groups for e in group.members.values())
                 agreed = agreed_endpoint(
-                    work.run, (endpoint for endpoint in members if endpoint.up)
+                    claim.run, (endpoint for endpoint in members if endpoint.up)
                 )
-                work.last_url = agreed.url if agreed else None
-        draw = self._placement.canaries.get(work.lane)
+                claim.last_url = agreed.url if agreed else None
+        draw = self._placement.canaries.get(claim.lane)
         if (
             draw
-            and draw.picks(work)
+            and draw.picks(claim)
             and reach.pools
             and self._transitions.start_on_canary(claim, now, actions)
         ):
             return actions
-        if work.job is not None:
+        if claim.job is not None:
             self._jobs.catch_up(now)
             self._transitions.wait(claim, reach, now, actions)
-        elif work.lane == "batch":
+        elif claim.lane == "batch":
             self._admit(claim, reach, now, actions)
         elif (
             self._budgets.limited
-            and not work.kept_tokens
-            and (exceeded := self._budgets.exceeded(work.tenant, now))
+            and not claim.kept_tokens
+            and (exceeded := self._budgets.exceeded(claim.tenant, now))
         ):
-            self._refuse(Refuse(work, "token_limit", *exceeded), actions)
+            self._refuse(Refuse(claim, "token_limit", *exceeded), actions)
         elif (endpoint := self._placement.for_call(claim, reach, now)) and (
-            work.sequences == 1 or fits(work, endpoint)
+            claim.sequences == 1 or fits(claim, endpoint)
         ):
             if self._transitions.start(claim, endpoint, now, actions):
                 self._transitions.dispatch(now, actions)
@@ -94,60 +98,87 @@ class Scheduler:
             self._admit(claim, reach, now, actions)
         return actions
 
-    def first_token(self, work: Work, now: float) -> None:
-        if work.run:
-            self._runs.first_token(work, now)
-        claim = self._claims.get(work)
-        if claim is not None and (slot := claim.slot) and slot.first_token_at is None:
+    def first_token(self, claim: Claim, now: float) -> None:
+        if claim.run:
+            self._runs.first_token(claim, now)
+        if (slot := claim.slot) and slot.first_token_at is None:
             slot.endpoint.note_first_token(slot, now)
             learn_from_first_token(slot, claim.arrived_at, self._fleet.lanes.interactive, now)
 
-    def cannot_resume(self, work: Work) -> None:
-        """Its answer has come to something that no engine could go on from."""
-        work.resumable = False
-        if (claim := self._claims.get(work)) and claim.slot:
-            claim.slot.endpoint.hold_if_needed(claim.slot)
+    def cannot_resume(self, claim: Claim) -> None:
+        """The running attempt turns out to be one that could not be resumed after a cut."""
+        claim.resumes_with = frozenset()
+        if slot := claim.slot:
+            slot.resumable = False
+            if claim.lane == "batch":
+                slot.endpoint.hold_if_needed(slot)
 
-    def too_long(self, work: Work) -> bool:
-        """The engine says so of running work. True if it should arrive again, for a larger one."""
-        slot = self._claims[work].slot
-        return slot is None or self._placement.chain.outgrow(work, slot.endpoint.group)
+    def progressed(self, claim: Claim, progress: Progress, now: float) -> Sequence[Action]:
+        """Reports the partial answer that the next attempt will have."""
+        claim.restarts += claim.kept_tokens > 0 and not progress.tokens
+        if progress.tokens > claim.kept_tokens and claim.flow is None:
+            claim.avoid = frozenset()  # a long answer may outlast every endpoint in turn
+        claim.kept_tokens, claim.last_url = progress.tokens, progress.url or claim.last_url
+        if progress.bound_to is None:
+            return ()
+        claim.bound_to = progress.bound_to
+        claim.resumes_with = progress.resumes_with or claim.resumes_with
+        if claim.flow is None:
+            return ()
+        # It was preempted, and has been waiting among work that any endpoint can take.
+        return [*self.finished(claim, now, ok=False), *self.arrived(claim, now)]
+
+    def too_long(self, claim: Claim) -> bool:
+        """The engine says so of running work. True if a larger context is left to try."""
+        slot = claim.slot
+        return slot is None or self._placement.chain.outgrow(claim, slot.endpoint.group)
+
+    def failed(
+        self, claim: Claim, now: float, avoid: str | None, only_elsewhere: bool = False
+    ) -> Sequence[Action]:
+        """An attempt has failed, and the claim will arrive again. `avoid` is its endpoint's URL."""
+        actions = self.finished(claim, now, ok=False)
+        if avoid is not None:
+            claim.avoid |= {avoid}
+        claim.only_elsewhere = only_elsewhere
+        return actions
 
     def finished(
         self,
-        work: Work,
+        claim: Claim,
         now: float,
         prompt_tokens: int = 0,
         completion_tokens: int = 0,
         ok: bool = True,
     ) -> Sequence[Action]:
         """Running or waiting work has ended. Work that is not held is ignored."""
-        claim = self._claims.pop(work, None)
-        if claim is None:
+        if claim not in self._claims:
             return ()
-        if work.run:
-            self._runs.finished(work, prompt_tokens, completion_tokens, now)
+        del self._claims[claim]
+        if claim.run:
+            self._runs.finished(claim, prompt_tokens, completion_tokens, now)
         if (slot := claim.slot) is None:
-            self._queues[work.lane].remove(claim)
+            self._queues[claim.lane].remove(claim)
             return ()
         endpoint, tokens = slot.endpoint, prompt_tokens + completion_tokens
         if ok and tokens:
             lane = self._fleet.lanes.interactive
-            self._fleet.prompt_sizes.learn(work, prompt_tokens)
-            kept = min(work.kept_tokens, completion_tokens)
+            self._fleet.prompt_sizes.learn(claim, prompt_tokens)
+            kept = min(claim.kept_tokens, completion_tokens)
             learn_from_success(slot, lane, prompt_tokens + kept, completion_tokens - kept, now)
-            if work.job is not None:
+            if claim.job is not None:
                 seconds = max(0.0, now - slot.started_at) + claim.kept_seconds
                 pool = endpoint.group.pool
-                pool.speed(work.model).line_output.add(completion_tokens)
-                self._jobs.line_ended(work, pool, seconds, prompt_tokens, completion_tokens)
+                pool.speed(claim.model).line_output.add(completion_tokens)
+                self._jobs.line_ended(claim, pool, seconds, prompt_tokens, completion_tokens)
         endpoint.vacate(slot)
-        if work.lane == "batch":
-            self._runs.stopped(work, endpoint)
+        if claim.lane == "batch":
+            self._runs.stopped(claim, endpoint)
         if claim.charged:
-            self._queues[work.lane].settle(claim, tokens or claim.charged)
+            self._queues[claim.lane].settle(claim, tokens or claim.charged)
         if self._budgets.limited:
             self._budgets.settle(claim, prompt_tokens, completion_tokens, now)
+        claim.slot = None
         if not self._chat.flows and not self._batch.flows:
             return ()
         return self._transitions.dispatch(now, [], endpoint.group)
@@ -163,7 +194,7 @@ class Scheduler:
         for claim, _ in waiting:
             self._batch.remove(claim)
         for claim, flow in waiting:
-            self._batch.add(claim, flow.reach, self._jobs.of(claim.work), self._runs.of(claim.work))
+            self._batch.add(claim, flow.reach, self._jobs.of(claim), self._runs.of(claim))
         return self._transitions.dispatch(now, [])
 
     def job_removed(self, job_id: str, now: float) -> Sequence[Action]:
@@ -172,7 +203,7 @@ class Scheduler:
         self._jobs.remove(job_id)
         self._forget_if_gone(before)
         for claim, _ in self._waiting_lines(job_id, before):
-            self.finished(claim.work, now)
+            self.finished(claim, now)
         return ()
 
     # Events of the fleet and the policy.
@@ -233,7 +264,10 @@ class Scheduler:
         self._runs.tick(now)
         for queue in self._queues.values():
             for claim in queue.expired(now):
-                limit = self._budgets.exceeded(claim.work.tenant, now)
+                if admission.may_wait_longer(claim):
+                    queue.extend(claim, now + self._fleet.lanes.batch.max_wait)
+                    continue
+                limit = self._budgets.exceeded(claim.tenant, now)
                 self._refuse(admission.timed_out(claim, limit and limit[0], now), actions)
         for endpoint in self._fleet.endpoints.values():
             for slot in self._placement.in_the_way(endpoint, now) if endpoint.preemptible else ():
@@ -249,9 +283,9 @@ class Scheduler:
 
     # Queries.
 
-    def probably_written(self, work: Work, now: float) -> int:
-        slot = self._claims[work].slot
-        return slot.probably_written(now) if slot else 0
+    def has_work_on(self, pool: str, url: str) -> bool:
+        endpoint = self._fleet.endpoints.get((pool, url))
+        return endpoint is not None and endpoint.running > 0
 
     def wanted_lines(self, now: float) -> list[tuple[str, int, int]]:
         """The job, part and number of the lines to lease next, best first."""
@@ -303,43 +337,43 @@ class Scheduler:
         models = policy.models_of(tenant)
         return {name: pools for name, pools in served.items() if not models or name in models}
 
-    def reach(self, work: Work) -> Reach:
+    def reach(self, claim: Claim) -> Reach:
         """Where such work could run, whatever its size."""
-        return self._placement.chain.reach_at_any_size(work)
+        return self._placement.chain.reach_at_any_size(claim)
 
-    def needs_as_chat(self, work: Work) -> frozenset[str] | None:
-        return needs_as_chat(work, self.reach)
+    def needs_as_chat(self, claim: Claim) -> frozenset[str] | None:
+        return needs_as_chat(claim, self.reach)
 
     def snapshot(self, now: float) -> Snapshot:
         scales = {name: scale.status(now) for name, scale in self._jobs.scaling.all().items()}
         return take_snapshot(self._fleet, self._queues, self._placement.chain.plugin_errors, scales)
 
-    def _reach(self, work: Work) -> Reach:
-        return self._placement.chain.reach(work)
+    def _reach(self, claim: Claim) -> Reach:
+        return self._placement.chain.reach(claim)
 
     def _admit(self, claim: Claim, reach: Reach, now: float, actions: list[Action]) -> None:
         """Spill, queue or refuse a caller."""
-        work, queue = claim.work, self._queues[claim.work.lane]
-        lane = self._fleet.lanes.batch if work.lane == "batch" else self._fleet.lanes.interactive
-        patience = admission.patience(work, lane)
+        queue = self._queues[claim.lane]
+        lane = self._fleet.lanes.batch if claim.lane == "batch" else self._fleet.lanes.interactive
+        patience = admission.patience(claim, lane, now)
         claim.expires_at = now + patience
         if refusal := admission.hopeless(claim, reach, self._placement.chain, now):
             self._refuse(refusal, actions)
             return
-        wait = None if work.lane == "batch" else admission.predict_wait(claim, reach, queue, now)
+        wait = None if claim.lane == "batch" else admission.predict_wait(claim, reach, queue, now)
         self._transitions.wait(claim, reach, now, actions)
         if claim.flow is None:
             return
         if wait is not None and wait > patience:
             cause = f"the wait for a slot would be about {wait:.1f} s"
-            self._refuse(admission.overloaded(work, cause, wait - patience), actions)
-        elif (callers := queue.callers().total()) > lane.max_queue and not work.kept_tokens:
-            loser = queue.crowding_out(work.tenant) or claim
+            self._refuse(admission.overloaded(claim, cause, wait - patience), actions)
+        elif (callers := queue.callers().total()) > lane.max_queue and not claim.kept_tokens:
+            loser = queue.crowding_out(claim.tenant) or claim
             cause = f"{callers - 1} calls are already waiting"
-            self._refuse(admission.overloaded(loser.work, cause, wait), actions)
+            self._refuse(admission.overloaded(loser, cause, wait), actions)
 
     def _refuse(self, refusal: Refuse, actions: list[Action]) -> None:
-        self.finished(refusal.work, self._second_at, ok=False)
+        self.finished(refusal.claim, self._second_at, ok=False)
         actions.append(refusal)
 
     def _fleet_changed(self, now: float) -> list[Action]:
@@ -350,7 +384,7 @@ class Scheduler:
             chain.forget_reaches()
         self._jobs.outdate()
         for flow in [*self._chat.flows.values(), *self._batch.flows.values()]:
-            reach = chain.reach(flow.head.work)
+            reach = chain.reach(flow.head)
             if reach.key == flow.reach.key:
                 flow.reach = reach
             else:
@@ -365,7 +399,7 @@ class Scheduler:
         elapsed, self._second_at = min(abs(now - self._second_at), 60.0), now
         self._fleet.forget_drained()
         for claim, slot in moves.better_elsewhere(
-            self._claims.values(), self._jobs, self._batch, self._placement, now
+            self._claims, self._jobs, self._batch, self._placement, now
         ):
             self._transitions.preempt(slot, now, actions)
             if claim.flow:  # at once, so that the next line sees what room is left
@@ -389,7 +423,7 @@ class Scheduler:
     def _waiting_lines(self, job_id: str, state: JobState | None) -> list[tuple[Claim, Flow]]:
         name = state.demand.id if state else job_id
         flows = (f for f in self._batch.flows.values() if f.job and f.job.demand.id == name)
-        return [(c, flow) for flow in flows for c in flow.claims if c.work.job == job_id]
+        return [(c, flow) for flow in flows for c in flow.claims if c.job == job_id]
 
     def _forget_if_gone(self, job: JobState | None) -> None:
         if job and job.demand.id not in self._jobs.active:

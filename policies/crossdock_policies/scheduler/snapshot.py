@@ -114,7 +114,7 @@ def slot_demand(
 def endpoints_for_callers(fleet: Fleet, queues: Mapping[Lane, FairQueue]) -> dict[str, float]:
     """The endpoints that running and waiting callers fill."""
     callers = {
-        name: len(pool.interactive) + sum(slot.work.job is None for slot in pool.batch)
+        name: len(pool.interactive) + sum(slot.claim.job is None for slot in pool.batch)
         for name, pool in fleet.pools.items()
     }
     for queue in queues.values():

@@ -8,10 +8,10 @@ from itertools import count
 
 import msgspec
 
+from crossdock_policies.claim import Action
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.results import SimulatedEndpoint
-from crossdock_policies.work import Action
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import EndpointState, Group, Slot
 from crossdock_policies.fleet.throttle import Goals, Throttle
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.placement.filters import Check
 from crossdock_policies.scheduler.placement.placement import Placement
-from crossdock_policies.work import Work
 
 THRESHOLDS = (0.125, 0.25, 0.375, 0.5, 0.625, 0.8, 0.9)
 
@@ -95,8 +95,8 @@ class _Gate(Check):
     def __init__(self, threshold: float, counts_chat: bool) -> None:
         self._threshold, self._counts_chat = threshold, counts_chat
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        return work.lane == "interactive" or self.is_open(endpoint)
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        return claim.lane == "interactive" or self.is_open(endpoint)
 
     def is_open(self, endpoint: EndpointState) -> bool:
         if not endpoint.group.pool.serves_chat:
@@ -109,7 +109,7 @@ class _Gated(Placement):
     def __init__(self, threshold: float, counts_chat: bool, policy: Policy, fleet: Fleet) -> None:
         super().__init__(policy, fleet)
         self._gate = _Gate(threshold, counts_chat)
-        for filters in (self._filters, self._retrying):
+        for filters in (self._filters, self._returning, self._retrying):
             filters.insert(0, self._gate)
         for pool in fleet.pools.values():
             pool.throttle = _NoThrottle()

@@ -13,16 +13,16 @@ from typing import Protocol
 import msgspec
 
 from crossdock_backends.dialects import DIALECTS
+from crossdock_policies.claim import Claim
 from crossdock_policies.policy.schema import Pool, Profile
 from crossdock_policies.sim.profiles import profile_of
 from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
-from crossdock_policies.work import Work
 
 
 class Sequence(msgspec.Struct, eq=False):
     call: TraceCall
     urgent: bool
-    work: Work | None = None
+    claim: Claim | None = None
     unread: int | None = None
     """The prompt tokens left to read; None until the engine admits it."""
     last_step: int | None = None

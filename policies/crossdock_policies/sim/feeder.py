@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from crossdock_policies.claim import Action, Claim
 from crossdock_policies.classify import Classifier, Decision
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
@@ -11,9 +12,10 @@ from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.results import JobOutcome
 from crossdock_policies.sim.traces import TraceCall
 from crossdock_policies.sim.workload import TraceJob
-from crossdock_policies.work import Action, Work
 
 SIMULATED_MODEL = "simulated"
+RESUMES = frozenset({"resume"})
+"""A simulated engine that resumes at all is taken to have the token API."""
 _LEASE_LINES = 64
 
 
@@ -63,7 +65,7 @@ class Feeder:
             else:
                 self._report(name, now)
 
-    def lease(self, now: float) -> Iterator[tuple[Work, TraceCall]]:
+    def lease(self, now: float) -> Iterator[tuple[Claim, TraceCall]]:
         """A range of lines of the job that the scheduler wants most, until it wants no more."""
         while self.active and (wanted := self._scheduler.wanted_lines(now)):
             name = wanted[0][0]
@@ -72,7 +74,7 @@ class Feeder:
             fed.leased += len(lines)
             self._report(name, now)
             for line in lines:
-                work = Work(
+                claim = Claim(
                     lane="batch",
                     model=SIMULATED_MODEL,
                     tenant=fed.trace.tenant,
@@ -82,9 +84,9 @@ class Feeder:
                     prompt_tokens=line.prompt_tokens,
                     prefix=line.prefix,
                     job=name,
-                    resumable=True,
+                    resumes_with=RESUMES,
                 )
-                yield work, line
+                yield claim, line
 
     def line_done(self, name: str, now: float) -> None:
         fed = self.active.get(name)

@@ -123,10 +123,10 @@ class Hindsight:
                     bisect_left(arrivals, start),
                     bisect_left(arrivals, end - _CALL_SECONDS),
                 )
-                work = max(0.0, before[last] - before[first]) + sum(
+                claim = max(0.0, before[last] - before[first]) + sum(
                     size
                     for (submitted, due), size in zip(jobs, job_work, strict=True)
                     if start <= submitted and due <= end
                 )
-                peak = max(peak, work / (end - start))
+                peak = max(peak, claim / (end - start))
         return peak

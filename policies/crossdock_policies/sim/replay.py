@@ -8,6 +8,7 @@ from itertools import count, islice
 import msgspec
 
 from crossdock_backends.dialects import DIALECTS, MERGED_TOKENS
+from crossdock_policies.claim import Abort, Action, Claim, Progress, Start
 from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
@@ -16,7 +17,7 @@ from crossdock_policies.scheduler.placement.placement import Placement
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.autoscaler import Autoscaled, Autoscaler
 from crossdock_policies.sim.engine import Engine, Sequence, engine_for
-from crossdock_policies.sim.feeder import SIMULATED_MODEL, Feeder
+from crossdock_policies.sim.feeder import RESUMES, SIMULATED_MODEL, Feeder
 from crossdock_policies.sim.results import (
     GOAL_SHARE,
     CallOutcome,
@@ -26,7 +27,6 @@ from crossdock_policies.sim.results import (
 )
 from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
 from crossdock_policies.sim.workload import Workload
-from crossdock_policies.work import Abort, Action, Start, Work
 
 _LINES_BETWEEN_LEASES = 8
 _SAMPLES = 240
@@ -83,7 +83,7 @@ class Replay:
         self._tick_seconds = tick_seconds
         self._classifier = Classifier(policy)
         self._scheduler = Scheduler(policy, 0.0, placement)
-        self._trips: dict[Work, _Trip] = {}
+        self._trips: dict[Claim, _Trip] = {}
         self._endpoints: dict[tuple[str, str], SimulatedEndpoint] = {}
         self._feeder = Feeder(workload.jobs, self._scheduler, self._classifier, self._carry_out)
         self._record, self._engine = Record([], jobs=self._feeder.outcomes), engine
@@ -167,7 +167,7 @@ class Replay:
         outcome = CallOutcome(call.at, decision.lane)
         self._record.calls.append(outcome)
         self._open_calls += 1
-        work = Work(
+        claim = Claim(
             lane=decision.lane,
             model=facts.model,
             tenant=facts.tenant,
@@ -182,27 +182,27 @@ class Replay:
             max_tokens=facts.max_tokens,
             prefix=call.prefix,
             max_wait=facts.deadline_seconds,
-            resumable=decision.lane == "batch",
+            resumes_with=RESUMES if decision.lane == "batch" else frozenset(),
         )
-        self._trips[work] = _Trip(call, outcome)
-        self._carry_out(self._scheduler.arrived(work, self._now))
+        self._trips[claim] = _Trip(call, outcome)
+        self._carry_out(self._scheduler.arrived(claim, self._now))
 
     def _take_turn(self, turn: tuple[int, int]) -> None:
         call = self._workload.runs[turn[0]].turns[turn[1]]
-        work = Work(
+        claim = Claim(
             lane="batch",
             model=SIMULATED_MODEL,
             prompt_tokens=call.prompt_tokens,
             prefix=call.prefix,
             run=f"run-{turn[0]}",
             max_wait=self._workload.seconds,
-            resumable=True,
+            resumes_with=RESUMES,
         )
         outcome = CallOutcome(self._now, "batch")
         self._record.calls.append(outcome)
         self._open_calls += 1
-        self._trips[work] = _Trip(call, outcome, turn=turn)
-        self._carry_out(self._scheduler.arrived(work, self._now))
+        self._trips[claim] = _Trip(call, outcome, turn=turn)
+        self._carry_out(self._scheduler.arrived(claim, self._now))
 
     def _pause_run(self, number: int, place: int) -> None:
         run = self._workload.runs[number]
@@ -231,9 +231,9 @@ class Replay:
 
     def _lease(self) -> None:
         self._lines_since_lease = 0
-        for work, line in self._feeder.lease(self._now):
-            self._trips[work] = _Trip(line, None)
-            self._carry_out(self._scheduler.arrived(work, self._now))
+        for claim, line in self._feeder.lease(self._now):
+            self._trips[claim] = _Trip(line, None)
+            self._carry_out(self._scheduler.arrived(claim, self._now))
 
     def _advance(self, endpoint: SimulatedEndpoint) -> None:
         if endpoint.scheduled != self._now:  # the engine has changed its plans since
@@ -242,31 +242,33 @@ class Replay:
         started, ended = endpoint.engine.advance(self._now)
         self._schedule(endpoint)
         for sequence in started:
-            if sequence.work in self._trips:
-                self._first_token(sequence.work)
+            if sequence.claim in self._trips:
+                self._first_token(sequence.claim)
         for sequence in ended:
             # It may have been preempted in this same instant.
-            if sequence.work in self._trips and self._trips[sequence.work].sequence is sequence:
-                self._finish(sequence.work, endpoint)
+            if sequence.claim in self._trips and self._trips[sequence.claim].sequence is sequence:
+                self._finish(sequence.claim, endpoint)
         if self._lines_since_lease >= _LINES_BETWEEN_LEASES:
             self._lease()
 
-    def _first_token(self, work: Work) -> None:
-        trip = self._trips[work]
+    def _first_token(self, claim: Claim) -> None:
+        trip = self._trips[claim]
         outcome, trip.first_token_at = trip.outcome, self._now
-        if work.stream or work.lane == "batch":
-            self._scheduler.first_token(work, self._now)
+        if claim.stream or (claim.slot and claim.slot.resumable):
+            self._scheduler.first_token(claim, self._now)
         if outcome is not None and outcome.first_token_seconds is None:
             outcome.first_token_seconds = self._now - outcome.at
             goal = self._policy.lanes.interactive.ttft_p95 or math.inf
-            self._slow_calls += work.lane == "interactive" and outcome.first_token_seconds > goal
+            self._slow_calls += claim.lane == "interactive" and outcome.first_token_seconds > goal
 
-    def _finish(self, work: Work, endpoint: SimulatedEndpoint) -> None:
-        trip = self._trips.pop(work)
+    def _finish(self, claim: Claim, endpoint: SimulatedEndpoint) -> None:
+        trip = self._trips.pop(claim)
         call, now = trip.call, self._now
         self._record.seconds = now
         self._end_attempt(trip, endpoint, (trip.rest or call).output_tokens, 1.0)
-        self._carry_out(self._scheduler.finished(work, now, call.prompt_tokens, call.output_tokens))
+        self._carry_out(
+            self._scheduler.finished(claim, now, call.prompt_tokens, call.output_tokens)
+        )
         if (outcome := trip.outcome) is not None:
             self._open_calls -= 1
             endpoint.calls += 1
@@ -275,25 +277,26 @@ class Replay:
                 decoding = outcome.seconds - (outcome.first_token_seconds or 0.0)
                 outcome.token_seconds = decoding / (call.output_tokens - 1)
                 goal = self._policy.lanes.interactive.tpot_p95 or math.inf
-                self._slow_answers += work.lane == "interactive" and outcome.token_seconds > goal
+                self._slow_answers += claim.lane == "interactive" and outcome.token_seconds > goal
             if trip.turn:
                 self._pause_run(*trip.turn)
-        elif work.job is not None:
+        elif claim.job is not None:
             endpoint.lines += 1
             self._lines_since_lease += 1
-            self._feeder.line_done(work.job, now)
+            self._feeder.line_done(claim.job, now)
 
     def _carry_out(self, actions: Iterable[Action]) -> None:
         for action in actions:
-            work = action.work
-            trip = self._trips[work]
+            claim = action.claim
+            trip = self._trips[claim]
             if isinstance(action, Start):
                 endpoint = trip.endpoint = self._endpoints[
                     action.endpoint.pool, action.endpoint.url
                 ]
                 if "resume" not in endpoint.features:
-                    trip.rest, work.kept_tokens = None, 0
-                trip.sequence = Sequence(trip.rest or trip.call, work.lane == "interactive", work)
+                    trip.rest = None
+                    self._scheduler.progressed(claim, Progress(), self._now)
+                trip.sequence = Sequence(trip.rest or trip.call, claim.lane == "interactive", claim)
                 trip.started_at, trip.first_token_at = self._now, None
                 trip.url = action.endpoint.url
                 if trip.outcome is not None:
@@ -302,13 +305,13 @@ class Replay:
                 endpoint.engine.submit(trip.sequence, self._now)
                 self._schedule(endpoint)
             elif isinstance(action, Abort):
-                self._abort(work, trip)
+                self._abort(claim, trip, action.resumable)
             elif trip.outcome is not None:
                 trip.outcome.pool, trip.outcome.refusal = None, action.reason
                 self._open_calls -= 1
-                self._fail(work.lane)
+                self._fail(claim.lane)
 
-    def _abort(self, work: Work, trip: _Trip) -> None:
+    def _abort(self, claim: Claim, trip: _Trip, resumable: bool) -> None:
         endpoint, sequence, trip.sequence = trip.endpoint, trip.sequence, None
         if endpoint is None or sequence is None:
             return
@@ -318,11 +321,11 @@ class Replay:
             left.output_tokens if sequence.gone else endpoint.engine.abort(sequence, self._now)
         )
         self._schedule(endpoint)
-        kept = max(0, min(written, left.output_tokens - 1)) if "resume" in endpoint.features else 0
+        kept = max(0, min(written, left.output_tokens - 1)) if resumable else 0
         if (
             kept
-            and not work.stream
-            and DIALECTS[self._policy.pools[endpoint.pool].engine].merges_chunks
+            and not claim.stream
+            and DIALECTS[self._policy.pools[endpoint.pool].engine].resumes_by_ids
         ):
             kept -= (kept - 1) % MERGED_TOKENS
         self._end_attempt(trip, endpoint, kept, kept / max(1, written))
@@ -332,7 +335,8 @@ class Replay:
             blocks = (*known, *islice(self._blocks, prompt // BLOCK_TOKENS - len(known)))
             trip.rest = TraceCall(left.at, prompt, left.output_tokens - kept, blocks)
             endpoint.engine.remember(trip.rest)
-            work.kept_tokens, work.last_url = work.kept_tokens + kept, trip.url
+            progress = Progress(claim.kept_tokens + kept, trip.url)
+            self._scheduler.progressed(claim, progress, self._now)
 
     def _end_attempt(
         self, trip: _Trip, endpoint: SimulatedEndpoint, tokens: int, share_kept: float

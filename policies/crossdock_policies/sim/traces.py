@@ -75,8 +75,10 @@ class _MooncakeLine(msgspec.Struct):
 
 def trace_line(call: RecordedCall, start: float) -> dict[str, Any]:
     """One line of a Mooncake trace, with what rules need under `crossdock`, headers apart."""
-    facts = msgspec.structs.replace(call.facts, headers={}, labels=dict(call.facts.labels))
-    facts.eval_hint |= "x-irid" in call.facts.headers
+    is_eval = call.facts.eval_hint or "x-irid" in call.facts.headers
+    facts = msgspec.structs.replace(
+        call.facts, headers={}, labels=dict(call.facts.labels), eval_hint=is_eval
+    )
     return {
         "timestamp": max(0, round((call.at - start) * 1000)),
         "input_length": call.facts.prompt_tokens,

@@ -291,6 +291,7 @@ class Endpoint(_message.Message):
     ENGINE_WAITING_FIELD_NUMBER: _builtins.int
     ENGINE_KV_USAGE_FIELD_NUMBER: _builtins.int
     CONTEXTS_FIELD_NUMBER: _builtins.int
+    WHY_RESTARTS_FIELD_NUMBER: _builtins.int
     url: _builtins.str
     healthy: _builtins.bool
     problem: _builtins.str
@@ -301,6 +302,8 @@ class Endpoint(_message.Message):
     """The engine's own counts, where it has metrics."""
     engine_waiting: _builtins.float
     engine_kv_usage: _builtins.float
+    why_restarts: _builtins.str
+    """Why work that is cut here starts again, where a flag of the engine's would let it resume."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -323,10 +326,11 @@ class Endpoint(_message.Message):
         engine_waiting: _builtins.float | None = ...,
         engine_kv_usage: _builtins.float | None = ...,
         contexts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        why_restarts: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "contexts", b"contexts", "device", b"device", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting", "features", b"features", "healthy", b"healthy", "models", b"models", "problem", b"problem", "running", b"running", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "contexts", b"contexts", "device", b"device", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting", "features", b"features", "healthy", b"healthy", "models", b"models", "problem", b"problem", "running", b"running", "url", b"url", "why_restarts", b"why_restarts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__engine_kv_usage: _TypeAlias = _typing.Literal["engine_kv_usage"]  # noqa: Y015
     _WhichOneofArgType__engine_kv_usage: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage"]  # noqa: Y015

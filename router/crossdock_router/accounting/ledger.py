@@ -2,23 +2,21 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
-from crossdock_backends.usage import Tokens
-from crossdock_policies.work import Work
 from crossdock_router.accounting.labels import LabelRoom
-from crossdock_router.fleet.endpoint import Attempt, Endpoint
+from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.store import keys
 from crossdock_router.store.counters import Counters
 from crossdock_router.store.saved_counters import SavedCounters
-from crossdock_router.telemetry.sums import Account, Sums
+from crossdock_router.telemetry.completion import Attempt, Completion
+from crossdock_router.telemetry.sums import Account, Labels, Sums
 
 HOUR, DAY = 3600, 86400
 HOURS_KEPT = 8 * 24
 DAYS_KEPT = 400
-_KINDS = {"ok": "work", "preempted": "preempted"}
 
 Entries = dict[Account, Sums]
 
@@ -39,7 +37,31 @@ def saved_keys() -> Iterator[str]:
     yield from {month_key(now), month_key(now - 28 * DAY)}
 
 
+def _count_request(sums: Sums, row: Completion, attempt: Attempt) -> None:
+    _count_attempt(sums, row, attempt)
+    sums.requests += 1
+    sums.queue_seconds += attempt.queue_seconds
+    if row.stream and attempt.output_at is not None:
+        sums.streams += 1
+        waited = attempt.output_at - attempt.started + attempt.queue_seconds
+        sums.first_token_seconds += waited
+        sums.first_token_squares += waited * waited
+
+
+def _count_attempt(sums: Sums, row: Completion, attempt: Attempt) -> None:
+    sums.attempts += 1
+    if attempt.outcome != "ok":
+        sums.errors += attempt.failed
+    elif attempt.output_at is not None and (written := attempt.written) > 1:
+        each = (attempt.started + attempt.seconds - attempt.output_at) / (written - 1)
+        sums.paced += 1
+        sums.output_token_seconds += each
+        sums.output_token_squares += each * each
+
+
 class Ledger:
+    """The sums of what requests used, by account."""
+
     def __init__(self, counters: Counters, saved: SavedCounters) -> None:
         self._counters, self._saved = counters, saved
         self._open: defaultdict[tuple[object, ...], Sums] = defaultdict(Sums)
@@ -47,95 +69,62 @@ class Ledger:
         self._day = int(time.time() // DAY)
         self._label_rooms: defaultdict[str, LabelRoom] = defaultdict(LabelRoom)
 
-    def record(self, work: Work, labels: Mapping[str, str], attempt: Attempt) -> None:
-        """An attempt that stands alone."""
-        # A caller who hung up still used tokens.
-        used = attempt.outcome == "cancelled" and any(attempt.tokens)
-        kind = "work" if used else _KINDS.get(attempt.outcome, "failed")
-        self._add_attempt(
-            self._add(kind, work, labels, attempt, attempt.tokens, attempt.seconds), attempt
-        )
-
-    def record_lost(self, work: Work, labels: Mapping[str, str], attempt: Attempt) -> None:
-        """An attempt whose tokens were thrown away. They are no part of its tenant's usage."""
-        kind = _KINDS.get(attempt.outcome, "failed")
-        tokens = Tokens(0, attempt.written if kind == "preempted" else 0)
-        self._add_attempt(self._add(kind, work, labels, attempt, tokens, attempt.seconds), attempt)
-
-    def record_answer(
-        self, work: Work, labels: Mapping[str, str], attempts: Sequence[Attempt], total: Tokens
-    ) -> None:
-        """The attempts that wrote one answer count as one request, with its `total` tokens."""
-        prompt, left, last = total.prompt, total.completion, attempts[-1]
-        kind = "work" if last.outcome in ("ok", "cancelled", "preempted") else "failed"
-        for attempt in attempts:
-            reading = 0.0
-            if attempt.reread and attempt.output_at is not None:
-                reading = attempt.output_at - attempt.started
-                resume = self._add("reread", work, labels, attempt, Tokens(attempt.reread), reading)
-                resume.requests += 1
-                resume.kept_tokens += attempt.kept
-            tokens = Tokens(prompt, left if attempt is last else min(left, attempt.written))
-            sums = self._add(kind, work, labels, attempt, tokens, attempt.seconds - reading)
-            prompt, left = 0, left - tokens.completion
-            if attempt is attempts[0]:
-                self._add_attempt(sums, attempt)
-            else:
-                self._add_outcome(sums, attempt)
+    def record(self, rows: Iterable[Completion]) -> None:
+        """Books each attempt. Those that wrote one answer count as one request."""
+        for row in rows:
+            labels = self._label_rooms[row.tenant].bounded(row.labels) if row.labels else ()
+            kind = "failed" if row.failed else "work"
+            prompt, output, is_first = row.prompt_tokens, row.completion_tokens, True
+            for attempt in row.attempts:
+                if attempt.discarded:
+                    # These tokens are no part of the tenant's usage.
+                    preempted = attempt.outcome == "preempted"
+                    lost = "preempted" if preempted else "failed"
+                    written = attempt.written if preempted else 0
+                    sums = self._add(lost, row, labels, attempt, 0, written, attempt.seconds)
+                    _count_request(sums, row, attempt)
+                    continue
+                seconds = attempt.seconds
+                if attempt.kept and attempt.output_at is not None:
+                    prefill = attempt.output_at - attempt.started
+                    tokens, seconds = row.prompt_tokens + attempt.kept, seconds - prefill
+                    reread = self._add("reread", row, labels, attempt, tokens, 0, prefill)
+                    reread.requests += 1
+                    reread.kept_tokens += attempt.kept
+                own = output if attempt is row.attempts[-1] else min(output, attempt.written)
+                sums = self._add(kind, row, labels, attempt, prompt, own, seconds)
+                (_count_request if is_first else _count_attempt)(sums, row, attempt)
+                prompt, output, is_first = 0, output - own, False
 
     def _add(
         self,
         kind: str,
-        work: Work,
-        labels: Mapping[str, str],
+        row: Completion,
+        labels: Labels,
         attempt: Attempt,
-        tokens: Tokens,
+        prompt_tokens: int,
+        output_tokens: int,
         seconds: float,
     ) -> Sums:
-        endpoint = attempt.endpoint
         sums = self._open[
             kind,
-            endpoint.pool,
-            endpoint.device,
-            work.model,
-            work.lane,
+            attempt.pool,
+            attempt.device,
+            row.model,
+            row.lane,
             attempt.via,
-            work.tenant,
-            "" if work.lone_line else work.job or "",
-            self._label_rooms[work.tenant].bounded(labels) if labels else (),
+            row.tenant,
+            row.job or "",
+            labels,
         ]
-        sums.prompt_tokens += tokens.prompt
-        sums.completion_tokens += tokens.completion
+        sums.prompt_tokens += prompt_tokens
+        sums.completion_tokens += output_tokens
         sums.slot_seconds += seconds
-        usd = endpoint.config.price(seconds, tokens.prompt, tokens.completion)
-        if usd is None:
+        if attempt.price is None:
             sums.unpriced += 1
         else:
-            sums.usd += usd
+            sums.usd += attempt.price.of(seconds, prompt_tokens, output_tokens)
         return sums
-
-    def _add_attempt(self, sums: Sums, attempt: Attempt) -> None:
-        self._add_outcome(sums, attempt)
-        sums.requests += 1
-        sums.queue_seconds += attempt.queue_seconds
-        if attempt.first_token_at is not None:
-            sums.streams += 1
-            waited = attempt.first_token_at - attempt.started + attempt.queue_seconds
-            sums.first_token_seconds += waited
-            sums.first_token_squares += waited * waited
-
-    @staticmethod
-    def _add_outcome(sums: Sums, attempt: Attempt) -> None:
-        sums.attempts += 1
-        if attempt.outcome != "ok":
-            sums.errors += attempt.failed
-        elif attempt.output_at is not None:
-            written = attempt.written if attempt.reread else attempt.tokens.completion
-            if written > 1:
-                each = (attempt.started + attempt.seconds - attempt.output_at) / (written - 1)
-                sums.paced += 1
-                sums.output_token_seconds += each
-                sums.output_token_squares += each * each
 
     def record_uptime(self, endpoints: Iterable[Endpoint], replicas: int) -> None:
         """Books this replica's part of what the endpoints have cost since the last call."""

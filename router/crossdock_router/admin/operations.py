@@ -230,4 +230,5 @@ def _endpoint_message(endpoint: Endpoint, running: int) -> admin_pb2.Endpoint:
         engine_waiting=gauges.get("waiting"),
         engine_kv_usage=gauges.get("kv_usage"),
         contexts=status.contexts,
+        why_restarts=endpoint.why_restarts,
     )

@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 
-from crossdock_backends.dialects import Dialect
 from crossdock_backends.routes import ONLY_READ, PATHS
 from crossdock_router import limits
 from crossdock_router.errors import invalid
@@ -21,6 +21,8 @@ PROMPT_FIELDS = {
     "rerank": "documents",
     "tokenize": "prompt",
 }
+
+TOO_DEEP = "The body's JSON is nested too deeply."
 
 _ROUTE_NEEDS = {route: frozenset({route}) for route in PATHS}
 _BYTES_PER_TOKEN = 4
@@ -40,7 +42,9 @@ _SAMPLING = {
 _ATTACHMENT = re.compile(rb";base64,[^\"]*")
 
 
-class Body(msgspec.Struct, gc=False):
+class Body(msgspec.Struct, frozen=True, gc=False):
+    """The fields of a request's JSON that the router reads. The engine judges their values."""
+
     model: str | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
@@ -50,30 +54,29 @@ class Body(msgspec.Struct, gc=False):
     service_tier: str | None = None
     metadata: dict[str, Any] | None = None
     background: bool | None = None
-    echo: bool | None = None
-    logprobs: bool | int | None = None
-    prompt_logprobs: int | None = None
-    n: int | float | None = None
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
     input: msgspec.Raw = msgspec.Raw()
     instructions: msgspec.Raw = msgspec.Raw()
     query: msgspec.Raw = msgspec.Raw()
     documents: msgspec.Raw = msgspec.Raw()
-    # These decide where it may run, and whether it can be resumed.
-    # Judging their values is left to the engine.
     tools: msgspec.Raw = msgspec.Raw()
     functions: msgspec.Raw = msgspec.Raw()
     response_format: msgspec.Raw = msgspec.Raw()
     text: msgspec.Raw = msgspec.Raw()
     cache_salt: Any = None
     temperature: Any = None
+    stop: Any = None
+    # Most requests have none of the fields from here on, which `is_ordinary` finds in one step.
+    echo: bool | None = None
+    logprobs: bool | int | None = None
+    prompt_logprobs: int | None = None
+    n: int | float | None = None
     min_p: Any = None
     logit_bias: Any = None
-    stop: Any = None
-    stop_token_ids: Any = None
+    bad_words: Any = None
+    ignore_eos: Any = None
     include_stop_str_in_output: Any = None
-    skip_special_tokens: Any = None
     min_tokens: Any = None
     seed: Any = None
     suffix: Any = None
@@ -82,6 +85,8 @@ class Body(msgspec.Struct, gc=False):
     audio: Any = None
     kv_transfer_params: Any = None
     return_token_ids: Any = None
+    return_weight_versions: Any = None
+    return_prompt_text: Any = None
     truncate_prompt_tokens: Any = None
     thinking_token_budget: Any = None
     presence_penalty: Any = None
@@ -101,6 +106,10 @@ class Body(msgspec.Struct, gc=False):
     guided_regex: Any = None
     guided_choice: Any = None
     guided_grammar: Any = None
+
+    @property
+    def is_ordinary(self) -> bool:
+        return astuple(self)[_FIRST_RARE:] == _NO_RARE_FIELDS
 
     @property
     def token_limit(self) -> int | None:
@@ -167,6 +176,13 @@ class Body(msgspec.Struct, gc=False):
             prompts = len(_decode_list(prompt))
         return prompts if self.n is None else prompts * self.per_prompt
 
+    def vectors(self) -> int | None:
+        """How many embeddings it asks for, where its input is text or token ids."""
+        given = bytes(self.input)
+        if _PROMPT_LIST.match(given):
+            return len(_decode_list(given))
+        return 1 if given.startswith(b'"') or _TOKEN_IDS.match(given) else None
+
     def needs(self, route: str, prompt: bytes) -> frozenset[str]:
         """The features without which an engine might answer 200 and ignore a field."""
         needs = _ROUTE_NEEDS[route]
@@ -174,6 +190,18 @@ class Body(msgspec.Struct, gc=False):
             return needs | {"tokenize_chat"} if route == "tokenize" and self.messages else needs
         if route != "chat" and _TOKEN_IDS.match(prompt):
             needs |= {"token_ids"}
+        if (
+            (self.tools or self.functions)
+            and self.has_tools
+            and (self.tool_choice or self.function_call) != "none"
+        ):
+            needs |= {"tools"}
+        if (shape := self.response_format or self.text) and _FORMAT_TYPE.search(memoryview(shape)):
+            needs |= {"json_schema"}
+        return needs if self.is_ordinary else needs | self._rare_needs(route)
+
+    def _rare_needs(self, route: str) -> set[str]:
+        needs = set()
         if self.wants_logprobs:
             needs |= {"logprobs", "prompt_logprobs"} if self.echo else {"logprobs"}
         if self.echo and route == "completions":
@@ -182,14 +210,7 @@ class Body(msgspec.Struct, gc=False):
             needs |= {"prompt_logprobs"}
         if self.n is not None and self.n > 1:
             needs |= {"n"}
-        if (
-            (self.tools or self.functions)
-            and self.has_tools
-            and (self.tool_choice or self.function_call) != "none"
-        ):
-            needs |= {"tools"}
-        shape = self.response_format or self.text
-        if self.has_grammar or (shape and _FORMAT_TYPE.search(memoryview(shape))):
+        if self.has_grammar:
             needs |= {"json_schema"}
         if self.seed is not None and self.temperature != 0:
             needs |= {"seed"}
@@ -201,6 +222,8 @@ class Body(msgspec.Struct, gc=False):
         return needs
 
 
+_FIRST_RARE = Body.__struct_fields__.index("echo")
+_NO_RARE_FIELDS = astuple(Body())[_FIRST_RARE:]
 # Engines take "20" for 20, so the router must too.
 _decode_body = msgspec.json.Decoder(Body, strict=False).decode
 _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -216,7 +239,7 @@ def read_body(data: bytes) -> Body:
     try:
         return _decode_body(data)
     except RecursionError:
-        raise invalid("The body's JSON is nested too deeply.") from None
+        raise invalid(TOO_DEEP) from None
     except msgspec.ValidationError as error:
         field = re.search(r"`\$\.(\w+)", str(error))
         raise invalid(f"The body is wrong: {error}.", field[1] if field else None) from None
@@ -225,6 +248,10 @@ def read_body(data: bytes) -> Body:
 
 
 def edit_body(data: bytes, changes: Mapping[str, Any]) -> bytes:
+    return msgspec.json.encode(edited_fields(data, changes))
+
+
+def edited_fields(data: bytes, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Sets top-level fields, or removes those set to None. The others keep their bytes."""
     fields: dict[str, Any] = _decode_fields(data)
     for name, value in changes.items():
@@ -232,12 +259,7 @@ def edit_body(data: bytes, changes: Mapping[str, Any]) -> bytes:
             fields.pop(name, None)
         else:
             fields[name] = value
-    return msgspec.json.encode(fields)
-
-
-def tokenize_fields(data: bytes, dialect: Dialect) -> dict[str, object]:
-    prompt = read_body(data).prompt
-    return {dialect.tokenize_field: prompt} if prompt else {}
+    return fields
 
 
 def estimate_tokens(prompt: bytes) -> int:

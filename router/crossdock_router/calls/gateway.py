@@ -1,28 +1,36 @@
-"""The one request path. Every edge calls `Gateway.serve`."""
+"""The path of a call. Every edge goes through `Gateway.serve`."""
 
 from dataclasses import dataclass
 
-from crossdock_policies.fleet.affinity import prefix_hashes
-from crossdock_policies.work import Work
-from crossdock_router import limits
-from crossdock_router.calls.bodies import Body, read_body
-from crossdock_router.calls.call import Call, EngineRequest
-from crossdock_router.calls.facts import facts_of
-from crossdock_router.calls.failover import answer_call
+import msgspec
+
+from crossdock_policies.claim import Claim
+from crossdock_policies.classify import Decision
+from crossdock_router.calls.hints import Hints, read_hints
+from crossdock_router.calls.history import History
 from crossdock_router.calls.recorder import Recorder
-from crossdock_router.calls.relay import Relay
+from crossdock_router.calls.relay import Relay, Reply
+from crossdock_router.calls.request import Request, Sender, claim_for, parse_request
 from crossdock_router.calls.responses.to_chat import chat_body
-from crossdock_router.calls.stream import Sink
+from crossdock_router.calls.resuming.eligibility import ways_to_keep
+from crossdock_router.calls.retries import CALL_LIMITS
 from crossdock_router.calls.traces import Traces
+from crossdock_router.calls.upstream import Sink
 from crossdock_router.errors import RouterError, invalid
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.tenants import Caller
 
+_NEVER_PREEMPTED = frozenset[str]()
 
+
+@dataclass(eq=False)
 class RunInBackground(Exception):
     """The call asked for `background`, so its edge must submit it as a job."""
+
+    request: Request
+    decision: Decision
 
 
 def _take_key(headers: dict[str, str]) -> str | None:
@@ -30,8 +38,17 @@ def _take_key(headers: dict[str, str]) -> str | None:
     return authorization or (key and f"Bearer {key}")
 
 
+def _claim_for(request: Request, decision: Decision) -> Claim:
+    ways = ways_to_keep(request) if decision.lane == "batch" else _NEVER_PREEMPTED
+    # An agent's side calls to a small model have a context of their own.
+    run = request.hints.run and f"{request.hints.run} {request.model}"
+    return claim_for(request, decision, ways, run)
+
+
 @dataclass(eq=False)
 class Gateway:
+    """What the edges call."""
+
     _live: LivePolicy
     _slots: Slots
     _endpoints: Endpoints
@@ -45,7 +62,7 @@ class Gateway:
         try:
             return self._live.current.keyring.identify(authorization)
         except RouterError as error:
-            self._recorder.refused(error.kind)
+            self._recorder.refused("", error.kind)
             raise
 
     def knows(self, headers: dict[str, str]) -> bool:
@@ -56,31 +73,53 @@ class Gateway:
             return False
         return True
 
-    async def serve(self, caller: Caller, call: Call, sink: Sink) -> bytes | None:
-        """Classifies, places, relays and records. A streamed answer goes to `sink`."""
-        trace = self._traces.begin(call)
+    async def serve(
+        self,
+        caller: Caller,
+        request_id: str,
+        route: str,
+        body: bytes,
+        headers: dict[str, str],
+        sink: Sink | None,
+        hints: Hints | None = None,
+        path: str = "",
+    ) -> Reply:
+        """A call's whole path: parse, classify, place, relay and record.
+
+        A streamed answer goes to `sink`. A call that cannot be classified raises its error, and any
+        later error is in the reply. `path` is the caller's, if the edge has translated the call.
+        """
+        live, policy = self._live.current, self._live.current.policy
         try:
-            body = read_body(call.body)
-            work = self._classify(caller, call, body)
-            if call.route == "responses":
-                if body.background:
-                    call.outcome = "ok"
-                    raise RunInBackground
-                body = self._as_chat(call, work) or body
-            request = self._request(call, body, work, trace.headers if trace else "")
-            if self._live.current.policy.prefix_cache == "per_tenant":
-                request.cache_salt = salt = body.salt_for(work.tenant)
-                work.prefix = prefix_hashes(body.prompt_json(call.route), salt)
-            if work.stream or work.lane == "batch":
-                request.keep_answer(work, body, call.hints.resume)
-            answer = await answer_call(self._relay, work, request, sink if work.stream else None)
-            call.outcome = "ok"
-            return None if work.stream else answer
+            sender = Sender(
+                caller.tenant,
+                headers,
+                hints or read_hints(headers),
+                policy.aliases,
+                policy.prefix_cache == "per_tenant",
+                self._only_model,
+                path,
+            )
+            request = parse_request(request_id, route, body, sender)
+            decision = live.classifier.classify(request)
+            claim = _claim_for(request, decision)
+            if route == "responses":
+                if request.background:
+                    raise RunInBackground(request, decision)
+                request, claim = self._as_chat(request, claim, sender, decision)
         except RouterError as error:
-            call.outcome = error.kind
+            self._recorder.refused(request_id, error.kind)
             raise
+        history, reply = History(), None
+        span = self._traces.begin(request, history)
+        try:
+            sink_if_streamed = sink if request.stream else None
+            reply = await self._relay.run(request, claim, CALL_LIMITS, history, sink_if_streamed)
         finally:
-            self._recorder.end(call, trace, self._live.current.recorded_headers)
+            if span is not None:
+                outcome = reply.completion.outcome if reply else "cancelled"
+                self._traces.end(span, request, claim, history, outcome)
+        return reply
 
     def models(self, tenant: str = "") -> dict[str, list[str]]:
         """Every model and alias that the tenant can name, with the pools that serve it."""
@@ -88,94 +127,38 @@ class Gateway:
         aliases = self._live.current.policy.aliases
         return served | {alias: served[name] for alias, name in aliases.items() if name in served}
 
-    def _classify(self, caller: Caller, call: Call, body: Body) -> Work:
-        live, hints = self._live.current, call.hints
-        model = body.model or self._only_model(call.route)
-        if len(model) > limits.NAME_CHARS:
-            raise invalid(f"The model's name is over {limits.NAME_CHARS} characters.", "model")
-        model = live.policy.aliases.get(model, model)
-        prompt = body.prompt_json(call.route)
-        call.policy_version = live.version
-        call.facts = facts = facts_of(
-            call.route, body, prompt, model, caller.tenant, call.headers, hints, call.path
-        )
-        call.decision = decision = live.classifier.classify(facts)
-        needs = body.needs(call.route, prompt)
-        call.asked = body.model, needs, hints.pool, hints.lane, hints.eval
-        call.work = Work(
-            lane=decision.lane,
-            model=facts.model,
-            tenant=caller.tenant,
-            needs=needs | decision.needs if decision.needs else needs,
-            pool=hints.pool,
-            allowed=decision.pools,
-            eval=decision.eval,
-            stream=facts.stream,
-            prompt_tokens=facts.prompt_tokens,
-            longest_prompt=body.longest_prompt(call.route, prompt),
-            max_tokens=facts.max_tokens,
-            ttft_p95=decision.ttft_p95,
-            tpot_p95=decision.tpot_p95,
-            prefix=prefix_hashes(prompt),
-            # An agent's side calls to a small model have a context of their own.
-            run=hints.run and f"{hints.run} {facts.model}",
-            max_wait=hints.deadline,
-            sequences=body.sequences(call.route, prompt),
-        )
-        return call.work
-
-    def _as_chat(self, call: Call, work: Work) -> Body | None:
-        """Makes a chat call of it, if its pools need that. Its edge then translates the answer."""
-        if (needs := self._slots.needs_as_chat(work)) is None:
-            return None
+    def _as_chat(
+        self, request: Request, claim: Claim, sender: Sender, decision: Decision
+    ) -> tuple[Request, Claim]:
+        """Turns a Responses call into chat, if its pools need that. Its edge translates back."""
+        if (needs := self._slots.needs_as_chat(claim)) is None:
+            return request, claim
         try:
-            call.body = chat_body(call.body)
+            body = chat_body(request.body)
         except RouterError as error:
-            if error.kind == "missing_feature" and self._slots.has_pool_for(work):
-                return None
+            if error.kind == "missing_feature" and self._slots.has_pool_for(claim):
+                return request, claim
             raise
-        call.route, body = "chat", read_body(call.body)
-        prompt = body.prompt_json("chat")
-        work.needs, work.prefix = needs | body.needs("chat", prompt), prefix_hashes(prompt)
-        work.prompt_tokens = body.prompt_tokens("chat", prompt)
-        return body
+        sender = msgspec.structs.replace(
+            sender,
+            path=request.path,
+            hints=msgspec.structs.replace(sender.hints, labels=dict(request.labels)),
+            default_model=lambda _: request.model,
+        )
+        chat = parse_request(request.id, "chat", body, sender)
+        return chat, _claim_for(chat, msgspec.structs.replace(decision, needs=needs))
 
     def _only_model(self, route: str) -> str:
-        statuses = [endpoint.status(False) for endpoint in self._endpoints.all()]
-        pools = self._live.current.policy.pools
+        endpoints, pools = self._endpoints.all(), self._live.current.policy.pools
         routes = {route, "chat"} if route == "responses" else {route}
         models = {
             model
-            for status in statuses
-            if not routes.isdisjoint(status.features) and status.pool in pools
-            for model in pools[status.pool].models or status.models or ()
+            for endpoint in endpoints
+            if not routes.isdisjoint(endpoint.features) and endpoint.pool in pools
+            for model in endpoint.models
         }
         if len(models) == 1:
             return models.pop()
-        if not models and not any(status.healthy for status in statuses):
+        if not models and not any(endpoint.healthy for endpoint in endpoints):
             raise RouterError("unavailable", "No endpoint is healthy, so no model is known yet.")
         raise invalid(f"Name a model. The fleet has: {', '.join(sorted(models)[:20])}.", "model")
-
-    @staticmethod
-    def _request(call: Call, body: Body, work: Work, trace_headers: str) -> EngineRequest:
-        assert call.facts is not None
-        edits: dict[str, object] = {} if body.model == work.model else {"model": work.model}
-        options = body.stream_options or {}
-        wants_usage = call.route == "responses" or bool(options.get("include_usage"))
-        additions: dict[str, object] = {}
-        if work.stream and not wants_usage:
-            additions["stream_options"] = {**options, "include_usage": True}
-        labels = call.facts.labels
-        return EngineRequest(
-            call.id,
-            call.route,
-            call.body,
-            labels,
-            body.model,
-            body.per_prompt if work.sequences > 1 else 1,
-            wants_usage,
-            edits,
-            additions,
-            trace_headers,
-            call.attempts,
-        )

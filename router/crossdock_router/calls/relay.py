@@ -1,309 +1,271 @@
-"""Runs one piece of work on an engine: waits for a slot, sends it, and judges the answer."""
+"""The attempt loop, for calls and job lines alike."""
 
 import asyncio
+import random
 import time
 from dataclasses import dataclass
 
+import msgspec
 import structlog
 
-from crossdock_backends.answers import in_usual_shape, judge_answer, with_model
-from crossdock_backends.failures import EngineError, EngineFailure, StaleConnection, read_error
-from crossdock_backends.routes import PATHS
-from crossdock_backends.streams import StreamJudge
 from crossdock_backends.usage import Tokens
-from crossdock_policies.work import Work
-from crossdock_router.accounting.ledger import Ledger
-from crossdock_router.calls.bodies import edit_body, tokenize_fields
-from crossdock_router.calls.call import EngineRequest
-from crossdock_router.calls.resuming.continuation import continuation, recording_fields
-from crossdock_router.calls.resuming.transcript import BadSeam, Transcript
-from crossdock_router.calls.stream import EngineStream, Sink
+from crossdock_policies.claim import Claim
+from crossdock_router.calls.attempt import attempt
+from crossdock_router.calls.history import History
+from crossdock_router.calls.recorder import Recorder
+from crossdock_router.calls.request import Request
+from crossdock_router.calls.retries import Limits, Outcome, Retry, next_step
 from crossdock_router.calls.tickets import Tickets
-from crossdock_router.errors import RouterError
-from crossdock_router.fleet.endpoint import Attempt, Endpoint
-from crossdock_router.fleet.failures import REJECTS, Row, callers_error, cause_of, row_of
-from crossdock_router.fleet.slots import Preempted, Reservation, Slots
+from crossdock_router.calls.upstream import Sink, Upstream
+from crossdock_router.errors import RouterError, internal_error
+from crossdock_router.fleet.failures import FAILURE_KINDS, callers_error
+from crossdock_router.fleet.slots import Reservation, Slots
+from crossdock_router.policy.live import CompiledPolicy, LivePolicy
+from crossdock_router.telemetry.completion import Attempt, Completion, usd_of
 
 log = structlog.get_logger()
 
 KEEP_ALIVE_SECONDS = 10.0
-_STREAMING = ("stream", "stream_options")
+_VERDICT_SECONDS = 2.0
+"""How long a caller whose call was refused waits to hear whose fault that was."""
+_HEADER_CHARS = 200
+_NO_TOKENS = Tokens()
 
-Fields = dict[str, object]
 
+class Reply(msgspec.Struct, gc=False):
+    """How a request ended. A stream's answer has gone to its sink."""
 
-@dataclass(eq=False)
-class AttemptFailed(Exception):
-    failure: EngineFailure
-    row: Row
-    attempt: Attempt
-    _sound: asyncio.Future[bool]
-
-    @property
-    def connection_was_stale(self) -> bool:
-        return isinstance(self.failure, StaleConnection)
-
-    @property
-    def on_canary(self) -> bool:
-        """Whatever a canary says, the lane's own pools get their turn."""
-        return self.attempt.via == "canary"
-
-    @property
-    def endpoint_at_fault(self) -> bool:
-        """As far as is known yet."""
-        return self._sound.done() and not self._sound.result()
-
-    async def endpoint_is_sound(self) -> bool:
-        return await asyncio.shield(self._sound)
+    completion: Completion
+    request: Request
+    """As it went to the engine, which may be on another route than the caller's."""
+    answer: bytes
+    error: RouterError | None
 
 
 @dataclass(eq=False)
 class Relay:
+    """Takes a classified request to its end, and records it."""
+
+    _live: LivePolicy
     _slots: Slots
     _tickets: Tickets
-    _ledger: Ledger
+    _recorder: Recorder
 
-    async def run(self, work: Work, request: EngineRequest, sink: Sink | None = None) -> bytes:
-        """The answer, or no bytes if it went to `sink`. Preempted work just waits again."""
-        left_out: tuple[str, ...] = ()
-        with Reservation(self._slots, work) as reservation:
-            while True:
-                queued = 0.0
-                if (endpoint := reservation.endpoint) is None:
-                    since = time.time()
-                    endpoint = await self._wait(reservation, sink)
-                    queued = time.time() - since
-                attempt = Attempt(endpoint, reservation.via, time.time(), queued)
-                edits, added = request.edits, request.additions
-                if added or request.transcript or endpoint.priorities:
-                    edits, added = self._fields(work, request, attempt, left_out)
-                if endpoint.names or request.cache_salt or request.route == "tokenize":
-                    edits = edits | _engines_own_fields(work, request, endpoint)
-                request.attempts.append(attempt)
-                outgrown = False
-                try:
-                    answer = await self._exchange(reservation, request, edits, attempt, sink)
-                except Preempted:
-                    attempt.outcome = "preempted"
-                except BadSeam:
-                    attempt.outcome = "engine_failed"
-                except EngineFailure as failure:
-                    attempt.outcome = callers_error(failure, endpoint.pool, sound=False).kind
-                    blamed = endpoint.added_fields.to_blame(request.route, added, failure)
-                    if _is_too_long(failure, attempt) and reservation.too_long():
-                        outgrown = True
-                    elif blamed and attempt.output_at is None:
-                        left_out += tuple(blamed)
-                    elif attempt.reread and row_of(failure) is REJECTS and sink is None:
-                        self._start_again(work, request)  # it was our request that it rejected
-                    else:
-                        raise _failed(failure, work, request, attempt) from None
-                else:
-                    endpoint.health.succeeded(endpoint.config.max_concurrency)
-                    if added or left_out:
-                        endpoint.added_fields.answered(request.route, added, left_out)
-                    return answer
-                finally:
-                    self._end(work, request, attempt)
-                if outgrown or (sink and work.kept_tokens and attempt.outcome == "preempted"):
-                    reservation.queue_again()  # only for endpoints that can go on with it
-
-    def give_up(self, work: Work, request: EngineRequest) -> None:
-        """Books the attempts of an answer that will not be finished here."""
-        assert request.transcript is not None
-        # A caller who hangs up, or has had part of a stream, still used the tokens.
-        if work.job is None and (work.stream or request.attempts[-1].outcome == "cancelled"):
-            total = request.attempts[-1].tokens = request.transcript.counted()
-            self._ledger.record_answer(work, request.labels, request.unbooked, total)
-            request.unbooked.clear()
-        self._book_as_lost(work, request)
-
-    async def _wait(self, reservation: Reservation, sink: Sink | None) -> Endpoint:
-        if not reservation.work.kept_tokens:
-            with self._tickets.held_by(reservation):
-                return await reservation.granted()
-        while True:
-            try:
-                return await asyncio.wait_for(reservation.granted(), KEEP_ALIVE_SECONDS)
-            except TimeoutError:
-                if sink:
-                    sink.keep_alive()
-
-    def _fields(
-        self, work: Work, request: EngineRequest, attempt: Attempt, left_out: tuple[str, ...]
-    ) -> tuple[Fields, Fields]:
-        """All edits for the endpoint, and those of them that the answer can do without."""
-        endpoint, transcript, added = attempt.endpoint, request.transcript, request.additions
-        if endpoint.priorities:
-            added = {**added, "priority": endpoint.priorities[work.lane]}
-        if transcript is None:
-            if added:
-                added = endpoint.added_fields.wanted(request.route, added, left_out)
-            return request.edits | added if added else request.edits, added
-        terms = transcript.terms if "resume" in endpoint.features else None
-        recording = recording_fields(terms, endpoint.dialect, transcript)
-        wanted = endpoint.added_fields.wanted(request.route, added | recording, left_out)
-        if transcript.assembled and any(
-            name in added and name not in wanted for name in _STREAMING
-        ):
-            terms, wanted = None, {name: wanted[name] for name in wanted.keys() & {"priority"}}
-        elif not recording.keys() <= wanted.keys():  # they work only together
-            wanted = {name: value for name, value in wanted.items() if name not in recording}
-        going_on = None
-        if transcript.partial.tokens and terms:
-            going_on = continuation(transcript, endpoint.dialect_name, endpoint.dialect)
-        if going_on is None and transcript.partial.tokens and not transcript.assembled:
-            raise RouterError("engine_failed", "The answer broke off, and no engine can resume it.")
-        if going_on is None:
-            self._start_again(work, request)
-        else:
-            attempt.kept = transcript.partial.tokens
-            attempt.reread = transcript.counted()[0] + attempt.kept
-        wants_ids = "return_token_ids" in wanted
-        transcript.begin(
-            endpoint.pool, endpoint.url, endpoint.dialect_name, wants_ids, resumes=bool(terms)
-        )
-        return request.edits | wanted | (going_on or {}), wanted
-
-    async def _exchange(
-        self,
-        reservation: Reservation,
-        request: EngineRequest,
-        edits: Fields,
-        attempt: Attempt,
-        sink: Sink | None,
-    ) -> bytes:
-        endpoint, transcript = attempt.endpoint, request.transcript
-        if transcript and attempt.reread and transcript.is_at_its_limit:
-            return self._finish_alone(reservation, request, transcript, attempt, sink)
-        stream, headers = None, f"x-request-id: {request.id}\r\n{request.trace_headers}"
-        model = (request.named_model or reservation.work.model) if "model" in edits else None
-        if sink or "stream" in edits:
-            headers += "connection: close\r\n" if endpoint.dialect.closes_after_stream else ""
-            judge = StreamJudge(request.wants_usage, request.per_prompt, transcript, model)
-            stream = EngineStream(reservation, attempt, sink, transcript, judge)
-        reservation.exchange = exchange = endpoint.origin.post(
-            PATHS[request.route],
-            edit_body(request.body, edits) if edits else request.body,
-            headers,
-            endpoint.config.timeout,
-            stream.feed if stream else None,
-        )
-        tokens, answer = None, b""
+    async def run(
+        self, request: Request, claim: Claim, limits: Limits, history: History, sink: Sink | None
+    ) -> Reply:
+        """Raises nothing but a cancellation, which is recorded too."""
+        live, began = self._live.current, time.time()
+        answer, error, ending = b"", None, "cancelled"
+        reservation = Reservation(self._slots, claim)
         try:
-            await (stream.finish(exchange) if stream else exchange.done)
-            if exchange.status != 200:
-                raise read_error(exchange.body, exchange.status, exchange.retry_after)
-            if not exchange.streamed:
-                answer = in_usual_shape(exchange.body, request.route)
-                tokens = judge_answer(answer, request.route, request.per_prompt)
-                if sink or attempt.reread:
-                    raise EngineFailure("The engine answered a streaming call without a stream.")
-            attempt.outcome = "ok"
-        except asyncio.CancelledError:
-            # The engine has worked, though nothing has come back that could be counted.
-            if attempt.output_at is None and _bills_hang_up(reservation.work, request):
-                written = 0 if stream else reservation.probably_written()
-                attempt.tokens = Tokens(reservation.work.prompt_tokens, written)
-                reservation.tokens = attempt.tokens[:2]
-            raise
+            reservation.arrive(began)
+            answer, ending = await self._attempts(request, reservation, limits, history, sink), "ok"
+        except RouterError as raised:
+            error, ending = raised.with_traceback(None), raised.kind
+        except Exception:
+            log.exception("request_crashed", request_id=request.id)
+            error, ending = internal_error(), "internal"
         finally:
-            exchange.close()
-            reservation.exchange = None
-            if stream and exchange.streamed:
-                tokens = stream.judge.usage
-                if transcript:
-                    tokens = transcript.unbroken(tokens) if attempt.outcome == "ok" else None
-            if tokens is None and (
-                attempt.outcome == "ok" or (attempt.output_at and not transcript)
-            ):
-                # Hanging up early must not make tokens free, so estimate what went unreported.
-                tokens = Tokens(
-                    reservation.work.prompt_tokens, stream.judge.chunks if stream else 0
-                )
-            if tokens is not None:
-                attempt.tokens, reservation.tokens = tokens, tokens[:2]
-        if transcript and transcript.assembled and exchange.streamed:
-            return transcript.answer(attempt.tokens)
-        return with_model(answer, model) if model else answer
+            row = _completion(request, claim, history, live, began, ending)
+            reservation.leave(row.prompt_tokens, row.completion_tokens, began + row.seconds)
+            self._recorder.add(row)
+        return Reply(row, request, answer, error)
 
-    @staticmethod
-    def _finish_alone(
+    async def _attempts(
+        self,
+        request: Request,
         reservation: Reservation,
-        request: EngineRequest,
-        transcript: Transcript,
-        attempt: Attempt,
+        limits: Limits,
+        history: History,
         sink: Sink | None,
     ) -> bytes:
-        """Only the finish reason was lost, and no engine takes a request for no tokens."""
-        events = transcript.end_at_limit(request.wants_usage)
-        attempt.outcome, attempt.reread, attempt.tokens = "ok", 0, transcript.counted()
-        reservation.tokens = attempt.tokens[:2]
-        if sink:
-            sink.send(events + b"\n\n")
-        return b"" if sink else transcript.answer(attempt.tokens)
+        claim, failed = reservation.claim, list[_Failed]()
+        while True:
+            queued = 0.0
+            if claim.slot is None:
+                try:
+                    queued = await self._wait_for_slot(reservation, history, sink)
+                except RouterError:
+                    if not failed:
+                        raise
+                    # There is nowhere left to retry, and the last failure tells the caller more.
+                    raise await _error_of(failed) from None
+            upstream = _connect(request, history, reservation, sink, queued)
+            outcome = await attempt(upstream)
+            if outcome.kind in FAILURE_KINDS:
+                failed.append(_Failed(outcome, upstream))
+                if limits.waits_for_probe and not (outcome.progressed or outcome.on_canary):
+                    await failed[-1].verdict(None)
+            step = next_step(outcome, history.failures, limits)
+            if step == "done":
+                reservation.answered_in = upstream.slot
+                for failure in failed:
+                    failure.blame_endpoint()
+                return outcome.answer
+            if step == "fail" or step.is_failure:
+                history.failures.append(outcome)
+            if step == "fail":
+                raise (
+                    await _error_of(failed) if outcome.failure else _error_without_failure(outcome)
+                )
+            await _prepare_retry(step, upstream)
 
-    def _end(self, work: Work, request: EngineRequest, attempt: Attempt) -> None:
-        attempt.seconds = time.time() - attempt.started
-        transcript = request.transcript
-        if transcript is None:
-            self._ledger.record(work, request.labels, attempt)
-            return
-        attempt.written = max(0, transcript.partial.tokens - transcript.tokens_before)
-        # Whether its tokens were of use is known only when the answer ends or starts again.
-        if attempt.written or attempt.outcome == "ok":
-            request.unbooked.append(attempt)
+    async def _wait_for_slot(
+        self, reservation: Reservation, history: History, sink: Sink | None
+    ) -> float:
+        """Returns how long it waited."""
+        since = time.time()
+        if history.partial is None and reservation.claim.job is None:
+            with self._tickets.held_by(reservation):
+                await reservation.granted()
+        elif sink is None:
+            await reservation.granted()
         else:
-            self._ledger.record(work, request.labels, attempt)
-        if attempt.outcome == "ok":
-            self._ledger.record_answer(work, request.labels, request.unbooked, attempt.tokens)
-            request.unbooked.clear()
-        elif transcript.can_go_on():
-            work.kept_tokens, work.last_url = transcript.partial.tokens, transcript.partial.url
-            if work.kept_tokens and work.eval:
-                work.pool = attempt.endpoint.pool
-            if work.kept_tokens and not transcript.assembled:
-                work.needs |= transcript.needs()
-        else:
-            work.kept_tokens, work.last_url = 0, None
-            work.resumable = transcript.assembled and bool(transcript.terms)  # its next start is
-
-    def _start_again(self, work: Work, request: EngineRequest) -> None:
-        assert request.transcript is not None
-        request.transcript.start_again()
-        work.kept_tokens = 0
-        self._book_as_lost(work, request)
-
-    def _book_as_lost(self, work: Work, request: EngineRequest) -> None:
-        for attempt in request.unbooked:
-            self._ledger.record_lost(work, request.labels, attempt)
-        request.unbooked.clear()
+            while reservation.claim.slot is None:
+                try:
+                    async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                        await reservation.granted()
+                except TimeoutError:
+                    sink.keep_alive()
+        return time.time() - since
 
 
-def _engines_own_fields(work: Work, request: EngineRequest, endpoint: Endpoint) -> Fields:
-    """Unlike additions, these are never left out to get an answer."""
-    fields: Fields = {"model": endpoint.names[work.model]} if work.model in endpoint.names else {}
-    if request.route == "tokenize":
-        fields |= tokenize_fields(request.body, endpoint.dialect)
-    elif request.cache_salt and "cache_salt" in endpoint.features:
-        fields["cache_salt"] = request.cache_salt
-    return fields
+class _Failed:
+    """A failed attempt, and the probe that says whether its endpoint was at fault."""
+
+    def __init__(self, outcome: Outcome, upstream: Upstream) -> None:
+        assert outcome.failure is not None
+        self._outcome, self._failure, self._endpoint = outcome, outcome.failure, upstream.endpoint
+        self._asked = upstream.request.model, upstream.request.route
+        self._is_healthy: asyncio.Future[bool] | None = None
+        if outcome.endpoint_at_fault is None:
+            self._is_healthy = self._endpoint.failed(outcome.failure, *self._asked)
+            self._note(self._is_healthy)
+            self._is_healthy.add_done_callback(self._note)
+
+    async def verdict(self, seconds: float | None) -> None:
+        if self._is_healthy is not None and not self._is_healthy.done():
+            await asyncio.wait([self._is_healthy], timeout=seconds)
+            self._note(self._is_healthy)
+
+    async def error(self) -> RouterError:
+        if self._outcome.kind == "refused":
+            await self.verdict(_VERDICT_SECONDS)
+        request_at_fault = self._outcome.endpoint_at_fault is False
+        return callers_error(self._failure, self._endpoint.pool, request_at_fault)
+
+    @property
+    def cause_of_no_resume(self) -> str | None:
+        """Set where it was the router's own request that failed, and not the caller's."""
+        is_ours = self._is_healthy is None and self._outcome.kind == "failed"
+        return str(self._failure) if is_ours else None
+
+    def blame_endpoint(self) -> None:
+        """The request has since succeeded, so it was not what made the endpoint fail."""
+        is_its_doing = self._outcome.kind in ("failed", "refused") and self._is_healthy is not None
+        if is_its_doing and not self._outcome.endpoint_at_fault:
+            self._endpoint.health.blame(*self._asked)
+
+    def _note(self, is_healthy: asyncio.Future[bool]) -> None:
+        if is_healthy.done():
+            self._outcome.endpoint_at_fault = not is_healthy.result()
 
 
-def _bills_hang_up(work: Work, request: EngineRequest) -> bool:
-    """A resumed answer is billed as a whole, and a line has no caller to hang up."""
-    return work.job is None and not work.kept_tokens and request.route != "tokenize"
+async def _error_of(failed: list[_Failed]) -> RouterError:
+    if (cause := failed[-1].cause_of_no_resume) is None:
+        return await failed[-1].error()
+    cut = [await each.error() for each in failed if each.cause_of_no_resume is None][-1:]
+    return RouterError("engine_failed", " ".join([*map(str, cut), f"Resuming failed: {cause}"]))
 
 
-def _is_too_long(failure: EngineFailure, attempt: Attempt) -> bool:
-    return isinstance(failure, EngineError) and failure.says_too_long and not attempt.output_at
+def _error_without_failure(outcome: Outcome) -> RouterError:
+    if outcome.kind == "internal":
+        return internal_error()
+    return RouterError("engine_failed", "The stream was preempted, and cannot be resumed.")
 
 
-def _failed(
-    failure: EngineFailure, work: Work, request: EngineRequest, attempt: Attempt
-) -> AttemptFailed:
-    endpoint, row = attempt.endpoint, row_of(failure)
-    if row is not REJECTS:
-        cause = cause_of(failure)
-        log.warning("attempt_failed", request_id=request.id, endpoint=endpoint.url, cause=cause)
-    return AttemptFailed(failure, row, attempt, endpoint.failed(failure, work.model, request.route))
+def _connect(
+    request: Request, history: History, reservation: Reservation, sink: Sink | None, queued: float
+) -> Upstream:
+    claim, endpoint = reservation.claim, reservation.endpoint
+    assert claim.slot is not None
+    row = Attempt(
+        endpoint.pool,
+        endpoint.url,
+        claim.via,
+        "cancelled",
+        0.0,
+        endpoint.device,
+        endpoint.engine,
+        endpoint.price,
+        time.time(),
+        queued,
+    )
+    history.attempts.append(row)
+    return Upstream(request, history, reservation, claim.slot, endpoint, row, sink)
+
+
+async def _prepare_retry(step: Retry, upstream: Upstream) -> None:
+    reservation = upstream.reservation
+    if step.where == "same_slot":
+        upstream.history.verbatim = True
+        reservation.cannot_resume()
+    elif step.where != "next_slot":
+        avoid = None if step.where == "anywhere" else upstream.endpoint.url
+        reservation.failed(avoid, only_elsewhere=step.where == "elsewhere")
+        if step.delay_seconds:
+            await asyncio.sleep(step.delay_seconds * random.uniform(0.7, 1.0))
+        reservation.arrive(time.time())
+
+
+def _completion(
+    request: Request, claim: Claim, history: History, live: CompiledPolicy, at: float, ending: str
+) -> Completion:
+    # A caller who hangs up, or has had part of a stream, still used the tokens.
+    is_used = ending == "ok" or (not request.job and (history.has_sent or ending == "cancelled"))
+    tokens, queued, output_at = None, 0.0, None
+    for row in reversed(history.attempts):
+        queued += row.queue_seconds
+        row.discarded = not is_used or row.tokens is None
+        if not row.discarded:
+            tokens, output_at, is_used = tokens or row.tokens, row.output_at, row.kept > 0
+    tokens, seconds, headers = tokens or _NO_TOKENS, time.time() - at, request.headers
+    return Completion(
+        request.id,
+        at,
+        request.tenant,
+        request.model,
+        request.path,
+        request.labels,
+        {name: headers[name][:_HEADER_CHARS] for name in live.recorded_headers if name in headers},
+        request.stream,
+        request.service_tier,
+        request.prompt_tokens,
+        request.max_tokens,
+        request.deadline_seconds,
+        request.lane_hint,
+        request.eval_hint,
+        request.scoring,
+        claim.pool,
+        claim.needs,
+        request.prefix,
+        claim.lane,
+        claim.rule,
+        claim.eval,
+        live.version,
+        ending,
+        queued if history.attempts else seconds,
+        output_at - at if output_at and request.stream else None,
+        seconds,
+        tokens.prompt,
+        tokens.completion,
+        history.attempts,
+        request.hints.run or "",
+        tokens.cached,
+        usd_of(history.attempts) if request.hints.run or request.job else None,
+        history.partial.resumes if history.partial else 0,
+        tokens.reasoning,
+        request.fields.model,
+        "" if claim.lone_line else claim.job,
+    )

@@ -80,13 +80,13 @@ class Tickets:
     def held_by(self, reservation: Reservation) -> Iterator[None]:
         """Holds a ticket while a batch-lane caller waits. Other work needs none."""
         if (
-            reservation.work.lane != "batch"
-            or reservation.work.job is not None
+            reservation.claim.lane != "batch"
+            or reservation.claim.job is not None
             or reservation.error is not None
         ):
             yield
             return
-        ticket = f"{keys.new_id()} {reservation.work.tenant}"
+        ticket = f"{keys.new_id()} {reservation.claim.tenant}"
         self._held[ticket], self._new[ticket] = reservation, None
         self.alarm.ring()
         try:

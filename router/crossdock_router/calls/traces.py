@@ -2,10 +2,12 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from crossdock_router.calls.call import Call
+from crossdock_policies.claim import Claim
+from crossdock_router.calls.history import History
+from crossdock_router.calls.request import Request
 from crossdock_router.errors import StartupError
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -13,13 +15,7 @@ _SOUND_URL = re.compile(r"(?i)https?://([^/?#]*@)?([\w.-]+|\[[\w:.]+\])(:[0-9]+)
 _EXPORTER_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
-@dataclass(slots=True)
-class Trace:
-    headers: str  # for the engine
-    span: Any = None
-
-
-def _header_lines(carrier: dict[str, str]) -> str:
+def _header_lines(carrier: Mapping[str, str]) -> str:
     parent, state = carrier.get("traceparent", ""), carrier.get("tracestate", "")
     if not _TRACEPARENT.fullmatch(parent):
         return ""
@@ -54,38 +50,45 @@ class Traces:
         self._tracer = self._provider.get_tracer("crossdock")
         self._propagator = TraceContextTextMapPropagator()
 
-    def begin(self, call: Call) -> Trace | None:
+    def begin(self, request: Request, history: History) -> Any:
+        """Sets the headers that the engine gets. Returns a span to end, if any is exported."""
         if not self._exporting:
-            return Trace(_header_lines(call.headers)) if "traceparent" in call.headers else None
-        parent = self._propagator.extract(call.headers)
-        span = self._tracer.start_span(f"crossdock {call.route}", parent, self._api.SpanKind.SERVER)
+            if "traceparent" in request.headers:
+                history.trace_headers = _header_lines(request.headers)
+            return None
+        parent, kind = self._propagator.extract(request.headers), self._api.SpanKind.SERVER
+        span = self._tracer.start_span(f"crossdock {request.route}", parent, kind)
         carrier: dict[str, str] = {}
         self._propagator.inject(carrier, self._api.set_span_in_context(span))
-        return Trace(_header_lines(carrier), span)
+        history.trace_headers = _header_lines(carrier)
+        return span
 
-    def end(self, call: Call, span: Any) -> None:
-        span.set_attributes({"crossdock.request_id": call.id, "crossdock.outcome": call.outcome})
-        if call.facts and call.decision:
-            span.set_attributes(
-                {
-                    "gen_ai.request.model": call.facts.model,
-                    "crossdock.tenant": call.facts.tenant,
-                    "crossdock.lane": call.decision.lane,
-                    "crossdock.rule": call.decision.rule,
-                    "crossdock.queue_seconds": call.queue_seconds,
-                }
-            )
-        for attempt in call.attempts:
+    def end(
+        self, span: Any, request: Request, claim: Claim, history: History, outcome: str
+    ) -> None:
+        span.set_attributes(
+            {
+                "crossdock.request_id": request.id,
+                "crossdock.outcome": outcome,
+                "gen_ai.request.model": request.model,
+                "crossdock.tenant": request.tenant,
+                "crossdock.lane": claim.lane,
+                "crossdock.rule": claim.rule,
+                "crossdock.queue_seconds": sum(a.queue_seconds for a in history.attempts),
+            }
+        )
+        for attempt in history.attempts:
+            prompt, output, *_ = attempt.tokens or (0, 0)
             details = {
-                "crossdock.pool": attempt.endpoint.pool,
-                "crossdock.endpoint": attempt.endpoint.url,
-                "gen_ai.usage.input_tokens": attempt.tokens.prompt,
-                "gen_ai.usage.output_tokens": attempt.tokens.completion,
+                "crossdock.pool": attempt.pool,
+                "crossdock.endpoint": attempt.endpoint,
+                "gen_ai.usage.input_tokens": prompt,
+                "gen_ai.usage.output_tokens": output,
             }
             span.set_attributes(details)
             span.add_event(f"attempt {attempt.outcome}", details, int(attempt.started * 1e9))
-        if call.outcome not in ("ok", "cancelled"):
-            span.set_status(self._api.StatusCode.ERROR, call.outcome)
+        if outcome not in ("ok", "cancelled"):
+            span.set_status(self._api.StatusCode.ERROR, outcome)
         span.end()
 
     def close(self) -> None:

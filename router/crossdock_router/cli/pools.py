@@ -62,6 +62,8 @@ def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
     for pool in found:
         if scaling := _scaling(pool):
             note(f"{pool.name} endpoints: {scaling}")
+        for why in sorted({endpoint.why_restarts for endpoint in pool.endpoints} - {""}):
+            note(f"{pool.name}: {why}")
         for endpoint in pool.endpoints:
             if endpoint.problem:
                 state = "" if endpoint.problem.startswith("out for ") else "down: "

@@ -2,33 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-import msgspec
 import structlog
 
 from crossdock_backends import probe
+from crossdock_backends.capabilities import Capabilities, Prober
 from crossdock_backends.client import Origin
-from crossdock_backends.dialects import DIALECTS
+from crossdock_backends.dialects import DIALECTS, PLAIN_CHAT, TOKEN_API
 from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, Silent
 from crossdock_backends.probe import Inventory
 from crossdock_backends.routes import PATHS
-from crossdock_backends.usage import Tokens
 from crossdock_policies.fleet.fleet import EndpointStatus
+from crossdock_policies.fleet.pools import Outage
 from crossdock_policies.policy.schema import Pool
 from crossdock_policies.suggest import list_names
+from crossdock_policies.weights import Weights
 from crossdock_router.background import Alarm
-from crossdock_router.fleet.added_fields import AddedFields
-from crossdock_router.fleet.failures import (
-    FAILS,
-    REFUSES_US,
-    REJECTS,
-    UNREACHABLE,
-    cause_of,
-    row_of,
-)
+from crossdock_router.fleet.capabilities import CapabilityWatch
+from crossdock_router.fleet.failures import cause_of, kind_of
 from crossdock_router.fleet.health import Health
 from crossdock_router.policy.secrets import Access
+from crossdock_router.telemetry.completion import Price
 
 log = structlog.get_logger()
 
@@ -36,9 +31,13 @@ _INVENTORY_EVERY = 3  # probes
 _SILENT_PROBES = 3  # after this many in a row, work on the endpoint moves elsewhere
 TEST_SECONDS = 10.0
 _MISSED_MODEL_SECONDS = 3600.0  # after this, a model that went from the list was meant to
+_UNPROBED = Capabilities()
+_PRICE_UNITS = ((1, 0, 0), (0, 1, 0), (0, 0, 1))
 
 
 class Endpoint:
+    """An engine at one address, in one pool."""
+
     def __init__(
         self,
         pool: str,
@@ -55,10 +54,17 @@ class Endpoint:
         self.probed = False
         self.alarm = Alarm()
         self.health = Health(url, self._test, lambda: changed(self))
-        self.added_fields = AddedFields()
+        self.capabilities = CapabilityWatch(
+            self._prober, self._probe_capabilities, self._reidentify
+        )
+        self.epoch = 0
+        """Rises whenever the engine may have been started again."""
         self._changed = changed
+        self._saw_reasoning = False
+        self._answers_at_last_probe = 0
         self._cache_tokens: int | None = None
         self._missed_models: dict[str, float] = {}
+        self._probed_for: object = None
         self._rounds = self._silent_probes = 0
         self._old_origins: list[Origin] = []
         self._connect(access)
@@ -69,19 +75,34 @@ class Endpoint:
         return not self.problem
 
     @property
+    def is_being_identified(self) -> bool:
+        return self.capabilities.found is None and self.capabilities.is_probing
+
+    @property
     def models(self) -> frozenset[str]:
         listed = self.inventory.models if self.inventory else ()
         return frozenset(self.config.models or listed)
 
     @property
     def serving(self) -> bool:
-        outages = self.health.outages
+        outages = self._outages()
         return self.healthy and not (outages and self.models <= outages.keys())
+
+    @property
+    def why_restarts(self) -> str:
+        """Why long work that is cut here starts again. Empty if it can be resumed."""
+        found = self.capabilities.found or _UNPROBED
+        if found.stateful_default:
+            return f"the server sets {found.stateful_default}, so no answer can be resumed"
+        if found.no_token_api and "resume" in self.features:
+            which = "work with tools" if PLAIN_CHAT in self.features else "chat"
+            return f"long {which} restarts when it is cut; {found.no_token_api}"
+        return ""
 
     @property
     def why_out(self) -> str:
         """Why it gets no work, or none for some model. Empty if all is well."""
-        causes = [f"out for {m}: {outage.cause}" for m, outage in self.health.outages.items()]
+        causes = [f"out for {m}: {outage.cause}" for m, outage in self._outages().items()]
         since = time.monotonic() - _MISSED_MODEL_SECONDS
         served = {*self.models, *(self.config.models or {}).values()}
         missed = [m for m, at in self._missed_models.items() if at > since and m not in served]
@@ -90,12 +111,9 @@ class Endpoint:
             causes.append(f"out for {list_names(missed)}: it no longer lists that; it lists {now}")
         return self.problem or "; ".join(causes)
 
-    @property
-    def in_use(self) -> bool:
-        return self.origin.in_use or bool(self._old_origins)
-
     def configure(self, config: Pool, access: Access) -> None:
-        self.config = config
+        self.config, rates = config, [config.price(*unit) for unit in _PRICE_UNITS]
+        self.price = None if rates[0] is None else Price._make(rates)
         if access != self._access:
             self._old_origins += (self.origin, self._probe_origin)
             self._connect(access)
@@ -103,36 +121,61 @@ class Endpoint:
                 origin.path_is_versioned = self._old_origins[-1].path_is_versioned
             self.alarm.ring()
         self._identify()
+        if (asked := (config.priority, config.features, config.models)) != self._probed_for:
+            self._probed_for = asked
+            if self.capabilities.found:
+                self.capabilities.doubt()
 
     def status(self, draining: bool) -> EndpointStatus:
         models = self.inventory.models if self.inventory else None
         health = self.health
         standing = (
-            dict(health.outages),
+            self._outages(),
             health.suspect,
             health.share,
             self._cache_tokens,
             self.contexts,
+            self.weights,
         )
         return EndpointStatus(
             self.pool, self.url, self.healthy, models, self.features, draining, *standing
         )
 
+    def succeeded(self, after_rejection: bool) -> None:
+        """`after_rejection` says that the request succeeded only without the router's changes."""
+        self.health.succeeded(self.config.max_concurrency)
+        if after_rejection and not self._saw_reasoning:
+            self.capabilities.doubt()
+
     def failed(self, failure: EngineFailure, model: str, route: str) -> asyncio.Future[bool]:
-        """Does what the failure table says. The result is whether the endpoint is sound."""
-        effect = row_of(failure).endpoint
+        """Acts on a request's failure. The result is whether the endpoint is healthy after all."""
+        kind = kind_of(failure)
         if isinstance(failure, Disconnected):
+            self.epoch += 1
+            self.capabilities.doubt_weights()
             self.alarm.ring()
-        if effect == "suspect" and self.healthy:
-            return self.health.examine(model, route)
-        if effect == "down":
+        if kind == "unreachable":
             self._mark_down(failure)
-        elif effect == "rests" and isinstance(failure, EngineError):
+        elif kind == "backoff" and isinstance(failure, EngineError):
             seconds = failure.retry_after or 0.0
             self.health.rest(model, route, seconds, f"{cause_of(failure)} of {seconds:.0f} s")
-        sound = asyncio.get_running_loop().create_future()
-        sound.set_result(effect == "sound")
-        return sound
+        elif self.healthy:
+            # One request can cause any answer, so only a probe of our own can tell.
+            return self.health.examine(model, route)
+        is_healthy = asyncio.get_running_loop().create_future()
+        is_healthy.set_result(False)
+        return is_healthy
+
+    def saw_reasoning(self) -> None:
+        """An answer has shown a reasoning parser, which the probes may have missed."""
+        if PLAIN_CHAT in self.features:
+            self._saw_reasoning = True
+            self._reidentify()
+
+    async def confirm_weights(self) -> None:
+        """Makes `weights` current, since the engine may have been replaced a moment ago."""
+        if self.config.revision is None and not await self.capabilities.confirm_weights():
+            raise EngineFailure("The engine did not say which weights it runs.")
 
     async def probe(self, has_healthy_peer: bool) -> None:
         inventory = self.inventory
@@ -146,6 +189,7 @@ class Endpoint:
                 inventory = await probe.read_inventory(self._probe_origin, not self.config.models)
             self._silent_probes = 0
             self._learn("", inventory)
+            self._refresh_capabilities()
             self.probed = True
             if due:
                 self.gauges = await probe.read_gauges(self._probe_origin, self.dialect)
@@ -176,6 +220,7 @@ class Endpoint:
 
     def close(self) -> None:
         self.health.close()
+        self.capabilities.close()
         for origin in (self.origin, self._probe_origin, *self._old_origins):
             origin.close()
 
@@ -191,23 +236,19 @@ class Endpoint:
         others = (each for each in PATHS if each in self.features - {"responses"})
         for each in dict.fromkeys(r for r in (route, *others) if r != "tokenize"):
             failure = await self._test_route(model, each)
-            if failure is None or (first is None and row_of(failure) is REJECTS):
+            if failure is None or (first is None and kind_of(failure) == "rejected"):
                 return None
             first = first or failure
-            if row_of(failure) is UNREACHABLE:
+            if kind_of(failure) == "unreachable":
                 self._mark_down(failure)
                 return failure
-            if not isinstance(failure, EngineError) or row_of(failure) not in (
-                FAILS,
-                REFUSES_US,
-                REJECTS,
-            ):
+            if not isinstance(failure, EngineError) or kind_of(failure) in ("busy", "backoff"):
                 break
         return first
 
     async def _test_route(self, model: str, route: str) -> EngineFailure | None:
-        urgent = {"priority": self.priorities["interactive"]} if self.priorities else {}
-        fields = self.added_fields.taken(route, urgent)
+        is_known = self.priorities and self.capabilities.found
+        fields = {"priority": self.priorities["interactive"]} if is_known else {}
         seconds, before = min(TEST_SECONDS, self.config.timeout), self.health.answers
         try:
             await probe.send_test(self.origin, self.names.get(model, model), route, fields, seconds)
@@ -227,20 +268,76 @@ class Endpoint:
             for _ in range(2)
         )
 
+    def _outages(self) -> dict[str, Outage]:
+        if not (self._unlisted and (self.capabilities.found or _UNPROBED).answers_any_name):
+            return dict(self.health.outages)
+        assert self.inventory is not None
+        listed = list_names(self.inventory.models)
+        return self.health.outages | {
+            ours: Outage(f"the pool expects {theirs}, but the engine lists {listed}", 0.0)
+            for ours, theirs in self._unlisted.items()
+        }
+
+    def _refresh_capabilities(self) -> None:
+        resumes = "resume" in self.config.features_with(self.dialect_name)
+        sends_priority = bool(self.dialect.priorities(self.config.priority))
+        is_used = self.origin.in_use or self.health.answers != self._answers_at_last_probe
+        self._answers_at_last_probe = self.health.answers
+        has_versions = resumes and self.dialect.resumes_by_ids and not self.config.revision
+        self.capabilities.keep_fresh(
+            resumes or sends_priority or bool(self._unlisted), is_used and has_versions
+        )
+
+    def _prober(self) -> Prober | None:
+        bases = self.inventory.bases if self.inventory else {}
+        names = (self.names.get(model, model) for model in self.models)
+        model = min(names, key=lambda name: (name in bases or ":" in name, name), default=None)
+        return Prober(self._probe_origin, self.dialect, model, self._reread) if model else None
+
+    async def _reread(self) -> None:
+        inventory = await probe.read_inventory(self._probe_origin, not self.config.models)
+        if inventory != self.inventory:
+            self.inventory, self.epoch = inventory, self.epoch + 1
+            self._reidentify()
+
+    async def _probe_capabilities(self, prober: Prober) -> Capabilities:
+        priority = self.dialect.priorities(self.config.priority).get("interactive")
+        features = self.config.features_with(self.dialect_name) - self._missing_routes
+        # Hosted APIs list only some of their names, and refuse those that they do not have.
+        checks_names = bool(self._unlisted) and self.dialect.health_path is None
+        return await prober.capabilities(features, priority, checks_names)
+
+    def _reidentify(self) -> None:
+        self._identify()
+        self._changed(self)
+
     def _identify(self) -> None:
         engine: str = self.config.engine
         if self.inventory and "engine" not in self.config.model_fields_set:
             # Where the policy names no engine, believe one that names itself.
             engine = self.inventory.engine if self.inventory.engine in DIALECTS else engine
         self.dialect_name, self.dialect = engine, DIALECTS[engine]
-        self.features = self.config.features_with(engine)
-        if self.inventory and self.inventory.routes is not None:
-            self.features -= PATHS.keys() - self.inventory.routes
+        routes = self.inventory.routes if self.inventory else None
+        self._missing_routes = frozenset() if routes is None else PATHS.keys() - routes
+        found = self.capabilities.found or _UNPROBED
+        self.features = self._with_ways_to_resume(
+            self.config.features_with(engine) - self._missing_routes, found
+        )
         self._name_models()
-        self.priorities = self.dialect.priorities(self.config.priority)
+        self.priorities = self.dialect.priorities(self.config.priority) if found.priority else {}
+        self.reports_stream_usage = found.stream_options
         framework = self.inventory and self.inventory.framework
         self.engine: str = f"crossdock-{framework}" if framework else engine
         self.device: str = (self.inventory and self.inventory.device) or self.config.accelerator
+
+    def _with_ways_to_resume(self, features: frozenset[str], found: Capabilities) -> frozenset[str]:
+        if found.stateful_default or "resume" not in features:
+            return features - {"resume"}
+        has_parser = found.parses_reasoning or self._saw_reasoning
+        ways = {TOKEN_API: found.token_api, PLAIN_CHAT: found.continues_text and not has_parser}
+        return features | {
+            w for w, has in ways.items() if has and f"-{w}" not in self.config.features
+        }
 
     def _name_models(self) -> None:
         inventory = self.inventory or Inventory(frozenset())
@@ -252,7 +349,19 @@ class Endpoint:
         }
         self.names: dict[str, str] = {}
         """What to send for each model that the engine knows by another name."""
+        self.weights: dict[str, Weights] = {}
+        self._unlisted = {
+            ours: theirs
+            for ours, theirs in listed.items()
+            if inventory.models and inventory.models.isdisjoint((theirs, theirs.partition(":")[2]))
+        }
+        found = self.capabilities.found
         for ours, theirs in listed.items():
+            if found or "resume" not in self.features:
+                names = filter(None, (inventory.bases.get(theirs), theirs))
+                source = " ".join(inventory.roots.get(name, name) for name in names)
+                identity = (found or _UNPROBED).version, (found or _UNPROBED).fingerprint
+                self.weights[ours] = Weights(self.pool, self.config.revision, source, *identity)
             if base := inventory.bases.get(theirs):
                 theirs = self.dialect.adapter_name.format(base=base, adapter=theirs)
             if theirs != ours:
@@ -264,8 +373,13 @@ class Endpoint:
         if self.inventory and inventory and changed:
             gone = self.inventory.models - inventory.models
             self._missed_models = dict.fromkeys(gone, time.monotonic()) or self._missed_models
-        if news:  # it may have been started again with other flags
-            self.added_fields = AddedFields()
+        if (
+            changed
+            and not problem
+            and (news or (self.inventory and self.inventory.is_other(inventory)))
+        ):
+            self.capabilities.forget()
+            self.epoch, self._saw_reasoning = self.epoch + 1, False
         self.problem, self.inventory = problem, inventory
         if changed:
             self._identify()
@@ -275,38 +389,3 @@ class Endpoint:
             log.info("endpoint_up", pool=self.pool, endpoint=self.url, device=self.device)
         if changed:
             self._changed(self)
-
-
-class Attempt(msgspec.Struct, gc=False):
-    """One try on one endpoint."""
-
-    endpoint: Endpoint
-    via: str
-    started: float
-    queue_seconds: float
-    # "ok", "preempted", "cancelled", or an error's kind.
-    outcome: str = "cancelled"
-    seconds: float = 0.0
-    first_token_at: float | None = None
-    """When the caller got its first event of this attempt."""
-    output_at: float | None = None
-    tokens: Tokens = Tokens()
-    """Of the whole answer, in the attempt that ends it."""
-    written: int = 0
-    kept: int = 0
-    reread: int = 0
-    """The tokens of the prompt and the partial answer that it went on from."""
-
-    @property
-    def usd(self) -> float | None:
-        read = self.tokens.prompt + self.reread
-        return self.endpoint.config.price(self.seconds, read, self.tokens.completion)
-
-    @property
-    def failed(self) -> bool:
-        return self.outcome not in ("ok", "preempted", "cancelled")
-
-
-def usd_of(attempts: Iterable[Attempt]) -> float | None:
-    prices = [attempt.usd for attempt in attempts]
-    return None if None in prices else sum(filter(None, prices))

@@ -27,6 +27,7 @@ _PROBES_PER_SECOND = 100  # a large fleet is probed less often, so that probing 
 _PROBE_PATIENCE = 0.7
 # It waits this much longer for a pool with no healthy endpoint yet, whose calls would fail.
 _POOL_PATIENCE = 10.0
+_CAPABILITIES_SECONDS = 3.0
 _NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
 
 _Key = tuple[str, str]
@@ -85,7 +86,9 @@ class Endpoints:
         for endpoint in [e for e in self._current.values() if e.health.fails_often]:
             others = (e for e in self._current.values() if e.pool == endpoint.pool and e.healthy)
             endpoint.health.leave_if_outlier([e.health for e in others if e is not endpoint])
-        for endpoint in [endpoint for endpoint in self._leaving if not endpoint.in_use]:
+        for endpoint in [
+            endpoint for endpoint in self._leaving if not self._slots.holds_work(endpoint)
+        ]:
             endpoint.close()
             self._leaving.remove(endpoint)
 
@@ -130,6 +133,10 @@ class Endpoints:
             async with asyncio.timeout(patience):
                 while any(not e.probed and needed(e) for e in endpoints):
                     await asyncio.sleep(0.005)
+                # Work that starts before this is known cannot be resumed, but it can run.
+                async with asyncio.timeout(_CAPABILITIES_SECONDS):
+                    while any(e.is_being_identified and needed(e) for e in endpoints):
+                        await asyncio.sleep(0.005)
 
     def _is_current(self, endpoint: Endpoint) -> bool:
         return self._current.get((endpoint.pool, endpoint.url)) is endpoint

@@ -1,32 +1,19 @@
-"""The failure table: what each failure of an engine means for the work and for the endpoint."""
+"""Sorts an engine's failures into kinds. `calls/retries.py` says what follows each kind."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, get_args
 
 from crossdock_backends.failures import EngineError, EngineFailure, Unreachable
 from crossdock_router.errors import RouterError
 
+FailureKind = Literal["unreachable", "backoff", "busy", "refused", "rejected", "failed"]
+"""`backoff` is `busy` with a Retry-After. `refused` is about the router, `rejected` the request."""
+FAILURE_KINDS = frozenset(get_args(FailureKind))
 
-class Row(NamedTuple):
-    name: str
-    goes_elsewhere: bool
-    charged: Literal["no", "if the endpoint is sound", "yes"]
-    """Whether it uses up one of the work's attempts."""
-    endpoint: Literal["down", "rests", "suspect", "sound"]
-    """One request can cause any answer, so a suspect endpoint gets a test request of our own."""
-
-
-UNREACHABLE = Row("cannot be reached", True, "no", "down")
-ASKS_FOR_REST = Row("asks for a rest", True, "no", "rests")
-BUSY = Row("is busy", True, "no", "suspect")
-REFUSES_US = Row("refuses the router", True, "if the endpoint is sound", "suspect")
-REJECTS = Row("rejects the request", False, "yes", "sound")
-FAILS = Row("fails", True, "if the endpoint is sound", "suspect")
-
-_BY_STATUS = {
-    **dict.fromkeys(range(400, 500), REJECTS),
-    **dict.fromkeys((401, 402, 403, 404, 407), REFUSES_US),
-    **dict.fromkeys((408, 409), FAILS),
-    **dict.fromkeys((429, 503, 529), BUSY),
+_BY_STATUS: dict[int, FailureKind] = {
+    **dict.fromkeys(range(400, 500), "rejected"),
+    **dict.fromkeys((401, 402, 403, 404, 407), "refused"),
+    **dict.fromkeys((408, 409), "failed"),
+    **dict.fromkeys((429, 503, 529), "busy"),
 }
 _REJECTIONS = {403: "permission_denied", 404: "not_found", 413: "too_large"}
 # In our words, because an engine's own message may quote the pool's key.
@@ -37,31 +24,35 @@ _REFUSALS = {
     404: "does not have the model",
     407: "is behind a proxy that wants a login",
 }
+_IN_WORDS = {"backoff": "asks for a backoff", "busy": "is busy", "rejected": "rejects the request"}
 
 
-def row_of(failure: EngineFailure) -> Row:
+def kind_of(failure: EngineFailure) -> FailureKind:
     if not isinstance(failure, EngineError):
-        return UNREACHABLE if isinstance(failure, Unreachable) else FAILS
-    row = _BY_STATUS.get(failure.status, FAILS)
-    return ASKS_FOR_REST if row is BUSY and failure.retry_after else row
+        return "unreachable" if isinstance(failure, Unreachable) else "failed"
+    kind = _BY_STATUS.get(failure.status, "failed")
+    return "backoff" if kind == "busy" and failure.retry_after else kind
 
 
-def callers_error(failure: EngineFailure, pool: str, sound: bool) -> RouterError:
-    """`sound` says that the endpoint passed its test, so the request was at fault."""
+def callers_error(failure: EngineFailure, pool: str, request_at_fault: bool) -> RouterError:
+    """The request is at fault if the endpoint has passed a probe since."""
     if not isinstance(failure, EngineError):
         return RouterError("engine_failed", f"Pool {pool}: {failure}")
-    row, status, code = row_of(failure), failure.status, failure.code
-    if row is REJECTS or (sound and status in _REJECTIONS):
-        kind = _REJECTIONS.get(status, "invalid_request")
-        return RouterError(kind, str(failure), code=code, param=failure.param)
-    if row is REFUSES_US:
+    kind, status, code = kind_of(failure), failure.status, failure.code
+    if kind == "rejected" or (request_at_fault and status in _REJECTIONS):
+        error = _REJECTIONS.get(status, "invalid_request")
+        return RouterError(error, str(failure), code=code, param=failure.param)
+    if kind == "refused":
         return RouterError("engine_failed", f"Pool {pool} {_REFUSALS[status]}.", code=code)
-    kind = "engine_failed" if row is FAILS else "overloaded" if status == 429 else "unavailable"
-    return RouterError(kind, f"Pool {pool}: {failure}", code=code, retry_after=failure.retry_after)
+    error = (
+        "engine_failed" if kind == "failed" else "overloaded" if status == 429 else "unavailable"
+    )
+    return RouterError(error, f"Pool {pool}: {failure}", code=code, retry_after=failure.retry_after)
 
 
 def cause_of(failure: EngineFailure) -> str:
     """For logs and for other callers, so without the engine's message, which can quote a prompt."""
     if not isinstance(failure, EngineError):
         return str(failure).rstrip(".")
-    return f"it {_REFUSALS.get(failure.status) or row_of(failure).name} (status {failure.status})"
+    words = _REFUSALS.get(failure.status) or _IN_WORDS.get(kind_of(failure), "fails")
+    return f"it {words} (status {failure.status})"

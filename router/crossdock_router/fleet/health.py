@@ -12,7 +12,7 @@ import structlog
 
 from crossdock_backends.failures import EngineError, EngineFailure
 from crossdock_policies.fleet.pools import Outage
-from crossdock_router.fleet.failures import UNREACHABLE, cause_of, row_of
+from crossdock_router.fleet.failures import cause_of, kind_of
 
 log = structlog.get_logger()
 
@@ -130,7 +130,7 @@ class Health:
                 self._suspect(model, outage is None)
                 failure = await self._test(model, route)
                 self._settle(verdict, failure is None)
-                if failure is not None and row_of(failure) is UNREACHABLE:
+                if failure is not None and kind_of(failure) == "unreachable":
                     return  # probes take over
                 if failure is not None:
                     asked = failure.retry_after if isinstance(failure, EngineError) else None

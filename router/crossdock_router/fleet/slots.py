@@ -7,15 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from crossdock_backends.connection import Exchange
+from crossdock_policies.claim import Abort, Action, Claim, Progress, Start
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
+from crossdock_policies.fleet.pools import Slot
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.budgets import Usage
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.scheduler.snapshot import Snapshot
-from crossdock_policies.work import Abort, Action, Start, Work
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.endpoint import Endpoint
 
@@ -37,56 +38,63 @@ class Preempted(Exception):
 
 
 class Reservation(msgspec.Struct, eq=False):
-    """Work's place in a queue, and then its slot. Leaving the context gives up either."""
+    """A task's handle on its claim: it sends the claim's events, and waits for its slot.
+
+    Call `arrive`, and then always `leave`.
+    """
 
     _slots: "Slots"
-    work: Work
-    endpoint: Endpoint | None = None
-    via: str = ""
+    claim: Claim
     exchange: Exchange | None = None
+    """What preemption aborts."""
+    answered_in: Slot | None = None
     error: RouterError | None = None
-    tokens: tuple[int, int] = (0, 0)
     _waiter: asyncio.Future[None] | None = None
 
-    def __enter__(self) -> "Reservation":
-        slots = self._slots
-        actions = slots._scheduler.arrived(self.work, time.time())
-        slots._reservations[self.work] = self
-        slots._apply(actions)
-        return self
+    @property
+    def endpoint(self) -> Endpoint:
+        assert self.claim.slot is not None
+        state = self.claim.slot.endpoint
+        return self._slots._endpoints[state.pool, state.url]
 
-    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+    def arrive(self, now: float) -> None:
         slots = self._slots
-        del slots._reservations[self.work]
-        actions = slots._scheduler.finished(self.work, time.time(), *self.tokens, failure is None)
-        if actions:
+        slots._reservations[self.claim] = self
+        slots._apply(slots._scheduler.arrived(self.claim, now))
+
+    def leave(self, prompt_tokens: int, output_tokens: int, now: float) -> None:
+        slots, claim = self._slots, self.claim
+        del slots._reservations[claim]
+        # An answer may have been complete as its slot was taken. The next slot says nothing of it.
+        ok = self.answered_in is not None and self.answered_in is claim.slot
+        if actions := slots._scheduler.finished(claim, now, prompt_tokens, output_tokens, ok):
             slots._apply(actions)
 
-    async def granted(self) -> Endpoint:
-        while self.endpoint is None:
+    async def granted(self) -> None:
+        """Returns with the claim in a slot, or raises its refusal."""
+        while self.claim.slot is None:
             if self.error is not None:
-                raise self.error
+                error, self.error = self.error, None
+                raise error
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        return self.endpoint
 
     def first_token(self) -> None:
-        self._slots._scheduler.first_token(self.work, time.time())
+        self._slots._scheduler.first_token(self.claim, time.time())
 
     def cannot_resume(self) -> None:
-        self._slots._scheduler.cannot_resume(self.work)
+        self._slots._scheduler.cannot_resume(self.claim)
+
+    def progressed(self, progress: Progress) -> None:
+        self._slots._apply(self._slots._scheduler.progressed(self.claim, progress, time.time()))
 
     def too_long(self) -> bool:
         """Whether a larger context is left to try."""
-        return self._slots._scheduler.too_long(self.work)
+        return self._slots._scheduler.too_long(self.claim)
 
-    def probably_written(self) -> int:
-        return self._slots._scheduler.probably_written(self.work, time.time())
-
-    def queue_again(self) -> None:
-        """After a change to the work's needs."""
-        self.endpoint = None
-        self._slots._apply(self._slots._scheduler.arrived(self.work, time.time()))
+    def failed(self, avoid: str | None, only_elsewhere: bool) -> None:
+        scheduler = self._slots._scheduler
+        self._slots._apply(scheduler.failed(self.claim, time.time(), avoid, only_elsewhere))
 
     def refuse(self, error: RouterError) -> None:
         self.error = error
@@ -98,10 +106,12 @@ class Reservation(msgspec.Struct, eq=False):
 
 
 class Slots:
+    """The router's side of the scheduler."""
+
     def __init__(self, policy: Policy) -> None:
         self._scheduler = Scheduler(policy, time.time())
         self._endpoints: dict[tuple[str, str], Endpoint] = {}
-        self._reservations: dict[Work, Reservation] = {}
+        self._reservations: dict[Claim, Reservation] = {}
 
     def set_policy(self, policy: Policy) -> None:
         self._apply(self._scheduler.set_policy(policy, time.time()))
@@ -133,7 +143,15 @@ class Slots:
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
         self._apply(self._scheduler.endpoint_removed(endpoint.pool, endpoint.url, time.time()))
-        del self._endpoints[endpoint.pool, endpoint.url]
+
+    def holds_work(self, endpoint: Endpoint) -> bool:
+        """Whether a removed endpoint is still in use. Once it is not, it is forgotten."""
+        key = endpoint.pool, endpoint.url
+        if self._endpoints.get(key) is not endpoint:  # its address has come back as a new one
+            return endpoint.origin.in_use
+        if not (busy := endpoint.origin.in_use or self._scheduler.has_work_on(*key)):
+            del self._endpoints[key]
+        return busy
 
     def job_changed(self, demand: JobDemand) -> None:
         self._apply(self._scheduler.job_changed(demand, time.time()))
@@ -143,10 +161,6 @@ class Slots:
 
     async def tick(self) -> None:
         self._apply(self._scheduler.tick(time.time()))
-
-    def is_running(self, work: Work) -> bool:
-        reservation = self._reservations.get(work)
-        return reservation is not None and reservation.endpoint is not None
 
     def wanted_lines(self) -> list[tuple[str, int, int]]:
         return self._scheduler.wanted_lines(time.time())
@@ -172,27 +186,24 @@ class Slots:
     def models(self, tenant: str = "") -> dict[str, list[str]]:
         return self._scheduler.models(tenant)
 
-    def needs_as_chat(self, work: Work) -> frozenset[str] | None:
-        return self._scheduler.needs_as_chat(work)
+    def needs_as_chat(self, claim: Claim) -> frozenset[str] | None:
+        return self._scheduler.needs_as_chat(claim)
 
-    def has_pool_for(self, work: Work) -> bool:
-        return bool(self.reach(work).groups)
+    def has_pool_for(self, claim: Claim) -> bool:
+        return bool(self.reach(claim).groups)
 
-    def reach(self, work: Work) -> Reach:
-        return self._scheduler.reach(work)
+    def reach(self, claim: Claim) -> Reach:
+        return self._scheduler.reach(claim)
 
     def snapshot(self) -> Snapshot:
         return self._scheduler.snapshot(time.time())
 
     def _apply(self, actions: Iterable[Action]) -> None:
         for action in actions:
-            reservation = self._reservations[action.work]
+            reservation = self._reservations[action.claim]
             if isinstance(action, Start):
-                reservation.endpoint = self._endpoints[action.endpoint.pool, action.endpoint.url]
-                reservation.via = action.via
                 reservation._wake()
             elif isinstance(action, Abort):
-                reservation.endpoint = None
                 if reservation.exchange is not None:
                     reservation.exchange.fail(Preempted())
             else:

@@ -3,13 +3,16 @@
 import contextlib
 from collections.abc import Mapping
 
+import msgspec
+
 from crossdock_backends.routes import PATHS
 from crossdock_policies.classify import Classifier, narrowed
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.conditions import SECRET_HEADER
 from crossdock_router import limits
-from crossdock_router.calls.bodies import Body, check_labels
+from crossdock_router.calls.bodies import check_labels
+from crossdock_router.calls.request import Request
 from crossdock_router.errors import RouterError, invalid
 from crossdock_router.jobs.storage.records import RANGE_LINES, Job, Part, Submission
 from crossdock_router.policy.live import CompiledPolicy
@@ -49,19 +52,24 @@ def facts_of_part(submission: Submission, part: Part) -> Facts:
 
 
 def allowed_pools(
-    live: CompiledPolicy, job: Job, part: Part, line: tuple[Body, int] | None = None
+    live: CompiledPolicy, job: Job, part: Part, line: Request | None = None
 ) -> frozenset[str] | None:
-    """Of a part, or of one of its lines, given its body and prompt tokens."""
+    """The pools that a part may use, or one of its lines."""
     assert job.plan is not None
     pools = None
     if live.classifier.bindings:
         facts = facts_of_part(job.submission, part)
         if line:
-            body, facts.prompt_tokens = line
-            facts.max_tokens = body.output_limit(part.route)
-            facts.service_tier = body.service_tier or ""
+            labels = facts.labels
             with contextlib.suppress(RouterError):  # a line's metadata is its engine's to judge
-                facts.labels = {**check_labels(body.metadata or {}, "metadata"), **facts.labels}
+                labels = {**check_labels(line.fields.metadata or {}, "metadata"), **labels}
+            facts = msgspec.structs.replace(
+                facts,
+                prompt_tokens=line.prompt_tokens,
+                max_tokens=line.max_tokens,
+                service_tier=line.service_tier,
+                labels=labels,
+            )
         pools = live.classifier.classify(facts).pools
     if job.submission.tenant in live.policy.tenants:
         return pools

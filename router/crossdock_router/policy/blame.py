@@ -2,7 +2,11 @@
 
 from collections.abc import Hashable
 
-_FLEETS_DOING = ("cancelled", "engine_failed", "unavailable", "overloaded", "queue_timeout")
+from crossdock_router.telemetry.completion import Completion
+
+_FLEETS_DOING = frozenset(
+    {"cancelled", "engine_failed", "unavailable", "overloaded", "queue_timeout", "internal"}
+)
 _NO_SUCH_THING = ("model_not_found", "missing_feature", "unknown_pool")
 _MOST_REMEMBERED = 4096
 
@@ -13,7 +17,11 @@ class Blame:
     def __init__(self) -> None:
         self._first_served: dict[Hashable, int] = {}
 
-    def tells_of_policy(self, outcome: str, asked: Hashable, version: int) -> bool:
+    def counts_toward_rollback(self, row: Completion) -> bool:
+        outcome, version = row.outcome, row.policy_version
+        if row.job is not None:
+            return outcome == "ok" or outcome in _FLEETS_DOING
+        asked = row.named_model, row.needs, row.pool_pin, row.lane_hint, row.eval_hint
         if outcome == "ok":
             if asked not in self._first_served:
                 if len(self._first_served) >= _MOST_REMEMBERED:

@@ -13,8 +13,8 @@ from prometheus_client.metrics_core import (
     Metric,
 )
 
+from crossdock_router.telemetry.completion import Completion
 from crossdock_router.telemetry.sums import Account, Sums
-from crossdock_router.telemetry.traffic import CallRecord
 
 _BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2, 5, 10, 30, 60, 300)
 _WORK_LABELS = ("kind", "pool", "model", "lane", "via", "tenant")
@@ -66,15 +66,16 @@ class Metrics:
     def count_refusal(self, outcome: str) -> None:
         self._calls["", "", "", "", outcome] += 1
 
-    def count_call(self, call: CallRecord) -> None:
-        pool = call.attempts[-1].pool if call.attempts else ""
-        self._calls[call.lane, pool, call.rule, call.tenant, call.outcome] += 1
-        if pool:
-            queue, first_token, whole = self._times[call.lane, pool]
-            queue.observe(call.queue_seconds)
-            whole.observe(call.seconds)
-            if call.first_token_seconds is not None:
-                first_token.observe(call.first_token_seconds)
+    def count_calls(self, calls: Iterable[Completion]) -> None:
+        for call in calls:
+            pool = call.attempts[-1].pool if call.attempts else ""
+            self._calls[call.lane, pool, call.rule, call.tenant, call.outcome] += 1
+            if pool:
+                queue, first_token, whole = self._times[call.lane, pool]
+                queue.observe(call.queue_seconds)
+                whole.observe(call.seconds)
+                if call.first_token_seconds is not None:
+                    first_token.observe(call.first_token_seconds)
 
     def outcomes(self) -> Counter[tuple[str, str]]:
         """Calls since the start, by tenant and outcome."""
@@ -91,7 +92,7 @@ class Metrics:
         labels = ("lane", "pool", "rule", "tenant", "outcome")
         yield counter("calls", "Calls, by how they ended.", labels, self._calls)
         for name, field, text in (
-            ("attempts", "requests", "Attempts of calls and job lines on an engine."),
+            ("attempts", "attempts", "Attempts of calls and job lines on an engine."),
             ("prompt_tokens", "prompt_tokens", "Prompt tokens."),
             ("completion_tokens", "completion_tokens", "Generated tokens."),
             ("kept_tokens", "kept_tokens", "Output that resumes did not have to write again."),

@@ -4,13 +4,12 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Protocol
 
 import msgspec
 
-from crossdock_policies.work import Work
 from crossdock_router.store import keys
 from crossdock_router.store.counters import Counters, Table, merge
+from crossdock_router.telemetry.completion import Completion
 from crossdock_router.telemetry.sums import Account, Sums
 
 INTERVAL_SECONDS = 2
@@ -19,19 +18,6 @@ _KEEP_SECONDS = 900
 _HEALTH_KEEP_SECONDS = 7 * 86400
 # From 1 ms to 2 minutes, each a fifth above the last.
 BOUNDS = tuple(0.001 * 1.2**step for step in range(65))
-
-
-class Attempt(Protocol):
-    via: str
-    outcome: str
-    started: float
-    seconds: float
-    queue_seconds: float
-    first_token_at: float | None
-    reread: int
-
-    @property
-    def failed(self) -> bool: ...
 
 
 class Health(msgspec.Struct, frozen=True):
@@ -89,32 +75,33 @@ class _Tally:
 class Timeline:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._by_version: dict[int, _Tally] = {}
+        self._by_version: defaultdict[int, _Tally] = defaultdict(_Tally)
         self._by_side: defaultdict[tuple[int, str, bool, str], _Tally] = defaultdict(_Tally)
 
-    def observe(self, version: int, failed: bool, first_token: float | None) -> None:
-        """One call or job line. `first_token` is given for interactive streams."""
-        tally = self._by_version.get(version) or self._by_version.setdefault(version, _Tally())
-        tally.calls += 1
-        tally.errors += failed
-        if first_token is not None:
-            tally.first_token[bisect_left(BOUNDS, first_token)] += 1
-
-    def observe_attempts(self, version: int, work: Work, attempts: Sequence[Attempt]) -> None:
-        """Each by its side, since a fallback hides a canary's failure from `observe`."""
-        for attempt in () if work.eval else attempts:
-            tally = self._by_side[version, work.lane, attempt.via == "canary", work.model]
+    def observe(self, rows: Iterable[Completion]) -> None:
+        for row in rows:
+            tally, is_timed = self._by_version[row.policy_version], False
             tally.calls += 1
-            tally.errors += attempt.failed
-            if not work.stream or work.lane != "interactive" or attempt.reread:
-                continue
-            if attempt.first_token_at is not None:
-                waited = attempt.first_token_at - attempt.started
-            elif attempt.outcome == "cancelled":
-                waited = attempt.seconds  # at least; callers give up on an engine that hangs
-            else:
-                continue
-            tally.first_token[bisect_left(BOUNDS, waited + attempt.queue_seconds)] += 1
+            tally.errors += row.failed
+            if row.stream and row.lane == "interactive":
+                is_timed = True
+                if row.first_token_seconds is not None:
+                    tally.first_token[bisect_left(BOUNDS, row.first_token_seconds)] += 1
+            # Attempts are counted too, since a fallback hides a canary's failure from the caller.
+            for attempt in () if row.eval else row.attempts:
+                side = row.policy_version, row.lane, attempt.via == "canary", row.model
+                tally = self._by_side[side]
+                tally.calls += 1
+                tally.errors += attempt.failed
+                if not is_timed or attempt.kept:
+                    continue
+                if attempt.output_at is not None:
+                    waited = attempt.output_at - attempt.started
+                elif attempt.outcome == "cancelled":
+                    waited = attempt.seconds  # at least; callers give up on an engine that hangs
+                else:
+                    continue
+                tally.first_token[bisect_left(BOUNDS, waited + attempt.queue_seconds)] += 1
 
     def close_interval(self, entries: Iterable[tuple[Account, Sums]], now: float) -> None:
         interval = keys.timeline(int(now // INTERVAL_SECONDS))
@@ -123,7 +110,7 @@ class Timeline:
             for key, keep in ((interval, _KEEP_SECONDS), (health, _HEALTH_KEEP_SECONDS)):
                 self._counters.add(key, "outcomes", (tally.calls, tally.errors), keep)
                 self._counters.add(key, "first-token", tally.first_token, keep)
-        self._by_version = {}
+        self._by_version.clear()
         for (version, lane, canary, model), tally in self._by_side.items():
             field = f"side {lane} {'canary' if canary else 'rest'} {model}"
             values = (tally.calls, tally.errors, *tally.first_token)

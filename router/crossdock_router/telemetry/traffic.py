@@ -1,12 +1,13 @@
 """The record of recent calls: bounded, with no prompt text and no secret."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable
 
 import msgspec
 
 from crossdock_router.store import keys
 from crossdock_router.store.redis import Redis, Script
+from crossdock_router.telemetry.completion import Completion
 
 MAX_BYTES = 16 * 1024 * 1024
 _FAILURES_BYTES = 256 * 1024
@@ -26,58 +27,16 @@ end
 """)
 
 
-class AttemptRecord(msgspec.Struct, array_like=True, gc=False):
-    pool: str
-    endpoint: str
-    via: str
-    outcome: str
-    seconds: float
-
-
-class CallRecord(msgspec.Struct, array_like=True, gc=False):
-    """The fields of the `Call` message. Stored by position, so new fields go last."""
-
-    request_id: str
-    at: float
-    tenant: str
-    model: str
-    path: str
-    labels: Mapping[str, str]
-    headers: dict[str, str]
-    stream: bool
-    service_tier: str
-    estimated_prompt_tokens: int
-    max_tokens: int | None
-    deadline_seconds: float | None
-    lane_hint: str | None
-    eval_hint: bool
-    scoring: bool
-    pool_pin: str | None
-    needs: frozenset[str]
-    prefix: tuple[int, ...]
-    lane: str
-    rule: str
-    eval: bool
-    policy_version: int
-    outcome: str
-    queue_seconds: float
-    first_token_seconds: float | None
-    seconds: float
-    prompt_tokens: int
-    completion_tokens: int
-    attempts: list[AttemptRecord]
-    run: str = ""
-    cached_tokens: int = 0
-    usd: float | None = None
-    resumes: int = 0
-
-
 class CallLog:
-    def __init__(self, redis: Redis, key: str, max_bytes: int) -> None:
+    def __init__(
+        self, redis: Redis, key: str, max_bytes: int, catch_up: Callable[[], None]
+    ) -> None:
+        """`catch_up` adds the calls that have just ended."""
+        self._catch_up = catch_up
         self._redis, self._key, self._max_bytes = redis, key, max_bytes
-        self._unsent: deque[CallRecord] = deque(maxlen=_UNSENT_CALLS)
-        self._decode = msgspec.msgpack.Decoder(list[CallRecord]).decode
-        self.add = self._unsent.append
+        self._unsent: deque[Completion] = deque(maxlen=_UNSENT_CALLS)
+        self._decode = msgspec.msgpack.Decoder(list[Completion]).decode
+        self.extend = self._unsent.extend
 
     async def flush(self) -> None:
         for _ in range(-len(self._unsent) // _CALLS_PER_CHUNK, 0):
@@ -88,8 +47,9 @@ class CallLog:
                     _APPEND, script_keys, msgspec.msgpack.encode(chunk), self._max_bytes
                 )
 
-    async def read(self, prefix: str = "") -> AsyncIterator[list[CallRecord]]:
+    async def read(self, prefix: str = "") -> AsyncIterator[list[Completion]]:
         """Newest first. Counted from the old end, where new chunks do not shift the positions."""
+        self._catch_up()
         await self.flush()
         chunks = await self._redis.command("LLEN", self._key)
         seen: set[int] = set()
@@ -100,8 +60,8 @@ class CallLog:
                     calls = reversed(self._decode(chunk))
                     yield [call for call in calls if call.request_id.startswith(prefix)]
 
-    async def newest(self, count: int, prefix: str = "") -> list[CallRecord]:
-        found: list[CallRecord] = []
+    async def newest(self, count: int, prefix: str = "") -> list[Completion]:
+        found: list[Completion] = []
         async for calls in self.read(prefix):
             found += calls
             if len(found) >= count:
@@ -112,6 +72,6 @@ class CallLog:
 class Traffic(CallLog):
     """Failures are also kept apart, so that a flood of good calls does not push them out."""
 
-    def __init__(self, redis: Redis) -> None:
-        super().__init__(redis, keys.CALLS, MAX_BYTES)
-        self.failures = CallLog(redis, keys.FAILED_CALLS, _FAILURES_BYTES)
+    def __init__(self, redis: Redis, catch_up: Callable[[], None]) -> None:
+        super().__init__(redis, keys.CALLS, MAX_BYTES, catch_up)
+        self.failures = CallLog(redis, keys.FAILED_CALLS, _FAILURES_BYTES, catch_up)

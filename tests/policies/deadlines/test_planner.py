@@ -4,6 +4,8 @@ import pytest
 CHEAP = {"usd_per_million_tokens": {"input": 0.1, "output": 0.2}}
 DEAR = {"usd_per_million_tokens": {"input": 1, "output": 2}}
 
+RESUMES = frozenset({"resume"})
+
 
 def measured(drive, **changes):
     """Each pool does two lines a second: a line takes a second, and there are two slots."""
@@ -136,7 +138,7 @@ def test_the_last_lines_of_a_job_at_risk_move_to_a_faster_pool(
     (short,) = driver.lines(1)
     driver.wait(1)
     driver.finish(short)
-    lines = driver.lines(2, resumable=True)
+    lines = driver.lines(2, resumes_with=RESUMES)
     for line in lines:
         driver.send("first_token", line)
     for _ in range(50):

@@ -1,8 +1,10 @@
 import pytest
 
-from crossdock_policies.work import Abort, Start
+from crossdock_policies.claim import Abort, Start
 
 BACKFILL = {"backfill": ["gpu"]}
+
+RESUMES = frozenset({"resume"})
 
 
 def gpu_only(drive, slots, **more):
@@ -18,7 +20,7 @@ def test_chat_takes_the_slot_of_the_line_that_loses_least(drive):
     assert [driver.running[line].via for line in lines] == ["own", "own", "backfill"]
     chat = type(newest)(lane="interactive", model="m")
     actions = driver.send("arrived", chat)
-    assert [(type(a), a.work) for a in actions] == [(Abort, newest), (Start, chat)]
+    assert [(type(a), a.claim) for a in actions] == [(Abort, newest), (Start, chat)]
     driver.lines(1)
     driver.finish(lines[0])
     assert (driver.pool_of(newest), newest.preemptions) == ("tpu", 1)
@@ -118,9 +120,9 @@ def resuming(drive, slots, **more):
 
 def test_what_can_be_resumed_goes_first_and_of_that_the_cheapest_to_read_again(drive):
     driver = resuming(drive, 4)
-    (long_prompt,) = driver.lines(1, resumable=True, prompt_tokens=9000)
-    (long_answer,) = driver.lines(1, resumable=True, kept_tokens=500)
-    (short,) = driver.lines(1, resumable=True, prompt_tokens=100)
+    (long_prompt,) = driver.lines(1, resumes_with=RESUMES, prompt_tokens=9000)
+    (long_answer,) = driver.lines(1, resumes_with=RESUMES, kept_tokens=500)
+    (short,) = driver.lines(1, resumes_with=RESUMES, prompt_tokens=100)
     (seeded,) = driver.lines(1)
     for _ in range(4):
         driver.call()
@@ -130,7 +132,7 @@ def test_what_can_be_resumed_goes_first_and_of_that_the_cheapest_to_read_again(d
 @pytest.mark.parametrize(("writes", "restarts"), [(True, 0), (False, 3)])
 def test_only_a_preemption_that_leaves_a_line_no_further_on_counts(drive, writes, restarts):
     driver = resuming(drive, 1)
-    (line,) = driver.lines(1, resumable=True)
+    (line,) = driver.lines(1, resumes_with=RESUMES)
     for _ in range(3):
         if writes:
             driver.send("first_token", line)
@@ -141,8 +143,8 @@ def test_only_a_preemption_that_leaves_a_line_no_further_on_counts(drive, writes
 def test_streams_and_evals_that_resume_may_fill_a_pool_and_give_way(drive):
     driver = drive(batch={"pools": ["gpu"]}, pools={"gpu": {"max_concurrency": 4}})
     driver.endpoint("gpu", features=RESUMES)
-    streams = [driver.call("batch", stream=True, resumable=True) for _ in range(2)]
-    evals = driver.lines(2, eval=True, resumable=True)
+    streams = [driver.call("batch", stream=True, resumes_with=RESUMES) for _ in range(2)]
+    evals = driver.lines(2, eval=True, resumes_with=RESUMES)
     for work in streams + evals:
         driver.send("first_token", work)
     driver.scheduler.cannot_resume(streams[0])
@@ -156,5 +158,5 @@ def test_streams_and_evals_that_resume_may_fill_a_pool_and_give_way(drive):
 def test_a_line_goes_back_to_the_endpoint_that_wrote_its_start(drive):
     driver = resuming(drive, 4)
     driver.endpoint("gpu", "http://idle", features=RESUMES)
-    lines = driver.lines(3, resumable=True, kept_tokens=50, last_url="http://gpu")
+    lines = driver.lines(3, resumes_with=RESUMES, kept_tokens=50, last_url="http://gpu")
     assert {driver.url_of(line) for line in lines} == {"http://gpu"}

@@ -58,7 +58,7 @@ def test_callers_go_before_lines_unless_a_deadline_is_at_risk(drive, due_in, nex
     driver.job(lines=100, due_in=due_in)
     lines = driver.lines(5)
     driver.call("batch")
-    assert [start.work.job for start in driver.finish(lines[0])] == [next_job]
+    assert [start.claim.job for start in driver.finish(lines[0])] == [next_job]
 
 
 def shares_of_starts(driver, tenant):

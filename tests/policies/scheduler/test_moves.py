@@ -2,6 +2,8 @@ import pytest
 
 RESUME = frozenset({"chat", "resume"})
 
+RESUMES = frozenset({"resume"})
+
 
 def beside_a_long_job(drive, tenants, owner="a", weight=1, resumable=True, due_in=86_400):
     """Its lines hold all eight slots."""
@@ -11,7 +13,9 @@ def beside_a_long_job(drive, tenants, owner="a", weight=1, resumable=True, due_i
     driver.endpoint("tpu", features=RESUME)
     driver.measure("batch", seconds=1)
     driver.job("long", due_in=due_in, tenant=owner)
-    for line in driver.lines(12, "long", tenant=owner, resumable=resumable):
+    for line in driver.lines(
+        12, "long", tenant=owner, resumes_with=RESUMES if resumable else frozenset()
+    ):
         driver.send("first_token", line)
     driver.wait(0.1)
     return driver
@@ -19,7 +23,7 @@ def beside_a_long_job(drive, tenants, owner="a", weight=1, resumable=True, due_i
 
 def submit(driver, due_in=12):
     driver.job("urgent", lines=50, due_in=due_in, tenant="a")
-    lines = driver.lines(10, "urgent", tenant="a", resumable=True)
+    lines = driver.lines(10, "urgent", tenant="a", resumes_with=RESUMES)
     driver.wait(0.1)
     driver.wait(0.1)
     return [line for line in lines if line in driver.running]

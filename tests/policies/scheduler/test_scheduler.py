@@ -17,7 +17,7 @@ def test_a_caller_who_hangs_up_leaves_the_queue(drive):
     first, _, gone, last = (driver.call() for _ in range(4))
     driver.finish(gone)
     driver.finish(gone)
-    assert [action.work for action in driver.finish(first)] == [last]
+    assert [action.claim for action in driver.finish(first)] == [last]
 
 
 def test_a_batch_caller_waits_for_a_pool_to_heal_and_chat_does_not(drive):
@@ -181,7 +181,7 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
             driver.send("set_policy", driver.policy)
 
         for work in driver.aborted[aborts:]:
-            resumes = work.resumable and "resume" in features
+            resumes = not work.resumes_with.isdisjoint(features)
             assert work.lane == "batch" and (resumes or not (work.eval or work in streaming))
         for work, start in driver.running.items():
             if before.get(work) is not start:

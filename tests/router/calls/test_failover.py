@@ -2,13 +2,15 @@
 
 import asyncio
 import itertools
+import sys
 import time
 
 import pytest
 from aiohttp import web
 
 from crossdock import CrossdockError
-from support.engine import MODEL, answers, hangs_up_once, prompt_of
+from crossdock_router.jobs.run import lines
+from support.engine import MODEL, answers, chunk, event, hangs_up_once, prompt_of, sends
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import until
 
@@ -16,7 +18,7 @@ from support.waiting import until
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr("crossdock_router.fleet.health.LONGEST_PAUSE_SECONDS", 0.25)
-    monkeypatch.setattr("crossdock_router.calls.failover.FIRST_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr(lines, "LINE_LIMITS", lines.LINE_LIMITS._replace(backoff_seconds=0.01))
 
 
 def error(status, headers=None, code="their_code"):
@@ -165,24 +167,25 @@ async def test_an_endpoint_that_now_lists_another_model_says_so(stack, engine, t
 @pytest.mark.parametrize("form", ["600", "600.0", "date"])
 async def test_an_endpoint_rests_for_all_of_retry_after(front, engine, tpu, form):
     date = time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime(time.time() + 600))
+    engine.tests.clear(), tpu.tests.clear()
     engine.script = tpu.script = error(429, {"retry-after": date if form == "date" else form})
     assert (await front.post(chat("hi"))).status == 429
     job = await front.client.submit_job(job_file(["hi"]))
     job = await front.job_reaches(job.id, lambda job: job.waiting)
-    assert "asks for a rest" in job.waiting
+    assert "asks for a backoff" in job.waiting
     second = await front.post(chat("hi"))
     assert 590 < int(second.headers["retry-after"]) <= 600
     assert [len(e.seen + e.tests) for e in (engine, tpu)] == [1, 1]
 
 
 @pytest.mark.parametrize("lane", ["interactive", "batch"])
-async def test_a_call_that_has_failed_everywhere_hears_so_without_queueing(stack, engine, lane):
+async def test_a_call_that_was_refused_everywhere_hears_so_without_queueing(stack, engine, lane):
     front = await stack.router(policy(pool(engine, max_concurrency=1)))
     failing = asyncio.Event()
 
     async def fails_when_told(request, body):
         await failing.wait()
-        return await error(500)(request, body)
+        return await error(401)(request, body)
 
     engine.script = only(is_poison, fails_when_told)
     call = asyncio.create_task(front.post(chat("poison"), x_crossdock_lane=lane))
@@ -207,8 +210,8 @@ async def test_failing_over_does_not_restart_a_deadline(stack, engine, tpu):
     engine.script = tpu.script = only(is_poison, fails_late)
     call = asyncio.create_task(front.post(chat("poison"), x_crossdock_deadline="20s"))
     await until(lambda: front.router.slots.snapshot().lanes["interactive"].waiting_callers)
-    left = [work.max_wait for work in front.router.slots._reservations if work.avoid]
-    assert len(left) == 1 and left[0] <= 19.5
+    (claim,) = [claim for claim in front.router.slots._reservations if claim.avoid]
+    assert claim.expires_at - claim.first_arrived_at == pytest.approx(20)
     engine.release.set(), tpu.release.set()
     await asyncio.gather(call, blocker)
 
@@ -238,7 +241,7 @@ async def test_an_endpoint_that_passes_tests_but_fails_far_more_than_the_others_
 async def test_a_line_that_breaks_every_engine_that_it_meets_fails_in_the_end(
     front, tpu, monkeypatch
 ):
-    monkeypatch.setattr("crossdock_router.calls.failover._FREE_TRIES", 2)
+    monkeypatch.setattr(lines, "LINE_LIMITS", lines.LINE_LIMITS._replace(excused_faults=2))
 
     broken_for = 0
 
@@ -255,11 +258,14 @@ async def test_a_line_that_breaks_every_engine_that_it_meets_fails_in_the_end(
 @pytest.mark.parametrize(
     ("status", "message"), [(422, "stream_options: extra input"), (400, "Invalid request")]
 )
-async def test_a_field_that_the_router_adds_never_costs_the_answer(front, engine, status, message):
+async def test_a_field_that_the_router_adds_never_costs_the_answer(stack, engine, status, message):
     engine.script = only(
         lambda body: "stream_options" in body, answers(status, {"detail": message})
     )
+    front = await stack.router(policy(pool(engine, engine="openai")))
+    assert not engine.tests, "a hosted API bills for probes"
     assert b'"hi"' in (await front.post(chat("hi", stream=True))).content_bytes
+    await until(lambda: not front.router.endpoints.all()[0].reports_stream_usage)
     replies = await collect(front.client.stream_generate("one two", model=MODEL))
     assert "".join(reply.text for reply in replies) == "one two"
     assert replies[-1].usage.completion_tokens > 0
@@ -269,19 +275,76 @@ async def test_a_field_that_the_router_adds_never_costs_the_answer(front, engine
 
 
 async def test_a_priority_that_the_engine_refuses_costs_no_line(stack, engine):
-    front = await stack.router(policy(pool(engine, priority="high_first")))
     refuses = answers(503, {"message": "priority is disabled"})
     engine.script = only(lambda body: "priority" in body, refuses)
+    front = await stack.router(policy(pool(engine, priority="high_first")))
     _, results = await front.run_job(job_file(["a", "b"]))
     assert [(text_of(r), r["crossdock"]["attempts"]) for r in results] == [("a", 1), ("b", 1)]
 
 
-async def test_a_bad_request_does_not_teach_the_router_to_leave_a_field_out(front, engine):
-    engine.script = only(is_poison, error(400))
-    for text, status in [("reject", 400), ("poison", 400), ("hi", 200), ("poison", 400)]:
-        assert (await front.post(chat(text, stream=True))).status == status
-    sent = ["stream_options" in seen.body for seen in engine.seen]
-    assert sent == [True, True, False, True, True]
+@pytest.mark.parametrize("status", [400, 504])
+async def test_no_error_teaches_the_router_to_leave_a_field_out(front, engine, status):
+    message = {"error": {"message": "stream, stream_options or return_token_ids timed out"}}
+    engine.script = only(is_poison, answers(status, message))
+    assert (await front.post(chat("poison", stream=True))).status in (400, 502)
+    assert (await front.post(chat("hi", stream=True))).status == 200
+    assert {"stream_options", "return_token_ids"} <= engine.seen[-1].body.keys()
+
+
+async def test_a_call_is_retried_on_its_only_endpoint(front, engine):
+    turns = itertools.cycle([True, False, False, False])
+    engine.script = only(lambda body: prompt_of(body) == "hi" and next(turns), error(500))
+    assert await statuses(front, 16, callers=1) == [200] * 16
+
+
+async def test_an_unexpected_exception_ends_the_request_as_an_internal_error(front, monkeypatch):
+    def crash(*arguments):
+        raise ZeroDivisionError
+
+    monkeypatch.setattr("crossdock_router.calls.attempt.judge_answer", crash)
+    assert (await front.post(chat("hi"), x_request_id="crash")).status == 500
+    (call,) = (await front.cli("calls", "crash", "--json")).json
+    assert (call["outcome"], len(call["attempts"])) == ("internal", 1)
+    job, (result,) = await front.run_job(job_file(["hi"], max_tokens=5))
+    assert (job.failed, result["error"]["code"]) == (1, "internal")
+
+
+async def test_a_line_whose_answer_has_a_lone_surrogate_ends(front, tpu):
+    stream = sends(
+        *(event(chunk(text)) for text in ("a", "b", "\ud83d")), event(chunk(finish="stop"))
+    )
+    whole = {"choices": [{"message": {"content": "ab\ud83d"}, "finish_reason": "stop"}]}
+
+    async def script(request, body):
+        return await (stream if body.get("stream") else answers(200, whole))(request, body)
+
+    tpu.script = only(lambda body: prompt_of(body) == "hi", script)
+    job, _ = await front.run_job(job_file(["hi", "fine"]))
+    assert (job.completed, job.failed) == (1, 1) and len(tpu.seen) < 10
+
+
+async def test_a_deeply_nested_line_never_stops_its_job(front):
+    accepted = 0
+    for depth in range(sys.getrecursionlimit() - 45, sys.getrecursionlimit(), 3):
+        deep = job_file(["deep"], extra="@").replace(b'"@"', b"[" * depth + b"]" * depth)
+        try:
+            job = await front.client.submit_job(job_file(["a"]) + deep.replace(b"id-0", b"id-1"))
+        except CrossdockError as refusal:
+            assert "line 2" in str(refusal)
+            continue
+        job = await front.client.wait_for_job(job.id, timeout=20)
+        assert job.completed >= 1 and job.completed + job.failed == 2
+        accepted += 1
+    assert accepted
+
+
+@pytest.mark.parametrize("inputs", [["a", "b", "c"], [[1], [2], [3]]])
+async def test_one_vector_for_three_inputs_is_an_error(front, engine, inputs):
+    one = {"data": [{"index": 0, "embedding": [0.5]}]}
+    engine.script = only(lambda body: body.get("input") == inputs, answers(200, one))
+    response = await front.post({"model": MODEL, "input": inputs}, "/v1/embeddings")
+    assert response.status == 502
+    assert "1 vectors for 3 inputs" in (await response.json())["error"]["message"]
 
 
 @pytest.mark.parametrize(("status", "code"), [(400, "content-filter"), (500, "1214"), (429, "tpm")])

@@ -45,7 +45,7 @@ async def test_every_engine_failure_is_an_error_in_openais_shape(
     assert response.status == ours
     assert cause in message and "sk-secret" not in message
     assert response.headers.get("retry-after") == ("7" if ours == 429 else None)
-    assert len(engine.seen) == 1, "the same endpoint is not asked twice"
+    assert len(engine.seen) == (1 if 400 <= status < 500 else 3), "only a failure is retried"
     assert (await front.client.list_pools())[0].endpoints[0].healthy == (status != 429)
 
 

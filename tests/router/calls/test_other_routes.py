@@ -28,11 +28,7 @@ async def test_a_call_and_a_line_rerank_whatever_the_engines_shape(front, engine
 @pytest.mark.parametrize(("dialect", "field"), [("vllm", "prompt"), ("llamacpp", "content")])
 async def test_tokenize_reaches_the_engine_and_is_not_billed(stack, dialect, field):
     class Tokenizer(Sglang):
-        def add_routes(self, app):
-            super().add_routes(app)
-            app.router.add_post("/tokenize", self.tokenize)
-
-        async def tokenize(self, request):
+        async def tokenizer(self, request):
             return web.json_response({"tokens": list((await request.json())[field].encode())})
 
     front = await stack.router(policy(pool(await stack.engine(Tokenizer), engine=dialect)))

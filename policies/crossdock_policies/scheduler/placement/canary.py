@@ -2,8 +2,8 @@
 
 import hashlib
 
+from crossdock_policies.claim import Claim
 from crossdock_policies.policy.schema import Canary
-from crossdock_policies.work import Work
 
 # Steps of the golden ratio spread evenly, and follow no rhythm that traffic may have.
 _STEP = 0.6180339887498949
@@ -14,12 +14,12 @@ class CanaryDraw:
         self.pool, self._share = canary.pool, canary.share
         self._position = 0.0
 
-    def picks(self, work: Work) -> bool:
+    def picks(self, claim: Claim) -> bool:
         """A run's name decides for all of its calls, alike on every replica."""
-        if work.eval or work.pool is not None or work.has_started or work.kept_tokens:
+        if claim.eval or claim.pool is not None or claim.has_started or claim.kept_tokens:
             return False
-        if work.run:
-            name = f"{work.tenant} {work.run}".encode(errors="replace")
+        if claim.run:
+            name = f"{claim.tenant} {claim.run}".encode(errors="replace")
             return (
                 int.from_bytes(hashlib.blake2b(name, digest_size=4).digest()) < self._share * 2**32
             )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim, Reason
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import EndpointState, Group, PoolState
 from crossdock_policies.fleet.reach import Reach
@@ -23,22 +24,21 @@ from crossdock_policies.scheduler.placement.plugged import (
 )
 from crossdock_policies.scheduler.placement.scorers import Favouring, built_in_scorers
 from crossdock_policies.scheduler.placement.tiers import build_tiers
-from crossdock_policies.work import Reason, Work
 
 
-def passes(filters: Sequence[Check], work: Work, endpoint: EndpointState) -> bool:
+def passes(filters: Sequence[Check], claim: Claim, endpoint: EndpointState) -> bool:
     for check in filters:  # noqa: SIM110 - a generator would cost more than the filters
-        if not check.allows(work, endpoint):
+        if not check.allows(claim, endpoint):
             return False
     return True
 
 
 def last_to_drop(
-    filters: Sequence[Check], work: Work, endpoints: Sequence[EndpointState]
+    filters: Sequence[Check], claim: Claim, endpoints: Sequence[EndpointState]
 ) -> tuple[Check, Sequence[EndpointState]] | None:
     """If no endpoint passes: the filter that drops the last of them, and those."""
     for check in filters:
-        left = [endpoint for endpoint in endpoints if check.allows(work, endpoint)]
+        left = [endpoint for endpoint in endpoints if check.allows(claim, endpoint)]
         if endpoints and not left:
             return check, endpoints
         endpoints = left
@@ -69,15 +69,15 @@ class Chain:
         self._bound_tenants = {name for name, t in policy.tenants.items() if t.pools or t.models}
         self._reaches: dict[tuple[object, ...], Reach] = {}
 
-    def reach(self, work: Work) -> Reach:
+    def reach(self, claim: Claim) -> Reach:
         """The answer of the filters that read only the work's kind and size."""
-        whole = self.reach_at_any_size(work)
+        whole = self.reach_at_any_size(claim)
         if len(whole.contexts) < 2:
             return whole
-        needed = self._fleet.prompt_sizes.needed(work)
-        if needed <= whole.contexts[0].tokens and not work.too_long_for:
+        needed = self._fleet.prompt_sizes.needed(claim)
+        if needed <= whole.contexts[0].tokens and not claim.too_long_for:
             return whole
-        fits = fitting(work, needed, whole.contexts)
+        fits = fitting(claim, needed, whole.contexts)
         if len(fits) == len(whole.contexts):
             return whole
         names = tuple([context.name for context in fits])
@@ -85,14 +85,14 @@ class Chain:
             whole.by_size[names] = self._narrow(whole, names)
         return whole.by_size[names]
 
-    def reach_at_any_size(self, work: Work) -> Reach:
+    def reach_at_any_size(self, claim: Claim) -> Reach:
         """Kept until groups change."""
-        tenant = work.tenant if work.tenant in self._bound_tenants else ""
-        key = (work.lane, work.model, work.needs, work.pool, work.eval, work.allowed, tenant)
+        tenant = claim.tenant if claim.tenant in self._bound_tenants else ""
+        key = (claim.lane, claim.model, claim.needs, claim.pool, claim.eval, claim.allowed, tenant)
         reach = self._reaches.get(key)
         if reach is None:
             lane, model, needs, pool, is_eval, allowed, _ = key
-            kind = Work(
+            kind = Claim(
                 lane=lane,
                 model=model,
                 tenant=tenant,
@@ -109,19 +109,19 @@ class Chain:
                 self._reaches[key] = reach
         return reach
 
-    def outgrow(self, work: Work, group: Group) -> bool:
+    def outgrow(self, claim: Claim, group: Group) -> bool:
         """Notes that an engine found the work too long. Says whether a larger context is left."""
-        name = context_name(group, work.model)
+        name = context_name(group, claim.model)
         if isinstance(name, int):
-            self._fleet.prompt_sizes.learn_too_long(work, name)
-        work.too_long_for |= {name}
-        return bool(not_outgrown(work, self.reach_at_any_size(work).contexts))
+            self._fleet.prompt_sizes.learn_too_long(claim, name)
+        claim.too_long_for |= {name}
+        return bool(not_outgrown(claim, self.reach_at_any_size(claim).contexts))
 
     def forget_reaches(self) -> None:
         self._reaches.clear()
 
     def best(
-        self, work: Work, groups: list[Group], filters: Sequence[Check]
+        self, claim: Claim, groups: list[Group], filters: Sequence[Check]
     ) -> EndpointState | None:
         """The endpoint with room that scores highest. Of equals, the longest unused."""
         best, top = None, -1.0
@@ -130,31 +130,31 @@ class Chain:
                 continue
             if group.up == 1 == len(groups) and not self._has_plugins:  # no score could matter
                 only = group.with_room.first()
-                return only if passes(filters, work, only) else None
+                return only if passes(filters, claim, only) else None
             for scorer in self._favouring:
-                favourite = scorer.favourite(work, group)
-                allowed = favourite and passes(filters, work, favourite)
-                if favourite and allowed and (score := self.score(work, favourite)) > top:
+                favourite = scorer.favourite(claim, group)
+                allowed = favourite and passes(filters, claim, favourite)
+                if favourite and allowed and (score := self.score(claim, favourite)) > top:
                     best, top = favourite, score
             scored = 0
             for endpoint in group.with_room:
                 # From here on, load is higher than any other scorer could make up for.
-                if best and top >= self._load.score(work, endpoint) + self._most_beside_load:
+                if best and top >= self._load.score(claim, endpoint) + self._most_beside_load:
                     break
-                if passes(filters, work, endpoint):
-                    if (score := self.score(work, endpoint)) > top:
+                if passes(filters, claim, endpoint):
+                    if (score := self.score(claim, endpoint)) > top:
                         best, top = endpoint, score
                     if (scored := scored + 1) == tuning.MOST_SCORED:
                         break
         return best
 
-    def score(self, work: Work, endpoint: EndpointState) -> float:
+    def score(self, claim: Claim, endpoint: EndpointState) -> float:
         total = 0.0
         for scorer in self.scorers:
-            total += scorer.weight * scorer.score(work, endpoint)
+            total += scorer.weight * scorer.score(claim, endpoint)
         return total
 
-    def _find_reach(self, kind: Work) -> Reach:
+    def _find_reach(self, kind: Claim) -> Reach:
         fleet = self._fleet
         groups: dict[PoolState, list[Group]] = {}
         dropped: dict[Check, dict[str, EndpointState]] = {}
@@ -196,7 +196,7 @@ class Chain:
         return reach
 
 
-def _reach_of(kind: Work, groups: dict[PoolState, list[Group]], own: list[PoolState]) -> Reach:
+def _reach_of(kind: Claim, groups: dict[PoolState, list[Group]], own: list[PoolState]) -> Reach:
     return Reach(
         kind,
         list(groups),

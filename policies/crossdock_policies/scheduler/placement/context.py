@@ -2,9 +2,9 @@
 
 import math
 
+from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.pools import Group, PoolState
 from crossdock_policies.fleet.reach import Context
-from crossdock_policies.work import Work
 
 NAME, ABOUT = "context", "fits the prompt and its answer, or else has the largest context"
 
@@ -24,18 +24,18 @@ def contexts_of(groups: dict[PoolState, list[Group]], model: str) -> list[Contex
     return sorted(contexts.values(), key=lambda context: context.tokens)
 
 
-def not_outgrown(work: Work, contexts: list[Context]) -> list[Context]:
-    if not work.too_long_for:
+def not_outgrown(claim: Claim, contexts: list[Context]) -> list[Context]:
+    if not claim.too_long_for:
         return contexts
-    above = max((name for name in work.too_long_for if isinstance(name, int)), default=0)
-    return [c for c in contexts if c.tokens > above and c.name not in work.too_long_for]
+    above = max((name for name in claim.too_long_for if isinstance(name, int)), default=0)
+    return [c for c in contexts if c.tokens > above and c.name not in claim.too_long_for]
 
 
-def fitting(work: Work, needed: float, contexts: list[Context]) -> list[Context]:
+def fitting(claim: Claim, needed: float, contexts: list[Context]) -> list[Context]:
     """With none that fits, the largest gets the work, and its engine has the last word."""
-    contexts = not_outgrown(work, contexts) or contexts
+    contexts = not_outgrown(claim, contexts) or contexts
     candidates = contexts
-    if work.job is None:  # a line can wait for a larger context to come up
+    if claim.job is None:  # a line can wait for a larger context to come up
         candidates = [c for c in contexts if any(group.up for group in c.groups)] or contexts
     needed = min(needed, candidates[-1].tokens)
     return [context for context in contexts if context.tokens >= needed]

@@ -6,28 +6,28 @@ from collections.abc import Callable, Mapping
 from typing import Literal
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim, Reason
 from crossdock_policies.classify import narrowed
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import EndpointState
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.suggest import list_names
-from crossdock_policies.work import Reason, Work
 
 Dropped = Mapping[str, EndpointState]
 """By pool, one endpoint that a filter has dropped."""
 
 
-def allowed_pools(work: Work, policy: Policy) -> frozenset[str] | None:
-    tenant = policy.tenants.get(work.tenant)
-    return narrowed(work.allowed, tenant.pools if tenant else None)
+def allowed_pools(claim: Claim, policy: Policy) -> frozenset[str] | None:
+    tenant = policy.tenants.get(claim.tenant)
+    return narrowed(claim.allowed, tenant.pools if tenant else None)
 
 
-def own_pools(work: Work, policy: Policy) -> list[str]:
+def own_pools(claim: Claim, policy: Policy) -> list[str]:
     """For work that may use none of its lane's own pools, the lane's others take their place."""
-    if work.pool is not None:
-        return [work.pool]
-    own, others = policy.lanes.pools_of(work.lane)
-    allowed = allowed_pools(work, policy)
+    if claim.pool is not None:
+        return [claim.pool]
+    own, others = policy.lanes.pools_of(claim.lane)
+    allowed = allowed_pools(claim, policy)
     return own if allowed is None or not allowed.isdisjoint(own) else others
 
 
@@ -47,12 +47,12 @@ class Check(ABC):
         self._fleet = fleet
 
     @abstractmethod
-    def allows(self, work: Work, endpoint: EndpointState) -> bool: ...
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool: ...
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
         return f"dropped by the filter {self.name}"
 
-    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+    def refusal(self, claim: Claim, dropped: Dropped) -> tuple[Reason, str]:
         """What the caller is told when this filter drops the last pools."""
         return "unavailable", f"the filter {self.name} allows this request on no endpoint"
 
@@ -60,93 +60,93 @@ class Check(ABC):
 class LanePools(Check):
     name, about = "lane", "is one of the lane's pools"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        canary = self._fleet.lanes.canary_of(work.lane)
-        pinned_to_canary = canary is not None and canary.pool == work.pool == endpoint.pool
-        return pinned_to_canary or endpoint.pool in self._fleet.lanes.used_pools(work.lane)
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        canary = self._fleet.lanes.canary_of(claim.lane)
+        pinned_to_canary = canary is not None and canary.pool == claim.pool == endpoint.pool
+        return pinned_to_canary or endpoint.pool in self._fleet.lanes.used_pools(claim.lane)
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
-        if (canary := self._fleet.lanes.canary_of(work.lane)) and canary.pool == endpoint.pool:
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
+        if (canary := self._fleet.lanes.canary_of(claim.lane)) and canary.pool == endpoint.pool:
             return f"the canary: it gets {canary.share * 100:g}% of the work that it can take"
-        return f"not a pool of the {work.lane} lane"
+        return f"not a pool of the {claim.lane} lane"
 
 
 class Pin(Check):
     name, about = "pin", "is the pool that the request names, if it names one"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        return work.pool in (None, endpoint.pool)
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        return claim.pool in (None, endpoint.pool)
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
-        return f"the request is pinned to {work.pool!r}"
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
+        return f"the request is pinned to {claim.pool!r}"
 
-    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
-        message = f"the {work.lane} lane has no pool {str(work.pool)[:80]!r}"
+    def refusal(self, claim: Claim, dropped: Dropped) -> tuple[Reason, str]:
+        message = f"the {claim.lane} lane has no pool {str(claim.pool)[:80]!r}"
         return "unknown_pool", f"{message}; its pools: {list_names(dropped)}"
 
 
 class Allowed(Check):
     name, about = "allowed", "is in a pool that the tenant and the matching rules allow"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        pools = allowed_pools(work, self._fleet.policy)
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        pools = allowed_pools(claim, self._fleet.policy)
         return pools is None or endpoint.pool in pools
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
-        by_rule = work.allowed is not None and endpoint.pool not in work.allowed
-        return f"{'a rule' if by_rule else f'tenant {work.tenant}'} does not allow it"
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
+        by_rule = claim.allowed is not None and endpoint.pool not in claim.allowed
+        return f"{'a rule' if by_rule else f'tenant {claim.tenant}'} does not allow it"
 
-    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
-        pools = list_names(allowed_pools(work, self._fleet.policy) or ())
-        message = f"the policy does not let this request run in {_where(work)}"
+    def refusal(self, claim: Claim, dropped: Dropped) -> tuple[Reason, str]:
+        pools = list_names(allowed_pools(claim, self._fleet.policy) or ())
+        message = f"the policy does not let this request run in {_where(claim)}"
         return "not_allowed", f"{message}; the pools that it allows: {pools}"
 
 
 class TenantsModel(Check):
     name, about = "tenant", "is asked for a model that the tenant may use"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        models = self._fleet.policy.models_of(work.tenant)
-        return models is None or work.model in models
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        models = self._fleet.policy.models_of(claim.tenant)
+        return models is None or claim.model in models
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
-        models = list_names(self._fleet.policy.models_of(work.tenant) or ())
-        return f"tenant {work.tenant} may not use {work.model[:200]!r}; its models: {models}"
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
+        models = list_names(self._fleet.policy.models_of(claim.tenant) or ())
+        return f"tenant {claim.tenant} may not use {claim.model[:200]!r}; its models: {models}"
 
-    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
-        return "not_allowed", self.why_not(work, next(iter(dropped.values())))
+    def refusal(self, claim: Claim, dropped: Dropped) -> tuple[Reason, str]:
+        return "not_allowed", self.why_not(claim, next(iter(dropped.values())))
 
 
 class EvalStaysHome(Check):
     name, about = "eval", "is one of the lane's own pools, for an eval that names none"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        return not work.eval or endpoint.pool in own_pools(work, self._fleet.policy)
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        return not claim.eval or endpoint.pool in own_pools(claim, self._fleet.policy)
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
         return "evals never spill or backfill"
 
 
 class ServesModel(Check):
     name, about = "model", "serves the model"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
         group = endpoint.group
         # An endpoint that has not said what it serves is taken to be like the others in its pool.
         models = group.pool.models if group.models is None else group.models
-        return models is None or work.model in models
+        return models is None or claim.model in models
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
         served = list_names(endpoint.group.pool.models or ())
-        return f"does not serve {work.model!r}; its models: {served}"
+        return f"does not serve {claim.model!r}; its models: {served}"
 
-    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+    def refusal(self, claim: Claim, dropped: Dropped) -> tuple[Reason, str]:
         served = list_names(self._fleet.models(dropped))
-        message = f"{_where(work)} does not serve the model {work.model[:200]!r}"
+        message = f"{_where(claim)} does not serve the model {claim.model[:200]!r}"
         message += f"; its models: {served}"
-        if elsewhere := self._fleet.models(self._fleet.pools).get(work.model):
+        if elsewhere := self._fleet.models(self._fleet.pools).get(claim.model):
             message += f". It is served by: {list_names(elsewhere)}"
-            if work.eval and work.pool is None:
+            if claim.eval and claim.pool is None:
                 message += ", but evals never spill or backfill"
         return "unknown_model", message
 
@@ -154,75 +154,93 @@ class ServesModel(Check):
 class HasFeatures(Check):
     name, about = "features", "has the features that the request needs"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        return work.needs <= endpoint.features
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        return claim.needs <= endpoint.features
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
-        return f"lacks the feature {list_names(work.needs - endpoint.features)}"
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
+        return f"lacks the feature {list_names(claim.needs - endpoint.features)}"
 
-    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+    def refusal(self, claim: Claim, dropped: Dropped) -> tuple[Reason, str]:
         causes = (
-            f"{pool} lacks {list_names(work.needs - e.features)}" for pool, e in dropped.items()
+            f"{pool} lacks {list_names(claim.needs - e.features)}" for pool, e in dropped.items()
         )
-        message = f"{_where(work)} cannot serve this request to {work.model!r}"
+        message = f"{_where(claim)} cannot serve this request to {claim.model!r}"
         return "missing_feature", f"{message}: {'; '.join(causes)}"
 
 
 class Healthy(Check):
     name, about, reads = "health", "is healthy for the model and not draining", "moment"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        if endpoint.suspect and work.lane == "batch":  # it can wait for the test
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        if endpoint.suspect and claim.lane == "batch":  # it can wait for the test
             return False
-        return endpoint.up and work.model not in endpoint.outages
+        return endpoint.up and claim.model not in endpoint.outages
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
-        return f"every endpoint for {work.model!r} is unhealthy or draining"
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
+        return f"every endpoint for {claim.model!r} is unhealthy or draining"
 
 
 class RoomInCache(Check):
     name, about, reads = "cache", "has admitted its run, or has room in its cache", "moment"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        if work.lane == "interactive":
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        if claim.lane == "interactive":
             return True
         runs = self._fleet.runs
-        run = runs.of(work)
-        return (run is None or run.home in (None, endpoint)) and runs.fits(work, endpoint)
+        run = runs.of(claim)
+        return (run is None or run.home in (None, endpoint)) and runs.fits(claim, endpoint)
 
 
 class NotKept(Check):
     name, about, reads = "kept", "is not saving up slots for a request of many sequences", "moment"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
         other = endpoint.kept_for
-        return other is None or other is work or (other.lane, work.lane) == ("batch", "interactive")
+        return (
+            other is None or other is claim or (other.lane, claim.lane) == ("batch", "interactive")
+        )
 
 
 class LeavesRoom(Check):
     name, about, reads = "room", "is not keeping its last slots for other tenants' calls", "moment"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
         pool = endpoint.group.pool
-        if len(pool.recent_callers) < 2 or work.lane == "batch":
+        if len(pool.recent_callers) < 2 or claim.lane == "batch":
             return True
-        slots, calls, own = pool.slots, len(pool.interactive), pool.calls_of[work.tenant]
+        slots, calls, own = pool.slots, len(pool.interactive), pool.calls_of[claim.tenant]
         room = tuning.ROOM_DEVIATIONS * math.sqrt(calls - own + 1)
         if slots - calls > min(room, slots * tuning.MOST_ROOM):
             return True
         tenants = self._fleet.policy.tenants
         weights = {
             n: tenants[n].weight if n in tenants else 1.0
-            for n in {*pool.recent_callers, work.tenant}
+            for n in {*pool.recent_callers, claim.tenant}
         }
-        return own < slots * weights[work.tenant] / sum(weights.values())
+        return own < slots * weights[claim.tenant] / sum(weights.values())
+
+
+def can_finish_stream(claim: Claim, endpoint: EndpointState) -> bool:
+    """Whether the endpoint could resume a stream that has begun. Other work can restart."""
+    return claim.bound_to is None or (
+        claim.bound_to.same_model(endpoint.weights.get(claim.model))
+        and endpoint.group.can_resume(claim)
+        and (endpoint.url == claim.last_url or not claim.eval)
+    )
+
+
+class CanFinishStream(Check):
+    name, about, reads = "weights", "runs the model that began the stream, if one did", "moment"
+
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        return can_finish_stream(claim, endpoint)
 
 
 class NotFailedBefore(Check):
     name, about, reads = "retry", "has not failed this request", "moment"
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
-        return endpoint.url not in work.avoid
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        return endpoint.url not in claim.avoid
 
 
 def built_in_filters(fleet: Fleet) -> list[Check]:
@@ -238,10 +256,11 @@ def built_in_filters(fleet: Fleet) -> list[Check]:
         NotKept,
         *[LeavesRoom] * (len(fleet.policy.tenants) > 1),
         Healthy,
+        CanFinishStream,
         NotFailedBefore,
     )
     return [kind(fleet) for kind in kinds]
 
 
-def _where(work: Work) -> str:
-    return f"the {work.lane} lane" if work.pool is None else f"pool {work.pool!r}"
+def _where(claim: Claim) -> str:
+    return f"the {claim.lane} lane" if claim.pool is None else f"pool {claim.pool!r}"

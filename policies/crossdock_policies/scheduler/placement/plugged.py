@@ -2,12 +2,12 @@
 
 from collections import Counter
 
+from crossdock_policies.claim import Claim, Reason
 from crossdock_policies.fleet.pools import EndpointState
 from crossdock_policies.plugins import Filter, Scorer
 from crossdock_policies.policy.schema import Plugin
 from crossdock_policies.scheduler.placement.filters import Check, Dropped
 from crossdock_policies.scheduler.placement.scorers import Preference
-from crossdock_policies.work import Reason, Work
 
 _MOST_ERROR_CHARS = 300
 
@@ -34,13 +34,13 @@ class MissingPlugin(Check):
         errors.add(self.name, f"cannot be loaded, so no work may run: {cause}")
         errors.missing.append(self.name)
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
         return False
 
-    def why_not(self, work: Work, endpoint: EndpointState) -> str:
+    def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
         return f"the policy's plug-in {self.name} cannot be loaded"
 
-    def refusal(self, work: Work, dropped: Dropped) -> tuple[Reason, str]:
+    def refusal(self, claim: Claim, dropped: Dropped) -> tuple[Reason, str]:
         return "unavailable", f"the policy's plug-in {self.name} cannot be loaded"
 
 
@@ -50,9 +50,9 @@ class PluggedFilter(Check):
     def __init__(self, entry: Plugin, plugin: Filter, errors: PluginErrors) -> None:
         self.name, self._plugin, self._errors = entry.name, plugin, errors
 
-    def allows(self, work: Work, endpoint: EndpointState) -> bool:
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
         try:
-            return self._plugin.allows(work, endpoint)
+            return self._plugin.allows(claim, endpoint)
         except Exception as error:
             # A filter may be what keeps data off some hardware, so a broken one says no.
             self._errors.add(self.name, f"raised {error!r}")
@@ -66,9 +66,9 @@ class PluggedScorer(Preference):
         self.name, self.weight = entry.name, entry.weight
         self._plugin, self._errors = plugin, errors
 
-    def score(self, work: Work, endpoint: EndpointState) -> float:
+    def score(self, claim: Claim, endpoint: EndpointState) -> float:
         try:
-            return min(1.0, max(0.0, self._plugin.score(work, endpoint)))
+            return min(1.0, max(0.0, self._plugin.score(claim, endpoint)))
         except Exception as error:
             self._errors.add(self.name, f"raised {error!r}")
             return 0.0

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 
 from crossdock_policies import tuning
+from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.pools import EndpointState, Group
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.work import Work
 
 
 class Preference(ABC):
@@ -16,7 +16,7 @@ class Preference(ABC):
     weight = 1.0
 
     @abstractmethod
-    def score(self, work: Work, endpoint: EndpointState) -> float:
+    def score(self, claim: Claim, endpoint: EndpointState) -> float:
         """From 0 to 1, where higher is better."""
 
 
@@ -24,16 +24,16 @@ class Favouring(Preference):
     """Gives 1 to at most one endpoint of a group, which is scored however loaded it is."""
 
     @abstractmethod
-    def favourite(self, work: Work, group: Group) -> EndpointState | None: ...
+    def favourite(self, claim: Claim, group: Group) -> EndpointState | None: ...
 
-    def score(self, work: Work, endpoint: EndpointState) -> float:
-        return self.favourite(work, endpoint.group) is endpoint
+    def score(self, claim: Claim, endpoint: EndpointState) -> float:
+        return self.favourite(claim, endpoint.group) is endpoint
 
 
 class LowLoad(Preference):
     name, about = "load", "few of its slots are in use"
 
-    def score(self, work: Work, endpoint: EndpointState) -> float:
+    def score(self, claim: Claim, endpoint: EndpointState) -> float:
         return 1 - endpoint.running / endpoint.group.pool.settings.max_concurrency
 
 
@@ -41,7 +41,7 @@ class LittleToRead(Preference):
     name, about = "unread", "it has few prompt tokens yet to read"
     weight = tuning.UNREAD_WEIGHT
 
-    def score(self, work: Work, endpoint: EndpointState) -> float:
+    def score(self, claim: Claim, endpoint: EndpointState) -> float:
         return 1 / (1 + endpoint.unread_tokens / tuning.UNREAD_HALF_SCORE_TOKENS)
 
 
@@ -49,7 +49,7 @@ class NotSuspect(Preference):
     name, about = "trust", "it is not being tested after a failure"
     weight = tuning.TRUST_WEIGHT
 
-    def score(self, work: Work, endpoint: EndpointState) -> float:
+    def score(self, claim: Claim, endpoint: EndpointState) -> float:
         return not endpoint.suspect
 
 
@@ -59,15 +59,15 @@ class CachedPrefix(Favouring):
     def __init__(self, max_load: float) -> None:
         self._max_load = max_load
 
-    def favourite(self, work: Work, group: Group) -> EndpointState | None:
-        if not work.prefix or group.up < 2:
+    def favourite(self, claim: Claim, group: Group) -> EndpointState | None:
+        if not claim.prefix or group.up < 2:
             return None
-        endpoint, matched = group.prefixes.find(work.prefix)
+        endpoint, matched = group.prefixes.find(claim.prefix)
         if endpoint is None or endpoint.group is not group:
             return None
         if endpoint.unread_tokens:
             behind = endpoint.unread_tokens - group.with_room.first().unread_tokens
-            if behind > matched * work.prompt_tokens * tuning.QUEUED_TOKENS_PER_CACHED:
+            if behind > matched * claim.prompt_tokens * tuning.QUEUED_TOKENS_PER_CACHED:
                 return None
         mean = (group.slots - group.with_room.free) / group.up
         bound = min(self._max_load * (mean + 1), endpoint.limit)
@@ -77,8 +77,8 @@ class CachedPrefix(Favouring):
 class ServedItLast(Favouring):
     name, about = "resume", "it wrote the partial answer, or served the run's last call"
 
-    def favourite(self, work: Work, group: Group) -> EndpointState | None:
-        endpoint = group.members.get(work.last_url) if work.last_url else None
+    def favourite(self, claim: Claim, group: Group) -> EndpointState | None:
+        endpoint = group.members.get(claim.last_url) if claim.last_url else None
         return endpoint if endpoint and endpoint.running < endpoint.limit else None
 
 

@@ -15,10 +15,10 @@ def has_stuck_call(endpoint: EndpointState, lanes_goal: float | None, now: float
 
 
 def _is_stuck(call: Slot, lanes_goal: float | None, now: float) -> bool:
-    work, endpoint = call.work, call.endpoint
-    goal = work.ttft_p95 or lanes_goal
-    if goal is None or not work.stream or call.first_token_at is not None:
+    claim, endpoint = call.claim, call.endpoint
+    goal = claim.ttft_p95 or lanes_goal
+    if goal is None or not claim.stream or call.first_token_at is not None:
         return False
-    reading = endpoint.group.pool.speed(work.model).quiet_first_token.at(call.tokens_to_read)
+    reading = endpoint.group.pool.speed(claim.model).quiet_first_token.at(call.tokens_to_read)
     patience = max(goal * tuning.STUCK_ABOVE, (reading or 0.0) * tuning.STUCK_READS)
     return now - max(call.started_at, endpoint.had_room_at) > patience

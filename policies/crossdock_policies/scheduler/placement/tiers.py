@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 
+from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.pools import Group, PoolState
 from crossdock_policies.fleet.reach import Reach, Tier
-from crossdock_policies.work import Work
 
 
 def build_tiers(
-    kind: Work, groups: Mapping[PoolState, list[Group]], own: list[PoolState]
+    kind: Claim, groups: Mapping[PoolState, list[Group]], own: list[PoolState]
 ) -> list[Tier]:
     """Pools that are paid for share their load. Spill and metered pools are tried one by one."""
     tiers: dict[object, Tier] = {}
@@ -40,7 +40,7 @@ def fastest_first(tiers: list[Tier], model: str) -> list[Tier]:
     return sorted(alone, key=lambda tier: tier.pools[0].speed(model).line_pace.value or math.inf)
 
 
-def describe(tier: Tier, kind: Work) -> str:
+def describe(tier: Tier, kind: Claim) -> str:
     if kind.pool is not None:
         why = "the request is pinned to it"
     elif kind.eval:

@@ -20,8 +20,8 @@ from crossdock_policies.preview.changes import describe_changes
 from crossdock_policies.preview.explain import Explanation
 from crossdock_policies.preview.explain import explain as explain_request
 from crossdock_router.calls.bodies import edit_body, read_body
-from crossdock_router.calls.facts import facts_of
 from crossdock_router.calls.hints import read_hints
+from crossdock_router.calls.request import Sender, parse_request
 from crossdock_router.cli import options
 from crossdock_router.cli.calls import as_recorded, fetch_calls
 from crossdock_router.cli.output import dollars, note, print_json, print_table, say, seconds
@@ -132,10 +132,10 @@ def _explain(policy: Policy, fleet: list[EndpointStatus], sample: dict[str, Any]
     data = decode_text(sample["request"].read()).encode() if sample["request"] else b"{}"
     read_body(data)
     flags = ("model", "max_tokens", "service_tier", "stream")
-    body = read_body(edit_body(data, {f: sample[f] for f in flags if sample[f] is not None}))
+    data = edit_body(data, {f: sample[f] for f in flags if sample[f] is not None})
     served = [m for pool in policy.pools.values() for m in pool.models or ()]
     served += sorted(model for status in fleet for model in status.models or ())
-    route = sample["route"] or ("completions" if body.prompt else "chat")
+    route = sample["route"] or ("completions" if read_body(data).prompt else "chat")
     headers = {name.lower(): value for name, value in sample["headers"].items()}
     headers.pop("authorization", None)
     headers.pop("x-api-key", None)
@@ -146,13 +146,12 @@ def _explain(policy: Policy, fleet: list[EndpointStatus], sample: dict[str, Any]
     hints.labels |= sample["labels"]
     if sample["tenant"] and sample["tenant"] not in policy.tenants:
         note(f"Warning: the policy has no tenant {sample['tenant']}.")
-    model, prompt = body.model or next(iter(served), "any"), body.prompt_json(route)
-    model = policy.aliases.get(model, model)
-    facts = facts_of(route, body, prompt, model, sample["tenant"], headers, hints)
-    facts.job = sample["job"]
-    if sample["prompt_tokens"] is not None:
-        facts.prompt_tokens = sample["prompt_tokens"]
-    return explain_request(policy, facts, body.needs(route, prompt), hints.pool, fleet)
+    model = next(iter(served), "any")
+    sender = Sender(sample["tenant"], headers, hints, policy.aliases, False, lambda _: model)
+    request = parse_request("", route, data, sender)
+    tokens = request.prompt_tokens if sample["prompt_tokens"] is None else sample["prompt_tokens"]
+    facts = msgspec.structs.replace(request, job=sample["job"], prompt_tokens=tokens)
+    return explain_request(policy, facts, request.needs, hints.pool, fleet)
 
 
 @click.command()

@@ -11,7 +11,8 @@ from crossdock_router.admin.runs import by_run, summary_of
 from crossdock_router.edges.dashboard.job_list import JobList
 from crossdock_router.edges.dashboard.recent import Json, Recent
 from crossdock_router.policy.editor import PolicyEditor
-from crossdock_router.telemetry.traffic import CallRecord, Traffic
+from crossdock_router.telemetry.completion import Completion
+from crossdock_router.telemetry.traffic import Traffic
 
 _ROWS = 6
 _CALLS_FOR_RUNS = 2000
@@ -20,8 +21,8 @@ _CALL_MEASURES = ("queue_seconds", "first_token_seconds", "seconds", "resumes")
 _VERSION_FIELDS = ("version", "at", "author", "source", "note", "changes")
 
 
-def _call(record: CallRecord) -> dict[str, Any]:
-    attempts = [msgspec.structs.asdict(attempt) for attempt in record.attempts]
+def _call(record: Completion) -> dict[str, Any]:
+    attempts = [attempt.summary() for attempt in record.attempts]
     return {name: getattr(record, name) for name in _CALL_FIELDS + _CALL_MEASURES} | {
         "attempts": attempts
     }

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import msgspec
-
 from crossdock.v1 import admin_pb2 as pb
 from crossdock.v1 import admin_pb2_grpc
 from crossdock_router import limits
@@ -14,7 +12,8 @@ from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.policy.versions import PolicyVersion
-from crossdock_router.telemetry.traffic import CallRecord, Traffic
+from crossdock_router.telemetry.completion import Completion
+from crossdock_router.telemetry.traffic import Traffic
 
 
 def _version_message(record: PolicyVersion, with_text: bool = True) -> pb.PolicyVersion:
@@ -30,9 +29,9 @@ def _version_message(record: PolicyVersion, with_text: bool = True) -> pb.Policy
     )
 
 
-def _call_message(record: CallRecord) -> pb.Call:
-    fields = msgspec.structs.asdict(record)
-    fields["attempts"] = [msgspec.structs.asdict(attempt) for attempt in record.attempts]
+def _call_message(record: Completion) -> pb.Call:
+    fields = {field.name: getattr(record, field.name) for field in pb.Call.DESCRIPTOR.fields}
+    fields["attempts"] = [attempt.summary() for attempt in record.attempts]
     fields["needs"] = sorted(record.needs)
     return pb.Call(**fields)
 

@@ -7,15 +7,17 @@ from collections.abc import Callable
 from crossdock.v1 import inference_pb2 as pb
 from crossdock.v1 import inference_pb2_grpc
 from crossdock_backends.events import EventReader
+from crossdock_policies.claim import Claim
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
-from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import read_hints, read_request_id
+from crossdock_router.calls.relay import Reply
+from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.grpc import translate
 from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
 from crossdock_router.errors import RouterError
-from crossdock_router.policy.tenants import Caller
+from crossdock_router.telemetry.completion import Attempt, Completion
 
 
 class _Backlog:
@@ -28,8 +30,17 @@ class _Backlog:
         self._waiter: asyncio.Future[None] | None = None
         self._stall: asyncio.TimerHandle | None = None
         self.on_stall: Callable[[], object] = lambda: None
+        self.route: pb.Route | None = None
+        """Where the call runs, until the first message has taken it."""
 
-    def open(self, set_paused: Callable[[bool], None]) -> None:
+    def open(self, upstream: Upstream, set_paused: Callable[[bool], None]) -> None:
+        if self._set_paused is None:
+            self.route, attempts = (
+                pb.Route(request_id=upstream.request.id),
+                upstream.history.attempts,
+            )
+            _describe_route(self.route, upstream.slot.claim, attempts[-1])
+            self.route.queue_seconds = sum(attempt.queue_seconds for attempt in attempts)
         self._set_paused = set_paused
         set_paused(self._stall is not None)
 
@@ -63,26 +74,20 @@ class _Backlog:
         return events
 
 
-def _describe_route(route: pb.Route, call: Call) -> None:
-    assert call.decision is not None and call.facts is not None
-    attempt = call.attempts[-1]
-    route.lane = pb.LANE_BATCH if call.decision.lane == "batch" else pb.LANE_INTERACTIVE
-    route.pool = attempt.endpoint.pool
-    route.rule = call.decision.rule
-    route.device = attempt.endpoint.device
-    route.engine = attempt.endpoint.engine
-    route.queue_seconds = call.queue_seconds
-    route.request_id = call.id
-    route.model = call.facts.model
-    route.eval = call.decision.eval
-    route.via = attempt.via
+def _describe_route(route: pb.Route, placed: Claim | Completion, attempt: Attempt) -> None:
+    route.lane = pb.LANE_BATCH if placed.lane == "batch" else pb.LANE_INTERACTIVE
+    route.rule, route.model, route.eval = placed.rule, placed.model, placed.eval
+    route.pool, route.via = attempt.pool, attempt.via
+    route.device, route.engine = attempt.device, attempt.engine
 
 
-def _describe_end(reply: pb.GenerateResponse | pb.EmbedResponse, call: Call) -> None:
-    _describe_route(reply.route, call)
-    usage, tokens = reply.usage, call.attempts[-1].tokens
-    usage.prompt_tokens, usage.completion_tokens = tokens.prompt, tokens.completion
-    usage.cached_tokens, usage.reasoning_tokens = tokens.cached, tokens.reasoning
+def _describe_end(reply: pb.GenerateResponse | pb.EmbedResponse, row: Completion) -> None:
+    route, usage = reply.route, reply.usage
+    _describe_route(route, row, row.attempts[-1])
+    route.request_id, route.queue_seconds = row.request_id, row.queue_seconds
+    route.resumes = row.resumes
+    usage.prompt_tokens, usage.completion_tokens = row.prompt_tokens, row.completion_tokens
+    usage.cached_tokens, usage.reasoning_tokens = row.cached_tokens, row.reasoning_tokens
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
@@ -93,25 +98,22 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     @method
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        caller, call = self._begin(request, stream=False)
-        reply = pb.GenerateResponse()
-        answer = await self._serve(caller, call, _Backlog(), context)
-        reply.finish_reason = translate.fill_reply(reply, EventReader(), answer, whole=True)
-        _describe_end(reply, call)
+        served, reply = await self._serve(request, context, None), pb.GenerateResponse()
+        reply.finish_reason = translate.fill_reply(reply, EventReader(), served.answer, whole=True)
+        _describe_end(reply, served.completion)
         return reply
 
     @method
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        caller, call = self._begin(request, stream=False)
-        reply = translate.embed_reply(await self._serve(caller, call, _Backlog(), context))
-        _describe_end(reply, call)
+        served = await self._serve(request, context, None)
+        reply = translate.embed_reply(served.answer)
+        _describe_end(reply, served.completion)
         return reply
 
     @method
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Context) -> None:
-        caller, call = self._begin(request, stream=True)
-        backlog, reader, finish_reason, first = _Backlog(), EventReader(), "", True
-        serving = asyncio.create_task(self._serve(caller, call, backlog, context))
+        backlog, reader, finish_reason = _Backlog(), EventReader(), ""
+        serving = asyncio.create_task(self._serve(request, context, backlog))
         serving.add_done_callback(backlog.wake)
         backlog.on_stall = serving.cancel
         try:
@@ -124,13 +126,13 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                 finish_reason = translate.fill_reply(reply, reader, backlog.take()) or finish_reason
                 if serving.done() and serving.exception() is None:
                     reply.finish_reason = finish_reason
-                    _describe_end(reply, call)
+                    _describe_end(reply, serving.result().completion)
                     await context.write(reply)
                     return
                 if reply.text or reply.ByteSize():
-                    if first:
-                        _describe_route(reply.route, call)
-                        first = False
+                    if backlog.route is not None:
+                        reply.route.CopyFrom(backlog.route)
+                        backlog.route = None
                     await context.write(reply)
                 elif serving.done():
                     await serving
@@ -139,9 +141,12 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                 with contextlib.suppress(asyncio.CancelledError):
                     serving.exception()  # or asyncio would log it as never retrieved
 
-    def _begin(
-        self, request: pb.GenerateRequest | pb.EmbedRequest, stream: bool
-    ) -> tuple[Caller, Call]:
+    async def _serve(
+        self,
+        request: pb.GenerateRequest | pb.EmbedRequest,
+        context: Context,
+        stream: _Backlog | None,
+    ) -> Reply:
         caller, headers = ADMITTED.get()
         hints = read_hints(headers)
         if request.lane:
@@ -155,14 +160,16 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             route, body = "embeddings", translate.embed_body(request)
         else:
             hints.run = request.run[: limits.RUN_CHARS] or hints.run
-            route, body = translate.generate_body(request, stream)
-        return caller, Call(read_request_id(headers), route, body, headers, hints)
-
-    async def _serve(
-        self, caller: Caller, call: Call, backlog: _Backlog, context: Context
-    ) -> bytes:
+            route, body = translate.generate_body(request, stream is not None)
+        request_id = read_request_id(headers)
         try:
-            return await self._gateway.serve(caller, call, backlog) or b""
+            reply = await self._gateway.serve(
+                caller, request_id, route, body, headers, stream, hints
+            )
+            if error := reply.error:
+                reply.error = None  # or its traceback would hold the request in a cycle
+                raise error
         except RouterError:
-            context.set_trailing_metadata((("x-request-id", call.id),))
+            context.set_trailing_metadata((("x-request-id", request_id),))
             raise
+        return reply

@@ -7,10 +7,11 @@ from typing import Any
 import msgspec
 
 from crossdock_backends.routes import PATHS
-from crossdock_router.calls.bodies import read_body
-from crossdock_router.calls.call import Call
+from crossdock_policies.classify import Decision
+from crossdock_router.calls.request import Request
 from crossdock_router.calls.responses.stored import Stored
 from crossdock_router.calls.responses.to_chat import input_items
+from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import ApiRequest
 from crossdock_router.errors import RouterError, invalid
 from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
@@ -31,21 +32,21 @@ class BackgroundResponses:
     _retention: Retention
     _blobs: Blobs
 
-    async def create(self, request: ApiRequest, call: Call, previous_id: str | None) -> None:
-        facts, decision = call.facts, call.decision
-        assert facts is not None and decision is not None
-        if facts.stream:
+    async def create(
+        self, http: HttpExchange, call: Request, decision: Decision, previous_id: str | None
+    ) -> None:
+        if call.stream:
             raise invalid("A background response cannot stream here; poll it instead.", "stream")
 
         async def line() -> AsyncIterator[bytes]:
             body = msgspec.Raw(call.body.replace(b"\n", b" ").replace(b"\r", b" "))
             yield msgspec.json.encode({"custom_id": "1", "url": PATHS["responses"], "body": body})
 
-        hints = msgspec.structs.replace(call.hints, labels=dict(facts.labels), eval=decision.eval)
+        hints = msgspec.structs.replace(call.hints, labels=dict(call.labels), eval=decision.eval)
         spec = JobSpec(
-            request.caller.tenant,
+            call.tenant,
             hints,
-            Reading(model=read_body(call.body).model or facts.model),
+            Reading(model=call.fields.model or call.model),
             filename="The request",
             idempotency_key=call.headers.get("idempotency-key", ""),
             kind="response",
@@ -53,8 +54,8 @@ class BackgroundResponses:
             headers=call.headers,
         )
         job = await self._submitter.submit(spec, line())
-        request.http.response_headers += "x-crossdock-lane: batch\r\nx-crossdock-rule: job\r\n"
-        request.http.respond_json(await self._response(job))
+        http.response_headers += "x-crossdock-lane: batch\r\nx-crossdock-rule: job\r\n"
+        http.respond_json(await self._response(job))
 
     async def retrieve(self, request: ApiRequest) -> None:
         job = await self._jobs.get(request.caller, request.argument, "response")

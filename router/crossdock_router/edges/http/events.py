@@ -8,10 +8,12 @@ from urllib.parse import quote
 
 import msgspec
 
-from crossdock_router.calls.call import Call
+from crossdock_router.calls.relay import Reply
 from crossdock_router.calls.responses.from_chat import reading_an_answer
+from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.errors import RouterError
+from crossdock_router.telemetry.completion import Completion
 
 _EVENTS = "text/event-stream; charset=utf-8"
 _PLAIN = string.punctuation.replace("%", "") + " "
@@ -23,12 +25,16 @@ def _header_lines(lane: str, rule: str, pool: str, device: str) -> str:
     return "".join(f"x-crossdock-{k}: {quote(v, _PLAIN)}\r\n" for k, v in named.items() if v)
 
 
-def placement_headers(call: Call) -> str:
-    if call.decision is None:
-        return ""
-    endpoint = call.attempts[-1].endpoint if call.attempts else None
-    pool, device = (endpoint.pool, endpoint.device) if endpoint else ("", "")
-    return _header_lines(call.decision.lane, call.decision.rule, pool, device)
+def placement_headers(row: Completion) -> str:
+    if not row.attempts:
+        return _header_lines(row.lane, row.rule, "", "")
+    lines = _header_lines(row.lane, row.rule, row.attempts[-1].pool, row.attempts[-1].device)
+    return f"{lines}x-crossdock-resumes: {row.resumes}\r\n" if row.resumes else lines
+
+
+def resumes_of(row: Completion) -> dict[str, Any]:
+    """What the last event of a translated stream adds, if the answer was resumed."""
+    return {"crossdock": {"resumes": row.resumes}} if row.resumes else {}
 
 
 def named_events(events: Iterable[dict[str, Any]]) -> bytes:
@@ -41,11 +47,10 @@ def named_events(events: Iterable[dict[str, Any]]) -> bytes:
 class EventStream:
     """Passes chat's events on. A translating edge calls `_translate_with` and replaces `end`."""
 
-    __slots__ = ("_call", "_failure", "_http", "send")
+    __slots__ = ("_failure", "_http", "send")
 
-    def __init__(self, http: HttpExchange, call: Call) -> None:
+    def __init__(self, http: HttpExchange) -> None:
         self._http = http
-        self._call = call
         self.send: Callable[[bytes], None] = http.stream
         self._failure: RouterError | None = None
 
@@ -65,23 +70,28 @@ class EventStream:
     def keep_alive(self) -> None:
         self._http.stream(b": keep-alive\n\n")
 
-    def open(self, set_paused: Callable[[bool], None]) -> None:
+    def open(self, upstream: Upstream, set_paused: Callable[[bool], None]) -> None:
         self._http.on_backpressure = set_paused
         if self._http.started:
             set_paused(self._http.write_paused)
             return
         self._http.stream_type = _EVENTS
+        claim, attempt = upstream.slot.claim, upstream.attempt
+        placement = _header_lines(claim.lane, claim.rule, attempt.pool, attempt.device)
         self._http.response_headers += (
-            f"{placement_headers(self._call)}cache-control: no-cache\r\nx-accel-buffering: no\r\n"
+            f"{placement}cache-control: no-cache\r\nx-accel-buffering: no\r\n"
         )
 
-    def fail(self, error: RouterError) -> None:
-        """Raises it while it can still be the response's status."""
-        if not self._http.started:
-            self._http.response_headers += placement_headers(self._call)
+    def is_whole(self, reply: Reply) -> bool:
+        """Whether the reply is one body. Raises an error while it can still be the status."""
+        if self._http.started:
+            return False
+        self._http.response_headers += placement_headers(reply.completion)
+        if error := reply.error or self._failure:
+            reply.error = None  # or its traceback would hold the request in a cycle
             raise error
-        self.end(error)
+        return not reply.request.stream
 
-    def end(self, error: RouterError | None = None) -> None:
-        last = msgspec.json.encode(error.as_openai()) if error else b"[DONE]"
+    def end(self, reply: Reply) -> None:
+        last = msgspec.json.encode(reply.error.as_openai()) if reply.error else b"[DONE]"
         self._http.stream(b"data: %b\n\n" % last, last=True)

@@ -38,3 +38,14 @@ def too_large(target: bytes) -> RouterError:
     if len(target) > limits.HEADER_BYTES:
         return RouterError("target_too_long", f"The URL may have {most}.")
     return RouterError("headers_too_large", f"The headers, with any trailers, may have {most}.")
+
+
+def as_dict(fields: list[str]) -> dict[str, str]:
+    """`fields` has names and values by turns. The values of a repeated name are joined."""
+    names, values = list(map(str.lower, fields[:-1:2])), fields[1::2]
+    headers = dict(zip(names, values, strict=True))
+    if len(headers) < len(names):
+        headers.clear()
+        for name, value in zip(names, values, strict=True):
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers

@@ -6,10 +6,8 @@ from functools import partial
 from typing import Any
 
 from crossdock_backends.routes import PATHS
-from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway
-from crossdock_router.calls.hints import read_hints
-from crossdock_router.edges.http.events import EventStream, placement_headers
+from crossdock_router.edges.http.events import EventStream
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import RouterError
 
@@ -26,19 +24,15 @@ class InferenceRoutes:
         yield ApiRoute("GET", "/v1/models/{...}", self._get_model)
 
     async def _infer(self, route: str, request: ApiRequest) -> None:
-        http = request.http
-        call = Call(request.id, route, await request.body(), http.headers, read_hints(http.headers))
-        stream = EventStream(http, call)
-        try:
-            answer = await self._gateway.serve(request.caller, call, stream)
-        except RouterError as error:
-            stream.fail(error)
+        http, body = request.http, await request.body()
+        stream = EventStream(http)
+        reply = await self._gateway.serve(
+            request.caller, request.id, route, body, http.headers, stream
+        )
+        if stream.is_whole(reply):
+            http.respond(200, reply.answer)
         else:
-            if answer is None:
-                stream.end()
-            else:
-                http.response_headers += placement_headers(call)
-                http.respond(200, answer)
+            stream.end(reply)
 
     def _model(self, name: str, pools: list[str]) -> dict[str, Any]:
         return {

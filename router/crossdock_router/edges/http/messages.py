@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from crossdock_backends.events import EventReader
-from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway
-from crossdock_router.calls.hints import read_hints
+from crossdock_router.calls.relay import Reply
 from crossdock_router.calls.responses.from_chat import reading_an_answer
 from crossdock_router.edges.anthropic.answer import Answer
 from crossdock_router.edges.anthropic.errors import as_anthropic
 from crossdock_router.edges.anthropic.request import chat_body, count_tokens
 from crossdock_router.edges.anthropic.shapes import read_request
-from crossdock_router.edges.http.events import EventStream, named_events, placement_headers
+from crossdock_router.edges.http.events import EventStream, named_events, resumes_of
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import RouterError
@@ -22,16 +21,17 @@ _PATH = "/v1/messages"
 
 
 class _MessageEvents(EventStream):
-    def __init__(self, http: HttpExchange, call: Call, answer: Answer) -> None:
-        super().__init__(http, call)
+    def __init__(self, http: HttpExchange, answer: Answer) -> None:
+        super().__init__(http)
         self._translate_with(self._send)
         self._answer, self._reader = answer, EventReader()
 
-    def end(self, error: RouterError | None = None) -> None:
-        if error := error or self._failure:
-            events = [as_anthropic(error, self._call.id)]
+    def end(self, reply: Reply) -> None:
+        if error := reply.error or self._failure:
+            events = [as_anthropic(error, reply.request.id)]
         else:
-            events = self._answer.events(final=self._call.attempts[-1].tokens)
+            events = self._answer.events(final=reply.completion.tokens)
+            events[-1] |= resumes_of(reply.completion)
         self._http.stream(named_events(events), last=True)
 
     def _send(self, events: bytes) -> None:
@@ -53,24 +53,20 @@ class MessageRoutes:
     async def _create(self, request: ApiRequest) -> None:
         http = request.http
         asked = read_request(await request.body(decoded=True))
-        hints = read_hints(http.headers)
-        call = Call(request.id, "chat", chat_body(asked), http.headers, hints, path=_PATH)
+        body = chat_body(asked)
         message_id, stops = f"msg_{secrets.token_hex(12)}", asked.stop_sequences or []
         answer = Answer(message_id, asked.model, stops, asked.shows_thinking)
         del asked  # a second copy of the prompt, for as long as the call waits
-        stream = _MessageEvents(http, call, answer)
-        try:
-            whole = await self._gateway.serve(request.caller, call, stream)
-        except RouterError as error:
-            stream.fail(error)
+        stream = _MessageEvents(http, answer)
+        reply = await self._gateway.serve(
+            request.caller, request.id, "chat", body, http.headers, stream, path=_PATH
+        )
+        if not stream.is_whole(reply):
+            stream.end(reply)
             return
-        if whole is None:
-            stream.end()
-            return
-        http.response_headers += placement_headers(call)
         with reading_an_answer():
-            answer.feed(EventReader().read_whole(whole))
-        http.respond_json(answer.message(call.attempts[-1].tokens))
+            answer.feed(EventReader().read_whole(reply.answer))
+        http.respond_json(answer.message(reply.completion.tokens))
 
     async def _count_tokens(self, request: ApiRequest) -> None:
         http = request.http

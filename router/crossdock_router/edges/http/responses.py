@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,15 @@ import msgspec
 from crossdock_backends.routes import PATHS
 from crossdock_backends.sse import parse_event
 from crossdock_router.calls.bodies import edit_body, read_body
-from crossdock_router.calls.call import Call
 from crossdock_router.calls.gateway import Gateway, RunInBackground
 from crossdock_router.calls.hints import read_hints
-from crossdock_router.calls.responses.from_chat import ResponseBuilder, from_chat, reading_an_answer
+from crossdock_router.calls.relay import Reply
+from crossdock_router.calls.responses.from_chat import ResponseBuilder, from_chat
 from crossdock_router.calls.responses.stored import Stored, StoredResponses
 from crossdock_router.calls.responses.to_chat import input_items, read_request
+from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.http.background import BackgroundResponses
-from crossdock_router.edges.http.events import EventStream, named_events, placement_headers
+from crossdock_router.edges.http.events import EventStream, named_events, resumes_of
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import DECODED_COPIES, ApiRequest, ApiRoute, page
 from crossdock_router.errors import RouterError, invalid
@@ -34,26 +35,32 @@ _LAST_EVENTS = ("response.completed", "response.incomplete")
 class _ResponseEvents(EventStream):
     """Keeps back the last event, so that no caller names a response before it is stored."""
 
-    def __init__(self, http: HttpExchange, call: Call, asked: Json, ours: Json) -> None:
-        super().__init__(http, call)
+    def __init__(self, http: HttpExchange, asked: Json, ours: Json) -> None:
+        super().__init__(http)
         self._translate_with(self._send)
         self._ours = ours
         self._builder = ResponseBuilder(asked)
         self._builder.response |= ours
         self._sent = b""
+        self._is_chat = False
         self.last: Json | None = None
 
-    @reading_an_answer()
-    def finish(self) -> Json | None:
-        if self._failure:
-            raise self._failure
-        if self._call.route == "chat":
-            *closing, self.last = self._builder.end(self._call.attempts[-1].tokens)
+    def open(self, upstream: Upstream, set_paused: Callable[[bool], None]) -> None:
+        self._is_chat = upstream.request.route == "chat"
+        super().open(upstream, set_paused)
+
+    def finish(self, reply: Reply) -> Json | None:
+        """Sends all but the last event. Returns the response, unless the stream has failed."""
+        if reply.error or self._failure:
+            return None
+        if self._is_chat:
+            *closing, self.last = self._builder.end(reply.completion.tokens)
+            self.last |= resumes_of(reply.completion)
             self._write(named_events(closing))
         return self.last["response"] if self.last else None
 
-    def end(self, error: RouterError | None = None) -> None:
-        if error:
+    def end(self, reply: Reply) -> None:
+        if error := reply.error or self._failure:
             # The SDK raises on the `error` key; the others are the Responses API's own.
             self.last = error.as_openai()["error"] | error.as_openai() | {"type": "error"}
             numbers = _SEQUENCE_NUMBER.findall(self._sent)
@@ -61,7 +68,7 @@ class _ResponseEvents(EventStream):
         self._http.stream(named_events([self.last] if self.last else []), last=True)
 
     def _send(self, events: bytes) -> None:
-        if self._call.route == "chat":
+        if self._is_chat:
             events = named_events(self._builder.feed(events))
         elif self._ours and b'"response"' in events:
             data = (parse_event(event)[1] for event in events.split(b"\n\n"))
@@ -98,37 +105,37 @@ class ResponseRoutes:
 
     async def _create(self, request: ApiRequest) -> None:
         http, caller = request.http, request.caller
-        hints = read_hints(http.headers)
-        call = Call(request.id, "responses", await request.body(decoded=True), http.headers, hints)
-        read_body(call.body)  # for its errors, which name the field
-        asked = read_request(call.body)
-        ours, given, run = await self._begin_turn(request, call, asked)
-        stream = _ResponseEvents(http, call, asked, ours)
+        hints, body = read_hints(http.headers), await request.body(decoded=True)
+        read_body(body)  # for its errors, which name the field
+        asked = read_request(body)
+        ours, given, run = await self._begin_turn(caller, asked)
+        if previous_id := ours.get("previous_response_id"):
+            sent, body = len(body), edit_body(body, {"input": given, "previous_response_id": None})
+            request.hold.add(max(0, len(body) - sent) * DECODED_COPIES)
+            hints.run = hints.run or run
+        stream = _ResponseEvents(http, asked, ours)
         try:
-            answer = await self._gateway.serve(caller, call, stream)
-            response = stream.finish() if answer is None else None
-        except RunInBackground:
-            await self._background.create(request, call, ours.get("previous_response_id"))
+            reply = await self._gateway.serve(
+                caller, request.id, "responses", body, http.headers, stream, hints
+            )
+        except RunInBackground as later:
+            await self._background.create(http, later.request, later.decision, previous_id)
             return
-        except RouterError as error:
-            stream.fail(error)
-            return
-        if answer is not None and call.route == "chat":
-            response = from_chat(asked, answer, call.attempts[-1].tokens) | ours
-        elif answer is not None:
-            response = msgspec.json.decode(answer) | ours
+        if not (is_whole := stream.is_whole(reply)):
+            response = stream.finish(reply)
+        elif reply.request.route == "chat":
+            response = from_chat(asked, reply.answer, reply.completion.tokens) | ours
+        else:
+            response = msgspec.json.decode(reply.answer) | ours
         if response and ours.get("store"):
             response["store"] = await self._stored.save(caller.tenant, Stored(response, given, run))
-        if answer is None:
-            stream.end()
-        else:
-            http.response_headers += placement_headers(call)
+        if is_whole:
             http.respond_json(response)
+        else:
+            stream.end(reply)
 
-    async def _begin_turn(
-        self, request: ApiRequest, call: Call, asked: Json
-    ) -> tuple[Json, list[Json], str]:
-        """Puts earlier turns into the call. Gives our fields of its response, its input and run."""
+    async def _begin_turn(self, caller: Caller, asked: Json) -> tuple[Json, list[Json], str]:
+        """Returns our fields of the response, its input with earlier turns, and its run."""
         if not self._stored.enabled:
             return {}, [], ""  # an engine that keeps responses needs its own ids
         run = f"resp_{keys.new_id()}"
@@ -136,12 +143,8 @@ class ResponseRoutes:
         store = asked.get("store") is not False
         ours = {"id": run, "previous_response_id": previous_id, "store": store}
         if previous_id:
-            previous = await self._previous(request.caller, str(previous_id))
+            previous = await self._previous(caller, str(previous_id))
             given, run = [*previous.input, *previous.response["output"], *given], previous.run
-            sent = len(call.body)
-            call.body = edit_body(call.body, {"input": given, "previous_response_id": None})
-            request.hold.add(max(0, len(call.body) - sent) * DECODED_COPIES)
-            call.hints.run = call.hints.run or run
         return ours, given, run
 
     async def _previous(self, caller: Caller, response_id: str) -> Stored:

@@ -77,9 +77,9 @@ class _CallerConnection(asyncio.Protocol):
         self._server = server
         self._parser = httptools.HttpRequestParser(self)
         self._target = b""
+        self._fields: list[bytes] = []  # names and values by turns
         self._headers: dict[str, str] = {}
         self._head_bytes = 0  # read since the last head or piece of a body
-        self._field_bytes = 0
         self._ahead_bytes = 0  # read for requests that wait behind another
         self._good_host: str | None = ""
         self._keyless = True
@@ -132,7 +132,7 @@ class _CallerConnection(asyncio.Protocol):
             )
         if rest is not None:
             self._decline_upgrade(rest)
-        elif self._head_bytes > limits.HEADER_BYTES:
+        elif self._head_bytes + len(self._fields) * _FIELD_OVERHEAD // 2 > limits.HEADER_BYTES:
             self._refuse(heads.too_large(self._target))
         elif len(self._queue) > 1 or (self._queue and self._write_paused):
             self._ahead_bytes += len(data)
@@ -148,17 +148,14 @@ class _CallerConnection(asyncio.Protocol):
         self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._field_bytes += len(name) + len(value) + _FIELD_OVERHEAD
-        if self._field_bytes > limits.HEADER_BYTES:
-            raise heads.too_large(self._target)
-        if self._incoming is None:  # otherwise a trailer
-            key, text = name.decode().lower(), value.strip().decode(errors="replace")
-            self._headers[key] = f"{self._headers[key]}, {text}" if key in self._headers else text
+        self._fields += name, value
 
     def on_headers_complete(self) -> None:
-        parser, headers = self._parser, self._headers
-        if self._field_bytes + len(self._target) > limits.HEADER_BYTES:
+        parser, fields, self._fields = self._parser, self._fields, []
+        text = b"\n".join(map(bytes.strip, fields))
+        if len(text) + len(fields) * _FIELD_OVERHEAD // 2 + len(self._target) > limits.HEADER_BYTES:
             raise heads.too_large(self._target)
+        headers = self._headers = heads.as_dict(text.decode(errors="replace").split("\n"))
         self._head_bytes, self._head_since = 0, 0.0
         if parser.should_upgrade():
             return
@@ -199,7 +196,8 @@ class _CallerConnection(asyncio.Protocol):
             self._incoming.receive(piece)
 
     def on_message_complete(self) -> None:
-        self._head_bytes = self._field_bytes = 0
+        self._head_bytes = 0
+        self._fields.clear()  # a trailer's
         if self._incoming is not None:
             self._incoming.complete = True
             if self._serving:
@@ -276,7 +274,12 @@ class _CallerConnection(asyncio.Protocol):
             self._weigh(0)
 
     def _weigh(self, just_read: int) -> None:
-        held = self._head_bytes + self._field_bytes + len(self._target) + self._ahead_bytes
+        held = (
+            self._head_bytes
+            + len(self._fields) * _FIELD_OVERHEAD
+            + len(self._target)
+            + self._ahead_bytes
+        )
         if self._queue:
             held += just_read + 1024 * len(self._queue)
         if not self.transport.is_closing():

@@ -251,7 +251,6 @@ class Dispatcher:
             self._segments,
             self._partials,
             self._lines,
-            self._slots,
             self._line_finished,
         )
         try:

@@ -3,24 +3,19 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import structlog
-
-from crossdock_policies.work import Work
 from crossdock_router.background import Alarm
-from crossdock_router.calls.resuming.transcript import Transcript
+from crossdock_router.calls.partial import Partial
 from crossdock_router.errors import StoreUnavailable
-from crossdock_router.fleet.slots import Slots
+from crossdock_router.jobs.run import groups
 from crossdock_router.jobs.run.lines import Lines, Prepared
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
-from crossdock_router.jobs.storage.records import Job
-from crossdock_router.jobs.storage.segments import Outcome, Segment, Segments
-
-log = structlog.get_logger()
+from crossdock_router.jobs.storage.records import Job, Line
+from crossdock_router.jobs.storage.segments import LineResult, Segment, Segments
 
 _RECORD_SECONDS = 0.5
 SAVE_SECONDS = 10.0
@@ -39,7 +34,6 @@ class Lease:
     _segments: Segments
     _partials: Partials
     _lines: Lines
-    _slots: Slots
     _on_line: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -48,12 +42,12 @@ class Lease:
         self._recording_since: float | None = None
         self._alarm = Alarm()
         self._unrecorded: set[int] = set()
-        self._running: dict[int, tuple[asyncio.Task[None], Work]] = {}
-        self._finished: dict[int, Outcome] = {}
+        self._running: dict[Prepared, asyncio.Task[None]] = {}
+        self._finished: dict[int, LineResult] = {}
         self._sequence = self._grant.segments
         self._uncommitted: Segment | None = None
         self._winding_down = False
-        self._transcripts: dict[int, Transcript] = {}
+        self._dropped: list[Prepared] = []
         self._saved_tokens = 0
         self._renewed = self._active = self._saved_at = time.monotonic()
 
@@ -67,7 +61,7 @@ class Lease:
     @property
     def bytes_held(self) -> int:
         sizes = [len(outcome.result.text) for outcome in self._finished.values()]
-        sizes += [4 * work.prompt_tokens // work.lines for _, work in self._running.values()]
+        sizes += [len(prepared.request.body) for prepared in self._running]
         return sum(sizes) + _LINE_OVERHEAD_BYTES * len(sizes)
 
     async def start(self, source: Input) -> None:
@@ -81,24 +75,17 @@ class Lease:
             for result in (await self._segments.read(self.job_id, number, sequence)).results:
                 del lines[result.number]
         self._unrecorded = set(lines)
-        left = list(lines.values())
-        for prepared in self._lines.prepare(self._job, self._grant.part, left, saved):
-            task = asyncio.create_task(self._run(prepared))
-            for line in prepared.lines:
-                self._running[line.number] = task, prepared.work
-                if transcript := prepared.request.transcript:
-                    self._transcripts[line.number] = transcript
+        self._begin(list(groups.groups_of(self._job, self._grant.part, [*lines.values()])), saved)
 
     def wind_down(self) -> None:
         """Lets running lines finish, and gives the others back."""
         self._winding_down = True
-        waiting = [n for n, (_, work) in self._running.items() if not self._slots.is_running(work)]
-        self._drop(waiting)
+        self._drop([prepared for prepared in self._running if prepared.claim.slot is None])
 
     def abandon(self) -> None:
         """The job has stopped, so no line will be resumed."""
-        self._transcripts.clear()
         self.abort()
+        self._dropped.clear()
 
     def abort(self) -> None:
         self._winding_down = True
@@ -123,40 +110,55 @@ class Lease:
                     await self._save_partials()
             await self._save_partials()
             if self._unrecorded:
+                self._note_failures()
                 await self._queue.release(self._grant)
         finally:
             self.abort()
 
+    def _begin(self, grouped: Sequence[list[Line]], saved: Mapping[int, Partial]) -> None:
+        grant = self._grant
+        ready, ended = self._lines.prepare(self._job, grant.part, grouped, saved, grant.attempts)
+        self._finished.update((each.result.number, each) for each in ended)
+        for prepared in ready:
+            self._running[prepared] = asyncio.create_task(self._run(prepared))
+
     async def _run(self, prepared: Prepared) -> None:
-        try:
-            for outcome in await self._lines.run(self._job, prepared, self._grant.attempts):
-                self._finished[outcome.result.number] = outcome
-        except Exception:
-            # The lines go back with their range, and run again.
-            log.exception("line_crashed", job=self._job.public_id, line=prepared.lines[0].number)
-        for line in prepared.lines:
-            self._running.pop(line.number, None)
-            self._transcripts.pop(line.number, None)
+        results = await self._lines.run(self._job, prepared)
+        self._running.pop(prepared, None)
+        if results is None and not self._winding_down:
+            self._begin([[line] for line in prepared.lines], {})
+        for each in results or ():
+            self._finished[each.result.number] = each
             self._on_line()
         self._active = time.monotonic()
         if not self._running:
             self._alarm.ring()
 
     def _idle(self) -> bool:
-        if any(self._slots.is_running(work) for _, work in self._running.values()):
+        if any(prepared.claim.slot for prepared in self._running):
             self._active = time.monotonic()
         return time.monotonic() - self._active > _IDLE_SECONDS
 
-    def _drop(self, numbers: list[int]) -> None:
-        """Drops the other lines of their groups too."""
-        tasks = {self._running[number][0] for number in numbers}
-        for number in [n for n, (task, _) in self._running.items() if task in tasks]:
-            self._running.pop(number)[0].cancel()
-        if numbers and not self._running:
+    def _drop(self, dropped: list[Prepared]) -> None:
+        self._dropped += dropped
+        for prepared in dropped:
+            self._running.pop(prepared).cancel()
+        if dropped and not self._running:
             self._alarm.ring()
+
+    def _unfinished(self) -> dict[int, Prepared]:
+        """By line number."""
+        requests = ((each.lines[0].number, each) for each in (*self._dropped, *self._running))
+        return {number: each for number, each in requests if number in self._unrecorded}
+
+    def _note_failures(self) -> None:
+        """The counts go to Redis with the grant, and so outlive this lease."""
+        unfinished = self._unfinished().items()
+        self._grant.attempts.update((n, each.failures) for n, each in unfinished if each.failures)
 
     async def _renew(self) -> None:
         if self._running and time.monotonic() - self._renewed >= LEASE_SECONDS / 4:
+            self._note_failures()
             if not await self._queue.renew(self._grant):
                 self.abort()
             self._renewed = time.monotonic()
@@ -164,9 +166,9 @@ class Lease:
     async def _save_partials(self) -> None:
         """Also removes what is saved, once no line needs it."""
         partials = {
-            number: transcript.partial
-            for number, transcript in self._transcripts.items()
-            if transcript.partial.tokens and transcript.can_go_on()
+            number: partial
+            for number, each in self._unfinished().items()
+            if (partial := each.history.partial) and partial.tokens and not each.claim.eval
         }
         tokens = sum(partial.tokens for partial in partials.values())
         if tokens != self._saved_tokens:
@@ -182,12 +184,11 @@ class Lease:
             )
             self._sequence += 1
             # If a former holder wrote this number first, its results stand and ours go.
-            recorded = [result.number for result in segment.results]
+            recorded = {result.number for result in segment.results}
             self._unrecorded.difference_update(recorded)
-            self._drop([number for number in recorded if number in self._running])
+            self._drop([p for p in self._running if any(n.number in recorded for n in p.lines)])
             for number in recorded:
                 self._finished.pop(number, None)
-                self._transcripts.pop(number, None)
             await self._commit()
             if self._finished and not self._running:
                 self._alarm.ring()

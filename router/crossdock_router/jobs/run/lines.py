@@ -1,157 +1,176 @@
 """Runs a job's lines to their results."""
 
-import asyncio
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
+import structlog
 
-from crossdock_policies.fleet.affinity import prefix_hashes
-from crossdock_policies.work import Work
-from crossdock_router.calls.bodies import read_body
-from crossdock_router.calls.call import EngineRequest
-from crossdock_router.calls.failover import answer_line
-from crossdock_router.calls.relay import Relay
+from crossdock_backends.routes import PATHS
+from crossdock_policies.claim import Claim
+from crossdock_policies.classify import Decision
+from crossdock_router.calls.hints import Hints
+from crossdock_router.calls.history import History
+from crossdock_router.calls.partial import Partial
+from crossdock_router.calls.relay import Relay, Reply
+from crossdock_router.calls.request import Request, Sender, claim_for, parse_request
 from crossdock_router.calls.responses.from_chat import from_chat
 from crossdock_router.calls.responses.to_chat import chat_body
-from crossdock_router.calls.resuming.partial import Partial
-from crossdock_router.errors import RouterError
-from crossdock_router.fleet.failures import REJECTS, Row
+from crossdock_router.calls.resuming.eligibility import ways_to_keep, ways_to_resume
+from crossdock_router.calls.retries import LINE_LIMITS, Limits, counted_failures
+from crossdock_router.errors import RouterError, internal_error
 from crossdock_router.fleet.slots import Slots, refusal
 from crossdock_router.jobs.bounds import allowed_pools
 from crossdock_router.jobs.run import groups
-from crossdock_router.jobs.run.outcomes import outcome_of
-from crossdock_router.jobs.storage.prefixes import families
+from crossdock_router.jobs.run.results import result_of, result_without_attempt
+from crossdock_router.jobs.storage.prefixes import LONG_BYTES, families
 from crossdock_router.jobs.storage.records import Job, Line
-from crossdock_router.jobs.storage.segments import Outcome, line_id
+from crossdock_router.jobs.storage.segments import LineResult, line_id
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.telemetry.timeline import Timeline
+
+log = structlog.get_logger()
 
 
-class Prepared(NamedTuple):
-    """One request to an engine."""
+class Prepared(msgspec.Struct, eq=False):
+    """One request to an engine: a line, or several rows of embeddings."""
 
     lines: list[Line]
-    work: Work
-    request: EngineRequest
+    request: Request
+    claim: Claim
+    history: History
+    limits: Limits
+    earlier_failures: int
+    """Those that were counted under earlier leases."""
+
+    @property
+    def failures(self) -> int:
+        counted = (
+            counted_failures(self.history.failures, self.limits) if self.history.failures else 0
+        )
+        return self.earlier_failures + counted
 
 
 @dataclass(eq=False)
 class Lines:
+    """Turns stored lines into requests, and their replies into results."""
+
     _live: LivePolicy
     _slots: Slots
     _relay: Relay
-    _timeline: Timeline
 
     def prepare(
-        self, job: Job, part: int, lines: Sequence[Line], saved: Mapping[int, Partial]
-    ) -> list[Prepared]:
-        """Neighbours that share a long prefix become a run."""
-        prepared, prompts = [], []
-        for group in groups.groups_of(job, part, lines):
-            line = groups.joined(group)
-            work, request, prompt = self._prepare(job, part, line, saved.get(line.number))
-            work.lines = len(group)
-            prepared.append(Prepared(group, work, request))
-            prompts.append(prompt)
-        for span, shared in families(prompts):
-            for index in range(span.start, span.stop):
-                work = prepared[index].work
-                work.run = f"{job.id} {prepared[span.start].lines[0].number}"
-                work.shared_tokens = work.prompt_tokens * shared // len(prompts[index])
-        return prepared
-
-    def _prepare(
-        self, job: Job, part_number: int, line: Line, saved: Partial | None
-    ) -> tuple[Work, EngineRequest, bytes]:
+        self,
+        job: Job,
+        part_number: int,
+        grouped: Sequence[list[Line]],
+        saved: Mapping[int, Partial],
+        failures: Mapping[int, int],
+    ) -> tuple[list[Prepared], list[LineResult]]:
+        """Returns the requests to run, and the results of lines that cannot even be sent."""
         assert job.plan is not None
-        part, data = job.plan.parts[part_number], bytes(line.body)
-        route = part.route
-        if route == "responses" and route not in part.needs:
-            route, data = "chat", chat_body(data)
-        body = read_body(data)
-        prompt = body.prompt_json(route)
-        tokens = body.prompt_tokens(route, prompt)
-        private = self._live.current.policy.prefix_cache == "per_tenant"
-        salt = body.salt_for(job.submission.tenant) if private else ""
-        work = Work(
-            lane="batch",
-            model=part.model,
-            tenant=job.submission.tenant,
-            needs=frozenset(part.needs),
-            pool=job.plan.pool,
-            allowed=allowed_pools(self._live.current, job, part, (body, tokens)),
-            eval=job.plan.eval,
-            prompt_tokens=tokens,
-            longest_prompt=body.longest_prompt(route, prompt),
-            max_tokens=body.output_limit(route),
-            prefix=prefix_hashes(prompt, salt),
-            job=job.id,
-            lone_line=job.submission.kind == "response",
-            part=part_number,
-            sequences=body.sequences(route, prompt),
+        live, submission, part = self._live.current, job.submission, job.plan.parts[part_number]
+        hints = Hints(pool=job.plan.pool, labels=submission.labels, resume=submission.resume)
+        is_private, models = (
+            live.policy.prefix_cache == "per_tenant",
+            {part.named_model: part.model},
         )
-        request = EngineRequest(
-            line_id(job.id, line.number),
-            route,
-            data,
-            job.submission.labels,
-            part.named_model,
-            body.per_prompt,
+        sender = Sender(
+            submission.tenant, {}, hints, models, is_private, str, PATHS[part.route], True
         )
-        request.answers_as_response, request.cache_salt = route != part.route, salt
-        if part.model != part.named_model:
-            request.edits["model"] = part.model
-        request.keep_answer(work, body, job.submission.resume)
-        if saved and request.transcript:
-            request.transcript.go_on_from(saved)
-            work.kept_tokens, work.last_url = saved.tokens, saved.url
-        return work, request, prompt
-
-    async def run(self, job: Job, prepared: Prepared, attempts: dict[int, int]) -> list[Outcome]:
-        """`attempts` counts failures by line number, and outlives this lease."""
-        lines, work, request = prepared
-        tries, answer = await self._answer(lines[0], work, request, attempts)
-        if len(lines) == 1:
-            return [outcome_of(lines[0], work, request, tries, answer)]
-        with contextlib.suppress(ValueError):
-            if isinstance(answer, bytes):
-                each = groups.split(lines, answer, request.attempts[-1].tokens.prompt)
-                return [
-                    outcome_of(line, work, request, tries, *own)
-                    for line, own in zip(lines, each, strict=True)
+        as_chat = part.route == "responses" and part.route not in part.needs
+        decision = Decision(
+            "batch", "job", job.plan.eval, frozenset(part.needs), allowed_pools(live, job, part)
+        )
+        limits = LINE_LIMITS._replace(attempts=live.policy.lanes.batch.max_attempts)
+        parsed, ended = [], []
+        for group in grouped:
+            try:
+                line = groups.joined(group)
+                body = chat_body(bytes(line.body)) if as_chat else bytes(line.body)
+                route = "chat" if as_chat else part.route
+                parsed.append(
+                    (group, parse_request(line_id(job.id, line.number), route, body, sender))
+                )
+            except Exception as error:
+                ended += [
+                    result_without_attempt(job, n, part.model, _as_error(error)) for n in group
                 ]
-        # One row may be at fault, and it must fail alone.
-        alone = (self.prepare(job, work.part, [line], {})[0] for line in lines)
-        outcomes = await asyncio.gather(*(self.run(job, one, attempts) for one in alone))
-        return [outcome for (outcome,) in outcomes]
+        prepared, runs = [], _runs_of(job, parsed)
+        for index, (group, request) in enumerate(parsed):
+            if live.classifier.bindings:
+                pools = allowed_pools(live, job, part, request)
+                decision = msgspec.structs.replace(decision, pools=pools)
+            partial, earlier = saved.get(group[0].number), failures.get(group[0].number, 0)
+            if partial and (job.plan.eval or not ways_to_resume(request, partial)):
+                partial = None
+            run, shared_tokens = runs.get(index, (None, 0))
+            claim = claim_for(
+                request,
+                decision,
+                ways_to_keep(request),
+                run,
+                job=job.id,
+                lone_line=submission.kind == "response",
+                lines=len(group),
+                part=part_number,
+                shared_tokens=shared_tokens,
+                kept_tokens=partial.tokens if partial else 0,
+                last_url=partial.url if partial else None,
+            )
+            left = limits._replace(attempts=limits.attempts - earlier) if earlier else limits
+            prepared.append(Prepared(group, request, claim, History(partial), left, earlier))
+        return prepared, ended
 
-    async def _answer(
-        self, line: Line, work: Work, request: EngineRequest, attempts: dict[int, int]
-    ) -> tuple[int, bytes | RouterError]:
-
-        def may_go_on(row: Row, charged: bool) -> bool:
-            live = self._live.current
-            self._timeline.observe(live.version, row is not REJECTS, None)
-            if charged:
-                attempts[line.number] = attempts.get(line.number, 0) + 1
-            return attempts.get(line.number, 0) < live.policy.lanes.batch.max_attempts
-
-        earlier = len(request.attempts)
+    async def run(self, job: Job, prepared: Prepared) -> list[LineResult] | None:
+        """Returns None if rows that went together have failed: one may be at fault, alone."""
+        lines, request, claim = prepared.lines, prepared.request, prepared.claim
         try:
             # A rule may bind one line more than its job. Waiting would not help it.
-            if work.allowed is not None and (refused := self._slots.reach(work).refusal):
+            if claim.allowed is not None and (refused := self._slots.reach(claim).refusal):
                 raise refusal(*refused)
-            answer = await answer_line(self._relay, work, request, may_go_on)
-            if request.answers_as_response:
-                asked, tokens = msgspec.json.decode(line.body), request.attempts[-1].tokens
-                answer = msgspec.json.encode(from_chat(asked, answer, tokens))
-        except RouterError as error:
-            return attempts.pop(line.number, 0), error
-        finally:
-            version = self._live.current.version
-            self._timeline.observe_attempts(version, work, request.attempts[earlier:])
-        self._timeline.observe(version, False, None)
-        return attempts.pop(line.number, 0) + 1, answer
+            reply = await self._relay.run(request, claim, prepared.limits, prepared.history, None)
+            tries = prepared.failures + (reply.error is None)
+            if len(lines) > 1:
+                return None if reply.error else _results_of_rows(job, prepared, reply, tries)
+            if reply.error is None and request.path != PATHS[request.route]:
+                asked = msgspec.json.decode(lines[0].body)
+                reply.answer = msgspec.json.encode(
+                    from_chat(asked, reply.answer, reply.completion.tokens)
+                )
+            return [result_of(job, lines[0], reply, claim, prepared.history, tries)]
+        except Exception as error:
+            if len(lines) > 1:
+                return None
+            return [result_without_attempt(job, lines[0], claim.model, _as_error(error))]
+
+
+def _results_of_rows(job: Job, prepared: Prepared, reply: Reply, tries: int) -> list[LineResult]:
+    each = groups.split(prepared.lines, reply.answer, reply.completion.prompt_tokens)
+    results = []
+    for line, (answer, share) in zip(prepared.lines, each, strict=True):
+        own = msgspec.structs.replace(reply, answer=answer)
+        results.append(result_of(job, line, own, prepared.claim, prepared.history, tries, share))
+    return results
+
+
+def _runs_of(job: Job, parsed: Sequence[tuple[list[Line], Request]]) -> dict[int, tuple[str, int]]:
+    """Neighbours that share a long prefix are a run. By index: its name, and the shared tokens."""
+    if all(len(request.body) < LONG_BYTES for _, request in parsed):
+        return {}
+    prompts = [request.fields.prompt_json(request.route) for _, request in parsed]
+    return {
+        index: (
+            f"{job.id} {parsed[span.start][0][0].number}",
+            parsed[index][1].prompt_tokens * shared // len(prompts[index]),
+        )
+        for span, shared in families(prompts)
+        for index in span
+    }
+
+
+def _as_error(error: Exception) -> RouterError:
+    """Whatever goes wrong with one line is that line's result, so that its job can end."""
+    if isinstance(error, RouterError):
+        return error
+    log.error("line_crashed", exc_info=error)
+    return internal_error()

@@ -5,20 +5,7 @@ from typing import Any
 
 from crossdock_router.jobs.storage.records import Job
 
-_NANO = 1e9
-
-
-def counts_of_line(
-    usd: float | None, unpriced_pool: str, truncated: bool, error: str
-) -> dict[str, int]:
-    counts = (
-        {f"unpriced:{unpriced_pool}": 1}
-        if usd is None
-        else {"priced": 1, "nano_usd": round(usd * _NANO)}
-    )
-    if truncated:
-        counts["truncated"] = 1
-    return counts | {f"error:{error}": 1} if error else counts
+NANO = 1e9
 
 
 def named(totals: Mapping[str, int], kind: str) -> dict[str, int]:
@@ -35,7 +22,7 @@ def costs_of(job: Job) -> dict[str, Any]:
     elif totals.get("priced", 0) < recorded:
         why = "some of its lines ran before costs were kept"
     else:
-        usd = totals.get("nano_usd", 0) / _NANO
+        usd = totals.get("nano_usd", 0) / NANO
         expected = usd if job.end else usd * job.total / recorded if recorded else None
     failures = named(totals, "error")
     if job.end and job.total > recorded:

@@ -1,5 +1,7 @@
 """Reads a job's packed lines, one range at a time."""
 
+import re
+
 import msgspec
 
 from crossdock_router.jobs.storage.records import INDEX_ENTRY, Line
@@ -7,6 +9,7 @@ from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs, Damaged
 
 _decode_lines = msgspec.json.Decoder(Line).decode_lines
+_LINE = re.compile(rb'^\[(\d+),("(?:[^"\\]|\\.)*+"),(.*)\]$', re.MULTILINE)
 
 
 class Input:
@@ -24,7 +27,11 @@ class Input:
             raise Damaged(f"The blob {keys.job_blob(self._job_id, 'index')} is cut short.")
         start, length = INDEX_ENTRY.unpack_from(self._index, range_number * INDEX_ENTRY.size)
         path = keys.job_blob(self._job_id, "input")
+        data = await self._blobs.get_range(path, start, length)
         try:
-            return _decode_lines(await self._blobs.get_range(path, start, length))
+            return _decode_lines(data)
+        except RecursionError:  # one body is nested too deeply, and its line must fail alone
+            found = _LINE.findall(data)
+            return [Line(int(n), msgspec.json.decode(id_), msgspec.Raw(b)) for n, id_, b in found]
         except msgspec.DecodeError:
             raise Damaged(f"The blob {path} is damaged near byte {start}.") from None

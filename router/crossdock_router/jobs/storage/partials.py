@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from crossdock_router import limits
-from crossdock_router.calls.resuming.partial import Partial
+from crossdock_router.calls.partial import Partial
 from crossdock_router.errors import StoreUnavailable
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs

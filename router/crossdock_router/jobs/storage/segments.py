@@ -14,6 +14,7 @@ import msgspec
 
 from crossdock_backends.usage import Tokens
 from crossdock_router.background import for_each
+from crossdock_router.jobs.storage.costs import NANO
 from crossdock_router.jobs.storage.queue import Grant, Queue
 from crossdock_router.jobs.storage.records import (
     RANGE_COMPLETE,
@@ -34,15 +35,18 @@ class Result(NamedTuple):
     text: bytes  # the output line, without its line end
 
 
-class Outcome(NamedTuple):
-    """A result with what the job's totals need."""
+class LineResult(msgspec.Struct, gc=False):
+    """A result, with what the job's totals need."""
 
     result: Result
     custom_id: str
     pool: str
     tokens: Tokens
-    counts: Mapping[str, int] = {}
-    """More to add to the totals."""
+    usd: float | None
+    unpriced_pool: str
+    """The pool whose missing price leaves `usd` unknown."""
+    truncated: bool
+    error_code: str
 
 
 class Segment(NamedTuple):
@@ -65,21 +69,28 @@ def line_id(job_id: str, number: int) -> str:
     return f"batch_req_{job_id}{number:08x}"
 
 
-def _encode(part: int, last: bool, outcomes: Sequence[Outcome]) -> bytes:
-    totals: Counter[str] = Counter()
-    for result, custom_id, pool, tokens, counts in outcomes:
-        kind = "completed" if result.ok else "failed"
-        totals[kind] += 1
-        totals[f"{kind}_bytes"] += len(result.text) + 1
-        totals["id_bytes"] += id_bytes(custom_id)
-        totals.update({f"{kind}_tokens": count for kind, count in tokens._asdict().items()})
-        totals.update(counts)
-        if pool:
-            totals[f"pool:{pool}"] += 1
-    totals[f"done:{part}"] = totals["escaped_lines"] = len(outcomes)
-    lines = [(outcome.result.number, outcome.result.ok) for outcome in outcomes]
-    header = msgspec.json.encode(SegmentHeader(keys.FORMAT, part, last, lines, totals))
-    return b"\n".join([header, *(outcome.result.text for outcome in outcomes), b""])
+def _totals(part: int, results: Sequence[LineResult]) -> dict[str, int]:
+    totals = Counter(f"pool:{each.pool}" for each in results if each.pool)
+    totals.update(f"error:{each.error_code}" for each in results if each.error_code)
+    totals.update(f"unpriced:{each.unpriced_pool}" for each in results if each.usd is None)
+    for kind, ok in (("completed", True), ("failed", False)):
+        if sizes := [len(each.result.text) + 1 for each in results if each.result.ok is ok]:
+            totals[kind], totals[f"{kind}_bytes"] = len(sizes), sum(sizes)
+    counts = zip(*(each.tokens for each in results), strict=True)
+    for kind, column in zip(Tokens._fields, counts, strict=True):
+        totals[f"{kind}_tokens"] = sum(column)
+    if prices := [each.usd for each in results if each.usd is not None]:
+        totals["priced"], totals["nano_usd"] = len(prices), round(sum(prices) * NANO)
+    if truncated := sum(each.truncated for each in results):
+        totals["truncated"] = truncated
+    totals["id_bytes"] = sum(id_bytes(each.custom_id) for each in results)
+    totals[f"done:{part}"] = totals["escaped_lines"] = len(results)
+    return totals
+
+
+def _encode(segment: Segment) -> bytes:
+    texts = (result.text for result in segment.results)
+    return b"\n".join([msgspec.json.encode(segment.header), *texts, b""])
 
 
 def _decode(data: bytes) -> Segment:
@@ -104,13 +115,15 @@ class Segments:
             raise Damaged(f"The blob {path} is not a whole segment.") from None
 
     async def write(
-        self, grant: Grant, sequence: int, last: bool, outcomes: Sequence[Outcome]
+        self, grant: Grant, sequence: int, last: bool, results: Sequence[LineResult]
     ) -> Segment:
         """Returns the segment that has this number, which is another's if that came first."""
-        data = _encode(grant.part, last, outcomes)
+        lines = [(each.result.number, each.result.ok) for each in results]
+        header = SegmentHeader(keys.FORMAT, grant.part, last, lines, _totals(grant.part, results))
+        segment = Segment(header, [each.result for each in results])
         path = keys.job_segment(grant.job_id, grant.range_number, sequence)
-        earlier = await self._blobs.create(path, data)
-        return _decode(data if earlier is None else earlier)
+        earlier = await self._blobs.create(path, _encode(segment))
+        return segment if earlier is None else _decode(earlier)
 
     async def commit(self, job_id: str, range_number: int, sequence: int, segment: Segment) -> bool:
         """Counts the segment and any earlier one that Redis lacks. False if the job is closed."""

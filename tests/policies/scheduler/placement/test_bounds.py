@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from crossdock_policies.claim import Progress
 from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.oversights import oversights
@@ -12,6 +13,8 @@ from crossdock_policies.preview.changes import describe_changes
 
 POOLS = ["gpu", "tpu", "spare", "next"]
 RESUMES = frozenset({"chat", "resume"})
+
+RESUMES = frozenset({"resume"})
 
 
 def random_fleet(draw, drive, tenants):
@@ -42,7 +45,7 @@ def random_step(draw, fleet):
             eval=draw.random() < 0.2,
             job=draw.choice([None, tenant]) if lane == "batch" else None,
             run=draw.choice([None, "run"]),
-            resumable=lane == "batch",
+            resumes_with=frozenset({"resume"} if lane == "batch" else ()),
             prompt_tokens=draw.choice([10, 3000]),
         )
     elif step == "health":
@@ -54,10 +57,10 @@ def random_step(draw, fleet):
         fleet.finish(draw.choice(running))
     elif step == "write":
         fleet.send("first_token", work := draw.choice(running))
-        work.kept_tokens, work.last_url = 5, fleet.url_of(work)
+        fleet.send("progressed", work, Progress(5, fleet.url_of(work)))
     else:
         work = draw.choice(running)
-        work.avoid |= {fleet.running.pop(work).endpoint.url}
+        fleet.send("failed", work, avoid=fleet.running.pop(work).endpoint.url)
         fleet.send("arrived", work)
 
 

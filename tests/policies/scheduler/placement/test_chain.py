@@ -2,9 +2,9 @@ import random
 
 import pytest
 
+from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.scheduler.placement.chain import Chain, passes
-from crossdock_policies.work import Work
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -21,7 +21,7 @@ def test_the_indexes_choose_as_asking_every_endpoint_would(make_policy, seed):
         fleet.update(EndpointStatus(pool, f"http://e{number}", healthy, models, features))
     chain, placed = Chain(policy, fleet), 0
     for _ in range(150):
-        work = Work(
+        work = Claim(
             lane="interactive",
             model=rng.choice("mn"),
             needs=frozenset(rng.sample("xy", rng.randrange(2))),
@@ -40,7 +40,7 @@ def test_the_indexes_choose_as_asking_every_endpoint_would(make_policy, seed):
         assert scores.get(best) == max(scores.values(), default=None)
         if best:
             placed += 1
-            slot = best.occupy(work, 0.0, protected=False)
+            slot = best.occupy(work, 0.0, protected=False, resumable=False)
             if rng.random() < 0.5:
                 best.note_first_token(slot, 0.0)
     assert placed > 30

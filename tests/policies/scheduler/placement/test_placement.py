@@ -7,6 +7,8 @@ from crossdock_policies.fleet.pools import Outage
 SPILL = {"spill": ["tpu"], "ttft_p95": "500ms"}
 API = {"usd_per_million_tokens": {"input": 1, "output": 2}}
 
+RESUMES = frozenset({"resume"})
+
 
 def fleet_of(drive, endpoints, **more):
     urls = [f"http://gpu{n}" for n in range(endpoints)]
@@ -39,11 +41,11 @@ def test_a_retried_call_waits_for_another_endpoint_and_is_refused_once_there_is_
     driver = drive()
     avoid = frozenset({f"http://{pool}"})
     driver.endpoint(pool, "http://other")
-    retries = [driver.call(lane, avoid=avoid) for _ in range(3)]
+    retries = [driver.call(lane, avoid=avoid, only_elsewhere=True) for _ in range(3)]
     assert [driver.url_of(call) for call in driver.running] == ["http://other"] * 2
     driver.endpoint(pool, "http://other", healthy=False)
     assert list(driver.refused) == retries[2:]
-    assert driver.call(lane, avoid=avoid) in driver.refused
+    assert driver.call(lane, avoid=avoid, only_elsewhere=True) in driver.refused
 
 
 def test_a_suspect_endpoint_is_a_calls_last_choice_and_gets_no_line(drive):
@@ -77,7 +79,7 @@ def test_half_an_answer_waits_out_a_short_outage_and_new_calls_do_not(drive, com
     outage = {"outages": {"m": Outage("a test request failed", driver.now + 5)}}
     if comes_during_it:
         driver.endpoint("gpu", **outage)
-    new, begun = (driver.call(kept_tokens=tokens, resumable=True) for tokens in (0, 20))
+    new, begun = (driver.call(kept_tokens=tokens, resumes_with=RESUMES) for tokens in (0, 20))
     driver.endpoint("gpu", **outage)
     driver.finish(running)
     assert list(driver.refused) == [new]
@@ -88,7 +90,7 @@ def test_half_an_answer_waits_out_a_short_outage_and_new_calls_do_not(drive, com
 def test_half_an_answer_does_not_wait_for_an_outage_that_outlasts_its_patience(drive):
     driver = drive(interactive={"max_wait": "60s"})
     driver.endpoint("gpu", outages={"m": Outage("a test request failed", driver.now + 5)})
-    begun = driver.call(kept_tokens=20, resumable=True)
+    begun = driver.call(kept_tokens=20, resumes_with=RESUMES)
     assert not driver.refused
     driver.endpoint("gpu", outages={"m": Outage("it asks for a rest", driver.now + 600)})
     assert driver.refused[begun].retry_after == 600

@@ -2,6 +2,8 @@ import pytest
 
 RESUME = frozenset({"chat", "resume"})
 
+RESUMES = frozenset({"resume"})
+
 
 def beside_lines(drive, cache=10_000, goal="1s"):
     """Seven lines of 1,000 prompt tokens are writing, and there are slots to spare."""
@@ -13,7 +15,7 @@ def beside_lines(drive, cache=10_000, goal="1s"):
     driver.endpoint("gpu", features=RESUME, cache_tokens=cache)
     driver.measure(first_token=0.1, prompt_tokens=1500)
     driver.job()
-    for line in driver.lines(7, resumable=True, prompt_tokens=1000):
+    for line in driver.lines(7, resumes_with=RESUMES, prompt_tokens=1000):
         driver.send("first_token", line)
     return driver
 

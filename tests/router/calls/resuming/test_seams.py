@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crossdock_router.calls.resuming.stops import StopFilter
+from crossdock_router.calls.resuming.seams import before_stop
 from support.engine import MODEL, chunk, event, sends
 from support.stack import chat, job_file, policy, pool, text_of
 from support.writer import Generation, Writer
@@ -22,6 +22,8 @@ CASES = {
     "reasoning": chat("[think]Let me see, 港 it is.[/think]It is the port."),
     "a stop in reasoning": chat("[think]Let me see a bit. STOP it[/think]No.", stop="STOP"),
     "a tool call": chat('I will look.[call]{"port": "Oslo"}[/call][call]{}[/call]', **TOOLS),
+    "a held back bracket": chat("if (a < b) then <b> it[call]{}[/call]", **TOOLS),
+    "token ids": chat("Un café by THE END. more", return_token_ids=True, stop="THE END."),
     "a completion": {
         "model": MODEL,
         "prompt": "<user>Un café 港 by THE END. more<end><assistant>",
@@ -29,7 +31,16 @@ CASES = {
         "stop": "THE END.",
     },
 }
-TEXT_CASES = ["words", "characters", "a near stop at the end", "a completion"]
+PARSED = ["reasoning", "a stop in reasoning", "a tool call", "a held back bracket"]
+PLAIN = [case for case in CASES if case not in PARSED]
+TEXT_CASES = ["words", "characters", "a limit", "a stop string", "a completion"]
+ENGINES = {
+    "token API": {},
+    "token API, no parser": {"parses": False},
+    "no token API": {"scale_out": False},
+    "no token API or parser": {"scale_out": False, "parses": False},
+    "sglang": {"by_ids": False, "parses": False},
+}
 
 
 def essentials(choice, usage):
@@ -40,6 +51,7 @@ def essentials(choice, usage):
         "calls": calls,
         "finish": choice["finish_reason"],
         "logprobs": choice["logprobs"],
+        "ids": choice.get("token_ids"),
         "usage": (usage["prompt_tokens"], usage["completion_tokens"]),
     }
 
@@ -56,11 +68,11 @@ def path_of(body):
 def joined(stream):
     """What a client makes of a stream. None if it ends in an error."""
     events = [event.removeprefix(b"data: ") for event in stream.strip().split(b"\n\n")]
+    events = [event for event in events if not event.startswith(b":")]
     if events.pop() != b"[DONE]":
         return None
     chunks = [json.loads(event) for event in events]
     assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1
-    assert b'token_ids": [' not in stream and b'token_ids":[' not in stream
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     deltas = [choice.get("delta", {"content": choice.get("text")}) for choice in choices]
     assert sum("role" in delta for delta in deltas) == ("delta" in choices[0])
@@ -70,7 +82,8 @@ def joined(stream):
     }
     message["tool_calls"] = [call for delta in deltas for call in delta.get("tool_calls", ())]
     entries = [e for c in choices if c.get("logprobs") for e in c["logprobs"]["content"]]
-    choice = {"message": message, "finish_reason": finish}
+    ids = [number for choice in choices for number in choice.get("token_ids") or ()]
+    choice = {"message": message, "finish_reason": finish, "token_ids": ids or None}
     return essentials(
         choice | {"logprobs": {"content": entries} if entries else None}, chunks[-1]["usage"]
     )
@@ -79,8 +92,9 @@ def joined(stream):
 @pytest.fixture
 async def fleet(stack, request):
     """Three endpoints, of which the first two to be asked break off where `cut` says."""
-    dialect = getattr(request, "param", "vllm")
-    writers = [await stack.engine(Writer, by_ids=dialect == "vllm") for _ in range(3)]
+    kind = getattr(request, "param", "token API")
+    dialect = "sglang" if kind == "sglang" else "vllm"
+    writers = [await stack.engine(Writer, **ENGINES[kind]) for _ in range(3)]
     cuts = []
     for writer in writers:
         writer.cuts = cuts
@@ -92,7 +106,7 @@ async def fleet(stack, request):
 @pytest.fixture(autouse=True)
 def no_outliers(monkeypatch):
     monkeypatch.setattr("crossdock_router.fleet.health._OUTLIER_FAILURES", 10**6)
-    monkeypatch.setattr("crossdock_router.calls.failover.FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr("crossdock_policies.tuning.SHORT_SECONDS", 0)
 
 
 async def streamed(front, body, *cuts):
@@ -107,24 +121,48 @@ async def assembled(front, body, *cuts):
     return essentials(answer["choices"][0], answer["usage"])
 
 
+def on(*engines):
+    return pytest.mark.parametrize("fleet", engines, indirect=True)
+
+
+@on("token API", "no token API", "no token API or parser")
 @pytest.mark.parametrize("case", CASES)
 async def test_a_whole_answer_is_the_same_wherever_it_was_cut(fleet, case):
     expected, tokens = unbroken(CASES[case])
+    if case in PARSED[:2] and not fleet.writers[0].parses:
+        expected = await assembled(fleet, CASES[case] | {"seed": 1})  # which is sent whole
     for cut in range(tokens + 1):
         assert await assembled(fleet, CASES[case], cut, cut // 3) == expected, cut
 
 
 @pytest.mark.parametrize("case", CASES)
-async def test_a_stream_is_the_same_wherever_it_was_cut(fleet, case):
+async def test_with_the_token_api_every_stream_resumes_and_is_the_same(fleet, case):
     expected, tokens = unbroken(CASES[case])
     got = [await streamed(fleet, CASES[case], cut, cut // 3) for cut in range(tokens + 1)]
-    if case == "a tool call":  # once the first call has gone out, there is no way on
-        assert None in got and got[:10] == [expected] * 10
+    assert got == [expected] * len(got)
+
+
+@on("token API, no parser", "no token API or parser")
+@pytest.mark.parametrize("case", PLAIN)
+async def test_a_stream_of_plain_text_is_the_same_wherever_it_was_cut(fleet, case):
+    expected, tokens = unbroken(CASES[case])
+    got = [await streamed(fleet, CASES[case], cut, cut // 3) for cut in range(tokens + 1)]
+    if case in ("logprobs", "token ids") and not fleet.writers[0].scale_out:
+        # A token that was reported cannot be taken back, as a cut inside a character needs.
+        assert got.count(None) < len(got) / 2
         got = [answer for answer in got if answer]
     assert got == [expected] * len(got)
 
 
-@pytest.mark.parametrize("fleet", ["sglang"], indirect=True)
+@on("no token API")
+@pytest.mark.parametrize("case", PARSED)
+async def test_without_the_token_api_a_parsed_stream_ends_in_an_error(fleet, case):
+    expected, tokens = unbroken(CASES[case])
+    got = [await streamed(fleet, CASES[case], cut) for cut in range(tokens + 1)]
+    assert got[-2:] == [None, expected] and all(answer in (None, expected) for answer in got)
+
+
+@on("sglang")
 @pytest.mark.parametrize("case", TEXT_CASES)
 async def test_an_engine_with_no_ids_goes_on_from_the_text(fleet, case):
     expected, tokens = unbroken(CASES[case])
@@ -136,7 +174,8 @@ async def test_an_engine_with_no_ids_goes_on_from_the_text(fleet, case):
             assert (answer["text"], answer["finish"]) == (expected["text"], expected["finish"]), cut
 
 
-@pytest.mark.parametrize("case", CASES)
+@on("token API", "no token API or parser")
+@pytest.mark.parametrize("case", PLAIN)
 async def test_a_line_is_put_together_into_the_result_of_a_plain_call(fleet, case):
     body = CASES[case]
     plain = await (await fleet.post(body, path_of(body))).json()
@@ -156,27 +195,22 @@ async def test_few_tokens_are_written_twice(fleet):
     assert sum(writer.tokens_written for writer in fleet.writers) < 401 + 3 * 8 + 3
 
 
-@given(
-    st.lists(st.text("ab", max_size=3), max_size=8),
-    st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=2),
-)
-def test_a_stop_string_is_found_across_any_pieces_and_none_of_it_gets_out(pieces, stops):
-    whole = "".join(pieces)
-    ends = [(whole.find(stop) + len(stop), n) for n, stop in enumerate(stops) if stop in whole]
-    expected = whole[: min(ends)[0] - len(stops[min(ends)[1]])] if ends else whole
-    stop_filter, before, shown = StopFilter(stops), "", ""
-    for number, piece in enumerate(pieces, 1):
-        found = stop_filter.find(before, piece)
-        shown += stop_filter.release(piece, found and found[0], number == len(pieces))
-        before += piece
-        if found:
-            break
-    assert shown == expected
+@given(st.text("ab", max_size=12), st.lists(st.text("ab", min_size=1, max_size=4), max_size=2))
+def test_a_seam_is_the_last_point_that_no_stop_string_can_span(text, stops):
+    def is_safe(start):
+        return not any(start.endswith(stop[:n]) for stop in stops for n in range(1, len(stop)))
+
+    seam = before_stop(text, stops)
+    assert text.startswith(seam) and is_safe(seam)
+    assert seam == text or not is_safe(text)
 
 
-async def test_content_that_comes_as_a_list_of_parts_is_put_together_whole(stack, engine):
-    parts = [{"type": "text", "text": text} for text in ("one", " two", " three")]
-    engine.script = sends(*(event(chunk([part])) for part in parts), event(chunk(finish="stop")))
-    front = await stack.router(policy(engine))
-    _, [result] = await front.run_job(job_file(["hi"]))
-    assert text_of(result) == parts
+async def test_an_answer_whose_chunks_cannot_be_put_together_is_sent_again_whole(front, tpu):
+    stream = sends(event(chunk("one")), event(chunk([{"type": "text", "text": " two"}])))
+
+    async def script(request, body):
+        return await stream(request, body) if body.get("stream") else None
+
+    tpu.script = script
+    _, [result] = await front.run_job(job_file(["one two"]))
+    assert (text_of(result), result["crossdock"]["attempts"]) == ("one two", 1)

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from crossdock_router.calls.resuming.partial import Partial
+from crossdock_router.calls.partial import Partial
 from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.store.blobs import Blobs
 from support.stack import collect, job_file, policy, text_of

@@ -36,11 +36,13 @@ async def cancelled_job(front, engine):
 
 
 def store_as_an_older_release(monkeypatch):
-    encode = segments._encode
+    totals = segments._totals
     for module in (records, segments):
         monkeypatch.setattr(module, "escape_separators", lambda text: text)
     monkeypatch.setattr(
-        segments, "_encode", lambda *given: encode(*given).replace(b',"escaped_lines"', b',"other"')
+        segments,
+        "_totals",
+        lambda *given: {k: v for k, v in totals(*given).items() if k != "escaped_lines"},
     )
 
 

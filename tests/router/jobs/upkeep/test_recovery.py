@@ -12,6 +12,7 @@ from crossdock_router.errors import StartupError
 from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.records import IdempotencyRecord, Stop
 from crossdock_router.store import keys
+from support.engine import is_test
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import free_port, until
 
@@ -21,6 +22,8 @@ def never_the_same(engine):
     serial = itertools.count()
 
     async def script(request, body):
+        if is_test(request):
+            return None
         if body["messages"][0]["content"].startswith("hold"):
             await engine.release.wait()
         choice = {"message": {"content": str(next(serial))}, "finish_reason": "stop"}
@@ -77,7 +80,7 @@ async def test_a_holder_that_wakes_after_losing_its_lease_changes_nothing(stack,
     never_the_same(engine)
     redis, rules = await stack.redis(), policy(engine)
     sleeper = await stack.router_process(rules, redis=redis)
-    job = await sleeper.client.submit_job(job_file(["hold"] * 5))
+    job = await sleeper.client.submit_job(job_file(["hold"] * 5, max_tokens=5))
     await until(lambda: engine.running == 5)
     sleeper.process.send(signal.SIGSTOP)
     engine.release.set()

@@ -1,0 +1,172 @@
+"""Finds out what an engine supports by sending it small requests."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from crossdock_backends import probe
+from crossdock_backends.client import Origin
+from crossdock_backends.dialects import Dialect
+from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, Unreachable
+from crossdock_backends.routes import DERENDER_PATH, GENERATE_PATH, PATHS, RENDER_PATH
+from crossdock_backends.token_api import Json, Rendered
+from crossdock_backends.usage import Usage
+
+DEFAULT_VERSION = "default"
+"""vLLM's weight version until someone sets another."""
+
+_SECONDS = 30.0  # a probe may be queued behind a long prefill
+_UNSUPPORTED = (400, 403, 404, 405, 422, 501)
+_QUESTION = {"role": "user", "content": "Name a port."}
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
+
+
+class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
+    """What probes have shown. The defaults hold for an engine that has not been probed."""
+
+    route: str | None = None
+    """The route that answered the probes."""
+    version: str = DEFAULT_VERSION
+    fingerprint: str = ""
+    priority: bool = True
+    stream_options: bool = True
+    answers_any_name: bool = True
+    """If so, its list of models is the only sign of which one it runs."""
+    parses_reasoning: bool = False
+    continues_text: bool = False
+    """It honours `continue_final_message`."""
+    token_api: bool = False
+    no_token_api: str = ""
+    """Why not, where the dialect could have it."""
+    stateful_default: str | None = None
+    """A sampling parameter that the server sets, and with which no answer can be resumed."""
+
+
+@dataclass
+class Prober:
+    """Asks one endpoint about one model. A failure that says nothing about support is raised."""
+
+    origin: Origin
+    dialect: Dialect
+    model: str
+    reread_models: Callable[[], Awaitable[None]]
+
+    async def capabilities(
+        self, features: frozenset[str], priority: int | None, checks_names: bool
+    ) -> Capabilities:
+        for route in ("chat", "completions", "embeddings", "rerank"):
+            if route in features and (answer := await _if_supported(self._ask(route))):
+                break
+        else:
+            return Capabilities()
+        found: Json = {"route": route}
+        if checks_names:
+            found["answers_any_name"] = await self._takes(route, {"model": "crossdock-no-model"})
+        if priority is not None:
+            found["priority"] = await self._takes(route, {"priority": priority})
+        if route in ("chat", "completions"):
+            streamed = {"stream": True, "stream_options": {"include_usage": True}}
+            found["stream_options"] = await self._takes(route, streamed)
+            found |= await self.identity(route) if "resume" in features else {}
+        if route == "chat" and "resume" in features:
+            found |= await self._ways_to_resume(answer)
+        return Capabilities(**found)
+
+    async def identity(self, route: str) -> Json:
+        """The `version` and `fingerprint` of the weights that answer now."""
+        await self.reread_models()
+        asked = {"return_weight_versions": True} if self.dialect.resumes_by_ids else {}
+        answer = await _if_supported(self._ask(route, **asked)) or await self._ask(route)
+        return {
+            "version": next(iter(versions_in(answer["choices"][0])), DEFAULT_VERSION),
+            "fingerprint": str(answer.get("system_fingerprint") or ""),
+        }
+
+    async def _ask(self, route: str, **fields: object) -> Json:
+        answer = await probe.send_test(self.origin, self.model, route, fields, _SECONDS)
+        return msgspec.json.decode(answer, type=Json)
+
+    async def _post(self, path: str, body: object) -> bytes:
+        return await probe.post(self.origin, path, body, _SECONDS)
+
+    async def _takes(self, route: str, fields: Json) -> bool:
+        """The same request has just been answered without the fields, so any error is theirs."""
+        body = {"model": self.model, **probe.SMALLEST_REQUESTS[route], **fields}
+        try:
+            await self._post(PATHS[route], body)
+        except EngineError as error:
+            if error.status == 429:
+                raise
+            await self._ask(route)  # unless the engine has begun to fail altogether
+            return False
+        return True
+
+    async def _ways_to_resume(self, plain: Json) -> Json:
+        usage = plain.get("usage") or {}
+        # vLLM counts reasoning tokens, even none, exactly when it has a reasoning parser.
+        counts_reasoning = self.dialect.resumes_by_ids and usage.get("completion_tokens_details")
+        found: Json = {"parses_reasoning": bool(counts_reasoning)}
+        begun = [
+            *probe.SMALLEST_REQUESTS["chat"]["messages"],
+            {"role": "assistant", "content": "I"},
+        ]
+        flags = {"continue_final_message": True, "add_generation_prompt": False}
+        if continued := await _if_supported(self._ask("chat", messages=begun, **flags)):
+            # An engine that ignores the flags closes the turn and opens another: more tokens.
+            found["continues_text"] = _prompt_tokens(continued) - _prompt_tokens(plain) in (1, 2)
+        return found | await self._token_api() if self.dialect.resumes_by_ids else found
+
+    async def _token_api(self) -> Json:
+        """Older releases have the routes, but do not trim a stop string."""
+        asked: Json = {"messages": [_QUESTION], "max_tokens": 6, "temperature": 0}
+        body = {"model": self.model, **asked}
+        try:
+            if parameter := Rendered(await self._post(RENDER_PATH, body)).stateful_parameter:
+                return {"stateful_default": parameter}
+            message = (await self._ask("chat", **asked))["choices"][0]["message"]
+            text = next(filter(None, map(message.get, _TEXT_FIELDS)), "").strip()
+            asked["stop"] = body["stop"] = [text[-2:] or "."]
+            rendered = Rendered(await self._post(RENDER_PATH, body))
+            done = msgspec.json.decode(
+                await self._post(GENERATE_PATH, rendered.generate_body((), None))
+            )
+            parse = rendered.derender_body(body, done["choices"][0], done["usage"])
+            through_api = msgspec.json.decode(await self._post(DERENDER_PATH, parse))
+            is_same = _essentials(through_api) == _essentials(await self._ask("chat", **asked))
+        except EngineError as error:
+            if error.status not in _UNSUPPORTED:
+                raise
+            return {"no_token_api": "start vLLM with --enable-scale-out"}
+        except (Disconnected, Unreachable):
+            raise
+        except (EngineFailure, ValueError, LookupError, TypeError, AttributeError):
+            is_same = False
+        if not is_same:
+            return {"no_token_api": "its token API answers otherwise than its chat route"}
+        return {"token_api": True}
+
+
+def versions_in(choice: Mapping[str, Any]) -> set[str]:
+    """The weight versions that wrote a finished choice, where the engine names them."""
+    return {str(span["version"]) for span in choice.get("weight_versions") or ()}
+
+
+async def _if_supported(request: Awaitable[Json]) -> Json | None:
+    try:
+        return await request
+    except EngineError as error:
+        if error.status not in _UNSUPPORTED:
+            raise
+        return None
+
+
+def _prompt_tokens(answer: Json) -> int:
+    return msgspec.convert(answer.get("usage") or {}, Usage, strict=False).tokens().prompt
+
+
+def _essentials(answer: Json) -> object:
+    choice = answer["choices"][0]
+    texts = [choice["message"].get(name) or "" for name in _TEXT_FIELDS]
+    return texts, choice["finish_reason"], answer["usage"]["completion_tokens"]

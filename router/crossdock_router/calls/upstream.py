@@ -1,0 +1,191 @@
+"""One attempt's requests to its endpoint."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import msgspec
+
+from crossdock_backends.answers import judge_answer, with_model
+from crossdock_backends.connection import Exchange, OnStream
+from crossdock_backends.failures import Disconnected, EngineFailure, read_error
+from crossdock_backends.routes import PATHS
+from crossdock_backends.streams import StreamJudge
+from crossdock_policies.fleet.pools import Slot
+from crossdock_router.calls.bodies import edited_fields
+from crossdock_router.calls.history import History
+from crossdock_router.calls.request import Request
+from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.fleet.slots import Preempted, Reservation
+from crossdock_router.telemetry.completion import Attempt
+
+_NO_FIELDS: Mapping[str, Any] = {}
+
+
+class Sink(Protocol):
+    """Where an edge takes a stream's events."""
+
+    def open(self, upstream: "Upstream", set_paused: Callable[[bool], None]) -> None:
+        """Comes with each attempt's first output. Call `set_paused` if the reader falls behind."""
+
+    def send(self, events: bytes, /) -> None:
+        """Takes whole events, each with its blank line."""
+
+    def keep_alive(self) -> None:
+        """Says that more is to come."""
+
+
+class CannotResume(EngineFailure):
+    """The endpoint cannot keep or continue this answer faithfully. It may well be healthy."""
+
+
+class Upstream(msgspec.Struct, eq=False):
+    """The link between a request and the endpoint that has given it a slot."""
+
+    request: Request
+    history: History
+    reservation: Reservation
+    slot: Slot
+    endpoint: Endpoint
+    attempt: Attempt
+    sink: Sink | None
+    is_modified: bool = False
+    """The router has added to the request, so a rejection may not be the caller's fault."""
+
+    @property
+    def callers_model(self) -> str | None:
+        """The name that the answer must give the model, if the engine will give another."""
+        named, model = self.request.fields.model, self.request.model
+        return None if named == self.endpoint.names.get(model, model) else named or model
+
+    def renamed(self, answer: bytes) -> bytes:
+        return with_model(answer, model) if (model := self.callers_model) else answer
+
+    def edits(self, optional: Mapping[str, Any] = _NO_FIELDS) -> dict[str, Any]:
+        """The changes to the caller's body for this endpoint."""
+        request, endpoint, edits = self.request, self.endpoint, {}
+        if not self.history.verbatim and (optional or endpoint.priorities):
+            edits, self.is_modified = dict(optional), True
+            if endpoint.priorities:
+                edits["priority"] = endpoint.priorities[self.slot.claim.lane]
+        if (model := endpoint.names.get(request.model, request.model)) != request.fields.model:
+            edits["model"] = model
+        if request.route == "tokenize":
+            if request.fields.prompt and endpoint.dialect.tokenize_field != "prompt":
+                edits[endpoint.dialect.tokenize_field] = request.fields.prompt
+        elif request.cache_salt and "cache_salt" in endpoint.features:
+            edits["cache_salt"] = request.cache_salt
+        return edits
+
+    def body(self, optional: Mapping[str, Any] = _NO_FIELDS) -> bytes:
+        edits, body = self.edits(optional), self.request.body
+        return msgspec.json.encode(edited_fields(body, edits)) if edits else body
+
+    async def post(self, path: str, body: bytes, more_seconds: float = 0.0) -> bytes:
+        """Returns the body of a 200. Preemption aborts it."""
+        exchange = self._start(path, body, "", None, more_seconds)
+        try:
+            await exchange.done
+        finally:
+            exchange.close()
+        if exchange.status != 200:
+            raise read_error(exchange.body, exchange.status, exchange.retry_after)
+        return exchange.body
+
+    async def ask(self, path: str, body: object) -> bytes:
+        """Calls a route that runs no model, and so needs no slot, on behalf of resuming."""
+        endpoint, headers = self.endpoint, f"x-request-id: {self.request.id}\r\n"
+        data = msgspec.json.encode(body)
+        exchange = await endpoint.origin.fetch(path, data, headers, endpoint.config.timeout)
+        if exchange.status in (403, 404, 405):
+            raise CannotResume(f"The engine does not serve {path}.")
+        if exchange.status != 200:
+            raise read_error(exchange.body, exchange.status, exchange.retry_after)
+        return exchange.body
+
+    async def stream(
+        self, path: str, body: bytes, judge: StreamJudge, send: Callable[[bytes], None] | None
+    ) -> bytes | None:
+        """Returns once the stream has given a whole answer. `send` gets what the judge passes.
+
+        An engine may ignore `stream`. Its body is then returned, if that can stand as the answer.
+        """
+        reader = _StreamReader(self, judge, send)
+        headers = "connection: close\r\n" if self.endpoint.dialect.closes_after_stream else ""
+        exchange = self._start(path, body, headers, reader.feed)
+        try:
+            await exchange.done
+            if exchange.streamed:
+                reader.read(judge.end())
+        except (Disconnected, Preempted):
+            if not judge.complete:
+                raise
+        finally:
+            exchange.close()
+        if exchange.status != 200:
+            raise read_error(exchange.body, exchange.status, exchange.retry_after)
+        if not exchange.streamed:
+            answer, self.attempt.tokens = judge_answer(exchange.body, self.request.route)
+            if self.request.stream or self.attempt.kept or path != PATHS[self.request.route]:
+                self.attempt.tokens = None
+                raise EngineFailure("The engine answered a streaming call without a stream.")
+            return answer
+        if judge.failure is not None:
+            raise judge.failure
+        if not judge.complete:
+            raise EngineFailure("The engine ended the stream with no finish reason.")
+        return None
+
+    def _start(
+        self, path: str, body: bytes, headers: str, feed: OnStream | None, more_seconds: float = 0.0
+    ) -> Exchange:
+        if self.slot.claim.slot is not self.slot:
+            raise Preempted
+        headers = f"x-request-id: {self.request.id}\r\n{self.history.trace_headers}{headers}"
+        timeout = self.endpoint.config.timeout + more_seconds
+        exchange = self.endpoint.origin.post(path, body, headers, timeout, feed)
+        self.reservation.exchange = exchange
+        return exchange
+
+
+class _StreamReader(msgspec.Struct, eq=False):
+    """Takes an engine's bytes as they arrive, without waking a task."""
+
+    _upstream: Upstream
+    _judge: StreamJudge
+    _send: Callable[[bytes], None] | None
+
+    def feed(self, data: bytes) -> bool:
+        """Returns whether the answer has moved on."""
+        judge = self._judge
+        if (events := judge.shortcut(data)) is not None:
+            if self._send is not None:
+                self._send(events)
+            return True
+        progress = judge.progress
+        self.read(judge.feed(data))
+        return judge.progress != progress
+
+    def read(self, events: bytes) -> None:
+        upstream, judge = self._upstream, self._judge
+        exchange, sink = upstream.reservation.exchange, upstream.sink
+        assert exchange is not None
+        if upstream.attempt.output_at is None and judge.has_output:
+            upstream.attempt.output_at = time.time()
+            upstream.reservation.first_token()
+            if judge.has_reasoning:
+                upstream.endpoint.saw_reasoning()
+                if self._send is not None:  # a forwarded stream with a parser may fail to resume
+                    upstream.reservation.cannot_resume()
+            if sink:
+                upstream.history.has_sent = True
+                sink.open(upstream, exchange.set_paused)
+        if events and self._send is not None:
+            self._send(events)
+        elif sink and judge.kept_alive and upstream.history.has_sent:
+            sink.keep_alive()
+        if judge.done:
+            # The HTTP message normally ends at once, and then its connection can be used again.
+            exchange.patience = 0.0
+            if judge.failure is not None:
+                exchange.fail(judge.failure)

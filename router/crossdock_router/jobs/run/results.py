@@ -1,0 +1,73 @@
+"""Turns a line's reply into the result that is stored."""
+
+import re
+
+import msgspec
+
+from crossdock_backends.usage import Tokens
+from crossdock_policies.claim import Claim
+from crossdock_router.calls.history import History
+from crossdock_router.calls.relay import Reply
+from crossdock_router.errors import RouterError
+from crossdock_router.jobs.storage.records import Job, Line
+from crossdock_router.jobs.storage.segments import LineResult, Result, line_id, output_line
+
+# Inside a JSON string these quotes would be escaped, so no answer's text can match.
+_CUT_SHORT = re.compile(rb'"finish_reason": ?"length"|"reason": ?"max_output_tokens"')
+
+
+def result_of(
+    job: Job,
+    line: Line,
+    reply: Reply,
+    claim: Claim,
+    history: History,
+    tries: int,
+    share: tuple[float, Tokens] | None = None,
+) -> LineResult:
+    """`share` is a row's part of its group's request, and its tokens."""
+    row = reply.completion
+    part, tokens = share or (1.0, row.tokens)
+    usd, last = row.usd and row.usd * part, row.attempts[-1] if row.attempts else None
+    ours: dict[str, object] = {"lane": "batch"}
+    if last is not None:
+        ours |= {"pool": last.pool, "via": last.via, "device": last.device, "engine": last.engine}
+    ours |= {
+        "model": row.model,
+        "attempts": tries,
+        "preemptions": claim.preemptions,
+        "resumes": row.resumes,
+        "slot_seconds": round(part * sum([attempt.seconds for attempt in row.attempts]), 6),
+        "usd": usd,
+    }
+    if history.partial and len(history.partial.pools) > 1:
+        ours["pools"] = history.partial.pools
+    unpriced = next(a.pool for a in row.attempts if a.price is None) if usd is None else ""
+    return LineResult(
+        _stored(job, line, reply.error or reply.answer, ours),
+        line.custom_id,
+        last.pool if last else "",
+        tokens,
+        usd,
+        unpriced,
+        bool(_CUT_SHORT.search(reply.answer)),
+        reply.error.code if reply.error else "",
+    )
+
+
+def result_without_attempt(job: Job, line: Line, model: str, error: RouterError) -> LineResult:
+    counts = dict.fromkeys(("attempts", "preemptions", "resumes", "slot_seconds", "usd"), 0)
+    result = _stored(job, line, error, {"lane": "batch", "model": model, **counts})
+    return LineResult(result, line.custom_id, "", Tokens(), 0.0, "", False, error.code)
+
+
+def _stored(job: Job, line: Line, answer: bytes | RouterError, ours: dict[str, object]) -> Result:
+    body: object
+    if isinstance(answer, RouterError):
+        status, body = answer.status.http, answer.as_openai()
+        error = {"code": answer.code, "message": str(answer)}
+    else:
+        # In JSON a raw line break can only be white space.
+        status, body, error = 200, msgspec.Raw(answer.replace(b"\n", b"").replace(b"\r", b"")), None
+    response = {"status_code": status, "request_id": line_id(job.id, line.number), "body": body}
+    return Result(line.number, error is None, output_line(job.id, line, response, error, ours))

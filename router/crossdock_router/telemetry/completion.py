@@ -1,0 +1,129 @@
+"""The one row that a request leaves when it ends. Every count and report is folded from these."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from crossdock_backends.usage import Tokens
+
+_NOT_FAILURES = frozenset({"ok", "preempted", "cancelled", "resent"})
+
+
+class Price(NamedTuple):
+    """A pool's price, in dollars."""
+
+    slot_second: float
+    prompt_token: float
+    output_token: float
+
+    def of(self, seconds: float, prompt_tokens: float, output_tokens: float) -> float:
+        return seconds * self[0] + prompt_tokens * self[1] + output_tokens * self[2]
+
+
+class Attempt(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """One try on one endpoint. It is stored by position, so new fields go last."""
+
+    pool: str
+    endpoint: str
+    via: str
+    outcome: str
+    """ok, preempted, cancelled, resent (without the router's changes), or an error's kind."""
+    seconds: float
+    device: str = ""
+    engine: str = ""
+    price: Price | None = None
+    started: float = 0.0
+    queue_seconds: float = 0.0
+    output_at: float | None = None
+    """When a streamed answer gave its first token."""
+    tokens: Tokens | None = None
+    """The whole answer so far, with what earlier attempts wrote."""
+    kept: int = 0
+    """The output tokens that it resumed from."""
+    discarded: bool = False
+    """Its tokens are no part of what the caller got."""
+
+    def summary(self) -> dict[str, object]:
+        """The fields that operators are shown."""
+        shown = ("pool", "endpoint", "via", "outcome", "seconds")
+        return {name: getattr(self, name) for name in shown}
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome not in _NOT_FAILURES
+
+    @property
+    def written(self) -> int:
+        return max(0, self.tokens.completion - self.kept) if self.tokens else 0
+
+    @property
+    def usd(self) -> float | None:
+        if self.price is None:
+            return None
+        prompt = self.tokens.prompt + self.kept if self.tokens else 0
+        return self.price.of(self.seconds, prompt, self.written)
+
+
+def usd_of(attempts: Iterable[Attempt]) -> float | None:
+    total = 0.0
+    for attempt in attempts:
+        if (usd := attempt.usd) is None:
+            return None
+        total += usd
+    return total
+
+
+class Completion(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """A call or job line that has ended, with no prompt text and no secret.
+
+    Recent calls are stored by position, so new fields go last.
+    """
+
+    request_id: str
+    at: float
+    tenant: str
+    model: str
+    path: str
+    labels: Mapping[str, str]
+    headers: dict[str, str]
+    stream: bool
+    service_tier: str
+    estimated_prompt_tokens: int
+    max_tokens: int | None
+    deadline_seconds: float | None
+    lane_hint: str | None
+    eval_hint: bool
+    scoring: bool
+    pool_pin: str | None
+    needs: frozenset[str]
+    prefix: tuple[int, ...]
+    lane: str
+    rule: str
+    eval: bool
+    policy_version: int
+    outcome: str
+    queue_seconds: float
+    first_token_seconds: float | None
+    seconds: float
+    prompt_tokens: int
+    completion_tokens: int
+    attempts: list[Attempt]
+    run: str = ""
+    cached_tokens: int = 0
+    usd: float | None = None
+    resumes: int = 0
+    reasoning_tokens: int = 0
+    named_model: str | None = None
+    job: str | None = None
+    """For a line: its job's id, or an empty one if the job is a single background response."""
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome != "ok" and self.outcome != "cancelled"
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(
+            self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.reasoning_tokens
+        )

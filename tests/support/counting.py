@@ -1,0 +1,48 @@
+"""Counts the router's bytecodes and JSON operations, which do not depend on the machine's load."""
+
+import sys
+
+_OURS = ("/crossdock_router/", "/crossdock_policies/", "/crossdock_backends/")
+# Work that the clock starts, and not a request.
+_PERIODIC = {"loop", "_keep_probing", "_probe"}
+_JSON_NAMES = {"decode", "decode_lines", "encode", "convert", "loads", "dumps"}
+
+
+class Counts:
+    """Counts while it is entered. Code outside the product, such as a fake engine, is left out."""
+
+    def __init__(self):
+        self.bytecodes = 0
+        self.json_operations = 0
+        self._periodic = None
+
+    def __enter__(self):
+        sys.settrace(self._enter_frame)
+        sys.setprofile(self._see_call)
+        return self
+
+    def __exit__(self, *exception):
+        sys.setprofile(None)
+        sys.settrace(None)
+
+    def _is_counted(self, frame):
+        return self._periodic is None and any(name in frame.f_code.co_filename for name in _OURS)
+
+    def _enter_frame(self, frame, event, argument):
+        if not self._is_counted(frame):
+            return None
+        if frame.f_code.co_name in _PERIODIC:
+            self._periodic = frame
+            return None
+        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        return self._step
+
+    def _step(self, frame, event, argument):
+        self.bytecodes += event == "opcode"
+        return self._step
+
+    def _see_call(self, frame, event, function):
+        if event == "return" and frame is self._periodic:
+            self._periodic = None
+        elif event == "c_call" and function.__name__ in _JSON_NAMES and self._is_counted(frame):
+            self.json_operations += not isinstance(function.__self__, str | bytes)
