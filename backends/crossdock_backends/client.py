@@ -1,6 +1,7 @@
 """The client of one endpoint: it opens connections, keeps them alive and follows redirects."""
 
 import asyncio
+import contextlib
 import math
 import re
 import ssl
@@ -60,6 +61,7 @@ class Origin:
         self._loop = asyncio.get_running_loop()
         self._connections = Connections(headers, self._follow)
         self._idle, self._open = self._connections.idle, self._connections.open
+        self._opening_spares: asyncio.Task[None] | None = None
 
     @property
     def in_use(self) -> bool:
@@ -95,6 +97,18 @@ class Origin:
         for connection in list(self._open):
             connection.check_silence(now)
 
+    def keep_spare(self, count: int) -> None:
+        """Opens idle connections ahead of a burst of requests, which would all wait to connect."""
+        if self._opening_spares is None or self._opening_spares.done():
+            missing = count - len(self._idle)
+            self._opening_spares = None if missing <= 0 else asyncio.create_task(self._add(missing))
+
+    async def _add(self, count: int) -> None:
+        with contextlib.suppress(OSError, UnicodeError):  # a request will report the cause
+            async with asyncio.timeout(CONNECT_SECONDS):
+                for _ in range(count):
+                    (await self._open_connection()).park()
+
     def wrote_within(self, seconds: float, now: float) -> bool:
         return any(connection.wrote_within(seconds, now) for connection in self._open)
 
@@ -111,6 +125,8 @@ class Origin:
                 connection.fail(Disconnected("The engine has stopped answering."))
 
     def close(self) -> None:
+        if self._opening_spares:
+            self._opening_spares.cancel()
         for connection in list(self._open):
             connection.fail(Disconnected("The router closed the connection."))
 

@@ -149,6 +149,11 @@ class Connection(asyncio.Protocol):
         else:
             self._transport.writelines((head, body))
 
+    def park(self) -> None:
+        """Leaves the connection idle, for the next request."""
+        self._reused = True
+        self._peers.idle[self] = None
+
     def secured(self, transport: asyncio.Transport) -> None:
         self._transport = transport
 
@@ -245,8 +250,7 @@ class Connection(asyncio.Protocol):
             if self._keep_alive and not self._transport.get_write_buffer_size():
                 if self._paused:
                     self.set_paused(False)
-                self._reused = True
-                self._peers.idle[self] = None
+                self.park()
             else:
                 self._transport.abort()
 

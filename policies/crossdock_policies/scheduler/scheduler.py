@@ -287,6 +287,10 @@ class Scheduler:
         endpoint = self._fleet.endpoints.get((pool, url))
         return endpoint is not None and endpoint.running > 0
 
+    def preemptible_on(self, pool: str, url: str) -> int:
+        endpoint = self._fleet.endpoints.get((pool, url))
+        return len(endpoint.preemptible) if endpoint else 0
+
     def wanted_lines(self, now: float) -> list[tuple[str, int, int]]:
         """The job, part and number of the lines to lease next, best first."""
         self._jobs.catch_up(now)

@@ -28,6 +28,7 @@ _PROBE_PATIENCE = 0.7
 # It waits this much longer for a pool with no healthy endpoint yet, whose calls would fail.
 _POOL_PATIENCE = 10.0
 _CAPABILITIES_SECONDS = 3.0
+_MAX_SPARE_CONNECTIONS = 32
 _NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
 
 _Key = tuple[str, str]
@@ -83,6 +84,10 @@ class Endpoints:
         now = time.monotonic()
         for endpoint in (*self._current.values(), *self._leaving):
             endpoint.sweep(now)
+        for endpoint in self._current.values():
+            # Preemption closes a connection, so the call that takes the slot needs another.
+            if endpoint.healthy and (victims := self._slots.preemptible_on(endpoint)):
+                endpoint.origin.keep_spare(min(victims, _MAX_SPARE_CONNECTIONS))
         for endpoint in [e for e in self._current.values() if e.health.fails_often]:
             others = (e for e in self._current.values() if e.pool == endpoint.pool and e.healthy)
             endpoint.health.leave_if_outlier([e.health for e in others if e is not endpoint])

@@ -153,6 +153,9 @@ class Slots:
             del self._endpoints[key]
         return busy
 
+    def preemptible_on(self, endpoint: Endpoint) -> int:
+        return self._scheduler.preemptible_on(endpoint.pool, endpoint.url)
+
     def job_changed(self, demand: JobDemand) -> None:
         self._apply(self._scheduler.job_changed(demand, time.time()))
 
