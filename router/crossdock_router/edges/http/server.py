@@ -150,12 +150,16 @@ class _CallerConnection(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         self._fields += name, value
 
-    def on_headers_complete(self) -> None:
-        parser, fields, self._fields = self._parser, self._fields, []
+    def _take_fields(self) -> list[str]:
+        fields, self._fields = self._fields, []
         text = b"\n".join(map(bytes.strip, fields))
         if len(text) + len(fields) * _FIELD_OVERHEAD // 2 + len(self._target) > limits.HEADER_BYTES:
             raise heads.too_large(self._target)
-        headers = self._headers = heads.as_dict(text.decode(errors="replace").split("\n"))
+        return text.decode(errors="replace").split("\n")
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        headers = self._headers = heads.as_dict(self._take_fields())
         self._head_bytes, self._head_since = 0, 0.0
         if parser.should_upgrade():
             return
@@ -197,7 +201,8 @@ class _CallerConnection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
-        self._fields.clear()  # a trailer's
+        if self._fields:  # trailers, which are checked and dropped
+            self._take_fields()
         if self._incoming is not None:
             self._incoming.complete = True
             if self._serving:
