@@ -150,8 +150,8 @@ class Transitions:
 
     def _is_short(self, claim: Claim, pool: PoolState) -> bool:
         """Whether the work is better sent whole, and restarted if it is cut."""
-        if claim.stream or claim.restarts or claim.kept_tokens:
-            return False
+        if claim.stream or claim.has_started or claim.kept_tokens:
+            return False  # after one attempt, the guess has had its chance
         if claim.max_tokens is not None:
             pace = pool.speed(claim.model).line_pace.value or tuning.ASSUMED_TOKEN_SECONDS
             if pace * effort(claim.prompt_tokens, claim.max_tokens) <= tuning.SHORT_SECONDS:

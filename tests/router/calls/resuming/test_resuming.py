@@ -383,6 +383,13 @@ async def test_short_work_is_sent_as_the_caller_wrote_it(stack, writers, monkeyp
     assert "token_ids" in writers[0].seen[1].body and writers[0].seen[-1].body == chat("one two")
 
 
+async def test_a_long_line_among_short_ones_outlasts_the_pools_timeout(stack, writers, monkeypatch):
+    monkeypatch.undo()
+    front = await stack.router(policy(pool(writers[0], max_concurrency=4, timeout="500ms")))
+    _, results = await front.run_job(job_file([*["one two"] * 60, "write 500"]))
+    assert text_of(results[-1]) == answer_to("write 500")
+
+
 async def test_max_tokens_holds_where_a_chunk_has_several_tokens(stack):
     engine = await stack.engine(Writer, by_ids=False, parses=False)
     front = await stack.router(policy(pool(engine, engine="llamacpp")))
