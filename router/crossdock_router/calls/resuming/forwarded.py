@@ -1,6 +1,7 @@
 """A stream's first attempt. Its bytes are forwarded and kept, and parsed only if it is cut."""
 
 import asyncio
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from crossdock_router.calls.upstream import Upstream
 from crossdock_router.fleet.slots import Preempted
 
 _BLOCK_CHUNKS = 64
+_IDS = re.compile(rb'"token_ids": ?\[([0-9][0-9, ]*)\]')
 
 
 class _KeptChunks(msgspec.Struct, gc=False):
@@ -37,6 +39,9 @@ class _KeptChunks(msgspec.Struct, gc=False):
     def blocks(self) -> Iterator[bytes]:
         yield from map(zlib.decompress, self._blocks)
         yield b"".join(self._recent)
+
+    def count_ids(self) -> int:
+        return sum(ids.count(b",") + 1 for block in self.blocks() for ids in _IDS.findall(block))
 
 
 async def forward_stream(upstream: Upstream) -> bytes:
@@ -65,7 +70,7 @@ async def forward_stream(upstream: Upstream) -> bytes:
         raise
     finally:
         if judge.has_output:
-            upstream.attempt.tokens = judge.usage or _estimate(upstream, judge)
+            upstream.attempt.tokens = judge.usage or _estimate(upstream, judge, kept)
     # Counts by token ids are exact. An estimate must not pass for the engine's word.
     tokens = upstream.attempt.tokens if judge.prompt_ids and request.sequences == 1 else judge.usage
     if tokens and (closing := judge.closing_usage(tokens)):
@@ -73,13 +78,13 @@ async def forward_stream(upstream: Upstream) -> bytes:
     return b""
 
 
-def _estimate(upstream: Upstream, judge: StreamJudge) -> Tokens:
+def _estimate(upstream: Upstream, judge: StreamJudge, kept: _KeptChunks | None) -> Tokens:
     """Hanging up early must not make tokens free, so what went unreported is counted here."""
     prompt = upstream.request.prompt_tokens
     if judge.prompt_ids is not None and upstream.request.sequences == 1:
         prompt = bytes(judge.prompt_ids).count(b",") + 1
-    partial = upstream.history.partial
-    return Tokens(prompt, partial.tokens if partial else judge.chunks)
+    # A busy engine puts several tokens in one chunk.
+    return Tokens(prompt, (kept and kept.count_ids()) or judge.chunks)
 
 
 async def _read_back(

@@ -68,8 +68,8 @@ def _shared_start(earlier: str, later: str) -> str:
 
 def _rest(whole: str | None, had: str | None) -> str:
     whole, had = whole or "", had or ""
-    # A parser may stream white space at the end of a text, and strip it from a whole answer.
-    if not (whole.startswith(had) or (had.startswith(whole) and had[len(whole) :].isspace())):
+    # A parser may stream the line break before a marker, and strip it from a whole answer.
+    if not (whole.startswith(had) or had.rstrip("\n") == whole):
         raise _mismatch()
     return whole[len(had) :]
 

@@ -390,6 +390,17 @@ async def test_a_long_line_among_short_ones_outlasts_the_pools_timeout(stack, wr
     assert text_of(results[-1]) == answer_to("write 500")
 
 
+async def test_usage_counts_ids_where_a_stream_is_cut_just_before_its_usage(stack, writers):
+    async def without_usage(request, body):
+        if body.get("stream_interval"):
+            return await writers[0].answer(request, body | {"stream_options": None})
+
+    writers[0].script = without_usage
+    front = await stack.router(policy(pool(writers[0])))
+    _, last = await streamed_text(front, "write 50", options={"stream_interval": 8})
+    assert last.usage.completion_tokens == 51
+
+
 async def test_max_tokens_holds_where_a_chunk_has_several_tokens(stack):
     engine = await stack.engine(Writer, by_ids=False, parses=False)
     front = await stack.router(policy(pool(engine, engine="llamacpp")))
