@@ -35,7 +35,7 @@ class CapabilityWatch:
         self._task: asyncio.Task[None] | None = None
         self._is_doubted = False
         self._retry_at, self._retry_seconds = -math.inf, _RETRY_SECONDS
-        self._confirmed_at = -math.inf
+        self._confirmed_at = self._weights_doubted_at = -math.inf
 
     @property
     def is_probing(self) -> bool:
@@ -50,21 +50,20 @@ class CapabilityWatch:
         self._is_doubted = True
 
     def doubt_weights(self) -> None:
-        self._confirmed_at = -math.inf
+        self._weights_doubted_at = time.monotonic()
 
     def keep_fresh(self, is_needed: bool, has_weights_in_use: bool) -> None:
         """Starts a probe if one is due. An endpoint that needs none gets one only when in doubt."""
-        now = time.monotonic()
-        if self.is_probing or now < self._retry_at:
+        if self.is_probing or time.monotonic() < self._retry_at:
             return
         if self._is_doubted or (is_needed and self.found is None):
             self._task = asyncio.create_task(self._probe(everything=True))
-        elif has_weights_in_use and now - self._confirmed_at > _WEIGHTS_SECONDS:
+        elif has_weights_in_use and self._confirmed_at < self._fresh_since(_WEIGHTS_SECONDS):
             self._task = asyncio.create_task(self._probe(everything=False))
 
     async def confirm_weights(self) -> bool:
         """Returns whether `found` names the weights that the endpoint has run within a second."""
-        since = time.monotonic() - _CONFIRMED_SECONDS
+        since = self._fresh_since(_CONFIRMED_SECONDS)
         for _ in range(2):  # a probe that is under way may have started too long ago
             if self._confirmed_at < since:
                 if self._task is None or self._task.done():
@@ -76,6 +75,9 @@ class CapabilityWatch:
         if self._task is not None:
             self._task.cancel()
         self._task = None
+
+    def _fresh_since(self, seconds: float) -> float:
+        return max(time.monotonic() - seconds, self._weights_doubted_at)
 
     async def _probe(self, everything: bool) -> None:
         started, found = time.monotonic(), self.found

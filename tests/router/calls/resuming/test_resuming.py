@@ -401,6 +401,13 @@ async def test_usage_counts_ids_where_a_stream_is_cut_just_before_its_usage(stac
     assert last.usage.completion_tokens == 51
 
 
+async def test_streams_resume_while_others_keep_being_cut_on_the_same_endpoint(stack, writers):
+    front = await stack.router(policy(pool(writers[0], max_concurrency=64)))
+    writers[0].cuts = [2 + number % 17 for number in range(120)]
+    answers = await asyncio.gather(*(streamed_text(front, "write 80") for _ in range(40)))
+    assert {text for text, _ in answers} == {answer_to("write 80")}
+
+
 async def test_max_tokens_holds_where_a_chunk_has_several_tokens(stack):
     engine = await stack.engine(Writer, by_ids=False, parses=False)
     front = await stack.router(policy(pool(engine, engine="llamacpp")))
