@@ -394,6 +394,7 @@ async def test_usage_counts_ids_where_a_stream_is_cut_just_before_its_usage(stac
     async def without_usage(request, body):
         if body.get("stream_interval"):
             return await writers[0].answer(request, body | {"stream_options": None})
+        return None
 
     writers[0].script = without_usage
     front = await stack.router(policy(pool(writers[0])))
