@@ -30,6 +30,8 @@ lanes:
 
 
 class SteadyEngine:
+    kv_usage = 0.0
+
     def __init__(self, pool: object) -> None:
         self.working_seconds, self.cached_tokens = 0.0, 0
         self._events: list[tuple[float, int, bool, Sequence]] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from enum import IntEnum
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
@@ -12,7 +13,9 @@ from crossdock_policies.policy.schema import Lane
 from crossdock_policies.weights import Weights
 
 if TYPE_CHECKING:
-    from crossdock_policies.fleet.pools import EndpointState, Slot
+    from crossdock_policies.deadlines.demand import JobState
+    from crossdock_policies.fleet.endpoints import EndpointState, Slot
+    from crossdock_policies.fleet.runs import Run
     from crossdock_policies.scheduler.flow import Flow
 
 Via = Literal["own", "spill", "backfill", "canary"]
@@ -26,6 +29,20 @@ Reason = Literal[
     "timeout",
     "token_limit",
 ]
+
+
+class Priority(IntEnum):
+    """The order in which one tenant's work gets slots. A lower level goes first."""
+
+    INTERACTIVE = 0
+    ADMITTED_RUN = 1
+    """The next call of an agent whose context is in an endpoint's KV cache."""
+    URGENT_JOB = 2
+    """A line of a job whose deadline needs it to go first."""
+    EVICTED_RUN = 3
+    """A call of an agent that has lost its place in the KV cache."""
+    BATCH_CALL = 4
+    JOB = 5
 
 
 class Claim(msgspec.Struct, kw_only=True, eq=False):
@@ -73,6 +90,10 @@ class Claim(msgspec.Struct, kw_only=True, eq=False):
     resumes_with: frozenset[str] = frozenset()
     """An endpoint with any of these features can resume the answer after a cut."""
 
+    # Set on arrival.
+    job_state: JobState | None = None
+    run_state: Run | None = None
+
     # What earlier attempts have left behind.
     too_long_for: frozenset[int | str] = frozenset()
     """The contexts that an engine found too small for it, or the pool where that is unknown."""
@@ -103,27 +124,36 @@ class Claim(msgspec.Struct, kw_only=True, eq=False):
     own_first_token_at: float = math.inf
     """When the lane's own pools are predicted to answer; it decides whether to spill."""
     wants_speed: bool = False
-    """A last line of a job that is at risk, for which the fastest pool comes first."""
-    kept: EndpointState | None = None
-    """Where slots are being saved up for it."""
+    """It is one of a late job's last lines, so the fastest pool is tried first."""
+    gathering_on: EndpointState | None = None
+    """The endpoint that keeps freed slots for it until there are enough for all its sequences."""
 
     # While it runs.
     slot: Slot | None = None
     via: Via = "own"
     charged: float = 0.0
     """The estimate, in tokens, that its tenant's fair share was charged."""
-    charged_job: str | None = None
     charged_weight: float = 1.0
     reserved: float = 0.0
     """The estimate held against its tenant's token limits."""
     reserved_usd: float = 0.0
 
-    def keep(self, endpoint: EndpointState | None) -> None:
-        if self.kept is not None and self.kept.kept_for is self:
-            self.kept.kept_for = None
-        self.kept = endpoint
+    def gather_slots_on(self, endpoint: EndpointState | None) -> None:
+        if self.gathering_on is not None and self.gathering_on.gathering_for is self:
+            self.gathering_on.gathering_for = None
+        self.gathering_on = endpoint
         if endpoint is not None:
-            endpoint.kept_for = self
+            endpoint.gathering_for = self
+
+
+def priority(claim: Claim) -> Priority:
+    if claim.lane == "interactive":
+        return Priority.INTERACTIVE
+    if claim.job_state is not None:
+        return Priority.URGENT_JOB if claim.job_state.urgent else Priority.JOB
+    if (run := claim.run_state) and (run.endpoint or run.was_evicted):
+        return Priority.ADMITTED_RUN if run.endpoint else Priority.EVICTED_RUN
+    return Priority.BATCH_CALL
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -138,6 +168,8 @@ class Progress(msgspec.Struct, frozen=True):
 
 
 class Destination(Protocol):
+    """An endpoint, as the scheduler's driver sees it."""
+
     @property
     def pool(self) -> str: ...
     @property
@@ -145,6 +177,8 @@ class Destination(Protocol):
 
 
 class Start(msgspec.Struct):
+    """The work has a slot, and must now be sent to the endpoint."""
+
     claim: Claim
     endpoint: Destination
     via: Via
@@ -159,6 +193,8 @@ class Abort(msgspec.Struct):
 
 
 class Refuse(msgspec.Struct):
+    """The call will not run, and the scheduler has forgotten it."""
+
     claim: Claim
     reason: Reason
     message: str

@@ -116,7 +116,7 @@ def test_explain_runs_the_plug_ins_and_lists_them_with_the_built_in_rules(make_p
     weights = {link.name: link.weight for link in found.scorers}
     assert weights == {
         "load": 1,
-        "unread": 0.25,
+        "prefill": 0.25,
         "trust": 4,
         "resume": 1,
         "prefix": 1,

@@ -7,7 +7,7 @@ from itertools import count
 
 import msgspec
 
-from crossdock_policies import tuning
+from crossdock_policies import capacity, tuning
 from crossdock_policies.claim import Claim
 from crossdock_policies.deadlines.bundles import Bundle, likeness
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
@@ -60,7 +60,7 @@ class ActiveJobs:
         key = likeness(demand, self._reach_of, now)
         if key not in self._bundles:
             self._outdated = True
-            if self._apart[demand.tenant] < tuning.MOST_JOBS_APART:
+            if self._apart[demand.tenant] < capacity.MAX_JOBS_PER_TENANT:
                 self._apart[demand.tenant] += 1
                 self.active[demand.id] = JobState(demand, now)
                 return
@@ -122,7 +122,7 @@ class ActiveJobs:
                 times.add(seconds, prompt_tokens, output_tokens, pool.slots)
 
     def catch_up(self, now: float) -> None:
-        if self._outdated and len(self.active) <= tuning.MOST_JOBS_PLANNED_AT_ONCE:
+        if self._outdated and len(self.active) <= capacity.MAX_JOBS_PLANNED_AT_ONCE:
             self._replan(now)
 
     def tick(self, now: float) -> None:

@@ -7,23 +7,25 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import JobDemand, JobState
 from crossdock_policies.fleet.reach import ReachOf
 
+_SPREAD = 8
+"""A bundle's jobs differ by at most this factor in size, since they run in turn. Their deadlines
+differ by at most the time left over this, since all count as due with the first."""
 _Place = tuple[float, str]
 """A job's deadline and id."""
 
 
 def likeness(demand: JobDemand, reach_of: ReachOf, now: float) -> Hashable:
     """Equal for jobs of one kind and about one size, that are due at about the same time."""
-    step = 2 ** int(math.log2(max(1.0, (demand.deadline - now) * tuning.BUNDLE_DUE_WITHIN)))
+    step = 2 ** int(math.log2(max(1.0, (demand.deadline - now) / _SPREAD)))
     due = None if demand.paused else (step, demand.deadline // step)
     kinds = tuple(
         (part.model, part.needs, part.allowed, reach_of(demand.kind_of(part)).key)
         for part in demand.parts
     )
-    size = int(math.log(max(1, sum(p.lines_left for p in demand.parts)), tuning.BUNDLE_SIZE_WITHIN))
+    size = int(math.log(max(1, sum(p.lines_left for p in demand.parts)), _SPREAD))
     return demand.tenant, demand.eval, demand.pool, due, kinds, size
 
 
@@ -42,7 +44,7 @@ class Bundle:
     def __init__(self, name: str, key: Hashable, first: JobDemand, now: float) -> None:
         self.key = key
         whole = msgspec.structs.replace(first, id=name)
-        self.state = JobState(whole, now, tuning.BUNDLE_READ_AHEAD_SECONDS)
+        self.state = JobState(whole, now)
         """All of their lines, due when the first job is."""
         self.members: dict[str, JobDemand] = {}
         self._places: list[_Place] = []

@@ -68,7 +68,6 @@ class JobPlan(msgspec.Struct, frozen=True):
 class JobState:
     demand: JobDemand
     known_since: float = 0.0
-    read_ahead_seconds: float = tuning.READ_AHEAD_SECONDS
     urgent: bool = False
     """Its deadline, or a later one on the same pools, needs it to go first."""
     at_risk_since: float | None = None

@@ -9,7 +9,7 @@ from crossdock_policies.fleet.speed import effort
 
 
 class Growth:
-    """Jobs add their lines in deadline order, and the pool grows as far as each needs."""
+    """A scalable pool in one plan. Jobs add lines in deadline order, and it grows to fit each."""
 
     def __init__(self, scale: PoolScale, now: float) -> None:
         self.need = Need()
@@ -63,14 +63,14 @@ class Growth:
         self.need.could_fill += lines / slots
         there = [(0.0, up), *self.coming(job)]
         endpoints = sum(count for _, count in there)
-        room = sum(count * max(0.0, window - ready) for ready, count in there)
-        used = min(1.0, self._work / (room * tuning.SIZE_FOR)) if room else 1.0
+        capacity = sum(count * max(0.0, window - ready) for ready, count in there)
+        used = min(1.0, self._work / (capacity * tuning.SIZE_FOR)) if capacity else 1.0
         self.need.endpoints = max(self.need.endpoints, min(endpoints * used, self.need.could_fill))
-        short = self._work - doubtful * per_line - room * tuning.GROW_ABOVE
+        short = self._work - doubtful * per_line - capacity * tuning.GROW_ABOVE
         more, each = 0, window - start if window - start > seconds else 0.0
         if short > 0 and each:
             # A late endpoint has little time to work, so the whole margin could take many.
-            lacking = min(self._work / tuning.SIZE_FOR - room, short * tuning.MOST_OVERSHOOT)
+            lacking = min(self._work / tuning.SIZE_FOR - capacity, short * tuning.MAX_OVERSHOOT)
             more = max(0, math.ceil(min(lacking / each, self.need.could_fill - endpoints)))
         if short > 0 and not (endpoints or doubtful):
             more = max(more, 1)
@@ -84,13 +84,13 @@ class Growth:
                 self.need.grow_to = max(self.need.grow_to, size + 1)
             known = self._pool.up + sum(count for count, _ in self._coming)
             self._coming.append((size + more - known, self._now))
-            room += 0.0 if self._overdue else more * each
-        left = min(lines, max(0.0, self._work - room * tuning.GROW_ABOVE) / per_line)
+            capacity += 0.0 if self._overdue else more * each
+        left = min(lines, max(0.0, self._work - capacity * tuning.GROW_ABOVE) / per_line)
         self._work -= left * per_line
         return left
 
     def _start(self, job: JobState) -> float:
-        if (given := self._pool.settings.start_time) is not None:
-            return given * tuning.START_MARGIN
-        allowed = (job.demand.deadline - job.known_since) * tuning.ASSUMED_START_BELOW
-        return self._scale.start_seconds or max(0.0, min(tuning.ASSUMED_START_SECONDS, allowed))
+        """A guess leaves a job a third of its time, or no endpoint would seem worth asking for."""
+        allowed = max(0.0, job.demand.deadline - job.known_since) * 2 / 3
+        known = self._scale.start_seconds
+        return min(tuning.ASSUMED_START_SECONDS, allowed) if known is None else known

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from crossdock_policies import tuning
+from crossdock_policies import capacity, tuning
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.reach import Reach, ReachOf
 
 Lines = Mapping[tuple[str, int], int]
 """By job and part."""
-Rank = Callable[[str, JobState, bool], tuple[float, ...]]
+Rank = Callable[[JobState, bool], tuple[float, ...]]
 
 
 def usable_groups(job: JobState, part: int, reach: Reach) -> list[Group]:
@@ -27,7 +27,7 @@ def wanted_lines(
     wanted: dict[tuple[str, int], int] = {}
     for by_deadline in (True, False) if any(job.urgent for job in jobs) else (False,):
         if len(jobs) > 1:
-            jobs.sort(key=lambda job: rank(job.demand.tenant, job, by_deadline))
+            jobs.sort(key=lambda job: rank(job, by_deadline))
         for key, count in _wanted_in_order(jobs, reach_of, waiting).items():
             wanted.setdefault(key, count)
     return [(job_id, part, count) for (job_id, part), count in wanted.items()]
@@ -43,34 +43,34 @@ def _wanted_in_order(jobs: list[JobState], reach_of: ReachOf, waiting: Lines) ->
     open_parts = Counter([(job.demand.tenant, reach) for job, _, reach, held in parts if held])
     wanted: dict[tuple[str, int], int] = {}
     # Each tenant needs lines at hand when its turn comes, whatever the others hold.
-    rooms: dict[str, dict[Group, float]] = {}
+    wanted_by: dict[str, dict[Group, float]] = {}
     for job, index, reach, held in parts:
-        room_in = rooms.setdefault(job.demand.tenant, {})
+        open_in = wanted_by.setdefault(job.demand.tenant, {})
         groups = usable_groups(job, index, reach)
-        room = 0.0
+        open_slots = 0.0
         for group in groups:
-            if group not in room_in:
-                room_in[group] = _room(group, job, index)
-            room += room_in[group]
-        if room < 1:
+            if group not in open_in:
+                open_in[group] = _open_slots(group, job, index)
+            open_slots += open_in[group]
+        if open_slots < 1:
             continue
-        count = min(int(room) - held, job.demand.parts[index].lines_unleased)
-        crowded = open_parts[job.demand.tenant, reach] >= tuning.MOST_OPEN_PARTS
+        count = min(int(open_slots) - held, job.demand.parts[index].lines_unleased)
+        crowded = open_parts[job.demand.tenant, reach] >= capacity.MAX_JOBS_PER_TENANT
         if count > 0 and (held or job.urgent or not crowded):
             wanted[job.demand.id, index] = count
         # Lines not yet leased count half, since another replica may get them first.
         taken = held + wanted.get((job.demand.id, index), 0) / 2
         for group in groups:
-            room_in[group] *= max(0.0, 1 - taken / room)
+            open_in[group] *= max(0.0, 1 - taken / open_slots)
     return wanted
 
 
-def _room(group: Group, job: JobState, part: int) -> float:
+def _open_slots(group: Group, job: JobState, part: int) -> float:
     """The lines that could start now, and a few to follow them."""
     pool = group.pool
     allowance = min(group.slots, pool.batch_allowance())
     if allowance <= 0:
         return 0.0
-    soon = allowance * job.read_ahead_seconds / job.line_seconds(part, pool)[0]
-    ahead = min(tuning.MOST_READ_AHEAD, max(2, allowance / 4, soon))
-    return max(0, min(group.with_room.free, allowance - len(pool.batch))) + ahead
+    soon = allowance * tuning.READ_AHEAD_SECONDS / job.line_seconds(part, pool)[0]
+    ahead = min(capacity.MAX_READ_AHEAD_LINES, max(2, allowance / 4, soon))
+    return max(0, min(group.with_free_slots.free, allowance - pool.load.batch)) + ahead

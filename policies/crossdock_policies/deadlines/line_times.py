@@ -21,7 +21,7 @@ class LineTimes(msgspec.Struct):
     output_tokens: float = 0.0
 
     def add(self, seconds: float, prompt_tokens: int, output_tokens: int, slots: int) -> None:
-        keep = max(tuning.KEEP, 1 - 1 / (tuning.STEADY_BATCHES * max(1, slots)))
+        keep = max(tuning.DECAY, 1 - 1 / (tuning.STEADY_BATCHES * max(1, slots)))
         self.lines = self.lines * keep + 1
         self.seconds = self.seconds * keep + seconds
         self.squares = self.squares * keep + seconds * seconds
@@ -34,4 +34,4 @@ class LineTimes(msgspec.Struct):
         if not self.seconds:
             return 1.0
         variance = self.squares * self.lines / self.seconds**2 - 1
-        return 1 + tuning.SLOW_LINE_DEVIATIONS * math.sqrt(max(0.0, variance))
+        return 1 + tuning.P95_DEVIATIONS * math.sqrt(max(0.0, variance))

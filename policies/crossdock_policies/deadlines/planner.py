@@ -161,7 +161,7 @@ class DeadlinePlan:
         outlook.seconds_alone += _seconds(lines, chosen, defaultdict(float))
         outlook.seconds_in_order = max(outlook.seconds_in_order, seconds)
         # Near a deadline the estimate is as coarse as one slow line and one progress report.
-        uncertainty = max(job.longest_line, _tail(chosen)) + tuning.REPORT_SECONDS
+        uncertainty = max(job.longest_line, _tail(chosen)) + 2 * tuning.PLAN_SECONDS
         outlook.slack = min(outlook.slack, window * tuning.URGENT_ABOVE - seconds - uncertainty)
         outlook.at_risk |= outlook.slack < 0
         outlook.longest_hold = max(outlook.longest_hold, job.longest_hold(index, chosen[0].pool))
@@ -216,7 +216,7 @@ class DeadlinePlan:
         for pool in sorted(reach.pools, key=lambda p: p.cost_rank(model)):
             spare = pool.spare
             if job.demand.eval and pool.slots:
-                spare = min(spare, pool.batch_allowance(unpreemptible=True) / pool.slots)
+                spare = min(spare, pool.batch_allowance(protected=True) / pool.slots)
             up = sum(group.up for group in reach.groups if group.pool is pool) * max(spare, 1e-4)
             if growth := self._growth_for(pool, reach):
                 coming, (seconds, _, measured) = growth.coming(job), growth.line_seconds(job, index)

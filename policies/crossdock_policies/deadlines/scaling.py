@@ -13,6 +13,9 @@ from crossdock_policies.deadlines.line_times import LineTimes
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import PoolState
 
+_STARTS_KEPT = 5  # their median follows a new image within three starts, and ignores one odd node
+_MAX_START_SECONDS = 3600.0  # a longer start waited for something else
+
 
 class Ask(NamedTuple):
     """Since `at`, the pool has been asked to have this many endpoints."""
@@ -78,7 +81,7 @@ class PoolScale:
         """Whether there is reason to think that asking brings endpoints."""
         if any(e.draining for group in self.pool.groups.values() for e in group.members.values()):
             return False
-        if self.read_at is not None and now - self.read_at < tuning.FOLLOWED_SECONDS:
+        if self.read_at is not None and now - self.read_at < 5 * tuning.AUTOSCALER_SECONDS:
             return True
         return self.pool.settings.start_time is not None and not self._unheard
 
@@ -89,8 +92,8 @@ class PoolScale:
         return statistics.median_high(seconds for _, seconds in self._starts)
 
     def overdue(self, now: float) -> bool:
-        patience = tuning.GIVE_UP_STARTS * (self.start_seconds or tuning.ASSUMED_START_SECONDS)
-        return bool(self._asks) and now - self._asks[0].at > max(patience, tuning.LEAST_PATIENCE)
+        timeout = tuning.GIVE_UP_STARTS * (self.start_seconds or tuning.ASSUMED_START_SECONDS)
+        return bool(self._asks) and now - self._asks[0].at > max(timeout, tuning.AUTOSCALER_SECONDS)
 
     def starting(self) -> list[tuple[int, float]]:
         """How many endpoints were asked for at each time, and have yet to come."""
@@ -108,7 +111,7 @@ class PoolScale:
         return ScaleStatus(self.needed, coming - late, late, self.start_seconds, measured)
 
     def update(self, need: Need, callers: float, now: float) -> None:
-        if self._asks and now - self._asks[0].at > tuning.LEAST_PATIENCE:
+        if self._asks and now - self._asks[0].at > tuning.AUTOSCALER_SECONDS:
             self._unheard = (self.read_at or -math.inf) < self._asks[0].at
         if not self.followed(now):
             self._up, self._asks, self._wanted = self.pool.up, [], 0.0
@@ -151,8 +154,8 @@ class PoolScale:
         ask = next((ask for ask in self._asks if ask.endpoints >= self._up), None)
         if self._up > before and self._asks:
             ask = ask or self._asks[-1]
-            if ask.timed and 0 < now - ask.at < tuning.LONGEST_START_SECONDS:
-                self._starts = [*self._starts, (now, now - ask.at)][-tuning.STARTS_KEPT :]
+            if ask.timed and 0 < now - ask.at < _MAX_START_SECONDS:
+                self._starts = [*self._starts, (now, now - ask.at)][-_STARTS_KEPT:]
         self._set_asks(self._asks)
 
     def _set_asks(self, asks: list[Ask]) -> None:

@@ -4,7 +4,7 @@ import zlib
 from bisect import bisect_right
 from typing import Generic, TypeVar
 
-from crossdock_policies import tuning
+from crossdock_policies import capacity, tuning
 
 # Blocks grow with depth, so that a long prompt costs few hashes. A prompt shorter than the first
 # block is too cheap to be worth steering.
@@ -25,7 +25,7 @@ def prefix_hashes(data: bytes, salt: str = "") -> tuple[int, ...]:
 
 
 class PrefixIndex(Generic[Place]):
-    """Bounded by two generations: when the new one fills, the old one is forgotten."""
+    """Maps prefix hashes to endpoints. When its new generation fills, the old one is forgotten."""
 
     __slots__ = ("_new", "_old")
 
@@ -35,14 +35,14 @@ class PrefixIndex(Generic[Place]):
 
     def find(self, prefix: tuple[int, ...]) -> tuple[Place | None, float]:
         """Where the longest part of `prefix` last went, if it is big enough, and how big it is."""
-        for index in range(len(prefix) - 1, int(len(prefix) * tuning.LEAST_MATCHED) - 1, -1):
+        for index in range(len(prefix) - 1, int(len(prefix) * tuning.MIN_PREFIX_MATCH) - 1, -1):
             place = self._new.get(prefix[index]) or self._old.get(prefix[index])
             if place is not None:
                 return place, (index + 1) / len(prefix)
         return None, 0.0
 
     def record(self, prefix: tuple[int, ...], place: Place) -> None:
-        if len(self._new) >= tuning.BLOCKS_PER_GENERATION:
+        if len(self._new) >= capacity.MAX_PREFIX_BLOCKS:
             self._old, self._new = self._new, {}
         for block in prefix:
             self._new[block] = place

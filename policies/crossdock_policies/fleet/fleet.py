@@ -1,12 +1,14 @@
 """Keeps pools and endpoints in step with the policy, the probes and this replica's shares."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 import msgspec
 
 from crossdock_backends.dialects import ENGINE_FEATURES, with_changes
-from crossdock_policies.fleet.pools import EndpointState, Group, Outage, PoolState
+from crossdock_policies.fleet.endpoints import EndpointState, Load, Outage
+from crossdock_policies.fleet.pools import Group, PoolState
 from crossdock_policies.fleet.prompt_sizes import PromptSizes
 from crossdock_policies.fleet.runs import Runs
 from crossdock_policies.fleet.shares import HANDOVER
@@ -15,15 +17,17 @@ from crossdock_policies.weights import Weights
 
 
 class EndpointStatus(msgspec.Struct, frozen=True):
+    """What probes have learned of an endpoint."""
+
     pool: str
     url: str
     healthy: bool
     models: frozenset[str] | None
-    """None until first learned."""
+    """The models that it lists, or None until it has answered."""
     features: frozenset[str]
     draining: bool = False
     outages: Mapping[str, Outage] = {}
-    """The models that it is out for."""
+    """The models for which it is ejected."""
     suspect: bool = False
     share: float = 1.0
     """The part of its slots that it may use while it comes back."""
@@ -35,6 +39,8 @@ class EndpointStatus(msgspec.Struct, frozen=True):
 
 
 class Fleet:
+    """All pools and endpoints."""
+
     def __init__(self, policy: Policy) -> None:
         self.pools: dict[str, PoolState] = {}
         """The policy's pools."""
@@ -63,7 +69,7 @@ class Fleet:
             pool.settings = settings
             pool.serves_chat = name in chat_pools
             pool.serves_batch = name in policy.lanes.batch.pools
-        self._retired = {name: p for name, p in known.items() if p.interactive or p.batch}
+        self._retired = {name: p for name, p in known.items() if p.load != Load()}
         self.regrouped = True
         for key in list(self._statuses):
             self._refresh(key)
@@ -110,6 +116,28 @@ class Fleet:
                 features = settings.features_with(settings.engine)
             return [EndpointState(Group(pool, pool.models, features, frozenset(), frozenset()), "")]
         return [next(iter(group.members.values())) for group in pool.groups.values()]
+
+    def check_integrity(self) -> None:
+        """Asserts that every running total equals the sum over the slots. Tests call this."""
+        pool_loads: dict[PoolState, Load] = defaultdict(
+            Load, {p: Load() for p in self.pools.values()}
+        )
+        calls: dict[PoolState, Counter[str]] = defaultdict(Counter)
+        for endpoint in self.endpoints.values():
+            load, pool = Load(), endpoint.group.pool
+            for slot in endpoint.slots:
+                assert slot.claim.slot is slot and slot.claim.flow is None
+                load.count(slot, 1)
+                pool_loads[pool].count(slot, 1)
+                calls[pool][slot.claim.tenant] += slot.size * (slot.claim.lane == "interactive")
+            assert load == endpoint.load
+        for pool, load in pool_loads.items():
+            assert load == pool.load and +calls[pool] == +Counter(pool.calls_of)
+            for group in pool.groups.values():
+                up = [endpoint for endpoint in group.members.values() if endpoint.up]
+                assert (group.up, group.slots) == (len(up), sum(e.limit for e in up))
+                assert group.with_free_slots.free == sum(max(0, e.limit - e.running) for e in up)
+        self.runs.check_integrity()
 
     def _limit(self, key: tuple[str, str]) -> int:
         most = math.ceil(self.pools[key[0]].settings.max_concurrency * self._statuses[key].share)

@@ -9,7 +9,7 @@ _Item = TypeVar("_Item")
 
 
 class LoadIndex(Generic[_Item]):
-    """Holds only what has room. Within a load, the longest unchanged comes first."""
+    """The items that have free slots, by load. Within a load, the longest unchanged is first."""
 
     __slots__ = ("_by_load", "_least", "free")
 

@@ -1,190 +1,19 @@
-"""Pools, their endpoints, and who holds each slot."""
+"""Pools as the scheduler sees them, and their groups of interchangeable endpoints."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
 
-import msgspec
-
-from crossdock_policies import tuning
+from crossdock_policies import capacity, tuning
 from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.affinity import PrefixIndex
+from crossdock_policies.fleet.endpoints import EndpointState, Load, Outage, Slot, first_to_end
 from crossdock_policies.fleet.load import LoadIndex
-from crossdock_policies.fleet.speed import Speed, effort
+from crossdock_policies.fleet.speed import Ratio, Speed
 from crossdock_policies.fleet.throttle import Throttle
 from crossdock_policies.policy.schema import Pool
-from crossdock_policies.weights import Weights
-
-
-class Outage(NamedTuple):
-    cause: str
-    until: float
-    """When the endpoint is next tested."""
-
-
-def first_to_end(outages: Iterable[Outage]) -> Outage | None:
-    return min(outages, key=lambda outage: outage.until, default=None)
-
-
-class Slot(msgspec.Struct, eq=False):
-    claim: Claim
-    endpoint: EndpointState
-    started_at: float
-    running_at_start: int
-    tokens_to_read: int
-    """Its prompt, and the prompts that the endpoint had yet to read when it started."""
-    beside_batch: bool
-    resumable: bool
-    """Whether the attempt is to keep its tokens, so that a cut loses none."""
-    first_token_at: float | None = None
-    more: tuple[Slot, ...] = ()
-    """For the work's other sequences."""
-
-    @property
-    def pace(self) -> float:
-        """Seconds for each unit of `effort`."""
-        measured = self.endpoint.group.pool.speed(self.claim.model).line_pace.value
-        return measured or tuning.ASSUMED_TOKEN_SECONDS
-
-    def probably_cached(self, now: float) -> int:
-        """The tokens that it holds in the engine's cache."""
-        return self.claim.prompt_tokens + self.claim.kept_tokens + self.probably_written(now)
-
-    def probably_written(self, now: float) -> int:
-        """By the time that the work has run."""
-        claim = self.claim
-        each = max(0.0, (now - self.started_at) / self.pace - effort(claim.prompt_tokens, 0))
-        return (
-            int(each if claim.max_tokens is None else min(each, claim.max_tokens)) * claim.sequences
-        )
-
-
-class EndpointState:
-    def __init__(self, group: Group, url: str) -> None:
-        self.group = group
-        self.pool = group.pool.name
-        self.url = url
-        self.up = False
-        """Healthy and not draining."""
-        self.suspect = self.draining = False
-        self.outages: Mapping[str, Outage] = {}
-        self.weights: Mapping[str, Weights] = {}
-        self.cache_tokens: int | None = None
-        self.awaits_handover = False
-        """This replica has no slot here only because another has yet to give one up."""
-        self.kept_for: Claim | None = None
-        """Work of several sequences, for which slots are being saved up."""
-        self.limit = self.running = self.peak_interactive = 0
-        self.call_tokens = 0
-        """The prompts of interactive work."""
-        self.unread_tokens = 0
-        """The prompts of streams that have had no first token yet."""
-        self.had_room_at = -math.inf
-        """When it last gave a first token, or batch work left its cache to stuck calls."""
-        self.interactive: set[Slot] = set()
-        self.preemptible: dict[Slot, None] = {}
-        """Oldest first."""
-
-    @property
-    def features(self) -> frozenset[str]:
-        return self.group.features
-
-    @property
-    def replica_share(self) -> float:
-        return self.limit / self.group.pool.settings.max_concurrency
-
-    def can_take_over(self, slot: Slot) -> bool:
-        """Whether the work in `slot`, on another endpoint, could resume here."""
-        claim, ours = slot.claim, self.weights.get(slot.claim.model)
-        theirs = slot.endpoint.weights.get(claim.model)
-        same_model = ours == theirs or (ours is not None and ours.same_model(theirs))
-        return self.up and same_model and not claim.eval and self.group.can_resume(claim)
-
-    def slots_for(self, claim: Claim) -> int:
-        return max(1, min(claim.sequences, self.limit))
-
-    def occupy(self, claim: Claim, now: float, protected: bool, resumable: bool) -> Slot:
-        """`protected` batch work is not preemptible where it otherwise would be."""
-        to_read = self.unread_tokens + claim.prompt_tokens
-        beside_batch = self.running > len(self.interactive)
-        slot = Slot(claim, self, now, self.running + 1, to_read, beside_batch, resumable)
-        if claim.stream:
-            self.unread_tokens = to_read
-        if claim.prefix and self.group.up > 1:
-            self.group.prefixes.record(claim.prefix, self)
-        self._take(slot, protected)
-        if claim.sequences > 1:
-            slot.more = tuple(
-                msgspec.structs.replace(slot) for _ in range(self.slots_for(claim) - 1)
-            )
-            for other in slot.more:
-                self._take(other, protected)
-        if claim.lane == "batch":
-            self.hold_if_needed(slot)
-        return slot
-
-    def note_first_token(self, slot: Slot, now: float) -> None:
-        slot.first_token_at = self.had_room_at = now
-        if slot.claim.stream:
-            self.unread_tokens -= slot.claim.prompt_tokens
-        if slot.claim.lane == "batch":
-            self.hold_if_needed(slot)
-
-    def hold_if_needed(self, slot: Slot) -> None:
-        """An eval, or a stream whose caller has had bytes, must be resumed or else left to run."""
-        claim, pool = slot.claim, self.group.pool
-        if (claim.eval or claim.stream) and not self.group.can_resume(claim):
-            for each in (slot, *slot.more):
-                pool.unpreemptible.add(each)
-                if each in self.preemptible and (claim.eval or slot.first_token_at is not None):
-                    del self.preemptible[each], pool.preemptible[each]
-
-    def vacate(self, slot: Slot) -> None:
-        if slot.claim.stream and slot.first_token_at is None:
-            self.unread_tokens -= slot.claim.prompt_tokens
-        self._give_back(slot)
-        for other in slot.more:
-            self._give_back(other)
-
-    def _take(self, slot: Slot, protected: bool) -> None:
-        claim, pool = slot.claim, self.group.pool
-        if claim.lane == "interactive":
-            pool.interactive.add(slot)
-            self.interactive.add(slot)
-            self.call_tokens += claim.prompt_tokens
-            pool.calls_of[claim.tenant] += 1
-            pool.recent_callers[claim.tenant] = tuning.RECENT_CALLER_SECONDS
-            if len(self.interactive) > self.peak_interactive:
-                self.peak_interactive = len(self.interactive)
-        else:
-            pool.batch.add(slot)
-            if protected:
-                pool.unpreemptible.add(slot)
-            elif pool.serves_chat or not pool.serves_batch:
-                pool.preemptible[slot] = self.preemptible[slot] = None
-        self._set_running(self.running + 1)
-
-    def _give_back(self, slot: Slot) -> None:
-        pool = self.group.pool
-        if slot.claim.lane == "interactive":
-            pool.interactive.remove(slot)
-            self.interactive.remove(slot)
-            self.call_tokens -= slot.claim.prompt_tokens
-            pool.calls_of[slot.claim.tenant] -= 1
-        else:
-            pool.batch.remove(slot)
-            pool.unpreemptible.discard(slot)
-            if slot in self.preemptible:
-                del self.preemptible[slot], pool.preemptible[slot]
-        self._set_running(self.running - 1)
-
-    def _set_running(self, running: int) -> None:
-        if self.up:
-            self.group.with_room.move(self, self.running, running, self.limit)
-        self.running = running
 
 
 class Group:
@@ -207,7 +36,7 @@ class Group:
         """Models that these endpoints should serve, but fail to."""
         self.members: dict[str, EndpointState] = {}
         self.up = self.slots = 0
-        self.with_room: LoadIndex[EndpointState] = LoadIndex()
+        self.with_free_slots: LoadIndex[EndpointState] = LoadIndex()
         self.prefixes: PrefixIndex[EndpointState] = PrefixIndex()
 
     def context(self, model: str) -> int | None:
@@ -216,43 +45,44 @@ class Group:
     def can_resume(self, claim: Claim) -> bool:
         return not claim.resumes_with.isdisjoint(self.features)
 
+    def must_protect(self, claim: Claim) -> bool:
+        """An eval or a stream cannot restart, so it must be resumed or else left to run."""
+        return claim.lane == "batch" and (claim.eval or claim.stream) and not self.can_resume(claim)
+
     def add(self, endpoint: EndpointState, up: bool, limit: int) -> None:
         endpoint.group, endpoint.up, endpoint.limit = self, up, limit
         self.members[endpoint.url] = endpoint
         if up:
             self.up += 1
             self.slots += limit
-            self.with_room.add(endpoint, endpoint.running, limit)
+            self.with_free_slots.add(endpoint, endpoint.running, limit)
 
     def remove(self, endpoint: EndpointState) -> None:
         del self.members[endpoint.url]
         if endpoint.up:
             self.up -= 1
             self.slots -= endpoint.limit
-            self.with_room.remove(endpoint, endpoint.running, endpoint.limit)
+            self.with_free_slots.remove(endpoint, endpoint.running, endpoint.limit)
         endpoint.up = False
 
 
 class PoolState:
+    """A pool's endpoints, load and measured speeds."""
+
     def __init__(self, name: str, settings: Pool) -> None:
         self.name = name
         self.settings = settings
         self.serves_chat = self.serves_batch = False
         """Whether it is one of that lane's own pools, or for chat its canary."""
         self.groups: dict[tuple[object, ...], Group] = {}
-        self.interactive: set[Slot] = set()
+        self.load = Load()
         self.calls_of: defaultdict[str, int] = defaultdict(int)
-        self.recent_callers: dict[str, int] = {}
+        """The interactive slots of each tenant."""
+        self.recent_callers: dict[str, float] = {}
         """Each tenant that has called lately, with the seconds for which that still counts."""
-        self.batch: set[Slot] = set()
-        self.preemptible: dict[Slot, None] = {}
-        """Oldest first."""
-        self.unpreemptible: set[Slot] = set()
-        """Protected lines, and evals and streams that cannot be resumed."""
         self.throttle = Throttle()
         self.deadline_at_risk = False
-        self.spare = 1.0
-        """The part of its slots that batch work could use lately."""
+        self._spare = Ratio()
         self.speeds: dict[str, Speed] = {}
 
     @property
@@ -268,15 +98,35 @@ class PoolState:
         return sum([group.slots for group in self.groups.values()])
 
     @property
+    def spare(self) -> float:
+        """The share of its slots that batch work could use lately."""
+        return 1.0 if self._spare.value is None else self._spare.value
+
+    @property
+    def yields_to_chat(self) -> bool:
+        """Whether calls preempt batch work here. A spilled call does not, in a batch pool."""
+        return self.serves_chat or not self.serves_batch
+
+    def endpoints(self) -> Iterator[EndpointState]:
+        return (endpoint for group in self.groups.values() for endpoint in group.members.values())
+
+    def running_work(self) -> Iterator[Slot]:
+        return (slot for endpoint in self.endpoints() for slot in endpoint.slots)
+
+    def count_call(self, tenant: str, slots: int) -> None:
+        self.calls_of[tenant] += slots
+        self.recent_callers[tenant] = tuning.IDLE_SECONDS
+
+    @property
     def models(self) -> frozenset[str] | None:
-        """None while neither the policy nor an endpoint has said."""
+        """The models that it serves, or None until the policy or an endpoint has said."""
         known = [group.models for group in self.groups.values() if group.models is not None]
         if self.settings.models is None and not known:
             return None
         return frozenset(self.settings.models or ()).union(*known)
 
     def outage(self, model: str) -> Outage | None:
-        """Of the endpoints that are out for the model, the one that may come back first."""
+        """The outage that may end first, among the endpoints that are ejected for the model."""
         groups = (group for group in self.groups.values() if model in group.out_for)
         outages = (e.outages[model] for group in groups for e in group.members.values())
         return first_to_end(outages)
@@ -284,42 +134,42 @@ class PoolState:
     def speed(self, model: str) -> Speed:
         speed = self.speeds.get(model)
         if speed is None:
-            if len(self.speeds) >= tuning.MOST_MODELS_MEASURED:
+            if len(self.speeds) >= capacity.MAX_TABLE_ENTRIES:
                 self.speeds.clear()
             speed = self.speeds[model] = Speed()
         return speed
 
-    def batch_allowance(self, unpreemptible: bool = False) -> int:
-        """The most batch work that may run here now, or the most of that kind."""
-        slots, calls = self.slots, len(self.interactive)
+    def batch_allowance(self, protected: bool = False) -> int:
+        """The max slots that batch work, or `protected` batch work, may hold here now."""
+        slots, calls = self.slots, self.load.interactive
         if not self.serves_chat:
-            return math.ceil(max(self.throttle.fraction, tuning.LEAST_BESIDE_SPILL) * slots)
-        room = slots - calls - int(math.sqrt(calls) * tuning.HEADROOM_DEVIATIONS)
-        allowed = max(0, min(room, int(self.throttle.fraction * slots + 0.5)))
+            return math.ceil(max(self.throttle.fraction, tuning.GUEST_SHARE) * slots)
+        free = slots - calls - int(math.sqrt(calls) * tuning.HEADROOM_DEVIATIONS)
+        allowed = max(0, min(free, int(self.throttle.fraction * slots + 0.5)))
         if allowed < slots and (self.serves_batch or not calls):
             allowed = max(allowed, min(self.up, slots))
-        if not unpreemptible:
+        if not protected:
             return allowed
-        if self.serves_batch:
-            return min(allowed, max(1, int(slots * tuning.UNPREEMPTIBLE_IN_SHARED_POOL)))
-        return min(allowed, max(1, int(slots * tuning.UNPREEMPTIBLE_IN_BACKFILL_POOL)))
+        share = 1 - tuning.MINORITY_SHARE if self.serves_batch else tuning.MINORITY_SHARE
+        return min(allowed, max(1, int(slots * share)))
 
-    def admits_batch(self, unpreemptible: bool) -> bool:
+    def admits_batch(self, protected: bool = False) -> bool:
         if not self.serves_chat:
-            return self.throttle.fraction == 1 or len(self.batch) < self.batch_allowance()
-        return len(self.batch) < self.batch_allowance() and (
-            not unpreemptible or len(self.unpreemptible) < self.batch_allowance(unpreemptible)
+            return self.throttle.fraction == 1 or self.load.batch < self.batch_allowance()
+        return self.load.batch < self.batch_allowance() and (
+            not protected or self.load.protected < self.batch_allowance(protected)
         )
 
-    def note_second(self) -> None:
+    def note_second(self, now: float) -> None:
+        self.throttle.reset_if_idle(now)
         self.recent_callers = {
             name: left if self.calls_of[name] else left - 1
             for name, left in self.recent_callers.items()
-            if left
+            if left > 0
         }
         if slots := self.slots:
-            spare = max(0, min(slots - len(self.interactive), self.batch_allowance())) / slots
-            self.spare += (spare - self.spare) * tuning.SPARE_SMOOTHING
+            spare = min(slots - self.load.interactive, self.batch_allowance())
+            self._spare.add(max(0, spare) / slots)
 
     def marginal_cost(self, model: str) -> float | None:
         """The dollars that a million more tokens would cost, or None when that is not known."""

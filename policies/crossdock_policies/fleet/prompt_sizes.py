@@ -1,8 +1,10 @@
 """Learns from engines' counts how far to trust the router's estimates of a prompt."""
 
-from crossdock_policies import tuning
+from crossdock_policies import capacity, tuning
 from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.speed import Ratio
+
+_MIN_PROMPT_TOKENS = 100  # a shorter prompt says more about the chat template than about its text
 
 
 class _Scale:
@@ -17,11 +19,11 @@ class _Scale:
         self._ratio.add(counted, estimate)
         ratio = self._ratio.above / self._ratio.below
         self._error.add(abs(counted - ratio * estimate), estimate)
-        self.cautious = ratio + tuning.PROMPT_ERRORS * self._error.above / self._error.below
+        self.cautious = ratio + tuning.P95_DEVIATIONS * self._error.above / self._error.below
 
 
 class PromptSizes:
-    """By job and by tenant, since each has its own language and nobody may skew another's."""
+    """True tokens per estimated one, by tenant and job, so that none can skew another's."""
 
     def __init__(self) -> None:
         self._scales: dict[tuple[str, str, str | None], _Scale] = {}
@@ -41,9 +43,9 @@ class PromptSizes:
         return prompt + claim.max_tokens
 
     def learn(self, claim: Claim, counted: float) -> None:
-        if claim.prompt_tokens < tuning.SHORTEST_PROMPT_LEARNED or "token_ids" in claim.needs:
+        if claim.prompt_tokens < _MIN_PROMPT_TOKENS or "token_ids" in claim.needs:
             return
-        if len(self._scales) >= tuning.MOST_KINDS:
+        if len(self._scales) >= capacity.MAX_TABLE_ENTRIES:
             self._scales.clear()
         for job in (claim.job, None) if claim.job else (None,):
             key = claim.model, claim.tenant, job

@@ -20,6 +20,8 @@ class Tier(NamedTuple):
 
 
 class Context(NamedTuple):
+    """One context length, and the endpoints that have it."""
+
     tokens: float
     """Infinite where nobody has said."""
     name: int | str
@@ -28,6 +30,8 @@ class Context(NamedTuple):
 
 
 class Reach(msgspec.Struct, eq=False):
+    """The pools and endpoint groups that are eligible for one kind of work."""
+
     kind: Claim
     """Has only what such work shares: lane, model, needs, pin, eval flag and bounds."""
     pools: list[PoolState] = []

@@ -4,8 +4,11 @@ import math
 
 from crossdock_policies import tuning
 
+_FLAT_VARIANCE = 400.0  # keeps a trend flat until prompts have differed by tens of tokens
+
 
 def effort(prompt_tokens: float, output_tokens: float) -> float:
+    """The slot time of a request, in output tokens."""
     return 1 + output_tokens + prompt_tokens * tuning.PROMPT_TOKEN_EFFORT
 
 
@@ -18,8 +21,8 @@ class Ratio:
         self.above = self.below = 0.0
 
     def add(self, above: float, below: float = 1.0) -> None:
-        self.above = self.above * tuning.KEEP + above
-        self.below = self.below * tuning.KEEP + below
+        self.above = self.above * tuning.DECAY + above
+        self.below = self.below * tuning.DECAY + below
 
     @property
     def value(self) -> float | None:
@@ -27,7 +30,7 @@ class Ratio:
 
 
 class Trend:
-    """A rising line fitted to samples: seconds against the prompt tokens that had to be read."""
+    """A rising line fitted to samples: TTFT against the tokens to prefill."""
 
     __slots__ = ("_count", "_x", "_xx", "_xy", "_y", "_yy")
 
@@ -35,12 +38,12 @@ class Trend:
         self._count = self._x = self._y = self._xx = self._xy = self._yy = 0.0
 
     def add(self, x: float, y: float) -> None:
-        self._count = self._count * tuning.KEEP + 1.0
-        self._x = self._x * tuning.KEEP + x
-        self._y = self._y * tuning.KEEP + y
-        self._xx = self._xx * tuning.KEEP + x * x
-        self._xy = self._xy * tuning.KEEP + x * y
-        self._yy = self._yy * tuning.KEEP + y * y
+        self._count = self._count * tuning.DECAY + 1.0
+        self._x = self._x * tuning.DECAY + x
+        self._y = self._y * tuning.DECAY + y
+        self._xx = self._xx * tuning.DECAY + x * x
+        self._xy = self._xy * tuning.DECAY + x * y
+        self._yy = self._yy * tuning.DECAY + y * y
 
     def margin(self) -> float:
         """How far above the line the 95th percentile lies, if the errors are normal."""
@@ -48,23 +51,17 @@ class Trend:
         mean_x, mean_y = self._x / count, self._y / count
         covariance = self._xy / count - mean_x * mean_y
         explained = (
-            covariance
-            * covariance
-            / (abs(self._xx / count - mean_x * mean_x) + tuning.FLAT_VARIANCE)
+            covariance * covariance / (abs(self._xx / count - mean_x * mean_x) + _FLAT_VARIANCE)
         )
         unexplained = self._yy / count - mean_y * mean_y - explained
         return 1.645 * math.sqrt(unexplained) if unexplained > 0 else 0.0
-
-    @property
-    def mean(self) -> float | None:
-        return self._y / self._count if self._count else None
 
     def at(self, x: float) -> float | None:
         count = self._count
         if not count:
             return None
         mean_x, mean_y = self._x / count, self._y / count
-        spread = abs(self._xx / count - mean_x * mean_x) + tuning.FLAT_VARIANCE
+        spread = abs(self._xx / count - mean_x * mean_x) + _FLAT_VARIANCE
         slope = (self._xy / count - mean_x * mean_y) / spread
         if slope <= 0:
             return mean_y
@@ -74,18 +71,7 @@ class Trend:
 
 
 class Speed:
-    __slots__ = (
-        "call_seconds",
-        "first_token",
-        "first_token_at",
-        "line_output",
-        "line_pace",
-        "output_share",
-        "output_tokens",
-        "quiet_first_token",
-        "quiet_token_seconds",
-        "throughput",
-    )
+    """The measurements of one model on one pool."""
 
     def __init__(self) -> None:
         self.throughput = Ratio()
@@ -98,11 +84,11 @@ class Speed:
         """The whole answer of a job's line."""
         self.line_pace = Ratio()
         """Slot seconds per unit of `effort`."""
-        self.first_token = Trend()
-        self.first_token_at = -math.inf
-        self.quiet_first_token = Trend()
-        """With no batch work on the endpoint, as is the next."""
-        self.quiet_token_seconds = Ratio()
+        self.ttft = Trend()
+        self.ttft_sampled_at = -math.inf
+        self.unloaded_ttft = Trend()
+        """TTFT with no batch work on the endpoint."""
+        self.unloaded_tpot = Ratio()
 
     def record(
         self, prompt_tokens: int, output_tokens: int, seconds: float, sharing: float

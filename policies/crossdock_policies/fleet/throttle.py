@@ -8,18 +8,18 @@ import math
 
 from crossdock_policies import tuning
 
+_MIN_FRACTION = 0.001  # growth multiplies, so it could never leave zero
+
 Goals = tuple[float | None, float | None]
-"""A rule's. Many easy calls must not outvote the few that have goals of their own."""
+"""A rule's goals for TTFT and TPOT. Many easy calls must not outvote a few strict ones."""
 
 
 class Throttle:
-    __slots__ = ("_cut_at", "_cut_for", "_rates", "_sampled_at", "fraction", "must_shed")
+    """Multiplicative increase and decrease of one pool's batch allowance."""
 
     def __init__(self) -> None:
         self.fraction = 1.0
         """The part of the pool's slots that batch work may hold."""
-        self.must_shed = False
-        """Set when waiting for lines to end has not been enough."""
         self._cut_at = self._sampled_at = -math.inf
         self._cut_for: Goals = None, None
         self._rates: dict[Goals, tuple[float, float]] = {self._cut_for: (0.0, -math.inf)}
@@ -28,21 +28,17 @@ class Throttle:
         """A call was slow beside batch work, which now holds the part `in_use` of the slots."""
         weight = self._weigh(goals, now)
         if started_at <= self._cut_at <= now:
-            self.fraction = max(tuning.SMALLEST_ALLOWANCE, self.fraction * tuning.LATE_CUT**weight)
+            self.fraction = max(_MIN_FRACTION, self.fraction * tuning.LATE_ALLOWANCE_CUT**weight)
             return
-        self.must_shed = in_use / tuning.SHED_ABOVE > self.fraction
         # Cutting an allowance that is not used up would change nothing.
         felt = min(self.fraction, max(in_use, self.fraction / 2))
-        self.fraction = max(tuning.SMALLEST_ALLOWANCE, felt * tuning.CUT**weight)
+        self.fraction = max(_MIN_FRACTION, felt * tuning.ALLOWANCE_CUT**weight)
         self._cut_at, self._cut_for = now, goals
 
     def note_fast(self, goals: Goals, now: float) -> None:
         weight = self._weigh(goals, now)
-        if (
-            goals == self._cut_for
-            or abs(now - self._rates[self._cut_for][1]) > tuning.QUIET_SECONDS
-        ):
-            self.fraction = min(1.0, self.fraction * tuning.GROWTH**weight)
+        if goals == self._cut_for or abs(now - self._rates[self._cut_for][1]) > tuning.IDLE_SECONDS:
+            self.fraction = min(1.0, self.fraction * tuning.ALLOWANCE_GROWTH**weight)
 
     def _weigh(self, goals: Goals, now: float) -> float:
         rate, at = self._rates.get(goals, (0.0, now))
@@ -50,7 +46,7 @@ class Throttle:
         self._rates[goals], self._sampled_at = (rate, now), now
         return min(1.0, tuning.FULL_WEIGHT_CALLS_PER_SECOND / rate)
 
-    def relax(self, elapsed: float, now: float) -> None:
-        """With no chat to protect, give the slots back."""
-        if self.fraction < 1 and abs(now - self._sampled_at) > tuning.QUIET_SECONDS:
-            self.fraction = min(1.0, self.fraction * 2 ** (elapsed / tuning.QUIET_DOUBLING_SECONDS))
+    def reset_if_idle(self, now: float) -> None:
+        """With no chat to protect, batch work gets all the slots back."""
+        if abs(now - self._sampled_at) > tuning.IDLE_SECONDS:
+            self.fraction = 1.0

@@ -4,7 +4,7 @@ import math
 
 from crossdock_policies import tuning
 from crossdock_policies.claim import Claim, Refuse
-from crossdock_policies.fleet.pools import EndpointState, first_to_end
+from crossdock_policies.fleet.endpoints import EndpointState, first_to_end
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import BatchLane, InteractiveLane
@@ -14,8 +14,10 @@ from crossdock_policies.scheduler.placement.chain import Chain, last_to_drop
 from crossdock_policies.scheduler.placement.filters import can_finish_stream
 from crossdock_policies.suggest import list_names
 
+_MAX_RETRY_AFTER_SECONDS = 120.0  # the OpenAI SDK ignores a longer Retry-After
 
-def patience(claim: Claim, lane: InteractiveLane | BatchLane, now: float) -> float:
+
+def queue_timeout(claim: Claim, lane: InteractiveLane | BatchLane, now: float) -> float:
     """The seconds that a caller may wait for a slot from now. A retry does not reset them."""
     if claim.kept_tokens:
         return max(lane.max_wait, (claim.lane == "batch" and claim.max_wait) or 0.0)
@@ -87,13 +89,13 @@ def predict_wait(claim: Claim, reach: Reach, queue: FairQueue, now: float) -> fl
         speed = group.pool.speed(claim.model)
         trusted &= speed.call_seconds.below >= tuning.CALLS_TO_TRUST
         # Batch work that is still there could not be preempted, and may stay for long.
-        slots = group.slots * max(0.0, 1 - len(group.pool.batch) / group.pool.slots)
+        slots = group.slots * max(0.0, 1 - group.pool.load.batch / group.pool.slots)
         trusted &= slots > 0
         if seconds := speed.call_seconds.value:
             if group.pool in reach.own_pools:
                 own_rate += slots / seconds
-                usual = speed.first_token.at(claim.prompt_tokens) or 0.0
-                first_token = max(first_token, usual + speed.first_token.margin())
+                usual = speed.ttft.at(claim.prompt_tokens) or 0.0
+                first_token = max(first_token, usual + speed.ttft.margin())
             else:
                 other_rate += slots / seconds
     waiting: dict[str, int] = {}
@@ -104,14 +106,14 @@ def predict_wait(claim: Claim, reach: Reach, queue: FairQueue, now: float) -> fl
     turn = waiting.pop(claim.tenant, 0) + 1
     position = turn + sum(min(turn, count) for count in waiting.values())
     if own_rate and not claim.avoid:
-        unlucky = position + tuning.WAIT_DEVIATIONS * position**0.5
+        unlucky = position + tuning.P95_DEVIATIONS * position**0.5
         claim.own_first_token_at = now + unlucky / own_rate + first_token
     return position / (own_rate + other_rate) if trusted and own_rate + other_rate else None
 
 
 def overloaded(claim: Claim, cause: str, wait: float | None) -> Refuse:
     retry_after = min(
-        tuning.LONGEST_RETRY_SECONDS, math.ceil(wait or (1 if claim.lane == "interactive" else 30))
+        _MAX_RETRY_AFTER_SECONDS, math.ceil(wait or (1 if claim.lane == "interactive" else 30))
     )
     return Refuse(claim, "overloaded", f"the {claim.lane} lane is overloaded: {cause}", retry_after)
 

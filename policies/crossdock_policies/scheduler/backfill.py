@@ -3,7 +3,8 @@
 import math
 
 from crossdock_policies import tuning
-from crossdock_policies.fleet.pools import PoolState, Slot
+from crossdock_policies.fleet.endpoints import Slot
+from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.speed import Speed
 from crossdock_policies.policy.schema import InteractiveLane
 
@@ -14,15 +15,15 @@ def learn_from_first_token(
     pool, seconds = slot.endpoint.group.pool, now - slot.started_at
     if slot.claim.lane == "batch" or seconds < 0:
         return
-    speed = pool.speed(slot.claim.model)
-    speed.first_token.add(slot.tokens_to_read, seconds)
-    speed.first_token_at = now
+    speed = slot.speed
+    speed.ttft.add(slot.prefill_tokens, seconds)
+    speed.ttft_sampled_at = now
     if slot.beside_batch or pool.throttle.fraction < 1:
         # The wait for a slot counts too: batch work that slows decoding makes chat fill the slots.
         waited = now - arrived_at if pool.serves_chat else seconds
-        _judge(slot, pool, waited > _first_token_limit(lane, speed, slot), now)
+        _judge(slot, pool, waited > _ttft_limit(lane, speed, slot), now)
     if not slot.beside_batch:
-        speed.quiet_first_token.add(slot.tokens_to_read, seconds)
+        speed.unloaded_ttft.add(slot.prefill_tokens, seconds)
 
 
 def learn_from_success(
@@ -32,7 +33,7 @@ def learn_from_success(
     if seconds < 0:
         return
     pool = endpoint.group.pool
-    speed = pool.speed(slot.claim.model)
+    speed = slot.speed
     sharing = (slot.running_at_start + endpoint.running) / 2
     if 0 < endpoint.limit < pool.settings.max_concurrency:  # other replicas load it as we do
         sharing *= pool.settings.max_concurrency / endpoint.limit
@@ -42,17 +43,17 @@ def learn_from_success(
     speed.call_seconds.add(seconds)
     if slot.first_token_at is None:  # only the total time is known
         if slot.beside_batch or pool.throttle.fraction < 1:
-            limit = _token_limit(lane, speed, slot) * max(1, output_tokens)
-            reading = _first_token_limit(lane, speed, slot)
-            _judge(slot, pool, seconds > limit + (reading if reading < math.inf else limit), now)
+            limit = _tpot_limit(lane, speed, slot) * max(1, output_tokens)
+            ttft = _ttft_limit(lane, speed, slot)
+            _judge(slot, pool, seconds > limit + (ttft if ttft < math.inf else limit), now)
         if not slot.beside_batch and output_tokens:
-            speed.quiet_token_seconds.add(seconds, output_tokens)
+            speed.unloaded_tpot.add(seconds, output_tokens)
     elif output_tokens > 1:
         decoding = max(0.0, now - slot.first_token_at)
         if not slot.beside_batch:
-            if endpoint.running == len(endpoint.interactive):
-                speed.quiet_token_seconds.add(decoding, output_tokens - 1)
-        elif decoding > _token_limit(lane, speed, slot) * (output_tokens - 1):
+            if not endpoint.load.batch:
+                speed.unloaded_tpot.add(decoding, output_tokens - 1)
+        elif decoding > _tpot_limit(lane, speed, slot) * (output_tokens - 1):
             _judge(slot, pool, True, now)
 
 
@@ -61,24 +62,24 @@ def _judge(slot: Slot, pool: PoolState, slow: bool, now: float) -> None:
     if not slow:
         pool.throttle.note_fast(goals, now)
     elif slot.beside_batch:
-        pool.throttle.note_slow(slot.started_at, len(pool.batch) / max(1, pool.slots), goals, now)
+        pool.throttle.note_slow(slot.started_at, pool.load.batch / max(1, pool.slots), goals, now)
 
 
-def _first_token_limit(lane: InteractiveLane, speed: Speed, slot: Slot) -> float:
-    quiet = speed.quiet_first_token.at(slot.tokens_to_read)
-    return _limit(slot.claim.ttft_p95 or lane.ttft_p95, quiet, *tuning.SLOW_FIRST_TOKEN)
+def _ttft_limit(lane: InteractiveLane, speed: Speed, slot: Slot) -> float:
+    unloaded = speed.unloaded_ttft.at(slot.prefill_tokens)
+    return _limit(slot.claim.ttft_p95 or lane.ttft_p95, unloaded, *tuning.SLOW_TTFT)
 
 
-def _token_limit(lane: InteractiveLane, speed: Speed, slot: Slot) -> float:
+def _tpot_limit(lane: InteractiveLane, speed: Speed, slot: Slot) -> float:
     goal = slot.claim.tpot_p95 or lane.tpot_p95
     # Only a stated goal outranks a deadline.
     if goal is None and slot.endpoint.group.pool.deadline_at_risk:
         return math.inf
-    return _limit(goal, speed.quiet_token_seconds.value, *tuning.SLOW_TOKEN)
+    return _limit(goal, speed.unloaded_tpot.value, *tuning.SLOW_TPOT)
 
 
-def _limit(goal: float | None, quiet: float | None, times: float, plus: float) -> float:
+def _limit(goal: float | None, unloaded: float | None, times: float, plus: float) -> float:
     """The time above which batch work is held to blame."""
     if goal is None:
-        return math.inf if quiet is None else quiet * times + plus
-    return max(goal, (quiet or 0.0) * tuning.QUIET_MARGIN)
+        return math.inf if unloaded is None else unloaded * times + plus
+    return max(goal, (unloaded or 0.0) * tuning.UNLOADED_MARGIN)

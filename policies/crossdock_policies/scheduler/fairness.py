@@ -1,41 +1,38 @@
 """A lane's waiting work, and whose turn it is."""
 
 import math
-from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Mapping
 
 from crossdock_policies import tuning
-from crossdock_policies.claim import Claim, expected_output
+from crossdock_policies.claim import Claim, Priority, expected_output, priority
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.rivals import weight_of
 from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.reach import Reach
-from crossdock_policies.fleet.runs import Run
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.scheduler.flow import Flow
+from crossdock_policies.scheduler.flow import Flow, FlowKey, flow_key
 
 
 class FairShares:
     """Start-time fair queueing: whoever has been served least goes next."""
 
-    __slots__ = ("_floor", "_running", "_served", "_usual_cost")
-
     def __init__(self) -> None:
-        self._served: dict[str | None, float] = {}
-        self._running: dict[str | None, float] = {}
+        self._served: dict[str, float] = {}
+        self._running: dict[str, float] = {}
         """Estimates. They stay out of the floor, which could not come down if they proved high."""
-        self._floor = self._usual_cost = 0.0
+        self._floor = 0.0
+        """The virtual time. Someone who was idle starts here, and cannot save up for a flood."""
 
-    def served(self, name: str | None) -> float:
+    def served(self, name: str) -> float:
         return max(self._served.get(name, 0.0), self._floor) + self._running.get(name, 0.0)
 
-    def charge(self, name: str | None, estimate: float) -> None:
+    def charge(self, name: str, estimate: float) -> None:
         before = self._served[name] = max(self._served.get(name, 0.0), self._floor)
         self._running[name] = self._running.get(name, 0.0) + estimate
-        self._usual_cost += (estimate - self._usual_cost) * 0.1
-        self._floor = max(self._floor, before - tuning.CREDIT_STARTS * self._usual_cost)
+        self._floor = max(self._floor, before - estimate)
 
-    def settle(self, name: str | None, estimate: float, cost: float) -> None:
+    def settle(self, name: str, estimate: float, cost: float) -> None:
         if name in self._running:
             self._running[name] = max(0.0, self._running[name] - estimate)
             self._served[name] += cost
@@ -46,10 +43,12 @@ class FairShares:
 
 
 class FairQueue:
+    """One lane's queue. Tenants take turns by weight, and each tenant's work by priority."""
+
     def __init__(self, policy: Policy) -> None:
-        self.flows: dict[Hashable, Flow] = {}
+        self.flows: dict[FlowKey, Flow] = {}
         self._tenants = FairShares()
-        self._jobs: dict[str, FairShares] = {}
+        self._jobs: dict[str, FairShares] = defaultdict(FairShares)
         self._starts: Counter[str] = Counter()
         self._next_expiry = math.inf
         self.set_policy(policy)
@@ -59,23 +58,11 @@ class FairQueue:
         self._weights = {name: tenant.weight for name, tenant in policy.tenants.items()}
         self._max_preemptions = policy.lanes.batch.max_preemptions
 
-    def add(self, claim: Claim, reach: Reach, job: JobState | None, run: Run | None) -> Flow:
-        run = run if run and (run.home or run.gave_way or run.of_lines) else None
-        often_restarted = claim.restarts >= self._max_preemptions
-        kind = (reach.key, claim.ttft_p95, claim.sequences > 1, claim.resumes_with)
-        key: tuple[object, ...] = (
-            kind,
-            claim.tenant,
-            job and job.demand.id,
-            claim.part,
-            claim.stream,
-            (claim.avoid, claim.only_elsewhere, claim.bound_to),
-            often_restarted,
-        )
-        key += (run, claim.run is None, claim.bound_to and claim.eval and claim.last_url)
+    def add(self, claim: Claim, reach: Reach) -> Flow:
+        key = flow_key(claim, reach, claim.restarts >= self._max_preemptions)
         flow = self.flows.get(key)
         if flow is None:
-            flow = self.flows[key] = Flow(key, reach, claim.tenant, job, run, OrderedDict())
+            flow = self.flows[key] = Flow(key, reach, claim.tenant, key.job, OrderedDict())
         flow.claims[claim] = None
         if claim.preemptions or claim.kept_tokens:  # it has waited its turn once already
             flow.claims.move_to_end(claim, last=False)
@@ -87,57 +74,53 @@ class FairQueue:
     def remove(self, claim: Claim) -> None:
         flow, claim.flow = claim.flow, None
         if flow is not None:
-            claim.keep(None)
+            claim.gather_slots_on(None)
             del flow.claims[claim]
             if not flow.claims:
                 del self.flows[flow.key]
 
     def in_order(self) -> list[Flow]:
-        """Tenants by fair share. In each: admitted runs, jobs at risk, callers, other jobs."""
         flows = list(self.flows.values())
         if len(flows) > 1:
             flows.sort(key=self._place_of)
         return flows
 
     def _place_of(self, flow: Flow) -> tuple[float, ...]:
-        by_deadline = (self._starts[flow.tenant] + 1) % tuning.FAIR_START_EVERY != 0
-        served, kind, *rest = self.rank(flow.tenant, flow.job, by_deadline)
-        if flow.job is None and flow.run:  # a fair start treats it as a job, so that none starves
-            kind = 2 if not by_deadline else -1 if flow.run.home else 0.5
-        return served, kind, *rest, flow.head.arrived_at
+        claim = flow.head
+        level = priority(claim)
+        is_fair_start = (self._starts[flow.tenant] + 1) % tuning.FAIR_START_EVERY == 0
+        if is_fair_start and level < Priority.BATCH_CALL:
+            level = Priority.JOB
+        return *self._rank(flow.tenant, level, flow.job), claim.arrived_at
 
-    def rank(self, tenant: str, job: JobState | None, by_deadline: bool) -> tuple[float, ...]:
-        """Lower goes first. With `by_deadline`, deadlines at risk count within the tenant."""
-        turn = self._tenants.served(tenant)
-        if job is None:
-            return turn, 1, 0, 0
-        shares = self._jobs.get(tenant)
-        served = shares.served(job.demand.id) if shares else 0
-        if by_deadline and job.urgent:
-            return turn, 0, job.demand.deadline, served
-        return turn, 2, 0, served
+    def rank_job(self, job: JobState, by_deadline: bool) -> tuple[float, ...]:
+        """Lower goes first. With `by_deadline`, urgent jobs go first within their tenant."""
+        level = Priority.URGENT_JOB if by_deadline and job.urgent else Priority.JOB
+        return self._rank(job.demand.tenant, level, job)
 
-    def charge(self, claim: Claim, job: JobState | None) -> None:
-        """Count a start by its estimated tokens. `settle` corrects the count."""
+    def _rank(self, tenant: str, level: Priority, job: JobState | None) -> tuple[float, ...]:
+        deadline = job.demand.deadline if job and level == Priority.URGENT_JOB else 0.0
+        served = self._jobs[tenant].served(job.demand.id) if job else 0.0
+        return self._tenants.served(tenant), level, deadline, served
+
+    def charge(self, claim: Claim) -> None:
+        """Counts a start by its estimated tokens. `settle` corrects the count."""
+        job = claim.job_state
         self._starts[claim.tenant] += 1
         claim.charged = 1 + claim.prompt_tokens + expected_output(claim.max_tokens)
         claim.charged_weight = weight_of(self._policy, claim.tenant, bool(job and job.urgent))
         self._tenants.charge(claim.tenant, claim.charged / claim.charged_weight)
         if job is not None:
-            if claim.tenant not in self._jobs:
-                self._jobs[claim.tenant] = FairShares()
-            claim.charged_job = job.demand.id
-            self._jobs[claim.tenant].charge(claim.charged_job, claim.charged)
+            self._jobs[claim.tenant].charge(job.demand.id, claim.charged)
 
     def settle(self, claim: Claim, tokens: float) -> None:
         estimate, claim.charged, weight = claim.charged, 0.0, claim.charged_weight
         self._tenants.settle(claim.tenant, estimate / weight, tokens / weight)
-        if claim.charged_job is not None:
-            self._jobs[claim.tenant].settle(claim.charged_job, estimate, tokens)
+        if job := claim.job_state:
+            self._jobs[claim.tenant].settle(job.demand.id, estimate, tokens)
 
     def forget_job(self, job: JobState) -> None:
-        if shares := self._jobs.get(job.demand.tenant):
-            shares.forget(job.demand.id)
+        self._jobs[job.demand.tenant].forget(job.demand.id)
 
     def extend(self, claim: Claim, expires_at: float) -> None:
         claim.expires_at, self._next_expiry = expires_at, min(self._next_expiry, expires_at)
@@ -151,7 +134,7 @@ class FairQueue:
         return [claim for claim in claims if claim.expires_at <= now]
 
     def callers(self) -> Counter[str]:
-        """How many of each tenant wait."""
+        """The number of waiting calls of each tenant."""
         counts: Counter[str] = Counter()
         for flow in self.flows.values():
             if flow.job is None:
@@ -159,14 +142,18 @@ class FairQueue:
         return counts
 
     def lines(self, free_to_move: bool = False) -> dict[tuple[str, int], int]:
-        """How many of each job and part wait. Those tied to one endpoint can fill no other."""
+        """The waiting lines by job and part. With `free_to_move`, those tied to no endpoint."""
         counts: dict[tuple[str, int], int] = {}
         for flow in self.flows.values():
             if flow.job is not None:
                 part = flow.job.demand.id, flow.head.part
-                tied = free_to_move and flow.run and flow.run.home
+                tied = free_to_move and flow.key.run and flow.key.run.endpoint
                 counts[part] = counts.get(part, 0) + (0 if tied else len(flow.claims))
         return counts
+
+    def has_unadmitted_run(self) -> bool:
+        runs = (flow.head.run_state for flow in self.flows.values() if flow.job is None)
+        return any(run and run.endpoint is None for run in runs)
 
     def slot_shares(self, held: Mapping[str, int], groups: list[Group]) -> dict[str, int]:
         """The slots due to each tenant that holds or awaits some in these groups, rounded up."""

@@ -1,31 +1,31 @@
-"""Running batch work that should give up its slot, though no call needs it.
+"""Running batch work that should give up its slot, though no new call needs it.
 
 Each function yields one choice at a time, which the scheduler carries out before the next.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
-from crossdock_policies import tuning
-from crossdock_policies.claim import Claim
+from crossdock_policies import capacity, tuning
+from crossdock_policies.claim import Claim, Priority
 from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.leasing import usable_groups
-from crossdock_policies.fleet.pools import Slot
+from crossdock_policies.fleet.endpoints import EndpointState, Slot
+from crossdock_policies.fleet.fleet import Fleet
+from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.scheduler.budgets import Budgets
 from crossdock_policies.scheduler.fairness import FairQueue
 from crossdock_policies.scheduler.flow import Flow
 from crossdock_policies.scheduler.placement.chain import passes
 from crossdock_policies.scheduler.placement.placement import Placement
+from crossdock_policies.scheduler.preemption import reclaim
 
 
 def better_elsewhere(
-    claims: Iterable[Claim],
-    jobs: ActiveJobs,
-    queue: FairQueue,
-    placement: Placement,
-    now: float,
-) -> Iterator[tuple[Claim, Slot]]:
+    fleet: Fleet, jobs: ActiveJobs, queue: FairQueue, placement: Placement, now: float
+) -> Iterator[Slot]:
     """Work on draining endpoints, and a late job's last lines on a slow pool, oldest first."""
     waiting = {job_id for job_id, _ in queue.lines()}
     ending = {
@@ -33,26 +33,31 @@ def better_elsewhere(
         for name, job in jobs.active.items()
         if name not in waiting and not any(part.lines_unleased for part in job.demand.parts)
     }
-    for claim in list(claims):
-        slot = claim.slot
-        if slot is None or not slot.resumable:
-            continue
-        job = jobs.state_of(claim.job)
-        job = job if job in ending else None
+    endpoints = (e for e in fleet.endpoints.values() if e.draining or (ending and e.load.batch))
+    slots = [slot for endpoint in endpoints for slot in endpoint.slots if slot.resumable and slot.can_be_cut]
+    for slot in sorted(slots, key=lambda slot: slot.started_at - slot.claim.kept_seconds):
+        claim = slot.claim
+        job = claim.job_state if claim.job_state in ending else None
         if job and job.longest_line:
             job.longest_line = max(job.longest_line, claim.kept_seconds + now - slot.started_at)
-        late = job if job and job.urgent and slot.first_token_at is not None else None
-        may_move = late or slot.endpoint.draining
-        if may_move and placement.should_move(claim, placement.chain.reach(claim), late, now):
-            yield claim, slot
+        is_late = bool(job and job.urgent and slot.first_token_at is not None)
+        if claim.slot is slot and placement.should_move(claim, is_late, now):
+            yield slot
+
+
+def over_allowance(pool: PoolState, now: float) -> Iterator[Slot]:
+    """Lines that run on long after their pool's allowance was cut, and keep chat slow."""
+    if pool.load.batch <= tuning.SHED_ABOVE * pool.throttle.fraction * pool.slots:
+        return
+    share = pool.batch_allowance() / max(1, pool.slots)
+    for endpoint in pool.endpoints():
+        excess = endpoint.load.batch - int(share * endpoint.limit)
+        excess = min(excess, pool.load.batch - pool.batch_allowance())
+        yield from reclaim(endpoint, excess, 0, Priority.INTERACTIVE, now)
 
 
 def slots_for_jobs_at_risk(
-    jobs: ActiveJobs,
-    queue: FairQueue,
-    placement: Placement,
-    budgets: Budgets,
-    now: float,
+    queue: FairQueue, placement: Placement, budgets: Budgets, now: float
 ) -> Iterator[tuple[Claim, Slot]]:
     """A waiting line of a job at risk, and the slot of a less urgent job's line that it takes."""
     pressed = [
@@ -60,71 +65,52 @@ def slots_for_jobs_at_risk(
         for flow in queue.flows.values()
         if flow.job and flow.job.at_risk_since is not None and not flow.job.demand.paused
     ]
-    pressed.sort(key=lambda pair: pair[0].demand.deadline)
     looked_at: Counter[str] = Counter()
-    for job, flow in pressed:
+    for job, flow in sorted(pressed, key=lambda pair: pair[0].demand.deadline):
         looked_at[flow.tenant] += 1
-        if looked_at[flow.tenant] > tuning.MOST_FLOWS_TAKING_SLOTS or not flow.claims:
+        if looked_at[flow.tenant] > capacity.MAX_JOBS_PER_TENANT or not flow.claims:
             continue
-        claim = flow.head
-        if claim.sequences > 1 or placement.often_restarted(claim):
+        groups = usable_groups(job, flow.head.part, flow.reach)
+        endpoints = [endpoint for group in groups for endpoint in group.members.values()]
+        held = Counter(
+            s.claim.tenant for e in endpoints for s in e.slots if s.claim.lane == "batch"
+        )
+        if not held:
             continue
-        if not any(_less_urgent(other, job) for other in jobs.active.values()):
-            continue
-        groups = usable_groups(job, claim.part, flow.reach)
-        running = [s for group in groups for s in group.pool.batch if s.endpoint.group is group]
-        takable = [slot for slot in running if _gives_way(slot, jobs.state_of(slot.claim.job), job)]
-        if not takable:
-            continue
-        held = Counter(slot.claim.tenant for slot in running)
-        shares = queue.slot_shares(held, groups)
-        takable.sort(key=lambda slot: placement.loss(slot, now))
-        for slot in takable:
-            if not flow.claims or budgets.exceeded(flow.tenant, now):
-                break
-            owner = slot.claim.tenant
-            fair = owner == flow.tenant or (
-                held[owner] - 1 >= shares[owner] and held[flow.tenant] < shares[flow.tenant]
-            )
-            if fair and _could_use(flow, slot, placement):
-                held[owner] -= 1
+        is_fair = partial(_is_fair_to_take, job, held, queue.slot_shares(held, groups))
+        for endpoint in endpoints:
+            while (
+                _could_start(flow, endpoint, placement)
+                and not budgets.exceeded(flow.tenant, now)
+                and (victims := reclaim(endpoint, 1, 0, Priority.URGENT_JOB, now, is_fair))
+            ):
+                held[victims[0].claim.tenant] -= 1
                 held[flow.tenant] += 1
-                yield flow.head, slot
+                yield flow.head, victims[0]
 
 
-def _less_urgent(other: JobState, job: JobState) -> bool:
-    return not other.urgent or other.demand.deadline > job.demand.deadline
-
-
-def _gives_way(slot: Slot, owner: JobState | None, job: JobState) -> bool:
-    """A line that started after `job` came at risk had a fair start, and keeps it."""
+def _is_fair_to_take(job: JobState, held: Counter[str], shares: dict[str, int], slot: Slot) -> bool:
+    """A line keeps its slot if it started fairly after `job` came at risk, or is more urgent."""
+    owner, ours, theirs = slot.claim.job_state, job.demand.tenant, slot.claim.tenant
     return (
         owner is not None
-        and _less_urgent(owner, job)
-        and slot.claim.sequences == 1
-        and slot.resumable
-        and slot.first_token_at is not None
-        and job.at_risk_since is not None
-        and slot.started_at <= job.at_risk_since
+        and (not owner.urgent or owner.demand.deadline > job.demand.deadline)
+        and slot.started_at <= (job.at_risk_since or 0.0)
+        and (theirs == ours or (held[theirs] > shares[theirs] and held[ours] < shares[ours]))
     )
 
 
-def _could_use(flow: Flow, slot: Slot, placement: Placement) -> bool:
-    claim, endpoint = flow.head, slot.endpoint
-    pool = endpoint.group.pool
+def _could_start(flow: Flow, endpoint: EndpointState, placement: Placement) -> bool:
+    """Whether the flow's next line could start on the endpoint if one slot came free."""
+    if not flow.claims:
+        return False
+    claim, pool = flow.head, endpoint.group.pool
+    is_too_risky = endpoint.group.must_protect(claim) and pool.serves_chat
     return (
-        endpoint.up
+        claim.sequences == 1
+        and not placement.often_restarted(claim)
         and endpoint.running <= endpoint.limit
-        and len(pool.batch) <= pool.batch_allowance()
-        and (not _must_be_left_to_run(claim, slot) or not pool.serves_chat or _may_hold(slot))
+        and pool.load.batch <= pool.batch_allowance()
+        and not (is_too_risky and pool.load.protected >= pool.batch_allowance(protected=True))
         and passes(placement.chain.unindexed_filters, claim, endpoint)
     )
-
-
-def _must_be_left_to_run(claim: Claim, slot: Slot) -> bool:
-    return (claim.eval or claim.stream) and not slot.endpoint.group.can_resume(claim)
-
-
-def _may_hold(slot: Slot) -> bool:
-    pool = slot.endpoint.group.pool
-    return len(pool.unpreemptible) < pool.batch_allowance(unpreemptible=True)

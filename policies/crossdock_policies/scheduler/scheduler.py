@@ -6,7 +6,7 @@ Events go in, and the actions that come out must be carried out in order.
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from crossdock_policies.claim import Action, Claim, Progress, Refuse
+from crossdock_policies.claim import Action, Claim, Priority, Progress, Refuse
 from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.leasing import wanted_lines
@@ -21,16 +21,19 @@ from crossdock_policies.scheduler.budgets import Budgets, Usage
 from crossdock_policies.scheduler.fairness import FairQueue
 from crossdock_policies.scheduler.flow import Flow
 from crossdock_policies.scheduler.placement.placement import Placement
+from crossdock_policies.scheduler.preemption import has_slots_for, has_stuck_call, reclaim
 from crossdock_policies.scheduler.snapshot import (
     Snapshot,
     endpoints_for_callers,
     slot_demand,
     take_snapshot,
 )
-from crossdock_policies.scheduler.transitions import Transitions, fits
+from crossdock_policies.scheduler.transitions import Transitions
 
 
 class Scheduler:
+    """Takes events with their time, and returns the actions that they call for."""
+
     def __init__(
         self,
         policy: Policy,
@@ -45,7 +48,6 @@ class Scheduler:
         self._jobs = ActiveJobs(self._fleet, self._reach, self._budgets)
         self._chat, self._batch = FairQueue(policy), FairQueue(policy)
         self._queues: dict[Lane, FairQueue] = {"interactive": self._chat, "batch": self._batch}
-        self._claims: dict[Claim, None] = {}
         self._transitions = Transitions(
             self._fleet, self._placement, self._jobs, self._budgets, self._queues
         )
@@ -60,8 +62,9 @@ class Scheduler:
             claim.first_arrived_at = now
         else:
             claim.expires_at = claim.own_first_token_at = math.inf
-        self._claims[claim], claim.arrived_at = None, now
-        reach = self._placement.chain.reach(claim)
+        claim.arrived_at, reach = now, self._placement.chain.reach(claim)
+        if claim.job is not None:
+            claim.job_state = self._jobs.of(claim)
         if claim.run:
             self._runs.arrived(claim, now)
             if self._fleet.has_replicas and not (claim.last_url or claim.job) and reach.tiers:
@@ -90,7 +93,7 @@ class Scheduler:
         ):
             self._refuse(Refuse(claim, "token_limit", *exceeded), actions)
         elif (endpoint := self._placement.for_call(claim, reach, now)) and (
-            claim.sequences == 1 or fits(claim, endpoint)
+            claim.sequences == 1 or has_slots_for(claim, endpoint)
         ):
             if self._transitions.start(claim, endpoint, now, actions):
                 self._transitions.dispatch(now, actions)
@@ -99,8 +102,8 @@ class Scheduler:
         return actions
 
     def first_token(self, claim: Claim, now: float) -> None:
-        if claim.run:
-            self._runs.first_token(claim, now)
+        if claim.run_state:
+            self._runs.prefilled(claim.run_state, now)
         if (slot := claim.slot) and slot.first_token_at is None:
             slot.endpoint.note_first_token(slot, now)
             learn_from_first_token(slot, claim.arrived_at, self._fleet.lanes.interactive, now)
@@ -110,8 +113,8 @@ class Scheduler:
         claim.resumes_with = frozenset()
         if slot := claim.slot:
             slot.resumable = False
-            if claim.lane == "batch":
-                slot.endpoint.hold_if_needed(slot)
+            if slot.endpoint.group.must_protect(claim):
+                slot.endpoint.protect(slot)
 
     def progressed(self, claim: Claim, progress: Progress, now: float) -> Sequence[Action]:
         """Reports the partial answer that the next attempt will have."""
@@ -152,11 +155,8 @@ class Scheduler:
         ok: bool = True,
     ) -> Sequence[Action]:
         """Running or waiting work has ended. Work that is not held is ignored."""
-        if claim not in self._claims:
-            return ()
-        del self._claims[claim]
-        if claim.run:
-            self._runs.finished(claim, prompt_tokens, completion_tokens, now)
+        if claim.run_state:
+            self._runs.finished(claim, claim.run_state, prompt_tokens, completion_tokens, now)
         if (slot := claim.slot) is None:
             self._queues[claim.lane].remove(claim)
             return ()
@@ -169,11 +169,9 @@ class Scheduler:
             if claim.job is not None:
                 seconds = max(0.0, now - slot.started_at) + claim.kept_seconds
                 pool = endpoint.group.pool
-                pool.speed(claim.model).line_output.add(completion_tokens)
+                slot.speed.line_output.add(completion_tokens)
                 self._jobs.line_ended(claim, pool, seconds, prompt_tokens, completion_tokens)
         endpoint.vacate(slot)
-        if claim.lane == "batch":
-            self._runs.stopped(claim, endpoint)
         if claim.charged:
             self._queues[claim.lane].settle(claim, tokens or claim.charged)
         if self._budgets.limited:
@@ -194,7 +192,8 @@ class Scheduler:
         for claim, _ in waiting:
             self._batch.remove(claim)
         for claim, flow in waiting:
-            self._batch.add(claim, flow.reach, self._jobs.of(claim), self._runs.of(claim))
+            claim.job_state = self._jobs.of(claim)
+            self._batch.add(claim, flow.reach)
         return self._transitions.dispatch(now, [])
 
     def job_removed(self, job_id: str, now: float) -> Sequence[Action]:
@@ -229,11 +228,15 @@ class Scheduler:
         self._fleet.set_shares(shares)
         actions: list[Action] = []
         for endpoint in self._fleet.endpoints.values():
-            while endpoint.up and endpoint.running > endpoint.limit and endpoint.preemptible:
-                self._transitions.preempt(
-                    self._placement.victim(endpoint.preemptible, now), now, actions
-                )
+            if endpoint.up and (excess := endpoint.running - endpoint.limit) > 0:
+                victims = reclaim(endpoint, excess, 0, Priority.INTERACTIVE, now)
+                self._transitions.preempt(victims, now, actions)
         return self._transitions.dispatch(now, actions)
+
+    def kv_usage_reported(self, pool: str, url: str, share: float | None) -> None:
+        """The engine's gauge says that this share of its KV cache is in use, or says nothing."""
+        if endpoint := self._fleet.endpoints.get((pool, url)):
+            endpoint.note_kv_usage(share)
 
     def adopt_runs(self, runs: Iterable[SharedRun], now: float) -> None:
         for run in runs:
@@ -261,7 +264,7 @@ class Scheduler:
         if abs(now - self._second_at) >= 1:
             self._every_second(now, actions)
         self._jobs.tick(now)
-        self._runs.tick(now)
+        self._runs.tick(now, self._batch.has_unadmitted_run())
         for queue in self._queues.values():
             for claim in queue.expired(now):
                 if admission.may_wait_longer(claim):
@@ -269,15 +272,19 @@ class Scheduler:
                     continue
                 limit = self._budgets.exceeded(claim.tenant, now)
                 self._refuse(admission.timed_out(claim, limit and limit[0], now), actions)
-        for endpoint in self._fleet.endpoints.values():
-            for slot in self._placement.in_the_way(endpoint, now) if endpoint.preemptible else ():
-                self._transitions.preempt(slot, now, actions)
+        goal = self._fleet.lanes.interactive.ttft_p95
+        for endpoint in self._fleet.endpoints.values() if self._placement.preempts else ():
+            if has_stuck_call(endpoint, goal, now):
+                endpoint.prefill_moved_at = now
+                tokens = endpoint.load.prefill_tokens
+                victims = reclaim(endpoint, 0, tokens, Priority.INTERACTIVE, now)
+                self._transitions.preempt(victims, now, actions)
         self._transitions.dispatch(now, actions)
         if len(self._jobs.active) > 1:
             for claim, slot in moves.slots_for_jobs_at_risk(
-                self._jobs, self._batch, self._placement, self._budgets, now
+                self._batch, self._placement, self._budgets, now
             ):
-                self._transitions.preempt(slot, now, actions)
+                self._transitions.preempt([slot], now, actions)
                 self._transitions.start_waiting(claim, slot.endpoint, now, actions)
         return actions
 
@@ -289,7 +296,8 @@ class Scheduler:
 
     def preemptible_on(self, pool: str, url: str) -> int:
         endpoint = self._fleet.endpoints.get((pool, url))
-        return len(endpoint.preemptible) if endpoint else 0
+        is_lent = endpoint and endpoint.group.pool.yields_to_chat
+        return endpoint.load.batch - endpoint.load.protected if endpoint and is_lent else 0
 
     def wanted_lines(self, now: float) -> list[tuple[str, int, int]]:
         """The job, part and number of the lines to lease next, best first."""
@@ -300,7 +308,7 @@ class Scheduler:
             if not job.demand.paused and not self._budgets.exceeded(job.demand.tenant, now)
         ]
         waiting = self._batch.lines(free_to_move=True)
-        wanted = wanted_lines(jobs, self._reach, waiting, self._batch.rank)
+        wanted = wanted_lines(jobs, self._reach, waiting, self._batch.rank_job)
         return list(self._jobs.unbundled(wanted))
 
     def check_job(self, demand: JobDemand, now: float, forecast: bool = True) -> JobPlan:
@@ -352,6 +360,13 @@ class Scheduler:
         scales = {name: scale.status(now) for name, scale in self._jobs.scaling.all().items()}
         return take_snapshot(self._fleet, self._queues, self._placement.chain.plugin_errors, scales)
 
+    def check_integrity(self) -> None:
+        """Asserts that the scheduler's indexes and totals agree with its claims."""
+        self._fleet.check_integrity()
+        for queue in self._queues.values():
+            for flow in queue.flows.values():
+                assert flow.claims and all(c.flow is flow and not c.slot for c in flow.claims)
+
     def _reach(self, claim: Claim) -> Reach:
         return self._placement.chain.reach(claim)
 
@@ -359,8 +374,8 @@ class Scheduler:
         """Spill, queue or refuse a caller."""
         queue = self._queues[claim.lane]
         lane = self._fleet.lanes.batch if claim.lane == "batch" else self._fleet.lanes.interactive
-        patience = admission.patience(claim, lane, now)
-        claim.expires_at = now + patience
+        timeout = admission.queue_timeout(claim, lane, now)
+        claim.expires_at = now + timeout
         if refusal := admission.hopeless(claim, reach, self._placement.chain, now):
             self._refuse(refusal, actions)
             return
@@ -368,9 +383,9 @@ class Scheduler:
         self._transitions.wait(claim, reach, now, actions)
         if claim.flow is None:
             return
-        if wait is not None and wait > patience:
+        if wait is not None and wait > timeout:
             cause = f"the wait for a slot would be about {wait:.1f} s"
-            self._refuse(admission.overloaded(claim, cause, wait - patience), actions)
+            self._refuse(admission.overloaded(claim, cause, wait - timeout), actions)
         elif (callers := queue.callers().total()) > lane.max_queue and not claim.kept_tokens:
             loser = queue.crowding_out(claim.tenant) or claim
             cause = f"{callers - 1} calls are already waiting"
@@ -400,25 +415,19 @@ class Scheduler:
         return self._transitions.dispatch(now, actions)
 
     def _every_second(self, now: float, actions: list[Action]) -> None:
-        elapsed, self._second_at = min(abs(now - self._second_at), 60.0), now
+        self._second_at = now
         self._fleet.forget_drained()
-        for claim, slot in moves.better_elsewhere(
-            self._claims, self._jobs, self._batch, self._placement, now
+        for slot in moves.better_elsewhere(
+            self._fleet, self._jobs, self._batch, self._placement, now
         ):
-            self._transitions.preempt(slot, now, actions)
-            if claim.flow:  # at once, so that the next line sees what room is left
-                self._transitions.advance(claim.flow, now, actions)
+            self._transitions.preempt([slot], now, actions)
+            if flow := slot.claim.flow:  # at once, so that the next line sees which slots are left
+                self._transitions.advance(flow, now, actions)
         if self._jobs.scaling.followed(now):
             self._rescale(now)
         for pool in self._fleet.pools.values():
-            pool.throttle.relax(elapsed, now)
-            pool.note_second()
-            if pool.throttle.must_shed:
-                pool.throttle.must_shed = False
-                while pool.preemptible and len(pool.batch) > pool.batch_allowance():
-                    self._transitions.preempt(
-                        self._placement.victim(pool.preemptible, now), now, actions
-                    )
+            pool.note_second(now)
+            self._transitions.preempt(moves.over_allowance(pool, now), now, actions)
 
     def _rescale(self, now: float) -> None:
         callers = endpoints_for_callers(self._fleet, self._queues)

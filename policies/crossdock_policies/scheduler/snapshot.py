@@ -18,6 +18,8 @@ from crossdock_policies.scheduler.placement.plugged import PluginErrors
 
 
 class EndpointLoad(msgspec.Struct, frozen=True):
+    """This replica's slots on one endpoint."""
+
     pool: str
     url: str
     up: bool
@@ -29,17 +31,23 @@ class EndpointLoad(msgspec.Struct, frozen=True):
 
 
 class LaneQueue(msgspec.Struct, frozen=True):
+    """The length of one lane's queue."""
+
     waiting_callers: int
     waiting_lines: int
 
 
 class ModelCost(msgspec.Struct, frozen=True):
+    """The measured price of more work for one model on one pool."""
+
     pool: str
     model: str
     marginal_usd_per_million_tokens: float | None
 
 
 class Snapshot(msgspec.Struct, frozen=True):
+    """The scheduler's state at one moment."""
+
     endpoints: list[EndpointLoad]
     lanes: dict[str, LaneQueue]
     costs: list[ModelCost]
@@ -60,10 +68,10 @@ def take_snapshot(
 ) -> Snapshot:
     endpoints = []
     for e in fleet.endpoints.values():
-        batch = e.running - len(e.interactive)
-        backfilling = 0 if e.group.pool.serves_batch else batch
+        load = e.load
+        backfilling = 0 if e.group.pool.serves_batch else load.batch
         endpoints.append(
-            EndpointLoad(e.pool, e.url, e.up, len(e.interactive), batch, backfilling, e.limit)
+            EndpointLoad(e.pool, e.url, e.up, load.interactive, load.batch, backfilling, e.limit)
         )
     return Snapshot(
         endpoints,
@@ -101,8 +109,8 @@ def slot_demand(
             spread("batch", max(0, part.lines_unleased), usable_groups(job, index, reach))
     demand = {}
     for key, endpoint in fleet.endpoints.items():
-        interactive, batch = endpoint.peak_interactive, endpoint.running - len(endpoint.interactive)
-        endpoint.peak_interactive = len(endpoint.interactive)
+        interactive, batch = endpoint.peak_interactive, endpoint.load.batch
+        endpoint.peak_interactive = endpoint.load.interactive
         if endpoint.up:
             interactive += math.ceil(waiting.get(("interactive", endpoint.group), 0))
             batch += math.ceil(waiting.get(("batch", endpoint.group), 0))
@@ -114,7 +122,7 @@ def slot_demand(
 def endpoints_for_callers(fleet: Fleet, queues: Mapping[Lane, FairQueue]) -> dict[str, float]:
     """The endpoints that running and waiting callers fill."""
     callers = {
-        name: len(pool.interactive) + sum(slot.claim.job is None for slot in pool.batch)
+        name: sum(slot.size for slot in pool.running_work() if slot.claim.job is None)
         for name, pool in fleet.pools.items()
     }
     for queue in queues.values():

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 
 from crossdock_policies import tuning
-from crossdock_policies.claim import Abort, Action, Claim, Start, Via
+from crossdock_policies.claim import Abort, Action, Claim, Priority, Start, Via
 from crossdock_policies.deadlines.active import ActiveJobs
+from crossdock_policies.fleet.endpoints import EndpointState, Slot
 from crossdock_policies.fleet.fleet import Fleet
-from crossdock_policies.fleet.pools import EndpointState, Group, PoolState, Slot
+from crossdock_policies.fleet.pools import Group, PoolState
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.speed import effort
 from crossdock_policies.policy.schema import Lane
@@ -14,10 +15,13 @@ from crossdock_policies.scheduler.budgets import Budgets
 from crossdock_policies.scheduler.fairness import FairQueue
 from crossdock_policies.scheduler.flow import Flow
 from crossdock_policies.scheduler.placement.placement import Placement
+from crossdock_policies.scheduler.preemption import has_slots_for, reclaim
 from crossdock_policies.scheduler.waiting_runs import review_run
 
 
 class Transitions:
+    """Starts, queues and preempts claims."""
+
     def __init__(
         self,
         fleet: Fleet,
@@ -32,13 +36,12 @@ class Transitions:
         self._queues, self._batch = queues, queues["batch"]
 
     def start_on_canary(self, claim: Claim, now: float, actions: list[Action]) -> bool:
-        job = self._jobs.of(claim)
-        endpoint = self.placement.for_canary(claim, job, now)
-        if endpoint is None or not fits(claim, endpoint):
+        job, endpoint = claim.job_state, self.placement.for_canary(claim, now)
+        if endpoint is None or not has_slots_for(claim, endpoint):
             return False
         if (job and job.demand.paused) or self._budgets.exceeded(claim.tenant, now):
             return False
-        self._queues[claim.lane].charge(claim, job)
+        self._queues[claim.lane].charge(claim)
         if self.start(claim, endpoint, now, actions, via="canary"):
             self.dispatch(now, actions)
         return True
@@ -51,14 +54,12 @@ class Transitions:
             if claim.flow and reach.key != claim.flow.reach.key:
                 queue, moved = self._queues[claim.lane], True
                 queue.remove(claim)
-                queue.add(claim, reach, self._jobs.of(claim), self._runs.of(claim))
+                queue.add(claim, reach)
         return moved
 
     def wait(self, claim: Claim, reach: Reach, now: float, actions: list[Action]) -> None:
-        flow = self._queues[claim.lane].add(
-            claim, reach, self._jobs.of(claim), self._runs.of(claim)
-        )
-        # Otherwise the work ahead of it has already found no room.
+        flow = self._queues[claim.lane].add(claim, reach)
+        # Otherwise the work ahead of it has already found no slot.
         if len(flow.claims) == 1 or claim.lane == "interactive":
             self.advance(flow, now, actions)
 
@@ -81,7 +82,7 @@ class Transitions:
                     stuck.add(flow)
                 else:
                     break
-                if freed is not None and not freed.with_room.free:
+                if freed is not None and not freed.with_free_slots.free:
                     return actions
         return actions
 
@@ -94,16 +95,16 @@ class Transitions:
             endpoint = placement.for_call(claim, flow.reach, now)
             endpoint = endpoint or placement.for_spill(claim, flow.reach, now)
         elif (flow.job and flow.job.demand.paused) or self._budgets.exceeded(flow.tenant, now):
-            claim.keep(None)
+            claim.gather_slots_on(None)
             return False
         else:
             if claim.run:
                 review_run(claim, flow.reach, self._fleet, now)
-            endpoint = placement.for_batch(claim, flow.reach, flow.job, now)
+            endpoint = placement.for_batch(claim, flow.reach, now)
             if endpoint is None and flow.job and placement.chain.work_filters:
                 flow.claims.move_to_end(claim)  # a filter may treat the next line differently
-        if endpoint is not None and claim.sequences > 1 and not fits(claim, endpoint):
-            claim.keep(endpoint)  # or smaller work would take each slot as it came free
+        if endpoint is not None and claim.sequences > 1 and not has_slots_for(claim, endpoint):
+            claim.gather_slots_on(endpoint)  # or smaller work would take each slot as it came free
             return False
         if endpoint is None:
             return False
@@ -115,8 +116,8 @@ class Transitions:
     ) -> None:
         queue = self._queues[claim.lane]
         queue.remove(claim)
-        queue.charge(claim, self._jobs.of(claim))
-        self.start(claim, endpoint, now, actions, self.placement.protects(claim, endpoint))
+        queue.charge(claim)
+        self.start(claim, endpoint, now, actions)
 
     def start(
         self,
@@ -124,19 +125,18 @@ class Transitions:
         endpoint: EndpointState,
         now: float,
         actions: list[Action],
-        protect: bool = False,
         via: Via | None = None,
     ) -> bool:
-        """Returns whether other work was preempted to make room."""
-        preempted, more = False, claim.sequences > 1 and endpoint.slots_for(claim) - 1
-        while endpoint.running + more >= endpoint.limit and endpoint.preemptible:
-            self.preempt(self.placement.victim(endpoint.preemptible, now), now, actions)
-            preempted = True
-        pool = endpoint.group.pool
+        """Returns whether other work was preempted to free its slots."""
+        pool, victims = endpoint.group.pool, []
+        if (missing := endpoint.running + endpoint.slots_for(claim) - endpoint.limit) > 0:
+            victims = reclaim(endpoint, missing, 0, Priority.INTERACTIVE, now)
+            self.preempt(victims, now, actions)
+        protected = claim.lane == "batch" and self.placement.protects(claim, endpoint)
         resumable = endpoint.group.can_resume(claim) and not self._is_short(claim, pool)
-        claim.slot = endpoint.occupy(claim, now, protect, resumable)
-        if claim.run or claim.lane == "batch":
-            self._runs.started(claim, endpoint, now)
+        claim.slot = endpoint.occupy(claim, now, protected, resumable)
+        if claim.run_state:
+            self._runs.started(claim, claim.run_state, endpoint, now)
         if self._budgets.limited:
             self._budgets.reserve(claim)
         claim.has_started, claim.waited = True, claim.waited + now - claim.arrived_at
@@ -146,7 +146,7 @@ class Transitions:
             via = "own" if pool.name in self._fleet.lanes.interactive.pools else "spill"
         claim.via = via
         actions.append(Start(claim, endpoint, via))
-        return preempted
+        return bool(victims)
 
     def _is_short(self, claim: Claim, pool: PoolState) -> bool:
         """Whether the work is better sent whole, and restarted if it is cut."""
@@ -156,30 +156,26 @@ class Transitions:
             pace = pool.speed(claim.model).line_pace.value or tuning.ASSUMED_TOKEN_SECONDS
             if pace * effort(claim.prompt_tokens, claim.max_tokens) <= tuning.SHORT_SECONDS:
                 return True
-        job = self._jobs.state_of(claim.job)
+        job = claim.job_state
         return job is not None and job.has_short_lines(claim.part, pool)
 
-    def preempt(self, slot: Slot, now: float, actions: list[Action]) -> None:
-        claim = slot.claim
-        slot.endpoint.vacate(claim.slot or slot)  # with the work's other slots
-        claim.slot = None
-        self._runs.stopped(claim, slot.endpoint)
-        if run := self._runs.of(claim):  # it may go wherever there is room now
-            self._runs.leave(run)
-        self._batch.settle(claim, 0)
-        self._budgets.settle(claim, 0, 0, now)
-        claim.preemptions += 1
-        ran = max(0.0, now - slot.started_at)
-        if slot.resumable and slot.first_token_at is not None:
-            claim.kept_seconds += ran
-            claim.expires_at = max(claim.expires_at, now + self._fleet.lanes.batch.max_wait)
-        else:
-            claim.restarts += 1
-            claim.expires_at += ran  # running was not waiting
-        self._batch.add(claim, self.placement.chain.reach(claim), self._jobs.of(claim), run)
-        actions.append(Abort(claim, slot.resumable))
-
-
-def fits(claim: Claim, endpoint: EndpointState) -> bool:
-    staying = endpoint.running - (len(endpoint.preemptible) if claim.lane == "interactive" else 0)
-    return staying + endpoint.slots_for(claim) <= max(1, endpoint.limit)
+    def preempt(self, slots: Iterable[Slot], now: float, actions: list[Action]) -> None:
+        for slot in slots:
+            claim = slot.claim
+            slot.endpoint.vacate(slot)
+            claim.slot = None
+            if claim.run_state:  # it may go wherever a slot is free now
+                self._runs.leave(claim.run_state)
+            self._batch.settle(claim, 0)
+            self._budgets.settle(claim, 0, 0, now)
+            claim.preemptions += 1
+            ran = max(0.0, now - slot.started_at)
+            if slot.resumable and slot.first_token_at is not None:
+                claim.kept_seconds += ran
+                claim.expires_at = max(claim.expires_at, now + self._fleet.lanes.batch.max_wait)
+            else:
+                claim.restarts += 1
+                claim.expires_at += ran  # running was not waiting
+            claim.job_state = self._jobs.of(claim)
+            self._batch.add(claim, self.placement.chain.reach(claim))
+            actions.append(Abort(claim, slot.resumable))

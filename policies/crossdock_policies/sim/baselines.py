@@ -4,13 +4,14 @@ All keep Crossdock's balancing, spill, deadline order, admission of runs and eng
 They differ only in what they are named for, so that a gap in the results is due to that.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from crossdock_policies.claim import Claim
+from crossdock_policies.fleet.endpoints import EndpointState
 from crossdock_policies.fleet.fleet import Fleet
-from crossdock_policies.fleet.pools import EndpointState, Group, Slot
+from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.throttle import Goals, Throttle
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.placement.filters import Check
@@ -101,11 +102,13 @@ class _Gate(Check):
     def is_open(self, endpoint: EndpointState) -> bool:
         if not endpoint.group.pool.serves_chat:
             return True
-        load = endpoint.running - (0 if self._counts_chat else len(endpoint.interactive))
+        load = endpoint.running - (0 if self._counts_chat else endpoint.load.interactive)
         return load < endpoint.limit * self._threshold
 
 
 class _Gated(Placement):
+    preempts = False
+
     def __init__(self, threshold: float, counts_chat: bool, policy: Policy, fleet: Fleet) -> None:
         super().__init__(policy, fleet)
         self._gate = _Gate(threshold, counts_chat)
@@ -116,12 +119,6 @@ class _Gated(Placement):
 
     def has_batch_room(self, group: Group) -> bool:
         return any(map(self._gate.is_open, group.members.values()))
-
-    def by_preempting(self, *_: object) -> None:
-        return None
-
-    def in_the_way(self, *_: object) -> Iterator[Slot]:
-        return iter(())
 
 
 class _NoThrottle(Throttle):

@@ -36,6 +36,9 @@ class Engine(Protocol):
     working_seconds: float
     cached_tokens: int
 
+    @property
+    def kv_usage(self) -> float: ...
+
     def submit(self, sequence: Sequence, now: float) -> None: ...
     def abort(self, sequence: Sequence, now: float) -> int:
         """Returns the tokens that it had written."""
@@ -86,6 +89,10 @@ class BatchingEngine:
         # The run of equal steps that is under way.
         self._began = self._step_seconds = 0.0
         self._steps = 0
+
+    @property
+    def kv_usage(self) -> float:
+        return self._memory / self._profile.cache_tokens
 
     def submit(self, sequence: Sequence, now: float) -> None:
         (self._urgent if sequence.urgent else self._patient).append(sequence)

@@ -30,6 +30,7 @@ from crossdock_policies.sim.workload import Workload
 
 _LINES_BETWEEN_LEASES = 8
 _SAMPLES = 240
+_SCRAPE_SECONDS = 3
 
 
 class _Trip(msgspec.Struct):
@@ -217,6 +218,9 @@ class Replay:
     def _tick(self, whole_second: bool) -> None:
         for autoscaler in self._autoscalers:
             self._carry_out(autoscaler.tick(self._now))
+        if whole_second and round(self._now) % _SCRAPE_SECONDS == 0:
+            for (pool, url), endpoint in self._endpoints.items():
+                self._scheduler.kv_usage_reported(pool, url, endpoint.engine.kv_usage)
         self._feeder.tick(self._now, report_progress=whole_second)
         self._carry_out(self._scheduler.tick(self._now))
         self._lease()

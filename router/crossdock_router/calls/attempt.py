@@ -153,5 +153,5 @@ def _estimate_unseen_work(upstream: Upstream) -> None:
     request, row = upstream.request, upstream.attempt
     if row.tokens is None and not (request.job or row.kept or request.route == "tokenize"):
         is_whole = not (request.stream or upstream.slot.resumable)
-        written = upstream.slot.probably_written(time.time()) if is_whole else 0
+        written = upstream.slot.estimated_output(time.time()) if is_whole else 0
         row.tokens = Tokens(request.prompt_tokens, written)

@@ -11,7 +11,7 @@ from crossdock_backends.connection import Exchange, OnStream
 from crossdock_backends.failures import Disconnected, EngineFailure, read_error
 from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
-from crossdock_policies.fleet.pools import Slot
+from crossdock_policies.fleet.endpoints import Slot
 from crossdock_router.calls.bodies import edited_fields
 from crossdock_router.calls.history import History
 from crossdock_router.calls.request import Request

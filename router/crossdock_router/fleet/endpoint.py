@@ -13,8 +13,8 @@ from crossdock_backends.dialects import DIALECTS, PLAIN_CHAT, TOKEN_API
 from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, Silent
 from crossdock_backends.probe import Inventory
 from crossdock_backends.routes import PATHS
+from crossdock_policies.fleet.endpoints import Outage
 from crossdock_policies.fleet.fleet import EndpointStatus
-from crossdock_policies.fleet.pools import Outage
 from crossdock_policies.policy.schema import Pool
 from crossdock_policies.suggest import list_names
 from crossdock_policies.weights import Weights

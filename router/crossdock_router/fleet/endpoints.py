@@ -155,7 +155,10 @@ class Endpoints:
     async def _keep_probing(self, endpoint: Endpoint) -> None:
         while True:
             try:
+                gauges = endpoint.gauges
                 await endpoint.probe(len(self._healthy[endpoint.pool]) > endpoint.healthy)
+                if endpoint.gauges is not gauges:
+                    self._slots.report_kv_usage(endpoint)
             except Exception:
                 log.exception("probe_failed", endpoint=endpoint.url)
                 endpoint.probed = True

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import structlog
 
 from crossdock_backends.failures import EngineError, EngineFailure
-from crossdock_policies.fleet.pools import Outage
+from crossdock_policies.fleet.endpoints import Outage
 from crossdock_router.fleet.failures import cause_of, kind_of
 
 log = structlog.get_logger()

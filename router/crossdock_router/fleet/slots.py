@@ -10,7 +10,7 @@ from crossdock_backends.connection import Exchange
 from crossdock_policies.claim import Abort, Action, Claim, Progress, Start
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
-from crossdock_policies.fleet.pools import Slot
+from crossdock_policies.fleet.endpoints import Slot
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.policy.schema import Policy
@@ -152,6 +152,10 @@ class Slots:
         if not (busy := endpoint.origin.in_use or self._scheduler.has_work_on(*key)):
             del self._endpoints[key]
         return busy
+
+    def report_kv_usage(self, endpoint: Endpoint) -> None:
+        share = endpoint.gauges.get("kv_usage")
+        self._scheduler.kv_usage_reported(endpoint.pool, endpoint.url, share)
 
     def preemptible_on(self, endpoint: Endpoint) -> int:
         return self._scheduler.preemptible_on(endpoint.pool, endpoint.url)

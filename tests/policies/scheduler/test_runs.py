@@ -1,6 +1,6 @@
 import pytest
 
-from crossdock_policies import tuning
+from crossdock_policies import capacity, tuning
 
 CACHED = {"tpu": {"max_concurrency": 16, "cache_tokens": 10_000}}
 
@@ -39,7 +39,7 @@ def test_a_quiet_run_gives_up_its_place(drive):
     driver = drive(pools=CACHED)
     a, _, c = (step(driver, run) for run in "abc")
     answer(driver, a)
-    driver.wait(tuning.LONGEST_QUIET_SECONDS + 1)
+    driver.wait(tuning.MAX_RUN_PAUSE_SECONDS + 1)
     assert c in driver.running
 
 
@@ -63,7 +63,7 @@ def test_when_contexts_grow_the_newest_run_waits_again_ahead_of_new_ones(drive):
     a, b = step(driver, "a", 7000), step(driver, "b", 4500)
     assert list(driver.running) == [a]
     answer(driver, a)
-    driver.wait(tuning.LONGEST_QUIET_SECONDS + 1)
+    driver.wait(tuning.MAX_RUN_PAUSE_SECONDS + 1)
     assert next(iter(driver.running)) is b
 
 
@@ -162,16 +162,25 @@ def test_lines_with_one_prefix_count_it_once_and_run_on_one_endpoint(drive):
     assert all(line in driver.running for line in families[2])
 
 
-def test_a_tenant_cannot_make_it_remember_runs_without_end(drive, monkeypatch):
-    monkeypatch.setattr(tuning, "MOST_RUNS_PER_TENANT", 5)
-    driver = drive(pools={"tpu": {"max_concurrency": 16}})
+def test_a_tenant_cannot_make_it_remember_runs_without_end(drive):
+    driver, limit = drive(pools={"tpu": {"max_concurrency": 16}}), capacity.MAX_RUNS_PER_TENANT
     answer(driver, step(driver, "theirs", tenant="other"))
-    for number in range(50):
+    for number in range(limit + 50):
         answer(driver, step(driver, f"run {number}"))
     assert [run.key for run in driver.ask("admitted_runs")] == [
         "theirs",
-        *(f"run {number}" for number in range(45, 50)),
+        *(f"run {number}" for number in range(50, limit + 50)),
     ]
+
+
+def test_lines_wait_while_the_engines_gauge_shows_a_full_cache(drive):
+    driver = drive(pools=CACHED)
+    (first,) = driver.lines(1, prompt_tokens=990, max_tokens=10)
+    driver.scheduler.kv_usage_reported("tpu", "http://tpu", 0.75)
+    driver.lines(20, prompt_tokens=990, max_tokens=10)
+    assert len(driver.running) == 3
+    driver.finish(first)  # what it held is free before the next reading
+    assert len(driver.running) == 3
 
 
 def test_replicas_agree_on_a_runs_endpoint_and_count_each_others_runs(drive):

@@ -1,7 +1,7 @@
 import random
 from collections import Counter
 
-import pytest
+from crossdock_policies.claim import Progress
 
 
 def test_a_waiting_call_takes_the_next_free_slot(drive):
@@ -106,15 +106,27 @@ def test_demand_counts_short_calls_waiting_work_and_unleased_lines(drive):
     assert driver.scheduler.demand()["gpu", "http://gpu"] == (0, 0)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, seed):
+OWNERS = {"x": "a", "y": "b"}
+
+
+def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants):
+    seen = Counter()
+    for seed in range(40):
+        run_random_schedule(drive, make_policy, tenants, seed, seen)
+    # Otherwise the checks of that kind of work could not fail.
+    assert min(seen.values()) > 50 and len(seen) == 3, seen
+
+
+def run_random_schedule(drive, make_policy, tenants, seed, seen):
     rng = random.Random(seed)
 
     def settings():
         return {
             "pools": {
-                "gpu": {"max_concurrency": rng.choice([1, 3, 17]), "endpoints": []},
-                "tpu": {"max_concurrency": rng.randint(1, 4), "endpoints": []},
+                "gpu": {"max_concurrency": rng.choice([1, 3, 17]), "endpoints": []}
+                | rng.choice([{}, {"cache_tokens": 1500}]),
+                "tpu": {"max_concurrency": rng.randint(1, 4), "endpoints": []}
+                | rng.choice([{}, {"cache_tokens": 600}]),
                 "api": {"billing": "on_demand", "usd_per_endpoint_hour": 1, "endpoints": []},
             },
             "interactive": {"spill": rng.sample(["tpu", "api"], rng.randrange(3)), "max_queue": 8}
@@ -141,24 +153,35 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
             "eval": rng.random() < 0.1,
             "prefix": (rng.randrange(3),),
             "sequences": rng.choice([1, 1, 1, 1, 2, 20]),
-            "prompt_tokens": rng.randrange(100),
+            "prompt_tokens": rng.randrange(50, 400),
+            "resumes_with": frozenset(rng.choice([["resume"], ["resume"], []])),
             "avoid": frozenset(url for _, url in rng.sample(addresses, rng.choice([0, 0, 2]))),
         }
         if roll < 0.25:
             held[
                 driver.call(
-                    rng.choice(["interactive"] * 2 + ["batch"]), stream=roll < 0.15, **fields
+                    rng.choice(["interactive"] * 2 + ["batch"]),
+                    stream=roll < 0.15,
+                    run=rng.choice([None, None, *"pqrs"]),
+                    **fields,
                 )
             ] = 1
         elif roll < 0.45:
-            held[driver.call("batch", job=rng.choice("xy"), **fields)] = 1
+            job = rng.choice("xy")
+            family = rng.choice([{}, {}, {"run": f"prefix of {job}", "shared_tokens": 40}])
+            fields["tenant"] = OWNERS[job]
+            held[driver.call("batch", job=job, **family, **fields)] = 1
         elif roll < 0.7 and held:
             work = rng.choice(list(driver.running or held) if roll < 0.66 else list(held))
             del held[work]
-            driver.finish(work)
-        elif roll < 0.78 and (streams := [work for work in driver.running if work.stream]):
-            streaming.add(work := rng.choice(streams))
-            driver.send("first_token", work)
+            driver.finish(work, work.prompt_tokens)
+        elif roll < 0.8 and (
+            streams := [w for w in driver.running if w.stream or w.slot.resumable]
+        ):
+            driver.send("first_token", work := rng.choice(streams))
+            streaming |= {work} if work.stream else set()
+        elif roll < 0.81:
+            driver.scheduler.kv_usage_reported(*rng.choice(addresses), rng.random())
         elif roll < 0.88:
             driver.wait(rng.choice([0.1, 0.1, 1.5, -0.5]))
         elif roll < 0.92:
@@ -173,7 +196,10 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
         elif roll < 0.93:
             driver.send("endpoint_removed", *rng.choice(addresses))
         elif roll < 0.96:
-            driver.job(rng.choice("xy"), due_in=rng.choice([-1, 5, 9999]), paused=roll < 0.94)
+            job = rng.choice("xy")
+            driver.job(
+                job, tenant=OWNERS[job], due_in=rng.choice([-1, 5, 9999]), paused=roll < 0.94
+            )
         elif roll < 0.98:
             driver.send("set_shares", rng.choice([None, {a: rng.randrange(4) for a in addresses}]))
         else:
@@ -183,6 +209,12 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
         for work in driver.aborted[aborts:]:
             resumes = not work.resumes_with.isdisjoint(features)
             assert work.lane == "batch" and (resumes or not (work.eval or work in streaming))
+            if resumes and work not in driver.running:
+                driver.send("progressed", work, Progress(work.kept_tokens + 5))
+                seen["resumed"] += 1
+        driver.scheduler.check_integrity()
+        seen["admitted runs"] += bool(driver.ask("admitted_runs"))
+        seen["lines in a finite cache"] += any(w.slot.line_tokens for w in driver.running)
         for work, start in driver.running.items():
             if before.get(work) is not start:
                 slots[work] = start.endpoint.slots_for(work)
@@ -206,10 +238,10 @@ def test_no_schedule_loses_work_or_exceeds_a_cap(drive, make_policy, tenants, se
     for address in addresses:
         driver.endpoint(*address)
     for job in "xy":
-        driver.job(job)
+        driver.job(job, tenant=OWNERS[job])
     for _ in range(len(held) + 60):
         for work in list(driver.running):
             del held[work]
             driver.finish(work)
-        driver.wait(5)
+        driver.wait(20)
     assert [work for work in held if work not in driver.refused] == []

@@ -97,11 +97,17 @@ async def test_a_job_that_cannot_run_is_named_and_comes_first(stack, engine, tpu
 
 
 async def test_endpoints_that_do_not_come_are_a_problem(stack, monkeypatch):
-    monkeypatch.setattr("crossdock_policies.tuning.LEAST_PATIENCE", 0.0)
+    monkeypatch.setattr("crossdock_policies.tuning.AUTOSCALER_SECONDS", 2.0)
     front = await stack.router(policy(pool(await stack.engine()), pool(start_time="1s")))
-    await front.request("GET", "/scale/tpu")
+
+    async def overdue():
+        # An autoscaler keeps reading the desired replicas. A pool with no reader is never overdue.
+        await front.request("GET", "/scale/tpu")
+        listed = (await front.admin("ListProblems")).problems
+        return [each.subject for each in listed if each.kind == "endpoints_overdue"]
+
     await front.client.submit_job(job_file(["a"], max_tokens=1))
-    assert (await problem(front, "endpoints_overdue")).subject == "tpu"
+    assert await until(overdue) == ["tpu"]
 
 
 async def test_a_replica_that_cannot_take_up_an_edit_says_so(stack, engine, monkeypatch):

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from crossdock_policies import tuning
+from crossdock_policies import capacity, tuning
 from crossdock_policies.claim import Claim, Reason
+from crossdock_policies.fleet.endpoints import EndpointState
 from crossdock_policies.fleet.fleet import Fleet
-from crossdock_policies.fleet.pools import EndpointState, Group, PoolState
+from crossdock_policies.fleet.pools import Group, PoolState
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.plugins import Filter, PluginError, Scorer, load_plugin
 from crossdock_policies.policy.schema import Policy
@@ -46,6 +47,8 @@ def last_to_drop(
 
 
 class Chain:
+    """The filters and scorers of one policy."""
+
     def __init__(self, policy: Policy, fleet: Fleet) -> None:
         self.filters, self.scorers = built_in_filters(fleet), built_in_scorers(policy)
         self.plugin_errors = PluginErrors()
@@ -86,7 +89,7 @@ class Chain:
         return whole.by_size[names]
 
     def reach_at_any_size(self, claim: Claim) -> Reach:
-        """Kept until groups change."""
+        """Where such work could run at any size. The answer is cached until groups change."""
         tenant = claim.tenant if claim.tenant in self._bound_tenants else ""
         key = (claim.lane, claim.model, claim.needs, claim.pool, claim.eval, claim.allowed, tenant)
         reach = self._reaches.get(key)
@@ -104,7 +107,7 @@ class Chain:
             reach = self._find_reach(kind)
             reach.key = key
             if reach.refusal is None and reach.likely_refusal is None:  # typos are not worth memory
-                if len(self._reaches) >= tuning.MOST_KINDS:
+                if len(self._reaches) >= capacity.MAX_TABLE_ENTRIES:
                     self._reaches.clear()
                 self._reaches[key] = reach
         return reach
@@ -123,13 +126,13 @@ class Chain:
     def best(
         self, claim: Claim, groups: list[Group], filters: Sequence[Check]
     ) -> EndpointState | None:
-        """The endpoint with room that scores highest. Of equals, the longest unused."""
+        """The endpoint with a free slot that scores highest. A tie goes to the longest unused."""
         best, top = None, -1.0
         for group in groups:
-            if not group.with_room.free:
+            if not group.with_free_slots.free:
                 continue
             if group.up == 1 == len(groups) and not self._has_plugins:  # no score could matter
-                only = group.with_room.first()
+                only = group.with_free_slots.first()
                 return only if passes(filters, claim, only) else None
             for scorer in self._favouring:
                 favourite = scorer.favourite(claim, group)
@@ -137,14 +140,14 @@ class Chain:
                 if favourite and allowed and (score := self.score(claim, favourite)) > top:
                     best, top = favourite, score
             scored = 0
-            for endpoint in group.with_room:
+            for endpoint in group.with_free_slots:
                 # From here on, load is higher than any other scorer could make up for.
                 if best and top >= self._load.score(claim, endpoint) + self._most_beside_load:
                     break
                 if passes(filters, claim, endpoint):
                     if (score := self.score(claim, endpoint)) > top:
                         best, top = endpoint, score
-                    if (scored := scored + 1) == tuning.MOST_SCORED:
+                    if (scored := scored + 1) == tuning.MAX_CANDIDATES:
                         break
         return best
 

@@ -1,20 +1,19 @@
 """Where work may run. A new filter is a class here, and an entry in `built_in_filters`."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-from crossdock_policies import tuning
 from crossdock_policies.claim import Claim, Reason
 from crossdock_policies.classify import narrowed
+from crossdock_policies.fleet.endpoints import EndpointState
 from crossdock_policies.fleet.fleet import Fleet
-from crossdock_policies.fleet.pools import EndpointState
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.scheduler.placement.reservations import reserved
 from crossdock_policies.suggest import list_names
 
 Dropped = Mapping[str, EndpointState]
-"""By pool, one endpoint that a filter has dropped."""
+"""For each pool, one endpoint that a filter has dropped."""
 
 
 def allowed_pools(claim: Claim, policy: Policy) -> frozenset[str] | None:
@@ -32,7 +31,7 @@ def own_pools(claim: Claim, policy: Policy) -> list[str]:
 
 
 class Check(ABC):
-    """A filter, with the words that explain it. `allows` is that of a plug-in."""
+    """A filter, with the words that explain it. `allows` has the signature of a plug-in's."""
 
     name: str
     about: str
@@ -172,7 +171,7 @@ class Healthy(Check):
     name, about, reads = "health", "is healthy for the model and not draining", "moment"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
-        if endpoint.suspect and claim.lane == "batch":  # it can wait for the test
+        if endpoint.suspect and claim.lane == "batch":  # it can wait for the probe
             return False
         return endpoint.up and claim.model not in endpoint.outages
 
@@ -180,44 +179,19 @@ class Healthy(Check):
         return f"every endpoint for {claim.model!r} is unhealthy or draining"
 
 
-class RoomInCache(Check):
-    name, about, reads = "cache", "has admitted its run, or has room in its cache", "moment"
+class FitsKvCache(Check):
+    name, about, reads = "cache", "has admitted its run, or has free KV cache", "moment"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
-        if claim.lane == "interactive":
-            return True
-        runs = self._fleet.runs
-        run = runs.of(claim)
-        return (run is None or run.home in (None, endpoint)) and runs.fits(claim, endpoint)
+        return claim.lane == "interactive" or self._fleet.runs.fits(claim, endpoint)
 
 
-class NotKept(Check):
-    name, about, reads = "kept", "is not saving up slots for a request of many sequences", "moment"
+class NotReserved(Check):
+    name, about, reads = "reserved", "has a slot that is not reserved for other work", "moment"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
-        other = endpoint.kept_for
-        return (
-            other is None or other is claim or (other.lane, claim.lane) == ("batch", "interactive")
-        )
-
-
-class LeavesRoom(Check):
-    name, about, reads = "room", "is not keeping its last slots for other tenants' calls", "moment"
-
-    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
-        pool = endpoint.group.pool
-        if len(pool.recent_callers) < 2 or claim.lane == "batch":
-            return True
-        slots, calls, own = pool.slots, len(pool.interactive), pool.calls_of[claim.tenant]
-        room = tuning.ROOM_DEVIATIONS * math.sqrt(calls - own + 1)
-        if slots - calls > min(room, slots * tuning.MOST_ROOM):
-            return True
-        tenants = self._fleet.policy.tenants
-        weights = {
-            n: tenants[n].weight if n in tenants else 1.0
-            for n in {*pool.recent_callers, claim.tenant}
-        }
-        return own < slots * weights[claim.tenant] / sum(weights.values())
+        slots = reserved(endpoint, claim, self._fleet)
+        return not slots or endpoint.running + slots < endpoint.limit
 
 
 def can_finish_stream(claim: Claim, endpoint: EndpointState) -> bool:
@@ -252,9 +226,8 @@ def built_in_filters(fleet: Fleet) -> list[Check]:
         EvalStaysHome,
         ServesModel,
         HasFeatures,
-        RoomInCache,
-        NotKept,
-        *[LeavesRoom] * (len(fleet.policy.tenants) > 1),
+        FitsKvCache,
+        NotReserved,
         Healthy,
         CanFinishStream,
         NotFailedBefore,

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from crossdock_policies.claim import Claim, Reason
-from crossdock_policies.fleet.pools import EndpointState
+from crossdock_policies.fleet.endpoints import EndpointState
 from crossdock_policies.plugins import Filter, Scorer
 from crossdock_policies.policy.schema import Plugin
 from crossdock_policies.scheduler.placement.filters import Check, Dropped

@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 
 from crossdock_policies import tuning
 from crossdock_policies.claim import Claim
-from crossdock_policies.fleet.pools import EndpointState, Group
+from crossdock_policies.fleet.endpoints import EndpointState
+from crossdock_policies.fleet.pools import Group
 from crossdock_policies.policy.schema import Policy
+
+_PREFILL_CHUNK_TOKENS = 2048  # what an engine usually prefills in one step
 
 
 class Preference(ABC):
-    """A scorer, with the words that explain it. `score` is that of a plug-in."""
+    """A scorer, with the words that explain it. `score` has the signature of a plug-in's."""
 
     name: str
     about: str
@@ -21,7 +24,7 @@ class Preference(ABC):
 
 
 class Favouring(Preference):
-    """Gives 1 to at most one endpoint of a group, which is scored however loaded it is."""
+    """A scorer that gives 1 to one endpoint of a group, which is scored however loaded it is."""
 
     @abstractmethod
     def favourite(self, claim: Claim, group: Group) -> EndpointState | None: ...
@@ -37,17 +40,17 @@ class LowLoad(Preference):
         return 1 - endpoint.running / endpoint.group.pool.settings.max_concurrency
 
 
-class LittleToRead(Preference):
-    name, about = "unread", "it has few prompt tokens yet to read"
-    weight = tuning.UNREAD_WEIGHT
+class PrefillBacklog(Preference):
+    name, about = "prefill", "it has few prompt tokens waiting for prefill"
+    weight = 0.25  # a backlog delays a first token more than a few running answers do
 
     def score(self, claim: Claim, endpoint: EndpointState) -> float:
-        return 1 / (1 + endpoint.unread_tokens / tuning.UNREAD_HALF_SCORE_TOKENS)
+        return 1 / (1 + endpoint.load.prefill_tokens / _PREFILL_CHUNK_TOKENS)
 
 
 class NotSuspect(Preference):
-    name, about = "trust", "it is not being tested after a failure"
-    weight = tuning.TRUST_WEIGHT
+    name, about = "trust", "it is not being probed after a failure"
+    weight = 4.0  # more than the others together, because failing fast looks like low load
 
     def score(self, claim: Claim, endpoint: EndpointState) -> float:
         return not endpoint.suspect
@@ -65,11 +68,13 @@ class CachedPrefix(Favouring):
         endpoint, matched = group.prefixes.find(claim.prefix)
         if endpoint is None or endpoint.group is not group:
             return None
-        if endpoint.unread_tokens:
-            behind = endpoint.unread_tokens - group.with_room.first().unread_tokens
+        if endpoint.load.prefill_tokens:
+            behind = (
+                endpoint.load.prefill_tokens - group.with_free_slots.first().load.prefill_tokens
+            )
             if behind > matched * claim.prompt_tokens * tuning.QUEUED_TOKENS_PER_CACHED:
                 return None
-        mean = (group.slots - group.with_room.free) / group.up
+        mean = (group.slots - group.with_free_slots.free) / group.up
         bound = min(self._max_load * (mean + 1), endpoint.limit)
         return endpoint if endpoint.running < bound else None
 
@@ -85,4 +90,4 @@ class ServedItLast(Favouring):
 def built_in_scorers(policy: Policy) -> list[Preference]:
     """Load comes first: endpoints are scored in its order."""
     prefix = [CachedPrefix(policy.affinity.max_load)] if policy.affinity.enabled else []
-    return [LowLoad(), LittleToRead(), NotSuspect(), ServedItLast(), *prefix]
+    return [LowLoad(), PrefillBacklog(), NotSuspect(), ServedItLast(), *prefix]

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from crossdock_policies.fleet.pools import Outage
+from crossdock_policies.fleet.endpoints import Outage
 
 SPILL = {"spill": ["tpu"], "ttft_p95": "500ms"}
 API = {"usd_per_million_tokens": {"input": 1, "output": 2}}

@@ -17,6 +17,7 @@ def beside_lines(drive, cache=10_000, goal="1s"):
     driver.job()
     for line in driver.lines(7, resumes_with=RESUMES, prompt_tokens=1000):
         driver.send("first_token", line)
+    driver.scheduler.kv_usage_reported("gpu", "http://gpu", 8000 / (cache or 1))
     return driver
 
 
@@ -28,7 +29,8 @@ def test_a_stuck_call_gets_as_much_of_the_cache_as_its_prompt_needs(drive):
     driver.wait(0.1)
     assert len(driver.aborted) == 2
     assert not any(line.restarts for line in driver.aborted)
-    driver.wait(0.2)  # the engine needs time to read it
+    driver.scheduler.kv_usage_reported("gpu", "http://gpu", 0.9)
+    driver.wait(0.2)  # the engine needs time to prefill it
     assert len(driver.aborted) == 2
     driver.wait(0.1)
     assert len(driver.aborted) == 4
@@ -54,6 +56,7 @@ def test_a_call_is_not_stuck_while_the_engine_starts_others(drive):
 def test_lines_that_outgrow_their_estimate_crowd_the_cache(drive):
     driver = beside_lines(drive, cache=100_000)
     driver.wait(1000)
+    driver.scheduler.kv_usage_reported("gpu", "http://gpu", 0.95)
     driver.call(stream=True, prompt_tokens=1500)
     driver.wait(0.3)
     assert len(driver.aborted) == 1
