@@ -34,7 +34,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: An endpoint is out
+          summary: An endpoint is ejected
           description: *next
       - alert: CrossdockFirstTokenSlow
         expr: max(crossdock_problems{kind="first_token_slow"}) > 0

@@ -4,6 +4,20 @@ After a change, run the simulator's scenarios (`python -m benchmarks scenarios`)
 neither they nor the live benchmarks notice is not worth keeping.
 """
 
+from typing import NamedTuple
+
+
+class SchedulerTimings(NamedTuple):
+    """The durations that the scheduler's driver may choose."""
+
+    short_seconds: float = 2.0
+    """Unstreamed work that takes no longer is sent whole: a restart costs less than tracking it."""
+    autoscaler_seconds: float = 60.0
+    """An autoscaler reads a pool's desired replicas at least this often."""
+
+
+DEFAULT_TIMINGS = SchedulerTimings()
+
 # Shared by several mechanisms.
 
 P95_DEVIATIONS = 2
@@ -53,8 +67,6 @@ UNLOADED_MARGIN = 1.1
 """A call that would miss its goal even without batch work is no reason to stop batch work."""
 STUCK_ABOVE = 0.25
 """A call waits for KV cache once this share of its TTFT goal has passed with no first token."""
-SHORT_SECONDS = 2.0
-"""Unstreamed work that takes no longer is sent whole. Restarting it costs less than tracking it."""
 LINES_TO_TRUST = 32
 """A job's lines count as short only after this many have been timed."""
 
@@ -106,8 +118,6 @@ READ_AHEAD_SECONDS = 0.25
 
 # Scaling.
 
-AUTOSCALER_SECONDS = 60.0
-"""An autoscaler reads a pool's desired replicas at least this often."""
 SIZE_FOR = 0.95
 """A pool is sized to finish in this share of the time left. Each later endpoint costs a start."""
 GROW_ABOVE = 0.99

@@ -17,6 +17,7 @@ from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.recorder import FLUSH_SECONDS, Recorder
 from crossdock_router.calls.relay import Relay
 from crossdock_router.calls.responses.stored import StoredResponses
+from crossdock_router.calls.retries import line_retry_limits
 from crossdock_router.calls.tickets import RENEW_SECONDS, Tickets
 from crossdock_router.calls.traces import Traces
 from crossdock_router.edges.body_memory import BodyMemory
@@ -132,7 +133,9 @@ class Router:
     def _build_telemetry(self) -> None:
         self.timeline = Timeline(self._counters)
         self._metrics = Metrics()
-        self._traffic = Traffic(self.redis, lambda: self._recorder.fold())
+        self._traffic = Traffic(
+            self.redis, self.settings.limits.recorded_calls_bytes, lambda: self._recorder.fold()
+        )
         self._traces = Traces()
         self._recorder = Recorder(
             self._ledger,
@@ -145,8 +148,8 @@ class Router:
         )
 
     def _build_fleet(self, first: policy_file.FirstRead) -> None:
-        self.slots = slots.Slots(first.policy)
-        self.endpoints = discovery.Endpoints(self.slots, self._background)
+        self.slots = slots.Slots(first.policy, self.settings.timings.scheduler)
+        self.endpoints = discovery.Endpoints(self.slots, self._background, self.settings)
         self.replicas = replicas.Replicas(
             self._id, self.redis, self._pairing, self.slots, self.endpoints, self._heard_of_version
         )
@@ -185,7 +188,7 @@ class Router:
         self._results = results = Results(queue, segments, blobs, archive)
         closer = Closer(redis, blobs, archive, queue, segments, files)
         checker = Checker(live, self.slots, self.endpoints, redis, blobs, files, spool, closer)
-        lines = Lines(live, self.slots, self._relay)
+        lines = Lines(live, self.slots, self._relay, line_retry_limits(self.settings))
         self._dispatcher = dispatcher.Dispatcher(
             live,
             queue,
@@ -238,14 +241,16 @@ class Router:
             self._tenant_usage,
             self._metrics,
             self.timeline,
+            self.settings.timings,
         )
         memory = BodyMemory(self.settings.body_memory * limits.MIB)
         self.grpc = GrpcServer(
             gateway,
             memory,
-            InferenceService(gateway),
+            InferenceService(gateway, self.settings.timings.slow_client),
             JobsService(jobs, submitter, results, self._dispatcher),
             AdminService(operations, self._editor, self._traffic, problems),
+            self.settings,
         )
         registry = CollectorRegistry()
         registry.register(operations)
@@ -272,8 +277,8 @@ class Router:
             *StatusRoutes(operations, registry, self._not_ready).routes(),
             *DashboardRoutes(state, lookups).routes(),
         ]
-        table = Routes(gateway, memory, self.settings.cors_origin, routes)
-        self.http = HttpServer(table.handle, gateway.knows)
+        table = Routes(gateway, memory, self.settings, routes)
+        self.http = HttpServer(table.handle, gateway.knows, self.settings.timings.slow_client)
 
     async def start(self) -> None:
         announced = None
@@ -299,7 +304,7 @@ class Router:
         repeat = self._background.repeat
         repeat(self.slots.tick, slots.TICK_SECONDS)
         repeat(self.endpoints.sweep, 0.5)
-        repeat(self.endpoints.follow_dns, discovery.DNS_SECONDS)
+        repeat(self.endpoints.follow_dns, self.settings.timings.dns_interval)
         repeat(self.http.sweep, 2)
         repeat(self.replicas.heartbeat, replicas.BEAT_SECONDS)
         repeat(self._editor.follow, 30, self._policy_news)

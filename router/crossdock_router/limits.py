@@ -1,9 +1,10 @@
 """The limits on what callers send. docs/limits.md lists them."""
 
+from dataclasses import dataclass
+
 MIB = 1024 * 1024
 
 HEADER_BYTES = 64 * 1024
-BODY_BYTES = 64 * MIB
 BODY_MEMORY_MIB = 512  # the default for all bodies at once, with their copies
 SMALL_BODY_MEMORY = 4 * MIB
 GRPC_ARRIVING_MESSAGES = 3  # for each tenant
@@ -33,5 +34,17 @@ KEYLESS_GRPC_CALLS = 256  # for each method of health and reflection
 KEYLESS_GRPC_SECONDS = 5.0
 HANDSHAKE_SECONDS = 10
 IDLE_CLIENT_SECONDS = 75.0  # above the usual 60 of a load balancer, so that it closes first
-SLOW_CLIENT_SECONDS = 60.0
 STREAM_BUFFER_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The limits that `Settings` carries, so that a test can reach one with little work."""
+
+    body_bytes: int = 64 * MIB
+    recorded_calls_bytes: int = 16 * MIB
+    """The size in Redis of the record of recent calls."""
+    outlier_failures: int = 5
+    """An endpoint is never ejected as an outlier for fewer recent failures."""
+    excused_endpoint_faults: int = 20
+    """After these, an endpoint's faults count against a line, which may be what crashes engines."""

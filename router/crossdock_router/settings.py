@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from crossdock_router import limits
+from crossdock_router.limits import BODY_MEMORY_MIB, Limits
+from crossdock_router.timings import Timings
 
 
 class Address(NamedTuple):
+    """A host and port to listen on."""
+
     host: str
     port: int
 
@@ -33,7 +36,7 @@ class Address(NamedTuple):
 
 
 def web_origin(text: str) -> str:
-    """As a browser writes it in `Origin`."""
+    """Returns the origin as a browser writes it in the `Origin` header."""
     origin = text.strip().lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?", origin):
         raise ValueError("an origin is SCHEME://HOST[:PORT], as in https://app.example.com, or *")
@@ -46,6 +49,8 @@ def default_state_dir() -> Path:
 
 @dataclass(frozen=True)
 class Settings:
+    """The configuration of one replica."""
+
     policy: Path
     grpc: Address = Address("127.0.0.1", 50051)  # noqa: RUF009
     http: Address = Address("127.0.0.1", 8080)  # noqa: RUF009
@@ -56,8 +61,10 @@ class Settings:
     tls_key: Path | None = None
     allow_anonymous: bool = False
     cors_origin: tuple[str, ...] = ()
-    body_memory: int = limits.BODY_MEMORY_MIB
+    body_memory: int = BODY_MEMORY_MIB
     retention: float = 30 * 86400
     drain_delay: float = 0.0
     drain_timeout: float = 60.0
     log_calls: bool = False
+    limits: Limits = field(default_factory=Limits)
+    timings: Timings = field(default_factory=Timings)

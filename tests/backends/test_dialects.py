@@ -20,9 +20,8 @@ both = pytest.mark.parametrize("vendor", ORDER)
 
 
 @pytest.fixture(autouse=True)
-def quick_probes(monkeypatch):
-    monkeypatch.setattr("crossdock_router.fleet.endpoints._PROBE_SECONDS", 0.01)
-    monkeypatch.setattr("crossdock_router.fleet.endpoint._INVENTORY_EVERY", 1)
+def quick_probes(stack):
+    stack.use_timings(health_interval=0.01, inventory_interval=0)
 
 
 async def router_for(stack, engine, /, **settings):

@@ -97,7 +97,7 @@ async def ours(pieces):
             http.respond(200, json.dumps(http.path).encode())
 
     asyncio.get_running_loop().set_exception_handler(lambda _, context: crashes.append(context))
-    connection, wire = _CallerConnection(HttpServer(handle, lambda _: True)), Wire()
+    connection, wire = _CallerConnection(HttpServer(handle, lambda _: True, 60)), Wire()
     connection.connection_made(wire)
     for piece in pieces:
         if not wire.closed:

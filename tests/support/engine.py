@@ -82,7 +82,7 @@ def chunk(text=None, finish=None, chat=True, index=0):
 
 
 def sends(*pieces, then_die=False):
-    """A script that streams exactly these bytes, to all but the router's test requests."""
+    """A script that streams exactly these bytes, to all but the router's probe requests."""
 
     async def script(request, body):
         if is_test(request):
@@ -146,7 +146,7 @@ class Engine:
         self.prefill, self.token = prefill, token
         self.prefix, self.key = prefix, key
         self.seen: list[Seen] = []
-        self.tests: list[Seen] = []  # the router's own test requests
+        self.tests: list[Seen] = []  # the router's own probe requests
         self.running = self.peak = self.aborted = self.answered = 0
         self.script = None  # takes over every POST unless it returns None
         self.release = asyncio.Event()

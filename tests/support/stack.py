@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
@@ -16,9 +16,12 @@ import yaml
 
 from crossdock import AsyncClient, CrossdockError
 from crossdock.v1 import admin_pb2
+from crossdock_policies.tuning import SchedulerTimings
 from crossdock_router.app import running_router
+from crossdock_router.limits import Limits
 from crossdock_router.settings import Address, Settings
 from crossdock_router.store.embedded import redis_server
+from crossdock_router.timings import Timings
 from support.engine import MODEL, Engine
 from support.waiting import free_port, until
 
@@ -231,6 +234,7 @@ class Stack:
         self.blobs = folder / "blobs"
         self.cleanup = contextlib.AsyncExitStack()
         self._count = 0
+        self.timings, self.limits = Timings(), Limits()
 
     async def __aenter__(self):
         connector = aiohttp.TCPConnector(limit=0)
@@ -241,6 +245,15 @@ class Stack:
 
     async def __aexit__(self, *exception):
         await self.cleanup.aclose()
+
+    def use_timings(self, **changes):
+        """For the routers that start in this process from now on, as is `use_limits`."""
+        own = {name: changes.pop(name) for name in SchedulerTimings._fields if name in changes}
+        scheduler = self.timings.scheduler._replace(**own)
+        self.timings = replace(self.timings, **changes, scheduler=scheduler)
+
+    def use_limits(self, **changes):
+        self.limits = replace(self.limits, **changes)
 
     def path(self, kind):
         self._count += 1
@@ -269,6 +282,7 @@ class Stack:
         """In this process. With `redis`, routers are replicas that share it and the blobs."""
         anywhere = Address("127.0.0.1", 0)
         usual = {"grpc": anywhere, "http": anywhere, "state_dir": self.path("state")}
+        usual |= {"timings": self.timings, "limits": self.limits}
         if redis:
             usual |= {"redis": getattr(redis, "url", redis), "blobs": str(self.blobs)}
         path, own = self.write_policy(rules), contextlib.AsyncExitStack()

@@ -89,13 +89,13 @@ class JobState:
         self.longest_line = max(self.longest_line, seconds, 1e-6)
         self._output[part].add(output_tokens)
 
-    def has_short_lines(self, part: int, pool: PoolState) -> bool:
+    def has_short_lines(self, part: int, pool: PoolState, short_seconds: float) -> bool:
         """Whether even the slow lines are short. Few are no guide: the shortest end first."""
         times = self.times.get((part, pool.name))
         return (
             times is not None
             and times.lines >= tuning.LINES_TO_TRUST
-            and times.seconds / times.lines * times.slow_to_mean <= tuning.SHORT_SECONDS
+            and times.seconds / times.lines * times.slow_to_mean <= short_seconds
         )
 
     def output_tokens(self, part: int) -> float:

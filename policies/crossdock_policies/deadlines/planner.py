@@ -313,7 +313,7 @@ def _why_waiting(reach: Reach) -> str:
         return reach.refusal[1]
     for pool in reach.pools:
         if outage := pool.outage(reach.kind.model):
-            return f"pool {pool.name!r} is out for {reach.kind.model!r}: {outage.cause}"
+            return f"pool {pool.name!r} is ejected for {reach.kind.model!r}: {outage.cause}"
     pool = reach.pools[0]
     if not pool.groups:
         return f"pool {pool.name!r} has no endpoints"

@@ -58,8 +58,8 @@ class ScaleStatus(msgspec.Struct, frozen=True):
 
 
 class PoolScale:
-    def __init__(self, pool: PoolState) -> None:
-        self.pool = pool
+    def __init__(self, pool: PoolState, autoscaler_seconds: float) -> None:
+        self.pool, self._autoscaler_seconds = pool, autoscaler_seconds
         self.needed = 0.0
         self.callers = 0.0
         """The endpoints that callers have lately filled, on all replicas."""
@@ -81,7 +81,7 @@ class PoolScale:
         """Whether there is reason to think that asking brings endpoints."""
         if any(e.draining for group in self.pool.groups.values() for e in group.members.values()):
             return False
-        if self.read_at is not None and now - self.read_at < 5 * tuning.AUTOSCALER_SECONDS:
+        if self.read_at is not None and now - self.read_at < 5 * self._autoscaler_seconds:
             return True
         return self.pool.settings.start_time is not None and not self._unheard
 
@@ -93,7 +93,7 @@ class PoolScale:
 
     def overdue(self, now: float) -> bool:
         timeout = tuning.GIVE_UP_STARTS * (self.start_seconds or tuning.ASSUMED_START_SECONDS)
-        return bool(self._asks) and now - self._asks[0].at > max(timeout, tuning.AUTOSCALER_SECONDS)
+        return bool(self._asks) and now - self._asks[0].at > max(timeout, self._autoscaler_seconds)
 
     def starting(self) -> list[tuple[int, float]]:
         """How many endpoints were asked for at each time, and have yet to come."""
@@ -111,7 +111,7 @@ class PoolScale:
         return ScaleStatus(self.needed, coming - late, late, self.start_seconds, measured)
 
     def update(self, need: Need, callers: float, now: float) -> None:
-        if self._asks and now - self._asks[0].at > tuning.AUTOSCALER_SECONDS:
+        if self._asks and now - self._asks[0].at > self._autoscaler_seconds:
             self._unheard = (self.read_at or -math.inf) < self._asks[0].at
         if not self.followed(now):
             self._up, self._asks, self._wanted = self.pool.up, [], 0.0
@@ -184,7 +184,9 @@ class Scaling:
     def of(self, pool: PoolState) -> PoolScale:
         scale = self._scales.get(pool.name)
         if scale is None or scale.pool is not pool:
-            scale = self._scales[pool.name] = PoolScale(pool)
+            scale = self._scales[pool.name] = PoolScale(
+                pool, self._fleet.timings.autoscaler_seconds
+            )
         return scale
 
     def all(self) -> dict[str, PoolScale]:

@@ -13,6 +13,7 @@ from crossdock_policies.fleet.prompt_sizes import PromptSizes
 from crossdock_policies.fleet.runs import Runs
 from crossdock_policies.fleet.shares import HANDOVER
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.tuning import DEFAULT_TIMINGS, SchedulerTimings
 from crossdock_policies.weights import Weights
 
 
@@ -41,7 +42,8 @@ class EndpointStatus(msgspec.Struct, frozen=True):
 class Fleet:
     """All pools and endpoints."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, timings: SchedulerTimings = DEFAULT_TIMINGS) -> None:
+        self.timings = timings
         self.pools: dict[str, PoolState] = {}
         """The policy's pools."""
         self.endpoints: dict[tuple[str, str], EndpointState] = {}

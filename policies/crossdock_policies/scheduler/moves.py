@@ -34,7 +34,12 @@ def better_elsewhere(
         if name not in waiting and not any(part.lines_unleased for part in job.demand.parts)
     }
     endpoints = (e for e in fleet.endpoints.values() if e.draining or (ending and e.load.batch))
-    slots = [slot for endpoint in endpoints for slot in endpoint.slots if slot.resumable and slot.can_be_cut]
+    slots = [
+        slot
+        for endpoint in endpoints
+        for slot in endpoint.slots
+        if slot.resumable and slot.can_be_cut
+    ]
     for slot in sorted(slots, key=lambda slot: slot.started_at - slot.claim.kept_seconds):
         claim = slot.claim
         job = claim.job_state if claim.job_state in ending else None

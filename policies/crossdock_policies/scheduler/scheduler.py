@@ -29,6 +29,7 @@ from crossdock_policies.scheduler.snapshot import (
     take_snapshot,
 )
 from crossdock_policies.scheduler.transitions import Transitions
+from crossdock_policies.tuning import DEFAULT_TIMINGS, SchedulerTimings
 
 
 class Scheduler:
@@ -39,8 +40,9 @@ class Scheduler:
         policy: Policy,
         now: float,
         placement: Callable[[Policy, Fleet], Placement] = Placement,
+        timings: SchedulerTimings = DEFAULT_TIMINGS,
     ) -> None:
-        self._fleet = Fleet(policy)
+        self._fleet = Fleet(policy, timings)
         self._runs = self._fleet.runs
         self._make_placement = placement
         self._placement = placement(policy, self._fleet)

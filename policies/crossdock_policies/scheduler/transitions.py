@@ -152,12 +152,13 @@ class Transitions:
         """Whether the work is better sent whole, and restarted if it is cut."""
         if claim.stream or claim.has_started or claim.kept_tokens:
             return False  # after one attempt, the guess has had its chance
+        short_seconds = self._fleet.timings.short_seconds
         if claim.max_tokens is not None:
             pace = pool.speed(claim.model).line_pace.value or tuning.ASSUMED_TOKEN_SECONDS
-            if pace * effort(claim.prompt_tokens, claim.max_tokens) <= tuning.SHORT_SECONDS:
+            if pace * effort(claim.prompt_tokens, claim.max_tokens) <= short_seconds:
                 return True
         job = claim.job_state
-        return job is not None and job.has_short_lines(claim.part, pool)
+        return job is not None and job.has_short_lines(claim.part, pool, short_seconds)
 
     def preempt(self, slots: Iterable[Slot], now: float, actions: list[Action]) -> None:
         for slot in slots:

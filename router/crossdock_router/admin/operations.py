@@ -221,7 +221,7 @@ def _endpoint_message(endpoint: Endpoint, running: int) -> admin_pb2.Endpoint:
     return admin_pb2.Endpoint(
         url=endpoint.url,
         healthy=endpoint.serving,
-        problem=endpoint.why_out,
+        problem=endpoint.why_ejected,
         device=endpoint.inventory.device if endpoint.inventory else "",
         models=sorted(status.models or ()),
         features=sorted(status.features),

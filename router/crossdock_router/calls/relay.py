@@ -14,7 +14,7 @@ from crossdock_router.calls.attempt import attempt
 from crossdock_router.calls.history import History
 from crossdock_router.calls.recorder import Recorder
 from crossdock_router.calls.request import Request
-from crossdock_router.calls.retries import Limits, Outcome, Retry, next_step
+from crossdock_router.calls.retries import Outcome, Retry, RetryLimits, next_step
 from crossdock_router.calls.tickets import Tickets
 from crossdock_router.calls.upstream import Sink, Upstream
 from crossdock_router.errors import RouterError, internal_error
@@ -52,7 +52,12 @@ class Relay:
     _recorder: Recorder
 
     async def run(
-        self, request: Request, claim: Claim, limits: Limits, history: History, sink: Sink | None
+        self,
+        request: Request,
+        claim: Claim,
+        limits: RetryLimits,
+        history: History,
+        sink: Sink | None,
     ) -> Reply:
         """Raises nothing but a cancellation, which is recorded too."""
         live, began = self._live.current, time.time()
@@ -76,7 +81,7 @@ class Relay:
         self,
         request: Request,
         reservation: Reservation,
-        limits: Limits,
+        limits: RetryLimits,
         history: History,
         sink: Sink | None,
     ) -> bytes:

@@ -1,4 +1,4 @@
-"""Every retry decision. `next_step` is pure, and calls and job lines differ only in `Limits`."""
+"""Every retry decision. `next_step` is pure. Calls and job lines differ only in their limits."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -7,6 +7,7 @@ import msgspec
 
 from crossdock_backends.failures import EngineFailure, Silent, StaleConnection
 from crossdock_router.fleet.failures import FailureKind
+from crossdock_router.settings import Settings
 
 
 class Outcome(msgspec.Struct, gc=False):
@@ -26,8 +27,8 @@ class Outcome(msgspec.Struct, gc=False):
     """The verdict of the probe that a failure sets off. None while that is not known."""
 
 
-class Limits(NamedTuple):
-    """How hard to try."""
+class RetryLimits(NamedTuple):
+    """How often a request is retried, and with what backoff."""
 
     attempts: int
     """The failures that count before the request fails."""
@@ -41,8 +42,13 @@ class Limits(NamedTuple):
     """After these, an endpoint's faults count too: the request may be what crashes each engine."""
 
 
-CALL_LIMITS = Limits(3, 0, 0.1, 1.0, waits_for_probe=False)
-LINE_LIMITS = Limits(3, 5, 0.25, 8.0, waits_for_probe=True)
+CALL_LIMITS = RetryLimits(3, 0, 0.1, 1.0, waits_for_probe=False)
+
+
+def line_retry_limits(settings: Settings) -> RetryLimits:
+    """The limits of job lines. The policy's `max_attempts` replaces `attempts`."""
+    backoff, faults = settings.timings.line_backoff, settings.limits.excused_endpoint_faults
+    return RetryLimits(3, 5, backoff, 8.0, waits_for_probe=True, excused_faults=faults)
 
 
 class Retry(NamedTuple):
@@ -57,7 +63,7 @@ class Retry(NamedTuple):
 Step = Literal["done", "fail"] | Retry
 
 
-def next_step(outcome: Outcome, failures: Sequence[Outcome], limits: Limits) -> Step:
+def next_step(outcome: Outcome, failures: Sequence[Outcome], limits: RetryLimits) -> Step:
     """Decides what follows an attempt, given the request's earlier failures."""
     kind = outcome.kind
     if kind == "answered":
@@ -89,7 +95,7 @@ def next_step(outcome: Outcome, failures: Sequence[Outcome], limits: Limits) -> 
     return Retry("preferably_elsewhere", delay, is_failure=True)
 
 
-def counted_failures(failures: Sequence[Outcome], limits: Limits) -> int:
+def counted_failures(failures: Sequence[Outcome], limits: RetryLimits) -> int:
     """The failures that are held against the request."""
     faults = sum(bool(failure.endpoint_at_fault) for failure in failures)
     busy = sum(failure.kind == "busy" and not failure.endpoint_at_fault for failure in failures)

@@ -66,7 +66,7 @@ def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
             note(f"{pool.name}: {why}")
         for endpoint in pool.endpoints:
             if endpoint.problem:
-                state = "" if endpoint.problem.startswith("out for ") else "down: "
+                state = "" if endpoint.problem.startswith("ejected for ") else "down: "
                 note(f"{pool.name} {endpoint.url} is {state}{endpoint.problem}")
 
 

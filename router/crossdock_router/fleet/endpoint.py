@@ -23,14 +23,13 @@ from crossdock_router.fleet.capabilities import CapabilityWatch
 from crossdock_router.fleet.failures import cause_of, kind_of
 from crossdock_router.fleet.health import Health
 from crossdock_router.policy.secrets import Access
+from crossdock_router.settings import Settings
 from crossdock_router.telemetry.completion import Price
 
 log = structlog.get_logger()
 
-_INVENTORY_EVERY = 3  # probes
 _SILENT_PROBES = 3  # after this many in a row, work on the endpoint moves elsewhere
-TEST_SECONDS = 10.0
-_MISSED_MODEL_SECONDS = 3600.0  # after this, a model that went from the list was meant to
+_MISSED_MODEL_SECONDS = 3600.0  # after this, a model's absence is taken to be intended
 _UNPROBED = Capabilities()
 _PRICE_UNITS = ((1, 0, 0), (0, 1, 0), (0, 0, 1))
 
@@ -45,6 +44,7 @@ class Endpoint:
         config: Pool,
         access: Access,
         changed: Callable[["Endpoint"], None],
+        settings: Settings,
     ) -> None:
         self.pool = pool
         self.url = url
@@ -53,19 +53,19 @@ class Endpoint:
         self.gauges: dict[str, float] = {}
         self.probed = False
         self.alarm = Alarm()
-        self.health = Health(url, self._test, lambda: changed(self))
+        self.health = Health(url, self._send_probe, lambda: changed(self), settings)
         self.capabilities = CapabilityWatch(
             self._prober, self._probe_capabilities, self._reidentify
         )
         self.epoch = 0
         """Rises whenever the engine may have been started again."""
-        self._changed = changed
+        self._changed, self._timings = changed, settings.timings
         self._saw_reasoning = False
         self._answers_at_last_probe = 0
         self._cache_tokens: int | None = None
         self._missed_models: dict[str, float] = {}
         self._probed_for: object = None
-        self._rounds = self._silent_probes = 0
+        self._silent_probes, self._inventory_due_at = 0, 0.0
         self._old_origins: list[Origin] = []
         self._connect(access)
         self.configure(config, access)
@@ -100,15 +100,17 @@ class Endpoint:
         return ""
 
     @property
-    def why_out(self) -> str:
-        """Why it gets no work, or none for some model. Empty if all is well."""
-        causes = [f"out for {m}: {outage.cause}" for m, outage in self._outages().items()]
+    def why_ejected(self) -> str:
+        """Why the endpoint gets no work, or none for some model. Empty if it is healthy."""
+        causes = [f"ejected for {m}: {outage.cause}" for m, outage in self._outages().items()]
         since = time.monotonic() - _MISSED_MODEL_SECONDS
         served = {*self.models, *(self.config.models or {}).values()}
         missed = [m for m, at in self._missed_models.items() if at > since and m not in served]
         if missed:
             now = list_names(self.models)
-            causes.append(f"out for {list_names(missed)}: it no longer lists that; it lists {now}")
+            causes.append(
+                f"ejected for {list_names(missed)}: it no longer lists that; it lists {now}"
+            )
         return self.problem or "; ".join(causes)
 
     def configure(self, config: Pool, access: Access) -> None:
@@ -158,10 +160,10 @@ class Endpoint:
             self._mark_down(failure)
         elif kind == "backoff" and isinstance(failure, EngineError):
             seconds = failure.retry_after or 0.0
-            self.health.rest(model, route, seconds, f"{cause_of(failure)} of {seconds:.0f} s")
+            self.health.eject(model, route, seconds, f"{cause_of(failure)} of {seconds:.0f} s")
         elif self.healthy:
             # One request can cause any answer, so only a probe of our own can tell.
-            return self.health.examine(model, route)
+            return self.health.check(model, route)
         is_healthy = asyncio.get_running_loop().create_future()
         is_healthy.set_result(False)
         return is_healthy
@@ -184,7 +186,8 @@ class Endpoint:
                 await probe.find_api_path(self._probe_origin)
                 self.origin.path_is_versioned = self._probe_origin.path_is_versioned
             await probe.check_health(self._probe_origin, self.dialect)
-            due = self._rounds % _INVENTORY_EVERY == 0
+            if due := time.monotonic() >= self._inventory_due_at:
+                self._inventory_due_at = time.monotonic() + self._timings.inventory_interval
             if due or not self.healthy or self.dialect.health_path is None:
                 inventory = await probe.read_inventory(self._probe_origin, not self.config.models)
             self._silent_probes = 0
@@ -200,14 +203,13 @@ class Endpoint:
         except Disconnected as failure:
             self._silent_probes += 1
             hung = self._silent_probes >= _SILENT_PROBES
-            # A pool's last endpoint gets more patience: slow beats refusing every call.
+            # A pool's last endpoint gets longer, because a slow answer is better than none.
             if hung or has_healthy_peer or not self.healthy:
                 self._learn(str(failure), inventory)
             if hung:
                 self.origin.fail_silent(probe.PROBE_SECONDS, time.monotonic())
         except EngineFailure as failure:
             self._learn(str(failure), inventory)
-        self._rounds += 1
         self.probed = True
 
     def sweep(self, now: float) -> None:
@@ -228,14 +230,14 @@ class Endpoint:
         self._learn(str(failure), self.inventory)
         self.alarm.ring()
 
-    async def _test(self, model: str, route: str) -> EngineFailure | None:
+    async def _send_probe(self, model: str, route: str) -> EngineFailure | None:
         """Tries other routes too, since the engine may simply lack the one that a caller used."""
         if model not in self.models:
             raise LookupError(model)
         first = None
         others = (each for each in PATHS if each in self.features - {"responses"})
         for each in dict.fromkeys(r for r in (route, *others) if r != "tokenize"):
-            failure = await self._test_route(model, each)
+            failure = await self._send_probe_on(model, each)
             if failure is None or (first is None and kind_of(failure) == "rejected"):
                 return None
             first = first or failure
@@ -246,14 +248,15 @@ class Endpoint:
                 break
         return first
 
-    async def _test_route(self, model: str, route: str) -> EngineFailure | None:
+    async def _send_probe_on(self, model: str, route: str) -> EngineFailure | None:
         is_known = self.priorities and self.capabilities.found
         fields = {"priority": self.priorities["interactive"]} if is_known else {}
-        seconds, before = min(TEST_SECONDS, self.config.timeout), self.health.answers
+        seconds = min(self._timings.probe_request_timeout, self.config.timeout)
+        before = self.health.answers
         try:
             await probe.send_test(self.origin, self.names.get(model, model), route, fields, seconds)
         except Silent as failure:
-            # An engine that answers others, or is still writing to them, has only a long queue.
+            # An engine that answers others, or is still decoding for them, has only a long queue.
             writes = self.origin.wrote_within(seconds / 2, time.monotonic())
             return None if writes or self.health.answers > before else failure
         except EngineFailure as failure:

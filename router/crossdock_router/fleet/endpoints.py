@@ -17,16 +17,14 @@ from crossdock_router.background import Background
 from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.policy.secrets import Access
+from crossdock_router.settings import Settings
 
 log = structlog.get_logger()
 
-DNS_SECONDS = 3.0
-_PROBE_SECONDS = 1.0
 _PROBES_PER_SECOND = 100  # a large fleet is probed less often, so that probing stays cheap
-# How long an edit waits for its new endpoints' first probes, so that no call finds them unknown.
-_PROBE_PATIENCE = 0.7
-# It waits this much longer for a pool with no healthy endpoint yet, whose calls would fail.
-_POOL_PATIENCE = 10.0
+# A policy edit waits this long for a pool with no healthy endpoint yet, whose calls would fail.
+_NEW_POOL_TIMEOUT_SECONDS = 10.0
+_DNS_TIMEOUT_SECONDS = 3.0
 _CAPABILITIES_SECONDS = 3.0
 _MAX_SPARE_CONNECTIONS = 32
 _NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
@@ -39,7 +37,10 @@ async def _addresses_of(host: str, port: int) -> Sequence[tuple[Any, ...]]:
 
 
 class Endpoints:
-    def __init__(self, slots: Slots, background: Background) -> None:
+    """All endpoints that the policy names, directly or through DNS."""
+
+    def __init__(self, slots: Slots, background: Background, settings: Settings) -> None:
+        self._settings, self._timings = settings, settings.timings
         self._slots = slots
         self._background = background
         self._current: dict[_Key, Endpoint] = {}
@@ -56,11 +57,13 @@ class Endpoints:
     async def prepare(self, policy: Policy, access: Mapping[str, Access], serving: bool) -> None:
         """Adds a policy's new endpoints and lets them be probed before it takes effect."""
         self._policy = None
-        await self._look_up(policy, _PROBE_PATIENCE)
+        await self._look_up(policy, self._timings.first_probe_timeout)
         self._add(policy, access)
-        await self._wait_for_first_probes(self._is_current, _PROBE_PATIENCE)
+        await self._wait_for_first_probes(self._is_current, self._timings.first_probe_timeout)
         if serving:
-            await self._wait_for_first_probes(lambda e: not self._healthy[e.pool], _POOL_PATIENCE)
+            await self._wait_for_first_probes(
+                lambda e: not self._healthy[e.pool], _NEW_POOL_TIMEOUT_SECONDS
+            )
 
     def commit(self, policy: Policy, access: Mapping[str, Access]) -> None:
         self._slots.set_policy(policy)
@@ -77,7 +80,11 @@ class Endpoints:
 
     async def follow_dns(self) -> None:
         settled = self._policy
-        if settled and await self._look_up(settled[0], DNS_SECONDS) and self._policy is settled:
+        if (
+            settled
+            and await self._look_up(settled[0], _DNS_TIMEOUT_SECONDS)
+            and self._policy is settled
+        ):
             self._match(*settled)
 
     async def sweep(self) -> None:
@@ -90,7 +97,7 @@ class Endpoints:
                 endpoint.origin.keep_spare(min(victims, _MAX_SPARE_CONNECTIONS))
         for endpoint in [e for e in self._current.values() if e.health.fails_often]:
             others = (e for e in self._current.values() if e.pool == endpoint.pool and e.healthy)
-            endpoint.health.leave_if_outlier([e.health for e in others if e is not endpoint])
+            endpoint.health.eject_if_outlier([e.health for e in others if e is not endpoint])
         for endpoint in [
             endpoint for endpoint in self._leaving if not self._slots.holds_work(endpoint)
         ]:
@@ -124,18 +131,20 @@ class Endpoints:
                 else:
                     wanted[name, url] = access[name]
         for key in [key for key in wanted if key not in self._current]:
-            endpoint = Endpoint(*key, policy.pools[key[0]], wanted[key], self._report)
+            endpoint = Endpoint(
+                *key, policy.pools[key[0]], wanted[key], self._report, self._settings
+            )
             self._current[key] = endpoint
             self._report(endpoint)
             self._probers[key] = self._background.start(self._keep_probing(endpoint))
         return wanted
 
     async def _wait_for_first_probes(
-        self, needed: Callable[[Endpoint], bool], patience: float | None
+        self, needed: Callable[[Endpoint], bool], timeout: float | None
     ) -> None:
         endpoints = self.all()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while any(not e.probed and needed(e) for e in endpoints):
                     await asyncio.sleep(0.005)
                 # Work that starts before this is known cannot be resumed, but it can run.
@@ -162,24 +171,24 @@ class Endpoints:
             except Exception:
                 log.exception("probe_failed", endpoint=endpoint.url)
                 endpoint.probed = True
-            seconds = max(_PROBE_SECONDS, len(self._current) / _PROBES_PER_SECOND)
-            # The floor keeps an endpoint that fails calls but passes probes from spinning us.
+            seconds = max(self._timings.health_interval, len(self._current) / _PROBES_PER_SECOND)
+            # Each failed call rings the alarm, so this floor limits the rate of probes.
             await asyncio.sleep(0.2)
             await endpoint.alarm.sleep(seconds * random.uniform(0.6, 1.0))
 
-    async def _look_up(self, policy: Policy, patience: float) -> bool:
+    async def _look_up(self, policy: Policy, timeout: float) -> bool:
         """Refreshes the addresses of every `dns+` endpoint, and says whether any changed."""
         urls = [u for pool in policy.pools.values() for u in pool.endpoints if u.startswith("dns+")]
         before = dict(self._addresses)
-        await asyncio.gather(*(self._resolve(url, patience) for url in urls))
+        await asyncio.gather(*(self._resolve(url, timeout) for url in urls))
         return self._addresses != before
 
-    async def _resolve(self, url: str, patience: float) -> None:
+    async def _resolve(self, url: str, timeout: float) -> None:
         parts = urlsplit(url.removeprefix("dns+"))
         port = parts.port or (443 if parts.scheme == "https" else 80)
         try:
             # A name with no earlier answer has nothing to fall back on.
-            async with asyncio.timeout(patience if url in self._addresses else DNS_SECONDS):
+            async with asyncio.timeout(timeout if url in self._addresses else _DNS_TIMEOUT_SECONDS):
                 records = await _addresses_of(parts.hostname or "", port)
         except (OSError, UnicodeError) as error:
             # A headless service with no pods has no name. Any other failure keeps what we know.

@@ -17,6 +17,7 @@ from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.budgets import Usage
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.scheduler.snapshot import Snapshot
+from crossdock_policies.tuning import SchedulerTimings
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.endpoint import Endpoint
 
@@ -108,8 +109,8 @@ class Reservation(msgspec.Struct, eq=False):
 class Slots:
     """The router's side of the scheduler."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._scheduler = Scheduler(policy, time.time())
+    def __init__(self, policy: Policy, timings: SchedulerTimings) -> None:
+        self._scheduler = Scheduler(policy, time.time(), timings=timings)
         self._endpoints: dict[tuple[str, str], Endpoint] = {}
         self._reservations: dict[Claim, Reservation] = {}
 

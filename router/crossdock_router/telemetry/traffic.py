@@ -9,7 +9,6 @@ from crossdock_router.store import keys
 from crossdock_router.store.redis import Redis, Script
 from crossdock_router.telemetry.completion import Completion
 
-MAX_BYTES = 16 * 1024 * 1024
 _FAILURES_BYTES = 256 * 1024
 _UNSENT_CALLS = 20_000
 _CALLS_PER_CHUNK = 500
@@ -72,6 +71,6 @@ class CallLog:
 class Traffic(CallLog):
     """Failures are also kept apart, so that a flood of good calls does not push them out."""
 
-    def __init__(self, redis: Redis, catch_up: Callable[[], None]) -> None:
-        super().__init__(redis, keys.CALLS, MAX_BYTES, catch_up)
+    def __init__(self, redis: Redis, max_bytes: int, catch_up: Callable[[], None]) -> None:
+        super().__init__(redis, keys.CALLS, max_bytes, catch_up)
         self.failures = CallLog(redis, keys.FAILED_CALLS, _FAILURES_BYTES, catch_up)

@@ -41,8 +41,9 @@ async def test_a_dead_engine_is_named_with_its_cause(stack, engine):
     assert 'crossdock_problems{kind="pool_down"} 1.0' in metrics
 
 
-async def test_a_stalled_stream_is_a_problem_until_it_ends(front, engine, monkeypatch):
-    monkeypatch.setattr("crossdock_router.admin.problems.fleet.STALL_SECONDS", 0.1)
+async def test_a_stalled_stream_is_a_problem_until_it_ends(stack, engine):
+    stack.use_timings(stalled_stream=0.1)
+    front = await stack.router(policy(engine))
 
     async def stalls(request, body):
         response = web.StreamResponse(headers=EVENTS)
@@ -96,8 +97,8 @@ async def test_a_job_that_cannot_run_is_named_and_comes_first(stack, engine, tpu
     assert (await front.request("GET", "/dashboard/jobs?page=0")).status == 400
 
 
-async def test_endpoints_that_do_not_come_are_a_problem(stack, monkeypatch):
-    monkeypatch.setattr("crossdock_policies.tuning.AUTOSCALER_SECONDS", 2.0)
+async def test_endpoints_that_do_not_come_are_a_problem(stack):
+    stack.use_timings(autoscaler_seconds=2.0)
     front = await stack.router(policy(pool(await stack.engine()), pool(start_time="1s")))
 
     async def overdue():

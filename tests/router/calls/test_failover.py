@@ -9,16 +9,14 @@ import pytest
 from aiohttp import web
 
 from crossdock import CrossdockError
-from crossdock_router.jobs.run import lines
 from support.engine import MODEL, answers, chunk, event, hangs_up_once, prompt_of, sends
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import until
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr("crossdock_router.fleet.health.LONGEST_PAUSE_SECONDS", 0.25)
-    monkeypatch.setattr(lines, "LINE_LIMITS", lines.LINE_LIMITS._replace(backoff_seconds=0.01))
+def quick(stack):
+    stack.use_timings(max_ejection=0.25, line_backoff=0.01)
 
 
 def error(status, headers=None, code="their_code"):
@@ -63,7 +61,7 @@ async def test_endpoints_that_fail_fast_attract_no_traffic_and_come_back_unaided
         engine.script = error(500)
     assert await statuses(front, 400) == [200] * 400
     assert sum(len(engine.seen) for engine in engines[:3]) < 30
-    assert "test request failed" in (await endpoint_of(front, engines[0])).problem
+    assert "probe request failed" in (await endpoint_of(front, engines[0])).problem
 
     engines[0].script = None
     await is_out(front, engines[0], False)
@@ -79,7 +77,7 @@ async def test_every_line_succeeds_on_the_endpoint_that_works(stack, engine, tpu
     job, results = await front.run_job(job_file(["hi"] * 200))
     assert (job.completed, {r["crossdock"]["attempts"] for r in results}) == (200, {1})
     shown = await front.cli("pools") if status == 404 else None
-    assert not shown or f"{engine.url} is out for {MODEL}: a test request failed" in shown.err
+    assert not shown or f"{engine.url} is ejected for {MODEL}: a probe request failed" in shown.err
 
 
 @pytest.mark.parametrize(
@@ -120,10 +118,8 @@ async def test_one_callers_errors_take_no_pool_from_the_others(stack, engine, tp
 
 
 @pytest.mark.parametrize("writes", [True, False])
-async def test_an_unanswered_test_puts_an_endpoint_out_only_if_it_writes_nothing(
-    stack, monkeypatch, writes
-):
-    monkeypatch.setattr("crossdock_router.fleet.endpoint.TEST_SECONDS", 0.5)
+async def test_an_unanswered_test_puts_an_endpoint_out_only_if_it_writes_nothing(stack, writes):
+    stack.use_timings(probe_request_timeout=0.5)
     engine = await stack.engine(token=0.01, slots=1)
     front = await stack.router(policy(engine))
     engine.script = only(is_poison, error(500))
@@ -151,7 +147,7 @@ async def test_a_broken_model_leaves_the_endpoints_other_models_in(stack):
     assert "does not have the model" in (await response.json())["error"]["message"]
     assert (await front.post(chat("hi"))).status == 200
     shown = await endpoint_of(front, engine)
-    assert shown.healthy and shown.problem.startswith("out for adapter")
+    assert shown.healthy and shown.problem.startswith("ejected for adapter")
 
 
 async def test_an_endpoint_that_now_lists_another_model_says_so(stack, engine, tpu):
@@ -161,7 +157,7 @@ async def test_an_endpoint_that_now_lists_another_model_says_so(stack, engine, t
     async def problem():
         return (await endpoint_of(front, engine)).problem
 
-    assert await until(problem) == f"out for {MODEL}: it no longer lists that; it lists other"
+    assert await until(problem) == f"ejected for {MODEL}: it no longer lists that; it lists other"
 
 
 @pytest.mark.parametrize("form", ["600", "600.0", "date"])
@@ -238,10 +234,9 @@ async def test_an_endpoint_that_passes_tests_but_fails_far_more_than_the_others_
     assert "and its neighbours 0%" in await until(out)
 
 
-async def test_a_line_that_breaks_every_engine_that_it_meets_fails_in_the_end(
-    front, tpu, monkeypatch
-):
-    monkeypatch.setattr(lines, "LINE_LIMITS", lines.LINE_LIMITS._replace(excused_faults=2))
+async def test_a_line_that_breaks_every_engine_that_it_meets_fails_in_the_end(stack, engine, tpu):
+    stack.use_limits(excused_endpoint_faults=2)
+    front = await stack.router(policy(engine, tpu))
 
     broken_for = 0
 

@@ -65,8 +65,8 @@ async def test_an_exported_span_sits_between_the_caller_and_the_engine(stack, en
     assert "crossdock.pool" in str(span) and "private" not in str(span)
 
 
-async def test_the_record_of_calls_drops_its_oldest(stack, engine, monkeypatch):
-    monkeypatch.setattr("crossdock_router.telemetry.traffic.MAX_BYTES", 2000)
+async def test_the_record_of_calls_drops_its_oldest(stack, engine):
+    stack.use_limits(recorded_calls_bytes=2000)
     front = await stack.router(policy(engine))
     for number in range(20):
         await front.post(chat("hi"), x_request_id=f"call-{number}")

@@ -108,8 +108,9 @@ async def test_grpc_refuses_a_caller_with_no_key_before_its_message_comes(front)
         assert await call.code() is grpc.StatusCode.UNAUTHENTICATED
 
 
-async def test_grpc_messages_that_never_come_hold_up_only_their_tenant(front, monkeypatch):
-    monkeypatch.setattr("crossdock_router.limits.SLOW_CLIENT_SECONDS", 1)
+async def test_grpc_messages_that_never_come_hold_up_only_their_tenant(stack, engine):
+    stack.use_timings(slow_client=1)
+    front = await stack.router(policy(engine, tenants=TENANTS))
     async with grpc.aio.insecure_channel(front.grpc) as channel:
         method = channel.stream_unary("/crossdock.v1.Inference/Generate")
         calls = [method(metadata=(("authorization", "Bearer a"),)) for _ in range(3)]

@@ -95,7 +95,7 @@ async def test_a_dns_name_is_a_pool_that_scales_to_zero_and_back(stack, engine, 
         return [(socket.AF_INET, 0, 0, "", (address, port)) for address in addresses]
 
     monkeypatch.setattr("crossdock_router.fleet.endpoints._addresses_of", look_up)
-    monkeypatch.setattr("crossdock_router.fleet.endpoints.DNS_SECONDS", 0.1)
+    stack.use_timings(dns_interval=0.1)
     front = await stack.router(policy(pool(f"dns+http://workers.test:{engine.port}")))
     assert [e.url for e in await endpoints_of(front)] == [engine.url, second.url]
 

@@ -9,7 +9,7 @@ from support.waiting import until
 
 
 @pytest.fixture
-def addresses(monkeypatch):
+def addresses(stack, monkeypatch):
     """What the pool's name resolves to."""
     found = ["127.0.0.1"]
 
@@ -17,7 +17,7 @@ def addresses(monkeypatch):
         return [(socket.AF_INET, 0, 0, "", (address, port)) for address in found]
 
     monkeypatch.setattr("crossdock_router.fleet.endpoints._addresses_of", look_up)
-    monkeypatch.setattr("crossdock_router.fleet.endpoints.DNS_SECONDS", 0.1)
+    stack.use_timings(dns_interval=0.1)
     return found
 
 

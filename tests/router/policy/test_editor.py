@@ -64,9 +64,9 @@ async def test_fifty_applies_and_rollbacks_on_two_loaded_replicas_fail_no_call(s
     assert (job.completed, job.failed) == (3000, 0)
 
 
-async def test_an_edit_waits_for_a_new_pool_that_is_slow_to_answer(stack, engine, tpu, monkeypatch):
+async def test_an_edit_waits_for_a_new_pool_that_is_slow_to_answer(stack, engine, tpu):
+    stack.use_timings(first_probe_timeout=0)
     front = await stack.router(only("old", engine))
-    monkeypatch.setattr("crossdock_router.fleet.endpoints._PROBE_PATIENCE", 0)
     tpu.awake.clear()
     load, edit = Load([front]), asyncio.create_task(front.apply(only("new", tpu)))
     await until(lambda: "new" in {endpoint.pool for endpoint in front.router.endpoints.all()})

@@ -20,6 +20,7 @@ from crossdock_router.store.counters import merge
 from crossdock_router.store.redis import Redis
 from crossdock_router.telemetry.metrics import Metrics, gauge
 from crossdock_router.telemetry.timeline import Health, Timeline, health_of
+from crossdock_router.timings import Timings
 
 CHECK_SECONDS = 1.0
 LATENCY_SECONDS = 3.0
@@ -51,6 +52,7 @@ class Problems:
     _usage: TenantUsage
     _metrics: Metrics
     _timeline: Timeline
+    _timings: Timings
 
     def __post_init__(self) -> None:
         self.current: list[Problem] = []
@@ -79,7 +81,8 @@ class Problems:
         yield gauge("budget_used", "The share of a monthly limit.", ["tenant", "limit"], used)
 
     def _find(self) -> Iterator[Problem]:
-        yield from fleet_problems(self._operations.pools(), list(self._endpoints.all()))
+        pools, endpoints = self._operations.pools(), self._endpoints.all()
+        yield from fleet_problems(pools, endpoints, self._timings.stalled_stream)
         yield from self._failing.problems(self._metrics.outcomes())
         yield from self._of_policy()
         if self._redis.up:

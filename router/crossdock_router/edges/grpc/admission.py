@@ -26,7 +26,14 @@ _COPIES = 4  # gRPC's own, the message, its JSON, and that JSON as edited for th
 class Admission:
     """Takes a server's place in the generated `add_..._to_server` functions."""
 
-    def __init__(self, server: grpc.aio.Server, gateway: Gateway, memory: BodyMemory) -> None:
+    def __init__(
+        self,
+        server: grpc.aio.Server,
+        gateway: Gateway,
+        memory: BodyMemory,
+        slow_client_seconds: float,
+    ) -> None:
+        self._slow_client_seconds = slow_client_seconds
         self._server, self._gateway, self._memory = server, gateway, memory
         # A message's size shows only once it is here, so few may be on their way.
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
@@ -54,7 +61,7 @@ class Admission:
             if method.request_streaming:
                 return await behaviour(_upload(method, context, hold), context)
             async with self._turns[caller.tenant]:
-                data = await _read(context, limits.SLOW_CLIENT_SECONDS)
+                data = await _read(context, self._slow_client_seconds)
             try:
                 hold.add(len(data or b"") * _COPIES)
                 request = _decode(method, data)

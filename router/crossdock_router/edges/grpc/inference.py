@@ -23,7 +23,8 @@ from crossdock_router.telemetry.completion import Attempt, Completion
 class _Backlog:
     """Events that wait for the caller. All that have piled up leave in one message."""
 
-    def __init__(self) -> None:
+    def __init__(self, slow_client_seconds: float) -> None:
+        self._slow_client_seconds = slow_client_seconds
         self.events: list[bytes] = []
         self._bytes = 0
         self._set_paused: Callable[[bool], None] | None = None
@@ -50,7 +51,7 @@ class _Backlog:
         if self._bytes > limits.STREAM_BUFFER_BYTES and self._set_paused and not self._stall:
             self._set_paused(True)
             loop = asyncio.get_running_loop()
-            self._stall = loop.call_later(limits.SLOW_CLIENT_SECONDS, self.on_stall)
+            self._stall = loop.call_later(self._slow_client_seconds, self.on_stall)
         self.wake()
 
     def keep_alive(self) -> None:
@@ -93,8 +94,8 @@ def _describe_end(reply: pb.GenerateResponse | pb.EmbedResponse, row: Completion
 class InferenceService(inference_pb2_grpc.InferenceServicer):
     """gRPC cancels a method at its deadline or on a hang-up, and that reaches the engine."""
 
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    def __init__(self, gateway: Gateway, slow_client_seconds: float) -> None:
+        self._gateway, self._slow_client_seconds = gateway, slow_client_seconds
 
     @method
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
@@ -112,7 +113,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     @method
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Context) -> None:
-        backlog, reader, finish_reason = _Backlog(), EventReader(), ""
+        backlog, reader, finish_reason = _Backlog(self._slow_client_seconds), EventReader(), ""
         serving = asyncio.create_task(self._serve(request, context, backlog))
         serving.add_done_callback(backlog.wake)
         backlog.on_stall = serving.cancel

@@ -15,6 +15,7 @@ from crossdock_router.edges.grpc.admission import Admission
 from crossdock_router.edges.grpc.inference import InferenceService
 from crossdock_router.edges.grpc.jobs import JobsService
 from crossdock_router.edges.http.strangers import connection_share
+from crossdock_router.settings import Settings
 
 _SERVICES = ("crossdock.v1.Inference", "crossdock.v1.Jobs", "crossdock.v1.Admin")
 _OPTIONS = (
@@ -23,7 +24,6 @@ _OPTIONS = (
     # Statistics that nothing here reads, kept for every call.
     ("grpc.enable_channelz", 0),
     ("grpc.enable_census", 0),
-    ("grpc.max_receive_message_length", limits.BODY_BYTES),
     # Otherwise gRPC takes in megabytes of each call that we have not begun to read.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.server_handshake_timeout_ms", limits.HANDSHAKE_SECONDS * 1000),
@@ -46,11 +46,13 @@ class GrpcServer:
         inference: InferenceService,
         jobs: JobsService,
         admin: AdminService,
+        settings: Settings,
     ) -> None:
         connections = ("grpc.max_allowed_incoming_connections", connection_share())
-        self._server = grpc.aio.server(options=(*_OPTIONS, connections))
+        message_bytes = ("grpc.max_receive_message_length", settings.limits.body_bytes)
+        self._server = grpc.aio.server(options=(*_OPTIONS, connections, message_bytes))
         self._health = health.aio.HealthServicer()
-        door: Any = Admission(self._server, gateway, memory)
+        door: Any = Admission(self._server, gateway, memory, settings.timings.slow_client)
         inference_pb2_grpc.add_InferenceServicer_to_server(inference, door)
         jobs_pb2_grpc.add_JobsServicer_to_server(jobs, door)
         admin_pb2_grpc.add_AdminServicer_to_server(admin, door)

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -18,6 +18,7 @@ from crossdock_router.edges.http.cors import allow_origin
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.errors import RouterError, internal_error, invalid
 from crossdock_router.policy.tenants import Caller
+from crossdock_router.settings import Settings
 
 log = structlog.get_logger()
 
@@ -34,6 +35,7 @@ class ApiRequest(msgspec.Struct):
     caller: Caller
     argument: str  # what {} matched in the path
     hold: Hold
+    max_body_bytes: int
 
     async def body(self, decoded: bool = False) -> bytes:
         """Counted against the memory for bodies until the request ends."""
@@ -41,11 +43,11 @@ class ApiRequest(msgspec.Struct):
         if (data := http.whole_body()) is not None:
             self.hold.add(len(data) * copies)
             return data
-        counted = _checked_size(int(http.headers.get("content-length", "").lstrip("0") or 0))
+        counted = self._checked_size(int(http.headers.get("content-length", "").lstrip("0") or 0))
         self.hold.add(counted * copies)
         with io.BytesIO() as body:  # it gives its buffer away without a copy
             async for chunk in http.chunks():
-                size = _checked_size(body.tell() + len(chunk))
+                size = self._checked_size(body.tell() + len(chunk))
                 if size > counted:
                     self.hold.add((size - counted) * copies)
                     counted = size
@@ -66,11 +68,11 @@ class ApiRequest(msgspec.Struct):
             raise invalid(f"limit must be from 1 to {most}.", "limit")
         return int(text)
 
-
-def _checked_size(size: int) -> int:
-    if size > limits.BODY_BYTES:
-        raise RouterError("too_large", f"A body may have {limits.BODY_BYTES // limits.MIB} MiB.")
-    return size
+    def _checked_size(self, size: int) -> int:
+        if size > self.max_body_bytes:
+            mebibytes = self.max_body_bytes // limits.MIB
+            raise RouterError("too_large", f"A body may have {mebibytes} MiB.")
+        return size
 
 
 Handler = Callable[[ApiRequest], Awaitable[None]]
@@ -96,10 +98,11 @@ class Routes:
         self,
         gateway: Gateway,
         memory: BodyMemory,
-        origins: Collection[str],
+        settings: Settings,
         routes: Iterable[ApiRoute],
     ) -> None:
-        self._gateway, self._memory, self._origins = gateway, memory, origins
+        self._gateway, self._memory, self._origins = gateway, memory, settings.cors_origin
+        self._max_body_bytes = settings.limits.body_bytes
         self._exact: dict[str, dict[str, ApiRoute]] = {}
         self._patterns: dict[re.Pattern[str], dict[str, ApiRoute]] = {}
         for route in routes:
@@ -128,7 +131,9 @@ class Routes:
                 caller.require_admin()
             hold = Hold(self._memory, caller.tenant)
             try:
-                await route.handler(ApiRequest(http, request_id, caller, argument, hold))
+                await route.handler(
+                    ApiRequest(http, request_id, caller, argument, hold, self._max_body_bytes)
+                )
             finally:
                 hold.release(failed=not http.finished)
         except RouterError as error:

@@ -27,7 +27,13 @@ _LINGER_SECONDS = 5.0
 
 
 class HttpServer:
-    def __init__(self, handler: Handler, has_key: Callable[[dict[str, str]], bool]) -> None:
+    def __init__(
+        self,
+        handler: Handler,
+        has_key: Callable[[dict[str, str]], bool],
+        slow_client_seconds: float,
+    ) -> None:
+        self.slow_client_seconds = slow_client_seconds
         self.handler, self.has_key = handler, has_key
         self.strangers = Strangers()
         self.connections: set[_CallerConnection] = set()
@@ -216,10 +222,10 @@ class _CallerConnection(asyncio.Protocol):
         in_head = self._incoming is None and (self._head_bytes or self._target)
         if in_head and not (self._head_since or self._discarding):
             self._head_since = now
-        slow = now - self._quiet_since > limits.SLOW_CLIENT_SECONDS
+        slow = now - self._quiet_since > self._server.slow_client_seconds
         if slow and unsent:
             self.transport.abort()
-        elif self._head_since and now - self._head_since > limits.SLOW_CLIENT_SECONDS:
+        elif self._head_since and now - self._head_since > self._server.slow_client_seconds:
             self._refuse(RouterError("request_timeout", "The headers took too long to arrive."))
         elif not self._serving and now - self._quiet_since > limits.IDLE_CLIENT_SECONDS:
             self.transport.close()

@@ -17,7 +17,7 @@ from crossdock_router.calls.request import Request, Sender, claim_for, parse_req
 from crossdock_router.calls.responses.from_chat import from_chat
 from crossdock_router.calls.responses.to_chat import chat_body
 from crossdock_router.calls.resuming.eligibility import ways_to_keep, ways_to_resume
-from crossdock_router.calls.retries import LINE_LIMITS, Limits, counted_failures
+from crossdock_router.calls.retries import RetryLimits, counted_failures
 from crossdock_router.errors import RouterError, internal_error
 from crossdock_router.fleet.slots import Slots, refusal
 from crossdock_router.jobs.bounds import allowed_pools
@@ -38,7 +38,7 @@ class Prepared(msgspec.Struct, eq=False):
     request: Request
     claim: Claim
     history: History
-    limits: Limits
+    limits: RetryLimits
     earlier_failures: int
     """Those that were counted under earlier leases."""
 
@@ -57,6 +57,7 @@ class Lines:
     _live: LivePolicy
     _slots: Slots
     _relay: Relay
+    _retry_limits: RetryLimits
 
     def prepare(
         self,
@@ -81,7 +82,7 @@ class Lines:
         decision = Decision(
             "batch", "job", job.plan.eval, frozenset(part.needs), allowed_pools(live, job, part)
         )
-        limits = LINE_LIMITS._replace(attempts=live.policy.lanes.batch.max_attempts)
+        limits = self._retry_limits._replace(attempts=live.policy.lanes.batch.max_attempts)
         parsed, ended = [], []
         for group in grouped:
             try:

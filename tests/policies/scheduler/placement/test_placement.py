@@ -69,14 +69,16 @@ def test_an_endpoint_that_is_out_for_one_model_serves_its_others(drive):
     assert (refusal.reason, refusal.retry_after) == ("unavailable", 90)
     driver.job()
     assert driver.ask("wanted_lines") == []
-    assert driver.ask("forecasts")["job"].waiting == "pool 'tpu' is out for 'm': it wants payment"
+    assert (
+        driver.ask("forecasts")["job"].waiting == "pool 'tpu' is ejected for 'm': it wants payment"
+    )
 
 
 @pytest.mark.parametrize("comes_during_it", [False, True])
 def test_half_an_answer_waits_out_a_short_outage_and_new_calls_do_not(drive, comes_during_it):
     driver = drive(pools={"gpu": {"max_concurrency": 1}})
     running = driver.call()
-    outage = {"outages": {"m": Outage("a test request failed", driver.now + 5)}}
+    outage = {"outages": {"m": Outage("a probe request failed", driver.now + 5)}}
     if comes_during_it:
         driver.endpoint("gpu", **outage)
     new, begun = (driver.call(kept_tokens=tokens, resumes_with=RESUMES) for tokens in (0, 20))
@@ -89,7 +91,7 @@ def test_half_an_answer_waits_out_a_short_outage_and_new_calls_do_not(drive, com
 
 def test_half_an_answer_does_not_wait_for_an_outage_that_outlasts_its_patience(drive):
     driver = drive(interactive={"max_wait": "60s"})
-    driver.endpoint("gpu", outages={"m": Outage("a test request failed", driver.now + 5)})
+    driver.endpoint("gpu", outages={"m": Outage("a probe request failed", driver.now + 5)})
     begun = driver.call(kept_tokens=20, resumes_with=RESUMES)
     assert not driver.refused
     driver.endpoint("gpu", outages={"m": Outage("it asks for a rest", driver.now + 600)})

@@ -15,8 +15,8 @@ THOUGHT = "[think]" + "hmm " * 100 + "[/think]Yes."
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_short(monkeypatch):
-    monkeypatch.setattr("crossdock_policies.tuning.SHORT_SECONDS", 0)
+def nothing_is_short(stack):
+    stack.use_timings(short_seconds=0)
 
 
 @pytest.fixture

@@ -104,9 +104,9 @@ async def fleet(stack, request):
 
 
 @pytest.fixture(autouse=True)
-def no_outliers(monkeypatch):
-    monkeypatch.setattr("crossdock_router.fleet.health._OUTLIER_FAILURES", 10**6)
-    monkeypatch.setattr("crossdock_policies.tuning.SHORT_SECONDS", 0)
+def no_outliers(stack):
+    stack.use_limits(outlier_failures=10**6)
+    stack.use_timings(short_seconds=0)
 
 
 async def streamed(front, body, *cuts):

@@ -156,7 +156,7 @@ async def test_every_error_has_anthropics_shape(front, engine, sdk):
     assert await refused("/v1/v1/messages") == missing
     padding = {"x-padding": "a" * 2 * limits.HEADER_BYTES}
     assert await refused(headers=padding) == (431, "request_too_large")
-    assert await refused(data=bytes(limits.BODY_BYTES + 1)) == (413, "request_too_large")
+    assert await refused(data=bytes(limits.Limits().body_bytes + 1)) == (413, "request_too_large")
 
     client = sdk(front)
     odd = chunk(["a list"], "stop")

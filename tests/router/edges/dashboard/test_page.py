@@ -126,7 +126,7 @@ async def test_a_killed_engine_and_a_stalled_one_show_at_the_top(page, stack, en
     await page.goto(front.url)
     await expect(page.locator("#status")).to_have_text("All is well")
     await other.stop()
-    await expect(page.locator("#problems")).to_contain_text(f"{other.url} of pool gpu is out")
+    await expect(page.locator("#problems")).to_contain_text(f"{other.url} of pool gpu is ejected")
     await expect(page.locator("#pools")).to_contain_text(other.url)
     call = asyncio.create_task(front.post(chat("hold", stream=True)))
     await expect(page.locator("#problems")).to_contain_text("have stalled")

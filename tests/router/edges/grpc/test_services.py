@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from crossdock import LANE_BATCH, LANE_INTERACTIVE, CrossdockError
 from crossdock.v1 import jobs_pb2, jobs_pb2_grpc
 from support.engine import EVENTS, MODEL, answers, chunk, event, sends
-from support.stack import collect, job_file
+from support.stack import collect, job_file, policy
 from support.tools import tool
 from support.waiting import until
 
@@ -126,7 +126,7 @@ async def test_an_upload_that_is_cut_off_makes_no_job(front):
     assert [job.id for job in await collect(front.client.list_jobs())] == [whole.id]
 
 
-async def test_a_caller_who_stops_reading_loses_its_slot_and_is_told(front, engine, monkeypatch):
+async def test_a_caller_who_stops_reading_loses_its_slot_and_is_told(stack, engine):
     async def floods(request, body):
         response = web.StreamResponse(headers=EVENTS)
         await response.prepare(request)
@@ -134,7 +134,8 @@ async def test_a_caller_who_stops_reading_loses_its_slot_and_is_told(front, engi
             await response.write(event(chunk("x" * 60_000)))
             await asyncio.sleep(0)
 
-    monkeypatch.setattr("crossdock_router.limits.SLOW_CLIENT_SECONDS", 0.5)
+    stack.use_timings(slow_client=0.5)
+    front = await stack.router(policy(engine))
     engine.script = floods
     stream = front.client.stream_generate("hi", model=MODEL)
     assert (await anext(stream)).text

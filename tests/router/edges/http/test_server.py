@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 
 from support.engine import EVENTS, chunk, event
-from support.stack import chat
+from support.stack import chat, policy
 from support.waiting import until
 
 BODY = json.dumps(chat("raw bytes")).encode()
@@ -105,20 +105,22 @@ async def test_a_bad_request_gets_its_cause_in_openais_shape(front, request_byte
     assert set(answer["error"]) == {"message", "type", "param", "code"}
 
 
-async def test_a_large_body_passes_and_an_endless_one_is_refused(front, monkeypatch):
+async def test_a_large_body_passes_and_an_endless_one_is_refused(stack, engine):
+    stack.use_limits(body_bytes=5 * 2**20)
+    front = await stack.router(policy(engine))
     assert (await front.post(chat("hi", padding="x" * 5_000_000))).status == 200
-    monkeypatch.setattr("crossdock_router.limits.BODY_BYTES", 2**20)
     piece = b"%x\r\n%b\r\n" % (2**16, b" " * 2**16)
-    assert (await exchange(front, head("transfer-encoding: chunked"), *[piece] * 64))[0] == 413
+    assert (await exchange(front, head("transfer-encoding: chunked"), *[piece] * 128))[0] == 413
 
 
 @pytest.mark.parametrize("sent", [b"POST /v1/chat", head(length=50) + b"{"])
-async def test_a_client_that_stalls_mid_request_is_told_so(front, monkeypatch, sent):
-    monkeypatch.setattr("crossdock_router.limits.SLOW_CLIENT_SECONDS", 0.1)
+async def test_a_client_that_stalls_mid_request_is_told_so(stack, engine, sent):
+    stack.use_timings(slow_client=0.1)
+    front = await stack.router(policy(engine))
     assert (await exchange(front, sent))[0] == 408
 
 
-async def test_a_slow_reader_holds_back_only_its_own_stream(front, engine, monkeypatch):
+async def test_a_slow_reader_holds_back_only_its_own_stream(front, engine):
     written = 0
 
     async def floods(request, body):
@@ -148,7 +150,7 @@ async def test_a_slow_reader_holds_back_only_its_own_stream(front, engine, monke
     assert stalled_at < 40e6
     await reader.readexactly(stalled_at)
     await until(lambda: written > stalled_at)
-    monkeypatch.setattr("crossdock_router.limits.SLOW_CLIENT_SECONDS", 0.1)
+    front.router.http.slow_client_seconds = 0.1
     await until(lambda: engine.aborted == 1)
     writer.close()
 

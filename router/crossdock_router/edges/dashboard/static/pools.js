@@ -1,4 +1,4 @@
-// Every pool, with why any of its endpoints is out.
+// Every pool, with why any of its endpoints is ejected.
 
 import { bar, html, pill, quiet, rows, seconds, spread, tags } from "./draw.js";
 

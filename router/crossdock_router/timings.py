@@ -1,0 +1,29 @@
+"""The router's intervals and timeouts. `Settings` carries them, so that a test can shorten one."""
+
+from dataclasses import dataclass
+
+from crossdock_policies.tuning import DEFAULT_TIMINGS, SchedulerTimings
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Intervals and timeouts, in seconds."""
+
+    health_interval: float = 1.0
+    """The time between two checks of an endpoint's health route."""
+    inventory_interval: float = 2.5
+    """The time between two readings of an endpoint's models and gauges."""
+    probe_request_timeout: float = 10.0
+    """How long an engine may take to answer the one-token probe request."""
+    max_ejection: float = 5.0
+    """The longest backoff between two probe requests to an ejected endpoint."""
+    first_probe_timeout: float = 0.7
+    """How long a policy edit waits for its new endpoints, so that no call finds them unknown."""
+    dns_interval: float = 3.0
+    stalled_stream: float = 5.0
+    """A stream that has had no token for this long is reported as a problem."""
+    slow_client: float = 60.0
+    """A caller that neither sends nor reads for this long is disconnected."""
+    line_backoff: float = 0.25
+    """The wait before a job line's second retry. It doubles with each further failure."""
+    scheduler: SchedulerTimings = DEFAULT_TIMINGS
