@@ -60,27 +60,27 @@ class Claim(msgspec.Struct, kw_only=True, eq=False):
     pool: str | None = None
     """A pin to one of the lane's pools."""
     allowed: frozenset[str] | None = None
-    """The pools that rules hold it to."""
+    """The only pools that the matching rules allow."""
     eval: bool = False
     stream: bool = False
     prompt_tokens: int = 0
     longest_prompt: int | None = None
-    """What must fit a context, where that is not all of `prompt_tokens`."""
+    """For a request with several prompts, the tokens of the longest, which must fit a context."""
     max_tokens: int | None = None
     ttft_p95: float | None = None
-    """A rule's goal, as is the next."""
+    """This goal and `tpot_p95` come from a matching rule, and replace the lane's."""
     tpot_p95: float | None = None
     prefix: tuple[int, ...] = ()
     """Chained hashes of the prompt's blocks."""
     run: str | None = None
     """Work of one tenant with the same name repeats a long prefix."""
     shared_tokens: int = 0
-    """The length of that prefix, for a line."""
+    """For a job line, the length of the prefix that its run shares."""
     job: str | None = None
     lone_line: bool = False
     """The job is one call that runs in the background, and is booked as a call."""
     lines: int = 1
-    """Several, where rows go to the engine together."""
+    """The number of job lines, which is above one if they go to the engine in one request."""
     part: int = 0
     """An index into the job's `parts`."""
     max_wait: float | None = None
@@ -100,14 +100,14 @@ class Claim(msgspec.Struct, kw_only=True, eq=False):
     avoid: frozenset[str] = frozenset()
     """The URLs of the endpoints that have failed it."""
     only_elsewhere: bool = False
-    """It may not go back to those endpoints, even if there is no other."""
+    """The claim may not return to the endpoints in `avoid`, even if there is no other."""
     first_arrived_at: float | None = None
     waited: float = 0.0
     """The seconds that it has spent in the queue."""
     has_started: bool = False
     preemptions: int = 0
     restarts: int = 0
-    """The preemptions after which it was no further on."""
+    """The number of preemptions after which it had to start from its first token."""
     kept_tokens: int = 0
     """The length of the partial answer that it will resume from."""
     kept_seconds: float = 0.0

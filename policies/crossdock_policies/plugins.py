@@ -55,18 +55,22 @@ class Candidate(Protocol):
 
 @runtime_checkable
 class Filter(Protocol):
+    """A plug-in that keeps requests away from some endpoints."""
+
     def allows(self, request: Request, endpoint: Candidate) -> bool:
         """Whether the request may run there."""
 
 
 @runtime_checkable
 class Scorer(Protocol):
+    """A plug-in that prefers some endpoints to others."""
+
     def score(self, request: Request, endpoint: Candidate) -> float:
         """From 0 to 1, where higher is better."""
 
 
 class PluginError(ValueError):
-    pass
+    """A plug-in is not installed, or failed to start."""
 
 
 def load_plugin(name: str, options: Mapping[str, str]) -> Filter | Scorer:

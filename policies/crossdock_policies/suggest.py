@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
@@ -17,5 +17,5 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 def list_names(names: Iterable[str]) -> str:
     ordered = sorted(names)
-    more = len(ordered) - _MOST_LISTED
-    return (", ".join(ordered[:_MOST_LISTED]) or "none") + (f" and {more} more" if more > 0 else "")
+    more = len(ordered) - _MAX_LISTED
+    return (", ".join(ordered[:_MAX_LISTED]) or "none") + (f" and {more} more" if more > 0 else "")

@@ -103,6 +103,8 @@ async def running_router(settings: Settings) -> AsyncIterator["Router"]:
 
 
 class Router:
+    """One replica: all of its objects, its two servers and its background tasks."""
+
     def __init__(
         self, settings: Settings, first: policy_file.FirstRead, embedded: EmbeddedRedis | None
     ) -> None:
@@ -353,7 +355,7 @@ class Router:
         return "" if self.ready.is_set() else "The first probes of the endpoints are under way."
 
     async def drain(self) -> None:
-        """Readiness drops, leases go back, and calls finish."""
+        """Fails the readiness probe, returns the leases, and lets running calls finish."""
         self._draining = True
         await self.grpc.set_ready(False)
         grace = self.settings.drain_timeout

@@ -17,7 +17,7 @@ _Item = TypeVar("_Item")
 async def for_each(
     items: Iterable[_Item], step: Callable[[_Item], Awaitable[None]], at_once: int
 ) -> None:
-    """Overlaps the steps' waits for a store. The first failure ends them all."""
+    """Runs `step` for each item, `at_once` at a time. The first failure cancels the rest."""
     remaining = iter(items)
 
     async def work() -> None:
@@ -49,6 +49,8 @@ class Alarm:
 
 
 class Background:
+    """Owns background tasks: it logs their failures, and cancels them at shutdown."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopping = False

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class Status(NamedTuple):
+    """How one kind of error appears over HTTP and over gRPC."""
+
     http: int
     grpc: str
     openai_type: str
@@ -39,7 +41,7 @@ STATUSES = {
 
 
 class RouterError(Exception):
-    """`kind` is a row of STATUSES. `code` is finer where an engine gave one of its own."""
+    """An error for the caller. `kind` is a key of `STATUSES`, and `code` may be an engine's own."""
 
     def __init__(
         self,
@@ -71,6 +73,8 @@ class RouterError(Exception):
 
 
 class StoreUnavailable(RouterError):
+    """Redis or the blob store did not answer."""
+
     def __init__(self, message: str) -> None:
         super().__init__("store_unavailable", message, retry_after=2)
 

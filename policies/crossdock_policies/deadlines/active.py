@@ -24,11 +24,13 @@ def _terms(demand: JobDemand) -> tuple[object, ...]:
 
 
 class ActiveJobs:
+    """The jobs that have not ended, and the deadline plan that was last made for them."""
+
     def __init__(self, fleet: Fleet, reach_of: ReachOf, limits: TenantLimits) -> None:
         self._fleet = fleet
         self._reach_of = reach_of
         self.active: dict[str, JobState] = {}
-        """Each is a job, or a bundle of jobs."""
+        """The units of planning. Each is one job, or a bundle of similar jobs."""
         self._bundles: dict[Hashable, Bundle] = {}
         self._bundle_of: dict[str, Bundle] = {}
         self._apart: Counter[str] = Counter()
@@ -41,7 +43,7 @@ class ActiveJobs:
         """A job or the fleet has changed in a way that changes decisions."""
 
     def update(self, demand: JobDemand, now: float) -> bool:
-        """Take a job's new state, and say whether more than its progress has changed."""
+        """Stores a job's new state. Returns whether more than its progress has changed."""
         self._plan = None
         if job := self.active.get(demand.id):
             changed, job.demand = _terms(job.demand) != _terms(demand), demand
@@ -81,12 +83,12 @@ class ActiveJobs:
         self.outdate()
 
     def state_of(self, job_id: str | None) -> JobState | None:
-        """Its own, or its bundle's."""
+        """Returns the job's state, or that of its bundle."""
         bundle = self._bundle_of.get(job_id or "")
         return bundle.state if bundle else self.active.get(job_id or "")
 
     def sizes(self) -> dict[str, int]:
-        """How many jobs each of `active` stands for."""
+        """Returns the number of jobs that each entry of `active` stands for."""
         bundled = {b.state.demand.id: len(b.members) for b in self._bundles.values()}
         return dict.fromkeys(self.active, 1) | bundled
 
@@ -102,7 +104,7 @@ class ActiveJobs:
         self._outdated, self._plan = True, None
 
     def of(self, claim: Claim) -> JobState | None:
-        """The job of a line. One that nobody has described gets a stand-in with no deadline."""
+        """Returns a line's job. An unknown job gets a stand-in with no deadline."""
         if claim.job is None:
             return None
         return self.state_of(claim.job) or JobState(
@@ -135,7 +137,10 @@ class ActiveJobs:
         return self._plan
 
     def check(self, demand: JobDemand, now: float, forecast: bool) -> JobPlan:
-        """A forecast takes a plan of its own."""
+        """Checks that a new job could run.
+
+        With `forecast`, it also plans the job beside the others.
+        """
         reaches = [self._reach_of(demand.kind_of(part)) for part in demand.parts]
         for reach in reaches:
             if reach.refusal is not None:
@@ -153,7 +158,7 @@ class ActiveJobs:
         return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast)
 
     def _pool_for_eval(self, demand: JobDemand, first_choices: list[str]) -> str | None:
-        """The first that serves all of the job, and has as large a context as its lines need."""
+        """Returns the first pool that serves all of the job, preferring one whose context fits."""
         able: dict[str, bool] = {}
         for pool in dict.fromkeys(first_choices + self._fleet.lanes.batch.pools):
             kinds = [msgspec.structs.replace(demand, pool=pool).kind_of(p) for p in demand.parts]

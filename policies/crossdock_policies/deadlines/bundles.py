@@ -1,4 +1,4 @@
-"""A tenant's alike jobs, planned and queued as one, so that their number costs nothing."""
+"""Bundles a tenant's similar jobs, so that planning costs the same however many there are."""
 
 import math
 from bisect import bisect_left, insort
@@ -12,13 +12,13 @@ from crossdock_policies.fleet.reach import ReachOf
 
 _SPREAD = 8
 """A bundle's jobs differ by at most this factor in size, since they run in turn. Their deadlines
-differ by at most the time left over this, since all count as due with the first."""
+differ by at most the time left divided by this, since all are planned by the earliest deadline."""
 _Place = tuple[float, str]
 """A job's deadline and id."""
 
 
 def likeness(demand: JobDemand, reach_of: ReachOf, now: float) -> Hashable:
-    """Equal for jobs of one kind and about one size, that are due at about the same time."""
+    """Returns a key that is equal for jobs of one kind, similar size and similar deadline."""
     step = 2 ** int(math.log2(max(1.0, (demand.deadline - now) / _SPREAD)))
     due = None if demand.paused else (step, demand.deadline // step)
     kinds = tuple(
@@ -41,11 +41,13 @@ class _Sums:
 
 
 class Bundle:
+    """Similar jobs of one tenant, which the planner and the queue treat as one job."""
+
     def __init__(self, name: str, key: Hashable, first: JobDemand, now: float) -> None:
         self.key = key
         whole = msgspec.structs.replace(first, id=name)
         self.state = JobState(whole, now)
-        """All of their lines, due when the first job is."""
+        """The lines of all member jobs, with the earliest of their deadlines."""
         self.members: dict[str, JobDemand] = {}
         self._places: list[_Place] = []
         self._parts = [_Sums() for _ in first.parts]
@@ -63,7 +65,7 @@ class Bundle:
             self._sum_up()
 
     def to_lease(self, part: int, lines: int) -> Iterator[tuple[str, int, int]]:
-        """The jobs that give this many lines, the first due first."""
+        """Yields the jobs to lease these lines from, earliest deadline first."""
         for _, job_id in self._parts[part].to_lease:
             if lines <= 0:
                 return

@@ -17,15 +17,17 @@ class JobPart(msgspec.Struct, frozen=True):
     model: str
     needs: frozenset[str]
     lines_left: int
-    """Across all replicas, not yet recorded."""
+    """The lines that have no recorded result, on all replicas."""
     lines_unleased: int
     prompt_tokens: float
-    """The mean per line, as is `max_tokens`."""
+    """This and `max_tokens` are means per line."""
     max_tokens: float | None
     allowed: frozenset[str] | None = None
 
 
 class JobDemand(msgspec.Struct, frozen=True):
+    """The lines that a job has left, and its deadline."""
+
     id: str
     tenant: str
     deadline: float
@@ -50,6 +52,8 @@ class JobDemand(msgspec.Struct, frozen=True):
 
 
 class Forecast(msgspec.Struct, frozen=True):
+    """The planner's prediction for one job."""
+
     finish_at: float | None = None
     """None while nothing is coming to run the job, or before any of its pools is measured."""
     on_time: bool | None = None
@@ -58,6 +62,8 @@ class Forecast(msgspec.Struct, frozen=True):
 
 
 class JobPlan(msgspec.Struct, frozen=True):
+    """The scheduler's answer to a submit: a refusal, or a pool and a forecast."""
+
     refusal: tuple[Reason, str] | None
     pool: str | None
     """The pool that the job is pinned to."""
@@ -66,18 +72,20 @@ class JobPlan(msgspec.Struct, frozen=True):
 
 @dataclass(slots=True, eq=False)
 class JobState:
+    """A job's demand, the planner's decisions about it, and the measured times of its lines."""
+
     demand: JobDemand
     known_since: float = 0.0
     urgent: bool = False
-    """Its deadline, or a later one on the same pools, needs it to go first."""
+    """The job must go first, to meet its own deadline or a later one on the same pools."""
     at_risk_since: float | None = None
-    """Set while its own deadline needs that, and can still be met."""
+    """Set while the job is urgent for its own deadline, which can still be met."""
     metered_pools: dict[int, set[str]] | None = None
     """By part, the pools that cost money and that its deadline needs. None before a plan."""
     longest_line: float = 0.0
-    """In seconds; 0 until a line has ended."""
+    """The seconds that the slowest line took, or 0 until a line has ended."""
     times: dict[tuple[int, str], LineTimes] = field(default_factory=dict)
-    """By part and pool."""
+    """The lines' times, by part and pool."""
     _seconds: dict[tuple[int, str], Ratio] = field(default_factory=dict)
     _output: dict[int, Ratio] = field(default_factory=dict)
 
@@ -90,7 +98,7 @@ class JobState:
         self._output[part].add(output_tokens)
 
     def has_short_lines(self, part: int, pool: PoolState, short_seconds: float) -> bool:
-        """Whether even the slow lines are short. Few are no guide: the shortest end first."""
+        """Whether even the slow lines are short. Short lines end first, so many must be timed."""
         times = self.times.get((part, pool.name))
         return (
             times is not None
@@ -103,7 +111,10 @@ class JobState:
         return expected_output(self.demand.parts[part].max_tokens) if measured is None else measured
 
     def longest_hold(self, part: int, pool: PoolState) -> float:
-        """How long a line may keep its slot. Until one has ended, it may write all that it can."""
+        """Returns how long a line may hold a slot.
+
+        Until a line has ended, this assumes `max_tokens`.
+        """
         if self.longest_line:
             return self.longest_line
         lines = self.demand.parts[part]

@@ -17,10 +17,10 @@ class Growth:
         self._overdue = scale.overdue(now)
         self._coming = [] if self._overdue else scale.starting()
         self._work = 0.0
-        """The endpoint-seconds of the lines so far."""
+        """The endpoint-seconds of the lines that have been added."""
 
     def line_seconds(self, job: JobState, part: int) -> tuple[float, float, bool]:
-        """The time of a mean and of a slow line, and whether they rest on a measurement."""
+        """Returns the seconds of a mean line and of a slow line, and whether they were measured."""
         lines = job.demand.parts[part]
         usual = self._scale.lines.get(lines.model)
         if usual is None:
@@ -30,14 +30,14 @@ class Growth:
         size = effort(lines.prompt_tokens, min(output, lines.max_tokens or output))
         seconds = usual.seconds / usual.lines * size / effort(prompt, output)
         if own := job.times.get((part, self._pool.name)):
-            # The first lines to end are the short ones, so they are not believed alone.
+            # The first lines to end are the short ones, so the pool's usual time counts too.
             weight = min(self._pool.slots, usual.lines)
             seconds = (own.seconds + seconds * weight) / (own.lines + weight)
         seconds = max(seconds, 1e-6)
         return seconds, seconds * usual.slow_to_mean, True
 
     def coming(self, job: JobState) -> list[tuple[float, float]]:
-        """In how many seconds more endpoints will be there for jobs, and how many."""
+        """Returns (seconds until ready, endpoints) for the endpoints that are starting for jobs."""
         if self._overdue:
             return []
         start, found = self._start(job), []
@@ -56,7 +56,7 @@ class Growth:
         """
         seconds, slow, measured = self.line_seconds(job, part)
         slots, start = self._pool.settings.max_concurrency, self._start(job)
-        # The last line's own time is part of the work, as far as it is usual.
+        # The work already counts a mean line's time, so only a slow last line's excess is lost.
         window = job.demand.deadline - self._now - (slow - seconds)
         per_line = seconds / slots
         self._work += lines * per_line
@@ -69,7 +69,7 @@ class Growth:
         short = self._work - doubtful * per_line - capacity * tuning.GROW_ABOVE
         more, each = 0, window - start if window - start > seconds else 0.0
         if short > 0 and each:
-            # A late endpoint has little time to work, so the whole margin could take many.
+            # A late endpoint has little time to work, so restoring the margin could take many.
             lacking = min(self._work / tuning.SIZE_FOR - capacity, short * tuning.MAX_OVERSHOOT)
             more = max(0, math.ceil(min(lacking / each, self.need.could_fill - endpoints)))
         if short > 0 and not (endpoints or doubtful):
@@ -90,7 +90,11 @@ class Growth:
         return left
 
     def _start(self, job: JobState) -> float:
-        """A guess leaves a job a third of its time, or no endpoint would seem worth asking for."""
+        """Returns the start-up time.
+
+        A guess is capped at two thirds of the job's time, or the planner would never request an
+        endpoint for a short deadline.
+        """
         allowed = max(0.0, job.demand.deadline - job.known_since) * 2 / 3
         known = self._scale.start_seconds
         return min(tuning.ASSUMED_START_SECONDS, allowed) if known is None else known

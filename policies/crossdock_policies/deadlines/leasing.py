@@ -9,7 +9,7 @@ from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.reach import Reach, ReachOf
 
 Lines = Mapping[tuple[str, int], int]
-"""By job and part."""
+"""A number of lines, by job and part."""
 Rank = Callable[[JobState, bool], tuple[float, ...]]
 
 
@@ -23,7 +23,7 @@ def usable_groups(job: JobState, part: int, reach: Reach) -> list[Group]:
 def wanted_lines(
     jobs: list[JobState], reach_of: ReachOf, waiting: Lines, rank: Rank
 ) -> list[tuple[str, int, int]]:
-    # Jobs that are owed the starts that their tenant's urgent ones leave need lines at hand too.
+    # Jobs that are not urgent still get some starts, so they need leased lines too.
     wanted: dict[tuple[str, int], int] = {}
     for by_deadline in (True, False) if any(job.urgent for job in jobs) else (False,):
         if len(jobs) > 1:
@@ -42,7 +42,7 @@ def _wanted_in_order(jobs: list[JobState], reach_of: ReachOf, waiting: Lines) ->
     ]
     open_parts = Counter([(job.demand.tenant, reach) for job, _, reach, held in parts if held])
     wanted: dict[tuple[str, int], int] = {}
-    # Each tenant needs lines at hand when its turn comes, whatever the others hold.
+    # Each tenant needs leased lines when its turn comes, whatever the others hold.
     wanted_by: dict[str, dict[Group, float]] = {}
     for job, index, reach, held in parts:
         open_in = wanted_by.setdefault(job.demand.tenant, {})
@@ -66,7 +66,7 @@ def _wanted_in_order(jobs: list[JobState], reach_of: ReachOf, waiting: Lines) ->
 
 
 def _open_slots(group: Group, job: JobState, part: int) -> float:
-    """The lines that could start now, and a few to follow them."""
+    """Returns the number of lines that could start now, plus a few to read ahead."""
     pool = group.pool
     allowance = min(group.slots, pool.batch_allowance())
     if allowance <= 0:

@@ -1,7 +1,7 @@
 """How long job lines take over many batches.
 
-An ask for endpoints cannot be corrected for a whole start, so it needs a steadier measure than the
-last few lines give.
+A wrong replica count takes a whole start-up time to correct, so scaling needs a steadier measure
+than the last few lines give.
 """
 
 import math
@@ -12,7 +12,7 @@ from crossdock_policies import tuning
 
 
 class LineTimes(msgspec.Struct):
-    """Decaying sums."""
+    """Exponentially decaying sums over the lines that have ended."""
 
     lines: float = 0.0
     seconds: float = 0.0
@@ -30,7 +30,7 @@ class LineTimes(msgspec.Struct):
 
     @property
     def slow_to_mean(self) -> float:
-        """The time of a slow line over that of the mean one."""
+        """The ratio of a slow line's time (about p95) to the mean line's."""
         if not self.seconds:
             return 1.0
         variance = self.squares * self.lines / self.seconds**2 - 1

@@ -24,6 +24,8 @@ from crossdock_policies.policy.schema import Policy
 
 
 class TenantLimits(Protocol):
+    """The tenants' token limits, which can delay their jobs."""
+
     def exceeded(self, tenant: str, now: float) -> tuple[str, float] | None: ...
     def per_minute(self, tenant: str) -> int | None: ...
 
@@ -32,13 +34,13 @@ class _Supply(NamedTuple):
     pool: PoolState
     own: bool
     endpoints: float
-    """Those that are up, less what chat takes of them."""
+    """The healthy endpoints, less the share that chat uses."""
     coming: list[tuple[float, float]]
-    """In how many seconds more will be there, and how many."""
+    """(Seconds until ready, endpoints) for the endpoints that are starting."""
     line_seconds: float
     measured: bool
     tenant: str | None = None
-    """Set where tenants share the pool by weight. The others they book in deadline order."""
+    """Set if tenants share the pool by weight. Other pools are booked in deadline order."""
     fraction: float = 1.0
 
     @property
@@ -46,7 +48,7 @@ class _Supply(NamedTuple):
         return self.pool.name, self.tenant
 
     def streams(self) -> list[tuple[float, float]]:
-        """When each begins, and its lines per second."""
+        """Returns (start in seconds, lines per second) for present and future endpoints."""
         each = self.fraction * self.pool.settings.max_concurrency / self.line_seconds
         return [(at, count * each) for at, count in ((0.0, self.endpoints), *self.coming) if count]
 
@@ -56,27 +58,31 @@ _Account = tuple[str, str | None]
 
 @dataclass(slots=True)
 class Outlook:
+    """The plan's result for one job."""
+
     job: JobState
     urgent: bool = False
     metered_pools: dict[int, set[str]] = field(default_factory=dict)
     forecast: Forecast = field(default_factory=Forecast)
     pools: set[str] = field(default_factory=set)
     seconds_alone: float = 0.0
-    """If no other job of its tenant ran."""
+    """The time that the job would take if no other job of its tenant ran."""
     seconds_in_order: float = 0.0
-    """If jobs ran in deadline order."""
+    """The time that the job would take if jobs ran in deadline order."""
     measured: bool = True
     at_risk: bool = False
     hopeless: bool = False
     waiting: str | None = None
     starting: str | None = None
-    """Set while all that could run it has yet to start."""
+    """Why the job waits, while every endpoint that could run it is still starting."""
     slack: float = math.inf
     """How long it could wait for slots before it would be at risk."""
     longest_hold: float = 0.0
 
 
 class DeadlinePlan:
+    """One plan for all jobs: which are urgent, which may use metered pools, and when each ends."""
+
     def __init__(
         self,
         jobs: Iterable[JobState],
@@ -86,7 +92,7 @@ class DeadlinePlan:
         policy: Policy,
         now: float,
     ) -> None:
-        self._growth = {name: Growth(scale, now) for name, scale in scaling.followed(now).items()}
+        self._growth = {name: Growth(scale, now) for name, scale in scaling.autoscaled(now).items()}
         self.needs = defaultdict(Need, {name: g.need for name, g in self._growth.items()})
         self._reach_of, self._limits, self._now = reach_of, limits, now
         self._booked: dict[_Account, float] = defaultdict(float)
@@ -96,7 +102,7 @@ class DeadlinePlan:
         jobs = sorted(jobs, key=lambda job: job.demand.deadline)
         idle = {name for name in {j.demand.tenant for j in jobs} if limits.exceeded(name, now)}
         self._shares = fair_shares(jobs, reach_of, policy, idle)
-        # First, since each job also gains from what later ones ask for.
+        # This comes first, because a job also gains from the endpoints that later jobs request.
         for (job, index), share in self._shares.items():
             self._note_need(job, index, share.lines_due)
         outlooks = [self._book(job) for job in jobs]
@@ -175,7 +181,7 @@ class DeadlinePlan:
             self._booked[supply.account] = max(self._booked[supply.account], flowing)
 
     def _note_need(self, job: JobState, index: int, lines: float) -> None:
-        """Count the endpoints that own pools need for the lines that backfill will not take."""
+        """Adds the endpoints that the lane's own pools need for the lines that backfill leaves."""
         window = max(job.demand.deadline - self._now, 1e-3) * tuning.PAY_ABOVE
         reach = self._reach_of(job.demand.kind_of(job.demand.parts[index]))
         doubtful = 0.0
@@ -199,7 +205,7 @@ class DeadlinePlan:
                 lines -= seconds * rate
                 doubtful += seconds * rate * (tuning.GROW_ABOVE / tuning.PAY_ABOVE - 1)
             elif supply.own and not pool.groups:
-                return  # scaling this pool up comes before scaling a dearer one
+                return  # scaling this pool up comes before scaling a more expensive one
 
     def _growth_for(self, pool: PoolState, reach: Reach) -> Growth | None:
         """More endpoints do not help a job whose model fails on the pool."""
@@ -210,7 +216,7 @@ class DeadlinePlan:
         return None if failing else growth
 
     def _supplies(self, job: JobState, index: int, reach: Reach) -> list[_Supply]:
-        """What each of the reach's pools could give the job, cheapest first."""
+        """Returns the capacity that each eligible pool could give the job, cheapest first."""
         supplies = []
         model = job.demand.parts[index].model
         for pool in sorted(reach.pools, key=lambda p: p.cost_rank(model)):
@@ -261,7 +267,7 @@ class DeadlinePlan:
 
 
 def _safe_seconds(window: float, supplies: list[_Supply]) -> float:
-    """The margin is a part of the time in which lines run, and not of a start."""
+    """Returns the time that a job may take. The margin applies to running time, not to start-up."""
     if starts := [at for supply in supplies for at, _ in supply.coming]:
         wait = min(window, max(starts))
         return wait + (window - wait) * tuning.GROW_ABOVE
@@ -269,7 +275,7 @@ def _safe_seconds(window: float, supplies: list[_Supply]) -> float:
 
 
 def _seconds(lines: float, supplies: list[_Supply], booked: dict[_Account, float]) -> float:
-    """When `lines` would be done, if each pool joins in once its earlier bookings end."""
+    """Returns the seconds until `lines` are done, if each pool joins when its bookings end."""
     finish = math.inf
     rate = 0.0
     for begins, lines_per_second in sorted(
@@ -289,7 +295,7 @@ def _tail(supplies: list[_Supply]) -> float:
 
 
 def _mark_urgent(outlooks: list[Outlook]) -> None:
-    """A tight deadline holds only if its tenant's earlier ones on its pools also run in order."""
+    """Marks the jobs at risk as urgent, with their tenant's earlier jobs on the same pools."""
     contended: dict[str, set[str]] = defaultdict(set)
     blocked: dict[str, float] = defaultdict(float)  # by the lines of jobs that are due later
     for outlook in reversed(outlooks):

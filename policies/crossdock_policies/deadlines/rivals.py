@@ -11,10 +11,12 @@ from crossdock_policies.policy.schema import Policy
 
 
 class Share(NamedTuple):
+    """The part of a pool that a job's tenant gets while other tenants' jobs run there too."""
+
     pool: PoolState | None
-    """The first that its lines would use, where tenants are taken to meet."""
+    """The first pool that the job would use. Tenants are assumed to compete only there."""
     fraction: float
-    """Of that pool, while the lines run."""
+    """The fraction of that pool that the job gets while its lines run."""
     lines_due: float
     """What the pool must do between the deadline before and this one: these lines and what other
     tenants are owed beside them, less what was owed to this tenant beside earlier jobs."""
@@ -30,7 +32,10 @@ def weight_of(policy: Policy, tenant: str, urgent: bool) -> float:
 def fair_shares(
     jobs: Sequence[JobState], reach_of: ReachOf, policy: Policy, idle: set[str]
 ) -> Mapping[tuple[JobState, int], Share]:
-    """By job and part. `jobs` are in deadline order, and `idle` tenants take nothing for now."""
+    """Returns the share of each job and part.
+
+    `jobs` must be in deadline order. Tenants in `idle` are at a limit, and take no share.
+    """
     shares, sized = {}, []
     loads: dict[PoolState, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for job in jobs:

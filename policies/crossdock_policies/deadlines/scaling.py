@@ -17,8 +17,8 @@ _STARTS_KEPT = 5  # their median follows a new image within three starts, and ig
 _MAX_START_SECONDS = 3600.0  # a longer start waited for something else
 
 
-class Ask(NamedTuple):
-    """Since `at`, the pool has been asked to have this many endpoints."""
+class ScaleUp(NamedTuple):
+    """A rise of a pool's desired replicas to `endpoints`, at the time `at`."""
 
     endpoints: int
     at: float
@@ -27,37 +27,41 @@ class Ask(NamedTuple):
 
 
 class Need(msgspec.Struct):
-    """What the plan wants of a pool."""
+    """The number of endpoints that the plan needs in one pool."""
 
     endpoints: float = 0.0
-    """For jobs."""
+    """The endpoints that jobs need to meet their deadlines."""
     could_fill: float = 0.0
-    """The endpoints that their lines would fill if all ran at once."""
+    """The endpoints that the jobs' lines would fill if all ran at once."""
     grow_to: int = 0
-    """The pool's whole size, if the endpoints that are up or starting will not do."""
+    """The size to grow to, if the endpoints that are up or starting are too few."""
 
 
 class SharedScale(msgspec.Struct):
-    """What a replica tells the others, so that an autoscaler may ask any of them."""
+    """One replica's view of a pool's scale. Replicas share it, so an autoscaler may ask any."""
 
     wanted: float = 0.0
     callers: float = 0.0
     read_at: float = 0.0
-    asks: list[Ask] = []
+    asks: list[ScaleUp] = []
     starts: list[tuple[float, float]] = []
     lines: dict[str, LineTimes] = {}
 
 
 class ScaleStatus(msgspec.Struct, frozen=True):
+    """A pool's desired replicas, and the endpoints that are starting."""
+
     needed: float
     starting: int
     overdue: int
-    """Asked for so long ago that the plan no longer counts on them."""
+    """The endpoints that were requested so long ago that the plan no longer counts on them."""
     start_seconds: float | None
     start_measured: bool
 
 
 class PoolScale:
+    """The desired replicas of one pool, and its measured start-up time."""
+
     def __init__(self, pool: PoolState, autoscaler_seconds: float) -> None:
         self.pool, self._autoscaler_seconds = pool, autoscaler_seconds
         self.needed = 0.0
@@ -65,25 +69,25 @@ class PoolScale:
         """The endpoints that callers have lately filled, on all replicas."""
         self.read_at: float | None = None
         self.lines: dict[str, LineTimes] = {}
-        """By model."""
-        self._unheard = False
-        """Nothing read the last ask, so the pool's size is fixed whatever its `start_time`."""
+        """The times of job lines on this pool, by model."""
+        self._is_unread = False
+        """No autoscaler read the last rise, so the pool counts as fixed despite a `start_time`."""
         self._wanted = 0.0
         self._up = pool.up
-        self._asks: list[Ask] = []
-        """Those not met yet, oldest and smallest first."""
+        self._asks: list[ScaleUp] = []
+        """The rises that have not been met yet, oldest and smallest first."""
         self._starts: list[tuple[float, float]] = []
         """When each of the latest starts ended, and its seconds."""
         self._caller_peaks: deque[tuple[float, float]] = deque()
         self._others: Sequence[SharedScale] = ()
 
-    def followed(self, now: float) -> bool:
-        """Whether there is reason to think that asking brings endpoints."""
+    def is_autoscaled(self, now: float) -> bool:
+        """Whether an autoscaler seems to follow this pool's desired replicas."""
         if any(e.draining for group in self.pool.groups.values() for e in group.members.values()):
             return False
         if self.read_at is not None and now - self.read_at < 5 * self._autoscaler_seconds:
             return True
-        return self.pool.settings.start_time is not None and not self._unheard
+        return self.pool.settings.start_time is not None and not self._is_unread
 
     @property
     def start_seconds(self) -> float | None:
@@ -96,7 +100,7 @@ class PoolScale:
         return bool(self._asks) and now - self._asks[0].at > max(timeout, self._autoscaler_seconds)
 
     def starting(self) -> list[tuple[int, float]]:
-        """How many endpoints were asked for at each time, and have yet to come."""
+        """Returns (endpoints, time of the request) for the endpoints that have not come up yet."""
         found, counted = [], self.pool.up
         for ask in self._asks:
             if ask.endpoints > counted:
@@ -112,8 +116,8 @@ class PoolScale:
 
     def update(self, need: Need, callers: float, now: float) -> None:
         if self._asks and now - self._asks[0].at > self._autoscaler_seconds:
-            self._unheard = (self.read_at or -math.inf) < self._asks[0].at
-        if not self.followed(now):
+            self._is_unread = (self.read_at or -math.inf) < self._asks[0].at
+        if not self.is_autoscaled(now):
             self._up, self._asks, self._wanted = self.pool.up, [], 0.0
             self._caller_peaks.clear()
             self.needed, self.callers = callers + need.endpoints, callers
@@ -129,7 +133,7 @@ class PoolScale:
         size = math.ceil(self.needed)
         if self.overdue(now):
             self._set_asks([a._replace(endpoints=min(a.endpoints, size)) for a in self._asks])
-        self._set_asks([*self._asks, Ask(size, now, size > before)])
+        self._set_asks([*self._asks, ScaleUp(size, now, size > before)])
         if self._asks:
             self.needed = max(self.needed, self._asks[-1].endpoints)
 
@@ -158,7 +162,7 @@ class PoolScale:
                 self._starts = [*self._starts, (now, now - ask.at)][-_STARTS_KEPT:]
         self._set_asks(self._asks)
 
-    def _set_asks(self, asks: list[Ask]) -> None:
+    def _set_asks(self, asks: list[ScaleUp]) -> None:
         self._asks, most = [], self.pool.up
         for ask in sorted(asks, key=lambda ask: ask.at):
             if ask.endpoints > most:
@@ -166,7 +170,7 @@ class PoolScale:
                 most = ask.endpoints
 
     def _peak(self, callers: float, now: float) -> float:
-        """The most within one start: an endpoint given up in a lull could not be back sooner."""
+        """Returns the callers' peak within one start-up time, which regrowth would take."""
         peaks = self._caller_peaks
         while peaks and peaks[-1][1] <= callers:
             peaks.pop()
@@ -177,6 +181,8 @@ class PoolScale:
 
 
 class Scaling:
+    """The `PoolScale` of every pool."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._scales: dict[str, PoolScale] = {}
@@ -192,15 +198,15 @@ class Scaling:
     def all(self) -> dict[str, PoolScale]:
         return {name: self.of(pool) for name, pool in self._fleet.pools.items()}
 
-    def followed(self, now: float) -> dict[str, PoolScale]:
-        return {name: scale for name, scale in self.all().items() if scale.followed(now)}
+    def autoscaled(self, now: float) -> dict[str, PoolScale]:
+        return {name: scale for name, scale in self.all().items() if scale.is_autoscaled(now)}
 
     def update(self, needs: Mapping[str, Need], callers: Mapping[str, float], now: float) -> None:
         for name, scale in self.all().items():
             scale.update(needs.get(name) or Need(), callers[name], now)
 
     def shared(self, now: float) -> dict[str, SharedScale]:
-        return {name: scale.shared() for name, scale in self.followed(now).items()}
+        return {name: scale.shared() for name, scale in self.autoscaled(now).items()}
 
     def adopt(self, replicas: Sequence[Mapping[str, SharedScale]], now: float) -> None:
         for name, scale in self.all().items():

@@ -34,9 +34,9 @@ class EndpointStatus(msgspec.Struct, frozen=True):
     """The part of its slots that it may use while it comes back."""
     cache_tokens: int | None = None
     contexts: Mapping[str, int] = {}
-    """By model, where the engine says."""
+    """The context length of each model, if the engine reports it."""
     weights: Mapping[str, Weights] = {}
-    """By model, once a probe has identified them."""
+    """The weights of each model, once a probe has identified them."""
 
 
 class Fleet:

@@ -19,7 +19,7 @@ class LoadIndex(Generic[_Item]):
         self._least = 0
 
     def first(self) -> _Item:
-        """The least loaded. Call only when `free` is not zero."""
+        """Returns the least loaded item. Call it only when `free` is not zero."""
         while not self._by_load[self._least]:
             self._least += 1
         return next(iter(self._by_load[self._least]))
@@ -39,7 +39,7 @@ class LoadIndex(Generic[_Item]):
                 self._least = load
 
     def move(self, item: _Item, before: int, load: int, limit: int) -> None:
-        """As `remove` and then `add`, for the change that every request makes twice."""
+        """Does `remove` and `add` in one step, because every request causes two such moves."""
         by_load = self._by_load
         if before < limit and load < limit and load < len(by_load):
             del by_load[before][item]

@@ -53,6 +53,6 @@ class PromptSizes:
             scale.add(claim.prompt_tokens, counted)
 
     def learn_too_long(self, claim: Claim, context: int) -> None:
-        """The prompt had more tokens than its answer left room for."""
+        """Learns from an engine's refusal that the prompt was longer than estimated."""
         if claim.longest_prompt is None and self.needed(claim) <= context:
             self.learn(claim, context + 1 - (claim.max_tokens or 0))

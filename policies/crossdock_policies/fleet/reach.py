@@ -15,7 +15,7 @@ class Tier(NamedTuple):
     pools: list[PoolState]
     groups: list[Group]
     own: bool
-    """The lane's own, and not for spill or backfill."""
+    """These are the lane's own pools, and not its spill or backfill pools."""
     metered: bool
 
 
@@ -23,9 +23,9 @@ class Context(NamedTuple):
     """One context length, and the endpoints that have it."""
 
     tokens: float
-    """Infinite where nobody has said."""
+    """Infinite if neither the engine nor the policy gives a length."""
     name: int | str
-    """As in `Claim.too_long_for`."""
+    """The length, or the pool's name if the length is unknown."""
     groups: list[Group]
 
 
@@ -33,12 +33,12 @@ class Reach(msgspec.Struct, eq=False):
     """The pools and endpoint groups that are eligible for one kind of work."""
 
     kind: Claim
-    """Has only what such work shares: lane, model, needs, pin, eval flag and bounds."""
+    """A claim with only the fields that decide eligibility, such as the lane and the model."""
     pools: list[PoolState] = []
     own_pools: list[PoolState] = []
     groups: list[Group] = []
     tiers: list[Tier] = []
-    """Those that are paid for are in order. Metered ones are ordered by cost when they are used."""
+    """Reserved tiers are in order. `in_order` sorts metered tiers by their current cost."""
     has_metered: bool = False
     refusal: tuple[Reason, str] | None = None
     """Set when it is certain that no pool can serve the work."""
@@ -47,7 +47,7 @@ class Reach(msgspec.Struct, eq=False):
     key: Hashable = None
     """Equal for the same kind and size of work, also after the fleet has changed."""
     contexts: list[Context] = []
-    """Smallest first. Where there are several, work gets a reach of those that it fits."""
+    """The context lengths, smallest first. `by_size` narrows the reach to those that fit."""
     by_size: dict[Hashable, "Reach"] = {}
 
 

@@ -27,7 +27,7 @@ class SharedRun(NamedTuple):
     pool: str
     url: str
     tokens: int
-    quiet_seconds: float
+    idle_seconds: float
 
 
 @dataclass(slots=True, eq=False)
@@ -178,7 +178,7 @@ class Runs:
 
     def adopt(self, shared: SharedRun, endpoint: EndpointState, now: float) -> None:
         """Takes another replica's word for a run that it has seen more lately."""
-        seen = now - shared.quiet_seconds
+        seen = now - shared.idle_seconds
         run = self._find(shared.tenant, shared.key, False, seen)
         is_news = run.last_url is None or seen > run.idle_since + 2 * tuning.PLAN_SECONDS
         if is_news and not run.calls:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from hashlib import blake2s
 
 HANDOVER = -1
-"""A share of nothing, only until another replica has given up what it holds."""
+"""Marks a share that is zero only until another replica has released its slots."""
 
 
 def split_slots(capacity: int, demands: Mapping[str, tuple[int, int]], salt: str) -> dict[str, int]:
@@ -25,9 +25,10 @@ def split_slots(capacity: int, demands: Mapping[str, tuple[int, int]], salt: str
 
 
 def handed_over(split: Mapping[str, int], held: Mapping[str, int], calls: int) -> dict[str, int]:
-    """What each may use now. One grows only into slots that no other still holds.
+    """Returns the slots that each replica may use now.
 
-    `calls` is the interactive demand of all.
+    A replica grows only into slots that no other replica still holds. `calls` is the interactive
+    demand of all replicas.
     """
     shares = {name: min(due, held[name]) for name, due in split.items()}
     capacity = sum(split.values())

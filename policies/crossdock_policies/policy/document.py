@@ -22,6 +22,8 @@ _QUOTE_IT = "put a whole condition in single quotes, as in when: '\"job\" in lab
 
 
 class UnreadableError(Exception):
+    """The text is not YAML that can be read. `position` says where."""
+
     def __init__(self, position: Position, message: str) -> None:
         super().__init__(message)
         self.position = position
@@ -29,6 +31,8 @@ class UnreadableError(Exception):
 
 @dataclass(slots=True)
 class Node:
+    """A YAML value, with its line and column."""
+
     value: "str | list[Node] | dict[str, Node] | None"
     position: Position
     size: int = 1
@@ -43,7 +47,10 @@ class Node:
         return self.value
 
     def locate(self, path: Path, *, key: bool = False) -> Position:
-        """Where `path` leads, or its nearest parent. A section is located by its key."""
+        """Returns the position of `path`, or of its nearest parent.
+
+        A section's is that of its key.
+        """
         node, position = self, self.position
         for step in path:
             if isinstance(node.value, dict) and isinstance(step, str) and step in node.value:

@@ -23,6 +23,8 @@ _EXPECTED = {
 
 
 class Finding(NamedTuple):
+    """An error or a warning, with the path of the key that it is about."""
+
     path: Path
     message: str
     at_key: bool = False

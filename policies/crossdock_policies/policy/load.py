@@ -31,6 +31,8 @@ _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 @dataclass(frozen=True, slots=True, order=True)
 class PolicyProblem:
+    """An error or a warning, with its line and column in the file."""
+
     source: str
     line: int
     column: int
@@ -41,6 +43,8 @@ class PolicyProblem:
 
 
 class PolicyError(ValueError):
+    """A policy is invalid. `problems` lists every cause."""
+
     def __init__(self, problems: list[PolicyProblem]) -> None:
         super().__init__("\n".join(map(str, problems)))
         self.problems = problems
@@ -67,12 +71,12 @@ def load_stored_policy(text: str, source: str) -> Policy:
 
 
 def policy_data(text: str) -> dict[str, Any]:
-    """Of a valid policy: its values as written, with anchors resolved."""
+    """Returns a valid policy's values as they were written, with YAML anchors resolved."""
     return _sections(Document(_tidied(text)).root.plain())
 
 
 def policy_warnings(text: str | bytes, source: str) -> list[PolicyProblem]:
-    """What is valid but probably not meant. A policy with errors has no warnings yet."""
+    """Returns what is valid but probably not meant. An invalid policy gives no warnings."""
     try:
         policy, document = _load(text, source)
     except PolicyError:
@@ -81,7 +85,7 @@ def policy_warnings(text: str | bytes, source: str) -> list[PolicyProblem]:
 
 
 def json_schema() -> dict[str, Any]:
-    """The schema for editors."""
+    """Returns the JSON Schema that editors use to check a policy file."""
     schema = Policy.model_json_schema()
     lanes = schema["$defs"]["Lanes"]
     del lanes["required"]

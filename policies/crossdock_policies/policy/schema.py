@@ -35,6 +35,8 @@ SomePools = Annotated[list[str], Field(min_length=1), OneOrMany]
 
 
 class Section(BaseModel):
+    """The base of every mapping in a policy file. Unknown keys are errors."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", str_strip_whitespace=True, use_attribute_docstrings=True
     )
@@ -51,7 +53,7 @@ class Profile(Section):
     """How fast one endpoint is. Only the simulator reads it."""
 
     prefill_tokens_per_second: PositiveNumber
-    """How fast prompts are read."""
+    """The speed of prefill."""
     step_ms: PositiveNumber
     """The fixed time of one engine step."""
     sequence_ms: Number = 0.0
@@ -119,7 +121,7 @@ class Pool(Section):
         return self
 
     def price(self, seconds: float, prompt: float, completion: float) -> float | None:
-        """Of work that held a slot for `seconds`."""
+        """Returns the dollars for work that held a slot for `seconds`, or None with no price."""
         if self.usd_per_endpoint_hour is not None:
             return self.usd_per_endpoint_hour / 3600 * seconds / self.max_concurrency
         if (rate := self.usd_per_million_tokens) is not None:
@@ -154,8 +156,9 @@ class Rule(Section):
     pools: SomePools | None = None
     """Narrows where the work may run."""
     ttft_p95: Duration | None = None
-    """In place of the interactive lane's goal, as is the next."""
+    """Replaces the interactive lane's goal for the time to the first token."""
     tpot_p95: Duration | None = None
+    """Replaces the interactive lane's goal for the time per output token."""
 
     @field_validator("when")
     @classmethod
@@ -177,7 +180,7 @@ class Canary(Section):
 
     pool: str
     share: Share
-    """Such as 5%."""
+    """The share of the lane's work that goes to the pool, such as 5%."""
 
 
 class InteractiveLane(Section):
@@ -215,7 +218,7 @@ class BatchLane(Section):
     max_attempts: PositiveCount = 3
     """Tries for a line that an engine fails. Preemptions do not count."""
     max_preemptions: PositiveCount = 3
-    """After this many that leave it no further on, a line goes to a pool where it is safe."""
+    """After this many preemptions that restart a line, it goes where it is not preempted."""
 
 
 class Lanes(Section):
@@ -277,7 +280,7 @@ class Tenant(Key):
     """A team with its own key, or several."""
 
     keys: list[Key] = []
-    """In place of one key. Each works, so that one can be replaced at a time."""
+    """Several keys, in place of one. All of them work, so they can be rotated one at a time."""
     weight: PositiveNumber = 1.0
     """The tenant's share of a busy lane, relative to the others."""
     urgent_weight: PositiveNumber | None = None
@@ -291,11 +294,11 @@ class Tenant(Key):
     admin: bool = False
     """May change the policy and see every tenant's work."""
     tokens_per_minute: PositiveCount | None = None
-    """Over it, batch work waits and interactive calls are refused."""
+    """Above this limit, the tenant's batch work waits and its interactive calls are refused."""
     tokens_per_month: PositiveCount | None = None
-    """The same, by UTC calendar month."""
+    """A limit like tokens_per_minute, for each UTC calendar month."""
     usd_per_month: Annotated[Dollars, Field(gt=0)] | None = None
-    """The same, in dollars at the prices of the report."""
+    """A limit like tokens_per_month, in dollars at the pools' prices."""
 
     @property
     def sources(self) -> int:
@@ -329,7 +332,7 @@ class Affinity(Section):
 
     enabled: bool = True
     max_load: Annotated[PositiveNumber, Field(ge=1)] = 1.25
-    """How far above the mean load that endpoint may be."""
+    """An endpoint is preferred for its cache only up to this multiple of the mean load."""
 
 
 class Responses(Section):

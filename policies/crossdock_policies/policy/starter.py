@@ -26,6 +26,8 @@ _LATER_SECTIONS = """\
 
 @dataclass(frozen=True, slots=True)
 class StarterPool:
+    """A pool that `crossdock policy init` writes into a new policy."""
+
     name: str
     accelerator: str
     engine: str

@@ -12,7 +12,7 @@ Bound = frozenset[str] | None
 
 
 def describe_moves(old: Policy, new: Policy) -> Iterator[str]:
-    """The lanes' own changes say it all for work that no tenant or rule binds."""
+    """Describes how an edit changes the pools of work that a tenant or a rule restricts."""
     before, after = _bounds(old), _bounds(new)
     for subject in before | after:
         yield from _moves(subject, old, before.get(subject), new, after.get(subject))

@@ -18,6 +18,8 @@ from crossdock_policies.sim.workload import Workload
 
 
 class Move(msgspec.Struct, frozen=True):
+    """The number of calls that an edit would move from one lane and pool to another."""
+
     source: str
     """A lane and pool such as `interactive/gpu`, or a refusal such as `refused: unknown_model`."""
     target: str
@@ -33,13 +35,15 @@ class Effect(msgspec.Struct, frozen=True):
     """The part of the bill that the calls' slot time and tokens account for."""
     first_token_p50: float | None
     first_token_p95: float | None
-    """Of interactive calls."""
+    """The percentiles of TTFT count only interactive calls."""
     call_seconds_p95: float | None
-    """Of all calls, from arrival to end."""
+    """The p95 time from arrival to end, over all calls."""
     refused: int
 
 
 class ChangeReplay(msgspec.Struct, frozen=True):
+    """The result of replaying recent calls under the old and the new policy."""
+
     calls: int
     seconds: float
     moved: int

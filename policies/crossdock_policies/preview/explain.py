@@ -17,12 +17,16 @@ from crossdock_policies.scheduler.placement.tiers import describe, in_order
 
 
 class RuleOutcome(msgspec.Struct, frozen=True):
+    """Whether one rule matches the request, and why."""
+
     name: str
     matched: bool
     why: str
 
 
 class PoolOutcome(msgspec.Struct, frozen=True):
+    """Whether one pool could take the request, and why."""
+
     name: str
     taken: bool
     why: str
@@ -30,12 +34,16 @@ class PoolOutcome(msgspec.Struct, frozen=True):
 
 
 class Link(msgspec.Struct, frozen=True):
+    """One filter or scorer of the placement chain."""
+
     name: str
     about: str
     weight: float = 1.0
 
 
 class Explanation(msgspec.Struct, frozen=True):
+    """The output of `crossdock policy explain` for one request."""
+
     rule: str
     lane: Lane
     eval: bool

@@ -42,7 +42,7 @@ def _members(reach: Reach) -> list[EndpointState]:
 
 
 def hopeless(claim: Claim, reach: Reach, chain: Chain, now: float) -> Refuse | None:
-    """The refusal of a caller for whom waiting makes no sense."""
+    """Returns the refusal for a call that no wait could help, or else None."""
     if refusal := reach.refusal or reach.likely_refusal:
         return Refuse(claim, *refusal)
     if claim.only_elsewhere and not any(e.up and e.url not in claim.avoid for e in _members(reach)):

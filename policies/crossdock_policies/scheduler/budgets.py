@@ -11,6 +11,8 @@ from crossdock_policies.policy.schema import Policy
 
 
 class Usage(NamedTuple):
+    """A tenant's tokens in this minute and this month, and its dollars this month."""
+
     minute: int
     month: int
     usd: float = 0.0
@@ -29,9 +31,11 @@ class _Budget:
 
 
 class Budgets:
+    """The tenants' limits and usage, including estimates for the work that is running."""
+
     def __init__(self, policy: Policy, now: float) -> None:
         self.limited: dict[str, _Budget] = {}
-        """Only tenants that have a limit."""
+        """The budgets of the tenants that have a limit."""
         self._minute_end = self._month_end = 0.0
         self._roll(now)
         self.set_policy(policy)

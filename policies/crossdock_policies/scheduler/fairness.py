@@ -20,9 +20,9 @@ class FairShares:
     def __init__(self) -> None:
         self._served: dict[str, float] = {}
         self._running: dict[str, float] = {}
-        """Estimates. They stay out of the floor, which could not come down if they proved high."""
+        """Estimates for running work. They stay out of `_floor`, which can never fall."""
         self._floor = 0.0
-        """The virtual time. Someone who was idle starts here, and cannot save up for a flood."""
+        """The virtual time. An idle tenant or job starts here, so it cannot save up credit."""
 
     def served(self, name: str) -> float:
         return max(self._served.get(name, 0.0), self._floor) + self._running.get(name, 0.0)
@@ -165,7 +165,10 @@ class FairQueue:
         return {name: math.ceil(weight * each - 1e-9) for name, weight in weights.items()}
 
     def crowding_out(self, tenant: str) -> Claim | None:
-        """In a full queue, the newest call of a tenant who holds more of it than `tenant` does."""
+        """Returns the call to drop from a full queue so that `tenant` may wait.
+
+        That is the newest call of the tenant that is furthest over its share.
+        """
         counts = self.callers()
         weight = self._weights.get
         hog = max(counts, key=lambda name: counts[name] / weight(name, 1.0), default=tenant)

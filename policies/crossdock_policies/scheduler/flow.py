@@ -37,7 +37,7 @@ def flow_key(claim: Claim, reach: Reach, often_restarted: bool) -> FlowKey:
 
 
 class Flow(msgspec.Struct, eq=False):
-    """Waiting work that is alike for placement: if the first cannot start, none can."""
+    """A queue of claims that are placed alike, so if the first cannot start, none can."""
 
     key: FlowKey
     reach: Reach

@@ -134,7 +134,10 @@ class Scheduler:
         return [*self.finished(claim, now, ok=False), *self.arrived(claim, now)]
 
     def too_long(self, claim: Claim) -> bool:
-        """The engine says so of running work. True if a larger context is left to try."""
+        """Notes that an engine found the claim too long.
+
+        Returns whether a larger context is left.
+        """
         slot = claim.slot
         return slot is None or self._placement.chain.outgrow(claim, slot.endpoint.group)
 
@@ -249,9 +252,9 @@ class Scheduler:
         self._jobs.scaling.adopt(replicas, now)
 
     def read_scale(self, pool: str, now: float) -> ScaleStatus:
-        """An autoscaler asks, from which the plan learns that the pool can grow."""
+        """Returns a pool's desired replicas, and notes that an autoscaler follows the pool."""
         scale = self._jobs.scaling.of(self._fleet.pools[pool])
-        if not scale.followed(now):
+        if not scale.is_autoscaled(now):
             self._jobs.outdate()
         scale.read_at = now
         self._rescale(now)
@@ -317,7 +320,7 @@ class Scheduler:
         return self._jobs.check(demand, now, forecast)
 
     def forecasts(self, now: float) -> dict[str, Forecast]:
-        """By `planned_as`."""
+        """Returns each job's forecast, under the name that `planned_as` gives."""
         return {name: outlook.forecast for name, outlook in self._jobs.plan(now).outlooks.items()}
 
     def planned_as(self, job_id: str) -> str:
@@ -326,7 +329,7 @@ class Scheduler:
         return job.demand.id if job else job_id
 
     def planned_jobs(self) -> dict[str, int]:
-        """How many jobs each forecast is of."""
+        """Returns the number of jobs that each forecast covers."""
         return self._jobs.sizes()
 
     def needed_endpoints(self, now: float) -> dict[str, float]:
@@ -425,7 +428,7 @@ class Scheduler:
             self._transitions.preempt([slot], now, actions)
             if flow := slot.claim.flow:  # at once, so that the next line sees which slots are left
                 self._transitions.advance(flow, now, actions)
-        if self._jobs.scaling.followed(now):
+        if self._jobs.scaling.autoscaled(now):
             self._rescale(now)
         for pool in self._fleet.pools.values():
             pool.note_second(now)

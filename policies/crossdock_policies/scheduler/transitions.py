@@ -73,7 +73,7 @@ class Transitions:
             stuck: set[Flow] = set()
             while queue.flows:
                 if freed and queue is self._batch and not self.placement.has_batch_room(freed):
-                    break  # rather than hear it from each waiting run
+                    break  # this saves trying every waiting run in turn
                 for flow in queue.in_order():
                     if flow in stuck or (freed is not None and freed not in flow.reach.groups):
                         continue
@@ -151,7 +151,7 @@ class Transitions:
     def _is_short(self, claim: Claim, pool: PoolState) -> bool:
         """Whether the work is better sent whole, and restarted if it is cut."""
         if claim.stream or claim.has_started or claim.kept_tokens:
-            return False  # after one attempt, the guess has had its chance
+            return False  # it was cut once, so it may well be longer than predicted
         short_seconds = self._fleet.timings.short_seconds
         if claim.max_tokens is not None:
             pace = pool.speed(claim.model).line_pace.value or tuning.ASSUMED_TOKEN_SECONDS

@@ -35,6 +35,8 @@ _PLUGIN_LOG_SECONDS = 60.0
 
 @dataclass(eq=False)
 class Operations:
+    """The operator's view of pools, queues and costs, and the commands that change them."""
+
     _live: LivePolicy
     _slots: Slots
     _endpoints: Endpoints
@@ -145,7 +147,7 @@ class Operations:
         return report
 
     def queue_depths(self) -> tuple[int, int, int]:
-        """Across the fleet: calls that wait in each lane, and job lines without a result."""
+        """Returns the fleet's waiting calls in each lane, and its job lines with no result."""
         states = self._replicas.states()
         return (
             sum(state.waiting.get("interactive", 0) for state in states),
@@ -157,7 +159,7 @@ class Operations:
         self._timeline.note_queues(self.queue_depths(), time.time())
 
     def collect(self) -> Iterator[Metric]:
-        """The metrics, under the name that prometheus_client calls."""
+        """Yields the metrics. prometheus_client calls this on each scrape."""
         self._recorder.close_books()
         yield from self._metrics.families()
         live, view, pools = self._live.current, self._slots.snapshot(), self.pools()

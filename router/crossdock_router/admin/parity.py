@@ -11,7 +11,7 @@ _RAW_BYTES = re.compile(r"bytes:((?:\\x[0-9a-f]{2})+)")
 
 @dataclass(frozen=True)
 class PromptParity:
-    """One prompt. Past the first different token the contexts differ, so nothing compares."""
+    """The comparison for one prompt. It ends at the first token that differs."""
 
     tokens: int
     agreed: int
@@ -65,6 +65,8 @@ def compare(first: Sequence[TokenLogprob], second: Sequence[TokenLogprob]) -> Pr
 
 @dataclass(frozen=True)
 class Parity:
+    """The verdict over all prompts."""
+
     prompts: int
     identical: int
     near_ties: int

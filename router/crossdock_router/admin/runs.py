@@ -15,7 +15,7 @@ def by_run(calls: Iterable[Row]) -> list[list[Row]]:
 
 
 def summary_of(calls: list[Row]) -> Row:
-    """Of one run's calls, newest first."""
+    """Sums up one run from its calls, which are newest first."""
     sums = ("queue_seconds", "prompt_tokens", "cached_tokens", "completion_tokens")
     prices = [call["usd"] for call in calls if call["attempts"]]
     return {

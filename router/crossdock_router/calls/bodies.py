@@ -133,21 +133,21 @@ class Body(msgspec.Struct, frozen=True, gc=False):
         return bytes(getattr(self, PROMPT_FIELDS[route]))
 
     def salt_for(self, tenant: str) -> str:
-        """A caller's own salt divides its tenant's cache, and cannot reach another's."""
+        """Returns the `cache_salt` to send. A caller's own salt only divides its tenant's cache."""
         return hashlib.sha256(msgspec.json.encode([tenant, self.cache_salt])).hexdigest()
 
     def output_limit(self, route: str) -> int | None:
         return 0 if route in ONLY_READ else self.token_limit
 
     def prompt_tokens(self, route: str, prompt: bytes) -> int:
-        """An estimate of all that the model reads."""
+        """Estimates the tokens of the whole prompt, including tool definitions."""
         more = len(self.tools) + len(self.functions) + len(self.instructions)
         if route == "rerank":
             more += len(self.query) * len(_prompts_in(prompt))
         return estimate_tokens(prompt) + more // _BYTES_PER_TOKEN
 
     def longest_prompt(self, route: str, prompt: bytes) -> int | None:
-        """What must fit a context, or None if that is all of `prompt_tokens`."""
+        """Estimates the longest of several prompts. Returns None if there is only one."""
         if route == "tokenize" or self.truncate_prompt_tokens:
             return 0
         if route in ("chat", "responses") or not (route == "rerank" or _PROMPT_LIST.match(prompt)):
@@ -161,7 +161,7 @@ class Body(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def has_grammar(self) -> bool:
-        """An engine's own way to constrain an answer."""
+        """Whether the request constrains its answer with an engine-specific field."""
         theirs = self.structured_outputs or self.grammar or self.json_schema or self.regex
         guided = self.guided_json or self.guided_regex or self.guided_choice or self.guided_grammar
         return bool(theirs or guided or self.ebnf)
@@ -263,7 +263,7 @@ def edited_fields(data: bytes, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def estimate_tokens(prompt: bytes) -> int:
-    """The router has no tokenizer. Engines report the true count when they answer."""
+    """Estimates a prompt's tokens from its size, because the router has no tokenizer."""
     if _TOKEN_IDS.match(prompt):
         return prompt.count(b",") + 1
     attachments = 0

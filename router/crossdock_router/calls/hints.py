@@ -12,7 +12,7 @@ from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
 from crossdock_router.errors import invalid
 
-# Ours, and then those in which agents already name their sessions.
+# Our own header comes first. Coding agents already name their sessions in the others.
 _RUN_HEADERS = (
     "x-crossdock-run",
     "x-claude-code-session-id",
@@ -29,6 +29,8 @@ _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 class Hints(msgspec.Struct, gc=False):
+    """A caller's wishes about routing. The policy decides how far they apply."""
+
     lane: Lane | None = None
     pool: str | None = None
     labels: dict[str, str] = {}

@@ -59,7 +59,7 @@ class Relay:
         history: History,
         sink: Sink | None,
     ) -> Reply:
-        """Raises nothing but a cancellation, which is recorded too."""
+        """Runs a request to its end. It raises only on cancellation, which is recorded too."""
         live, began = self._live.current, time.time()
         answer, error, ending = b"", None, "cancelled"
         reservation = Reservation(self._slots, claim)

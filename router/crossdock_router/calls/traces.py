@@ -11,7 +11,7 @@ from crossdock_router.calls.request import Request
 from crossdock_router.errors import StartupError
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-_SOUND_URL = re.compile(r"(?i)https?://([^/?#]*@)?([\w.-]+|\[[\w:.]+\])(:[0-9]+)?([/?][^@]*)?")
+_VALID_URL = re.compile(r"(?i)https?://([^/?#]*@)?([\w.-]+|\[[\w:.]+\])(:[0-9]+)?([/?][^@]*)?")
 _EXPORTER_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
@@ -24,13 +24,15 @@ def _header_lines(carrier: Mapping[str, str]) -> str:
 
 
 class Traces:
+    """Starts and ends one span for each call."""
+
     def __init__(self) -> None:
         self._exporting = any(map(os.environ.get, _EXPORTER_VARIABLES))
         if not self._exporting:
             return
         for name in _EXPORTER_VARIABLES:
             # The exporter would log the parts of such a URL, a password's among them.
-            if not _SOUND_URL.fullmatch(os.environ.get(name, "").strip() or "http://unset"):
+            if not _VALID_URL.fullmatch(os.environ.get(name, "").strip() or "http://unset"):
                 raise StartupError(f"{name} is not an http(s) URL. Percent-encode its password.")
         try:
             from opentelemetry import trace

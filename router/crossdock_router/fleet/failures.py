@@ -35,7 +35,7 @@ def kind_of(failure: EngineFailure) -> FailureKind:
 
 
 def callers_error(failure: EngineFailure, pool: str, request_at_fault: bool) -> RouterError:
-    """The request is at fault if the endpoint has passed a probe since."""
+    """Returns the caller's error. `request_at_fault` means that the endpoint passed a probe."""
     if not isinstance(failure, EngineError):
         return RouterError("engine_failed", f"Pool {pool}: {failure}")
     kind, status, code = kind_of(failure), failure.status, failure.code
@@ -51,7 +51,7 @@ def callers_error(failure: EngineFailure, pool: str, request_at_fault: bool) -> 
 
 
 def cause_of(failure: EngineFailure) -> str:
-    """For logs and for other callers, so without the engine's message, which can quote a prompt."""
+    """Describes a failure for logs, without the engine's message, which can quote a prompt."""
     if not isinstance(failure, EngineError):
         return str(failure).rstrip(".")
     words = _REFUSALS.get(failure.status) or _IN_WORDS.get(kind_of(failure), "fails")

@@ -4,15 +4,15 @@ from collections.abc import Hashable
 
 from crossdock_router.telemetry.completion import Completion
 
-_FLEETS_DOING = frozenset(
+_FLEET_FAILURES = frozenset(
     {"cancelled", "engine_failed", "unavailable", "overloaded", "queue_timeout", "internal"}
 )
-_NO_SUCH_THING = ("model_not_found", "missing_feature", "unknown_pool")
-_MOST_REMEMBERED = 4096
+_NOT_FOUND = ("model_not_found", "missing_feature", "unknown_pool")
+_MAX_REMEMBERED = 4096
 
 
 class Blame:
-    """A bad key, a limit, a bound and a bad request are the caller's doing, or the edit's aim."""
+    """Decides which outcomes count for a rollback. Errors that a caller causes do not."""
 
     def __init__(self) -> None:
         self._first_served: dict[Hashable, int] = {}
@@ -20,14 +20,14 @@ class Blame:
     def counts_toward_rollback(self, row: Completion) -> bool:
         outcome, version = row.outcome, row.policy_version
         if row.job is not None:
-            return outcome == "ok" or outcome in _FLEETS_DOING
+            return outcome == "ok" or outcome in _FLEET_FAILURES
         asked = row.named_model, row.needs, row.pool_pin, row.lane_hint, row.eval_hint
         if outcome == "ok":
             if asked not in self._first_served:
-                if len(self._first_served) >= _MOST_REMEMBERED:
+                if len(self._first_served) >= _MAX_REMEMBERED:
                     del self._first_served[next(iter(self._first_served))]
                 self._first_served[asked] = version
             return True
-        if outcome in _NO_SUCH_THING:  # anyone can ask for what never was
+        if outcome in _NOT_FOUND:  # these count only if an earlier policy served the same request
             return self._first_served.get(asked, version) < version
-        return outcome in _FLEETS_DOING
+        return outcome in _FLEET_FAILURES

@@ -25,6 +25,8 @@ _REMEMBERED_FILES = 100
 
 @dataclass(frozen=True)
 class Edit:
+    """Who changes the policy, by what means, and with which options."""
+
     source: str
     author: str
     note: str = ""
@@ -34,7 +36,7 @@ class Edit:
 
 
 def canaries_at_stake(before: Policy, after: Policy) -> list[str]:
-    """Undoing an edit that narrows a canary, or leaves it alone, would not cure its faults."""
+    """Returns the lanes whose canary the edit adds, widens or changes."""
     lanes = []
     for lane in get_args(Lane):
         old, new = (policy.lanes.canary_of(lane) for policy in (before, after))
@@ -47,6 +49,8 @@ def canaries_at_stake(before: Policy, after: Policy) -> list[str]:
 
 @dataclass(eq=False)
 class PolicyEditor:
+    """Validates edits, stores them as new versions, and makes them live."""
+
     _live: LivePolicy
     _versions: PolicyVersions
     _redis: Redis
@@ -59,7 +63,7 @@ class PolicyEditor:
         return await self._versions.latest(self._live.current.record)
 
     async def get(self, version: int) -> PolicyVersion:
-        """Version 0 is the live one."""
+        """Returns one version. Version 0 means the live one."""
         record = await (self._versions.get(version) if version else self.latest())
         if record is None:
             live = self._live.current.version
@@ -92,7 +96,10 @@ class PolicyEditor:
         return record
 
     async def roll_back(self, to_version: int, edit: Edit) -> PolicyVersion:
-        """Only with `force` does it give back access that has been removed since."""
+        """Makes an earlier version live again.
+
+        Access revoked since then stays revoked unless forced.
+        """
         live = await self.get(0)
         if not to_version and live.version == 1:
             raise RouterError("conflict", "Version 1 is the first; there is nothing to go back to.")

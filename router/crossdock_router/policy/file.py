@@ -28,13 +28,15 @@ POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class FirstRead:
+    """The policy file as it was when the router started."""
+
     path: Path
     data: bytes
     text: str
     policy: Policy
     modified: float
     plugin_problems: str = ""
-    """They stop the start only if the file is new, which the stores have yet to tell."""
+    """Plug-ins that cannot be loaded. They stop the start only if the file is a new edit."""
 
 
 def read_first(path: Path) -> FirstRead:
@@ -69,6 +71,8 @@ def file_is_news(file: FirstRead, live: PolicyVersion | None, last_here: str | N
 
 
 class PolicyFile:
+    """Watches the policy file, and publishes each valid edit as a new version."""
+
     def __init__(
         self, first: FirstRead, state_dir: Path, editor: PolicyEditor, live: LivePolicy
     ) -> None:

@@ -34,7 +34,7 @@ def _fails_more(before: Health, after: Health) -> bool:
 
 
 def harm(before: Health, after: Health, goal: float | None) -> str | None:
-    """What got worse, if anything did by more than chance would explain."""
+    """Describes what got worse by more than chance would explain, or returns None."""
     if _fails_more(before, after):
         return f"errors rose from {before.error_rate:.0%} to {after.error_rate:.0%} of calls"
     if after.first_token_p95 is None or after.timed_calls < _MIN_TIMED_CALLS:
@@ -52,7 +52,7 @@ def harm(before: Health, after: Health, goal: float | None) -> str | None:
 
 
 def canary_harm(tried: Table, others: Table, before: Health, goal: float | None) -> str | None:
-    """`before` stands in for the rest of the lane while that has had few calls."""
+    """Like `harm`, for a canary against the rest of its lane, or `before` if that is idle."""
     canary, rest = health_of(tried), health_of(others)
     usual = rest if rest.calls >= _MIN_TIMED_CALLS else before
     if _fails_more(usual, canary):
@@ -76,6 +76,8 @@ def canary_harm(tried: Table, others: Table, before: Health, goal: float | None)
 
 @dataclass(eq=False)
 class PolicyGuard:
+    """Compares the calls under a guarded version with the baseline from before it."""
+
     _live: LivePolicy
     _editor: PolicyEditor
     _timeline: Timeline

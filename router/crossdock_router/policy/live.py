@@ -22,6 +22,8 @@ SECRETS_SECONDS = 5.0
 
 @dataclass(frozen=True, slots=True)
 class CompiledPolicy:
+    """A policy, with its rules compiled and its keys read."""
+
     policy: Policy
     classifier: Classifier
     keyring: Keyring
@@ -31,6 +33,8 @@ class CompiledPolicy:
 
 
 class LivePolicy:
+    """Holds the current `CompiledPolicy`, and switches to later versions."""
+
     def __init__(
         self,
         policy: Policy,

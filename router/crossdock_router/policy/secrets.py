@@ -21,6 +21,8 @@ class Access:
 
 @dataclass
 class Secrets:
+    """The tenants' keys, and the pools' keys and certificates."""
+
     keyring: Keyring
     access: dict[str, Access]
     # A tenant whose key is missing is locked out; the router never opens up instead.
@@ -28,6 +30,8 @@ class Secrets:
 
 
 class SecretReader:
+    """Reads secrets from the environment and from files."""
+
     def __init__(self, folder: Path) -> None:
         """Relative paths start at `folder`, which holds the policy file."""
         self._folder = folder

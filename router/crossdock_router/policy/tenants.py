@@ -10,6 +10,8 @@ from crossdock_router.errors import RouterError
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """The tenant that a key belongs to, and whether it is an admin."""
+
     tenant: str
     admin: bool
 
@@ -31,7 +33,7 @@ def digest(key: str) -> bytes:
 
 
 class Keyring:
-    """Holds only digests, so neither a log nor a lookup's timing can reveal a key."""
+    """Maps API keys to callers. It holds only digests, so no log or timing can reveal a key."""
 
     def __init__(self, callers: Mapping[bytes, Caller] | None) -> None:
         """None means that the policy has no tenants, so anyone may do anything."""

@@ -19,12 +19,16 @@ end
 
 
 class Guard(msgspec.Struct, frozen=True):
+    """The watch on a guarded edit: when it ends, and the health to compare with."""
+
     until: float
     baseline: Health
     canaries: list[str] = []  # the lanes whose canary the edit adds, widens or changes
 
 
 class PolicyVersion(msgspec.Struct, frozen=True, kw_only=True):
+    """One stored version of the policy."""
+
     format: int = keys.FORMAT
     version: int
     text: str
@@ -44,6 +48,8 @@ def fingerprint(text: str) -> str:
 
 @dataclass(eq=False)
 class PolicyVersions:
+    """Reads and writes the policy's history."""
+
     _redis: Redis
     _blobs: Blobs
 
@@ -67,7 +73,7 @@ class PolicyVersions:
         return known
 
     async def add(self, record: PolicyVersion) -> bool:
-        """False if another edit took this version first."""
+        """Stores a version. Returns False if another edit took its number first."""
         return await self._blobs.settle(keys.policy_blob(record.version), record) == record
 
     async def history(self, newest: int, limit: int) -> list[PolicyVersion]:

@@ -40,9 +40,9 @@ class Attempt(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     tokens: Tokens | None = None
     """The whole answer so far, with what earlier attempts wrote."""
     kept: int = 0
-    """The output tokens that it resumed from."""
+    """The number of output tokens that this attempt resumed from."""
     discarded: bool = False
-    """Its tokens are no part of what the caller got."""
+    """The attempt's tokens are not part of the answer that the caller got."""
 
     def summary(self) -> dict[str, object]:
         """The fields that operators are shown."""

@@ -21,6 +21,8 @@ BOUNDS = tuple(0.001 * 1.2**step for step in range(65))
 
 
 class Health(msgspec.Struct, frozen=True):
+    """The error rate and TTFT of a set of calls."""
+
     calls: int = 0
     errors: int = 0
     timed_calls: int = 0
@@ -48,7 +50,7 @@ def health_of(table: Table) -> Health:
 
 
 def count_above(counts: Sequence[float], seconds: float) -> int:
-    """How many of the times were certainly longer."""
+    """Returns how many times in the histogram were certainly above `seconds`."""
     return int(sum(counts[bisect_left(BOUNDS, seconds) + 1 :]))
 
 
@@ -73,6 +75,8 @@ class _Tally:
 
 
 class Timeline:
+    """Counts calls by two-second interval and by policy version."""
+
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._by_version: defaultdict[int, _Tally] = defaultdict(_Tally)

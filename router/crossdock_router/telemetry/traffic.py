@@ -27,6 +27,8 @@ end
 
 
 class CallLog:
+    """A list of recent calls in Redis, with a limit on its size."""
+
     def __init__(
         self, redis: Redis, key: str, max_bytes: int, catch_up: Callable[[], None]
     ) -> None:
@@ -69,7 +71,7 @@ class CallLog:
 
 
 class Traffic(CallLog):
-    """Failures are also kept apart, so that a flood of good calls does not push them out."""
+    """All recent calls. Failures also have a list of their own, so good calls cannot evict them."""
 
     def __init__(self, redis: Redis, max_bytes: int, catch_up: Callable[[], None]) -> None:
         super().__init__(redis, keys.CALLS, max_bytes, catch_up)

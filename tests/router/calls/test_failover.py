@@ -118,7 +118,7 @@ async def test_one_callers_errors_take_no_pool_from_the_others(stack, engine, tp
 
 
 @pytest.mark.parametrize("writes", [True, False])
-async def test_an_unanswered_test_puts_an_endpoint_out_only_if_it_writes_nothing(stack, writes):
+async def test_an_unanswered_probe_ejects_an_endpoint_only_if_it_writes_nothing(stack, writes):
     stack.use_timings(probe_request_timeout=0.5)
     engine = await stack.engine(token=0.01, slots=1)
     front = await stack.router(policy(engine))
@@ -127,7 +127,7 @@ async def test_an_unanswered_test_puts_an_endpoint_out_only_if_it_writes_nothing
     await until(lambda: engine.running)
     assert (await front.post(chat("poison"))).status == 502
     (endpoint,) = front.router.endpoints.all()
-    assert await endpoint.health.examine(MODEL, "chat") == writes
+    assert await endpoint.health.check(MODEL, "chat") == writes
     assert (await endpoint_of(front, engine)).healthy == writes
     long.cancel()
 

@@ -10,12 +10,14 @@ _STEP = 0.6180339887498949
 
 
 class CanaryDraw:
+    """Picks a lane's share of work for its canary pool."""
+
     def __init__(self, canary: Canary) -> None:
         self.pool, self._share = canary.pool, canary.share
         self._position = 0.0
 
     def picks(self, claim: Claim) -> bool:
-        """A run's name decides for all of its calls, alike on every replica."""
+        """Whether the claim goes to the canary. A run's name decides for all its calls."""
         if claim.eval or claim.pool is not None or claim.has_started or claim.kept_tokens:
             return False
         if claim.run:

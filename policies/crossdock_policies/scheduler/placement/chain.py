@@ -37,7 +37,7 @@ def passes(filters: Sequence[Check], claim: Claim, endpoint: EndpointState) -> b
 def last_to_drop(
     filters: Sequence[Check], claim: Claim, endpoints: Sequence[EndpointState]
 ) -> tuple[Check, Sequence[EndpointState]] | None:
-    """If no endpoint passes: the filter that drops the last of them, and those."""
+    """If no endpoint passes, returns the filter that dropped the last ones, and those."""
     for check in filters:
         left = [endpoint for endpoint in endpoints if check.allows(claim, endpoint)]
         if endpoints and not left:
@@ -73,7 +73,7 @@ class Chain:
         self._reaches: dict[tuple[object, ...], Reach] = {}
 
     def reach(self, claim: Claim) -> Reach:
-        """The answer of the filters that read only the work's kind and size."""
+        """Returns the pools and endpoints that are eligible for the claim's kind and size."""
         whole = self.reach_at_any_size(claim)
         if len(whole.contexts) < 2:
             return whole

@@ -14,7 +14,7 @@ def context_name(group: Group, model: str) -> int | str:
 
 
 def contexts_of(groups: dict[PoolState, list[Group]], model: str) -> list[Context]:
-    """Smallest first. A pool with no endpoints has what the policy says."""
+    """Returns the context lengths, smallest first. An empty pool has the policy's `context`."""
     contexts: dict[int | str, Context] = {}
     for pool, able in groups.items():
         names = [context_name(group, model) for group in able]
@@ -32,7 +32,7 @@ def not_outgrown(claim: Claim, contexts: list[Context]) -> list[Context]:
 
 
 def fitting(claim: Claim, needed: float, contexts: list[Context]) -> list[Context]:
-    """With none that fits, the largest gets the work, and its engine has the last word."""
+    """Returns the contexts that fit. If none does, the largest is tried and its engine decides."""
     contexts = not_outgrown(claim, contexts) or contexts
     candidates = contexts
     if claim.job is None:  # a line can wait for a larger context to come up

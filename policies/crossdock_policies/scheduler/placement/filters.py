@@ -22,7 +22,7 @@ def allowed_pools(claim: Claim, policy: Policy) -> frozenset[str] | None:
 
 
 def own_pools(claim: Claim, policy: Policy) -> list[str]:
-    """For work that may use none of its lane's own pools, the lane's others take their place."""
+    """Returns the lane's own pools, or its other pools if the claim may use none of those."""
     if claim.pool is not None:
         return [claim.pool]
     own, others = policy.lanes.pools_of(claim.lane)
@@ -57,6 +57,8 @@ class Check(ABC):
 
 
 class LanePools(Check):
+    """Keeps work on the pools of its lane."""
+
     name, about = "lane", "is one of the lane's pools"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -71,6 +73,8 @@ class LanePools(Check):
 
 
 class Pin(Check):
+    """Keeps a pinned request on the pool that it names."""
+
     name, about = "pin", "is the pool that the request names, if it names one"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -85,6 +89,8 @@ class Pin(Check):
 
 
 class Allowed(Check):
+    """Keeps work on the pools that its tenant and the matching rules allow."""
+
     name, about = "allowed", "is in a pool that the tenant and the matching rules allow"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -102,6 +108,8 @@ class Allowed(Check):
 
 
 class TenantsModel(Check):
+    """Refuses a model that the tenant may not use."""
+
     name, about = "tenant", "is asked for a model that the tenant may use"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -117,6 +125,8 @@ class TenantsModel(Check):
 
 
 class EvalStaysHome(Check):
+    """Keeps an eval off spill and backfill pools."""
+
     name, about = "eval", "is one of the lane's own pools, for an eval that names none"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -127,6 +137,8 @@ class EvalStaysHome(Check):
 
 
 class ServesModel(Check):
+    """Drops endpoints that do not serve the model."""
+
     name, about = "model", "serves the model"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -151,6 +163,8 @@ class ServesModel(Check):
 
 
 class HasFeatures(Check):
+    """Drops endpoints that would ignore or reject one of the request's fields."""
+
     name, about = "features", "has the features that the request needs"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -168,6 +182,8 @@ class HasFeatures(Check):
 
 
 class Healthy(Check):
+    """Drops endpoints that are down, draining or ejected for the model."""
+
     name, about, reads = "health", "is healthy for the model and not draining", "moment"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -180,6 +196,8 @@ class Healthy(Check):
 
 
 class FitsKvCache(Check):
+    """Holds batch work back from an endpoint whose KV cache is full."""
+
     name, about, reads = "cache", "has admitted its run, or has free KV cache", "moment"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -187,6 +205,8 @@ class FitsKvCache(Check):
 
 
 class NotReserved(Check):
+    """Drops endpoints whose free slots are reserved for other work."""
+
     name, about, reads = "reserved", "has a slot that is not reserved for other work", "moment"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -204,6 +224,8 @@ def can_finish_stream(claim: Claim, endpoint: EndpointState) -> bool:
 
 
 class CanFinishStream(Check):
+    """Keeps a stream that was cut on the model that began it."""
+
     name, about, reads = "weights", "runs the model that began the stream, if one did", "moment"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
@@ -211,6 +233,8 @@ class CanFinishStream(Check):
 
 
 class NotFailedBefore(Check):
+    """Keeps a retry away from the endpoints that have failed it."""
+
     name, about, reads = "retry", "has not failed this request", "moment"
 
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:

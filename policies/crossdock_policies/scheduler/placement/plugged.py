@@ -1,4 +1,4 @@
-"""A plug-in as a link of the chain. One that raises never takes the router down."""
+"""Plug-ins in the placement chain. A plug-in that raises never takes the router down."""
 
 from collections import Counter
 
@@ -9,10 +9,12 @@ from crossdock_policies.policy.schema import Plugin
 from crossdock_policies.scheduler.placement.filters import Check, Dropped
 from crossdock_policies.scheduler.placement.scorers import Preference
 
-_MOST_ERROR_CHARS = 300
+_MAX_ERROR_CHARS = 300
 
 
 class PluginErrors:
+    """The latest error of each plug-in, and the number of its errors."""
+
     def __init__(self) -> None:
         self.latest: dict[str, str] = {}
         self.counts: Counter[str] = Counter()
@@ -20,12 +22,12 @@ class PluginErrors:
 
     def add(self, name: str, error: str) -> None:
         # Protobuf cannot carry a lone surrogate.
-        self.latest[name] = error[:_MOST_ERROR_CHARS].encode(errors="replace").decode()
+        self.latest[name] = error[:_MAX_ERROR_CHARS].encode(errors="replace").decode()
         self.counts[name] += 1
 
 
 class MissingPlugin(Check):
-    """Stands in for one that cannot be loaded. It may have been a filter, so it says no."""
+    """Replaces a plug-in that cannot be loaded. It allows nothing, since it may be a filter."""
 
     about, reads = "none: the plug-in cannot be loaded", "work"
 
@@ -45,6 +47,8 @@ class MissingPlugin(Check):
 
 
 class PluggedFilter(Check):
+    """Adapts a plug-in's filter to the chain."""
+
     about, reads = "a plug-in allows it", "work"
 
     def __init__(self, entry: Plugin, plugin: Filter, errors: PluginErrors) -> None:
@@ -60,6 +64,8 @@ class PluggedFilter(Check):
 
 
 class PluggedScorer(Preference):
+    """Adapts a plug-in's scorer to the chain."""
+
     about = "a plug-in prefers it"
 
     def __init__(self, entry: Plugin, plugin: Scorer, errors: PluginErrors) -> None:

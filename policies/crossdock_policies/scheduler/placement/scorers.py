@@ -34,6 +34,8 @@ class Favouring(Preference):
 
 
 class LowLoad(Preference):
+    """Prefers the endpoint with the most free slots."""
+
     name, about = "load", "few of its slots are in use"
 
     def score(self, claim: Claim, endpoint: EndpointState) -> float:
@@ -41,6 +43,8 @@ class LowLoad(Preference):
 
 
 class PrefillBacklog(Preference):
+    """Prefers the endpoint with the fewest prompt tokens waiting for prefill."""
+
     name, about = "prefill", "it has few prompt tokens waiting for prefill"
     weight = 0.25  # a backlog delays a first token more than a few running answers do
 
@@ -49,6 +53,8 @@ class PrefillBacklog(Preference):
 
 
 class NotSuspect(Preference):
+    """Avoids an endpoint while it is being probed after a failure."""
+
     name, about = "trust", "it is not being probed after a failure"
     weight = 4.0  # more than the others together, because failing fast looks like low load
 
@@ -57,6 +63,8 @@ class NotSuspect(Preference):
 
 
 class CachedPrefix(Favouring):
+    """Prefers the endpoint that probably has the prompt's prefix in its KV cache."""
+
     name, about = "prefix", "it has seen the prompt's prefix, and is within affinity.max_load"
 
     def __init__(self, max_load: float) -> None:
@@ -80,6 +88,8 @@ class CachedPrefix(Favouring):
 
 
 class ServedItLast(Favouring):
+    """Prefers the endpoint that last served this answer or this run."""
+
     name, about = "resume", "it wrote the partial answer, or served the run's last call"
 
     def favourite(self, claim: Claim, group: Group) -> EndpointState | None:

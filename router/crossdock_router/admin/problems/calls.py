@@ -11,13 +11,13 @@ from crossdock_router.telemetry.timeline import Health
 WINDOW_SECONDS = 60
 _OUR_FAULTS = {"internal", "engine_failed", "unavailable", "queue_timeout", "overloaded"}
 _FAILING_SHARE = 0.02
-_FEWEST_FOR_A_PERCENTILE = 20
+_MIN_CALLS_FOR_P95 = 20
 
 Outcomes = Counter[tuple[str, str]]
 
 
 class FailingCalls:
-    """From this replica's own counts, so that it works without Redis."""
+    """Finds a high failure rate in this replica's own counts, so it works without Redis."""
 
     def __init__(self) -> None:
         self._totals: deque[tuple[float, Outcomes]] = deque([(time.monotonic(), Counter())])
@@ -48,7 +48,7 @@ class FailingCalls:
 
 def slow_calls(health: Health, goal: float | None) -> Iterator[Problem]:
     p95 = health.first_token_p95
-    if goal and p95 and p95 > goal and health.timed_calls >= _FEWEST_FOR_A_PERCENTILE:
+    if goal and p95 and p95 > goal and health.timed_calls >= _MIN_CALLS_FOR_P95:
         yield Problem(
             kind="first_token_slow",
             severity="warning",

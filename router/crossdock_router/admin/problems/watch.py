@@ -38,11 +38,13 @@ KINDS = (
     "plugin_failing",
     "policy_behind",
 )
-"""The worst first."""
+"""The kinds of problem, most severe first."""
 
 
 @dataclass(eq=False)
 class Problems:
+    """The current list of problems, checked once a second."""
+
     _live: LivePolicy
     _operations: Operations
     _endpoints: Endpoints
@@ -60,7 +62,7 @@ class Problems:
         self._health = Health()
 
     async def check(self) -> None:
-        """It waits for nothing, so a store that hangs cannot hide a problem."""
+        """Updates the list. It reads no store, so a store that hangs cannot hide a problem."""
         since = {(problem.kind, problem.subject): problem.since for problem in self.current}
         found = list(self._find())
         for problem in found:
@@ -97,7 +99,7 @@ class Problems:
                 summary="Redis does not answer",
                 cause=f"This replica's last call to {self._redis.address} failed",
                 affects="Jobs, reports and policy edits wait. Chat goes on",
-                next_step="Start Redis, or mend the way to it. Jobs go on by themselves.",
+                next_step="Start Redis, or repair the connection to it. Jobs go on by themselves.",
             )
 
     def _of_policy(self) -> Iterator[Problem]:
@@ -120,7 +122,7 @@ class Problems:
                 summary=f"Plug-in {error.plugin} has failed under this policy",
                 cause=error.latest,
                 affects=f"{error.count:,} decisions so far",
-                next_step="Mend the plug-in or take it out, and apply the policy again.",
+                next_step="Fix the plug-in or remove it, and apply the policy again.",
             )
         mine, announced = self._live.current.version, self._replicas.announced_version
         if mine < announced:

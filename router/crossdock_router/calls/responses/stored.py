@@ -50,7 +50,7 @@ return items
 class _Record(msgspec.Struct):
     format: int
     response: Json
-    """Without its output and its settings."""
+    """The response object without its output and its settings, which are stored as items."""
     settings: str
     last_item: str
     outputs: int
@@ -59,6 +59,8 @@ class _Record(msgspec.Struct):
 
 @dataclass(slots=True)
 class Stored:
+    """A stored response, with the conversation that led to it."""
+
     response: Json
     input: list[Json]
     """All that the model was given, earlier turns included."""
@@ -68,6 +70,8 @@ class Stored:
 
 @dataclass(eq=False)
 class StoredResponses:
+    """Saves, finds and deletes the responses of the Responses API."""
+
     _live: LivePolicy
     _redis: Redis
 

@@ -35,7 +35,7 @@ def is_resumable(request: Request) -> bool:
 
 
 def ways_to_keep(request: Request) -> frozenset[str]:
-    """For batch work that has yet to start: where preempting it would surely lose nothing."""
+    """Returns the features with which new batch work could be preempted without loss."""
     if not is_resumable(request):
         return _NONE
     ways, body = _ways(request), request.fields
@@ -47,7 +47,7 @@ def ways_to_keep(request: Request) -> frozenset[str]:
 
 
 def ways_to_resume(request: Request, partial: Partial) -> frozenset[str]:
-    """For an answer that was cut."""
+    """Returns the features with which an endpoint could continue this partial answer."""
     if partial.weights is None or not partial.tokens or not is_resumable(request):
         return _NONE
     ways = _ways(request)
@@ -58,14 +58,14 @@ def ways_to_resume(request: Request, partial: Partial) -> frozenset[str]:
 
 
 def stops_of(request: Request) -> list[str] | None:
-    """None if they are malformed."""
+    """Returns the request's stop strings, or None if they are malformed."""
     stop = request.fields.stop or []
     stops = [stop] if isinstance(stop, str) else stop
     return stops if isinstance(stops, list) and all(isinstance(s, str) for s in stops) else None
 
 
 def has_media(request: Request) -> bool:
-    """Token ids do not carry an image."""
+    """Whether the prompt has an image or other media, which token ids cannot carry."""
     return bool(_MEDIA.search(memoryview(request.fields.messages)))
 
 

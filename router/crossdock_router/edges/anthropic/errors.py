@@ -19,7 +19,7 @@ _TYPES = {
 
 
 def is_anthropic(path: str) -> bool:
-    """Also true of paths beside its routes, whose 404s an Anthropic client reads."""
+    """Whether errors on this path take Anthropic's shape. Near misses count, for their 404s."""
     return "/messages" in path and _PATH.match(path) is not None
 
 

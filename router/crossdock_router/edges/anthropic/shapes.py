@@ -11,6 +11,8 @@ from crossdock_router.errors import invalid
 
 
 class Source(Struct):
+    """The data or URL of an image or document block."""
+
     type: str
     media_type: str | None = None
     data: str | None = None
@@ -36,11 +38,15 @@ class Block(Struct):
 
 
 class Turn(Struct):
+    """One entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
 
 class Tool(Struct):
+    """One entry of `tools`."""
+
     type: str | None = None
     name: str | None = None
     description: str | None = None
@@ -49,36 +55,50 @@ class Tool(Struct):
 
 
 class ToolChoice(Struct):
+    """The request's `tool_choice`."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class Thinking(Struct):
+    """The request's `thinking`."""
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = None
     display: str | None = None
 
 
 class Format(Struct):
+    """The JSON schema that the answer must match."""
+
     type: Literal["json_schema"]
     schema: dict[str, Any]
 
 
 class OutputConfig(Struct):
+    """The request's `output_config`."""
+
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: Format | None = None
 
 
 class Metadata(Struct):
+    """The request's `metadata`."""
+
     user_id: str | None = None
 
 
 class Thread(Struct):
+    """The request's `thread`, a conversation that Anthropic's server would keep."""
+
     type: Literal["create", "continue"]
 
 
 class Request(Struct):
+    """A request to `/v1/messages`."""
+
     model: str
     messages: list[Turn]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -101,7 +121,7 @@ class Request(Struct):
 
     @property
     def shows_thinking(self) -> bool:
-        """A caller that asked for none may take the first block for the answer."""
+        """Whether to send thinking blocks. Other callers expect the answer in the first block."""
         thinking = self.thinking
         return bool(thinking and thinking.type != "disabled" and thinking.display != "omitted")
 

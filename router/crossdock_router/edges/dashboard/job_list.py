@@ -15,6 +15,8 @@ PAGE = 8
 
 @dataclass(eq=False)
 class JobList:
+    """Reads pages of jobs for the dashboard."""
+
     _jobs: Jobs
     _dispatcher: Dispatcher
 

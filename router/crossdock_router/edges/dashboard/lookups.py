@@ -30,6 +30,8 @@ def _call(record: Completion) -> dict[str, Any]:
 
 @dataclass(eq=False)
 class Lookups:
+    """Answers the dashboard's queries, and caches each answer briefly."""
+
     _operations: Operations
     _job_list: JobList
     _editor: PolicyEditor
@@ -50,7 +52,7 @@ class Lookups:
         return await self._slow.get((since // 60, by), read)
 
     async def calls(self, prefix: str) -> Json:
-        """Those whose id starts so, or without a prefix the latest that failed."""
+        """Returns the calls whose id starts with `prefix`, or with none the latest failures."""
 
         async def read() -> Json:
             log = self._traffic if prefix else self._traffic.failures

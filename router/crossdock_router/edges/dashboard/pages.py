@@ -24,6 +24,8 @@ Reader = Callable[[Query], Awaitable[Json]]
 
 
 class DashboardRoutes:
+    """The routes of the dashboard's static files and of its data."""
+
     def __init__(self, state: DashboardState, lookups: Lookups) -> None:
         self._state, self._lookups = state, lookups
 
@@ -52,7 +54,7 @@ def _page(query: Query) -> int:
 
 
 def _period(query: Query) -> float:
-    """In seconds. A month is the calendar's, in UTC, as it is for budgets."""
+    """Returns the period in seconds. A month is the calendar month in UTC, as for budgets."""
     now = datetime.now(UTC)
     month = now - now.replace(day=1, hour=0, minute=0, second=1)
     periods = {"hour": HOUR, "day": DAY, "week": 7 * DAY, "month": month.total_seconds()}

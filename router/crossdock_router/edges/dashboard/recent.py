@@ -9,11 +9,13 @@ from crossdock_router.errors import StoreUnavailable
 
 Json = dict[str, Any]
 
-_PATIENCE_SECONDS = 2.0
-_MOST_KEPT = 64
+_TIMEOUT_SECONDS = 2.0
+_MAX_ENTRIES = 64
 
 
 class Recent:
+    """A short-lived cache of reads, which concurrent readers share."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._reads: dict[Hashable, tuple[float, asyncio.Task[Json]]] = {}
@@ -22,11 +24,11 @@ class Recent:
         """If the store fails or is slow, the result has only `problem`, which says so."""
         at, task = self._reads.get(key, (0.0, None))
         if task is None or (task.done() and time.monotonic() - at > self._seconds):
-            if len(self._reads) >= _MOST_KEPT:
+            if len(self._reads) >= _MAX_ENTRIES:
                 del self._reads[next(iter(self._reads))]
             task = asyncio.create_task(_or_why_not(read))
             self._reads[key] = time.monotonic(), task
-        done, _ = await asyncio.wait([task], timeout=_PATIENCE_SECONDS)
+        done, _ = await asyncio.wait([task], timeout=_TIMEOUT_SECONDS)
         return task.result() if done else {"problem": "Redis is slow to answer."}
 
 

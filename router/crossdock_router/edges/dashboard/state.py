@@ -48,6 +48,8 @@ def _point(at: int, tables: Sequence[Table]) -> dict[str, Any]:
 
 @dataclass(eq=False)
 class DashboardState:
+    """Builds the JSON that the dashboard polls."""
+
     _live: LivePolicy
     _operations: Operations
     _replicas: Replicas

@@ -52,6 +52,8 @@ def _edit(
 
 @dataclass(eq=False)
 class AdminService(admin_pb2_grpc.AdminServicer):
+    """Implements `crossdock.v1.Admin`. Every method needs an admin key."""
+
     _operations: Operations
     _editor: PolicyEditor
     _traffic: Traffic

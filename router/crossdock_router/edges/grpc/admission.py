@@ -75,7 +75,7 @@ class Admission:
             hold.release()
 
     async def _serve_keyless(self, method: Any, behaviour: Any, context: Context) -> Any:
-        """Health and reflection."""
+        """Serves health and reflection, which need no key."""
         if self._keyless_calls[behaviour] >= limits.KEYLESS_GRPC_CALLS:
             raise RouterError("overloaded", "Too many calls of this method are in progress.")
 

@@ -38,7 +38,7 @@ def seconds_of(message: Any, field: str) -> float | None:
 
 
 def method(handler: _Method) -> Any:
-    """Streaming methods use `context.write`, so this one wrapper fits all kinds."""
+    """Wraps a handler so that its errors become gRPC statuses, whether it streams or not."""
 
     @wraps(handler)
     async def guarded(service: object, request: object, context: Context) -> Any:

@@ -92,7 +92,7 @@ def _describe_end(reply: pb.GenerateResponse | pb.EmbedResponse, row: Completion
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
-    """gRPC cancels a method at its deadline or on a hang-up, and that reaches the engine."""
+    """Implements `crossdock.v1.Inference`. A deadline or a disconnect also aborts the engine."""
 
     def __init__(self, gateway: Gateway, slow_client_seconds: float) -> None:
         self._gateway, self._slow_client_seconds = gateway, slow_client_seconds

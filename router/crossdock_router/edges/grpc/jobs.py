@@ -50,6 +50,8 @@ def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSp
 
 @dataclass(eq=False)
 class JobsService(jobs_pb2_grpc.JobsServicer):
+    """Implements `crossdock.v1.Jobs`."""
+
     _jobs: Jobs
     _submitter: Submitter
     _results: Results

@@ -14,7 +14,7 @@ from crossdock_router.edges.grpc.admin import AdminService
 from crossdock_router.edges.grpc.admission import Admission
 from crossdock_router.edges.grpc.inference import InferenceService
 from crossdock_router.edges.grpc.jobs import JobsService
-from crossdock_router.edges.http.strangers import connection_share
+from crossdock_router.edges.http.keyless import connection_share
 from crossdock_router.settings import Settings
 
 _SERVICES = ("crossdock.v1.Inference", "crossdock.v1.Jobs", "crossdock.v1.Admin")
@@ -39,6 +39,8 @@ _OPTIONS = (
 
 
 class GrpcServer:
+    """The gRPC port, with Crossdock's three services, health and reflection."""
+
     def __init__(
         self,
         gateway: Gateway,

@@ -26,7 +26,7 @@ class _Embeddings(msgspec.Struct, gc=False):
 
 
 def _plain(value: Struct, text: str = "") -> dict[str, Any]:
-    """`text` is the same as JSON, if the caller gave that too."""
+    """Returns a Struct as a dict. `text`, the same value as JSON, is used if it is given."""
     try:
         if text:
             return msgspec.json.decode(text, type=dict[str, Any])
@@ -37,7 +37,7 @@ def _plain(value: Struct, text: str = "") -> dict[str, Any]:
 
 
 def _as_meant(item: Any, order: Any = None) -> Any:
-    """A Struct holds only doubles, where engines refuse 5.0 for 5, and it shuffles its keys."""
+    """Restores whole numbers and the order of keys, both of which a protobuf Struct loses."""
     if isinstance(item, dict):
         first = [key for key in order if isinstance(key, str)] if isinstance(order, list) else []
         return {

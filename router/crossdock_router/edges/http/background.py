@@ -26,6 +26,8 @@ from crossdock_router.store.blobs import Blobs
 
 @dataclass(eq=False)
 class BackgroundResponses:
+    """Creates, reads, cancels and deletes background responses."""
+
     _jobs: Jobs
     _submitter: Submitter
     _results: Results

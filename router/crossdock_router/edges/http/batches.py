@@ -42,6 +42,8 @@ class _Create(msgspec.Struct):
 
 @dataclass(eq=False)
 class BatchRoutes:
+    """The handlers of `/v1/batches`."""
+
     _jobs: Jobs
     _submitter: Submitter
     _dispatcher: Dispatcher

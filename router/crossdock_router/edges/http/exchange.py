@@ -28,6 +28,8 @@ def _date(second: int) -> str:
 
 
 class HttpExchange(msgspec.Struct, eq=False):
+    """A request's head and body, and the methods that write its response."""
+
     _transport: asyncio.Transport
     method: str
     path: str

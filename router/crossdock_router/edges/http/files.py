@@ -32,6 +32,8 @@ def _file_object(file: File, size: int) -> dict[str, Any]:
 
 @dataclass(eq=False)
 class FileRoutes:
+    """The handlers of `/v1/files`."""
+
     _files: Files
     _spool: Spool
     _jobs: Jobs

@@ -10,7 +10,10 @@ _HOST = re.compile(r"(\[[\w:.%-]+\]|[\w.~%!$&'()*+,;=-]*)(:[0-9]*)?", re.ASCII)
 
 
 def origin_form(target: str) -> str:
-    """Clients that take the router for a proxy send a whole URL."""
+    """Returns the path of a target.
+
+    A client that takes the router for a proxy sends a whole URL.
+    """
     found = _ABSOLUTE.match(target)
     return "/" + target[found.end() :].removeprefix("/") if found else target
 

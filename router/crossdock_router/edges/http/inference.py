@@ -13,6 +13,8 @@ from crossdock_router.errors import RouterError
 
 
 class InferenceRoutes:
+    """The handlers of chat, completions, embeddings, rerank, tokenize and `/v1/models`."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._started = int(time.time())

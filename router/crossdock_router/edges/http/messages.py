@@ -44,6 +44,8 @@ class _MessageEvents(EventStream):
 
 @dataclass(eq=False)
 class MessageRoutes:
+    """The handlers of `/v1/messages`."""
+
     _gateway: Gateway
 
     def routes(self) -> Iterator[ApiRoute]:

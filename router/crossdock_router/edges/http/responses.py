@@ -92,6 +92,8 @@ class _ResponseEvents(EventStream):
 
 @dataclass(eq=False)
 class ResponseRoutes:
+    """The handlers of `/v1/responses`."""
+
     _gateway: Gateway
     _stored: StoredResponses
     _background: BackgroundResponses
@@ -192,7 +194,7 @@ class ResponseRoutes:
 
 
 def _listed(item: Json, place: str) -> Json:
-    """With the fields that a caller may leave out, and that a list must have."""
+    """Returns an input item with the fields that a listing must have, which callers may omit."""
     made_id = f"item_{hashlib.sha256(place.encode()).hexdigest()[:24]}"
     given = {name: value for name, value in item.items() if value is not None}
     listed = {"id": made_id, "type": "message", "status": "completed"} | given

@@ -30,6 +30,8 @@ DECODED_COPIES = 4  # and as objects, and as translated
 
 
 class ApiRequest(msgspec.Struct):
+    """An HTTP request whose route has been found and whose key has been checked."""
+
     http: HttpExchange
     id: str
     caller: Caller
@@ -38,7 +40,7 @@ class ApiRequest(msgspec.Struct):
     max_body_bytes: int
 
     async def body(self, decoded: bool = False) -> bytes:
-        """Counted against the memory for bodies until the request ends."""
+        """Reads the body. It counts against `--body-memory` until the request ends."""
         http, copies = self.http, DECODED_COPIES if decoded else _COPIES
         if (data := http.whole_body()) is not None:
             self.hold.add(len(data) * copies)
@@ -80,6 +82,8 @@ Audience = Literal["anyone", "tenant", "admin"]
 
 
 class ApiRoute(NamedTuple):
+    """A method and path, its handler, and who may call it."""
+
     method: str
     path: str  # {} matches one segment, and {...} the rest
     handler: Handler
@@ -94,6 +98,8 @@ _OPTIONS = ApiRoute("OPTIONS", "*", _send_options, "anyone")
 
 
 class Routes:
+    """The table of all HTTP routes."""
+
     def __init__(
         self,
         gateway: Gateway,

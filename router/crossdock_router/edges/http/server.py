@@ -13,7 +13,7 @@ import httptools
 from crossdock_router import limits
 from crossdock_router.edges.http import heads
 from crossdock_router.edges.http.exchange import HttpExchange
-from crossdock_router.edges.http.strangers import Strangers
+from crossdock_router.edges.http.keyless import KeylessConnections
 from crossdock_router.errors import RouterError, invalid
 
 Handler = Callable[[HttpExchange], Awaitable[None]]
@@ -27,6 +27,8 @@ _LINGER_SECONDS = 5.0
 
 
 class HttpServer:
+    """The HTTP port and its open connections."""
+
     def __init__(
         self,
         handler: Handler,
@@ -35,7 +37,7 @@ class HttpServer:
     ) -> None:
         self.slow_client_seconds = slow_client_seconds
         self.handler, self.has_key = handler, has_key
-        self.strangers = Strangers()
+        self.keyless = KeylessConnections()
         self.connections: set[_CallerConnection] = set()
         self.closing = False
 
@@ -104,11 +106,11 @@ class _CallerConnection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(limits.STREAM_BUFFER_BYTES)
         self._server.connections.add(self)
-        self._server.strangers.add(self.transport, len(self._server.connections))
+        self._server.keyless.add(self.transport, len(self._server.connections))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
-        self._server.strangers.remove(self.transport)
+        self._server.keyless.remove(self.transport)
         del self._parser  # it refers back to this object
         if self._task is not None:
             self._task.cancel()
@@ -194,7 +196,7 @@ class _CallerConnection(asyncio.Protocol):
         if self._keyless:
             if self._server.has_key(headers):
                 self._keyless = False
-                self._server.strangers.remove(self.transport)
+                self._server.keyless.remove(self.transport)
             else:
                 self._incoming.wants_body = False
         self._queue.append(self._incoming)
@@ -294,7 +296,7 @@ class _CallerConnection(asyncio.Protocol):
         if self._queue:
             held += just_read + 1024 * len(self._queue)
         if not self.transport.is_closing():
-            self._server.strangers.holds(
+            self._server.keyless.holds(
                 self.transport, held + self.transport.get_write_buffer_size()
             )
 

@@ -13,6 +13,8 @@ from crossdock_router.errors import RouterError
 
 @dataclass(eq=False)
 class StatusRoutes:
+    """The handlers of `/healthz`, `/readyz`, `/metrics` and `/scale`."""
+
     _operations: Operations
     _registry: CollectorRegistry
     _not_ready: Callable[[], str]

@@ -43,7 +43,7 @@ async def test_callers_with_no_key_make_way_and_tenants_stay(
 
 
 async def test_a_burst_may_fill_what_the_descriptors_can_serve(stack, engine, monkeypatch):
-    monkeypatch.setattr("crossdock_router.edges.http.strangers.connection_share", lambda: 10)
+    monkeypatch.setattr("crossdock_router.edges.http.keyless.connection_share", lambda: 10)
     front = await stack.router(policy(engine, tenants=TENANTS))
 
     async def connect(count):

@@ -12,8 +12,11 @@ def connection_share() -> int:
     return (65536 if files == resource.RLIM_INFINITY else files) // 4
 
 
-class Strangers:
-    """The oldest make way, since every tenant's connection also begins as one of these."""
+class KeylessConnections:
+    """Connections that have shown no key.
+
+    The oldest are evicted, so a new caller always gets in.
+    """
 
     def __init__(self) -> None:
         self._share = connection_share()
@@ -22,7 +25,10 @@ class Strangers:
         self._bytes = 0
 
     def add(self, transport: asyncio.Transport, all_connections: int) -> None:
-        """A burst of callers connects before any sends, so it may borrow what tenants leave."""
+        """Adds a connection.
+
+        A burst connects before it sends keys, so it may use spare capacity.
+        """
         self._open[transport] = None
         crowded = len(self._open) > self._share and all_connections > 2 * self._share
         if crowded or len(self._open) > limits.KEYLESS_CONNECTIONS:
