@@ -12,10 +12,12 @@ import pandas
 import pytest
 
 from support.engine import MODEL
+from support.stack import policy
+from support.tools import tool
 from support.waiting import free_port, until
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -77,6 +79,59 @@ async def test_the_operators_guide_goes_from_two_urls_to_a_full_move(engine, tpu
     assert "canary changes from {pool: tpu, share: 5%} to none" in printed
     for said in ("1 of 2 recent calls would move", "guards it until", "Version 3 is live"):
         assert said in printed
+
+
+async def test_the_tenants_guide_bills_the_tenant_that_called(engine, tpu, tmp_path):
+    grpc = f"127.0.0.1:{free_port()}"
+    printed = await shell(
+        "tenants.md",
+        tmp_path,
+        GPU_URL=engine.url,
+        TPU_URL=tpu.url,
+        CROSSDOCK_GRPC=grpc,
+        CROSSDOCK_SERVER=grpc,
+        CROSSDOCK_HTTP=f"127.0.0.1:{free_port()}",
+        CROSSDOCK_STATE_DIR=str(tmp_path / "state"),
+    )
+    assert re.search(r"^search +work +1 .*\$", printed, re.MULTILINE), printed
+
+
+async def test_the_git_guide_checks_and_applies_a_change(front, tmp_path):
+    commit = "git -c user.name=a -c user.email=a@example.com commit -qam 'Let reports wait'"
+    rule = """classify: [{name: reports, when: 'labels.team == "reports"', lane: batch}]\n"""
+    clone = tmp_path / "clone"
+    clone.mkdir()
+    (clone / "policy.yaml").write_text(before := front.policy_file.read_text())
+    base = f"git init -q && git add policy.yaml && {commit} && git branch origin/main"
+    await run(["bash", "-c", base], clone)
+    (clone / "policy.yaml").write_text(before + rule)
+    await run(["bash", "-c", commit], clone)
+    printed = await shell("policy-in-git.md", clone, CROSSDOCK_SERVER=front.grpc)
+    assert "Rule reports is new" in printed and "Version 2 is live" in printed
+    assert "Let reports wait" in printed
+
+
+async def test_the_eval_guide_compares_two_pools(stack, engine, tpu, tmp_path):
+    front = await stack.router(policy(engine, tpu, batch={"backfill": ["gpu"]}))
+    (tmp_path / "questions.csv").write_text("question,expected\nOslo,Oslo\nBergen,Rome\n")
+    printed = await shell("evals.md", tmp_path, CROSSDOCK_SERVER=front.grpc)
+    assert "gpu accuracy: 0.5\ntpu accuracy: 0.5\nanswers that differ: 0" in printed
+
+
+async def test_the_grpc_guide_calls_with_grpcurl(front, tmp_path):
+    path = f"{Path(await tool('grpcurl')).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = {"CROSSDOCK_SERVER": front.grpc, "CROSSDOCK_API_KEY": "none", "PATH": path}
+    printed = await shell("grpc.md", tmp_path, **variables)
+    assert "rpc StreamGenerate" in printed and '"finish_reason": "stop"' in printed
+
+
+@pytest.mark.full
+async def test_the_grpc_guide_calls_from_node(front, tmp_path):
+    (tmp_path / "protos").symlink_to(ROOT / "protos")
+    (tmp_path / "call.js").write_text(*blocks("grpc.md", "js"))
+    await run(["npm", "install", "@grpc/grpc-js", "@grpc/proto-loader"], tmp_path)
+    variables = {"CROSSDOCK_SERVER": front.grpc, "CROSSDOCK_API_KEY": "none"}
+    assert await run(["node", "call.js"], tmp_path, **variables) == "Name a port."
 
 
 async def test_the_job_examples_run(front, tmp_path):
