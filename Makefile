@@ -19,8 +19,9 @@ contract: .venv/dev.installed
 	@test -n "$$ENGINE_URL" || { echo "Usage: make contract ENGINE_URL=http://HOST:PORT" >&2; exit 2; }
 	$(BIN)/pytest -q -rfEx --tb=short tests/contract -k yours
 
+# Injects FAULTS faults while jobs run, in an order that SEED fixes, and checks every result.
 chaos: .venv/dev.installed
-	$(BIN)/python benchmarks/chaos.py
+	FAULTS=$${FAULTS:-200} $(BIN)/pytest -q -s -m full --timeout 0 tests/chaos/test_random_faults.py
 
 # `make test` runs the same tests on 100 seeded inputs each.
 fuzz: .venv/dev.installed

@@ -5,7 +5,7 @@ import json
 import pydoc
 from typing import Any
 
-from echo_engine import MODEL
+from benchmarks.gateway.echo_engine import MODEL
 
 SIZE = 350_000
 _TOOLS = ("read", "write", "edit", "glob", "grep", "shell", "fetch", "plan", "test", "diff")

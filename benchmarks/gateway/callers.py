@@ -7,7 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 import httptools
-from echo_engine import MODEL
+
+from benchmarks.gateway.echo_engine import MODEL
 
 KEY = "sk-benchmark-0123456789abcdef"
 CONNECTIONS = 32
@@ -31,14 +32,14 @@ class HttpCaller(asyncio.Protocol):
     """One kept-alive connection. Each call has a new ticket in the place of every `BLANK`."""
 
     @classmethod
-    def of_chat(cls, tokens: int = 0, alike: bool = False, **more: object) -> "HttpCaller":
+    def of_chat(cls, tokens: int = 0, **more: object) -> "HttpCaller":
         """With `tokens`, its calls are streams of that many chunks.
 
-        A rule reads `x-team`. Unless calls are `alike`, each has its own, so no verdict is reused.
+        A rule reads `x-team`. Each call has its own value.
         """
         fields = {"max_tokens": tokens or 64, "stream": bool(tokens), "temperature": 0.7}
         body = json.dumps({"model": MODEL, "messages": messages(BLANK)} | fields | more)
-        team = "a" * len(BLANK) if alike else BLANK
+        team = BLANK
         return cls(body.encode(), f"x-team: {team}\r\n", tokens - 1 if tokens else 40)
 
     def __init__(self, body: bytes, headers: str, words: int) -> None:

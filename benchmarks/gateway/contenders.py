@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import os
 import signal
 import statistics
 import subprocess
@@ -14,16 +13,15 @@ from pathlib import Path
 
 import psutil
 import yaml
-from callers import KEY, call_over_http
-from echo_engine import MODEL, EchoEngine
 
+from benchmarks.gateway.callers import KEY, call_over_http
+from benchmarks.gateway.echo_engine import MODEL, EchoEngine
 from support.stack import CROSSDOCK, Process
 from support.tools import tool
 from support.waiting import free_port
 
 _HERE = Path(__file__).parent
 _ROOT = _HERE.parents[1]
-_PACKAGE_FOLDERS = ("protos", "policies", "backends", "router")
 _PEERS = _ROOT / ".tools" / "peers"
 _PEER_PACKAGES = ("smg==1.13.0", "litellm[proxy]==1.108.22", "granian==2.8.10", "pyqwest==0.16.0")
 # LiteLLM fetches these tables from the internet unless told to use its own copies.
@@ -124,7 +122,7 @@ class Bench:
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
         self.folder, self.core, self.without = folder, options.core, options.without
         self.seconds, self.rounds = options.seconds, options.rounds
-        self.against, self.mixed = options.against, options.mixed
+        self.mixed = options.mixed
         self.engine = EchoEngine()
         self._started: list[Contender] = []
 
@@ -150,8 +148,6 @@ class Bench:
         self,
         endpoints: int = 1,
         slots: int = 256,
-        checkout: Path = _ROOT,
-        mixed: bool = False,
         **settings: object,
     ) -> Contender:
         """With keys, five rules, prices for the ledger, metrics, and its private Redis."""
@@ -167,17 +163,14 @@ class Bench:
             "lanes": {"interactive": {"pools": ["main"]}, "batch": {"pools": ["main"]}},
             "tenants": {"chat": {"key_env": "CHAT_KEY", "admin": True}},
         }
-        if mixed:
+        if self.mixed:
             _make_mixed(rules, self.engine.url)
         name = f"Crossdock-{len(self._started)}"
         port, grpc = free_port(), f"127.0.0.1:{free_port()}"
-        path = os.pathsep.join(str(checkout / folder) for folder in _PACKAGE_FOLDERS)
         (policy := self.folder / f"{name}.yaml").write_text(yaml.safe_dump(rules))
         command = [*CROSSDOCK, "serve", "--policy", policy, "--state-dir", self.folder / name]
         command += ["--http", f"127.0.0.1:{port}", "--grpc", grpc]
-        contender = await self._start(
-            name.removesuffix("-0"), port, command, CHAT_KEY=KEY, PYTHONPATH=path
-        )
+        contender = await self._start(name.removesuffix("-0"), port, command, CHAT_KEY=KEY)
         contender.grpc = grpc
         return contender
 

@@ -3,9 +3,9 @@
 import uuid
 from functools import partial
 
-from agent_body import agent_body
-from callers import BLANK, HttpCaller, keep_calling
-from contenders import Bench, Contender
+from benchmarks.gateway.agent_body import agent_body
+from benchmarks.gateway.callers import BLANK, HttpCaller, keep_calling
+from benchmarks.gateway.contenders import Bench, Contender
 
 _AGENTS = 8
 _TOKENS = 41

@@ -1,9 +1,9 @@
 """gRPC: CPU per call and per streamed chunk, beside a bare gRPC-to-HTTP relay."""
 
-from callers import CONNECTIONS, KEY, keep_calling, messages, new_ticket
-from contenders import Bench, Contender
-from echo_engine import MODEL
-
+from benchmarks.gateway.callers import CONNECTIONS, KEY, keep_calling, messages, new_ticket
+from benchmarks.gateway.contenders import Bench, Contender
+from benchmarks.gateway.echo_engine import MODEL
+from benchmarks.report import print_header
 from crossdock import AsyncClient
 
 _CHUNKS = 100
@@ -45,7 +45,7 @@ async def compare(bench: Bench) -> None:
         return await per_message(gateway, tokens=0)
 
     columns = [await bench.medians(contenders, measure) for measure in (per_call, per_message)]
-    print("| gRPC gateway | CPU per call | CPU per message |\n|---|---|---|")
+    print_header("gRPC gateway", "CPU per call", "CPU per message")
     for name in columns[0]:
         print(f"| {name} | {' | '.join(f'{column[name]:.1f} µs' for column in columns)} |")
     ratios = [f"{column['Crossdock'] / column['bare relay']:.2f}" for column in columns]

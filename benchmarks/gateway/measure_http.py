@@ -3,10 +3,10 @@
 import json
 import statistics
 
-from callers import BLANK, KEY, call_over_http, messages, new_ticket
-from contenders import Bench, Contender
-from echo_engine import MODEL
-
+from benchmarks.gateway.callers import BLANK, KEY, call_over_http, messages, new_ticket
+from benchmarks.gateway.contenders import Bench, Contender
+from benchmarks.gateway.echo_engine import MODEL
+from benchmarks.report import print_header
 from crossdock import AsyncClient
 
 _CHUNKS = 250
@@ -33,8 +33,7 @@ async def compare(bench: Bench) -> None:
         return (through - direct) * 1e6
 
     columns = [await bench.medians(contenders, m) for m in (per_request, per_chunk, added_latency)]
-    print("| gateway | CPU per request | CPU per chunk | added median latency | memory |")
-    print("|---|---|---|---|---|")
+    print_header("gateway", "CPU per request", "CPU per chunk", "added median latency", "memory")
     for gateway in contenders:
         cells = [f"{column[gateway.name]:,.1f} µs" for column in columns]
         print(f"| {gateway.name} | {' | '.join(cells)} | {gateway.megabytes():.0f} MB |")
@@ -53,7 +52,7 @@ async def chunks(bench: Bench) -> None:
     contenders = [await bench.crossdock(), await bench.smg()]
     long = {"messages": [*messages(BLANK), {"role": "user", "content": "A long prompt. " * 4400}]}
     tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
-    print("| stream | Crossdock | SMG | ratio |\n|---|---|---|---|")
+    print_header("stream", "Crossdock", "SMG", "ratio")
     for name, fields in {
         "plain": {},
         "after a long prompt": long,
@@ -69,15 +68,6 @@ async def chunks(bench: Bench) -> None:
         print(f"| {name} | {ours:.1f} µs | {theirs:.1f} µs | {ours / theirs:.2f} |", flush=True)
 
 
-async def short_lines(bench: Bench) -> None:
-    """A line's CPU, beside that of the checkout in `--against`."""
-    routers = [await bench.crossdock(), await bench.crossdock(checkout=bench.against)]
-    ours, theirs = (await bench.medians(routers, _per_line)).values()
-    print(
-        f"CPU for a short line: {ours:.0f} µs against {theirs:.0f} µs: {ours / theirs:.2f} times."
-    )
-
-
 async def long_lines(bench: Bench) -> None:
     routers = {
         "resuming": await bench.crossdock(),
@@ -85,7 +75,7 @@ async def long_lines(bench: Bench) -> None:
     }
     bench.engine.pace = 0.004
     costs = await bench.medians(list(routers.values()), lambda r: _per_line(r, 512, 1000))
-    print("| pool | CPU for a line of 1,000 tokens, router and Redis together |\n|---|---|")
+    print_header("pool", "CPU for a line of 1,000 tokens, router and Redis together")
     for name, router in routers.items():
         print(f"| {name} | {costs[router.name]:,.0f} µs |")
 

@@ -2,9 +2,8 @@
 
 import asyncio
 
-from callers import HttpCaller, call_over_http
-from contenders import Bench, Contender
-
+from benchmarks.gateway.callers import HttpCaller, call_over_http
+from benchmarks.gateway.contenders import Bench, Contender
 from support.waiting import until
 
 _STREAMS = 9000

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from contenders import Bench
+from benchmarks.gateway.contenders import Bench
 
 _COMMANDS = {
     "import grpc, pydantic": [sys.executable, "-c", "import grpc, pydantic"],

@@ -272,7 +272,7 @@ async def test_two_cancels_that_race_the_end_give_one_final_status(front, tpu):
 
 
 async def test_a_200_mb_upload_leaves_memory_flat_and_chat_served(stack, engine, tmp_path):
-    """How steady the first-token time stays is a benchmark: benchmarks/million_lines.py."""
+    """How steady the first-token time stays is the million-lines benchmark."""
     front = await stack.router_process(policy(engine, pool()))
     path = tmp_path / "large.jsonl"
     with path.open("w") as file:

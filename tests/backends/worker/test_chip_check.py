@@ -1,4 +1,4 @@
-"""benchmarks/worker_chip.py, which has to work the first time that somebody has a chip."""
+"""The worker-chip benchmark, which has to work the first time that somebody has a chip."""
 
 import importlib
 import subprocess
@@ -9,13 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 
-BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
 def chip(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return importlib.import_module("worker_chip")
+    monkeypatch.syspath_prepend(ROOT)
+    return importlib.import_module("benchmarks.workers.worker_chip")
 
 
 def test_the_check_passes_a_sound_worker_and_fails_a_wrong_one(chip, tmp_path):
@@ -46,8 +46,8 @@ def test_a_stage_that_hangs_or_fails_is_reported(chip, capsys):
 
 @pytest.mark.full
 def test_the_whole_command_checks_and_times_both_workers():
-    command = [sys.executable, BENCHMARKS / "worker_chip.py", "--device=cpu", "--size=tiny"]
-    report = subprocess.run(command, capture_output=True, text=True).stdout
+    command = [sys.executable, "-m", "benchmarks", "worker-chip", "--device=cpu", "--size=tiny"]
+    report = subprocess.run(command, capture_output=True, text=True, cwd=ROOT).stdout
     for framework in ("torch", "jax"):
         assert f"crossdock {framework} agrees" in report and f"| crossdock {framework} |" in report
     assert "| transformers continuous batching |" in report and "Bandwidth limit: " in report

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Efficiency(NamedTuple):
-    """`benchmarks/sim_published.py --fit` prints these."""
+    """`python -m benchmarks sim-published --fit` prints these."""
 
     arithmetic: float
     """The share of the peak."""

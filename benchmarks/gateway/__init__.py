@@ -1,0 +1,1 @@
+"""The CPU, latency and memory that the gateway adds."""

@@ -1,0 +1,1 @@
+"""The cost of large jobs, small jobs and tables."""

@@ -1,0 +1,1 @@
+"""What an operator sees: resource use, isolation of tenants, and delays."""

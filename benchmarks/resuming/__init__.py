@@ -1,0 +1,1 @@
+"""Whether answers that are cut on a real engine resume correctly."""

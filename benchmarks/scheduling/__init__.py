@@ -1,0 +1,1 @@
+"""Backfill, preemption and agent runs, through a live router."""

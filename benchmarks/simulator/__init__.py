@@ -1,0 +1,1 @@
+"""Simulated fleets, and how well the simulator matches real ones."""

@@ -1,0 +1,1 @@
+"""The speed and correctness of the torch and JAX workers."""
