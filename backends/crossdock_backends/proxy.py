@@ -1,18 +1,19 @@
-"""Reaches an https endpoint through the proxy that `HTTPS_PROXY` names."""
+"""Chooses the proxy for an https endpoint, from `HTTPS_PROXY` and `NO_PROXY`."""
 
-import asyncio
-import base64
 import contextlib
 import ipaddress
 import re
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 from urllib.request import getproxies_environment
 
-_LONGEST_ANSWER = 64 * 1024
+from crossdock_backends.failures import Unreachable
 
 
 def proxy_for(host: str, port: int, name: str | None) -> str | None:
-    """`name` is what `host` was looked up from. A proxy has another loopback than ours."""
+    """The proxy for a host, or None. `name` is the DNS name that `host` was resolved from.
+
+    Unlike the standard library, this reads address ranges in NO_PROXY, and never proxies loopback.
+    """
     settings = getproxies_environment()
     skipped = [
         "localhost",
@@ -40,48 +41,14 @@ def _covers(entry: str, host: str, port: int) -> bool:
     return entry == "*" or f".{host}".endswith("." + entry.lstrip("*."))
 
 
-async def open_tunnel(proxy: str, host: str, port: int) -> asyncio.Transport:
-    """Raises OSError, whose message never has the proxy's password."""
-    try:
-        parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        address = parts.hostname or "", parts.port or 80
-        if parts.scheme != "http" or not parts.hostname or "@" in "".join(parts[2:]):
-            raise ValueError
-    except ValueError:
-        raise OSError(
-            "HTTPS_PROXY must be http://[USER:PASSWORD@]HOST:PORT; percent-encode the password"
-        ) from None
-    target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    request = f"CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n"
-    if parts.username is not None:
-        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
-        request += f"proxy-authorization: Basic {base64.b64encode(login).decode()}\r\n"
-    try:
-        transport, answer = await asyncio.get_running_loop().create_connection(_Answer, *address)
-    except OSError as error:
-        raise OSError(f"the proxy of HTTPS_PROXY is unreachable ({error.strerror})") from None
-    try:
-        transport.write(f"{request}\r\n".encode())
-        status = await answer.status
-        if not status.startswith("2"):
-            raise OSError(f"the proxy of HTTPS_PROXY answered {status}")
-    except BaseException:
-        transport.abort()
-        raise
-    return transport
-
-
-class _Answer(asyncio.Protocol):
-    def __init__(self) -> None:
-        self.status: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._head = b""
-
-    def data_received(self, data: bytes) -> None:
-        self._head += data
-        if re.search(rb"\n\r?\n", self._head) or len(self._head) > _LONGEST_ANSWER:
-            self.connection_lost(None)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        if not self.status.done():
-            found = re.match(rb"HTTP/1\.[01] ([0-9]{3})", self._head)
-            self.status.set_result(found[1].decode() if found else "with no HTTP")
+def checked_proxy(proxy: str) -> str:
+    """The proxy as a whole URL. Raises Unreachable, with a message that omits the password."""
+    url = proxy if "://" in proxy else f"http://{proxy}"
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        # A password with an unescaped slash would be taken for the proxy's host and path.
+        if parts.scheme == "http" and parts.hostname and "@" not in "".join(parts[2:]):
+            return url
+    raise Unreachable(
+        "HTTPS_PROXY must be http://[USER:PASSWORD@]HOST:PORT; percent-encode the password."
+    )

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import msgspec
 
 from crossdock_backends.answers import judge_answer, with_model
-from crossdock_backends.connection import Exchange, OnStream
+from crossdock_backends.exchange import Exchange, OnStream
 from crossdock_backends.failures import Disconnected, EngineFailure, read_error
 from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
@@ -186,6 +186,6 @@ class _StreamReader(msgspec.Struct, eq=False):
             sink.keep_alive()
         if judge.done:
             # The HTTP message normally ends at once, and then its connection can be used again.
-            exchange.patience = 0.0
+            exchange.timeout = 0.0
             if judge.failure is not None:
                 exchange.fail(judge.failure)

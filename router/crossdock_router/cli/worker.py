@@ -91,7 +91,7 @@ def worker(http: Address, **options: Any) -> None:
 
 
 def _require_extra(framework: str) -> None:
-    for package in (framework, "transformers", "aiohttp", "jinja2"):
+    for package in (framework, "transformers", "jinja2"):
         if importlib.util.find_spec(package) is None:
             raise click.ClickException(
                 f"The {framework} worker needs {package}, which is not installed. "

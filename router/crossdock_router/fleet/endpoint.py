@@ -257,7 +257,7 @@ class Endpoint:
             await probe.send_test(self.origin, self.names.get(model, model), route, fields, seconds)
         except Silent as failure:
             # An engine that answers others, or is still decoding for them, has only a long queue.
-            writes = self.origin.wrote_within(seconds / 2, time.monotonic())
+            writes = self.origin.decoded_within(seconds / 2, time.monotonic())
             return None if writes or self.health.answers > before else failure
         except EngineFailure as failure:
             return failure

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from crossdock_backends.connection import Exchange
+from crossdock_backends.exchange import Exchange
 from crossdock_policies.claim import Abort, Action, Claim, Progress, Start
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
