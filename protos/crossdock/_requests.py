@@ -92,10 +92,6 @@ class JobOptions(TypedDict, total=False):
     resume: bool | None
 
 
-class BadArgument(ValueError, TypeError):
-    """Also a TypeError, which is what format 1's clients raised for some."""
-
-
 def build(kind: type[_Request], **arguments: Any) -> _Request:
     """A request of the arguments that are not None. An error names the one at fault."""
     given = {name: value for name, value in arguments.items() if value is not None}
@@ -104,11 +100,11 @@ def build(kind: type[_Request], **arguments: Any) -> _Request:
     except _PROTOBUFS_ERRORS:
         for name, value in given.items():
             if name not in kind.DESCRIPTOR.fields_by_name:
-                raise BadArgument(f"There is no argument {name!r}.") from None
+                raise ValueError(f"There is no argument {name!r}.") from None
             try:
                 kind(**_fields(kind, {name: value}))
             except _PROTOBUFS_ERRORS as error:
-                raise BadArgument(f"{name} cannot be {reprlib.repr(value)}: {error}") from None
+                raise ValueError(f"{name} cannot be {reprlib.repr(value)}: {error}") from None
         raise
 
 
@@ -142,7 +138,7 @@ def _json(value: dict[str, Any]) -> str:
 
 def check_timeout(timeout: float | None) -> float | None:
     if not (timeout is None or (isinstance(timeout, int | float) and math.isfinite(timeout))):
-        raise BadArgument(f"timeout cannot be {reprlib.repr(timeout)}: give seconds, or None")
+        raise ValueError(f"timeout cannot be {reprlib.repr(timeout)}: give seconds, or None")
     return timeout
 
 
@@ -172,7 +168,7 @@ def job_options(options: JobOptions) -> jobs_pb2.JobOptions:
                 body = {**body, "response_format": {"type": "json_schema", "json_schema": shape}}
         fields["body_json"] = _json(dict(body)) if body else None
     except _PROTOBUFS_ERRORS as error:
-        raise BadArgument(f"body and schema must be JSON objects: {error}") from None
+        raise ValueError(f"body and schema must be JSON objects: {error}") from None
     return build(jobs_pb2.JobOptions, **fields)
 
 

@@ -1,4 +1,4 @@
-"""The asyncio client."""
+"""The asyncio client. `make stubs` generates the blocking client from this file."""
 
 import asyncio
 import json
@@ -34,7 +34,11 @@ _Reply = TypeVar("_Reply")
 
 
 class AsyncClient:
-    """`Client` for asyncio, with the same methods. Make it inside a running event loop."""
+    """A client of a router's gRPC API. A failed call raises `CrossdockError`.
+
+    The arguments default to CROSSDOCK_SERVER, CROSSDOCK_API_KEY and CROSSDOCK_CA_FILE.
+    Create it inside a running event loop.
+    """
 
     def __init__(
         self,
@@ -60,7 +64,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._channel.close(None)
+        await self._channel.close(grace=None)
 
     async def call(
         self,
@@ -68,6 +72,7 @@ class AsyncClient:
         request: object,
         timeout: float | None = None,
     ) -> _Reply:
+        """Calls a method such as `client.admin.GetReport` with this client's key."""
         with self._connection.errors():
             return await method(
                 request, metadata=self._connection.metadata, timeout=check_timeout(timeout)
@@ -79,6 +84,7 @@ class AsyncClient:
         request: object,
         timeout: float | None = None,
     ) -> AsyncIterator[_Reply]:
+        """Calls a method that streams its replies. Closing the iterator cancels the call."""
         stream: Any = method(
             request, metadata=self._connection.metadata, timeout=check_timeout(timeout)
         )
@@ -96,6 +102,7 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
     ) -> GenerateResponse:
+        """One answer. `messages` may be a user's text; use `prompt=` for a raw completion."""
         request = _requests.generate_request(messages, options)
         return await self.call(self._inference.Generate, request, timeout)
 
@@ -120,6 +127,7 @@ class AsyncClient:
         return await self.call(self._inference.Embed, request, timeout)
 
     async def submit_job(self, file: JobFile, **options: Unpack[JobOptions]) -> Job:
+        """Submits a job from a path, a pattern, a bucket's URL, bytes, a file or a table."""
         asked = _requests.job_options(options)
         with ExitStack() as cleanup:
             source = await asyncio.to_thread(cleanup.enter_context, open_source(file, options))
@@ -138,6 +146,7 @@ class AsyncClient:
         return last
 
     async def list_jobs(self) -> AsyncIterator[Job]:
+        """Every job, newest first, fetched a page at a time."""
         request = jobs_pb2.ListJobsRequest(limit=100)
         while True:
             page = await self.call(self._jobs.ListJobs, request)
@@ -165,6 +174,7 @@ class AsyncClient:
         return await self.call(self._jobs.UpdateJob, request)
 
     async def result_lines(self, job_id: str) -> AsyncIterator[str]:
+        """The job's results as JSON text, in input order."""
         async for results in self.call_stream(
             self._jobs.StreamResults, build(JobRequest, id=job_id)
         ):
@@ -176,6 +186,7 @@ class AsyncClient:
             yield json.loads(line)
 
     async def results_table(self, job_id: str, *, spread: bool = False) -> "pyarrow.Table":
+        """The input's columns, then the answer's. `spread` adds a schema's properties."""
         async with self.result_batches(job_id, spread=spread) as reader:
             return await asyncio.to_thread(reader.read_all)
 
@@ -183,7 +194,7 @@ class AsyncClient:
     async def result_batches(
         self, job_id: str, *, spread: bool = False
     ) -> AsyncIterator["pyarrow.RecordBatchReader"]:
-        """Its reader cannot wait for the router, so the results are first copied to disk."""
+        """A reader of `results_table` that needs little memory. It reads from a temporary file."""
         results = with_arrow("results")
         with (
             tempfile.NamedTemporaryFile() as table,
