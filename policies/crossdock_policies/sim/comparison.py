@@ -1,7 +1,5 @@
 """A policy beside the baselines: on one fleet, or each on the cheapest fleet that it needs."""
 
-from collections.abc import Callable
-
 import msgspec
 
 from crossdock_policies.policy.schema import Policy
@@ -9,10 +7,8 @@ from crossdock_policies.sim.baselines import Strategy, strategies
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.replay import Replay, imagined_endpoints
 from crossdock_policies.sim.results import Record, Summary
-from crossdock_policies.sim.sizing import Counts, SizedFleet, Sizer, lower_bound
+from crossdock_policies.sim.sizing import Counts, OnReplay, SizedFleet, cheapest_fleet, lower_bound
 from crossdock_policies.sim.workload import Workload
-
-OnReplay = Callable[[Strategy, Counts], None]
 
 
 class Comparison(msgspec.Struct):
@@ -53,7 +49,7 @@ def compare(
 
 def size_all(policy: Policy, workload: Workload, baselines: bool, on_replay: OnReplay) -> Sizing:
     fleets = {
-        name: Sizer(variants, workload, on_replay).cheapest()
+        name: cheapest_fleet(variants, workload, on_replay)
         for name, variants in _chosen(policy, baselines).items()
     }
     return Sizing(fleets, lower_bound(policy, workload))

@@ -44,10 +44,10 @@ class Hindsight:
             for worth in self._valuations(by_chunks):
                 self._needs.append((worth, self._peak(worth, call_times, job_times)))
 
-    def could_serve(self, counts: Mapping[str, int], slack: float = 0.0) -> bool:
-        """False if no schedule on that many endpoints does the work, and `slack` more, in time."""
+    def could_serve(self, counts: Mapping[str, int]) -> bool:
+        """False if no schedule on that many endpoints does the work in time."""
         return all(
-            sum(worth[name] * counts.get(name, 0) for name in worth) >= need * (1 + slack)
+            sum(worth[name] * counts.get(name, 0) for name in worth) >= need
             for worth, need in self._needs
         )
 

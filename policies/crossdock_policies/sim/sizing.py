@@ -1,11 +1,16 @@
-"""Searches for the cheapest fleet that meets the goals."""
+"""The search for the cheapest fleet that meets the goals.
+
+`smallest_fleet` sizes one pool while the others stay fixed. Traces and days differ only in which
+sizes of the other pools they try, and in how they judge a replay.
+"""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import msgspec
 
-from crossdock_policies.policy.schema import Policy
+from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.sim.baselines import Strategy
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.profiles import profile_of
@@ -14,20 +19,73 @@ from crossdock_policies.sim.results import GOAL_SHARE, Summary
 from crossdock_policies.sim.workload import Workload
 
 Counts = dict[str, int]
+"""The number of endpoints in each pool."""
+Ladder = Sequence[Strategy]
+"""The settings of one strategy, ordered from the least batch work admitted to the most."""
+OnReplay = Callable[[Strategy, Counts], None]
 
-_MOST_FLEETS = 200_000
-_MOST_REPLAYS = 150
+MAX_OVER_BOUND = 4
+"""A search gives up at this many times the endpoints that hindsight would need."""
+_MAX_FLEETS = 200_000
+_MAX_REPLAYS = 150
+_BURST_ENDPOINTS = 64
+"""A trace may need this many endpoints more, for the bursts that hindsight ignores."""
+
+_Fleet = TypeVar("_Fleet")
 
 
 class SizingError(ValueError):
-    pass
+    """No search can succeed with this policy and workload."""
 
 
 class SizedFleet(msgspec.Struct):
+    """A fleet that a search found, with its price and the replay that it passed."""
+
     endpoints: Counts
     usd_per_hour: float
     setting: str = ""
     result: Summary | None = None
+
+
+def smallest_fleet(
+    replay: Callable[[Strategy, Counts], _Fleet | Lane],
+    ladders: Iterable[Ladder],
+    others: Counts,
+    pool: str,
+    sizes: range,
+    guess: int,
+) -> _Fleet | None:
+    """The passing fleet whose `pool` has the smallest of `sizes`, under any of the settings.
+
+    `replay` returns the fleet, or the lane whose goal it missed. The search steps away from `guess`
+    in doubling strides and then bisects, assuming that more endpoints never do harm.
+    """
+    best, high = None, sizes.stop - 1
+    for ladder in ladders:
+        low, size, stride, passed, failed = sizes.start, high if best else guess, 1, False, False
+        while low <= high:
+            size = max(low, min(high, size))
+            if found := _tuned(replay, ladder, others | {pool: size}):
+                best, passed, high, size = found, True, size - 1, size - stride
+            else:
+                failed, low, size = True, size + 1, size + stride
+            stride *= 2
+            if passed and failed:
+                size = (low + high) // 2
+    return best
+
+
+def _tuned(
+    replay: Callable[[Strategy, Counts], _Fleet | Lane], ladder: Ladder, counts: Counts
+) -> _Fleet | None:
+    """Bisects the settings: slow chat needs less batch work admitted, and late jobs need more."""
+    while ladder:
+        middle = len(ladder) // 2
+        found = replay(ladder[middle], counts)
+        if not isinstance(found, str):
+            return found
+        ladder = ladder[:middle] if found == "interactive" else ladder[middle + 1 :]
+    return None
 
 
 def fleets_by_price(policy: Policy) -> Iterator[tuple[float, Counts]]:
@@ -44,7 +102,7 @@ def fleets_by_price(policy: Policy) -> Iterator[tuple[float, Counts]]:
         else:
             raise SizingError(f"sizing needs a price; give pool {name!r} a usd_per_endpoint_hour")
     heap = [(0.0, (0,) * len(prices), 0)]
-    for _ in range(_MOST_FLEETS):
+    for _ in range(_MAX_FLEETS):
         if not heap:
             return
         usd, sizes, first = heapq.heappop(heap)
@@ -57,74 +115,60 @@ def fleets_by_price(policy: Policy) -> Iterator[tuple[float, Counts]]:
 
 def lower_bound(policy: Policy, workload: Workload) -> SizedFleet | None:
     """The cheapest fleet that hindsight does not rule out."""
+    return next(_possible_fleets(policy, workload), None)
+
+
+def cheapest_fleet(ladder: Ladder, workload: Workload, on_replay: OnReplay) -> SizedFleet | None:
+    """The cheapest fleet that the search finds for a trace within its limit of replays.
+
+    It sizes chat's pool beside each mix of the other pools, starting with the mix that hindsight
+    rates cheapest, until no mix can beat the best fleet so far.
+    """
+    policy = ladder[0].policy
+    check_goal_is_reachable(policy, workload)
+    hourly = {n: p for n, p in policy.pools.items() if p.usd_per_million_tokens is None}
+    prices = {name: pool.usd_per_endpoint_hour or 0.0 for name, pool in hourly.items()}
+    used = [*policy.lanes.interactive.pools, *policy.lanes.used_pools()]
+    pool, replays = next((name for name in used if name in hourly), used[0]), 0
+
+    def replay(strategy: Strategy, counts: Counts) -> SizedFleet | Lane:
+        nonlocal replays
+        replays += 1
+        on_replay(strategy, counts)
+        endpoints = imagined_endpoints(strategy.policy, counts)
+        run = Replay(strategy.policy, workload, endpoints, placement=strategy.placement)
+        record = run.run(stop_on_failure=True)
+        if record.failed_lane or not (result := record.summary(strategy.policy)).meets_goals:
+            return record.failed_lane or "interactive"
+        usd = sum(price * counts[name] for name, price in prices.items())
+        return SizedFleet(counts, round(usd, 6), strategy.setting, result)
+
+    best: SizedFleet | None = None
+    tried: list[Counts] = []
+    for bound in _possible_fleets(policy, workload):
+        if replays > _MAX_REPLAYS or (best and bound.usd_per_hour >= best.usd_per_hour):
+            break
+        if (others := bound.endpoints | {pool: 0}) in tried:
+            continue
+        tried.append(others)
+        low = high = bound.endpoints[pool]
+        if best:  # Only a fleet that is strictly cheaper is worth a replay.
+            high += int((best.usd_per_hour - bound.usd_per_hour - 1e-7) / prices[pool])
+        elif pool in hourly:
+            high = MAX_OVER_BOUND * low + _BURST_ENDPOINTS
+        # The largest size goes first, since its failure rules out this whole mix.
+        if largest := _tuned(replay, ladder, others | {pool: high}):
+            best = smallest_fleet(replay, [ladder], others, pool, range(low, high), low) or largest
+    return best
+
+
+def _possible_fleets(policy: Policy, workload: Workload) -> Iterator[SizedFleet]:
+    """The fleets that hindsight does not rule out, from the cheapest up."""
     hindsight = Hindsight(policy, workload)
     for usd, counts in fleets_by_price(policy):
-        if _might_do(policy, workload, hindsight, counts):
-            return SizedFleet(counts, usd)
-    return None
-
-
-class Sizer:
-    """Remembers its replays, so that sizing again at other prices costs little."""
-
-    def __init__(
-        self,
-        variants: Sequence[Strategy],
-        workload: Workload,
-        on_replay: Callable[[Strategy, Counts], None] = lambda strategy, counts: None,
-    ) -> None:
-        self._variants, self._workload, self._on_replay = variants, workload, on_replay
-        self._hindsight = Hindsight(variants[0].policy, workload)
-        self._results: dict[tuple[str, frozenset[tuple[str, int]]], Summary] = {}
-        self._too_small: list[tuple[str, Counts]] = []
-        """Fleets that failed, cut down to the pools that could have been the cause."""
-
-    def cheapest(self, priced: Policy | None = None) -> SizedFleet | None:
-        """None if the search gave up. `priced` gives other prices for the same pools."""
-        policy = self._variants[0].policy
-        check_goal_is_reachable(policy, self._workload)
-        limit = len(self._results) + _MOST_REPLAYS
-        for usd, counts in fleets_by_price(priced or policy):
-            if len(self._results) > limit:
-                break
-            if _might_do(policy, self._workload, self._hindsight, counts):
-                for strategy in self._variants:
-                    if result := self._passing_result(strategy, counts):
-                        return SizedFleet(counts, usd, strategy.setting, result)
-        return None
-
-    def _passing_result(self, strategy: Strategy, counts: Counts) -> Summary | None:
-        key = (strategy.setting, frozenset(counts.items()))
-        if key not in self._results:
-            if any(
-                setting == strategy.setting and all(counts[n] <= failed[n] for n in failed)
-                for setting, failed in self._too_small
-            ):
-                return None
-            self._on_replay(strategy, counts)
-            policy = strategy.policy
-            endpoints = imagined_endpoints(policy, counts)
-            replay = Replay(policy, self._workload, endpoints, placement=strategy.placement)
-            record = replay.run(stop_on_failure=True)
-            result = self._results[key] = record.summary(policy)
-            if not result.meets_goals:
-                late = any(j.finished is None and j.deadline < record.seconds for j in record.jobs)
-                self._too_small.append((strategy.setting, _to_blame(policy, counts, result, late)))
-        result = self._results[key]
-        return result if result.meets_goals else None
-
-
-def _to_blame(policy: Policy, counts: Counts, result: Summary, late: bool) -> Counts:
-    """Where the lanes share no pool, one lane's failure says nothing of the other's pools."""
-    chat, batch = set(policy.lanes.used_pools("interactive")), set(policy.lanes.used_pools("batch"))
-    if chat & batch or result.refused:
-        return counts
-    return {name: counts[name] for name in (batch if late else chat)}
-
-
-def _might_do(policy: Policy, workload: Workload, hindsight: Hindsight, counts: Counts) -> bool:
-    has_chat_pool = any(counts[name] for name in policy.lanes.interactive.pools)
-    return (has_chat_pool or not workload.calls) and hindsight.could_serve(counts)
+        has_chat_pool = any(counts[name] for name in policy.lanes.interactive.pools)
+        if (has_chat_pool or not workload.calls) and hindsight.could_serve(counts):
+            yield SizedFleet(counts, usd)
 
 
 def check_goal_is_reachable(policy: Policy, workload: Workload) -> None:

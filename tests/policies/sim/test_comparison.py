@@ -57,12 +57,21 @@ def test_sizing_finds_each_strategy_its_cheapest_fleet(policy, workload):
     assert sizing.lower_bound.endpoints == {"gpu": 1, "tpu": 1}
 
 
+def test_a_large_fleet_takes_few_replays(policy):
+    """A burst of 320 calls needs 40 endpoints of 8 slots, though hindsight asks for one."""
+    replays, burst = [], Workload([TraceCall(1, 1, 50)] * 320, seconds=2)
+    sizing = size_all(policy, burst, False, lambda *replay: replays.append(replay))
+    assert 38 <= sizing.fleets["crossdock"].endpoints["gpu"] <= 40
+    assert sizing.fleets["crossdock"].endpoints["tpu"] == 0
+    assert len(replays) < 80
+
+
 def test_the_lower_bound_is_the_least_engine_time_at_the_best_price(policy):
     # 1,000 prompt tokens take 0.1 s, and 80 decoded tokens take ten full steps of 20 ms.
     workload = Workload((), [TraceJob(0, 100, [TraceCall(0, 1000, 81)] * 1000)])
     hindsight = Hindsight(policy, workload)
     assert hindsight.least_usd_per_hour() == pytest.approx(3 * 4)
-    assert hindsight.could_serve({"gpu": 2, "tpu": 2}, slack=0.2)
+    assert hindsight.could_serve({"gpu": 2, "tpu": 2})
     assert not hindsight.could_serve({"gpu": 1, "tpu": 1})
 
 

@@ -7,33 +7,32 @@ all or half of the GPUs that chat needs. Another price then only picks among wha
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 from typing import NamedTuple
 
-from crossdock_policies.policy.schema import Policy
+from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.sim import baselines
 from crossdock_policies.sim.baselines import Strategy, with_lanes, with_pools
-from crossdock_policies.sim.comparison import OnReplay
 from crossdock_policies.sim.day.fleet import DayFleet, fleet_of, keeps_up, replay_day
 from crossdock_policies.sim.day.load import DayLoad, build_day, build_peak
 from crossdock_policies.sim.day.slots import slots_for
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.profiles import profile_of
 from crossdock_policies.sim.sizing import (
+    MAX_OVER_BOUND,
     Counts,
+    Ladder,
+    OnReplay,
     SizedFleet,
     SizingError,
     check_goal_is_reachable,
     fleets_by_price,
+    smallest_fleet,
 )
 from crossdock_policies.sim.workload import Workload
 
 BASELINES = ("gpu-only", "tpu-only", "static-split", "saturation-gate", "shared-pool", "restart")
-
-_MOST_OVER_BOUND = 4
-"""A search gives up at this many times the endpoints that hindsight would need."""
-
-_Ladder = Sequence[Strategy]
-"""Settings of one strategy, from the one that admits least batch work to the one with most."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +80,7 @@ class DaySizer:
         self._peak = build_peak(load)
         self._on_replay = on_replay
         self._keeps_up: dict[object, bool] = {}
-        self._replays: dict[object, DayFleet | str] = {}
+        self._replays: dict[object, DayFleet | Lane] = {}
         self._adopt(policy)
 
     def scaled(self, speeds: Mapping[str, float]) -> "DaySizer":
@@ -148,7 +147,7 @@ class DaySizer:
             gpus = self._gpus_for_chat()
             beside = sorted({gpus, gpus // 2} - {0}) if self._has_batch else []
             self._lines = [_Line(self._gpu), _Line(self._tpu)]
-            self._lines += [_Line(self._tpu, count) for count in beside]
+            self._lines += [_Line(self._tpu, size) for size in beside]
         return self._lines
 
     @property
@@ -159,39 +158,28 @@ class DaySizer:
         chat = Workload(self.workload.calls, (), self.workload.seconds)
         strategy = Strategy("chat alone", self._pooled(self._with_slots(), [self._gpu]))
         bound = Hindsight(strategy.policy, chat)
-        least = _first(lambda size: bound.could_serve({self._gpu: size}))
-
-        def attempt(size: int) -> DayFleet | None:
-            found = self._replay(strategy, {self._gpu: size, self._tpu: 0}, chat)
-            return None if isinstance(found, str) else found
-
-        fleet = _smallest(attempt, least, least + 1, _MOST_OVER_BOUND * (least + 1))
+        low = _first(lambda size: bound.could_serve({self._gpu: size}))
+        sizes = range(low, MAX_OVER_BOUND * (low + 1) + 1)
+        replay, others = partial(self._replay, chat), {self._gpu: 0, self._tpu: 0}
+        fleet = smallest_fleet(replay, [[strategy]], others, self._gpu, sizes, low + 1)
         return fleet.endpoints[self._gpu] if fleet else 0
 
     def _smallest_on(self, name: str, line: _Line) -> DayFleet | None:
-        def counts(size: int) -> Counts:
-            return {self._gpu: line.gpus, self._tpu: 0} | {line.grown: size}
-
-        least = _first(lambda size: self._could_serve(counts(size)))
+        others = {self._gpu: line.gpus, self._tpu: 0}
+        low = _first(lambda size: self._could_serve(others | {line.grown: size}))
         alone = _first(lambda size: self._could_serve({line.grown: size}))
         known = (f for (_, on), f in self._found.items() if f and on == line)
-        guess = min((fleet.endpoints[line.grown] for fleet in known), default=least + alone // 4)
-        best, most = None, _MOST_OVER_BOUND * (alone + 1)
-        if line.gpus:  # a mixed fleet that holds a whole unmixed one is dearer at any price
+        guess = min((fleet.endpoints[line.grown] for fleet in known), default=low + alone // 4)
+        sizes = range(low, MAX_OVER_BOUND * (alone + 1) + 1)
+        if line.gpus:  # A mixed fleet that contains a whole unmixed one costs more at any price.
             gpus, tpus = (self._found.get((name, _Line(pool))) for pool in (self._gpu, self._tpu))
             if gpus and gpus.endpoints[self._gpu] <= line.gpus:
                 return None
-            most = tpus.endpoints[self._tpu] - 1 if tpus else most
-        for ladder in self._ladders(name, line):
+            sizes = range(low, tpus.endpoints[self._tpu]) if tpus else sizes
+        replay = partial(self._replay, self.workload)
+        return smallest_fleet(replay, self._ladders(name, line), others, line.grown, sizes, guess)
 
-            def attempt(size: int, ladder: _Ladder = ladder) -> DayFleet | None:
-                return self._tuned(ladder, counts(size))
-
-            if found := _smallest(attempt, least, most if best else guess, most):
-                best, most = found, found.endpoints[line.grown] - 1
-        return best
-
-    def _ladders(self, name: str, line: _Line) -> list[_Ladder]:
+    def _ladders(self, name: str, line: _Line) -> list[Ladder]:
         pools = [self._gpu, self._tpu] if line.gpus else [line.grown]
         roomy, tight = self._with_slots(), self._with_slots(pools)
         pooled = self._pooled(roomy, pools)
@@ -230,17 +218,7 @@ class DaySizer:
     def _pooled(policy: Policy, pools: list[str]) -> Policy:
         return with_lanes(policy, pools, [], pools, [])
 
-    def _tuned(self, ladder: _Ladder, counts: Counts) -> DayFleet | None:
-        """Slow chat asks for less batch work, and late batch work for more."""
-        while ladder:
-            middle = len(ladder) // 2
-            found = self._replay(ladder[middle], counts, self.workload)
-            if not isinstance(found, str):
-                return found
-            ladder = ladder[:middle] if found == "interactive" else ladder[middle + 1 :]
-        return None
-
-    def _replay(self, strategy: Strategy, counts: Counts, workload: Workload) -> DayFleet | str:
+    def _replay(self, workload: Workload, strategy: Strategy, counts: Counts) -> DayFleet | Lane:
         """The fleet, or the lane whose goal it missed."""
         policy = strategy.policy
         used = [
@@ -260,24 +238,4 @@ class DaySizer:
 
 
 def _first(holds: Callable[[int], bool]) -> int:
-    size = 1
-    while not holds(size):
-        size += 1
-    return size
-
-
-def _smallest(
-    attempt: Callable[[int], DayFleet | None], least: int, guess: int, most: int
-) -> DayFleet | None:
-    """Strides away from the guess, and then halves. More endpoints are taken to do no harm."""
-    best, failed, stride, size = None, False, 1, guess
-    while least <= most:
-        size = max(least, min(most, size))
-        if found := attempt(size):
-            best, most, size = found, size - 1, size - stride
-        else:
-            failed, least, size = True, size + 1, size + stride
-        stride *= 2
-        if best and failed:
-            size = (least + most) // 2
-    return best
+    return next(filter(holds, count(1)))
