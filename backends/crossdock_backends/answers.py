@@ -1,4 +1,4 @@
-"""Judges an engine's answer. Success means a finish reason and no error."""
+"""Checks an engine's whole answer. Success means a finish reason and no error."""
 
 import re
 from typing import Any
@@ -26,7 +26,7 @@ class _Response(msgspec.Struct, gc=False):
 
 
 class Answer(msgspec.Struct, gc=False):
-    """The few fields that decide, in a whole answer or in one event. The rest is skipped."""
+    """The fields of an answer or event that decide its outcome. The others are not parsed."""
 
     choices: list[_Choice] | None = None
     usage: Usage | None = None
@@ -69,7 +69,7 @@ def with_model(data: bytes, model: str) -> bytes:
     try:
         fields: dict[str, Any] = _decode_fields(data)
     except (ValueError, RecursionError):
-        return data  # judging it is another step
+        return data  # A later step reports the malformed JSON.
     if "model" in fields:
         fields["model"] = model
     elif "response" in fields:
@@ -99,7 +99,10 @@ def _rerank_results(body: bytes) -> bytes:
 
 
 def split_prompt_ids(chunk: bytes) -> tuple[bytes, memoryview | None]:
-    """The chunk with null for its prompt's ids, and those. Parsing an agent's takes 1 ms."""
+    """The chunk with its prompt's ids replaced by null, and the ids.
+
+    Parsing the ids of an agent's long prompt would take 1 ms.
+    """
     found = _find_prompt_ids(chunk)
     if not found or (end := chunk.find(b"]", found.end())) < 0:
         return chunk, None

@@ -24,7 +24,7 @@ _TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
 
 
 class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
-    """What probes have shown. The defaults hold for an engine that has not been probed."""
+    """The features that probes found. The defaults apply until an engine is probed."""
 
     route: str | None = None
     """The route that answered the probes."""
@@ -33,20 +33,23 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     priority: bool = True
     stream_options: bool = True
     answers_any_name: bool = True
-    """If so, its list of models is the only sign of which one it runs."""
+    """Whether it accepts unknown model names. Only its model list then shows what it runs."""
     parses_reasoning: bool = False
     continues_text: bool = False
-    """It honours `continue_final_message`."""
+    """Whether it honours `continue_final_message`."""
     token_api: bool = False
     no_token_api: str = ""
-    """Why not, where the dialect could have it."""
+    """Why the token API is unavailable, if the engine's dialect could have it."""
     stateful_default: str | None = None
     """A sampling parameter that the server sets, and with which no answer can be resumed."""
 
 
 @dataclass
 class Prober:
-    """Asks one endpoint about one model. A failure that says nothing about support is raised."""
+    """A finder of one model's capabilities on one endpoint.
+
+    It raises any failure that is no evidence about support.
+    """
 
     origin: Origin
     dialect: Dialect
@@ -92,14 +95,14 @@ class Prober:
         return await probe.post(self.origin, path, body, _SECONDS)
 
     async def _takes(self, route: str, fields: Json) -> bool:
-        """The same request has just been answered without the fields, so any error is theirs."""
+        """Whether the engine accepts these fields, given that it just answered without them."""
         body = {"model": self.model, **probe.SMALLEST_REQUESTS[route], **fields}
         try:
             await self._post(PATHS[route], body)
         except EngineError as error:
             if error.status == 429:
                 raise
-            await self._ask(route)  # unless the engine has begun to fail altogether
+            await self._ask(route)  # This raises if the engine now fails every request.
             return False
         return True
 
@@ -119,7 +122,7 @@ class Prober:
         return found | await self._token_api() if self.dialect.resumes_by_ids else found
 
     async def _token_api(self) -> Json:
-        """Older releases have the routes, but do not trim a stop string."""
+        """Whether the token API matches the chat route. Older vLLM keeps the stop string."""
         asked: Json = {"messages": [_QUESTION], "max_tokens": 6, "temperature": 0}
         body = {"model": self.model, **asked}
         try:
@@ -149,7 +152,7 @@ class Prober:
 
 
 def versions_in(choice: Mapping[str, Any]) -> set[str]:
-    """The weight versions that wrote a finished choice, where the engine names them."""
+    """The weight versions that generated a finished choice, where the engine names them."""
     return {str(span["version"]) for span in choice.get("weight_versions") or ()}
 
 

@@ -1,4 +1,4 @@
-"""What differs between engines. A new vendor costs one row."""
+"""The table of what differs between engines. A new vendor needs only a new row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,18 +23,20 @@ _PRIORITIES = {
 }
 
 TOKEN_API, PLAIN_CHAT = "token_api", "plain_chat"
-"""Features that only a probe gives. With the second, chat with no tools meets no parser."""
+"""Features that only a probe grants. PLAIN_CHAT means that chat without tools uses no parser."""
 
 _NUMBER = r"(\d+\.?\d*(?:e\+?\d+)?)"
 
 MERGED_TOKENS = 8
-"""In a chunk that nobody waits for. More would save little CPU, and a preemption loses half."""
+"""Tokens per chunk when no caller reads the stream. A preemption loses half of a chunk."""
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """The features, routes and metrics of one kind of engine."""
+
     features: frozenset[str]
-    # Ignored in silence there, or refused.
+    # Features that the engine ignores or refuses when it runs on a TPU.
     lacks_on_tpu: frozenset[str] = frozenset()
     # How to call a LoRA adapter.
     adapter_name: str = "{adapter}"
@@ -42,9 +44,9 @@ class Dialect:
     tokenize_field: str = "prompt"
     # Without a health route, an answer from /v1/models counts as health.
     health_path: str | None = "/health"
-    # Set where that route waits for the model: how long the engine takes to reach its verdict.
+    # The health route's timeout, for an engine whose health route waits for the model.
     slow_health_seconds: float | None = None
-    # Only an order that needs no engine flag: vLLM and SGLang may refuse the field without theirs.
+    # The order of `priority` values. It is off if the engine needs a flag to accept the field.
     priority: str = "off"
     # The engine's gauges for running requests, waiting requests and KV cache use.
     gauges: tuple[str, ...] = ()
@@ -53,7 +55,7 @@ class Dialect:
     # With the feature `resume` it continues a partial answer from its text. With this, it also
     # reports token ids and weight versions, takes `stream_interval`, and may have the token API.
     resumes_by_ids: bool = False
-    # Whether a chat template may strip white space from the end of the text to go on from.
+    # Whether a chat template may strip white space from the end of a partial answer.
     trims_answers: bool = False
     # Whether it closes the connection after a stream, though it has said that it would not.
     closes_after_stream: bool = False
@@ -96,7 +98,7 @@ DIALECTS = {
     "sglang": Dialect(
         _ROUTES.union(_UTILITIES, _SAMPLES, _SCORING, _SAMPLING, _STRUCTURE)
         | {"cache_salt", "resume"},
-        # The adapter's bare name gives the base model, in silence.
+        # The adapter's bare name silently selects the base model.
         adapter_name="{base}:{adapter}",
         # Its /health can pass while generation is stuck.
         health_path="/health_generate",
@@ -114,7 +116,7 @@ DIALECTS = {
     "transformers": Dialect(
         _GENERATE | {"responses", "tools", "frequency_penalty", "logit_bias", "seed"}
     ),
-    # It stands for any API, so the policy must say which sampling fields one ignores.
+    # This stands for any API, so the policy must say which sampling fields the API ignores.
     "openai": Dialect(_ROUTES | _SAMPLES | _SAMPLING | _STRUCTURE, health_path=None),
 }
 

@@ -24,27 +24,27 @@ _TOO_LONG_WORDS = re.compile(
 
 
 class EngineFailure(Exception):
-    """The engine gave no complete answer. Another attempt may."""
+    """An attempt that got no complete answer. Another attempt may succeed."""
 
 
 class Unreachable(EngineFailure):
-    """No connection was made, so the request never ran."""
+    """A failure to connect, so the request never ran."""
 
 
 class Disconnected(EngineFailure):
-    """The connection broke, or was given up."""
+    """A connection that broke, or that the router closed."""
 
 
 class Silent(Disconnected):
-    """No answer came in time."""
+    """A timeout while waiting for the engine's next output."""
 
 
 class StaleConnection(Disconnected):
-    """A reused connection broke before any answer. The engine may have closed it as idle."""
+    """A reused connection that broke before any answer, perhaps closed as idle."""
 
 
 class EngineError(EngineFailure):
-    """The engine said why, with an HTTP status or in an error event."""
+    """An error that the engine reported, with an HTTP status or in an error event."""
 
     def __init__(
         self,

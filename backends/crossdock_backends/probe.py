@@ -1,4 +1,4 @@
-"""Asks an endpoint whether it is well, whether it can answer, what it serves and how busy it is."""
+"""Probes an endpoint for its health, its models, its load and its ability to answer."""
 
 import asyncio
 import math
@@ -52,6 +52,8 @@ class _Models(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Inventory:
+    """What an endpoint's /v1/models lists."""
+
     models: frozenset[str]
     # Only our own workers report these.
     device: str = ""
@@ -73,25 +75,27 @@ class Inventory:
         return {(model, self.roots.get(model)) for model in self.models if model not in self.bases}
 
 
-async def check_health(origin: Origin, dialect: Dialect) -> None:
+async def check_health(origin: Origin, dialect: Dialect, timeout: float = PROBE_SECONDS) -> None:
     if dialect.health_path is None:
         return
     if dialect.slow_health_seconds is None:
-        status, _ = await origin.get(dialect.health_path, PROBE_SECONDS)
+        status, _ = await origin.get(dialect.health_path, timeout)
     else:
-        status = await _slow_status(origin, dialect.health_path, dialect.slow_health_seconds)
+        status = await _slow_status(
+            origin, dialect.health_path, dialect.slow_health_seconds, timeout
+        )
     if status == 404 and dialect.health_path != "/health":  # a proxy may pass only the usual route
-        status, _ = await origin.get("/health", dialect.slow_health_seconds or PROBE_SECONDS)
+        status, _ = await origin.get("/health", dialect.slow_health_seconds or timeout)
     if status != 200:
         raise EngineFailure(f"{dialect.health_path} answered {status}.")
 
 
-async def _slow_status(origin: Origin, path: str, seconds: float) -> int:
-    """Waits out a long step, but only while the server shows that it is not frozen."""
+async def _slow_status(origin: Origin, path: str, seconds: float, timeout: float) -> int:
+    """The status of a slow health route. Meanwhile /v1/models must keep answering."""
     health = asyncio.create_task(origin.get(path, seconds))
     try:
-        while not (await asyncio.wait([health], timeout=PROBE_SECONDS))[0]:
-            await origin.get("/v1/models", PROBE_SECONDS)
+        while not (await asyncio.wait([health], timeout=timeout))[0]:
+            await origin.get("/v1/models", timeout)
         return health.result()[0]
     finally:
         health.cancel()
@@ -99,7 +103,7 @@ async def _slow_status(origin: Origin, path: str, seconds: float) -> int:
 
 
 async def post(origin: Origin, path: str, body: object, seconds: float) -> bytes:
-    """Sends a request of the router's own. Returns the body of a 200, and raises for any other."""
+    """Sends a probe request. Returns the body of a 200, and raises for any other status."""
     exchange = await origin.fetch(path, msgspec.json.encode(body), _PROBE_HEADER, seconds)
     if exchange.status != 200:
         raise read_error(exchange.body, exchange.status, exchange.retry_after)

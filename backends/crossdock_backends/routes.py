@@ -12,7 +12,7 @@ PATHS = {
 JOB_PATHS = {route: path for route, path in PATHS.items() if route != "tokenize"}
 
 ONLY_READ = frozenset({"embeddings", "rerank", "tokenize"})
-"""The routes that write no tokens, and so never stream."""
+"""The routes that only run a prefill, and so never stream."""
 
 RENDER_PATH = "/v1/chat/completions/render"
 GENERATE_PATH = "/inference/v1/generate"

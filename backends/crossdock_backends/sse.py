@@ -9,9 +9,12 @@ _COMMENTS = re.compile(rb"(?::[^\n]*\n)+")
 
 
 class EventSplitter:
-    __slots__ = ("_after_cr", "_pending")
+    """An incremental parser that cuts a byte stream into whole events."""
 
-    def __init__(self) -> None:
+    __slots__ = ("_after_cr", "_max_event_bytes", "_pending")
+
+    def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
+        self._max_event_bytes = max_event_bytes
         self._pending = bytearray()
         self._after_cr = False
 
@@ -30,7 +33,7 @@ class EventSplitter:
             # An event may hold a long prompt's ids, and one byte is far quicker to find than two.
             line_end = pending.find(b"\n", searched)
             if line_end < 0 or (end := pending.find(b"\n\n", line_end)) < 0:
-                if len(pending) > MAX_EVENT_BYTES:
+                if len(pending) > self._max_event_bytes:
                     raise EngineFailure("The engine sent an event larger than 64 MiB.")
                 return []
             events, data = [bytes(pending[:end])], bytes(pending[end + 2 :])

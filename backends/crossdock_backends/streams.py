@@ -1,4 +1,4 @@
-"""Judges an engine's stream as it arrives, and picks the events that the caller should get."""
+"""Checks an engine's stream as it arrives, and picks the events that the caller should get."""
 
 import re
 from collections.abc import Callable
@@ -31,7 +31,7 @@ _TOKEN_IDS = re.compile(rb'(?<="token_ids":) ?\[[0-9, ]*+\]')
 _find_reasoning = re.compile(rb'"reasoning(?:_content)?": ?"(?!")').search
 
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
-_MOST_HELD = 256
+_MAX_HELD = 256
 CHUNK_IDENTITY = ("id", "object", "created", "model")
 """The fields that are the same in every chunk of a stream."""
 
@@ -51,7 +51,7 @@ _decode_opening = msgspec.json.Decoder(_Opening).decode
 
 
 def _only_opens(data: bytes) -> bool:
-    """Some engines send a role, or `response.created`, before they have read the prompt."""
+    """Whether an event has no output, like the role that some engines send before prefill."""
     try:
         opening = _decode_opening(data)
     except (ValueError, RecursionError):
@@ -78,7 +78,7 @@ def _text_and_ids(between: bytes) -> _Match:
 
 
 class StreamJudge:
-    """Reads one stream from an engine. Most chunks are forwarded without being parsed."""
+    """The checker of one stream from an engine. It forwards most chunks unparsed."""
 
     def __init__(
         self,
@@ -100,20 +100,20 @@ class StreamJudge:
         self._choices: dict[int | None, bool] = {}  # whether each has finished
         self._usage: dict[int | None, Tokens] = {}  # by choice, and with None of the whole answer
         self._calls: dict[int, ToolCallIndexes] = {}
-        # Openings wait for the first output, so that they do not pass for a first token.
+        # Openings wait for the first output, so that they do not count as the first token.
         self._held: list[bytes] | None = []
         self._has_sent_usage = False
         self._shape: _Shape | None = None
         self._last_chunk = b"{}"
         self.prompt_ids: memoryview | None = None
-        """As they stand between the brackets."""
+        """The prompt's token ids, as the JSON text between the list's brackets."""
         self.has_reasoning = False
         """Whether the answer opens with reasoning."""
         self.chunks = 0
-        """Those with output, which estimates the tokens where the engine reports none."""
+        """The number of chunks with output. It estimates the tokens if no usage comes."""
         self.done = False
         self.progress = 0
-        """Counts the parsed events that show work. A keep-alive shows none."""
+        """The number of parsed events, not counting keep-alives."""
         self.kept_alive = False
         """Whether the last bytes ended a keep-alive."""
         self.failure: EngineFailure | None = None
@@ -216,7 +216,7 @@ class StreamJudge:
             line = b"data: %b\n\n" % ours.replace(b"\n", b" ")
             out = b"event: %b\n%b" % (name, line) if name else line
         if self._held is not None:
-            if len(self._held) < _MOST_HELD and _only_opens(ours):
+            if len(self._held) < _MAX_HELD and _only_opens(ours):
                 self._held.append(out)
                 self.chunks -= bool(chunk.choices) and not _TOKEN_IDS.search(data)
                 return b""
@@ -267,7 +267,7 @@ class StreamJudge:
                     index = indexes.index_of(call.get("index"), call.get("id"), only_arguments)
                     changed, call["index"] = changed or index != call.get("index"), index
         except (AttributeError, TypeError):
-            return data  # the caller may make more of an odd shape than we can
+            return data  # The caller may understand a shape that we do not.
         return msgspec.json.encode(chunk) if changed else data
 
     def _note(self, chunk: Answer, data: bytes) -> bool:

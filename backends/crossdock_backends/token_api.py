@@ -32,7 +32,7 @@ class Rendered:
             self.sampling = msgspec.json.decode(self._fields["sampling_params"], type=Json)
             self.max_tokens = int(self.sampling["max_tokens"])
             self.prompt_ids = compact_ids(bytes(self._fields["token_ids"])[1:-1])
-            """As they stand between the brackets."""
+            """The prompt's token ids, as the JSON text between the list's brackets."""
         except (ValueError, TypeError, KeyError) as error:
             raise EngineFailure(f"The engine's rendered request is malformed: {error!r}") from None
 
@@ -48,8 +48,8 @@ class Rendered:
     def generate_body(self, output_ids: Sequence[int], stream_interval: int | None) -> Json:
         """The request for the rest of the answer. With no `stream_interval` it does not stream."""
         sampling = self.sampling | {"max_tokens": self.max_tokens - len(output_ids)}
-        if least := sampling.get("min_tokens"):
-            sampling["min_tokens"] = max(0, least - len(output_ids))
+        if min_tokens := sampling.get("min_tokens"):
+            sampling["min_tokens"] = max(0, min_tokens - len(output_ids))
         body = self._fields | {"token_ids": joined_ids(self.prompt_ids, output_ids)}
         body |= {"sampling_params": sampling, "return_token_ids": None, "stream": False}
         if stream_interval:
@@ -76,7 +76,7 @@ class Rendered:
 
 
 def compact_ids(ids: bytes | memoryview) -> bytes:
-    """Token ids with only commas between. A long prompt's take too long to parse into numbers."""
+    """Token ids as JSON text without spaces. A long prompt's ids are too slow to parse."""
     return bytes(ids).replace(b" ", b"")
 
 

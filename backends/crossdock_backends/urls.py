@@ -6,7 +6,7 @@ _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+]*://\S+", re.IGNORECASE)
 
 
 def printable(url: str) -> str:
-    """Without a login or a query. Either may hold any character, so doubt leaves out more."""
+    """The URL without its login and query. Where they are ambiguous, it leaves out more."""
     scheme, mark, rest = url.partition("://") if "://" in url else ("", "", url)
     login, _, place = rest.rpartition("@")
     if "?" in login:  # the @ may be in a password before the host, or in one after it

@@ -6,14 +6,16 @@ import msgspec
 
 
 class Tokens(NamedTuple):
+    """The token counts of one request."""
+
     prompt: int = 0
     completion: int = 0
     cached: int = 0
-    """A part of `prompt`, as `reasoning` is of `completion`."""
+    """Cached tokens are included in `prompt`, as reasoning tokens are in `completion`."""
     reasoning: int = 0
 
     def at_least(self, other: "Tokens") -> "Tokens":
-        """A stream may report its counts so far many times, or each count once."""
+        """The larger of each count. A stream may repeat its running totals, or send each once."""
         return Tokens(*map(max, self, other))
 
     def as_usage(self, given: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -41,6 +43,8 @@ _NO_DETAILS = _Details()
 
 
 class Usage(msgspec.Struct, gc=False):
+    """An engine's `usage` object, with every vendor's names for the counts."""
+
     prompt_tokens: float | None = None
     completion_tokens: float | None = None
     input_tokens: float | None = None

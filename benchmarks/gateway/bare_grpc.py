@@ -13,6 +13,8 @@ from crossdock_backends.client import Origin
 
 
 class BareRelay(inference_pb2_grpc.InferenceServicer):
+    """The least that a gRPC service can do to relay a call over HTTP."""
+
     def __init__(self, engine: str) -> None:
         self._origin = Origin(engine)
 

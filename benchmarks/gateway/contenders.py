@@ -92,6 +92,8 @@ def _make_mixed(rules: dict, url: str) -> None:
 
 
 class Contender(Process):
+    """One gateway's process tree, with meters for its CPU time and memory."""
+
     name: str
     port: int
     grpc: str
@@ -119,6 +121,8 @@ class Contender(Process):
 
 
 class Bench:
+    """The fake engine, and the gateways that are started in front of it."""
+
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
         self.folder, self.core, self.without = folder, options.core, options.without
         self.seconds, self.rounds = options.seconds, options.rounds
@@ -137,7 +141,7 @@ class Bench:
         self.engine.stop()
 
     async def medians(self, contenders: list[Contender], measure) -> dict[str, float]:
-        """The contenders take turns in each round, so that the machine's moods touch all alike."""
+        """Each contender's median. They take turns, so that machine noise affects all alike."""
         figures: dict[str, list[float]] = {contender.name: [] for contender in contenders}
         for _ in range(self.rounds):
             for contender in contenders:
@@ -150,7 +154,7 @@ class Bench:
         slots: int = 256,
         **settings: object,
     ) -> Contender:
-        """With keys, five rules, prices for the ledger, metrics, and its private Redis."""
+        """Starts a router with keys, five rules, prices, metrics and its private Redis."""
         urls = [f"{self.engine.url}/{number}" for number in range(endpoints)]
         pool = {"accelerator": "cpu", "engine": "vllm", "endpoints": urls, "max_concurrency": slots}
         rules = {

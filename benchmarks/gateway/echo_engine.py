@@ -57,7 +57,7 @@ def _words(tokens: int, interval: int, wants_ids: bool) -> list[bytes]:
 
 
 class EchoEngine:
-    """Every stream gets one chunk each `pace` seconds, so chunks reach a gateway one by one."""
+    """A fake engine that sends each stream one chunk every `pace` seconds."""
 
     def __init__(self) -> None:
         self.pace = 0.01

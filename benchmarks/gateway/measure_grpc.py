@@ -12,7 +12,7 @@ _CHUNKS = 100
 async def _call(client: AsyncClient, tokens: int) -> int:
     """Returns how many messages the answer took."""
     ticket = new_ticket()
-    options = {"model": MODEL, "labels": {"job": ticket}}  # a rule reads it: no verdict is reused
+    options = {"model": MODEL, "labels": {"job": ticket}}  # A rule reads this label.
     if tokens:
         stream = client.stream_generate(messages(ticket), max_tokens=tokens, **options)
         replies = [reply async for reply in stream]

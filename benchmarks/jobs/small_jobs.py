@@ -47,7 +47,7 @@ class Bench:
         await self.front.admin("DrainPool", pool="tpu", drain=held)
 
     def cpu(self) -> float:
-        """Of the router and its Redis."""
+        """The CPU seconds that the router and its Redis have used."""
         children = self.front.process, self.server
         return sum(cpu_seconds(child.process.pid) for child in children)
 

@@ -14,6 +14,8 @@ from support.stack import chat, job_file
 
 
 class TenantLoad:
+    """One tenant's request loops, with a count of the statuses that they got."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str) -> None:
         self._session, self._url = session, url
         self._headers = {"authorization": f"Bearer {key}"}

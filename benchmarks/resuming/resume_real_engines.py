@@ -35,6 +35,8 @@ FOREIGN = ("港に船が着きました。", "Корабль пришёл в п�
 
 
 class Answer(NamedTuple):
+    """The parts of an answer that must be the same after a cut."""
+
     text: str
     finish: str
     usage: tuple[int, int]

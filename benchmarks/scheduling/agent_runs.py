@@ -1,4 +1,4 @@
-"""Live: agents and jobs on fake engines with a finite cache, which read one prompt at a time.
+"""Live: agents and jobs on fake engines with a finite cache, which prefill prompts in turn.
 
 Tokens and pauses are a fiftieth of the real ones. A token takes its real time: 8,000 a second to
 read, and 25 ms to write. `sessions` replays real sessions, all starting at once.
@@ -26,12 +26,12 @@ from support.waiting import free_port, until
 from support.writer import Writer
 
 SCALE, READ, TOKEN, SLOTS = 50, 1 / 8000, 0.025, 64
-LONGEST_PAUSE = 300  # after a longer one, the person has left and a new session begins
+MAX_PAUSE_SECONDS = 300  # after a longer one, the person has left and a new session begins
 _WORDS = [" port", " ship", " dock", " tide", " mast", " rope", " keel", " bay", " sea", " oar"]
 
 
 class Reader(Writer):
-    """It says how large its cache is, as vLLM does."""
+    """A fake engine that prefills one prompt at a time and reports its KV cache size."""
 
     def __init__(self, cache: int) -> None:
         super().__init__(read=READ, cache=cache, token=TOKEN)
@@ -69,6 +69,8 @@ def body_of(context: list[str], tokens: int, question: object = "") -> dict:
 
 @dataclass
 class Turn:
+    """One call of an agent's session."""
+
     pause: float
     read: int
     shared: int
@@ -98,13 +100,15 @@ def read_sessions(data: Path, most_turns: int) -> list[list[Turn]]:
     with (data / "traces/agent_sessions.csv").open() as file:
         for row in csv.DictReader(file):
             sizes = [int(row[f"{n}_tokens"]) // SCALE for n in ("input", "shared", "output")]
-            pause = min(float(row["think_seconds"]), LONGEST_PAUSE) / SCALE
+            pause = min(float(row["think_seconds"]), MAX_PAUSE_SECONDS) / SCALE
             sessions[row["session"]].append(Turn(pause, *sizes[:2], max(1, sizes[2])))
     return [turns[:most_turns] for turns in sessions.values()]
 
 
 @dataclass
 class Sessions:
+    """The case that replays recorded agent sessions."""
+
     through: str
     sessions: list[list[Turn]]
     endpoints: int
@@ -156,6 +160,8 @@ def job_of(bodies: list[dict]) -> bytes:
 
 @dataclass
 class BesideJob:
+    """The case that runs agents beside a job."""
+
     deadline: int
 
     async def run(self, stack: Stack, meet: Meet) -> list[float]:
@@ -182,6 +188,8 @@ class BesideJob:
 
 @dataclass
 class Documents:
+    """The case whose job lines share long documents as prefixes."""
+
     endpoints: int
 
     async def run(self, stack: Stack, meet: Meet) -> list[float]:

@@ -47,6 +47,8 @@ TOOL_SECONDS = 0.2
 
 
 class Agent(NamedTuple):
+    """The outcome of one agent's run."""
+
     seconds: float
     prompts: list[int]
     cached: int

@@ -25,6 +25,8 @@ TOKENIZER = Tokenizer.from_file(
 
 
 class Counting(Engine):
+    """A fake engine that counts real tokens, and refuses a prompt beyond its context."""
+
     async def answer(self, request, body):
         tokens = self.counts[prompt_of(body)]
         if tokens + MAX_TOKENS > self.context:

@@ -35,7 +35,10 @@ class Turn:
 
 
 class Account:
-    """A token is kept unless a later request for the same answer went on from before it."""
+    """A record of which tokens were kept.
+
+    A token is lost if a later request for the same answer resumed from before it.
+    """
 
     def __init__(self) -> None:
         self.turns: dict[str, list[Turn]] = defaultdict(list)
@@ -48,7 +51,7 @@ class Account:
                 upto = min(upto, turn.first)
 
     def tokens_kept(self, start: float, end: float) -> float:
-        """Of the tokens that were written for lines. Chat's, which are all kept, do not count."""
+        """The share of job lines' tokens that were kept. Chat's tokens are not counted."""
         fates = [
             number < kept
             for turn, kept in self._kept(" line ")
@@ -71,12 +74,14 @@ class Account:
         return once, used
 
     def cached_share(self) -> float | None:
-        """Of the prompts of resumed requests."""
+        """The share of resumed requests' prompt tokens that were cached."""
         read = [turn for turn, _ in self._kept() if turn.first and turn.cached is not None]
         return sum(t.cached or 0 for t in read) / sum(t.prompt for t in read) if read else None
 
 
 class MeteredWriter(Writer):
+    """A fake engine that enters each request in an `Account`."""
+
     def __init__(self, account: Account, **settings) -> None:
         super().__init__(**{"prefill": PREFILL, "token": TOKEN} | settings)
         self.remember, self._account = False, account
@@ -95,7 +100,7 @@ class MeteredWriter(Writer):
 
 
 def question(kind: str, number: object, tokens: int, prompt_tokens: int = 0) -> str:
-    """No two share a prefix of a cache block."""
+    """A prompt for an answer of `tokens`. No two prompts share a cache block."""
     return f"write {tokens} {kind} {number}" + " sea" * prompt_tokens
 
 

@@ -32,7 +32,7 @@ def _run_one(case, barrier, delay: float):
 
 
 def side_by_side(cases: list) -> list:
-    """Each in a process. They mostly sleep, and are set apart so that their bursts do not meet."""
+    """Runs each case in its own process, staggered so that their bursts do not meet."""
     with multiprocessing.Manager() as manager, ProcessPoolExecutor(len(cases)) as processes:
         barrier = manager.Barrier(len(cases))
         runs = [processes.submit(_run_one, case, barrier, n * 0.5) for n, case in enumerate(cases)]

@@ -32,6 +32,8 @@ lanes:
 
 
 class SteadyEngine:
+    """A stand-in for `BatchingEngine` whose speed does not depend on its load."""
+
     kv_usage = 0.0
 
     def __init__(self, pool: object) -> None:

@@ -24,6 +24,8 @@ PRIOR, PULL = Efficiency(0.5, 0.7, 0.6, 200, 30), 0.05
 
 
 class Run(NamedTuple):
+    """One published measurement, and the setup that produced it."""
+
     fitted: bool
     source: str
     serving: Serving
@@ -106,7 +108,7 @@ def tpu_recipes() -> list[Run]:
 
 
 def error(run: Run, efficiency: Efficiency | None = None) -> float:
-    """Of the simulated throughput, with each user sending a call when its last one ends."""
+    """The simulated throughput's relative error, with closed-loop users."""
     profile = run.serving.profile(run.prompt, efficiency)
     engine = BatchingEngine(profile.model_copy(update={"prefill_chunk": run.chunk}), False)
     rng = random.Random(1)

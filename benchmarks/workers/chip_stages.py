@@ -19,6 +19,8 @@ _STEP_TOKENS = 512
 
 
 class Run(NamedTuple):
+    """One worker's speed and output on the chip."""
+
     device_name: str
     rate: float
     timed: list[list[int]]  # Each has a prompt and its answer.
@@ -26,6 +28,8 @@ class Run(NamedTuple):
 
 
 class Errors(NamedTuple):
+    """How far a run's tokens and logprobs are from a plain forward pass."""
+
     drifts: list[float]
     shortfalls: list[float]
 
@@ -146,7 +150,7 @@ def run_plain(folder, runs, options):
 
     @torch.inference_mode()
     def scores(rows):
-        """Of each token of the answers: its log-probability, and how far below the best it is."""
+        """Each answer token's logprob, and how far it is below the best token's."""
         tokens = torch.tensor(rows, device=device)
         logprobs = model(tokens).logits[:, options.tokens - 1 : -1].float().log_softmax(2)
         own = logprobs.gather(2, tokens[:, options.tokens :, None])[..., 0]

@@ -11,6 +11,8 @@ from benchmarks.workers.workload import MODEL, Request
 
 @dataclass(frozen=True)
 class Answer:
+    """The timings and token counts of one streamed call."""
+
     sent: float
     first_token_at: float
     ended: float

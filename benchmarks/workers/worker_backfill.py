@@ -29,6 +29,8 @@ JOB_LINES = 5000  # More than can finish.
 
 
 class Scenario:
+    """Chat and a job on one real worker, run alone or together."""
+
     def __init__(self, session, front) -> None:
         self._session = session
         self._front = front

@@ -14,6 +14,8 @@ _WHEN = ["before dawn", "during the storm", "on market day", "after the wedding"
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt, and the length of its answer."""
+
     text: str
     max_tokens: int
 

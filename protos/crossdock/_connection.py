@@ -22,6 +22,8 @@ CHANNEL_OPTIONS = (
 
 
 class Connection:
+    """A router's address, TLS credentials and API key."""
+
     def __init__(
         self, server: str | None, api_key: str | None, ca_file: str | os.PathLike[str] | None
     ) -> None:

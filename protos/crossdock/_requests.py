@@ -43,6 +43,8 @@ _LANES = {"interactive": inference_pb2.LANE_INTERACTIVE, "batch": inference_pb2.
 
 
 class RoutingOptions(TypedDict, total=False):
+    """The keyword arguments that choose where a call runs."""
+
     model: str | None
     lane: Literal["interactive", "batch"] | None
     labels: Mapping[str, str] | None
@@ -53,6 +55,8 @@ class RoutingOptions(TypedDict, total=False):
 
 
 class GenerateOptions(RoutingOptions, total=False):
+    """The keyword arguments of `generate` and `stream_generate`."""
+
     prompt: str | None
     max_tokens: int | None
     temperature: float | None
@@ -69,6 +73,8 @@ class GenerateOptions(RoutingOptions, total=False):
 
 
 class JobOptions(TypedDict, total=False):
+    """The keyword arguments of `submit_job`."""
+
     model: str | None
     deadline: Seconds | None
     eval: bool

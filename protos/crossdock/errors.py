@@ -4,7 +4,10 @@ import grpc
 
 
 class CrossdockError(Exception):
-    """`status` is gRPC's code. `code` is the router's own, such as "model_not_found"."""
+    """A failed call.
+
+    `status` is gRPC's code, and `code` is the router's own, such as "model_not_found".
+    """
 
     def __init__(
         self,

@@ -11,6 +11,8 @@ class Timings:
 
     health_interval: float = 1.0
     """The time between two checks of an endpoint's health route."""
+    health_timeout: float = 3.0
+    """How long an endpoint may take to answer its health route."""
     inventory_interval: float = 2.5
     """The time between two readings of an endpoint's models and gauges."""
     probe_request_timeout: float = 10.0

@@ -103,10 +103,10 @@ async def test_a_hang_up_frees_the_engine_and_a_dead_engine_is_left_out(stack, v
     assert (await front.post(chat("hi"))).status == 503
 
 
-async def test_a_long_step_in_sglang_is_waited_out_but_a_frozen_server_is_not(stack, monkeypatch):
+async def test_a_long_step_in_sglang_is_waited_out_but_a_frozen_server_is_not(stack):
+    stack.use_timings(health_timeout=0.2)
     engine = await stack.engine(Sglang)
     front = await router_for(stack, engine, engine="sglang")
-    monkeypatch.setattr(probe, "PROBE_SECONDS", 0.2)
     call = asyncio.create_task(front.post(chat("hold")))
     await until(lambda: engine.active)
     engine.stepping.clear()

@@ -64,9 +64,8 @@ def test_text_that_looks_like_a_control_event_is_only_text():
     assert (len(passed), judge.complete, judge.failure) == (1, False, None)
 
 
-def test_an_endless_event_is_refused(monkeypatch):
-    monkeypatch.setattr("crossdock_backends.sse.MAX_EVENT_BYTES", 100)
-    splitter = EventSplitter()
+def test_an_endless_event_is_refused():
+    splitter = EventSplitter(max_event_bytes=100)
     with pytest.raises(EngineFailure, match="larger than"):
         for _ in range(20):
             splitter.feed(b"x" * 10)

@@ -15,13 +15,15 @@ _SAMPLE_BYTES = 4096
 
 
 class Checkpoint:
+    """A model's folder: its config, its weight files and the limits that they imply."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     @property
     def is_embedder(self) -> bool:
-        """Only a sentence-transformers folder says how to pool tokens into one vector."""
+        """Whether this is a sentence-transformers folder, which says how to pool tokens."""
         return (self.folder / "modules.json").is_file()
 
     @property
@@ -46,7 +48,7 @@ class Checkpoint:
     def max_positions(self) -> int:
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
-            # Past this length its frequencies change, which would spoil every cached key.
+            # Past this length the RoPE frequencies change, which would invalidate every cached key.
             return int(rope["original_max_position_embeddings"])
         if self.config.model_type in _ROBERTAS:  # Its positions start after the padding id.
             return int(self.config.max_position_embeddings - self.config.pad_token_id - 1)

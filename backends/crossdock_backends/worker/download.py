@@ -28,7 +28,7 @@ _NEEDED = [
 
 
 def fetch_model(name: str) -> Path:
-    """The folder of a model. One that is already cached is used without asking the hub."""
+    """The folder of a model. A model that is already cached needs no request to the hub."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _cached(name) or _download(name)
@@ -65,7 +65,7 @@ def _cached(name: str) -> Path | None:
     except (OSError, HFValidationError):
         return None
     folder = Path(found)
-    # Other tools cache only what they read. Without one of these, the hub may know better.
+    # Other tools cache only the files that they read. If one of these is missing, ask the hub.
     says_its_kind = (folder / "generation_config.json").exists() or any(folder.glob("*_Pooling"))
     if _missing_file(folder):
         return None

@@ -15,12 +15,16 @@ from crossdock_backends.worker.runner import Encoder, Floats
 
 @dataclass(eq=False)
 class Passage:
+    """One tokenized input that waits to be embedded or scored."""
+
     tokens: list[int]
     priority: int = 0
     segments: list[int] | int = 0  # For a query and a document: which of them each token is in.
 
 
 class Embedder:
+    """The stepper for embedding and reranking models."""
+
     def __init__(
         self, encoder: Encoder, pooling: Pooling | Scoring, max_len: int, step_tokens: int
     ) -> None:
@@ -49,10 +53,10 @@ class Embedder:
     def step(self, outranked: Callable[[int], bool]) -> list[Outcome[Passage, Floats]]:
         first = self._waiting[0]
         length = buckets.fit(self._lengths, len(first.tokens))
-        most = self._row_counts(length)[-1]
+        max_rows = self._row_counts(length)[-1]
         batch: list[Passage] = []
         for passage in self._waiting:
-            if passage.priority != first.priority or len(batch) == most:
+            if passage.priority != first.priority or len(batch) == max_rows:
                 break
             if buckets.fit(self._lengths, len(passage.tokens)) == length:
                 batch.append(passage)

@@ -12,6 +12,8 @@ from crossdock_backends.worker.errors import RequestError
 
 
 class Prioritised(Protocol):
+    """Work that has a priority. A lower number is more urgent."""
+
     priority: int
 
 
@@ -21,21 +23,27 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Load:
+    """The gauges that the worker exports as metrics."""
+
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0.0
-    compilations: int = 0  # Since warm-up.
+    compilations: int = 0  # Counted since warm-up.
     cache_tokens: int = 0  # The size of the prefix cache.
 
 
 @dataclass(frozen=True)
 class Outcome(Generic[Work, Result]):
+    """One step's result for one piece of work."""
+
     work: Work
     result: Result | RequestError
     last: bool
 
 
 class Stepper(Protocol[Work, Result]):
+    """A model's queue of work, which the engine advances one step at a time."""
+
     def add(self, work: Work) -> None: ...
 
     def remove(self, work: Work) -> None: ...
@@ -43,11 +51,11 @@ class Stepper(Protocol[Work, Result]):
     def load(self) -> Load: ...
 
     def step(self, outranked: Callable[[int], bool]) -> list[Outcome[Work, Result]]:
-        """`outranked(priority)` says whether more urgent work has arrived during the step."""
+        """Runs one step. `outranked(priority)` says whether more urgent work has arrived since."""
 
 
 class Engine(Generic[Work, Result]):
-    """`run` belongs to the engine's thread, and everything else to the event loop's."""
+    """The batching loop. `run` runs on the engine's thread, and all else on the event loop."""
 
     def __init__(self, stepper: Stepper[Work, Result], loop: asyncio.AbstractEventLoop) -> None:
         self._stepper = stepper
@@ -66,7 +74,7 @@ class Engine(Generic[Work, Result]):
 
     @contextmanager
     def submit(self, works: list[Work]) -> Iterator[AsyncIterator[tuple[Work, Result]]]:
-        """Results as they come. Leaving the block aborts whatever has not finished."""
+        """Yields results as they come. Leaving the block aborts all unfinished work."""
         if self._failure:
             raise self._failure
         inbox: asyncio.Queue[Outcome[Work, Result]] = asyncio.Queue()

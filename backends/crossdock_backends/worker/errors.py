@@ -2,11 +2,11 @@
 
 
 class WorkerError(Exception):
-    """The worker cannot start or go on. The message is complete without a traceback."""
+    """A failure that stops the worker. Its message is complete without a traceback."""
 
 
 class RequestError(Exception):
-    """One request is refused or has failed."""
+    """The refusal or failure of one request."""
 
     def __init__(
         self, message: str, *, param: str | None = None, code: str | None = None, status: int = 400

@@ -38,6 +38,8 @@ class _Step(NamedTuple):
 
 
 class Generator:
+    """The stepper for models that generate text."""
+
     def __init__(self, decoder: Decoder, *, prefix_cache: bool = True) -> None:
         self._decoder = decoder
         self._scheduler = Scheduler(decoder.limits, prefix_cache=prefix_cache)

@@ -1,4 +1,4 @@
-"""Holds an answer to a JSON schema or to tool calls, with llguidance."""
+"""Constrains an answer to a JSON schema or to tool calls, with llguidance."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 
 class Matcher:
-    """Where one answer stands in its grammar."""
+    """The state of one answer in its grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
@@ -43,6 +43,8 @@ class Matcher:
 
 
 class Grammars:
+    """The compiler of grammars for one tokenizer."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Iterable[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_tokens = (
             tokenizer,
@@ -63,7 +65,7 @@ class Grammars:
     def matcher(
         self, answer: Schema | None, tools: Mapping[str, Schema], *, must_call: bool, several: bool
     ) -> Matcher:
-        """For calls of `tools`, or unless it `must_call` them, for the `answer` or any text."""
+        """A matcher for calls of `tools`. Unless `must_call`, it also allows `answer` or text."""
         rules = {} if answer is None else {"answer": _json(answer)}
         starts = [] if must_call or answer is None else ["answer"]
         if tools:
@@ -92,7 +94,7 @@ class Grammars:
         return matcher
 
     def _marker(self, text: str) -> str:
-        """llguidance matches an added token only by its id."""
+        """The grammar for a marker. llguidance matches an added token only by its id."""
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
         is_added = len(tokens) == 1 and self._tokens.is_special_token(tokens[0])
         return f"<[{tokens[0]}]>" if is_added else json.dumps(text)

@@ -29,6 +29,8 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class Model:
+    """A loaded and warmed-up model, with all that the server needs to serve it."""
+
     name: str
     source: str  # The hub id or path, as the operator gave it.
     fingerprint: str

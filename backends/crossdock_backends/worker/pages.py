@@ -9,11 +9,13 @@ from crossdock_backends.worker.runner import SCRATCH_PAGE
 
 
 def page_key(previous: bytes, tokens: list[int]) -> bytes:
-    """Names a full page by its tokens and all before them. A collision would leak a prompt."""
+    """The hash of a full page's tokens and all before them. A collision would leak a prompt."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
 
 
 class PagePool:
+    """The allocator of KV cache pages, which is also the prefix cache."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._blank = deque(range(SCRATCH_PAGE + 1, SCRATCH_PAGE + 1 + size))
@@ -52,7 +54,7 @@ class PagePool:
             self._key_of[page] = key
 
     def release(self, pages: list[int]) -> None:
-        # Last page first, so that eviction eats a prefix from its end.
+        # Free the last page first, so that eviction removes a prefix from its end.
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page]:

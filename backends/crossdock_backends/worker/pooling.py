@@ -20,6 +20,8 @@ _MODES = {
 
 @dataclass(frozen=True)
 class Scoring:
+    """The activation that turns a cross-encoder's logit into a score."""
+
     sigmoid: bool
 
     @classmethod
@@ -40,6 +42,8 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Pooling:
+    """The method that turns a text's hidden states into one vector."""
+
     mode: str
     normalize: bool
 

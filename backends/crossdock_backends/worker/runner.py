@@ -12,13 +12,15 @@ Ints = NDArray[np.int32]
 
 PAGE_TOKENS = 16
 SCRATCH_PAGE = 0  # Padding reads and writes this page, which no sequence ever holds.
-MOST_ALTERNATIVES = 20
-SCORED_TOKENS_PER_STEP = 256  # Each needs a whole row of logits.
+MAX_ALTERNATIVES = 20
+SCORED_TOKENS_PER_STEP = 256  # Each scored token needs a whole row of logits.
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity; OpenAI writes this for a token that cannot occur.
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device, framework and precision that a model runs with."""
+
     device: str  # cpu, gpu or tpu
     device_name: str
     framework: str
@@ -27,6 +29,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes that bound a sequence, a batch, a step and the KV cache."""
+
     max_model_len: int
     max_batch: int
     step_tokens: int
@@ -37,7 +41,8 @@ class Limits:
 class Chunk:
     """Consecutive tokens of one sequence, to be run in one step."""
 
-    # A lone token below zero is not on the host yet: it is the step before's pick in row `~token`.
+    # A lone negative token is not on the host yet: it is the previous step's sample in row
+    # `~token`.
     tokens: list[int]
     start: int  # The position of the first token. Earlier ones are in the KV cache.
     pages: list[int]
@@ -56,7 +61,7 @@ class Chunk:
 
 
 class Picks(NamedTuple):
-    """What to do with each row of logits. The rows are the chunks' outputs, in order.
+    """The sampling settings for each row of logits. The rows are the chunks' outputs, in order.
 
     A row adds its seat's offsets, drops what its mask forbids, and divides by its temperature. Of
     its `top_k` likeliest tokens it keeps the fewest that hold `top_p` of their mass, and any that
@@ -68,16 +73,18 @@ class Picks(NamedTuple):
     top_k: Ints  # 0 keeps all.
     top_p: Floats
     draw: Floats  # From the host, so that a seed means the same on every device.
-    seat: Ints  # 0 has no offsets, and its rows have no penalties.
+    # The row of per-sequence logit offsets to use. Seat 0 has no offsets and no penalties.
+    seat: Ints
     frequency_penalty: Floats
     presence_penalty: Floats  # Only for a token that the seat has not seen.
     given: Ints  # A prompt's token to score in place of a pick, or -1.
     masks: Ints | None  # [rows, vocabulary / 32]. Bit t % 32 of word t // 32 allows token t.
-    alternatives: int | None  # The most that any row wants, or None if none wants a score.
+    # The max top logprobs that any row wants, or None if no row wants logprobs.
+    alternatives: int | None
 
 
 class Picked(NamedTuple):
-    """All that comes back from a step. Scores are the model's own, before any of `Picks`."""
+    """The sampled tokens of a step, with logprobs from before temperature and penalties."""
 
     tokens: Ints  # -1 where the logits overflowed.
     logprobs: Floats | None
@@ -86,10 +93,12 @@ class Picked(NamedTuple):
 
 
 class StepInterruptedError(Exception):
-    """A step gave way to more urgent work. Running it again writes the same keys and values."""
+    """A step that yielded to more urgent work. It is safe to run it again."""
 
 
 class Decoder(Protocol):
+    """A framework's runner of a text generation model."""
+
     limits: Limits
     vocab_size: int
     runs_ahead: bool  # `launch` returns at once, so the next step can be prepared meanwhile.
@@ -100,15 +109,20 @@ class Decoder(Protocol):
     def warm_up(self) -> None: ...
 
     def take_seat(self, seat: int, offsets: Floats, seen: NDArray[np.bool_]) -> None:
-        """Sets seat 1 to `max_batch` on the device, for the steps launched from now on."""
+        """Sets the logit offsets of a seat, from 1 to `max_batch`, for all later steps."""
 
     def launch(
         self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]
     ) -> Callable[[], Picked]:
-        """Starts a step, and returns what waits for it. It may ask `interrupted` until it picks."""
+        """Starts a step, and returns a function that waits for it.
+
+        The step may call `interrupted` at any time before it samples.
+        """
 
 
 class Encoder(Protocol):
+    """A framework's runner of an embedding or reranking model."""
+
     static_shapes: bool
 
     @property

@@ -1,4 +1,4 @@
-"""The host's part of picking tokens: a row's settings and random number. `Picks` has the rule."""
+"""The host's part of sampling: each row's settings and random number. See `Picks` for the rule."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from crossdock_backends.worker.runner import Floats
 
 Row = tuple[float, int, float, float, int, float, float, int]
-"""Of `Picks`."""
+"""One row of the columns of `Picks`."""
 
 _GREEDY_BELOW = 1e-5
 _DRAWS_AT_ONCE = 64
@@ -17,6 +17,8 @@ _DRAWS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Sampling:
+    """A request's sampling parameters."""
+
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -40,6 +42,8 @@ def given_row(token: int) -> Row:
 
 
 class Sampler:
+    """The sampling state of one sequence."""
+
     def __init__(self, sampling: Sampling, choice: int = 0) -> None:
         self._sampling = sampling
         seed = None if sampling.seed is None else [sampling.seed % 2**64, choice]
@@ -55,13 +59,13 @@ class Sampler:
         self.needs_seat = bool(sampling.logit_bias or any(self._penalties))
 
     def row(self, index: int, seat: int) -> Row:
-        """For the answer's token `index`. A step that runs again gets the same draw."""
+        """The settings for the answer's token `index`. A repeated step gets the same draw."""
         while index >= len(self._draws):
             self._draws += self._random.random(_DRAWS_AT_ONCE, np.float32).tolist()
         return *self._shape, self._draws[index], seat, *self._penalties, -1
 
     def seat(self, written: list[int], vocab_size: int) -> tuple[Floats, NDArray[np.bool_]]:
-        """The offsets after these tokens, and which tokens have been seen."""
+        """The logit offsets after these tokens, and which tokens have been seen."""
         offsets, seen = np.zeros(vocab_size, np.float32), np.zeros(vocab_size, np.bool_)
         bias, (frequency, presence) = self._sampling.logit_bias, self._penalties
         offsets[list(bias)] = list(bias.values())

@@ -18,27 +18,29 @@ from crossdock_backends.worker.sequence import Sequence
 
 @dataclass
 class _Step:
-    room: int
-    scoring_room: int = SCORED_TOKENS_PER_STEP
+    budget: int
+    scoring_budget: int = SCORED_TOKENS_PER_STEP
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
 
     def add(self, sequence: Sequence) -> None:
-        size = min(sequence.uncomputed, self.room)
+        size = min(sequence.uncomputed, self.budget)
         if sequence.scoring:
-            size = min(size, self.scoring_room)
-            self.scoring_room -= size
+            size = min(size, self.scoring_budget)
+            self.scoring_budget -= size
         if size:
             self.chunks[sequence] = sequence.next_chunk(size)
-            self.room -= size
+            self.budget -= size
 
 
 class Scheduler:
+    """The waiting and running queues, from which each step's chunks are chosen."""
+
     def __init__(self, limits: Limits, *, prefix_cache: bool = True) -> None:
         self._limits = limits
         self._prefix_cache = prefix_cache
         self._arrivals = itertools.count()
         self.pool = PagePool(limits.kv_pages)
-        # Both are in order of rank: most urgent first, then oldest.
+        # Both queues are in order of rank: most urgent first, then oldest.
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
 
@@ -60,20 +62,21 @@ class Scheduler:
         step = _Step(full)
         priority = self._priority_after(None)
         if priority is not None and priority > 0:
-            step.room = max(full // 2, self._limits.max_batch)  # Urgent work may come any time.
+            # Keep the step short, since urgent work may arrive at any time.
+            step.budget = max(full // 2, self._limits.max_batch)
         while priority is not None:
             self._fill(step, priority)
             if any(not sequence.generated for sequence in step.chunks):
                 break  # A first token is due, and less urgent work would only delay it.
             if step.chunks:
-                # Less urgent work rides along, but reads prompts only in small pieces.
+                # Less urgent work shares the step, but prefills only in small chunks.
                 riders = sum(sequence.priority > priority for sequence in self.running)
-                step.room = min(step.room, riders + max(full // 8, 1))
+                step.budget = min(step.budget, riders + max(full // 8, 1))
             priority = self._priority_after(priority)
         return step.chunks
 
     def schedule_after(self, running: dict[Sequence, Chunk]) -> dict[Sequence, Chunk]:
-        """The step after one that has not ended, if both only write and nothing else is due."""
+        """The step after an unfinished one, if both only decode and nothing else is due."""
         staying = [sequence for sequence, chunk in running.items() if sequence.pages is chunk.pages]
         if self.waiting or len(staying) < len(self.running) or self.pool.free < len(staying):
             return {}
@@ -106,16 +109,16 @@ class Scheduler:
     def _fill(self, step: _Step, priority: int) -> None:
         peers = [sequence for sequence in self.running if sequence.priority == priority]
         for sequence in sorted(peers, key=lambda peer: peer.uncomputed > 1):
-            if step.room and sequence.pages and self._grow(sequence):
+            if step.budget and sequence.pages and self._grow(sequence):
                 step.add(sequence)
-        while step.room and self.waiting and self.waiting[0].priority == priority:
+        while step.budget and self.waiting and self.waiting[0].priority == priority:
             sequence = self.waiting[0]
             if not self._admit(sequence, step):
                 return
             step.add(sequence)
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Finds a page for the next token, at the cost of the last in rank, which may be itself."""
+        """Allocates a page for the next token, preempting the lowest rank, even this sequence."""
         while len(sequence.pages) < pages_for(len(sequence.tokens)):
             if page := self.pool.take([], 1):
                 sequence.pages += page
@@ -146,7 +149,7 @@ class Scheduler:
         return len(self.running) < self._limits.max_batch
 
     def _preempt_last(self) -> Sequence:
-        """Its full pages stay cached until they are needed, so it often resumes for little."""
+        """Preempts the lowest rank. Its full pages stay cached, so it often resumes cheaply."""
         sequence = self.running[-1]
         self.remove(sequence)
         insort(self.waiting, sequence, key=attrgetter("rank"))
@@ -154,7 +157,7 @@ class Scheduler:
 
 
 def _is_being_computed(sequence: Sequence, page: int, step: _Step) -> bool:
-    """Whether waiting one step gets this page for nothing, as it does for all but one of `n`."""
+    """Whether another sequence computes this page now, as happens with `n` above 1."""
     return any(
         chunk.start // PAGE_TOKENS <= page < chunk.end // PAGE_TOKENS
         and other.key(page) == sequence.key(page)

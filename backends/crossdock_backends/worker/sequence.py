@@ -11,7 +11,7 @@ from crossdock_backends.worker.text_stream import TextStream
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """What one step added to an answer."""
+    """The tokens and text that one step added to an answer."""
 
     token: int | None
     text: str
@@ -21,6 +21,8 @@ class Delta:
 
 @dataclass(eq=False)
 class Sequence:
+    """A prompt and its answer so far, with its KV cache pages and its stop conditions."""
+
     prompt: list[int]
     max_tokens: int
     sampler: Sampler
@@ -32,7 +34,8 @@ class Sequence:
     grammar: Matcher | None = None
     cache_salt: str = ""
 
-    prompt_scores: list[Score] = field(default_factory=list, init=False)  # From the second token.
+    # These start at the prompt's second token.
+    prompt_scores: list[Score] = field(default_factory=list, init=False)
     arrival: int = field(default=0, init=False)
     computed: int = field(default=0, init=False)  # Tokens whose keys and values are in `pages`.
     cached_tokens: int = field(default=0, init=False)  # Prompt tokens that were never run.
@@ -63,7 +66,7 @@ class Sequence:
 
     @property
     def reusable_pages(self) -> int:
-        """Cached pages have no logits, so they end before the first token that needs them."""
+        """How many pages may come from the prefix cache, which holds no logits."""
         first_needed = len(self.prompt_scores) if self.scoring else len(self.tokens) - 1
         return first_needed // PAGE_TOKENS
 
@@ -91,7 +94,7 @@ class Sequence:
         return rows
 
     def absorb(self, picked: list[tuple[int, Score | None]]) -> Delta | None:
-        """Takes the rows of the chunk just computed. None while tokens remain to be read."""
+        """Takes the rows of the chunk just computed. Returns None until prefill has ended."""
         for _, scored in picked:
             if scored and self.scoring:
                 self.prompt_scores.append(scored)
@@ -102,7 +105,7 @@ class Sequence:
         return self.extend(*picked[-1])
 
     def extend(self, token: int, scored: Score | None) -> Delta:
-        """Adds the answer's next token, which a step picked or an earlier request wrote."""
+        """Adds the answer's next token, which a step sampled or an earlier request generated."""
         self.tokens.append(token)
         if self.grammar and token not in self.end_tokens:
             self.grammar.consume(token)

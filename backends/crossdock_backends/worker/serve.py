@@ -22,6 +22,8 @@ _STOP_SECONDS = 2.0
 
 
 class Worker:
+    """The worker process: an HTTP server, and a thread that loads and runs the model."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._log = structlog.get_logger()
@@ -84,7 +86,7 @@ class Worker:
             self._failure = error
         except Exception as error:
             if self._engine:
-                # The KV cache and the device may be spoilt, so only a restart is safe.
+                # The KV cache and the device may be corrupt, so only a restart is safe.
                 self._log.exception("step failed")
             doing = "run" if self._engine else "load"
             cause = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `crossdock worker`."""
+
     framework: str
     model: str
     device: str = "auto"

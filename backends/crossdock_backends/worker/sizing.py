@@ -18,7 +18,7 @@ def choose_dtype(asked: str, device: str, stored: str, *, has_bfloat16: bool = T
         return "float32"
     if device == "gpu" and stored == "float16":
         return "float16"
-    # float16 is no stand-in for bfloat16: its range is too small for some models' activations.
+    # float16 cannot replace bfloat16: its range is too small for some models' activations.
     return "bfloat16" if has_bfloat16 else "float32"
 
 
@@ -33,7 +33,10 @@ def choose_length(asked: int | None, max_positions: int) -> int:
 def choose_limits(
     settings: Settings, device: str, max_positions: int, token_bytes: int, free_bytes: int | None
 ) -> Limits:
-    """`token_bytes` is one token's keys and values; `free_bytes` is the accelerator's memory."""
+    """The limits to run with.
+
+    `token_bytes` is one token's KV cache, and `free_bytes` is the accelerator's free memory.
+    """
     max_batch = settings.max_batch or (32 if device == "cpu" else 64)
     step_tokens = settings.step_tokens or max(256 if device == "cpu" else 2048, 2 * max_batch)
     if step_tokens < max_batch:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CHARACTER_TOKENS = 4
-_MOST_CARRIED = 64
+_MAX_CARRIED = 64
 
 
 class TextStream:
+    """The incremental detokenizer of one answer, which also finds stop strings."""
+
     def __init__(
         self,
         decode: Callable[[list[int]], str],
@@ -26,7 +28,7 @@ class TextStream:
         self._stops, self._keeps_stop = stops, keeps_stop
         self._context: list[int] = []
         self._undecoded: list[int] = []
-        for carried in range(min(len(follows), _MOST_CARRIED if carries else 0) + 1):
+        for carried in range(min(len(follows), _MAX_CARRIED if carries else 0) + 1):
             end = len(follows) - carried
             if (context := self._whole_ending(follows, end)) is not None:
                 self._context, self._undecoded = context, list(follows[end:])
@@ -55,7 +57,7 @@ class TextStream:
         return new if self._keeps_stop else text[:safe]
 
     def flush(self) -> str:
-        """What was held back, once no more tokens will come."""
+        """The text that was held back. Call it once no more tokens will come."""
         if self.stopped:
             return ""
         return ("" if self._keeps_stop else self._stop_start) + self._new_text()

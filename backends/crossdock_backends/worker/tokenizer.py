@@ -16,6 +16,8 @@ _OPEN_END = "CROSSDOCK_GOES_ON_HERE"
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template."""
+
     def __init__(self, folder: Path) -> None:
         self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # The Rust tokenizer is used directly: unlike its wrapper it is safe across threads.
@@ -65,7 +67,10 @@ class Tokenizer:
         opens_answer: bool = True,
         leaves_open: bool = False,
     ) -> list[int]:
-        """`opens_answer` starts a new turn, and `leaves_open` stops inside the last message."""
+        """The prompt's tokens.
+
+        `opens_answer` starts a new turn, and `leaves_open` stops inside the last message.
+        """
         if reserved := self._template_options.intersection(variables):
             param = f"chat_template_kwargs.{min(reserved)}"
             raise RequestError(f"'{param}' cannot be set.", param=param)

@@ -51,36 +51,41 @@ def _call(name: str, arguments: object) -> str:
 
 @dataclass
 class CallPiece:
+    """A streamed piece of one tool call."""
+
     index: int
     name: str | None  # Only in a call's first piece.
     arguments: str = ""
 
 
 class CallReader:
-    """Splits an answer into its text and its calls as it comes. A grammar has kept it in form."""
+    """A streaming parser that splits an answer into text and tool calls.
+
+    It relies on a grammar to keep the answer well formed.
+    """
 
     def __init__(self, *, only_at_start: bool) -> None:
         """With `only_at_start`, an answer that begins otherwise is all text, as a JSON one is."""
         self.calls = 0
         self._only_at_start = only_at_start
-        self._unread = ""
+        self._unparsed = ""
         self._read = self._text
         self._depth, self._in_string, self._escaped = 0, False, False
 
     def feed(self, text: str, *, last: bool) -> tuple[str, list[CallPiece]]:
-        self._unread += text
+        self._unparsed += text
         self._content = ""
         self._pieces: list[CallPiece] = []
-        while self._unread and self._read():
+        while self._unparsed and self._read():
             pass
         if last and not self.calls and self._read == self._text:
-            self._content += self._unread
+            self._content += self._unparsed
         return self._content, self._pieces
 
-    # Each of these reads what it can, and says whether the next should go on.
+    # Each state's method consumes what it can, and returns whether parsing can continue.
 
     def _text(self) -> bool:
-        before, found, after = self._unread.partition(OPEN)
+        before, found, after = self._unparsed.partition(OPEN)
         if not found:
             held = max(n for n in range(len(OPEN)) if before.endswith(OPEN[:n]))
             before, after = before[: len(before) - held], before[len(before) - held :]
@@ -88,24 +93,24 @@ class CallReader:
             self._read = self._all_text
             return True
         self._content += "" if self.calls else before
-        self._unread = after
+        self._unparsed = after
         self._read = self._head if found else self._text
         return bool(found)
 
     def _all_text(self) -> bool:
-        self._content, self._unread = self._content + self._unread, ""
+        self._content, self._unparsed = self._content + self._unparsed, ""
         return False
 
     def _head(self) -> bool:
-        if head := _HEAD.match(self._unread):
+        if head := _HEAD.match(self._unparsed):
             self._pieces.append(CallPiece(self.calls, json.loads(head[1])))
             self.calls += 1
-            self._unread, self._read = self._unread[head.end() :], self._arguments
+            self._unparsed, self._read = self._unparsed[head.end() :], self._arguments
         return head is not None
 
     def _arguments(self) -> bool:
-        length = len(self._unread)
-        for at, letter in enumerate(self._unread):
+        length = len(self._unparsed)
+        for at, letter in enumerate(self._unparsed):
             if self._in_string:
                 self._in_string = self._escaped or letter != '"'
                 self._escaped = not self._escaped and letter == "\\"
@@ -118,6 +123,6 @@ class CallReader:
         if length and not (self._pieces and self._pieces[-1].index == self.calls - 1):
             self._pieces.append(CallPiece(self.calls - 1, None))
         if length:
-            self._pieces[-1].arguments += self._unread[:length]
-        self._unread = self._unread[length:]
+            self._pieces[-1].arguments += self._unparsed[:length]
+        self._unparsed = self._unparsed[length:]
         return True

@@ -16,16 +16,19 @@ from crossdock_policies.sim.results import SimulatedEndpoint
 
 @dataclass(frozen=True, slots=True)
 class Autoscaled:
-    """How a pool really behaves. The scheduler knows only the policy's `start_time`."""
+    """The real behaviour of an autoscaled pool, which may differ from its `start_time`."""
 
     start_seconds: float
-    least: int = 0
-    most: int = 1000
+    min_endpoints: int = 0
+    max_endpoints: int = 1000
     poll_seconds: float = 15.0
 
 
 class Autoscaler:
-    """As Kubernetes does, it removes the newest first, and lets an endpoint finish its work."""
+    """A pool's autoscaler.
+
+    Like Kubernetes, it removes the newest endpoint first, and lets the endpoint finish its work.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Autoscaler:
 
     @property
     def at_rest(self) -> bool:
-        return not self._starting and len(self._up) <= self._settings.least
+        return not self._starting and len(self._up) <= self._settings.min_endpoints
 
     def tick(self, now: float) -> list[Action]:
         actions: list[Action] = []
@@ -61,7 +64,7 @@ class Autoscaler:
 
     def _resize(self, now: float) -> list[Action]:
         needed = math.ceil(self._scheduler.read_scale(self._like.pool, now).needed)
-        size = max(self._settings.least, min(self._settings.most, needed))
+        size = max(self._settings.min_endpoints, min(self._settings.max_endpoints, needed))
         while len(self._up) + len(self._starting) < size:
             url = f"{self._like.url}/scaled-{next(self._numbers)}"
             status = msgspec.structs.replace(self._like, url=url)

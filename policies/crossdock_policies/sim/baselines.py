@@ -22,6 +22,8 @@ THRESHOLDS = (0.125, 0.25, 0.375, 0.5, 0.625, 0.8, 0.9)
 
 @dataclass(frozen=True, slots=True)
 class Strategy:
+    """One way to run a fleet: a policy, its placement, and the name of its setting."""
+
     name: str
     policy: Policy
     placement: Callable[[Policy, Fleet], Placement] = Placement
@@ -54,7 +56,7 @@ def static_split(policy: Policy) -> Strategy:
 
 
 def gates(policy: Policy) -> list[Strategy]:
-    """Batch work starts on a chat endpoint only while its load is under a threshold, and stays."""
+    """Saturation gates: batch work starts on a chat endpoint only below a load threshold."""
     return [
         Strategy("saturation-gate", policy, partial(_Gated, load, True), f"below {load:.0%}")
         for load in THRESHOLDS
@@ -62,7 +64,7 @@ def gates(policy: Policy) -> list[Strategy]:
 
 
 def shared_pools(policy: Policy) -> list[Strategy]:
-    """Batch work has a fixed number of slots on each endpoint, and the engine puts chat first."""
+    """Shared pools: batch work gets a fixed part of each endpoint's slots."""
     return [
         Strategy("shared-pool", policy, partial(_Gated, part, False), f"batch {part:.0%}")
         for part in THRESHOLDS

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-MOST_TOKENS = 10_000_000
+MAX_TOKENS = 10_000_000
 
 _LOCAL_DATE = re.compile(r"\b([0-9]{1,2})([./-])([0-9]{1,2})\2([0-9]{4})\b")
 _CLOCKS = ("%H:%M:%S.%f", "%H:%M:%S", "%I:%M:%S.%f %p", "%I:%M:%S %p")
@@ -44,8 +44,8 @@ def read_tokens(text: str) -> int:
         count = float(re.sub(r"\D", "", text))
     elif re.fullmatch(r"[0-9]{1,8}([.,][0-9]+)?([eE]\+?[0-9]{1,2})?", text):
         count = float(text.replace(",", "."))
-    if not (0 <= count <= MOST_TOKENS and count.is_integer()):
-        raise ValueError(f"{text[:40]!r} is not a count of tokens from 0 to {MOST_TOKENS:,}")
+    if not (0 <= count <= MAX_TOKENS and count.is_integer()):
+        raise ValueError(f"{text[:40]!r} is not a count of tokens from 0 to {MAX_TOKENS:,}")
     return int(count)
 
 

@@ -12,15 +12,19 @@ from crossdock_policies.sim.workload import Workload
 
 
 class Comparison(msgspec.Struct):
+    """The result of each strategy on one fleet."""
+
     results: dict[str, Summary]
     settings: dict[str, str]
     """The variant of each strategy that did best."""
     least_usd_per_hour: float | None
-    """No fleet that does this work in time costs less, even with endpoints sold in fractions."""
+    """The lower bound on cost, even if endpoints were sold in fractions."""
     simulated: bool = True
 
 
 class Sizing(msgspec.Struct):
+    """The cheapest fleet of each strategy, and the lower bound for any strategy."""
+
     fleets: dict[str, SizedFleet | None]
     lower_bound: SizedFleet | None
     simulated: bool = True

@@ -1,14 +1,13 @@
 """A model of one engine: continuous batching, chunked prefill, priority and a prefix cache.
 
-A step decodes one token of every running sequence and reads up to a chunk of prompt, so its time
-grows with load. As in vLLM, priority orders the waiting sequences, and does not interrupt a prompt
-that is being read. Steps that only decode are taken together, which is what makes replays quick.
+A step decodes one token of every running sequence and prefills up to one chunk, so its time
+grows with load. As in vLLM, priority orders the waiting sequences, and does not interrupt a
+prefill. Steps that only decode are taken together, which is what makes replays quick.
 """
 
 import heapq
 import math
 from collections import OrderedDict, deque
-from typing import Protocol
 
 import msgspec
 
@@ -20,43 +19,27 @@ from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
 
 
 class Sequence(msgspec.Struct, eq=False):
+    """One request inside a simulated engine."""
+
     call: TraceCall
     urgent: bool
     claim: Claim | None = None
-    unread: int | None = None
-    """The prompt tokens left to read; None until the engine admits it."""
+    prefill_left: int | None = None
+    """The prompt tokens left to prefill; None until the engine admits it."""
     last_step: int | None = None
     """The step that ends it, once it is decoding."""
     gone: bool = False
 
 
-class Engine(Protocol):
-    next_event: float
-    """When to call `advance`; infinite while idle."""
-    working_seconds: float
-    cached_tokens: int
-
-    @property
-    def kv_usage(self) -> float: ...
-
-    def submit(self, sequence: Sequence, now: float) -> None: ...
-    def abort(self, sequence: Sequence, now: float) -> int:
-        """Returns the tokens that it had written."""
-
-    def remember(self, call: TraceCall) -> None:
-        """Has this prompt cached, since it wrote it, unless waiting sequences need the room."""
-
-    def advance(self, now: float) -> tuple[list[Sequence], list[Sequence]]:
-        """The sequences that have their first token now, and those that have ended."""
-
-
 class PrefixCache:
+    """An LRU cache of prompt blocks."""
+
     def __init__(self, tokens: int) -> None:
         self._capacity = tokens // BLOCK_TOKENS
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def use(self, call: TraceCall) -> int:
-        """The prompt tokens that were cached. Afterwards all of them are."""
+        """Caches a prompt, and returns how many of its tokens were cached already."""
         hits = 0
         for block in call.prefix:
             if block not in self._blocks:
@@ -71,6 +54,8 @@ class PrefixCache:
 
 
 class BatchingEngine:
+    """A simulated engine. The replay calls `advance` at `next_event`."""
+
     def __init__(self, profile: Profile, honours_priority: bool) -> None:
         self.next_event = math.inf
         self.working_seconds = 0.0
@@ -80,10 +65,10 @@ class BatchingEngine:
         self._fixed_seconds = profile.step_ms / 1000
         self._cache = PrefixCache(profile.cache_tokens)
         self._urgent: deque[Sequence] = deque()
-        self._patient: deque[Sequence] = deque() if honours_priority else self._urgent
-        self._reading: Sequence | None = None
+        self._deferrable: deque[Sequence] = deque() if honours_priority else self._urgent
+        self._prefilling: Sequence | None = None
         self._is_full = False
-        self._read: list[Sequence] = []
+        self._prefilled: list[Sequence] = []
         self._endings: list[tuple[int, int, Sequence]] = []
         self._decoding = self._context = self._memory = self._step = self._admitted = 0
         # The run of equal steps that is under way.
@@ -95,28 +80,31 @@ class BatchingEngine:
         return self._memory / self._profile.cache_tokens
 
     def submit(self, sequence: Sequence, now: float) -> None:
-        (self._urgent if sequence.urgent else self._patient).append(sequence)
+        (self._urgent if sequence.urgent else self._deferrable).append(sequence)
         self._interrupt(now)
 
     def abort(self, sequence: Sequence, now: float) -> int:
-        written = 0
+        """Drops a sequence, and returns the tokens that it had generated."""
+        generated = 0
         if sequence.last_step is not None:
             step = self._step + int((now - self._began) / self._step_seconds)
-            written = sequence.call.output_tokens - max(0, sequence.last_step - step)
+            generated = sequence.call.output_tokens - max(0, sequence.last_step - step)
         self._release(sequence)
         self._interrupt(now)
-        return written
+        return generated
 
     def remember(self, call: TraceCall) -> None:
+        """Caches an aborted call's tokens, unless waiting sequences need the memory."""
         if not self._is_full:
             self._cache.use(call)
 
     def advance(self, now: float) -> tuple[list[Sequence], list[Sequence]]:
+        """Returns the sequences that get their first token now, and those that end."""
         self._step += self._steps
         self._context += self._decoding * self._steps
         self.working_seconds += (self._step_seconds - self._fixed_seconds) * self._steps
-        started = [sequence for sequence in self._read if not sequence.gone]
-        self._read.clear()
+        started = [sequence for sequence in self._prefilled if not sequence.gone]
+        self._prefilled.clear()
         for sequence in started:
             sequence.last_step = self._step + max(0, sequence.call.output_tokens - 1)
             self._admitted += 1
@@ -142,7 +130,7 @@ class BatchingEngine:
 
     def _begin(self, now: float) -> None:
         profile = self._profile
-        tokens = self._read_prompts() if self._reading or self._urgent or self._patient else 0
+        tokens = self._prefill() if self._prefilling or self._urgent or self._deferrable else 0
         if not tokens and not self._decoding:
             self.next_event, self._steps = math.inf, 0
             return
@@ -156,19 +144,19 @@ class BatchingEngine:
         self._began = now
         self.next_event = now + self._steps * self._step_seconds
 
-    def _read_prompts(self) -> int:
+    def _prefill(self) -> int:
         budget = self._profile.prefill_chunk
-        while budget and (sequence := self._reading or self._admit()):
-            taken = min(budget, sequence.unread or 0)
+        while budget and (sequence := self._prefilling or self._admit()):
+            taken = min(budget, sequence.prefill_left or 0)
             budget -= taken
-            sequence.unread = (sequence.unread or 0) - taken
-            self._reading = sequence if sequence.unread else None
-            if not sequence.unread:
-                self._read.append(sequence)
+            sequence.prefill_left = (sequence.prefill_left or 0) - taken
+            self._prefilling = sequence if sequence.prefill_left else None
+            if not sequence.prefill_left:
+                self._prefilled.append(sequence)
         return self._profile.prefill_chunk - budget
 
     def _admit(self) -> Sequence | None:
-        while queue := self._urgent or self._patient:
+        while queue := self._urgent or self._deferrable:
             if queue[0].gone:
                 queue.popleft()
                 continue
@@ -180,23 +168,23 @@ class BatchingEngine:
             self._memory += size
             cached = self._cache.use(call) if call.prefix else 0
             self.cached_tokens += cached
-            queue[0].unread = max(1, call.prompt_tokens - cached)
+            queue[0].prefill_left = max(1, call.prompt_tokens - cached)
             return queue.popleft()
         self._is_full = False
         return None
 
     def _release(self, sequence: Sequence) -> None:
         call, sequence.gone = sequence.call, True
-        if sequence.unread is not None:
+        if sequence.prefill_left is not None:
             self._memory -= call.prompt_tokens + call.output_tokens
-        if sequence is self._reading:
-            self._reading = None
+        if sequence is self._prefilling:
+            self._prefilling = None
         if sequence.last_step is not None:
             decoded = max(0, call.output_tokens - 1) - (sequence.last_step - self._step)
             self._decoding -= 1
             self._context -= call.prompt_tokens + decoded
 
 
-def engine_for(pool: Pool) -> Engine:
+def engine_for(pool: Pool) -> BatchingEngine:
     sends_priority = bool(DIALECTS[pool.engine].priorities(pool.priority))
     return BatchingEngine(profile_of(pool)[0], sends_priority)

@@ -29,6 +29,8 @@ class _Fed:
 
 
 class Feeder:
+    """The simulator's stand-in for the router's job dispatcher."""
+
     def __init__(
         self,
         jobs: Iterable[TraceJob],
@@ -66,7 +68,7 @@ class Feeder:
                 self._report(name, now)
 
     def lease(self, now: float) -> Iterator[tuple[Claim, TraceCall]]:
-        """A range of lines of the job that the scheduler wants most, until it wants no more."""
+        """Yields ranges of lines from the job that the scheduler wants most, while it wants any."""
         while self.active and (wanted := self._scheduler.wanted_lines(now)):
             name = wanted[0][0]
             fed = self.active[name]

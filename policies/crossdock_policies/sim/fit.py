@@ -11,13 +11,13 @@ from crossdock_policies.fleet.speed import effort
 from crossdock_policies.policy.schema import Profile
 from crossdock_policies.sim.recorded import RecordedCall
 
-_LEAST_RECORDED = 5
-_LEAST_STREAMS = 20
-_SHORTEST_SECONDS = 1e-7
+_MIN_RECORDED = 5
+_MIN_STREAMS = 20
+_MIN_SECONDS = 1e-7
 
 
 class FitError(ValueError):
-    pass
+    """The measurements are too few or too uniform to fit a profile."""
 
 
 class Served(NamedTuple):
@@ -32,9 +32,11 @@ class Served(NamedTuple):
 
 
 class DecodeSample(NamedTuple):
+    """The measured time of one decode step under a known load."""
+
     sequences: int
     context_tokens: int
-    """Of all the sequences together."""
+    """The sum of all the sequences' context lengths."""
     step_seconds: float
 
 
@@ -45,21 +47,21 @@ def fit_profile(
     long_crowd: DecodeSample,
     chunk: int,
 ) -> Profile:
-    """From (prompt tokens, first-token seconds) of lone calls, and three kinds of decoding."""
+    """A profile from the (prompt tokens, TTFT) of lone calls, and three decode samples."""
     more_context = max(1, long_crowd.context_tokens - crowd.context_tokens)
     context = max(0.0, long_crowd.step_seconds - crowd.step_seconds) / more_context
     lone, crowded = (s.step_seconds - s.context_tokens * context for s in (alone, crowd))
     sequence = max(0.0, crowded - lone) / max(1, crowd.sequences - alone.sequences)
-    step = max(lone - sequence * alone.sequences, _SHORTEST_SECONDS)
+    step = max(lone - sequence * alone.sequences, _MIN_SECONDS)
     sizes = sorted({size for size, _ in prefills})
-    # A prompt pays for one step per chunk, which is no part of the rate at which it is read.
-    reading = [
+    # A prompt pays for one step per chunk, which is no part of the prefill rate.
+    prefill = [
         median(wait for tokens, wait in prefills if tokens == size) - math.ceil(size / chunk) * step
         for size in sizes
     ]
-    slope = linear_regression(sizes, reading).slope
+    slope = linear_regression(sizes, prefill).slope
     return Profile(
-        prefill_tokens_per_second=_rounded(1 / max(slope, _SHORTEST_SECONDS)),
+        prefill_tokens_per_second=_rounded(1 / max(slope, _MIN_SECONDS)),
         step_ms=_rounded(step * 1000),
         sequence_ms=_rounded(sequence * 1000),
         context_ms=_rounded(context * 1e6),
@@ -68,7 +70,7 @@ def fit_profile(
 
 
 def fit_traffic(calls: Sequence[Served], chunk: int) -> Profile:
-    """From a pool's own traffic: first tokens against prompts, and later ones against the crowd."""
+    """A profile from live calls: TTFT against prompt length, and decode time against load."""
     prefills, decodes = [], []
     for endpoint in {call.endpoint for call in calls}:
         own = [call for call in calls if call.endpoint == endpoint]
@@ -78,14 +80,14 @@ def fit_traffic(calls: Sequence[Served], chunk: int) -> Profile:
         for _, began, first, ended, prompt, output in own:
             if first is None or output < 2 or not began < first < ended:
                 continue
-            if waiting(began, first) < 1.05:  # no other prompt was in its way
+            if waiting(began, first) < 1.05:  # No other prefill overlapped this one.
                 prefills.append((prompt, first - began))
             others = read(ended) - read(first)
             decodes.append((decoding(first, ended), ended - first, others, output - 1))
-    if len(prefills) < _LEAST_STREAMS:
+    if len(prefills) < _MIN_STREAMS:
         raise FitError(
-            f"{len(prefills)} streamed calls had their prompt read alone; "
-            f"{_LEAST_STREAMS} are needed"
+            f"{len(prefills)} streamed calls had a prefill that overlapped no other; "
+            f"{_MIN_STREAMS} are needed"
         )
     prompts, waits = zip(*prefills, strict=True)
     crowds = [crowd for crowd, *_ in decodes]
@@ -124,22 +126,22 @@ def _overlap(spans: list[tuple[float, float]]) -> Callable[[float, float], float
 
 def profile_from_calls(calls: Sequence[RecordedCall]) -> Profile | None:
     """A rough profile that gives a pool's recorded calls about the times that they had."""
-    if len(calls) < _LEAST_RECORDED:
+    if len(calls) < _MIN_RECORDED:
         return None
     streams = [c for c in calls if c.first_token_seconds is not None and c.completion_tokens > 1]
-    if len(streams) >= _LEAST_RECORDED:
+    if len(streams) >= _MIN_RECORDED:
         waiting = sum(call.first_token_seconds or 0.0 for call in streams)
         decoding = sum(call.seconds for call in streams) - waiting
         step = decoding / sum(call.completion_tokens - 1 for call in streams)
-        reading = max(waiting - step * len(streams), waiting / 10)
-        token = reading / max(1, sum(call.facts.prompt_tokens for call in streams))
+        prefill = max(waiting - step * len(streams), waiting / 10)
+        token = prefill / max(1, sum(call.facts.prompt_tokens for call in streams))
     else:
         size = sum(effort(call.facts.prompt_tokens, call.completion_tokens) for call in calls)
         step = sum(call.seconds for call in calls) / size
         token = step * (effort(1, 0) - effort(0, 0))
     return Profile(
-        prefill_tokens_per_second=1 / max(token, _SHORTEST_SECONDS),
-        step_ms=max(step, _SHORTEST_SECONDS) * 1000,
+        prefill_tokens_per_second=1 / max(token, _MIN_SECONDS),
+        step_ms=max(step, _MIN_SECONDS) * 1000,
     )
 
 

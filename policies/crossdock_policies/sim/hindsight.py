@@ -18,13 +18,15 @@ from crossdock_policies.sim.workload import Workload
 
 _CALL_SECONDS = 30.0
 """A call is assumed to have to end within this long."""
-_MOST_EDGES = 24
+_MAX_EDGES = 24
 
 _Size = tuple[int, int, int, int]
-"""The prompt tokens to read, the tokens to decode, their total context, and the cache it holds."""
+"""The tokens to prefill, the tokens to decode, their total context, and the KV cache held."""
 
 
 class Hindsight:
+    """A lower bound on the fleet that a workload needs."""
+
     def __init__(self, policy: Policy, workload: Workload) -> None:
         self._policy, self._workload = policy, workload
         self._pools = policy.lanes.used_pools()
@@ -52,16 +54,16 @@ class Hindsight:
         )
 
     def least_usd_per_hour(self) -> float | None:
-        """The bound if endpoints could be bought in fractions. None without hourly prices."""
+        """The lowest cost if endpoints were sold in fractions, or None without prices."""
         return max((need for worth, need in self._needs if worth == self._prices), default=None)
 
     def _sizes(self, calls: Sequence[TraceCall]) -> list[_Size]:
         sizes = []
         for call in calls:
-            unread = call.prompt_tokens - (self._cache.use(call) if call.prefix else 0)
+            uncached = call.prompt_tokens - (self._cache.use(call) if call.prefix else 0)
             decoded = max(0, call.output_tokens - 1)
             context = decoded * call.prompt_tokens + decoded * (decoded - 1) // 2
-            sizes.append((unread, decoded, context, call.prompt_tokens + call.output_tokens))
+            sizes.append((uncached, decoded, context, call.prompt_tokens + call.output_tokens))
         return sizes
 
     def _times(self, sizes: Sequence[_Size], lane: Lane, by_chunks: bool) -> dict[str, list[float]]:
@@ -75,12 +77,14 @@ class Hindsight:
             pool = self._policy.pools[name]
             profile = profile_of(pool)[0]
             step = profile.step_ms / 1000
-            read = 1 / profile.prefill_tokens_per_second + by_chunks * step / profile.prefill_chunk
+            prefill = (
+                1 / profile.prefill_tokens_per_second + by_chunks * step / profile.prefill_chunk
+            )
             decode, shared = profile.sequence_ms / 1000, (not by_chunks) * step
             slot, cache = 1 / pool.max_concurrency, profile.cache_tokens
             attend = profile.context_ms / 1e6
             times[name] = [
-                a * read + b * (decode + shared * max(slot, min(1, held / cache))) + c * attend
+                a * prefill + b * (decode + shared * max(slot, min(1, held / cache))) + c * attend
                 for a, b, c, held in sizes
             ]
         return times
@@ -112,8 +116,8 @@ class Hindsight:
         before = [0.0, *accumulate(cheapest(call_times))]
         job_work = [sum(cheapest(times)) for times in job_times]
         span = self._workload.seconds + _CALL_SECONDS
-        edges = [span * index / _MOST_EDGES for index in range(_MOST_EDGES + 1)]
-        stride = 1 + len(jobs) // _MOST_EDGES
+        edges = [span * index / _MAX_EDGES for index in range(_MAX_EDGES + 1)]
+        stride = 1 + len(jobs) // _MAX_EDGES
         starts = edges + [submitted for submitted, _ in jobs[::stride]]
         ends = edges + [due for _, due in jobs[::-stride]]
         peak = 0.0

@@ -1,6 +1,6 @@
 """The speed of a model on some chips.
 
-Reading a prompt is bound by arithmetic and by the links between chips, and decoding by memory
+Prefill is bound by arithmetic and by the links between chips, and decoding by memory
 bandwidth. How much of each peak an engine reaches is fitted to published runs.
 """
 
@@ -11,16 +11,16 @@ from crossdock_policies.sim.hardware.chips import CHIPS, EFFICIENCIES, Efficienc
 from crossdock_policies.sim.hardware.models import WEIGHT_BYTES, Model, ModelError, model_named
 
 _USABLE_MEMORY = 0.9
-_LEAST_CACHE_TOKENS = 8192
+_MIN_CACHE_TOKENS = 8192
 _ROOMY_WEIGHTS = 0.7
-"""Of the usable memory. The rest is then a cache that is worth batching in."""
+"""The max share of usable memory for weights, which leaves enough KV cache for batching."""
 _USUAL_BATCH = 64
 """A step reads the experts that this many tokens choose."""
 
 
 @dataclass(frozen=True, slots=True)
 class Serving:
-    """What one endpoint is."""
+    """One endpoint's model, chips and precision."""
 
     model: Model
     chip: str
@@ -29,7 +29,7 @@ class Serving:
 
     @classmethod
     def roomy(cls, model: Model, chip: str, precision: str) -> "Serving":
-        """On the fewest chips, a power of two, that leave 30% of their memory to the cache."""
+        """The serving with the fewest chips, a power of two, that leave 30% to the KV cache."""
         serving = cls(model, chip, 1, precision)
         while serving._weight_bytes > _ROOMY_WEIGHTS * serving._memory_bytes:
             serving = cls(model, chip, serving.chips * 2, precision)
@@ -54,7 +54,7 @@ class Serving:
                 f"the {self.chip} has no {self.precision.upper()}; "
                 f"give --precision {pool}={list(has)[-1]}"
             )
-        if self._cache_tokens < _LEAST_CACHE_TOKENS:
+        if self._cache_tokens < _MIN_CACHE_TOKENS:
             roomy = self.roomy(self.model, self.chip, self.precision).chips
             raise ModelError(
                 f"{self} does not fit: its weights take {self._weight_bytes / 1e9:,.0f} GB of the "
@@ -63,7 +63,7 @@ class Serving:
             )
 
     def profile(self, prompt_tokens: int = 1200, efficiency: Efficiency | None = None) -> Profile:
-        """`prompt_tokens` is the usual prompt's length, with which attention's cost grows."""
+        """The serving's speed. The cost of attention grows with the usual `prompt_tokens`."""
         model, chip = self.model, CHIPS[self.chip]
         reached = efficiency or EFFICIENCIES[chip.efficiency_of]
         scale = self.chips * 1e12 * reached.arithmetic
@@ -96,7 +96,7 @@ class Serving:
 
     @property
     def _cache_bytes(self) -> float:
-        """For one token. A mixture of experts gives each chip its own calls, and so no copies."""
+        """One token's KV cache. A mixture of experts uses data parallelism, so has no copies."""
         copies = 1 if self.model.expert_parameters else max(1, self.chips / self.model.cache_heads)
         return self.model.cache_values * (2 if self.precision == "bf16" else 1) * copies
 

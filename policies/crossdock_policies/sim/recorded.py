@@ -6,6 +6,8 @@ from crossdock_policies.facts import Facts
 
 
 class RecordedCall(msgspec.Struct, frozen=True):
+    """A served call's routing facts, sizes and timings."""
+
     at: float
     facts: Facts
     needs: frozenset[str]

@@ -16,7 +16,7 @@ from crossdock_policies.policy.schema import Lane, Policy, Pool
 from crossdock_policies.scheduler.placement.placement import Placement
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.autoscaler import Autoscaled, Autoscaler
-from crossdock_policies.sim.engine import Engine, Sequence, engine_for
+from crossdock_policies.sim.engine import BatchingEngine, Sequence, engine_for
 from crossdock_policies.sim.feeder import RESUMES, SIMULATED_MODEL, Feeder
 from crossdock_policies.sim.results import (
     GOAL_SHARE,
@@ -44,9 +44,9 @@ class _Trip(msgspec.Struct):
     started_at: float = 0.0
     first_token_at: float | None = None
     rest: TraceCall | None = None
-    """What is left to do, once it has a partial answer to go on from."""
+    """The remaining work, once there is a partial answer to resume from."""
     turn: tuple[int, int] | None = None
-    """The number of its run, and its place in that."""
+    """The number of the call's agent run, and the call's place in that run."""
 
 
 def imagined_endpoints(
@@ -62,6 +62,8 @@ def imagined_endpoints(
 
 
 class Replay:
+    """One run of a workload on a simulated fleet, in virtual time."""
+
     def __init__(
         self,
         policy: Policy,
@@ -69,7 +71,7 @@ class Replay:
         endpoints: Iterable[EndpointStatus],
         *,
         placement: Callable[[Policy, Fleet], Placement] = Placement,
-        engine: Callable[[Pool], Engine] = engine_for,
+        engine: Callable[[Pool], BatchingEngine] = engine_for,
         autoscaled: Mapping[str, Autoscaled] | None = None,
         tick_seconds: float = 0.1,
     ) -> None:
@@ -345,13 +347,13 @@ class Replay:
     def _end_attempt(
         self, trip: _Trip, endpoint: SimulatedEndpoint, tokens: int, share_kept: float
     ) -> None:
-        now, reading = self._now, (trip.first_token_at or self._now) - trip.started_at
-        kept_seconds = (now - trip.started_at - reading) * share_kept
+        now, prefill_seconds = self._now, (trip.first_token_at or self._now) - trip.started_at
+        kept_seconds = (now - trip.started_at - prefill_seconds) * share_kept
         if trip.rest:
             endpoint.reread_tokens += trip.rest.prompt_tokens
         elif share_kept:
             endpoint.prompt_tokens += trip.call.prompt_tokens
-            kept_seconds += reading
+            kept_seconds += prefill_seconds
         self._running -= 1
         endpoint.output_tokens += tokens
         endpoint.busy_until = now

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 import msgspec
 
 from crossdock_policies.policy.schema import Lane, Policy, Pool
-from crossdock_policies.sim.engine import Engine
+from crossdock_policies.sim.engine import BatchingEngine
 from crossdock_policies.sim.profiles import profile_of
 
 GOAL_SHARE = 0.95
 
 
 class CallOutcome(msgspec.Struct, gc=False):
+    """Where one simulated call ran, and how long it took."""
+
     at: float
     lane: Lane
     pool: str | None = None
@@ -26,15 +28,19 @@ class CallOutcome(msgspec.Struct, gc=False):
 
 
 class JobOutcome(msgspec.Struct):
+    """The progress of one simulated job."""
+
     submitted: float
     deadline: float
     lines: int
     lines_left: int
     finished: float | None = None
-    """None if it had lines left at its deadline."""
+    """When the job finished, or None if it had lines left at its deadline."""
 
 
 class Sample(msgspec.Struct):
+    """The slots in use and the job backlog at one moment."""
+
     at: float
     slots: dict[str, tuple[int, int]]
     """By pool, the slots that interactive and batch work hold."""
@@ -47,7 +53,7 @@ class SimulatedEndpoint:
 
     pool: str
     features: frozenset[str]
-    engine: Engine
+    engine: BatchingEngine
     calls: int = 0
     lines: int = 0
     prompt_tokens: int = 0
@@ -59,12 +65,12 @@ class SimulatedEndpoint:
     scheduled: float = math.inf
     """The engine event that is in the replay's calendar."""
     asked_at: float | None = None
-    """Set if an autoscaler owns it."""
+    """When an autoscaler asked for the endpoint, or None for a fixed endpoint."""
     given_up_at: float = math.inf
     busy_until: float = 0.0
 
     def billed_seconds(self, on_demand: bool, seconds: float) -> float:
-        """Of a replay that lasted `seconds`. An autoscaled one is paid for while it starts, too."""
+        """The paid time in a replay of `seconds`. An autoscaled endpoint's start is paid."""
         if self.asked_at is not None:
             end = seconds if self.given_up_at == math.inf else self.given_up_at
             return max(end, self.busy_until, self.asked_at) - self.asked_at
@@ -72,6 +78,8 @@ class SimulatedEndpoint:
 
 
 class PoolResult(msgspec.Struct):
+    """One pool's totals over a replay."""
+
     name: str
     endpoints: int
     profile: str
@@ -83,7 +91,7 @@ class PoolResult(msgspec.Struct):
     slot_use: float
     """The part of its slot time that went to work that was kept."""
     slot_waste: float
-    """The part that went to work that was thrown away, or to reading it again to resume it."""
+    """The part of its slot time that went to discarded work, or to the prefill of a resume."""
     prefix_hits: float
     """The part of the prompt tokens that were cached."""
     peak_to_mean_load: float
@@ -91,9 +99,11 @@ class PoolResult(msgspec.Struct):
 
 
 class Summary(msgspec.Struct):
+    """A replay's cost, latency and deadlines."""
+
     seconds: float
     usd: float | None
-    """None when a pool has no price."""
+    """The total cost, or None if a pool has no price."""
     calls: int
     refused: int
     spilled: int
@@ -109,7 +119,7 @@ class Summary(msgspec.Struct):
     preemptions: int
     pools: list[PoolResult]
     within_token_goal: float | None = None
-    """The part of the interactive answers that were written within tpot_p95."""
+    """The part of the interactive answers that were decoded within tpot_p95."""
 
     @property
     def meets_chat_goal(self) -> bool:
@@ -123,7 +133,7 @@ class Summary(msgspec.Struct):
 
 @dataclass(slots=True)
 class Record:
-    """All that a replay saw."""
+    """Every call, job and sample of a replay."""
 
     endpoints: list[SimulatedEndpoint]
     calls: list[CallOutcome] = field(default_factory=list)
@@ -132,7 +142,7 @@ class Record:
     preemptions: int = 0
     seconds: float = 0.0
     failed_lane: Lane | None = None
-    """The first to miss a goal."""
+    """The first lane that missed a goal."""
 
     def summary(self, policy: Policy) -> Summary:
         chat = [call for call in self.calls if call.lane == "interactive"]

@@ -14,7 +14,7 @@ from crossdock_policies.encoding import decode_text
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.affinity import token_blocks
 from crossdock_policies.sim.cells import (
-    MOST_TOKENS,
+    MAX_TOKENS,
     date_order,
     read_seconds,
     read_time,
@@ -24,9 +24,9 @@ from crossdock_policies.sim.recorded import RecordedCall
 
 BLOCK_TOKENS = 512
 MAX_TRACE_BYTES = 1024**3
-"""After decompression."""
+"""The max size of a trace after decompression."""
 
-_MOST_ERRORS = 10
+_MAX_ERRORS = 10
 _REMARKS = ("# ", "//", "```")
 _HEADER_WITHIN_LINES = 20
 _COLUMNS = (
@@ -39,14 +39,16 @@ _FORMATS = (
     "or JSON Lines with timestamp, input_length and output_length"
 )
 
-_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)]
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
 
 class TraceError(ValueError):
-    pass
+    """A trace cannot be read. The message names each bad line."""
 
 
 class TraceCall(msgspec.Struct, frozen=True, gc=False):
+    """One request of a trace, as token counts."""
+
     at: float
     """Seconds from the trace's first call."""
     prompt_tokens: int
@@ -54,7 +56,7 @@ class TraceCall(msgspec.Struct, frozen=True, gc=False):
     prefix: tuple[int, ...] = ()
     """Ids of the prompt's blocks of `BLOCK_TOKENS`."""
     facts: Facts | None = None
-    """Present in traces that Crossdock exported."""
+    """The call's routing facts, which are only in traces that Crossdock exported."""
     needs: frozenset[str] = frozenset()
     pool_pin: str | None = None
 
@@ -104,7 +106,7 @@ def read_trace(data: bytes, source: str) -> list[TraceCall]:
             calls.append(outcome)
             continue
         errors.append(f"{source}:{number}: {outcome}")
-        if len(errors) == _MOST_ERRORS:
+        if len(errors) == _MAX_ERRORS:
             break
     if errors:
         raise TraceError("\n".join(errors))

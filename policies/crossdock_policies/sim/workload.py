@@ -12,6 +12,8 @@ from crossdock_policies.sim.traces import TraceCall
 
 @dataclass(frozen=True, slots=True)
 class TraceJob:
+    """A job to replay, with its times in seconds from the start."""
+
     submitted: float
     deadline: float
     lines: Sequence[TraceCall]
@@ -26,11 +28,13 @@ class TraceRun:
     turns: Sequence[TraceCall]
     pauses: Sequence[float]
     due: float = math.inf
-    """For its last answer. Its calls wait for as long as that takes."""
+    """The deadline of the run's last answer. Its calls never time out in the queue."""
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """The calls, jobs and agent runs of one replay."""
+
     calls: Sequence[TraceCall] = ()
     jobs: Sequence[TraceJob] = field(default=())
     seconds: float = 0.0

@@ -1,4 +1,4 @@
-"""Between Arrow's columns and plain values."""
+"""Converts between Arrow's columns and plain values."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -14,20 +14,23 @@ BATCH_ROWS = 8192
 
 
 def parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    """Page by page, so that a file of one huge row group also takes little memory."""
+    """A Parquet file's batches, read page by page so that a huge row group fits."""
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         yield from file.iter_batches(BATCH_ROWS, use_threads=False)
 
 
 def slices(batch: pa.RecordBatch, rows: Iterable[int]) -> Iterator[pa.RecordBatch]:
-    """Of rising rows. Arrow's `take` and `filter` lack views, which is how Polars holds text."""
+    """The given rows, which must ascend, as slices.
+
+    Arrow's `take` and `filter` do not support string views, which is how Polars holds text.
+    """
     for _, run in groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
         numbers = [row for _, row in run]
         yield batch.slice(numbers[0], len(numbers))
 
 
 def column_of(values: list[Any], kind: pa.DataType | None = None) -> pa.Array:
-    """Values that no one type holds exactly become text."""
+    """An Arrow column of the values. It is text if no one type holds them all exactly."""
     # Arrow would take true for 1.
     mixed = len({isinstance(value, bool) for value in values if value is not None}) > 1
     if not (mixed or kind == pa.string()):
@@ -39,7 +42,7 @@ def column_of(values: list[Any], kind: pa.DataType | None = None) -> pa.Array:
 
 
 def plain_values(column: pa.Array) -> list[Any]:
-    """Times become text in Arrow, since Python's have no nanoseconds."""
+    """A column as Python values. Times become text, since Python's lack nanoseconds."""
     if (
         pa.types.is_timestamp(column.type)
         or pa.types.is_time(column.type)

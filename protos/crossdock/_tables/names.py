@@ -8,7 +8,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
-    """The first of a name keeps it, and later ones get a number."""
+    """The names, with a number added to each repeat."""
     found: dict[str, None] = {}
     for position, given in enumerate(names, 1):
         name = base = given.lstrip("\ufeff") or f"column_{position}"
@@ -20,7 +20,7 @@ def unique_names(names: Iterable[str]) -> list[str]:
 
 
 def inert(cell: str, *, keep_numbers: bool = True) -> str:
-    """A leading apostrophe makes a spreadsheet show the cell as text."""
+    """A cell that a spreadsheet will not run as a formula, thanks to a leading apostrophe."""
     if not _FORMULA.match(cell) or (keep_numbers and _NUMBER.fullmatch(cell)):
         return cell
     return f"'{cell}"

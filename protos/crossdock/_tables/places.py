@@ -39,7 +39,7 @@ def upload(path: Path, url: str) -> None:
 
 
 def check_writable(url: str) -> None:
-    """As far as can be told without writing."""
+    """Raises if the URL is unwritable, as far as can be told without writing to it."""
     with _bucket(url) as (store, _, key), contextlib.suppress(FileNotFoundError):
         store.head(key)
 
@@ -82,7 +82,7 @@ def _bucket(url: str) -> Iterator[tuple[Any, str, str]]:
 
 
 def _aws_login(url: str) -> Any:
-    """By boto3, since obstore alone reads no profile and no single sign-on."""
+    """AWS credentials from boto3, since obstore reads no profile and no single sign-on."""
     try:
         import boto3
         from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError

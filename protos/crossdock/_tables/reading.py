@@ -52,7 +52,10 @@ def of_parquet(files: dict[str, Path], options: Mapping[str, Any], scratch: Path
 
 
 def of_workbooks(files: dict[str, Path], options: Mapping[str, Any], scratch: Path) -> Source:
-    """The header is the first row that has the named columns, so titles may stand above it."""
+    """Reads Excel files.
+
+    The header is the first row that has the named columns, so titles may stand above it.
+    """
     wanted = {_same(name) for name in _named(options)}
     sheets = [
         (name, *_sheet(name, path, options.get("sheet"), wanted)) for name, path in files.items()
@@ -97,7 +100,7 @@ def _rows(header: list[Any], cells: list[list[Any]]) -> list[dict[str, Any]]:
 
 
 def _cell(value: Any) -> Any:
-    """A sheet has no integers, and no difference between empty text and nothing."""
+    """A cell's value. A sheet has no integers, and does not tell empty text from no value."""
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return int(value)
     return None if value == "" else value

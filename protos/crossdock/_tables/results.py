@@ -26,7 +26,10 @@ _IS_A = {pa.int64(): (int,), pa.float64(): (int, float), pa.bool_(): (bool,)}
 def result_reader(
     header: TableHeader, table: Path, lines: Iterable[str], spread: bool
 ) -> pa.RecordBatchReader:
-    """`table` has the input's rows, and `lines` the results in their order, perhaps not of all."""
+    """A reader of the input's rows joined with their results.
+
+    `table` holds the rows, and `lines` holds results in the same order, perhaps not for every row.
+    """
     given, rows = _input(header.format, table)
     own = {"custom_id": pa.string()}
     if set(header.routes) != {"embeddings"}:
@@ -100,7 +103,7 @@ def _input(form: str, path: Path) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
 
 
 def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType:
-    """Text holds anything exactly. Parquet has no struct without fields."""
+    """A type that holds all of the values exactly, which is text if no other does."""
     try:
         both = [pa.schema([("", first)]), pa.schema([("", second)])]
         kind = pa.unify_schemas(both, promote_options="permissive").types[0]
@@ -180,9 +183,9 @@ def _spread(answers: list[Json], name: str, kind: pa.DataType) -> pa.Array:
     values: list[Any] = [answer.get(name) for answer in answers]
     if kind == pa.string():
         return pa.array(map(as_text, values), kind)
-    most = 2**53 if kind == pa.float64() else 2**63 - 1
+    max_exact = 2**53 if kind == pa.float64() else 2**63 - 1
     fits = (
-        v if type(v) in _IS_A[kind] and (type(v) is float or abs(v) <= most) else None
+        v if type(v) in _IS_A[kind] and (type(v) is float or abs(v) <= max_exact) else None
         for v in values
     )
     return pa.array(fits, kind)

@@ -21,15 +21,17 @@ _PARQUET, _WORKBOOKS = b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 @dataclass
 class Source:
+    """A job's input, ready to upload."""
+
     stream: IO[bytes]
     name: str | None = None
     table: Path | None = None
     warnings: list[str] = field(default_factory=list)
     starts: list[tuple[int, str]] = field(default_factory=list)
-    """Where lines are not those of one file: how many come before each part, and what it has."""
+    """For an upload of several parts: the lines before each part, and the part's name."""
 
     def in_its_words(self, message: str) -> str:
-        """With the submitter's files and rows in place of the upload's lines."""
+        """The message, with the submitter's files and rows in place of the upload's lines."""
 
         def place(found: re.Match[str]) -> str:
             line = int(found[1])

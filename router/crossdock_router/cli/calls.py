@@ -15,9 +15,11 @@ from crossdock_router.cli.output import moment, print_fields, print_json, print_
 
 
 def fetch_calls(
-    client: Client, request_id: str = "", limit: int = 0, run: str | None = None
+    client: Client, request_id: str = "", limit: int = 0, run: str | None = None, prefix: str = ""
 ) -> list[dict[str, Any]]:
-    request = admin_pb2.ListCallsRequest(request_id=request_id, limit=limit, run=run)
+    request = admin_pb2.ListCallsRequest(
+        request_id=request_id, limit=limit, run=run, request_id_prefix=prefix
+    )
     pages = client.call_stream(client.admin.ListCalls, request)
     return [plain(call) for page in pages for call in page.calls]
 
@@ -81,9 +83,7 @@ def calls(
     """List recent calls, or show one's rule, pool, queue time and attempts by its REQUEST_ID."""
     found = fetch_calls(client, request_id or "", limit or (0 if trace else 20))
     if request_id and not found:
-        request = admin_pb2.ListCallsRequest(request_id_prefix=request_id, limit=100)
-        pages = client.call_stream(client.admin.ListCalls, request)
-        found = [plain(call) for page in pages for call in page.calls]
+        found = fetch_calls(client, limit=100, prefix=request_id)
         if len(ids := {call["request_id"] for call in found}) > 1:
             some = ", ".join(sorted(ids)[:3])
             raise click.ClickException(

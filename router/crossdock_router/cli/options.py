@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Parsed(click.ParamType[Any]):
+    """A click type whose values come from a parsing function."""
+
     def __init__(self, name: str, parse: Callable[[str], Any], hint: str = "") -> None:
         self.name, self._parse, self._hint = name, parse, hint
 

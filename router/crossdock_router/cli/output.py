@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,12 +15,12 @@ from rich.table import Table
 from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-_NARROWEST_TEXT = 9
+_MIN_TEXT_WIDTH = 9
 _NUMBER = re.compile(r"-?\$?[\d,.]+( ?m?s|%|/\d+)?|unknown|-|")
 
 
 def printable(text: str) -> str:
-    """Users' text must not drive the terminal."""
+    """The text with control characters escaped, so that it cannot drive the terminal."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
@@ -38,7 +39,7 @@ def print_json(value: Any) -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
-    least = 0
+    min_width = 0
     for column, heading in enumerate(headings):
         numeric = any(row[column] for row in cells) and all(
             _NUMBER.fullmatch(row[column]) for row in cells
@@ -46,13 +47,13 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         widest = max([len(row[column]) for row in cells] + [*map(len, heading.split()), 0])
         # A number in two pieces reads as two numbers, so the table would rather be too wide.
         width = widest if numeric and sys.stdout.isatty() else None
-        least += (widest if numeric else min(widest, _NARROWEST_TEXT)) + 2
+        min_width += (widest if numeric else min(widest, _MIN_TEXT_WIDTH)) + 2
         table.add_column(
             Text(heading), justify="right" if numeric else "left", overflow="fold", width=width
         )
     for row in cells:
         table.add_row(*map(Text, row))
-    Console(width=max(least, Console().width) if sys.stdout.isatty() else 400).print(table)
+    Console(width=max(min_width, Console().width) if sys.stdout.isatty() else 400).print(table)
 
 
 def print_fields(fields: dict[str, object]) -> None:
@@ -60,6 +61,14 @@ def print_fields(fields: dict[str, object]) -> None:
     for name, value in fields.items():
         if value not in (None, ""):
             say(f"{name:<{width}}  {value}")
+
+
+def write_new_file(path: Path, text: str) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def dollars(amount: float | None) -> str:

@@ -25,7 +25,7 @@ def _prompts(file: IO[bytes] | None) -> list[str]:
 
 
 def _ask(client: Client, pool: str, prompt: str, raw: bool, **settings: Any) -> GenerateResponse:
-    """A pin must name one of its lane's pools, so this tries both lanes."""
+    """One greedy answer from a pool. A pin must name a pool of its lane, so this tries both."""
     settings |= {"prompt": prompt} if raw else {"messages": prompt}
     settings |= {"pool": pool, "temperature": 0, "logprobs": 5, "labels": {"job": "parity"}}
     try:
@@ -107,7 +107,7 @@ def parity(
                 "prompts": f"{found.identical} of {found.prompts} identical; "
                 f"{found.near_ties} part at a near tie",
                 "token agreement": f"{found.token_agreement:.1%}",
-                "log-probability drift": f"mean {found.mean_drift:.2g}, most {found.max_drift:.2g}",
+                "log-probability drift": f"mean {found.mean_drift:.2g}, max {found.max_drift:.2g}",
             }
         )
         for difference in differences[:10]:

@@ -109,7 +109,7 @@ def _raise_file_limit() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Or each large body pays for fresh pages. See the dynamic threshold in mallopt(3)."""
+    """Raises glibc's mmap threshold (see mallopt(3)), so large bodies reuse pages."""
     bytes(16 * 1024 * 1024)  # glibc then keeps up to twice the size of a block that it has freed
 
 

@@ -185,7 +185,7 @@ class Endpoint:
             if not self.healthy:
                 await probe.find_api_path(self._probe_origin)
                 self.origin.path_is_versioned = self._probe_origin.path_is_versioned
-            await probe.check_health(self._probe_origin, self.dialect)
+            await probe.check_health(self._probe_origin, self.dialect, self._timings.health_timeout)
             if due := time.monotonic() >= self._inventory_due_at:
                 self._inventory_due_at = time.monotonic() + self._timings.inventory_interval
             if due or not self.healthy or self.dialect.health_path is None:
@@ -207,7 +207,7 @@ class Endpoint:
             if hung or has_healthy_peer or not self.healthy:
                 self._learn(str(failure), inventory)
             if hung:
-                self.origin.fail_silent(probe.PROBE_SECONDS, time.monotonic())
+                self.origin.fail_silent(self._timings.health_timeout, time.monotonic())
         except EngineFailure as failure:
             self._learn(str(failure), inventory)
         self.probed = True

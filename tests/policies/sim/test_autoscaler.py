@@ -29,5 +29,5 @@ def test_a_pool_starts_from_zero_and_is_paid_for_from_the_ask_to_its_last_line(m
 
 
 def test_the_autoscalers_limit_holds(make_policy):
-    result = replay(make_policy, most=2)
+    result = replay(make_policy, max_endpoints=2)
     assert (result.deadlines_met, result.pools[0].endpoints) == (0, 2)

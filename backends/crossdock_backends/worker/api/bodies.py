@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from crossdock_backends.worker.errors import RequestError
-from crossdock_backends.worker.runner import MOST_ALTERNATIVES
+from crossdock_backends.worker.runner import MAX_ALTERNATIVES
 
 Count = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Alternatives = Annotated[int, Meta(ge=0, le=MOST_ALTERNATIVES)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
 Texts = str | list[str | int | list[int]]
 
 MAX_TEXTS = 2048
@@ -46,25 +46,35 @@ _NO_OPS: dict[str, tuple[object, ...]] = {
 
 
 class Body(Struct, kw_only=True):
+    """The fields that every request has."""
+
     model: str
     priority: int = 0
     cache_salt: str = ""
 
 
 class StreamOptions(Struct):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class JsonSchema(Struct):
+    """The `json_schema` of a response format."""
+
     schema: dict[str, Any] | None = None
 
 
 class ResponseFormat(Struct):
+    """OpenAI's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
 
 class GenerationBody(Body, kw_only=True):
+    """The fields of every request that generates text."""
+
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
@@ -91,45 +101,63 @@ class GenerationBody(Body, kw_only=True):
 
 
 class ContentPart(Struct):
+    """One part of a message's content."""
+
     type: str
     text: str | None = None
 
 
 class CalledFunction(Struct):
+    """The name and arguments of an earlier tool call."""
+
     name: str
     arguments: str = ""
 
 
 class ToolCall(Struct):
+    """A tool call in an earlier assistant message."""
+
     function: CalledFunction
     id: str = ""
 
 
 class Function(Struct, omit_defaults=True):
+    """The definition of a function that the model may call."""
+
     name: Annotated[str, Meta(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
 class Tool(Struct):
+    """An entry of `tools`."""
+
     type: Literal["function"]
     function: Function
 
 
 class AllowedTools(Struct):
+    """The subset of tools that `tool_choice` allows."""
+
     mode: Literal["auto", "required"]
     tools: list[Tool]
 
 
 class NamedChoice(Struct, tag="function"):
+    """A `tool_choice` that forces one function."""
+
     function: Function
 
 
 class AllowedChoice(Struct, tag="allowed_tools"):
+    """A `tool_choice` that allows only some tools."""
+
     allowed_tools: AllowedTools
 
 
 class Message(Struct):
+    """One message of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
@@ -138,16 +166,22 @@ class Message(Struct):
 
 
 class GivenPrompt(Struct, forbid_unknown_fields=True):
+    """A prompt that the caller has already rendered as token ids."""
+
     prompt_token_ids: list[int] | None = None
 
 
 class ToolsBody(GenerationBody, kw_only=True):
+    """The fields of a request that may offer tools."""
+
     tools: Annotated[list[Tool], Meta(max_length=512)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
 
 
 class ChatBody(ToolsBody, kw_only=True):
+    """A request to /v1/chat/completions."""
+
     messages: Annotated[list[Message], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -158,18 +192,24 @@ class ChatBody(ToolsBody, kw_only=True):
 
 
 class CompletionBody(GenerationBody, kw_only=True):
+    """A request to /v1/completions."""
+
     prompt: Texts
     logprobs: Alternatives | None = None
     echo: bool = False
 
 
 class EmbeddingBody(Body, kw_only=True):
+    """A request to /v1/embeddings."""
+
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
 
 class RerankBody(Body, kw_only=True):
+    """A request to /v1/rerank."""
+
     query: Annotated[str, Meta(min_length=1)]
     documents: str | Annotated[list[str], Meta(min_length=1, max_length=MAX_TEXTS)]
     top_n: Count = 0
@@ -177,6 +217,8 @@ class RerankBody(Body, kw_only=True):
 
 
 class TokenizeBody(Body, kw_only=True):
+    """A request to /tokenize."""
+
     prompt: str | None = None
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
     add_special_tokens: bool | None = None
@@ -188,6 +230,8 @@ class TokenizeBody(Body, kw_only=True):
 
 
 class DetokenizeBody(Body, kw_only=True):
+    """A request to /detokenize."""
+
     tokens: list[int]
 
 

@@ -21,6 +21,8 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
 
 class CompletionCall:
+    """One completion request, and the shape of its answer."""
+
     def __init__(self, model: "Model", fields: Json) -> None:
         self._model, self._tokenizer = model, model.tokenizer
         self.envelope = openai_envelope(model, "cmpl", "text_completion")
@@ -93,7 +95,7 @@ class CompletionCall:
         }
 
     def _characters(self, token: int) -> int:
-        """Counts first bytes, since a token may hold only part of a character."""
+        """The number of characters that start in these bytes. A token may hold part of one."""
         return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))
 
     def _alternatives(self, score: Score) -> dict[str, float]:

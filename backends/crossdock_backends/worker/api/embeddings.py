@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class EmbeddingCall:
+    """One embedding request, and the shape of its answer."""
+
     def __init__(self, model: "Model", fields: Json) -> None:
         self._body = body = bodies.parse(fields, bodies.EmbeddingBody)
         if body.dimensions not in (None, model.width):

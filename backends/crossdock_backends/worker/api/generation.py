@@ -32,7 +32,8 @@ class Call(Protocol):
 
     envelope: Json  # The fields that a whole answer, or every chunk, starts with.
     sequences: list[Sequence]
-    about_prompt: Json  # Beside the choices of a whole answer, or of the first chunk.
+    # Fields that go beside the choices of a whole answer, or of the first chunk.
+    about_prompt: Json
 
     @property
     def body(self) -> GenerationBody: ...
@@ -111,7 +112,7 @@ def openai_envelope(model: "Model", id_prefix: str, kind: str) -> Json:
 def vllm_fields(
     model: "Model", body: GenerationBody, sequence: Sequence, deltas: list[Delta]
 ) -> Json:
-    """The fields that vLLM adds to a choice: its ids and, at its end, what stopped and wrote it."""
+    """The fields that vLLM adds to a choice: token ids, stop reason and weight version."""
     fields: Json = {}
     if body.return_token_ids:
         fields["token_ids"] = [delta.token for delta in deltas if delta.token is not None]

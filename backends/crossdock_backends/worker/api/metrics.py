@@ -9,6 +9,8 @@ from crossdock_backends.worker.engine import Load
 
 
 class LoadMetrics(Collector):
+    """The Prometheus collector of the engine's load."""
+
     def __init__(self, load: Load) -> None:
         self._load = load
 

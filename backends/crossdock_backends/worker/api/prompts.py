@@ -100,7 +100,10 @@ def _plain(message: Message, place: str) -> dict[str, Any]:
 
 
 def _plain_call(call: ToolCall) -> dict[str, Any]:
-    """Templates take arguments as an object. Those of a call that was cut short stay text."""
+    """A tool call with its arguments as an object, as templates expect.
+
+    Arguments that were cut short stay text.
+    """
     try:
         arguments = msgspec.json.decode(call.function.arguments or "{}")
     except (ValueError, RecursionError):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class RerankCall:
+    """One rerank request, and the shape of its answer."""
+
     def __init__(self, model: "Model", fields: Json) -> None:
         self._body = body = bodies.parse(fields, bodies.RerankBody)
         self._documents = [body.documents] if isinstance(body.documents, str) else body.documents

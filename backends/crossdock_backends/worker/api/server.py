@@ -1,4 +1,4 @@
-"""The routes, and the gate that keeps them shut while the worker loads or drains."""
+"""The HTTP routes, which refuse requests while the worker loads or drains."""
 
 import asyncio
 import dataclasses
@@ -33,6 +33,8 @@ _INLINE_BODY_BYTES = 8 << 10  # A larger body is tokenized on a thread, to keep 
 
 
 class Server:
+    """The worker's HTTP application."""
+
     _model: "Model"
     _engine: Engine[Any, Any]
 

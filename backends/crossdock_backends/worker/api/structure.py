@@ -18,6 +18,8 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 class Structure:
+    """The constraints on one answer: its grammar, and the tools that it may call."""
+
     def __init__(self, model: "Model", body: GenerationBody) -> None:
         self.answer = _answer_schema(model, body)
         self.tools: dict[str, Schema] = {}

@@ -29,7 +29,10 @@ class _Softmax(NamedTuple):
 
 
 class PlainAttention:
-    """The cache is [layers * keys and values * KV heads * pages, tokens in a page, head size]."""
+    """Paged attention in plain JAX, for any device.
+
+    The cache is [layers * keys and values * KV heads * pages, tokens in a page, head size].
+    """
 
     def __init__(self, model: Llama, *, on_cpu: bool) -> None:
         self._model = model
@@ -45,7 +48,7 @@ class PlainAttention:
         return model.layers * 2 * model.kv_heads * pages, PAGE_TOKENS, model.head_size
 
     def plan(self, chunks: list[Chunk], count: int, limits: Limits) -> Any:
-        """The tiles and rounds of the lone tokens, and those of the longer chunks."""
+        """The tiles and rounds for decode tokens, and those for prefill chunks."""
         places = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         placed = list(zip(places, chunks, strict=False))
         return (

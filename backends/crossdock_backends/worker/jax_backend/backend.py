@@ -50,7 +50,7 @@ def choose_attention(model: Llama, platform: str, *, plain: bool = False) -> Att
 
 
 def token_bytes(attention: Attention) -> int:
-    """What one token takes of each device's memory."""
+    """The KV cache bytes that one token takes on each device."""
     return math.prod(attention.cache_shape(1)) * attention.cache_dtype.itemsize // PAGE_TOKENS
 
 
@@ -63,6 +63,8 @@ def _keep_compilations_on_disk() -> None:
 
 
 class Backend:
+    """JAX on one chip, which loads decoders and encoders."""
+
     def __init__(self, settings: Settings, *, plain_attention: bool = False) -> None:
         self._settings, self._plain_attention = settings, plain_attention
         _keep_compilations_on_disk()

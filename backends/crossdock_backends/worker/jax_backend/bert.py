@@ -28,6 +28,8 @@ class _Layer(NamedTuple):
 
 
 class BertEncoder:
+    """A BERT model's weights and compiled forward pass."""
+
     static_shapes = True
 
     def __init__(self, config: Any, weights: Weights, *, scores: bool) -> None:

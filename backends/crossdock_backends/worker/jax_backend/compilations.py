@@ -4,6 +4,8 @@ import jax.monitoring
 
 
 class CompilationCounter:
+    """A count of the programs that XLA has compiled."""
+
     def __init__(self) -> None:
         self.count = 0
         jax.monitoring.register_event_duration_secs_listener(self._on_event)

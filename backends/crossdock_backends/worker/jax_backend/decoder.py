@@ -22,13 +22,15 @@ _COMPILERS = 4
 
 
 class JaxDecoder:
+    """The `Decoder` for JAX."""
+
     runs_ahead = True
 
     def __init__(self, step: Step, parameters: Parameters, *, on_cpu: bool) -> None:
         self._step, self._parameters = step, parameters
         self.limits, self.vocab_size = step.limits, step.model.vocab_size
         self._counter = CompilationCounter()
-        # A leg of a long step costs about as much as this many tokens through the whole model.
+        # Each leg (a range of layers) of a long step costs about as much as this many whole tokens.
         self._leg_tokens = 8 if on_cpu else 256
         self._token_counts = token_counts(self.limits.step_tokens)
         self._shapes = {count: step.shapes(parameters, count) for count in self._token_counts}
@@ -67,7 +69,7 @@ class JaxDecoder:
         count, layers = buckets.fit(self._token_counts, tokens), self._step.model.layers
         batch = self._step.batch(chunks, picks, count)
         masks, hidden = self._blanks[count]
-        # No call can be stopped, so a long step that reads prompts runs the program in legs.
+        # A running program cannot be interrupted, so a long prefill step runs in several legs.
         stride = layers if tokens == len(chunks) else -(-layers * self._leg_tokens // count)
         *early, last = range(0, layers, stride)
         if early:
@@ -106,7 +108,10 @@ class JaxDecoder:
 
 
 def token_counts(step_tokens: int) -> list[int]:
-    """Doubling while reading the weights is the cost, and in finer steps once tokens are."""
+    """The token buckets.
+
+    They double while a step is memory-bound, and are finer once it is compute-bound.
+    """
     doubling = buckets.geometric(4, step_tokens, 2)
     between = [size * 3 // 2 for size in doubling if 32 <= size < step_tokens * 2 // 3]
     return sorted({*doubling, *between})

@@ -1,4 +1,4 @@
-"""Attention on a TPU, by JAX's ragged paged kernel, which takes prompts and answers together."""
+"""Attention on a TPU, by JAX's ragged paged kernel, which mixes prefill and decode."""
 
 from functools import partial
 from typing import NamedTuple
@@ -21,16 +21,27 @@ _TABLE_ENTRIES = 1 << 17
 
 
 class Plan(NamedTuple):
+    """The kernel's inputs for one step, split into groups of sequences."""
+
     lengths: Ints  # [groups, sequences]
     pages: Ints  # [groups, sequences, pages]
     starts: Ints  # [groups, sequences + 1]: where each sequence's queries begin in the step.
 
 
 class KernelAttention:
-    """The cache is [layers * pages, tokens in a page, keys and values by turns, head size]."""
+    """Paged attention by the Pallas kernel.
 
-    def __init__(self, model: Llama) -> None:
+    The cache is [layers * pages, tokens in a page, interleaved keys and values, head size].
+    """
+
+    def __init__(
+        self,
+        model: Llama,
+        table_entries: int = _TABLE_ENTRIES,
+        pages_per_block: int = _PAGES_PER_BLOCK,
+    ) -> None:
         self._model = model
+        self._table_entries, self._pages_per_block = table_entries, pages_per_block
         self.cache_dtype = model.dtype
         # The kernel takes only sizes that fill a TPU's tiles. Zeros make up the rest.
         heads = model.kv_heads
@@ -41,11 +52,11 @@ class KernelAttention:
         return self._model.layers * pages, PAGE_TOKENS, 2 * self._kv_heads, self._head_size
 
     def plan(self, chunks: list[Chunk], count: int, limits: Limits) -> Plan:
-        span, most = pages_for(limits.max_model_len), min(count, limits.max_batch)
-        together = min(most, max(1, _TABLE_ENTRIES // span))
-        room = most + -most % together
-        lengths, sizes = np.zeros((2, room), np.int32)
-        pages = np.zeros((room, span), np.int32)
+        span, max_rows = pages_for(limits.max_model_len), min(count, limits.max_batch)
+        together = min(max_rows, max(1, self._table_entries // span))
+        padded_rows = max_rows + -max_rows % together
+        lengths, sizes = np.zeros((2, padded_rows), np.int32)
+        pages = np.zeros((padded_rows, span), np.int32)
         for row, chunk in enumerate(chunks):
             lengths[row], sizes[row] = chunk.end, len(chunk.tokens)
             pages[row, : pages_for(chunk.end)] = chunk.pages[: pages_for(chunk.end)]
@@ -115,7 +126,7 @@ class KernelAttention:
                 (lengths > 0).sum(keepdims=True),
                 sm_scale=self._model.head_size**-0.5,
                 sliding_window=window,
-                num_kv_pages_per_block=min(_PAGES_PER_BLOCK, pages.shape[1]),
+                num_kv_pages_per_block=min(self._pages_per_block, pages.shape[1]),
                 num_queries_per_block=min(_QUERIES_PER_BLOCK, len(queries)),
             )
         return mixed

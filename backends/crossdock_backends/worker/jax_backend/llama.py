@@ -17,7 +17,7 @@ from crossdock_backends.worker.jax_backend.weights import multiply
 _FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 
 Attend = Callable[[Array, Array, Array], tuple[Any, Array]]
-"""From queries, keys and values, each [tokens, heads, head size], to the cache and the mixture."""
+"""Maps queries, keys and values, each [tokens, heads, head size], to the cache and the output."""
 
 
 class Llama:

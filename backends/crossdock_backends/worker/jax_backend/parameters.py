@@ -38,7 +38,7 @@ class Projection(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    """Each device has its own attention heads, its share of the MLP and its share of the logits."""
+    """A model's weights. Each device has its share of the heads, the MLP and the logits."""
 
     embedding: Array
     attention_norm: Array

@@ -1,4 +1,4 @@
-"""`Picks` on the device. Each costly part runs only if a row asks for it. A draw never sorts."""
+"""Sampling on the device. Each costly part runs only if a row asks for it, and nothing sorts."""
 
 import math
 from collections.abc import Callable
@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from crossdock_backends.worker.runner import LOWEST_LOGPROB, MOST_ALTERNATIVES
+from crossdock_backends.worker.runner import LOWEST_LOGPROB, MAX_ALTERNATIVES
 
 _BLOCK = 256  # A search along a whole vocabulary is slow, so a pick first finds its block.
-_BITS = 30  # Of a float32 from 0 to 1. Its bits, read as an integer, have the same order.
+_BITS = 30  # The bits of a float32 from 0 to 1. Read as an integer, they sort as the float does.
 
 
 class Rows(NamedTuple):
-    """The columns of `Picks`, and two more."""
+    """The columns of `Picks` on the device, with each row's mask and count of top logprobs."""
 
     temperature: Array
     top_k: Array
@@ -30,11 +30,15 @@ class Rows(NamedTuple):
 
 
 class Seats(NamedTuple):
+    """The logit offsets and seen tokens of each sequence that has penalties or a bias."""
+
     offsets: Array  # [seats, vocabulary]
     seen: Array
 
 
 class Results(NamedTuple):
+    """The fields of `Picked`, while they are on the device."""
+
     tokens: Array
     logprobs: Array
     top_tokens: Array
@@ -42,7 +46,7 @@ class Results(NamedTuple):
 
     @classmethod
     def blank(cls, rows: int, vocab_size: int) -> "Results":
-        top = rows, min(MOST_ALTERNATIVES, vocab_size)
+        top = rows, min(MAX_ALTERNATIVES, vocab_size)
         return cls(
             jnp.zeros(rows, jnp.int32), jnp.zeros(rows), jnp.zeros(top, jnp.int32), jnp.zeros(top)
         )

@@ -12,6 +12,8 @@ from crossdock_backends.worker.errors import WorkerError
 
 
 class Rope:
+    """A model's rotary frequencies, after scaling."""
+
     def __init__(self, parameters: dict[str, Any], head_size: int, max_positions: int) -> None:
         kind = parameters.get("rope_type", "default")
         plain = float(parameters["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)

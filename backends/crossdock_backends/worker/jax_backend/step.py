@@ -32,19 +32,23 @@ _IDLE_ROW = {"top_p": 1, "given": -1, "mask": -1, "alternatives": -1}
 
 
 class State(NamedTuple):
-    """What each step is given to update in place."""
+    """The device arrays that each step updates in place."""
 
     cache: Array
     seats: Seats
 
 
 class Batch(NamedTuple):
+    """The inputs that the host prepares for one step."""
+
     tokens: Any  # [3, tokens]: ids, positions and slots.
-    plan: Any  # Attention's own.
+    plan: Any  # The attention implementation's own plan.
     rows: Any  # `Rows`, then each row's place in the step. float32 holds whole numbers to 2**24.
 
 
 class Arguments(NamedTuple):
+    """All inputs of the step's program."""
+
     parameters: Parameters
     state: State
     batch: Batch
@@ -55,12 +59,14 @@ class Arguments(NamedTuple):
 
 
 class Step:
+    """The builder of a step's inputs, and the program that runs on them."""
+
     def __init__(self, model: Llama, attention: Attention, limits: Limits, mesh: Any) -> None:
         self.model, self.limits, self.mesh = model, limits, mesh
         self._attention = attention
 
     def batch(self, chunks: list[Chunk], picks: Picks | None, count: int) -> Batch:
-        """The host's part, padded to `count` tokens."""
+        """The host's inputs for a step, padded to `count` tokens."""
         tokens = np.zeros((3, count), np.int32)
         tokens[2] = SCRATCH_PAGE * PAGE_TOKENS
         ends = list(accumulate(len(chunk.tokens) for chunk in chunks))

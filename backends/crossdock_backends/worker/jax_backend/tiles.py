@@ -23,6 +23,8 @@ FIRST_TOKEN, QUERY_COUNT, QUERY_POSITION, KEY_POSITION, PAGES = range(5)
 
 @dataclass(frozen=True)
 class TileShape:
+    """The size of an attention tile, and how many run at once."""
+
     queries: int
     pages: int
     per_round: int  # Tiles that one turn of the loop works on together.

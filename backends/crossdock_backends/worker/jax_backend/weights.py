@@ -14,6 +14,8 @@ from crossdock_backends.worker.errors import WorkerError
 
 
 class Linear(NamedTuple):
+    """A linear layer's weight and bias."""
+
     weight: jax.Array  # [inputs, outputs]
     bias: jax.Array | None
 
@@ -36,6 +38,8 @@ def multiply(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 class Weights:
+    """A checkpoint's tensors, read by name onto a device."""
+
     def __init__(self, folder: Path, dtype: np.dtype[Any], device: Any) -> None:
         self._folder = folder
         self.dtype = dtype

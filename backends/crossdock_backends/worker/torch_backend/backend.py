@@ -11,7 +11,7 @@ from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.errors import WorkerError
 from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
 from crossdock_backends.worker.settings import Settings
-from crossdock_backends.worker.torch_backend.attention.flash import has_flash
+from crossdock_backends.worker.torch_backend.attention.flash import FlashPages, has_flash
 from crossdock_backends.worker.torch_backend.eager_decoder import EagerDecoder
 from crossdock_backends.worker.torch_backend.encoder import TorchEncoder
 from crossdock_backends.worker.torch_backend.packed_linear import pack_linears
@@ -58,6 +58,8 @@ def free_bytes(device: torch.device, weight_bytes: int) -> int | None:
 
 
 class Backend:
+    """Torch on one device, which loads decoders and encoders."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._device = find_device(settings.device)
@@ -92,7 +94,7 @@ class Backend:
         if self._static:
             return StaticDecoder(model, limits)
         flash = all(has_flash(size, model.dtype, model.device) for size in model.head_sizes)
-        return EagerDecoder(model, limits, flash=flash)
+        return EagerDecoder(model, limits, flash=FlashPages() if flash else None)
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
         scores = checkpoint.is_classifier

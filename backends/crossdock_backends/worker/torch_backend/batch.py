@@ -9,6 +9,8 @@ from crossdock_backends.worker.runner import PAGE_TOKENS, SCRATCH_PAGE, Chunk, I
 
 
 class Batch(NamedTuple):
+    """One step's tokens, with their positions and their places in the KV cache."""
+
     tokens: Tensor
     positions: Tensor
     pages: Tensor  # Where each token's keys and values go: the page,

@@ -7,10 +7,12 @@ import torch
 
 # On a CPU this only rehearses an accelerator: the same graphs are traced, but no C++ is built.
 _BACKENDS = {"tpu": "tpu", "cuda": "inductor", "cpu": "aot_eager"}
-_MOST_SHAPES = 1024
+_MAX_SHAPES = 1024
 
 
 class Compiled:
+    """A function under `torch.compile`, which counts its compilations."""
+
     def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
         self.compilations = 0
         self._backend: Any = torch._dynamo.lookup_backend(_BACKENDS[device.type])
@@ -20,7 +22,7 @@ class Compiled:
 
     def __call__(self, *arguments: Any) -> Any:
         # Dynamo gives up after eight shapes unless it is told otherwise.
-        limits = {"recompile_limit": _MOST_SHAPES, "accumulated_recompile_limit": _MOST_SHAPES}
+        limits = {"recompile_limit": _MAX_SHAPES, "accumulated_recompile_limit": _MAX_SHAPES}
         with torch.no_grad(), torch._dynamo.config.patch(limits):
             return self._function(*arguments)
 

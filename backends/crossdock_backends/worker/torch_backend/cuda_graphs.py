@@ -10,16 +10,14 @@ from torch import Tensor
 from crossdock_backends.worker import buckets
 from crossdock_backends.worker.runner import PAGE_TOKENS, Chunk, Ints, Limits, pages_for
 from crossdock_backends.worker.torch_backend.attention.flash import (
-    PAGES_PER_CALL,
     FlashCall,
+    FlashPages,
     lay_out_spans,
     pages_in_use,
 )
 from crossdock_backends.worker.torch_backend.batch import Batch, lay_out, padding
 from crossdock_backends.worker.torch_backend.paged_model import PagedModel
 from crossdock_backends.worker.torch_backend.transfer import upload
-
-_FEWEST_PAGES = 64
 
 
 def waits_for_device(run: Callable[[], Any]) -> bool:
@@ -36,7 +34,7 @@ def waits_for_device(run: Callable[[], Any]) -> bool:
 
 
 class Recorder:
-    """Its graphs share their memory, since only one runs at a time."""
+    """A recorder of CUDA graphs that share memory, since only one runs at a time."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -55,14 +53,16 @@ class Recorder:
 class DecodeGraphs:
     """One graph for each bucket of rows and of pages in use."""
 
-    def __init__(self, model: PagedModel, limits: Limits, last: Tensor) -> None:
+    def __init__(self, model: PagedModel, limits: Limits, last: Tensor, bounds: FlashPages) -> None:
         self._model = model
         self._last = last
         self._longest = limits.max_model_len
         self._rows = buckets.geometric(1, limits.max_batch, 2)
         self._pages = {
             rows: buckets.geometric(
-                max(_FEWEST_PAGES, rows), min(rows * pages_for(self._longest), PAGES_PER_CALL), 2
+                max(bounds.min_per_graph, rows),
+                min(rows * pages_for(self._longest), bounds.max_per_call),
+                2,
             )
             for rows in self._rows
         }
@@ -80,7 +80,7 @@ class DecodeGraphs:
         return pages <= self._pages[rows][-1] and all(len(it.tokens) == 1 for it in chunks)
 
     def logits(self, chunks: list[Chunk]) -> Tensor:
-        """The next call overwrites them. Rows of padding follow the chunks' outputs."""
+        """Replays a graph. The next call overwrites the result, whose last rows are padding."""
         rows, pages = self._needed(chunks)
         pages = buckets.fit(self._pages[rows], pages)
         inputs, replay = self._graphs[rows, pages]

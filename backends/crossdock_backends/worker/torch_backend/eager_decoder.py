@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from crossdock_backends.worker.runner import Chunk, Limits, Picked, Picks
-from crossdock_backends.worker.torch_backend.attention.flash import FlashAttention
+from crossdock_backends.worker.torch_backend.attention.flash import FlashAttention, FlashPages
 from crossdock_backends.worker.torch_backend.attention.grouped import GroupedAttention
 from crossdock_backends.worker.torch_backend.batch import Batch, lay_out, padding
 from crossdock_backends.worker.torch_backend.cuda_graphs import DecodeGraphs, waits_for_device
@@ -16,9 +16,11 @@ from crossdock_backends.worker.torch_backend.transfer import download, upload, u
 
 
 class EagerDecoder:
+    """The `Decoder` for torch with dynamic shapes."""
+
     compilations = 0
 
-    def __init__(self, model: PagedModel, limits: Limits, *, flash: bool) -> None:
+    def __init__(self, model: PagedModel, limits: Limits, *, flash: FlashPages | None) -> None:
         self._model = model
         self._flash = flash
         self._picker = Picker(limits.max_batch, model.vocab_size, model.device)
@@ -34,7 +36,7 @@ class EagerDecoder:
             self._logits([padding(size)], None)
         # Some models branch on a tensor's value, which a graph cannot record.
         if self._flash and not waits_for_device(lambda: self._logits([padding()], None)):
-            self._graphs = DecodeGraphs(self._model, self.limits, self._picker.last)
+            self._graphs = DecodeGraphs(self._model, self.limits, self._picker.last, self._flash)
 
     @torch.inference_mode()
     def launch(
@@ -56,6 +58,10 @@ class EagerDecoder:
         if self._graphs and self._graphs.hold(chunks):
             return self._graphs.logits(chunks)
         device = self._model.device
-        attention = (FlashAttention if self._flash else GroupedAttention)(chunks, device)
+        attention = (
+            FlashAttention(chunks, device, self._flash)
+            if self._flash
+            else GroupedAttention(chunks, device)
+        )
         batch = Batch(*upload_all(lay_out(chunks, attention.order), device))
         return self._model.logits(batch, self._picker.last, attention, interrupted)

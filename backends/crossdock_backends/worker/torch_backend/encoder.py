@@ -11,6 +11,8 @@ from crossdock_backends.worker.torch_backend.compiler import Compiled
 
 
 class TorchEncoder:
+    """The `Encoder` for torch."""
+
     def __init__(self, model: Any, *, scores: bool, static_shapes: bool) -> None:
         self._scores = scores
         self._model = model

@@ -14,6 +14,8 @@ _TYPICAL_ROWS = 16
 
 
 class PackedLinear(nn.Module):
+    """A linear layer whose weight is already in oneDNN's layout."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)

@@ -69,6 +69,8 @@ class _Probe:
 
 
 class PagedModel:
+    """A transformers model with a paged KV cache."""
+
     def __init__(self, model: Any, windows: list[int | None]) -> None:
         self._model = model
         self._windows = windows
@@ -100,7 +102,7 @@ class PagedModel:
         return {size for _, size in self._shapes}
 
     def allocate(self, pages: int) -> None:
-        """A layer's cache is [pages, tokens, 2, KV heads, head size], and is never reshaped."""
+        """Allocates each layer's KV cache, as [pages, tokens, 2, KV heads, head size]."""
         self._caches = [
             torch.zeros(pages + 1, PAGE_TOKENS, 2, *shape, dtype=self.dtype, device=self.device)
             for shape in self._shapes
@@ -113,7 +115,10 @@ class PagedModel:
         attention: Attend,
         interrupted: Callable[[], bool] | None = None,
     ) -> Tensor:
-        """Of the batch's wanted tokens. `last` has the picks that tokens below zero stand for."""
+        """The logits of the batch's wanted tokens.
+
+        A negative token stands for a row of `last`, which holds the previous step's samples.
+        """
         picked = last[(~batch.tokens).clamp(min=0)].clamp(min=0)
         tokens = torch.where(batch.tokens < 0, picked, batch.tokens)
         step = _Step(batch, attention, self._caches, self._windows, interrupted)

@@ -1,4 +1,4 @@
-"""`Picks` on the device. No value is read on the host, so nothing here waits."""
+"""Sampling on the device. No value is read on the host, so nothing here blocks."""
 
 import math
 from typing import Any, NamedTuple
@@ -35,7 +35,10 @@ class Needs(NamedTuple):
 
 
 def settings_of(picks: Picks) -> Floats:
-    """As one table, for one copy. Its integers are at most 2**24, which float32 holds exactly."""
+    """The rows' settings as one float32 table, for one copy.
+
+    Its integers are at most 2**24, which float32 holds exactly.
+    """
     return np.array(picks[:8], np.float32)
 
 
@@ -44,6 +47,8 @@ def as_picked(arrays: list[NDArray[Any]]) -> Picked:
 
 
 class Picker:
+    """The sampler on the device, with each sequence's logit offsets."""
+
     def __init__(self, max_batch: int, vocab_size: int, device: torch.device) -> None:
         self._offsets = torch.zeros(max_batch + 1, vocab_size, device=device)
         self._seen = torch.zeros_like(self._offsets, dtype=torch.bool)
@@ -134,6 +139,6 @@ def _cut(weights: Tensor, top_k: Tensor, top_p: Tensor, ranks: int) -> Tensor:
     kept = torch.where(top_k > 0, top_k, ranks)[:, None]
     totals = torch.where(torch.arange(ranks, device=kept.device) < kept, ranked, 0).cumsum(1)
     last = (totals < top_p[:, None] * totals[:, -1:]).sum(1, keepdim=True)
-    least = ranked.gather(1, torch.minimum(last, kept.long() - 1).clamp(max=ranks - 1))
+    threshold = ranked.gather(1, torch.minimum(last, kept.long() - 1).clamp(max=ranks - 1))
     cuts = ((top_k > 0) | (top_p < 1))[:, None]
-    return torch.where(weights >= torch.where(cuts, least, 0), weights, 0)
+    return torch.where(weights >= torch.where(cuts, threshold, 0), weights, 0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crossdock_backends.worker import buckets
 from crossdock_backends.worker.runner import (
-    MOST_ALTERNATIVES,
+    MAX_ALTERNATIVES,
     Chunk,
     Floats,
     Ints,
@@ -47,7 +47,7 @@ class _Pass(NamedTuple):
 
 
 class StaticDecoder:
-    """All single tokens share one pass, and each prompt chunk has its own.
+    """The `Decoder` with static shapes. Decodes share one pass, and each prefill has its own.
 
     A pass picks by temperature alone. A step that asks for more picks again from the same logits,
     in a small program of its own, so that the model is not compiled for each kind of request.
@@ -149,7 +149,7 @@ class StaticDecoder:
         own = np.full((len(done.logits), -(-self.vocab_size // 32)), -1, np.int32)
         if masks is not None:
             own[: len(rows)] = masks[rows]
-        alternatives = None if needs.alternatives is None else MOST_ALTERNATIVES
+        alternatives = None if needs.alternatives is None else MAX_ALTERNATIVES
         needs = Needs(True, True, self.vocab_size if needs.ranks else 0, alternatives)
         allowed = upload(own, self._model.device)
         picked: list[Tensor] = self._again(done.logits, done.settings, done.targets, allowed, needs)
@@ -171,10 +171,10 @@ class StaticDecoder:
         return picked
 
 
-def _pieces(chunk: Chunk, most_outputs: int) -> Iterator[Chunk]:
+def _pieces(chunk: Chunk, max_outputs: int) -> Iterator[Chunk]:
     done, silent = 0, len(chunk.tokens) - chunk.outputs
     while done < len(chunk.tokens):
         first = max(done, silent)
-        end = min(first + most_outputs, len(chunk.tokens))
+        end = min(first + max_outputs, len(chunk.tokens))
         yield Chunk(chunk.tokens[done:end], chunk.start + done, chunk.pages, end - first)
         done = end

@@ -19,13 +19,13 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def upload_all(vectors: Sequence[Ints], device: torch.device) -> Sequence[Tensor]:
-    """In one copy."""
+    """The arrays as tensors on the device, sent in one copy."""
     parts: Sequence[Tensor] = upload(np.concatenate(vectors), device).split(list(map(len, vectors)))
     return parts
 
 
 def download(tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
-    """Returns what waits for these tensors, and for nothing that is launched after them."""
+    """A function that waits for these tensors, and not for work launched after them."""
     if not tensors[0].is_cuda:
         return lambda: [tensor.cpu().numpy() for tensor in tensors]
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]

@@ -14,7 +14,7 @@ from crossdock_policies.sim.workload import Workload
 from crossdock_policies.tuning import ASSUMED_START_SECONDS
 
 _TICK_SECONDS = 0.5
-"""The router ticks five times as often, which lines that last a minute do not notice."""
+"""The scheduler's tick. The router's is five times as fast, which long lines do not notice."""
 
 
 class Use(NamedTuple):
@@ -27,8 +27,10 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class DayFleet:
+    """A fleet that met the day's goals, with its bill and its use over the day."""
+
     endpoints: Counts
-    """For an on-demand pool, the most that its autoscaler may ask for."""
+    """For an on-demand pool, the max replicas of its autoscaler."""
     billed: dict[str, float]
     """The endpoints that are paid for, as a mean over the day."""
     strategy: Strategy
@@ -41,13 +43,13 @@ class DayFleet:
 def replay_day(
     strategy: Strategy, counts: Counts, workload: Workload, *, stop_on_failure: bool = False
 ) -> Record:
-    """On-demand pools follow `/scale`, with times that are shortened as the day is."""
+    """Replays a day. On-demand pools follow `/scale`, with delays scaled to the day's length."""
     part, policy = workload.seconds / DAY_SECONDS, strategy.policy
     autoscaled = {
         name: Autoscaled(
             (pool.start_time or ASSUMED_START_SECONDS) * part,
-            least=int(name in policy.lanes.interactive.pools),
-            most=counts[name],
+            min_endpoints=int(name in policy.lanes.interactive.pools),
+            max_endpoints=counts[name],
             poll_seconds=max(1.0, 15 * part),
         )
         for name, pool in policy.pools.items()
@@ -67,7 +69,10 @@ def replay_day(
 
 
 def keeps_up(policy: Policy, counts: Counts, peak: Workload) -> bool:
-    """The day's goal lets a peak have slow calls, but not a queue that grows until it refuses."""
+    """Whether the fleet carries chat's peak rate.
+
+    Slow calls are allowed there, but not a queue that grows until calls are refused.
+    """
     endpoints = imagined_endpoints(policy, counts)
     result = Replay(policy, peak, endpoints, tick_seconds=_TICK_SECONDS).run().summary(policy)
     return not result.refused and (result.within_goal is None or result.within_goal >= 0.5)

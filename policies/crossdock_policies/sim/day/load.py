@@ -16,33 +16,33 @@ OFFICE_DAY = (10, 15, 19, 20, 16, 17, 19, 18, 15, 12, 10, 9, 9, 8, 7, 5, 4, 3, 3
 
 _JOB_HOURS = (1, 4, 7, 10)
 _RUNS_DUE_IF_BY = 14 / 24
-_SHORTEST_DAY = 1200.0
-_SHORTEST_JOB = 600.0
+_MIN_DAY_SECONDS = 1200.0
+_MIN_JOB_SECONDS = 600.0
 _PEAK_SECONDS = 240.0
-_SPREAD = 0.7
-_LONGEST = 4.0
-"""Lengths are log-normal with that sigma, and cut at about this many times their mean."""
+_SIGMA = 0.7
+_MAX_OVER_MEAN = 4.0
+"""Lengths are log-normal with _SIGMA, and capped at about this many times their mean."""
 
 
 @dataclass(frozen=True, slots=True)
 class DayLoad:
-    """Lengths are means, in tokens."""
+    """The amount of chat, job and agent work in a day. Lengths are means, in tokens."""
 
     calls_per_second: float
-    """The mean over the day."""
+    """Chat's mean rate over the day."""
     prompt_tokens: int = 1200
     output_tokens: int = 300
     job_lines: int = 0
-    """In the day, as four jobs that are submitted at 09:00, 12:00, 15:00 and 18:00."""
+    """The day's job lines, submitted as four jobs at 09:00, 12:00, 15:00 and 18:00."""
     line_prompt_tokens: int = 1000
     line_output_tokens: int = 2000
     due_seconds: float | None = None
-    """After a job is submitted. All are due by 08:00 at the latest."""
+    """Each job's deadline, counted from its submission. All jobs are due by 08:00 at the latest."""
     agent_runs: int = 0
-    """In the day. They follow `shape`. Those before 22:00 are due by 08:00."""
+    """The day's agent runs, which arrive by `shape`. Runs begun before 22:00 are due by 08:00."""
     turns: int = 10
     run_prompt_tokens: int = 4000
-    """Of a run's first call. Each further call adds the last answer and a tool's result."""
+    """The prompt of a run's first call. Each later call adds an answer and a tool's result."""
     turn_output_tokens: int = 150
     tool_tokens: int = 500
     pause_seconds: float = 3.0
@@ -54,12 +54,14 @@ class DayLoad:
     def short_day_seconds(self) -> float:
         """The shortest day in which a job still lasts several times as long as one of its lines."""
         window = min(self.due_seconds or math.inf, DAY_SECONDS - _JOB_HOURS[-1] * 3600)
-        line = _SHORTEST_JOB * max(1.0, self.line_output_tokens / 2000) if self.job_lines else 0.0
-        return min(DAY_SECONDS, max(_SHORTEST_DAY, DAY_SECONDS * line / window))
+        line = (
+            _MIN_JOB_SECONDS * max(1.0, self.line_output_tokens / 2000) if self.job_lines else 0.0
+        )
+        return min(DAY_SECONDS, max(_MIN_DAY_SECONDS, DAY_SECONDS * line / window))
 
 
 def build_day(load: DayLoad, seconds: float = DAY_SECONDS) -> Workload:
-    """A day of fewer `seconds` has the same rates and lengths, and so fewer calls and lines."""
+    """A day's workload. A shorter day has the same rates, and so fewer calls and lines."""
     rng, part = random.Random(load.seed), seconds / DAY_SECONDS
     calls = [
         TraceCall(at, _length(rng, load.prompt_tokens), _length(rng, load.output_tokens))
@@ -90,7 +92,7 @@ def _arrivals(
 
 
 def _length(rng: random.Random, mean: float) -> int:
-    factor = min(_LONGEST, rng.lognormvariate(-(_SPREAD**2) / 2, _SPREAD))
+    factor = min(_MAX_OVER_MEAN, rng.lognormvariate(-(_SIGMA**2) / 2, _SIGMA))
     return max(1, round(mean * factor * 1.014))  # which makes up for the cut
 
 

@@ -37,10 +37,12 @@ BASELINES = ("gpu-only", "tpu-only", "static-split", "saturation-gate", "shared-
 
 @dataclass(frozen=True, slots=True)
 class DaySizing:
+    """The cheapest fleet of each strategy, at one set of prices."""
+
     fleets: dict[str, DayFleet | None]
-    """None where no fleet was found."""
+    """Each strategy's fleet, or None if the search found none."""
     lower_bound: SizedFleet | None
-    """Of reserved fleets, so None if a pool is on demand."""
+    """The lower bound for reserved fleets. It is None if a pool is on demand."""
 
     @property
     def best_baseline(self) -> tuple[str, DayFleet] | None:
@@ -56,9 +58,10 @@ class _Line(NamedTuple):
 
 
 class DaySizer:
-    """`policy` has two pools with hourly prices: chat's own ("GPU") and the batch lane's ("TPU").
+    """A sizer of fleets for one day, which remembers its replays.
 
-    It sets the goals. The lanes' pools and `max_concurrency` are chosen here.
+    `policy` sets the goals, and has two pools with hourly prices: chat's ("GPU") and the batch
+    lane's ("TPU"). The sizer chooses each lane's pools and `max_concurrency`.
     """
 
     def __init__(
@@ -84,7 +87,7 @@ class DaySizer:
         self._adopt(policy)
 
     def scaled(self, speeds: Mapping[str, float]) -> "DaySizer":
-        """With these pools that many times as fast. Replays that did not use them are kept."""
+        """A copy whose pools are `speeds` times as fast. It shares the unaffected replays."""
         changes = {}
         for name, speed in speeds.items():
             profile = profile_of(self._policy.pools[name])[0]
@@ -100,7 +103,7 @@ class DaySizer:
     def size(
         self, prices: Mapping[str, float] | None = None, against: Iterable[str] = BASELINES
     ) -> DaySizing:
-        """`prices` replaces some pools' hourly prices, which takes no further replay."""
+        """The cheapest fleets. `prices` replaces some pools' hourly prices, at no extra replay."""
         changes = {name: {"usd_per_endpoint_hour": usd} for name, usd in (prices or {}).items()}
         policy = with_pools(self._pooled(self._policy, [self._gpu, self._tpu]), changes)
         usd = {name: pool.usd_per_endpoint_hour or 0.0 for name, pool in policy.pools.items()}
@@ -202,7 +205,10 @@ class DaySizer:
         return [[Strategy(name, policy)] for policy in policies]
 
     def _with_slots(self, for_lines: Sequence[str] = (), paced: bool = True) -> Policy:
-        """Slots to suit chat, or on the pools `for_lines` to suit lines, `paced` by chat's goal."""
+        """The policy with `max_concurrency` set to suit chat.
+
+        The pools `for_lines` suit job lines instead, within chat's per-token goal if `paced`.
+        """
         lines = [line for job in self.workload.jobs for line in job.lines]
         changes = {}
         for name, pool in self._policy.pools.items():

@@ -6,20 +6,22 @@ from crossdock_policies.policy.schema import Profile
 from crossdock_policies.sim.traces import TraceCall
 
 _MARGIN = 0.85
-"""Of the goal and of the cache, since the mix on an endpoint varies."""
-_MOST_SLOTS = 512
+"""The share of the goal and of the KV cache to plan on, since each endpoint's mix varies."""
+_MAX_SLOTS = 512
 
 
 def slots_for(profile: Profile, work: Sequence[TraceCall], token_goal: float | None) -> int:
-    """As many as fit the cache, and keep the time for a token within the goal."""
-    # A call is on the endpoint for as long as it writes, so long answers count for more.
-    written = sum(call.output_tokens for call in work) or 1
-    prompt = sum(call.prompt_tokens * call.output_tokens for call in work) / written
-    output = sum(call.output_tokens**2 for call in work) / written
+    """The most slots that fit the KV cache and keep the time per token within the goal."""
+    # A call is on the endpoint for as long as it decodes, so long answers count for more.
+    generated = sum(call.output_tokens for call in work) or 1
+    prompt = sum(call.prompt_tokens * call.output_tokens for call in work) / generated
+    output = sum(call.output_tokens**2 for call in work) / generated
     slots = _MARGIN * profile.cache_tokens / max(1.0, prompt + output)
     if token_goal is not None:
-        reading = sum(call.prompt_tokens for call in work) / profile.prefill_tokens_per_second
+        prefill_seconds = (
+            sum(call.prompt_tokens for call in work) / profile.prefill_tokens_per_second
+        )
         decoding = profile.sequence_ms / 1e3 + profile.context_ms * (prompt + output / 2) / 1e6
         spare = _MARGIN * token_goal - profile.step_ms / 1e3
-        slots = min(slots, spare / max(1e-9, decoding + reading / written))
-    return max(1, min(_MOST_SLOTS, int(slots)))
+        slots = min(slots, spare / max(1e-9, decoding + prefill_seconds / generated))
+    return max(1, min(_MAX_SLOTS, int(slots)))

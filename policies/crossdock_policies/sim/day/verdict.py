@@ -9,7 +9,7 @@ from crossdock_policies.sim.sizing import SizingError
 
 PROFILE_ERROR = 0.25
 _NEARLY_FREE, _PROHIBITIVE = 0.01, 1000
-"""Times the TPU's price."""
+"""Factors on the TPU's price, at the two ends of the search for the break-even price."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +24,12 @@ class Doubt:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """The cheapest fleet, the TPU price that would change it, and its sensitivity to errors."""
+
     fleet: DayFleet
     sizing: DaySizing
     flip_price: float | None
-    """TPU endpoints pay below this hourly price: 0 if never, None if GPUs alone cannot do."""
+    """The hourly price below which TPU endpoints pay. It is None if GPUs alone miss the goals."""
     doubts: list[Doubt]
 
 

@@ -6,27 +6,32 @@ from typing import NamedTuple
 
 
 class Efficiency(NamedTuple):
-    """`python -m benchmarks sim-published --fit` prints these."""
+    """How much of a chip's peak figures an engine reaches.
+
+    `python -m benchmarks sim-published --fit` prints these.
+    """
 
     arithmetic: float
-    """The share of the peak."""
+    """The share of peak FLOPS that is reached."""
     bandwidth: float
     experts: float
     """The speed of a mixture of experts' arithmetic, beside a dense model's."""
     link_gb_per_second: float
-    """At which the chips of one endpoint exchange activations."""
+    """The rate at which the chips of one endpoint exchange activations."""
     layer_microseconds: float
     """The fixed time of one layer in one step."""
 
 
 class Chip(NamedTuple):
+    """An accelerator's peak figures, as its maker gives them."""
+
     accelerator: str
     teraflops: Mapping[str, float]
-    """Dense, for each precision that it has."""
+    """Dense TFLOPS, for each precision that the chip supports."""
     memory_gib: float
     gb_per_second: float
     efficiency_of: str
-    """The chip whose published runs it rests on."""
+    """The chip whose fitted efficiency stands in for this one's."""
 
 
 EFFICIENCIES = {

@@ -28,27 +28,29 @@ _NOT_MODELLED = (
 
 
 class ModelError(ValueError):
-    pass
+    """A model is unknown, malformed or does not fit its chips."""
 
 
 class Model(NamedTuple):
+    """The sizes of a transformer that decide its speed and its memory."""
+
     name: str
     precision: str
     layers: int
     width: int
     common_parameters: float
-    """Those that every token is multiplied by."""
+    """The parameters that every token is multiplied by."""
     embedding_parameters: float
-    """Those that are only looked up."""
+    """The parameters that are only looked up."""
     expert_parameters: float
     expert_share: float
-    """Of the experts, how many one token uses."""
+    """The share of the experts that one token uses."""
     cache_values: int
-    """For each token of context."""
+    """The number of values in one token's KV cache."""
     cache_heads: int
     """The most chips that can share one token's cache."""
     attention_width: int
-    """Summed over the layers that see the whole context."""
+    """The heads' total width, summed over the layers that see the whole context."""
 
     @property
     def parameters(self) -> float:
@@ -99,7 +101,7 @@ _NAMED = {
 
 
 def model_named(text: str) -> Model:
-    """Also by a name on the Hub, such as meta-llama/Llama-3.3-70B-Instruct-FP8."""
+    """A built-in model, also by its Hub name, such as meta-llama/Llama-3.3-70B-Instruct."""
     written = text.strip().lower().rpartition("/")[2].removeprefix("meta-")
     name = re.sub(r"(-(instruct|thinking|v0\.1|\d{4}|bf16|fp8|(nv)?fp4))+$", "", written)
     if name not in _NAMED:

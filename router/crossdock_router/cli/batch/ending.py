@@ -19,9 +19,9 @@ max_failed = click.option(
 
 
 def finish(
-    client: Client, job: Job, wait: bool, output: Output, as_json: bool, most_failed: float | None
+    client: Client, job: Job, wait: bool, output: Output, as_json: bool, max_failed: float | None
 ) -> None:
-    waits = wait or output.place is not None or most_failed is not None
+    waits = wait or output.place is not None or max_failed is not None
     if output.place == "-":
         note(job.id)
     elif not as_json:
@@ -33,7 +33,7 @@ def finish(
     if as_json and output.place != "-":
         print_json(json.loads(job.batch_json))
     if waits:
-        summarize(job, most_failed)
+        summarize(job, max_failed)
 
 
 def wait_through(client: Client, job: Job) -> Job:
@@ -50,13 +50,13 @@ def failures(job: Job) -> str:
     )
 
 
-def summarize(job: Job, most_failed: float | None = None) -> None:
-    """Fails unless the job completed, a line succeeded, and no more than `most_failed` did not."""
+def summarize(job: Job, max_failed: float | None = None) -> None:
+    """Fails unless the job completed, a line succeeded, and no more than `max_failed` did not."""
     lines = [f"{job.id} {job.status}: {job.completed:,} succeeded, {job.failed:,} failed"]
     lines += [f"Failures: {failures(job)}"] if job.failures else []
     lines += [f"Cut short by max_tokens: {job.truncated_lines:,}"] if job.truncated_lines else []
     lines += [f"Cost: {cost(job)}"] if job.total else []
-    too_many = most_failed is not None and job.failed > most_failed * job.total
+    too_many = max_failed is not None and job.failed > max_failed * job.total
     lines += ["More lines failed than --max-failed allows."] if too_many else []
     if job.status != "completed" or not job.completed or too_many:
         raise click.ClickException("\n  ".join([*lines, *job.errors]))

@@ -38,13 +38,13 @@ def wait_for(client: Client, job_id: str) -> Job:
         TimeElapsedColumn(),
         TextColumn("{task.fields[detail]}"),
     )
-    heard, outage, waiting = None, False, ""
+    last_seen, outage, waiting = None, False, ""
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
         bar = progress.add_task("waiting", total=None, detail="")
         while True:
             try:
                 for job in client.watch_job(job_id):
-                    heard, outage = time.monotonic(), False
+                    last_seen, outage = time.monotonic(), False
                     job_id = job.id  # a later job may share a prefix
                     details = (
                         job.failed and f"{job.failed} failed",
@@ -64,11 +64,11 @@ def wait_for(client: Client, job_id: str) -> Job:
                     if job.ended:
                         return job
             except CrossdockError as error:
-                if heard is None or error.status is not grpc.StatusCode.UNAVAILABLE:
+                if last_seen is None or error.status is not grpc.StatusCode.UNAVAILABLE:
                     raise
                 if not outage:
-                    heard, outage = time.monotonic(), True
+                    last_seen, outage = time.monotonic(), True
                     note(f"{error} The job is safe; trying again.")
-                if time.monotonic() - heard > _OUTAGE_SECONDS:
+                if time.monotonic() - last_seen > _OUTAGE_SECONDS:
                     raise
                 time.sleep(1)

@@ -21,12 +21,14 @@ _BY_ENDING = {".csv": "csv", ".parquet": "parquet"}
 
 @dataclass(frozen=True)
 class Output:
+    """Where and in which format to write a job's results."""
+
     place: str | None
     format: str
     spread: bool
 
     def check(self, source: str | None = None) -> None:
-        """Before the job runs, not after."""
+        """Raises if the results could not be written, so that no job runs in vain."""
         if self.spread and self.format == "jsonl":
             raise click.UsageError(
                 "--spread needs a table: an --output in .csv or .parquet, or --format."

@@ -10,19 +10,24 @@ from crossdock._tables.answers import answer_of
 from crossdock_policies.policy.durations import format_duration
 from crossdock_router.cli.output import dollars, note, print_json, print_table, say
 
-# For 99% if the sample's mean were normal. It is not: answers' lengths have a long tail.
+# Standard errors for a 99% interval. Real coverage is lower: answer lengths have a long tail.
 _DEVIATIONS = 2.58
 _SHOWN, _SHOWN_CHARS = 5, 200
 
 
 class Range(NamedTuple):
+    """An estimate with its confidence interval."""
+
     low: float
     estimate: float
     high: float
 
 
 def total_of(sample: Sequence[float], lines: int) -> Range:
-    """The range is even in ratios, so it reaches further up, where a sample misses most."""
+    """The estimated total over all lines.
+
+    The interval is symmetric in ratio, so it reaches further up, where a sample misses most.
+    """
     count, mean = len(sample), statistics.fmean(sample)
     if count < 2 or not mean:
         return Range(*[mean * lines] * 3)

@@ -18,7 +18,7 @@ from crossdock_router.cli.output import note, print_json, print_table, say, seco
 from crossdock_router.cli.report import fetch_report
 from crossdock_router.cli.sample_prompts import BULK_PROMPTS, CHAT_PROMPTS, EVAL_QUESTIONS
 
-_BACKFILL_PATIENCE = 5.0
+_BACKFILL_TIMEOUT_SECONDS = 5.0
 _HEAD_START = 0.5
 _BULK_TOKENS = 40
 _PIECES_BEFORE_KILL = 12
@@ -111,7 +111,7 @@ def _run_traffic(client: Client, processes: Processes, model: str) -> dict[str, 
 
 def _wait_for_backfill(client: Client) -> None:
     """Chat is sent when job lines have filled its pool, which is the hard case."""
-    give_up = time.monotonic() + _BACKFILL_PATIENCE
+    give_up = time.monotonic() + _BACKFILL_TIMEOUT_SECONDS
     while time.monotonic() < give_up:
         pool = client.list_pools()[0]
         if pool.running >= pool.capacity:

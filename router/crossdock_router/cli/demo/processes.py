@@ -56,6 +56,8 @@ def _die_with_parent() -> None:
 
 
 class Processes:
+    """The demo's child processes, with their addresses and logs."""
+
     def __init__(self, folder: Path, usual_ports: bool) -> None:
         self.policy_file = folder / "policy.yaml"
         self.grpc = _free_address(50051 if usual_ports else 0)
@@ -65,7 +67,7 @@ class Processes:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start_workers(self, model: str) -> None:
-        """Those that are not running."""
+        """Starts the workers that are not running, and waits until all are ready."""
         threads = str(max(1, (os.cpu_count() or 2) // 2))
         for pool, framework in FRAMEWORKS.items():
             if f"{framework} worker" in self._processes:

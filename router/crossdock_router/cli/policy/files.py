@@ -21,7 +21,7 @@ from crossdock_policies.policy.load import (
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.policy.starter import StarterPool, starter_policy
 from crossdock_router.cli import options
-from crossdock_router.cli.output import note, print_json, say
+from crossdock_router.cli.output import note, print_json, say, write_new_file
 
 
 def _read(file: str) -> bytes:
@@ -99,11 +99,7 @@ def init(endpoints: tuple[str, ...], output: Path | None) -> None:
     if output is None:
         click.echo(text, nl=False)
         return
-    try:
-        with output.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise click.ClickException(f"Cannot write {output}: {error.strerror}.") from None
+    write_new_file(output, text)
     note(f"Wrote {output}. Next: crossdock serve --policy {output}")
 
 

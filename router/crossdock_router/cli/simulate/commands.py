@@ -1,24 +1,33 @@
 """`crossdock simulate`: reach a verdict, replay traces, size a fleet, or fit a profile."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from crossdock import CrossdockError
+from crossdock_policies.policy.schema import Policy
+from crossdock_policies.sim.comparison import compare, size_all
+from crossdock_policies.sim.day.sizing import DaySizer
+from crossdock_policies.sim.day.verdict import reach_verdict
+from crossdock_policies.sim.hardware.models import ModelError
+from crossdock_policies.sim.sizing import SizingError
+from crossdock_policies.sim.traces import TraceCall, TraceError, read_trace
+from crossdock_policies.sim.workload import Workload, build_workload
+from crossdock_policies.suggest import suggest
+from crossdock_router.cli.calls import fetch_calls
 from crossdock_router.cli.options import DURATION, as_json, connect, server
-from crossdock_router.cli.simulate import day_options
-
-if TYPE_CHECKING:
-    from crossdock_policies.policy.schema import Policy
-    from crossdock_policies.sim.traces import TraceCall
-    from crossdock_policies.sim.workload import Workload
+from crossdock_router.cli.policy.files import read_policy
+from crossdock_router.cli.simulate import day_options, plot, report, verdict, written_policy
+from crossdock_router.cli.simulate.fit import measure_profile, recorded_profile
+from crossdock_router.cli.simulate.hardware import with_model
+from crossdock_router.cli.simulate.progress import Progress
+from crossdock_router.cli.simulate.question import read_question
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_MOST_ENDPOINTS = 10_000
+_MAX_ENDPOINTS = 10_000
 _LONGEST_TRACE_SECONDS = 366 * 86_400
 
 
@@ -124,9 +133,13 @@ def simulate(**options: Any) -> None:
 
     Every figure comes from a model of the engines, not from a measurement.
     """
-    if options["fit"] or options["fit_pool"]:
-        _fit(options)
-        return
+    try:
+        (_fit if options["fit"] or options["fit_pool"] else _simulate)(options)
+    except (CrossdockError, ModelError, SizingError, TraceError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _simulate(options: dict[str, Any]) -> None:
     traced = _given("policy_file", "interactive", "batch", "job_every", "load", "counts")
     described = _given(*day_options.NAMES)
     if traced and described:
@@ -145,8 +158,6 @@ def simulate(**options: Any) -> None:
         raise click.UsageError(
             "--size picks the endpoints; it takes neither --endpoints nor --plot"
         )
-    from crossdock_router.cli.policy.files import read_policy
-    from crossdock_router.cli.simulate.hardware import with_model
 
     policy = read_policy(str(options["policy_file"]))[1]
     workload = _workload(policy, options)
@@ -162,12 +173,6 @@ def _given(*names: str) -> str | None:
 
 
 def _verdict(options: dict[str, Any]) -> None:
-    from crossdock_policies.sim.day.sizing import DaySizer
-    from crossdock_policies.sim.day.verdict import reach_verdict
-    from crossdock_policies.sim.sizing import SizingError
-    from crossdock_router.cli.simulate import plot, verdict, written_policy
-    from crossdock_router.cli.simulate.progress import Progress
-    from crossdock_router.cli.simulate.question import read_question
 
     if not options["baselines"]:
         raise click.UsageError("a verdict needs the baselines; leave out --no-baselines")
@@ -194,43 +199,31 @@ def _verdict(options: dict[str, Any]) -> None:
 def _replay(
     policy: Policy, workload: Workload, sources: dict[str, str], options: dict[str, Any]
 ) -> None:
-    from crossdock_policies.sim.comparison import compare
-    from crossdock_router.cli.simulate import plot as simulate_plot
-    from crossdock_router.cli.simulate import report as simulate_report
-    from crossdock_router.cli.simulate.progress import Progress
 
     counts = _counts(policy, options["counts"])
     if options["plot"]:
-        simulate_plot.check_can_draw(options["plot"])
+        plot.check_can_draw(options["plot"])
     with Progress() as progress:
         comparison, records = compare(
             policy, workload, counts, options["baselines"], progress.on_replay
         )
-    simulate_report.print_comparison(policy, comparison, sources, options["as_json"])
+    report.print_comparison(policy, comparison, sources, options["as_json"])
     if options["plot"]:
-        simulate_plot.draw(policy, records, options["plot"])
+        plot.draw(policy, records, options["plot"])
 
 
 def _size(
     policy: Policy, workload: Workload, sources: dict[str, str], options: dict[str, Any]
 ) -> None:
-    from crossdock_policies.sim.comparison import size_all
-    from crossdock_policies.sim.sizing import SizingError
-    from crossdock_router.cli.simulate import report as simulate_report
-    from crossdock_router.cli.simulate.progress import Progress
 
-    try:
-        with Progress() as progress:
-            sizing = size_all(policy, workload, options["baselines"], progress.on_replay)
-    except SizingError as error:
-        raise click.ClickException(str(error)) from None
-    simulate_report.print_sizing(policy, sizing, sources, options["as_json"])
+    with Progress() as progress:
+        sizing = size_all(policy, workload, options["baselines"], progress.on_replay)
+    report.print_sizing(policy, sizing, sources, options["as_json"])
     if sizing.fleets["crossdock"] is None:
         raise click.ClickException("the search ended with no fleet that meets the goals")
 
 
 def _fit(options: dict[str, Any]) -> None:
-    from crossdock_router.cli.simulate.fit import measure_profile, recorded_profile
 
     variable = options["key_env"]
     if variable and not os.environ.get(variable):
@@ -242,7 +235,7 @@ def _fit(options: dict[str, Any]) -> None:
     if options["fit"]:
         profile = measure_profile(options["fit"], options["model"], concurrency, chunk, key)
     else:
-        profile = recorded_profile(_recent_calls(), options["fit_pool"], chunk)
+        profile = recorded_profile(fetch_calls(connect()), options["fit_pool"], chunk)
     if options["as_json"]:
         click.echo(profile.model_dump_json(exclude_unset=True))
         return
@@ -251,32 +244,18 @@ def _fit(options: dict[str, Any]) -> None:
         click.echo(f"  {name}: {value:.10g}")
 
 
-def _recent_calls() -> list[dict[str, Any]]:
-    from crossdock import CrossdockError
-    from crossdock_router.cli.calls import fetch_calls
-
-    try:
-        return fetch_calls(connect())
-    except CrossdockError as error:
-        raise click.ClickException(str(error)) from None
-
-
 def _read_trace(path: Path | None) -> list[TraceCall]:
-    from crossdock_policies.sim.traces import TraceError, read_trace
 
     try:
         calls = read_trace(path.read_bytes(), str(path)) if path else []
     except OSError as error:
         raise click.ClickException(f"cannot read {path}: {error.strerror}") from None
-    except TraceError as error:
-        raise click.ClickException(str(error)) from None
     if calls and calls[-1].at > _LONGEST_TRACE_SECONDS:
         raise click.ClickException(f"{path}: the trace spans over a year; check its timestamps")
     return calls
 
 
 def _workload(policy: Policy, options: dict[str, Any]) -> Workload:
-    from crossdock_policies.sim.workload import build_workload
 
     return build_workload(
         _read_trace(options["interactive"]),
@@ -289,15 +268,14 @@ def _workload(policy: Policy, options: dict[str, Any]) -> Workload:
 
 
 def _counts(policy: Policy, given: tuple[str, ...]) -> dict[str, int]:
-    from crossdock_policies.suggest import suggest
 
     counts = {name: len(pool.endpoints) for name, pool in policy.pools.items()}
     for item in (part for text in given for part in text.split(",")):
         name, _, number = (word.strip() for word in item.partition("="))
         if name not in counts:
             cause = f"unknown pool {name!r}; {suggest(name, counts)}"
-        elif not number.isdecimal() or len(number) > 5 or int(number) > _MOST_ENDPOINTS:
-            cause = f"expected {name}=N, with N from 0 to {_MOST_ENDPOINTS:,}"
+        elif not number.isdecimal() or len(number) > 5 or int(number) > _MAX_ENDPOINTS:
+            cause = f"expected {name}=N, with N from 0 to {_MAX_ENDPOINTS:,}"
         else:
             counts[name] = int(number)
             continue

@@ -9,14 +9,14 @@ import click
 
 from crossdock_router.cli.options import DURATION
 
-_MOST_TOKENS = 1_000_000
+_MAX_TOKENS = 1_000_000
 
 
-def _number(least: float, most: float) -> Callable[[str], float]:
+def _number(low: float, high: float) -> Callable[[str], float]:
     def number(text: str) -> float:
         value = float(text.removeprefix("$"))
-        if not least <= value <= most:  # unlike click.FloatRange, this refuses "nan"
-            raise ValueError(f"must be from {least:g} to {most:g}")
+        if not low <= value <= high:  # unlike click.FloatRange, this refuses "nan"
+            raise ValueError(f"must be from {low:g} to {high:g}")
         return value
 
     return number
@@ -24,8 +24,8 @@ def _number(least: float, most: float) -> Callable[[str], float]:
 
 def _lengths(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,7})/([0-9]{1,7})", text.strip())
-    if not match or not all(0 < int(part) <= _MOST_TOKENS for part in match.groups()):
-        raise ValueError(f"expected two counts from 1 to {_MOST_TOKENS:,}, such as 1200/300")
+    if not match or not all(0 < int(part) <= _MAX_TOKENS for part in match.groups()):
+        raise ValueError(f"expected two counts from 1 to {_MAX_TOKENS:,}, such as 1200/300")
     return int(match[1]), int(match[2])
 
 

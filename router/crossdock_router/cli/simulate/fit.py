@@ -57,7 +57,7 @@ def measure_profile(
 
 
 def recorded_profile(calls: list[dict[str, Any]], pool: str, chunk: int) -> Profile:
-    """`calls` is the router's record. One that moved between endpoints says little of either."""
+    """A profile from the router's recent calls, leaving out those that were retried."""
     by_pool: dict[str, list[Served]] = {}
     for call in calls:
         if len(call["attempts"]) == 1:

@@ -22,7 +22,7 @@ from crossdock_policies.sim.profiles import Serving, profile_of
 from crossdock_policies.sim.workload import Workload
 from crossdock_policies.suggest import list_names, suggest
 
-_MOST_CHIPS = 4096
+_MAX_CHIPS = 4096
 
 
 def with_model(
@@ -52,19 +52,16 @@ def servings(
     precisions = _by_pool(options["precision"], chips, "--precision")
     counts = _by_pool(options["chips"], chips, "--chips")
     found = {}
-    try:
-        model = _read_model(options["model"])
-        for pool, written in chips.items():
-            chip, precision = _chip(pool, written), precisions.get(pool, model.precision)
-            if precision not in WEIGHT_BYTES:
-                raise click.BadParameter(suggest(precision, WEIGHT_BYTES), param_hint="--precision")
-            if roomy and pool not in counts:
-                found[pool] = Serving.roomy(model, chip, precision)
-            else:
-                found[pool] = Serving(model, chip, _count(counts.get(pool, "1")), precision)
-            found[pool].check(pool)
-    except ModelError as error:
-        raise click.ClickException(str(error)) from None
+    model = _read_model(options["model"])
+    for pool, written in chips.items():
+        chip, precision = _chip(pool, written), precisions.get(pool, model.precision)
+        if precision not in WEIGHT_BYTES:
+            raise click.BadParameter(suggest(precision, WEIGHT_BYTES), param_hint="--precision")
+        if roomy and pool not in counts:
+            found[pool] = Serving.roomy(model, chip, precision)
+        else:
+            found[pool] = Serving(model, chip, _count(counts.get(pool, "1")), precision)
+        found[pool].check(pool)
     return found
 
 
@@ -94,8 +91,8 @@ def _chip(pool: str, written: str | None) -> str:
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal() or len(text) > 4 or not 0 < int(text) <= _MOST_CHIPS:
-        raise click.BadParameter(f"expected 1 to {_MOST_CHIPS:,}", param_hint="--chips")
+    if not text.isdecimal() or len(text) > 4 or not 0 < int(text) <= _MAX_CHIPS:
+        raise click.BadParameter(f"expected 1 to {_MAX_CHIPS:,}", param_hint="--chips")
     return int(text)
 
 

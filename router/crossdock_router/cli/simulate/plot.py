@@ -28,7 +28,7 @@ _PRICES = 40
 
 
 def check_can_draw(path: Path) -> None:
-    """Fail before the replays, not after them."""
+    """Raises if the plot could not be saved, so that no replay runs in vain."""
     if find_spec("matplotlib") is None:
         raise click.ClickException("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):

@@ -14,6 +14,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
+    """A status line on standard error that names the current replay."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
         self._status = self._console.status("Preparing the work")

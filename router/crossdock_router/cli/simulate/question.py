@@ -22,6 +22,8 @@ _NEEDED = ("model", "calls_per_second", "gpu_price", "tpu_price")
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    """The hardware, prices, load and goals that a verdict is about."""
+
     servings: dict[str, Serving]
     bases: dict[str, str]
     """What each pool's profile rests on."""
@@ -76,7 +78,7 @@ def read_question(options: dict[str, Any]) -> Question:
 
 
 def _read_profile(file: IO[bytes]) -> dict[str, Any]:
-    """Only the cache's size is left to the built-in profile, since --fit cannot measure it."""
+    """A profile from --fit. The built-in KV cache size stays, as --fit cannot measure it."""
     try:
         data = yaml.safe_load(decode_text(file.read()))
         profile = Profile.model_validate(data.get("profile", data) if type(data) is dict else data)

@@ -55,8 +55,8 @@ def _priced(question: Question, fleet: DayFleet) -> str:
     parts = []
     for pool, serving in question.servings.items():
         if count := fleet.endpoints[pool] * serving.chips:
-            most = "up to " if question.policy.pools[pool].metered else ""
-            parts.append(f"{most}{count} {serving.chip} chip{'s' * (count > 1)}")
+            up_to = "up to " if question.policy.pools[pool].metered else ""
+            parts.append(f"{up_to}{count} {serving.chip} chip{'s' * (count > 1)}")
     return f"{' and '.join(parts)}, at {monthly(fleet.usd_per_hour)}"
 
 

@@ -9,6 +9,7 @@ import yaml
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import Lane
 from crossdock_policies.sim.day.fleet import DayFleet
+from crossdock_router.cli.output import write_new_file
 from crossdock_router.cli.simulate.question import Question
 
 _BORROWING: dict[Lane, str] = {"interactive": "spill", "batch": "backfill"}
@@ -19,7 +20,7 @@ _HEADING = """\
 
 
 def check_can_write(path: Path) -> None:
-    """Fail before the replays, not after them."""
+    """Raises if the policy could not be saved, so that no replay runs in vain."""
     if not path.parent.is_dir():
         raise click.BadParameter(f"there is no folder {path.parent}", param_hint="--write-policy")
     if path.exists():
@@ -44,11 +45,7 @@ def write(question: Question, fleet: DayFleet, path: Path) -> None:
     if question.load.due_seconds:
         lanes["batch"]["deadline"] = format_duration(question.load.due_seconds)
     text = yaml.safe_dump({"version": 1, "pools": pools, "lanes": lanes}, sort_keys=False)
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(_HEADING + notes + text)
-    except OSError as error:
-        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
+    write_new_file(path, _HEADING + notes + text)
 
 
 def _short(value: float) -> float:

@@ -74,18 +74,15 @@ def mixtures(attention, model):
     ("name", "dtype", "tolerance"),
     [("qwen2-one-window", "float32", 1e-5), ("llama", "bfloat16", 0.03)],
 )
-def test_the_kernel_agrees_with_plain_attention(
-    interpreted, monkeypatch, tiny, name, dtype, tolerance
-):
-    # Small enough that there are several groups, and several blocks of pages and of queries.
-    monkeypatch.setattr(kernel_attention, "_TABLE_ENTRIES", 8)
-    monkeypatch.setattr(kernel_attention, "_PAGES_PER_BLOCK", 2)
+def test_the_kernel_agrees_with_plain_attention(interpreted, tiny, name, dtype, tolerance):
     checkpoint = Checkpoint(tiny(name))
     if dtype == "bfloat16":  # Three KV heads need padding.
         checkpoint.config.num_attention_heads, checkpoint.config.num_key_value_heads = 6, 3
     model = Llama(checkpoint, jnp.dtype(dtype), 1)
+    # Small enough that there are several groups, and several blocks of pages and of queries.
+    small = kernel_attention.KernelAttention(model, table_entries=8, pages_per_block=2)
     np.testing.assert_allclose(
-        mixtures(kernel_attention.KernelAttention(model), model),
+        mixtures(small, model),
         mixtures(PlainAttention(model, on_cpu=True), model),
         atol=tolerance,
     )

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.library import _scoped_library
 
 from backends.worker.reference import assert_scores_match, mixed_answers
-from crossdock_backends.worker.torch_backend import backend, cuda_graphs, eager_decoder
+from crossdock_backends.worker.torch_backend import cuda_graphs, eager_decoder
 from crossdock_backends.worker.torch_backend.attention import flash
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -48,13 +48,8 @@ def replays(monkeypatch):
             trace = make_fx(run)()
             return lambda: (replayed.append(trace), trace())
 
-    monkeypatch.setattr(backend, "has_flash", lambda *_: True)
     monkeypatch.setattr(eager_decoder, "waits_for_device", lambda run: False)
     monkeypatch.setattr(cuda_graphs, "Recorder", Tracer)
-    # Small, so that steps meet several buckets, and some are too large for any.
-    monkeypatch.setattr(cuda_graphs, "_FEWEST_PAGES", 8)
-    for module in (cuda_graphs, flash):
-        monkeypatch.setattr(module, "PAGES_PER_CALL", 14)
     with _scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", plain_flash, "CPU")
         yield replayed
@@ -64,6 +59,11 @@ def test_the_cuda_path_agrees_with_transformers_and_with_the_cpu_path(load, tiny
     expected = mixed_answers(load("torch", "qwen2-one-window"))
     replays = request.getfixturevalue("replays")
     model = load("torch", "qwen2-one-window", step_tokens=24, max_batch=3)
+    eager = model.stepper._decoder
+    # Small, so that steps meet several buckets, and some are too large for any.
+    bounds = flash.FlashPages(min_per_graph=8, max_per_call=14)
+    model.stepper._decoder = eager_decoder.EagerDecoder(eager._model, eager.limits, flash=bounds)
+    model.stepper._decoder.warm_up()
     model.stepper._decoder.runs_ahead = True
     assert_scores_match(model, tiny("qwen2-one-window"))
     assert mixed_answers(model) == expected

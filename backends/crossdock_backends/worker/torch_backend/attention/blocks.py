@@ -45,6 +45,8 @@ def lay_out_blocks(chunks: list[Chunk], rounds: int, rows: int) -> Ints:
 
 @dataclass
 class BlockAttention:
+    """Paged attention with static shapes, for one pass."""
+
     blocks: Tensor
     positions: Tensor
 
@@ -70,7 +72,8 @@ class BlockAttention:
             higher = torch.maximum(highest, peaks)
             fading = (highest - higher).exp()
             weights = torch.where(seen, (scores - higher[owners][..., None]).exp(), 0)
-            # A hidden place may hold another sequence's overflow, and zero times that is no zero.
+            # A masked position may hold another sequence's overflow, and zero times infinity is
+            # NaN.
             values = torch.where(seen.any(2)[..., None], values, 0)
             weighted = (weights.to(values.dtype) @ values).float()
             total = (total * fading).index_add(0, owners, weights.sum(-1))

@@ -15,8 +15,14 @@ from torch.nn.attention.varlen import varlen_attn
 from crossdock_backends.worker.runner import PAGE_TOKENS, SCRATCH_PAGE, Chunk, Ints, pages_for
 from crossdock_backends.worker.torch_backend.transfer import upload_all
 
-# Sequences that share a prefix each get a copy of it, so the cache's size is no bound.
-PAGES_PER_CALL = 16_384
+
+@dataclass(frozen=True)
+class FlashPages:
+    """The bounds on the KV cache pages that one kernel call gathers."""
+
+    min_per_graph: int = 64
+    max_per_call: int = 16_384
+    """Sequences that share a prefix each get a copy of it, so the cache's size is no bound."""
 
 
 def has_flash(head_size: int, dtype: torch.dtype, device: torch.device) -> bool:
@@ -44,8 +50,10 @@ def lay_out_spans(chunks: list[Chunk], pages: int) -> list[Ints]:
 
 @dataclass
 class FlashCall:
-    most_queries: int
-    most_keys: int
+    """The arguments of one call of the FlashAttention kernel."""
+
+    max_queries: int
+    max_keys: int
     table: Tensor
     query_starts: Tensor
     key_starts: Tensor
@@ -54,15 +62,15 @@ class FlashCall:
     def __call__(self, queries: Tensor, cache: Tensor, window: int | None, scale: float) -> Tensor:
         keys, values = cache.index_select(0, self.table).flatten(0, 1).unbind(1)
         # A lone query sees every key. Only with no mask does the kernel read a shared head once.
-        unmasked = window is None and self.most_queries == 1
+        unmasked = window is None and self.max_queries == 1
         mixed = varlen_attn(
             queries,
             keys,
             values,
             self.query_starts,
             self.key_starts,
-            self.most_queries,
-            self.most_keys,
+            self.max_queries,
+            self.max_keys,
             scale=scale,
             window_size=(window - 1 if window else -1, -1 if unmasked else 0),
             enable_gqa=True,
@@ -73,18 +81,18 @@ class FlashCall:
 
 
 class FlashAttention:
-    """Single tokens and prompt chunks have separate calls, since each has its own best kernel."""
+    """One step's attention on CUDA. Decode and prefill use separate kernel calls."""
 
-    def __init__(self, chunks: list[Chunk], device: torch.device) -> None:
+    def __init__(self, chunks: list[Chunk], device: torch.device, bounds: FlashPages) -> None:
         self.order = sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1)
         groups: list[list[Chunk]] = []
-        room, single = 0, True
+        pages_left, single = 0, True
         for chunk in self.order:
-            if pages_for(chunk.end) > room or single != (len(chunk.tokens) == 1):
+            if pages_for(chunk.end) > pages_left or single != (len(chunk.tokens) == 1):
                 groups.append([])
-                room, single = PAGES_PER_CALL, len(chunk.tokens) == 1
+                pages_left, single = bounds.max_per_call, len(chunk.tokens) == 1
             groups[-1].append(chunk)
-            room -= pages_for(chunk.end)
+            pages_left -= pages_for(chunk.end)
         self._sizes = [sum(len(chunk.tokens) for chunk in group) for group in groups]
         self._calls = [
             FlashCall(

@@ -17,7 +17,7 @@ class _Group(NamedTuple):
 
 
 def group_chunks(chunks: list[Chunk], pages_per_call: int) -> list[list[Chunk]]:
-    """Prompt chunks attend alone; single tokens attend together where their lengths are close."""
+    """Groups for attention: each prefill chunk alone, and decodes of similar length."""
     groups = [[chunk] for chunk in chunks if len(chunk.tokens) > 1]
     singles = sorted((it for it in chunks if len(it.tokens) == 1), key=lambda it: -it.end)
     while singles:
@@ -33,6 +33,8 @@ def group_chunks(chunks: list[Chunk], pages_per_call: int) -> list[list[Chunk]]:
 
 
 class GroupedAttention:
+    """One step's attention, as one call for each group of chunks of similar length."""
+
     def __init__(self, chunks: list[Chunk], device: torch.device) -> None:
         # One more call costs about as much as reading this many pages of padding.
         groups = group_chunks(chunks, 24 if device.type == "cpu" else 1024)
