@@ -85,7 +85,7 @@ class Connection(Channel, asyncio.Protocol):
     def _finish(self, exchange: Exchange) -> None:
         exchange.body = b"".join(self._pieces)
         self._pieces.clear()
-        self._detach()
+        exchange.channel = self._exchange = None
         if exchange.done.done():
             return
         if exchange.status in _REDIRECTS and (location := self._header(b"location")):

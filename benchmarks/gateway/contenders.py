@@ -76,21 +76,6 @@ def smg_command(port: int, urls: Sequence[str], options: Sequence[str]) -> list:
     return [*command, "--disable-tokenizer-autoload", "--worker-urls", *urls]
 
 
-def _make_mixed(rules: dict, url: str) -> None:
-    """Adds every key of a mixed fleet, so that each call pays for all of them."""
-    main = rules["pools"]["main"]
-    main |= {"models": {MODEL: f"org/{MODEL}-fp8"}, "context": 32768, "start_time": "10m"}
-    small = {"models": {MODEL: f"org/{MODEL}"}, "context": 8192, "accelerator": "tpu"}
-    rules["pools"] |= {
-        n: main | small | {"endpoints": [f"{url}/{i}"]} for i, n in enumerate(("tpu", "next"), 1)
-    }
-    rules["lanes"]["interactive"] |= {"spill": ["tpu"], "canary": {"pool": "next", "share": "5%"}}
-    rules["tenants"]["chat"] |= {"pools": list(rules["pools"]), "models": [MODEL]}
-    # In the place of the last rule, so that both sides evaluate five.
-    bounds = {"pools": list(rules["pools"]), "ttft_p95": "5s", "tpot_p95": "1s"}
-    rules["classify"][-1] = {"name": "bounds", "when": f"!({_RULES[-1]})"} | bounds
-
-
 class Contender(Process):
     """One gateway's process tree, with meters for its CPU time and memory."""
 
@@ -126,7 +111,6 @@ class Bench:
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
         self.folder, self.core, self.without = folder, options.core, options.without
         self.seconds, self.rounds = options.seconds, options.rounds
-        self.mixed = options.mixed
         self.engine = EchoEngine()
         self._started: list[Contender] = []
 
@@ -167,8 +151,6 @@ class Bench:
             "lanes": {"interactive": {"pools": ["main"]}, "batch": {"pools": ["main"]}},
             "tenants": {"chat": {"key_env": "CHAT_KEY", "admin": True}},
         }
-        if self.mixed:
-            _make_mixed(rules, self.engine.url)
         name = f"Crossdock-{len(self._started)}"
         port, grpc = free_port(), f"127.0.0.1:{free_port()}"
         (policy := self.folder / f"{name}.yaml").write_text(yaml.safe_dump(rules))

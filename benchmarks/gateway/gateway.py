@@ -52,7 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=2, help="of each run")
     parser.add_argument("--rounds", type=int, default=7, help="figures are medians of these")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
-    parser.add_argument("--mixed", action="store_true", help="use the policy of a mixed fleet")
 
 
 def main(options: argparse.Namespace) -> None:
