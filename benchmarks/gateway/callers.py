@@ -37,7 +37,7 @@ class HttpCaller(asyncio.Protocol):
 
         A rule reads `x-team`. Each call has its own value.
         """
-        fields = {"max_tokens": tokens or 64, "stream": bool(tokens), "temperature": 0.7}
+        fields = {"max_tokens": tokens or 41, "stream": bool(tokens), "temperature": 0.7}
         body = json.dumps({"model": MODEL, "messages": messages(BLANK)} | fields | more)
         team = BLANK
         return cls(body.encode(), f"x-team: {team}\r\n", tokens - 1 if tokens else 40)

@@ -21,8 +21,8 @@ _START = b'{"id":"chatcmpl-8f14e45fceea167a5a36dedd4bea2543","created":176662080
 _USAGE = b'"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}'
 _ANSWER = (
     _START + b'"object":"chat.completion","choices":[{"index":0,"message":{"role":"assistant",'
-    b'"content":"%b' + b" word" * 40 + b'"},"logprobs":null,"finish_reason":"stop"}],'
-) + _USAGE % (230, 41, 271)
+    b'"content":"%b%b"},"logprobs":null,"finish_reason":"stop"}],'
+) + _USAGE
 _CHUNK = b"data: " + _START + b'"object":"chat.completion.chunk",'
 _OPENING = (
     _CHUNK + b'"choices":[{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,'
@@ -33,6 +33,14 @@ _DELTA = (
     b'"finish_reason":%b,"token_ids":%b}]}\n\n'
 )
 _MODELS = json.dumps({"object": "list", "data": [{"id": MODEL, "object": "model"}]}).encode()
+
+
+def _whole_answer(ticket: bytes, tokens: int, prompt: int = 230) -> bytes:
+    return _ANSWER % (ticket, b" word" * (tokens - 1), prompt, tokens, prompt + tokens)
+
+
+def _max_tokens(body: bytes) -> int:
+    return int(found[1]) if (found := _TOKENS.search(body)) else 41
 
 
 def _framed(data: bytes) -> bytes:
@@ -118,12 +126,12 @@ class _Connection(asyncio.Protocol):
             if _STREAM.search(body):
                 self._open_stream(ticket[0], body)
             else:
-                self._respond(b"200 OK", _ANSWER % ticket[0])
+                self._respond(b"200 OK", _whole_answer(ticket[0], _max_tokens(body)))
         elif path.endswith((b"/health", b"/v1/models")):
             self._respond(b"200 OK", _MODELS)
         elif path.endswith(b"/chat/completions"):  # a probe, whose partial answer is one token
             continues = b"continue_final_message" in body
-            self._respond(b"200 OK", (_ANSWER % b"").replace(b":230,", b":%d," % (230 + continues)))
+            self._respond(b"200 OK", _whole_answer(b"", 41, 230 + continues))
         else:
             self._respond(b"404 Not Found", b"{}")
 
@@ -134,7 +142,7 @@ class _Connection(asyncio.Protocol):
         )
 
     def _open_stream(self, ticket: bytes, body: bytes) -> None:
-        tokens = int(found[1]) if (found := _TOKENS.search(body)) else 41
+        tokens = _max_tokens(body)
         interval = int(found[1]) if (found := _INTERVAL.search(body)) else 1
         wants_ids = bool(_WANTS_IDS.search(body))
         prompt = 230 if len(body) < 4096 else len(body) // 4

@@ -17,7 +17,7 @@ async def _call(client: AsyncClient, tokens: int) -> int:
         stream = client.stream_generate(messages(ticket), max_tokens=tokens, **options)
         replies = [reply async for reply in stream]
     else:
-        replies = [await client.generate(messages(ticket), max_tokens=64, **options)]
+        replies = [await client.generate(messages(ticket), max_tokens=41, **options)]
     text = "".join(reply.text for reply in replies)
     whole = text.startswith(ticket) and text.count(" word") == (tokens - 1 if tokens else 40)
     if not (whole and replies[-1].finish_reason):

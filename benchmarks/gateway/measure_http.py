@@ -94,7 +94,7 @@ async def _per_line(router: Contender, count: int = _LINES, tokens: int = 41) ->
             answers = [line["response"]["body"] async for line in client.results(job.id)]
         texts = [answer["choices"][0]["message"]["content"].split() for answer in answers]
         if [(words[0], len(words)) for words in texts] != [(t, tokens) for t in tickets]:
-            raise RuntimeError("The job's results do not match its lines.")
+            raise RuntimeError(f"The results do not match the lines. The first is {answers[0]}")
         return answers
 
     return await router.microseconds_each(run_job())
