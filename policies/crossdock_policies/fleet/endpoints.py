@@ -209,11 +209,11 @@ class EndpointState:
         self._count(slot, 1)
 
     def _count(self, slot: Slot, sign: int) -> None:
-        load, group = self.load, self.group
-        before = load.interactive + load.batch
-        load.count(slot, sign)
-        group.pool.load.count(slot, sign)
-        if slot.claim.lane == "interactive":
-            group.pool.count_call(slot.claim.tenant, sign * slot.size)
+        load, pool, change = self.load, self.group.pool, sign * slot.size
         if self.up:
-            group.with_free_slots.move(self, before, before + sign * slot.size, self.limit)
+            before = load.interactive + load.batch
+            self.group.with_free_slots.move(self, before, before + change, self.limit)
+        load.count(slot, sign)
+        pool.load.count(slot, sign)
+        if slot.claim.lane == "interactive":
+            pool.count_call(slot.claim.tenant, change)

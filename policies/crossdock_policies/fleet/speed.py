@@ -2,14 +2,14 @@
 
 import math
 
-from crossdock_policies import tuning
+from crossdock_policies.tuning import DECAY, PROMPT_TOKEN_EFFORT
 
 _FLAT_VARIANCE = 400.0  # keeps a trend flat until prompts have differed by tens of tokens
 
 
 def effort(prompt_tokens: float, output_tokens: float) -> float:
     """The slot time of a request, in output tokens."""
-    return 1 + output_tokens + prompt_tokens * tuning.PROMPT_TOKEN_EFFORT
+    return 1 + output_tokens + prompt_tokens * PROMPT_TOKEN_EFFORT
 
 
 class Ratio:
@@ -21,8 +21,8 @@ class Ratio:
         self.above = self.below = 0.0
 
     def add(self, above: float, below: float = 1.0) -> None:
-        self.above = self.above * tuning.DECAY + above
-        self.below = self.below * tuning.DECAY + below
+        self.above = self.above * DECAY + above
+        self.below = self.below * DECAY + below
 
     @property
     def value(self) -> float | None:
@@ -38,12 +38,12 @@ class Trend:
         self._count = self._x = self._y = self._xx = self._xy = self._yy = 0.0
 
     def add(self, x: float, y: float) -> None:
-        self._count = self._count * tuning.DECAY + 1.0
-        self._x = self._x * tuning.DECAY + x
-        self._y = self._y * tuning.DECAY + y
-        self._xx = self._xx * tuning.DECAY + x * x
-        self._xy = self._xy * tuning.DECAY + x * y
-        self._yy = self._yy * tuning.DECAY + y * y
+        self._count = self._count * DECAY + 1.0
+        self._x = self._x * DECAY + x
+        self._y = self._y * DECAY + y
+        self._xx = self._xx * DECAY + x * x
+        self._xy = self._xy * DECAY + x * y
+        self._yy = self._yy * DECAY + y * y
 
     def margin(self) -> float:
         """How far above the line the 95th percentile lies, if the errors are normal."""

@@ -25,6 +25,7 @@ log = structlog.get_logger()
 _Shape = TypeVar("_Shape")
 _NOBODY = Caller("", admin=False)
 _ESCAPED_PLAIN = re.compile(r"%(2[de]|3[0-9]|[46][1-9a-f]|[57][0-9a]|5f|7e)", re.IGNORECASE)
+_UNCOUNTED_BYTES = 2048  # the connection itself takes more memory than such a body
 _COPIES = 2  # as it came, and as edited for the engine
 DECODED_COPIES = 4  # and as objects, and as translated
 
@@ -43,7 +44,8 @@ class ApiRequest(msgspec.Struct):
         """Reads the body. It counts against `--body-memory` until the request ends."""
         http, copies = self.http, DECODED_COPIES if decoded else _COPIES
         if (data := http.whole_body()) is not None:
-            self.hold.add(len(data) * copies)
+            if len(data) > _UNCOUNTED_BYTES:
+                self.hold.add(len(data) * copies)
             return data
         counted = self._checked_size(int(http.headers.get("content-length", "").lstrip("0") or 0))
         self.hold.add(counted * copies)
