@@ -61,6 +61,11 @@ class RouterError(Exception):
         if self.status.http in (429, 503):
             self.retry_after = max(1, math.ceil(retry_after or 1))
 
+    def detached(self) -> "RouterError":
+        """Returns the error without its traceback, which keeps a request's body in a cycle."""
+        self.__context__ = self.__cause__ = None
+        return self.with_traceback(None)
+
     def as_openai(self) -> dict[str, Any]:
         return {
             "error": {

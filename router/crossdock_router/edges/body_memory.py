@@ -1,32 +1,30 @@
 """Bounds the memory that request bodies take at once, on both ports."""
 
-import asyncio
-import gc
-
 from crossdock_router import limits
 from crossdock_router.errors import RouterError
 
 # A decoded `{},` is 25 times its size, so a long body's values count apart from its bytes.
 _VALUE_BYTES = 80
-_GARBAGE_BYTES = 96 * limits.MIB
 
 
 class BodyMemory:
+    """The memory budget for request bodies, of which no tenant may take all."""
+
     def __init__(self, size: int) -> None:
         self._size = size
-        self._used = self._maybe_garbage = 0
+        self._used = 0
         self._by_tenant: dict[str, int] = {}
 
     def take(self, tenant: str, more: int, whole: int) -> None:
-        """Adds to a request, which then holds `whole`. Raises if there is no room."""
+        """Reserves `more` bytes for a request, which then holds `whole`, or else raises."""
         size, own = self._size, self._by_tenant.get(tenant, 0) + more
         share = size * 5 // 8 if tenant else size
         if whole > limits.SMALL_BODY_MEMORY:
-            share -= share // 8  # so that the tenant's own small calls go on
+            share -= share // 8  # Leaves headroom for the tenant's small calls.
         # The last eighth is for tenants that hold little.
-        room = size if own <= size // 64 else size - size // 8
-        if own > share or self._used + more > room:
-            raise _no_room(whole, share, own > share)
+        ceiling = size if own <= size // 64 else size - size // 8
+        if own > share or self._used + more > ceiling:
+            raise _refusal(whole, share, own > share)
         self._used += more
         self._by_tenant[tenant] = own
 
@@ -35,19 +33,9 @@ class BodyMemory:
         if left := self._by_tenant.pop(tenant) - amount:
             self._by_tenant[tenant] = left
 
-    def collect_after(self, amount: int) -> None:
-        """A failed attempt's traceback keeps its body in a cycle, and gc counts only objects."""
-        before, self._maybe_garbage = self._maybe_garbage, self._maybe_garbage + amount
-        if before <= _GARBAGE_BYTES < self._maybe_garbage:
-            asyncio.get_running_loop().call_later(0.01, self._collect)
-
-    def _collect(self) -> None:
-        self._maybe_garbage = 0
-        gc.collect()
-
 
 class Hold:
-    """One request's part. Whoever makes it must call `release`."""
+    """One request's share of the `BodyMemory`. Its creator must call `release`."""
 
     __slots__ = ("_amount", "_memory", "_tenant")
 
@@ -62,22 +50,20 @@ class Hold:
     def add_values(self, json: bytes) -> None:
         self.add(_VALUE_BYTES * sum(map(json.count, b",[{")))
 
-    def release(self, failed: bool = False) -> None:
+    def release(self) -> None:
         if self._amount:
-            if failed or self._amount > limits.SMALL_BODY_MEMORY:
-                self._memory.collect_after(self._amount)
             self._memory.give_back(self._tenant, self._amount)
             self._amount = 0
 
 
-def _no_room(whole: int, share: int, own_share: bool) -> RouterError:
-    most = f"{share // limits.MIB} MiB of memory"
+def _refusal(whole: int, share: int, own_share: bool) -> RouterError:
+    allowed = f"{share // limits.MIB} MiB of memory"
     if whole > share:
         return RouterError(
-            "too_large", f"Once parsed, this body would take more than the {most} that it may."
+            "too_large", f"Once parsed, this body would take more than the {allowed} that it may."
         )
     if own_share:
-        cause = f"Your requests in progress have filled the {most} that their bodies may take."
+        cause = f"Your requests in progress have filled the {allowed} that their bodies may take."
     else:
         cause = "The router's memory for request bodies is full."
     return RouterError(

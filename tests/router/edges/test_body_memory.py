@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import hashlib
 import io
@@ -12,11 +13,12 @@ from crossdock import CrossdockError
 from crossdock_router.edges.body_memory import BodyMemory, Hold
 from crossdock_router.errors import RouterError
 from crossdock_router.limits import MIB
-from support.engine import MODEL
-from support.stack import chat, policy
+from support.engine import MODEL, answers, is_test
+from support.stack import chat, collect, policy, pool
 from support.waiting import until
 
 TENANTS = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in "ab"}
+LARGE = "x" * 2 * MIB
 
 
 @pytest.fixture
@@ -70,27 +72,71 @@ async def test_a_body_that_swells_when_decoded_counts_as_what_it_becomes(front):
     assert "Once parsed" in json.loads(answer.content_bytes)["error"]["message"]
 
 
-async def test_the_bodies_of_failed_calls_are_freed(front, monkeypatch):
-    monkeypatch.setattr("crossdock_router.edges.body_memory._GARBAGE_BYTES", MIB)
-    body = json.dumps(chat("reject", padding="x" * 4 * MIB)).encode()
+@pytest.fixture
+def large_blocks():
+    """Returns a function that lists the large allocations which only `gc.collect` could free."""
+
+    def blocks():
+        ours = [tracemalloc.Filter(True, "*/crossdock*/*")]
+        traces = tracemalloc.take_snapshot().filter_traces(ours).traces
+        return [str(trace.traceback) for trace in traces if trace.size > MIB]
+
+    collections = []
     gc.disable()
+    gc.callbacks.append(note := lambda *call: collections.append(call))
     tracemalloc.start()
-    try:
-        headers = {"authorization": "Bearer a"}
-        answer = await front.request(
-            "POST", "/v1/chat/completions", data=io.BytesIO(body), headers=headers
-        )
-        assert answer.status == 400
-        ours = [tracemalloc.Filter(True, "*/edges/http/*")]
-        await until(
-            lambda: (
-                sum(t.size for t in tracemalloc.take_snapshot().filter_traces(ours).traces) < MIB
-            ),
-            12,  # before the client drops its idle connection, which would free it too
-        )
-    finally:
-        tracemalloc.stop()
-        gc.enable()
+    yield blocks
+    tracemalloc.stop()
+    gc.callbacks.remove(note)
+    gc.enable()
+    assert not collections
+
+
+@pytest.mark.parametrize("edge", ["chat", "stream", "responses", "messages", "grpc", "grpc stream"])
+async def test_a_large_body_is_freed_without_the_garbage_collector(stack, large_blocks, edge):
+    engine = await stack.engine()
+    front = await stack.router(policy(pool(engine, models=[MODEL])))
+
+    async def fails(request, body):
+        return None if is_test(request) else await answers(status, {"error": "no"})(request, body)
+
+    async def hangs_up(request, body):
+        if not is_test(request):
+            request.transport.abort()
+
+    async def send(text, model=MODEL):
+        if edge.startswith("grpc"):
+            options = {"model": model, "options": {"user": LARGE}}
+            with contextlib.suppress(CrossdockError):
+                if edge == "grpc":
+                    await front.client.generate(text, **options)
+                else:
+                    await collect(front.client.stream_generate(text, **options))
+            return
+        body = chat(text, model=model, user=LARGE, stream=edge == "stream", max_tokens=5)
+        path = "/v1/chat/completions" if edge in ("chat", "stream") else f"/v1/{edge}"
+        if edge == "responses":
+            body = {"model": model, "input": text, "instructions": LARGE, "store": False}
+        if edge == "messages":
+            body = chat(text, model=model, system=LARGE, max_tokens=5)
+        await front.request("POST", path, data=io.BytesIO(json.dumps(body).encode()))
+
+    async def is_freed(case):
+        with contextlib.suppress(AssertionError):
+            await until(lambda: not large_blocks(), 3)
+        assert (case, large_blocks()) == (case, [])
+
+    await send("hi")
+    await is_freed("answered")
+    await send("hi", model="unknown")
+    await is_freed("refused")
+    held = asyncio.create_task(send("hold"))
+    await until(lambda: engine.running)
+    held.cancel()
+    await is_freed("cancelled")
+    for status, engine.script in ((400, fails), (500, fails), (0, hangs_up)):
+        await send("hi")
+        await is_freed(status)
 
 
 def test_tenants_that_fill_the_memory_together_leave_room_for_one_that_holds_little():

@@ -68,9 +68,6 @@ class Admission:
             finally:
                 del data  # an error's traceback would keep it
             return await behaviour(request, context)
-        except BaseException:
-            hold.release(failed=True)
-            raise
         finally:
             hold.release()
 
@@ -110,7 +107,7 @@ def _as_stream(serve: Callable[..., Any], method: Any) -> Any:
         try:
             return await run(context)
         except RouterError as error:
-            await abort(context, error)
+            await abort(context, error.detached())
 
     if method.response_streaming:
         return grpc.stream_stream_rpc_method_handler(admitted, None, method.response_serializer)

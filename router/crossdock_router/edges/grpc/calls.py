@@ -38,20 +38,18 @@ def seconds_of(message: Any, field: str) -> float | None:
 
 
 def method(handler: _Method) -> Any:
-    """Wraps a handler so that its errors become gRPC statuses, whether it streams or not."""
+    """Wraps a handler so that a crash is logged, and reaches the caller as an internal error."""
 
     @wraps(handler)
     async def guarded(service: object, request: object, context: Context) -> Any:
         try:
             return await handler(service, request, context)
-        except RouterError as error:
-            await abort(context, error)
-        except (grpc.aio.BaseError, grpc.RpcError):
+        except (RouterError, grpc.aio.BaseError, grpc.RpcError):
             raise
         except Exception:
             if not context.done():
                 log.exception("call_crashed", method=handler.__name__)
-                await abort(context, internal_error())
+                raise internal_error() from None
 
     return guarded
 

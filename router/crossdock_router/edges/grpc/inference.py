@@ -138,6 +138,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                 elif serving.done():
                     await serving
         finally:
+            backlog.on_stall = lambda: None  # A cancelled task would keep the request in a cycle.
             if not serving.cancel():
                 with contextlib.suppress(asyncio.CancelledError):
                     serving.exception()  # or asyncio would log it as never retrieved
@@ -167,9 +168,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             reply = await self._gateway.serve(
                 caller, request_id, route, body, headers, stream, hints
             )
-            if error := reply.error:
-                reply.error = None  # or its traceback would hold the request in a cycle
-                raise error
+            if reply.error:
+                raise reply.error
         except RouterError:
             context.set_trailing_metadata((("x-request-id", request_id),))
             raise

@@ -1,6 +1,7 @@
 """Sends a call's answer as server-sent events."""
 
 import string
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
@@ -45,27 +46,16 @@ def named_events(events: Iterable[dict[str, Any]]) -> bytes:
 
 
 class EventStream:
-    """Passes chat's events on. A translating edge calls `_translate_with` and replaces `end`."""
+    """Passes chat's events on. A translating edge subclasses `TranslatedStream`."""
 
-    __slots__ = ("_failure", "_http", "send")
+    __slots__ = ("_failure", "_http")
 
     def __init__(self, http: HttpExchange) -> None:
         self._http = http
-        self.send: Callable[[bytes], None] = http.stream
         self._failure: RouterError | None = None
 
-    def _translate_with(self, translate: Callable[[bytes], None]) -> None:
-        """Its failure is kept for the end: nothing may be raised in a connection's callback."""
-
-        def send(events: bytes) -> None:
-            if self._failure is None:
-                try:
-                    with reading_an_answer():
-                        translate(events)
-                except RouterError as error:
-                    self._failure = error
-
-        self.send = send
+    def send(self, events: bytes) -> None:
+        self._http.stream(events)
 
     def keep_alive(self) -> None:
         self._http.stream(b": keep-alive\n\n")
@@ -88,10 +78,25 @@ class EventStream:
             return False
         self._http.response_headers += placement_headers(reply.completion)
         if error := reply.error or self._failure:
-            reply.error = None  # or its traceback would hold the request in a cycle
             raise error
         return not reply.request.stream
 
     def end(self, reply: Reply) -> None:
         last = msgspec.json.encode(reply.error.as_openai()) if reply.error else b"[DONE]"
         self._http.stream(b"data: %b\n\n" % last, last=True)
+
+
+class TranslatedStream(EventStream, ABC):
+    """A stream whose events an edge translates. The edge implements `_send` and replaces `end`."""
+
+    def send(self, events: bytes) -> None:
+        """Keeps a failure for the end, since nothing may be raised in a connection's callback."""
+        if self._failure is None:
+            try:
+                with reading_an_answer():
+                    self._send(events)
+            except RouterError as error:
+                self._failure = error.detached()
+
+    @abstractmethod
+    def _send(self, events: bytes) -> None: ...

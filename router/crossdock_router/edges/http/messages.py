@@ -12,7 +12,7 @@ from crossdock_router.edges.anthropic.answer import Answer
 from crossdock_router.edges.anthropic.errors import as_anthropic
 from crossdock_router.edges.anthropic.request import chat_body, count_tokens
 from crossdock_router.edges.anthropic.shapes import read_request
-from crossdock_router.edges.http.events import EventStream, named_events, resumes_of
+from crossdock_router.edges.http.events import TranslatedStream, named_events, resumes_of
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import RouterError
@@ -20,10 +20,9 @@ from crossdock_router.errors import RouterError
 _PATH = "/v1/messages"
 
 
-class _MessageEvents(EventStream):
+class _MessageEvents(TranslatedStream):
     def __init__(self, http: HttpExchange, answer: Answer) -> None:
         super().__init__(http)
-        self._translate_with(self._send)
         self._answer, self._reader = answer, EventReader()
 
     def end(self, reply: Reply) -> None:

@@ -19,7 +19,7 @@ from crossdock_router.calls.responses.stored import Stored, StoredResponses
 from crossdock_router.calls.responses.to_chat import input_items, read_request
 from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.http.background import BackgroundResponses
-from crossdock_router.edges.http.events import EventStream, named_events, resumes_of
+from crossdock_router.edges.http.events import TranslatedStream, named_events, resumes_of
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import DECODED_COPIES, ApiRequest, ApiRoute, page
 from crossdock_router.errors import RouterError, invalid
@@ -32,12 +32,11 @@ _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?([0-9]{1,15})')
 _LAST_EVENTS = ("response.completed", "response.incomplete")
 
 
-class _ResponseEvents(EventStream):
+class _ResponseEvents(TranslatedStream):
     """Keeps back the last event, so that no caller names a response before it is stored."""
 
     def __init__(self, http: HttpExchange, asked: Json, ours: Json) -> None:
         super().__init__(http)
-        self._translate_with(self._send)
         self._ours = ours
         self._builder = ResponseBuilder(asked)
         self._builder.response |= ours

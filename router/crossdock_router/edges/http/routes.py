@@ -143,9 +143,9 @@ class Routes:
                     ApiRequest(http, request_id, caller, argument, hold, self._max_body_bytes)
                 )
             finally:
-                hold.release(failed=not http.finished)
+                hold.release()
         except RouterError as error:
-            _send_error(http, error, request_id)
+            _send_error(http, error.detached(), request_id)
         except Exception:
             log.exception("call_crashed", request_id=request_id)
             _send_error(http, internal_error(), request_id)
