@@ -1,7 +1,9 @@
 """What programs can depend on, as statements. A change that breaks one removes a statement."""
 
 import inspect
+import re
 import typing
+from pathlib import Path
 
 import click
 
@@ -10,6 +12,26 @@ from crossdock_policies import plugins
 from crossdock_policies.policy.load import json_schema
 from crossdock_router.cli.main import crossdock as main
 
+ROOT = Path(__file__).parents[2]
+
+
+def documented(kind, statements):
+    """Returns the statements about names that users are shown.
+
+    `--help` shows every command and option, and the JSON schema shows every policy key.
+    """
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    text = " ".join(page.read_text() for page in pages if page.name != "architecture.md")
+    words = set(re.findall(r"\w+", text.replace("-", "_"))) | set(re.findall(r"\w+", text))
+
+    def is_shown(statement):
+        if kind == "python_api":
+            names = re.findall(r"\w+", statement.split()[0])
+            return [name for name in names if not name.startswith("__")][-1] in words
+        return kind != "http_routes" or re.split(r"/?\(", statement.split()[1])[0] in text
+
+    return set(filter(is_shown, statements))
+
 
 def command_line(command=main, path="crossdock"):
     # A new required parameter would break old scripts, so the whole set is one statement.
@@ -17,7 +39,7 @@ def command_line(command=main, path="crossdock"):
     arguments = [p for p in command.params if isinstance(p, click.Argument)]
     for position, argument in enumerate(arguments):
         yield f"{path} argument {position}: {argument.name}"
-    for option in (p for p in command.params if isinstance(p, click.Option)):
+    for option in (p for p in command.params if isinstance(p, click.Option) and not p.hidden):
         for flag in option.opts + option.secondary_opts:
             yield f"{path} {flag}{'' if option.is_flag else ' ' + option.type.name.upper()}"
             yield from (f"{path} {flag}={c}" for c in getattr(option.type, "choices", ()))

@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. `make promises` records what is new."""
+"""What a release's docs showed keeps working. `make promises` records what is new."""
 
 import os
 import shutil
@@ -20,10 +20,11 @@ def hold_to(name, statements):
     path, now = HERE / "released" / f"{name}.txt", set(statements)
     promised = set(path.read_text().splitlines())
     assert not sorted(promised - now), "These were released, so they must keep working."
+    shown = surface.documented(name, now)
     if RECORDING:
-        path.write_text("".join(f"{line}\n" for line in sorted(now)))
+        path.write_text("".join(f"{line}\n" for line in sorted(promised | shown)))
     else:
-        assert not sorted(now - promised), "These are new. To promise them, run: make promises"
+        assert not sorted(shown - promised), "These are new. To promise them, run: make promises"
 
 
 @pytest.mark.parametrize("name", ["command_line", "policy_file", "python_api"])
