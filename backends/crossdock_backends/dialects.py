@@ -13,9 +13,6 @@ _SAMPLING = _OPENAI_SAMPLING | {"repetition_penalty", "min_p", "min_tokens"}
 _STRUCTURE = frozenset({"tools", "json_schema"})
 _UTILITIES = frozenset({"rerank", "tokenize"})
 
-ONCE_ONLY_TAGS = _SAMPLING | _STRUCTURE | _UTILITIES | {"resume"}
-"""No dialect of format 1 had these, so its policies could use them as tags of their own."""
-
 # Far apart, because SGLang preempts only at a gap above 10.
 _PRIORITIES = {
     "low_first": {"interactive": 0, "batch": 100},

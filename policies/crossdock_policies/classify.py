@@ -4,16 +4,17 @@ from collections.abc import Iterable
 
 import msgspec
 
-from crossdock_backends.dialects import ONCE_ONLY_TAGS
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.conditions import AnyOf, Condition, variables_of
-from crossdock_policies.policy.schema import Lane, Policy, Rule
+from crossdock_policies.policy.schema import Lane, Policy
 
-PATIENT_SECONDS = 15 * 60
+BATCH_DEADLINE_SECONDS = 15 * 60
 """A stated deadline of this length or more signals the batch lane."""
 
 
 class Decision(msgspec.Struct, frozen=True):
+    """The result of classifying a request: its lane, the deciding rule, and its constraints."""
+
     lane: Lane
     rule: str
     eval: bool
@@ -24,7 +25,7 @@ class Decision(msgspec.Struct, frozen=True):
 
 
 class _Matched(msgspec.Struct):
-    """What the policy's rules say, before the other sources are asked."""
+    """The verdict of the policy's rules, before the tenant, hints and signals are considered."""
 
     lane: Lane | None = None
     rule: str = ""
@@ -38,36 +39,25 @@ class _Matched(msgspec.Struct):
 _NO_MATCH = _Matched()
 
 
-def pools_of_rule(rule: Rule, policy: Policy) -> frozenset[str] | None:
-    """Its `pools`. A need for what was once only a tag still means the pools that have the tag."""
-    pools = None if rule.pools is None else frozenset(rule.pools)
-    for tag in ONCE_ONLY_TAGS.intersection(rule.needs):
-        if tagged := frozenset(name for name, p in policy.pools.items() if tag in p.features):
-            pools = narrowed(pools, tagged)
-    return pools
-
-
 def narrowed(pools: frozenset[str] | None, to: Iterable[str] | None) -> frozenset[str] | None:
-    """None stands for all pools."""
+    """Returns the intersection of two sets of pools. None stands for all pools."""
     if to is None:
         return pools
     return frozenset(to) if pools is None else pools.intersection(to)
 
 
 class Classifier:
+    """A policy's `classify` rules and signals, compiled once."""
+
     def __init__(self, policy: Policy) -> None:
         self._rules = [(rule, Condition(rule.when)) for rule in policy.classify]
-        self._pools = [pools_of_rule(rule, policy) for rule in policy.classify]
-        self.bindings = (
-            [
-                (r.when, r.lane, p)
-                for r, p in zip(policy.classify, self._pools, strict=True)
-                if r.lane or p
-            ]
-            if any(self._pools)
-            else []
-        )
-        """What decides where rules let work run. Empty if none narrows that."""
+        narrows_pools = any(rule.pools for rule in policy.classify)
+        self.bindings = [
+            (rule.when, rule.lane, rule.pools and frozenset(rule.pools))
+            for rule in policy.classify
+            if narrows_pools and (rule.lane or rule.pools)
+        ]
+        """The parts of the rules that decide where work may run. Empty if none sets `pools`."""
         self._signals = policy.signals
         self._batch_tenants = {name for name, t in policy.tenants.items() if t.lane == "batch"}
         self._any_rule = AnyOf(rule.when for rule in policy.classify)
@@ -80,7 +70,7 @@ class Classifier:
             if rule.pools
             for name in condition.header_names
         }
-        """Those that decide where work may run, each with a rule that reads it."""
+        """The headers that decide where work may run, each with a rule that reads it."""
 
     def classify(self, facts: Facts) -> Decision:
         may_match = self._rules and self._any_rule.may_match(variables_of(facts))
@@ -96,7 +86,7 @@ class Classifier:
         variables, decided = variables_of(facts), False
         outcomes: list[bool | str | None] = []
         for rule, condition in self._rules:
-            # No order of rules may let work out of its pools.
+            # A rule that only sets pools or goals applies even after another rule has set the lane.
             tried = not decided or (
                 not rule.lane and (rule.pools or rule.ttft_p95 or rule.tpot_p95)
             )
@@ -106,11 +96,10 @@ class Classifier:
 
     def _match(self, facts: Facts) -> _Matched:
         matched = _Matched()
-        rules = zip(self._rules, self._pools, self.outcomes(facts), strict=True)
-        for (rule, _), pools, outcome in rules:
+        for (rule, _), outcome in zip(self._rules, self.outcomes(facts), strict=True):
             if outcome is not True:
                 continue
-            matched.pools = narrowed(matched.pools, pools)
+            matched.pools = narrowed(matched.pools, rule.pools)
             matched.ttft_p95 = matched.ttft_p95 or rule.ttft_p95
             matched.tpot_p95 = matched.tpot_p95 or rule.tpot_p95
             if matched.lane is None:
@@ -134,6 +123,6 @@ class Classifier:
             return "batch", "signal:flex"
         if facts.background and self._signals.background:
             return "batch", "signal:background"
-        if (facts.deadline_seconds or 0) >= PATIENT_SECONDS and self._signals.deadline:
+        if (facts.deadline_seconds or 0) >= BATCH_DEADLINE_SECONDS and self._signals.deadline:
             return "batch", "signal:deadline"
         return "interactive", "default"

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
 import structlog
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from crossdock_router import limits
-from crossdock_router.accounting.ledger import Ledger, saved_keys
+from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.usage import TenantUsage
 from crossdock_router.admin.operations import Operations
 from crossdock_router.admin.problems.watch import CHECK_SECONDS, LATENCY_SECONDS, Problems
@@ -18,7 +19,6 @@ from crossdock_router.calls.recorder import FLUSH_SECONDS, Recorder
 from crossdock_router.calls.relay import Relay
 from crossdock_router.calls.responses.stored import StoredResponses
 from crossdock_router.calls.retries import line_retry_limits
-from crossdock_router.calls.tickets import RENEW_SECONDS, Tickets
 from crossdock_router.calls.traces import Traces
 from crossdock_router.edges.body_memory import BodyMemory
 from crossdock_router.edges.dashboard.job_list import JobList
@@ -58,6 +58,7 @@ from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.jobs.upkeep import recovery
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.jobs.upkeep.retention import Retention
+from crossdock_router.migrations import MIGRATION_SECONDS, Migration, migrated_policy
 from crossdock_router.policy import file as policy_file
 from crossdock_router.policy import guard
 from crossdock_router.policy.editor import PolicyEditor
@@ -67,11 +68,10 @@ from crossdock_router.policy.versions import PolicyVersions
 from crossdock_router.settings import Settings
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
-from crossdock_router.store.counters import Counters
 from crossdock_router.store.embedded import EmbeddedRedis
 from crossdock_router.store.pairing import Pairing, WrongStore
 from crossdock_router.store.redis import Redis
-from crossdock_router.store.saved_counters import SavedCounters
+from crossdock_router.store.totals import COMPACT_SECONDS, SAVE_SECONDS, Totals
 from crossdock_router.telemetry.metrics import Metrics
 from crossdock_router.telemetry.timeline import Timeline
 from crossdock_router.telemetry.traffic import Traffic
@@ -126,14 +126,16 @@ class Router:
     def _build_stores(self, redis_url: str) -> None:
         self._id = keys.new_id()
         self.redis = Redis(redis_url)
-        self.blobs = Blobs(self.settings.blobs or str(self.settings.state_dir / "blobs"))
+        self.blobs = Blobs(
+            self.settings.blobs or str(self.settings.state_dir / "blobs"),
+            self.settings.timings.blob_first_byte,
+        )
         self._pairing = Pairing(self.redis, self.blobs)
-        self._counters = Counters(self.redis, self._id)
-        self._saved = SavedCounters(self.redis, self.blobs, self._id, saved_keys)
-        self._ledger = Ledger(self._counters, self._saved)
+        self._totals = Totals(self.redis, self.blobs, self._id)
+        self._ledger = Ledger(self._totals, self.settings.limits.label_values)
 
     def _build_telemetry(self) -> None:
-        self.timeline = Timeline(self._counters)
+        self.timeline = Timeline(self._totals)
         self._metrics = Metrics()
         self._traffic = Traffic(
             self.redis, self.settings.limits.recorded_calls_bytes, lambda: self._recorder.fold()
@@ -143,8 +145,7 @@ class Router:
             self._ledger,
             self._metrics,
             self.timeline,
-            self._counters,
-            self._saved,
+            self._totals,
             self._traffic,
             self.settings.log_calls,
         )
@@ -166,28 +167,27 @@ class Router:
         )
         if problems := live.problems(first.policy):
             raise StartupError("\n".join(f"{first.path}: {problem}" for problem in problems))
-        self._versions = PolicyVersions(self.redis, self.blobs)
+        self._versions = PolicyVersions(self.redis, self.blobs, migrated_policy)
         self._editor = PolicyEditor(live, self._versions, self.redis, self.timeline)
         self._policy_file = policy_file.PolicyFile(first, settings.state_dir, self._editor, live)
         self._guard = guard.PolicyGuard(live, self._editor, self.timeline)
 
     def _build_calls(self) -> None:
         live, recorder = self.live, self._recorder
-        self._tickets = Tickets(self.redis, lambda: live.current.policy)
-        self._relay = relay = Relay(live, self.slots, self._tickets, recorder)
+        self._relay = relay = Relay(live, self.slots, recorder)
         self._gateway = Gateway(live, self.slots, self.endpoints, relay, self._traces, recorder)
-        self._tenant_usage = TenantUsage(
-            live, self.slots, self._counters, self._saved, recorder.close_books
-        )
+        self._tenant_usage = TenantUsage(live, self.slots, self._totals, recorder.close_books)
 
     def _build_jobs(self) -> None:
         redis, blobs, pairing, live = self.redis, self.blobs, self._pairing, self.live
         queue, archive = Queue(redis), Archive(blobs)
         segments = Segments(queue, blobs)
         self._files = files = Files(redis, blobs)
-        quotas = Quotas(redis)
+        quotas = Quotas(redis, self.settings.limits)
         self._spool = spool = Spool(self.settings.state_dir, quotas)
-        self._results = results = Results(queue, segments, blobs, archive)
+        self._results = results = Results(
+            queue, segments, blobs, archive, self.settings.timings.job_end_wait
+        )
         closer = Closer(redis, blobs, archive, queue, segments, files)
         checker = Checker(live, self.slots, self.endpoints, redis, blobs, files, spool, closer)
         lines = Lines(live, self.slots, self._relay, line_retry_limits(self.settings))
@@ -195,7 +195,7 @@ class Router:
             live,
             queue,
             segments,
-            Partials(blobs),
+            Partials(blobs, self.settings.limits.partial_bytes_per_range),
             blobs,
             pairing,
             lines,
@@ -203,10 +203,23 @@ class Router:
             closer,
             self.slots,
             self._background,
+            self.settings,
         )
         news = self._dispatcher.follow_alarm
         self.recovery = recovery.Recovery(
             redis, blobs, pairing, archive, queue, segments, files, closer, self._background
+        )
+        self.migration = Migration(
+            redis,
+            blobs,
+            pairing,
+            self._totals,
+            archive,
+            queue,
+            segments,
+            files,
+            closer,
+            self.recovery,
         )
         self.retention = Retention(
             self.settings.retention, redis, blobs, pairing, queue, files, spool
@@ -313,14 +326,11 @@ class Router:
         repeat(self._policy_file.poll, policy_file.POLL_SECONDS)
         repeat(self._guard.check, guard.CHECK_SECONDS)
         repeat(self.live.reread_secrets, SECRETS_SECONDS)
-        repeat(self._tickets.sync, RENEW_SECONDS, self._tickets.alarm)
-        repeat(self._tickets.renew, RENEW_SECONDS)
         for step in (
             self._operations.bill_uptime,
             self._operations.sample_queues,
             self._operations.log_plugin_errors,
             self._recorder.flush,
-            self._saved.save,
             self._tenant_usage.sync,
         ):
             repeat(step, FLUSH_SECONDS)
@@ -328,9 +338,12 @@ class Router:
         repeat(self._problems.read_latency, LATENCY_SECONDS)
         repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)
         repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
-        repeat(self._saved.delete_expired, 3600)
+        repeat(self._dispatcher.renew, self.settings.timings.lease / 4)
+        repeat(self._totals.save, SAVE_SECONDS)
+        repeat(self.migration.then(lambda: self._totals.compact(time.time())), COMPACT_SECONDS)
+        repeat(self.migration.run, MIGRATION_SECONDS)
         repeat(self.recovery.check, recovery.CHECK_SECONDS)
-        repeat(self.retention.sweep, self.retention.every)
+        repeat(self.migration.then(self.retention.sweep), self.retention.every)
         if self._embedded:
             repeat(self._embedded.ensure_running, 2)
 
@@ -344,6 +357,7 @@ class Router:
             if self.replicas.awaits_handover:
                 await asyncio.sleep(replicas.BEAT_SECONDS)
         with contextlib.suppress(StoreUnavailable):
+            await self.migration.convert_totals()
             await self._tenant_usage.sync()  # or a restart would lift the limits for a moment
         await self.grpc.set_ready(not self._draining)
         self.ready.set()
@@ -374,12 +388,16 @@ class Router:
         await asyncio.gather(self.grpc.stop(0), self.http.stop(0))
         if self.redis.up:
             await self._dispatcher.drain(0)
+        self._dispatcher.stop()
         await self._background.stop()
         self.endpoints.close()
+        self._recorder.close_books()
         if self.redis.up:
             with contextlib.suppress(StoreUnavailable):
                 await self._recorder.flush()
+                await self._totals.publish(time.time(), at_once=True)
                 await self.replicas.leave()
-                await self._saved.save(now_or_never=True)
+        with contextlib.suppress(StoreUnavailable):
+            await self._totals.save()
         await self.redis.close()
         await asyncio.to_thread(self._traces.close)

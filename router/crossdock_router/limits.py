@@ -15,11 +15,6 @@ SAMPLE_LINES = 10_000
 BODY_JSON_BYTES = MIB  # the fields that a submit gives to every line
 CUSTOM_ID_CHARS = 512
 JOB_PARTS = 256  # different models and features in one job
-PARTIAL_BYTES_PER_RANGE = 32 * MIB  # of saved answers, for up to 64 lines
-
-TENANT_OPEN_JOBS = 50_000
-TENANT_STORED_BYTES = 1024 * 1024 * MIB
-TENANT_UPLOADS = 1024  # on each replica; the OpenAI SDK opens up to 1,000 connections
 
 LABELS = 32
 LABEL_KEY_CHARS = 128
@@ -44,6 +39,15 @@ class Limits:
     body_bytes: int = 64 * MIB
     recorded_calls_bytes: int = 16 * MIB
     """The size in Redis of the record of recent calls."""
+    partial_bytes_per_range: int = 32 * MIB
+    unrecorded_result_bytes: int = 64 * MIB
+    """A replica leases no more lines while it holds this many bytes that it cannot write."""
+    tenant_open_jobs: int = 50_000
+    tenant_stored_bytes: int = 1024 * 1024 * MIB
+    tenant_uploads: int = 1024
+    """Uploads in progress on each replica. The OpenAI SDK opens up to 1,000 connections."""
+    label_values: int = 200
+    """The values of one label that the ledger tells apart, for each tenant and day."""
     outlier_failures: int = 5
     """An endpoint is never ejected as an outlier for fewer recent failures."""
     excused_endpoint_faults: int = 20

@@ -28,4 +28,14 @@ class Timings:
     """A caller that neither sends nor reads for this long is disconnected."""
     line_backoff: float = 0.25
     """The wait before a job line's second retry. It doubles with each further failure."""
+    blob_first_byte: float = 4.0
+    """How long the blob store may take to begin its answer to a read."""
+    lease: float = 12.0
+    """How long a lease on job lines lasts. Its holder renews it four times as often."""
+    slow_store: float = 3.0
+    """A job whose input or results take longer to read or write leases no more lines meanwhile."""
+    save_partials: float = 10.0
+    """The time between two saves of a range's partial answers."""
+    job_end_wait: float = 3.0
+    """How long a reader of results waits for a job that is ending."""
     scheduler: SchedulerTimings = DEFAULT_TIMINGS

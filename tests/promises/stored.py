@@ -1,12 +1,13 @@
 """Everything that a release keeps in Redis and the blob store, as one file, with how it reads.
 
-A new format adds its file, and older files never change:
+Each release adds its file, and older files never change. In a checkout of the release, run:
 
-    PYTHONPATH=tests python -m promises.stored
+    PYTHONPATH=tests python -m promises.stored NAME
 """
 
 import contextlib
 import json
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,16 +18,19 @@ import yaml
 from google.protobuf.json_format import MessageToDict
 
 from crossdock.v1 import admin_pb2
-from crossdock_router.store import keys
 from support.engine import MODEL
 from support.stack import Stack, chat, collect, job_file, policy, pool
 from support.waiting import until
+from support.writer import Writer
 
 RELEASED = Path(__file__).parent / "released"
 KEYS = {"INFRA_KEY": "infra-key", "WEB_KEY": "web-key"}
 # So that neither a deadline nor retention removes anything, however late the file is opened.
 CENTURY = 100 * 365 * 86400
-_TENANTS = {"infra": {"key_env": "INFRA_KEY", "admin": True}, "web": {"key_env": "WEB_KEY"}}
+_TENANTS = {
+    "infra": {"key_env": "INFRA_KEY", "admin": True},
+    "web": {"key_env": "WEB_KEY", "usd_per_month": 10},
+}
 # For each kind of key, the command that reads it and the one that writes it back.
 _KINDS = {
     b"string": (("GET",), "SET"),
@@ -37,9 +41,15 @@ _KINDS = {
 }
 
 
-def rules(*engines):
-    priced = pool(*engines, models=[MODEL], usd_per_million_tokens={"input": 1, "output": 2})
-    return policy(priced, tenants=_TENANTS)
+SEPARATORS = "a\u0085b\u2028c"
+LONG_PROMPT = "write 900 a"
+
+
+def rules(*engines, writers=()):
+    price = {"models": [MODEL], "usd_per_million_tokens": {"input": 1, "output": 2}}
+    written = policy(pool(*engines, **price), tenants=_TENANTS, batch={"backfill": ["writer"]})
+    written["pools"]["writer"] = pool(*writers, **price | {"models": ["writer"]})
+    return written
 
 
 async def in_blobs(front):
@@ -102,7 +112,7 @@ async def _dump(redis):
     return commands
 
 
-async def _use_every_feature(front):
+async def _use_every_feature(front, writer):
     web, sdk = front.client_for("web-key"), front.openai_for("web-key")
     await sdk.chat.completions.create(**chat("a call", metadata={"team": "søk"}))
     done = await web.submit_job(job_file(["één", "reject"]), idempotency_key="once", eval=True)
@@ -126,7 +136,15 @@ async def _use_every_feature(front):
         await until(one_line_done)
         return job.id
 
-    cancelled = await started(job_file(["kept", "hold"]))
+    kept = await sdk.responses.create(model=MODEL, input="kept")
+    odd = [{"custom_id": SEPARATORS + word, "body": chat(word)} for word in ("kept", "hold")]
+    odd_file = "\n".join(map(json.dumps, odd)).encode()
+    cancelled, odd_and_paused = await started(odd_file), await started(odd_file)
+    await web.update_job(odd_and_paused, deadline=CENTURY)
+    await web.pause_job(odd_and_paused)
+    cut = await web.submit_job(job_file([LONG_PROMPT], model="writer"), deadline=CENTURY)
+    await until(lambda: writer.tokens_written > 30)
+    await web.pause_job(cut.id)
     await web.cancel_job(cancelled)
     await web.wait_for_job(cancelled)
     rows = b"text\nfirst\nhold on\nhold fast\n"
@@ -136,15 +154,23 @@ async def _use_every_feature(front):
     await front.admin("DrainPool", key="infra-key", pool="gpu", drain=True)
     # With no endpoint in the live policy, opening the data calls no port of the past.
     await front.apply(rules(), key="infra-key", author="infra", note="No endpoints")
-    return {"once": done.id, "paused": paused, "response": response.id}
+    return {
+        "once": done.id,
+        "paused": paused,
+        "response": response.id,
+        "kept": kept.id,
+        "odd": odd_and_paused,
+        "cut": cut.id,
+    }
 
 
 async def _write():
     async with Stack(Path()) as stack:
         engine, redis = await stack.engine(), await stack.redis()
-        Path("policy.yaml").write_text(yaml.safe_dump(rules(engine)))
+        writer = await stack.engine(Writer, token=0.05, models=["writer"])
+        Path("policy.yaml").write_text(yaml.safe_dump(rules(engine, writers=[writer])))
         front = await stack.router(Path("policy.yaml"), redis)
-        ids = await _use_every_feature(front)
+        ids = await _use_every_feature(front, writer)
         await front.stop()
         front, at = await stack.router(Path("policy.yaml"), redis), time.time()
         seen = {"in_blobs": await in_blobs(front), "in_redis": await in_redis(front, at)}
@@ -168,5 +194,5 @@ if __name__ == "__main__":
         mock.patch("crossdock_router.limits.DEADLINE_SECONDS", CENTURY),
     ):
         text = json.dumps(uvloop.run(_write()), indent=1, sort_keys=True)
-    with (RELEASED / f"stored-{keys.FORMAT}.json").open("x") as file:
+    with (RELEASED / f"stored-{sys.argv[1]}.json").open("x") as file:
         file.write(text + "\n")

@@ -113,10 +113,10 @@ async def test_a_csv_file_says_what_is_odd_and_keeps_its_rows_aligned(front):
     }
     assert warnings == [
         "The field 'note' is empty in every row.",
-        "2 rows are skipped, as empty: line 4, line 5.",
-        "1 row is run, though like a total of the others ('total'): line 7.",
-        "1 row is run, though with nothing for the template: line 7.",
-        "1 row is skipped, as a code fence: line 8.",
+        "Skipped because the row is empty: line 4, line 5.",
+        "Looks like a totals row, and will still run: line 7.",
+        "Has no text for the template, and will still run: line 7.",
+        "Skipped because the row is a code fence: line 8.",
     ]
 
 

@@ -170,7 +170,6 @@ async def test_the_sdk_completes_a_batch_stream_that_waited_past_every_timeout(
 ):
     for name in ("IDLE_CLIENT_SECONDS", "SLOW_CLIENT_SECONDS"):
         monkeypatch.setattr(f"crossdock_router.limits.{name}", 0.5)
-    monkeypatch.setattr("crossdock_router.calls.tickets._LIFE_SECONDS", 2)
     front = await stack.router(policy(engine, pool(tpu, max_concurrency=1)))
     sdk = front.openai_for("none", "/batch/v1")
     blocker = asyncio.create_task(sdk.chat.completions.create(**chat("hold")))
@@ -178,7 +177,7 @@ async def test_the_sdk_completes_a_batch_stream_that_waited_past_every_timeout(
     waiter = asyncio.create_task(sdk.chat.completions.create(**chat("at last", stream=True)))
     done, _ = await asyncio.wait([waiter], timeout=5)
     assert not done, "headers must wait until an engine accepts"
-    assert await front.router.redis.command("ZCARD", "crossdock:v1:tickets") == 1
+    assert front.router.slots.snapshot().lanes["batch"].waiting_callers == 1
     tpu.release.set()
     await blocker
     assert "".join([p.choices[0].delta.content or "" async for p in await waiter]) == "at last"

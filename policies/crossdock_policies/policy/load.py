@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from crossdock_policies.encoding import decode_text
+from crossdock_policies.policy.ambiguous_needs import ambiguous_needs_errors
 from crossdock_policies.policy.document import Document, UnreadableError
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.findings import Finding, schema_findings
@@ -126,7 +127,7 @@ def _load(text: str | bytes, source: str, check_plugins: bool = True) -> tuple[P
     policy = None
     try:
         policy = Policy.model_validate(data)
-        findings += repeat_errors(policy)
+        findings += [*repeat_errors(policy), *ambiguous_needs_errors(policy)]
     except ValidationError as error:
         findings += schema_findings(error)
     problems = _located(findings, document, source)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from crossdock_backends.dialects import ENGINE_FEATURES
-from crossdock_policies.classify import narrowed, pools_of_rule
+from crossdock_policies.classify import narrowed
 from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.suggest import list_names
 
@@ -42,7 +42,7 @@ def _bounds(policy: Policy) -> dict[str, frozenset[str]]:
     bounds = {f"the work of tenant {name}": frozenset(t.pools) for name, t in tenants if t.pools}
     for rule in policy.classify:
         subject = f"work that matches `{rule.when}`"
-        pools = narrowed(bounds.get(subject), pools_of_rule(rule, policy))
+        pools = narrowed(bounds.get(subject), rule.pools)
         for tag in set(rule.needs) - ENGINE_FEATURES:
             pools = narrowed(pools, (n for n, p in policy.pools.items() if tag in p.features))
         if pools is not None:

@@ -54,6 +54,8 @@ class Scheduler:
             self._fleet, self._placement, self._jobs, self._budgets, self._queues
         )
         self._second_at = now
+        self.replica_count = 1
+        """The live replicas, which divide the batch lane's `max_queue` among them."""
 
     # Events of work.
 
@@ -388,10 +390,11 @@ class Scheduler:
         self._transitions.wait(claim, reach, now, actions)
         if claim.flow is None:
             return
+        max_queue = math.ceil(lane.max_queue / (self.replica_count if claim.lane == "batch" else 1))
         if wait is not None and wait > timeout:
             cause = f"the wait for a slot would be about {wait:.1f} s"
             self._refuse(admission.overloaded(claim, cause, wait - timeout), actions)
-        elif (callers := queue.callers().total()) > lane.max_queue and not claim.kept_tokens:
+        elif (callers := queue.callers().total()) > max_queue and not claim.kept_tokens:
             loser = queue.crowding_out(claim.tenant) or claim
             cause = f"{callers - 1} calls are already waiting"
             self._refuse(admission.overloaded(loser, cause, wait), actions)

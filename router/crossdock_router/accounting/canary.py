@@ -11,7 +11,7 @@ from crossdock_router.telemetry.sums import Account, Sums
 _MIN_SAMPLES = 30
 _MIN_ERRORS = 3
 _DEVIATIONS = 3
-# Enough calls make any difference certain, even one that nobody would notice.
+# A smaller relative difference is ignored, even where many calls make it significant.
 _NOTICEABLE = 0.05
 
 TOO_FEW, UNCLEAR = "too few", "no clear difference"
@@ -32,7 +32,7 @@ class _Times(NamedTuple):
 
 
 def beside_a_canary(period: Mapping[Account, Sums]) -> dict[Account, Sums]:
-    """One period's entries for the lanes and models that had a canary in it."""
+    """Returns one period's entries for the lanes and models that had a canary in it."""
     tried = {(account.lane, account.model) for account in period if account.via == "canary"}
     return {a: sums for a, sums in period.items() if (a.lane, a.model) in tried}
 
@@ -95,7 +95,7 @@ def _side(entries: Mapping[Account, Sums], total: Sums) -> admin_pb2.CanarySide:
 
 
 def _error_bounds(sums: Sums) -> tuple[float, float]:
-    """Wilson's interval, which holds also for rates near zero."""
+    """Returns Wilson's interval for the error rate, which holds also for rates near zero."""
     spread = _DEVIATIONS * math.sqrt(
         sums.errors * (1 - sums.errors / sums.attempts) + _DEVIATIONS**2 / 4
     )

@@ -1,4 +1,4 @@
-"""Bounds the labels in the ledger. One such as a trace id would give every call a row."""
+"""Bounds the labels in the ledger. A label such as a trace id would give every call a row."""
 
 from collections.abc import Mapping
 
@@ -6,15 +6,15 @@ from crossdock_router.telemetry.sums import Labels
 
 OTHER = "(other)"
 
-_NAMES = 50
-_VALUES = 200
-_SETS = 2000
+_MAX_NAMES = 50
+_MAX_SETS = 2000
 
 
-class LabelRoom:
-    """Of one tenant, for one day."""
+class LabelLimiter:
+    """The labels that one tenant has used today. Labels past the limits become `OTHER`."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_values: int) -> None:
+        self._max_values = max_values
         self._values: dict[str, set[str]] = {}
         self._sets: set[Labels] = set()
 
@@ -24,12 +24,12 @@ class LabelRoom:
             return given
         kept = []
         for name, value in given:
-            if name in self._values or len(self._values) < _NAMES:
+            if name in self._values or len(self._values) < _MAX_NAMES:
                 seen = self._values.setdefault(name, set())
-                if len(seen) < _VALUES:
+                if len(seen) < self._max_values:
                     seen.add(value)
                 kept.append((name, value if value in seen else OTHER))
         bounded = tuple(kept)
-        if len(self._sets) < _SETS:
+        if len(self._sets) < _MAX_SETS:
             self._sets.add(bounded)
         return bounded if bounded in self._sets else ((OTHER, OTHER),)

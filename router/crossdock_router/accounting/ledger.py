@@ -2,39 +2,19 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import msgspec
 
-from crossdock_router.accounting.labels import LabelRoom
+from crossdock_router.accounting.labels import LabelLimiter
 from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.store import keys
-from crossdock_router.store.counters import Counters
-from crossdock_router.store.saved_counters import SavedCounters
+from crossdock_router.store.keys import DAY, HOUR, LEDGER_DAYS, LEDGER_HOURS
+from crossdock_router.store.totals import Totals
 from crossdock_router.telemetry.completion import Attempt, Completion
 from crossdock_router.telemetry.sums import Account, Labels, Sums
 
-HOUR, DAY = 3600, 86400
-HOURS_KEPT = 8 * 24
-DAYS_KEPT = 400
-
 Entries = dict[Account, Sums]
-
-
-def minute_key(now: float) -> str:
-    return keys.tenant_tokens(time.strftime("%Y-%m-%dT%H:%M", time.gmtime(now)))
-
-
-def month_key(now: float) -> str:
-    return keys.tenant_tokens(time.strftime("%Y-%m", time.gmtime(now)))
-
-
-def saved_keys() -> Iterator[str]:
-    """Those of every period that is kept."""
-    now = time.time()
-    for unit, size, count in (("hour", HOUR, HOURS_KEPT), ("day", DAY, DAYS_KEPT)):
-        yield from (keys.ledger(unit, int(now // size) - ago) for ago in range(count + 1))
-    yield from {month_key(now), month_key(now - 28 * DAY)}
 
 
 def _count_request(sums: Sums, row: Completion, attempt: Attempt) -> None:
@@ -62,17 +42,19 @@ def _count_attempt(sums: Sums, row: Completion, attempt: Attempt) -> None:
 class Ledger:
     """The sums of what requests used, by account."""
 
-    def __init__(self, counters: Counters, saved: SavedCounters) -> None:
-        self._counters, self._saved = counters, saved
+    def __init__(self, totals: Totals, max_label_values: int) -> None:
+        self._totals = totals
         self._open: defaultdict[tuple[object, ...], Sums] = defaultdict(Sums)
         self._billed_until = time.monotonic()
         self._day = int(time.time() // DAY)
-        self._label_rooms: defaultdict[str, LabelRoom] = defaultdict(LabelRoom)
+        self._label_limiters = defaultdict[str, LabelLimiter](
+            lambda: LabelLimiter(max_label_values)
+        )
 
     def record(self, rows: Iterable[Completion]) -> None:
-        """Books each attempt. Those that wrote one answer count as one request."""
+        """Records each attempt. The attempts that produced one answer count as one request."""
         for row in rows:
-            labels = self._label_rooms[row.tenant].bounded(row.labels) if row.labels else ()
+            labels = self._label_limiters[row.tenant].bounded(row.labels) if row.labels else ()
             kind = "failed" if row.failed else "work"
             prompt, output, is_first = row.prompt_tokens, row.completion_tokens, True
             for attempt in row.attempts:
@@ -127,7 +109,7 @@ class Ledger:
         return sums
 
     def record_uptime(self, endpoints: Iterable[Endpoint], replicas: int) -> None:
-        """Books this replica's part of what the endpoints have cost since the last call."""
+        """Records this replica's share of what the endpoints have cost since the last call."""
         now = time.monotonic()
         seconds, self._billed_until = (now - self._billed_until) / replicas, now
         for endpoint in endpoints:
@@ -141,33 +123,34 @@ class Ledger:
                     sums.usd += pool.usd_per_endpoint_hour / HOUR * seconds
 
     def close_books(self, now: float) -> list[tuple[Account, Sums]]:
-        """Hands what was recorded since the last call to the counters, and returns it."""
+        """Adds the entries recorded since the last call to the totals, and returns them."""
         entries = [(Account._make(account), sums) for account, sums in self._open.items()]
         self._open.clear()
         hour, day = int(now // HOUR), int(now // DAY)
-        minute, month = minute_key(now), month_key(now)
+        minute, month = keys.minute_usage(now), keys.month_usage(now)
         for account, sums in entries:
             field, values = msgspec.json.encode(account).decode(), msgspec.structs.astuple(sums)
-            self._saved.add(keys.ledger("hour", hour), field, values, HOURS_KEPT * HOUR)
-            self._saved.add(keys.ledger("day", day), field, values, DAYS_KEPT * DAY)
+            self._totals.add(keys.ledger("hour", hour), field, values, now)
+            self._totals.add(keys.ledger("day", day), field, values, now)
             if account.tenant and account.kind in ("work", "failed"):
-                self._counters.add(minute, account.tenant, (sums.tokens,), 180)
-                self._saved.add(month, account.tenant, (sums.tokens, sums.usd), 35 * DAY)
+                self._totals.add(minute, account.tenant, (sums.tokens,), now)
+                self._totals.add(month, account.tenant, (sums.tokens, sums.usd), now)
         if day != self._day:
             self._day = day
-            self._label_rooms.clear()
+            self._label_limiters.clear()
         return entries
 
     async def read(
         self, since: float, now: float, choose: Callable[[Entries], Entries] = dict
     ) -> tuple[float, Entries]:
-        """The start of the first hour or day, and what `choose` keeps of each, summed."""
-        unit, size = ("hour", HOUR) if since <= (HOURS_KEPT - 24) * HOUR else ("day", DAY)
-        first = int((now - min(since, DAYS_KEPT * DAY)) // size)
+        """Returns when the first hour or day began, and the sum of what `choose` keeps of each."""
+        unit, size = ("hour", HOUR) if since <= (LEDGER_HOURS - 24) * HOUR else ("day", DAY)
+        first = int((now - min(since, LEDGER_DAYS * DAY)) // size)
         periods = [keys.ledger(unit, number) for number in range(first, int(now // size) + 1)]
         entries: Entries = {}
-        for start in range(0, len(periods), 8):  # in steps, so that chat gets its turns
-            for table in await self._counters.read(periods[start : start + 8]):
+        await self._totals.restore(periods)
+        for start in range(0, len(periods), 8):  # Small steps keep the event loop responsive.
+            for table in await self._totals.read(periods[start : start + 8]):
                 period = {
                     msgspec.json.decode(field, type=Account): msgspec.convert(values, Sums)
                     for field, values in table.items()

@@ -9,7 +9,7 @@ from crossdock_router.errors import invalid
 from crossdock_router.telemetry.sums import Account, Sums
 
 GROUPS = ("pool", "model", "lane", "tenant", "label", "job", "device", "via")
-_FEWEST_FOR_A_RATE = 20
+_MIN_REQUESTS_FOR_RATE = 20
 _KIND_ORDER = ("work", "reread", "preempted", "failed", "idle")
 
 _METHOD = (
@@ -73,12 +73,12 @@ def _with_idle(entries: Mapping[Account, Sums]) -> dict[Account, Sums]:
 
 
 def _rates(entries: Mapping[Account, Sums], pool: str) -> dict[str, float]:
-    """What a token of each model cost on the pool."""
+    """Returns the pool's cost per token for each model."""
     by_model: dict[str, Sums] = {}
     for account, sums in entries.items():
         if account.pool == pool and account.kind == "work":
             by_model.setdefault(account.model, Sums()).add(sums)
-    sure = {m: s for m, s in by_model.items() if s.requests >= _FEWEST_FOR_A_RATE}
+    sure = {m: s for m, s in by_model.items() if s.requests >= _MIN_REQUESTS_FOR_RATE}
     return {m: s.usd / s.tokens for m, s in sure.items() if s.tokens and not s.unpriced}
 
 
@@ -131,7 +131,7 @@ def _notes(entries: Mapping[Account, Sums], policy: Policy, total: _Row) -> list
     unpriced = sorted({account.pool for account, sums in entries.items() if sums.unpriced})
     notes = [f"Pool {pool} has no price, so its cost is unknown." for pool in unpriced]
     if total.savings is None and not unpriced:
-        few = f"a model ran fewer than {_FEWEST_FOR_A_RATE} times on the interactive pool"
+        few = f"a model ran fewer than {_MIN_REQUESTS_FOR_RATE} times on the interactive pool"
         notes.append(f"Savings are unknown: {few}.")
     for pool, device in sorted({(account.pool, account.device) for account in entries}):
         if device and pool in policy.pools and device != policy.pools[pool].accelerator:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossdock_policies.scheduler.budgets import Usage
-from crossdock_router.accounting.ledger import minute_key, month_key
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.store.counters import Counters, merge
-from crossdock_router.store.saved_counters import SavedCounters
+from crossdock_router.store import keys
+from crossdock_router.store.totals import Totals
 
 
 class Budget(NamedTuple):
+    """A tenant's monthly limit, named by its policy key, and the amount used so far."""
+
     tenant: str
     key: str
     used: float
@@ -22,10 +23,11 @@ class Budget(NamedTuple):
 
 @dataclass(eq=False)
 class TenantUsage:
+    """The link that gives the scheduler each tenant's usage on all replicas."""
+
     _live: LivePolicy
     _slots: Slots
-    _counters: Counters
-    _saved: SavedCounters
+    _totals: Totals
     _close_books: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -44,17 +46,13 @@ class TenantUsage:
         if not any(tenant.has_limit for tenant in tenants.values()):
             return
         now = time.time()
-        periods = minute_key(now), month_key(now)
-        await self._saved.flush()  # or what Redis has lost would lift the limits
-        async with self._counters.between_flushes(), self._saved.between_flushes():
-            shared = await self._counters.read(periods)
-            self._close_books()
-            minute = merge([shared[0], self._counters.unsent(periods[0])])
-            month = merge([shared[1], self._saved.unsent(periods[1])])
-        usage = {}
+        periods = keys.minute_usage(now), keys.month_usage(now)
+        stored = await self._totals.stored(periods)
+        self._close_books()  # Requests that ended during the read must count too.
+        minute, month = map(self._totals.with_own, periods, stored)
+        self._latest = {}
         for name in tenants:
-            tokens, usd, *_ = *month.get(name, []), 0, 0  # format 1 has no dollars
-            usage[name] = Usage(int(minute.get(name, [0])[0]), int(tokens), usd)
-        self._latest = usage
-        if minute_key(time.time()) == periods[0]:
-            self._slots.set_tenant_usage(usage)
+            (minute_tokens,), (tokens, usd) = minute.get(name, (0,)), month.get(name, (0, 0))
+            self._latest[name] = Usage(int(minute_tokens), int(tokens), usd)
+        if keys.minute_usage(time.time()) == periods[0]:
+            self._slots.set_tenant_usage(self._latest)

@@ -7,8 +7,7 @@ import structlog
 
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.policy.blame import Blame
-from crossdock_router.store.counters import Counters
-from crossdock_router.store.saved_counters import SavedCounters
+from crossdock_router.store.totals import Totals
 from crossdock_router.telemetry.completion import Completion
 from crossdock_router.telemetry.metrics import Metrics
 from crossdock_router.telemetry.timeline import Timeline
@@ -28,8 +27,7 @@ class Recorder:
     _ledger: Ledger
     _metrics: Metrics
     _timeline: Timeline
-    _counters: Counters
-    _saved: SavedCounters
+    _totals: Totals
     _traffic: Traffic
     _log_calls: bool
 
@@ -70,7 +68,6 @@ class Recorder:
 
     async def flush(self) -> None:
         self.close_books()
-        await self._counters.flush()
+        await self._totals.publish(time.time())
         await self._traffic.flush()
         await self._traffic.failures.flush()
-        await self._saved.flush()

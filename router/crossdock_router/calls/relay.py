@@ -15,7 +15,6 @@ from crossdock_router.calls.history import History
 from crossdock_router.calls.recorder import Recorder
 from crossdock_router.calls.request import Request
 from crossdock_router.calls.retries import Outcome, Retry, RetryLimits, next_step
-from crossdock_router.calls.tickets import Tickets
 from crossdock_router.calls.upstream import Sink, Upstream
 from crossdock_router.errors import RouterError, internal_error
 from crossdock_router.fleet.failures import FAILURE_KINDS, callers_error
@@ -48,7 +47,6 @@ class Relay:
 
     _live: LivePolicy
     _slots: Slots
-    _tickets: Tickets
     _recorder: Recorder
 
     async def run(
@@ -121,10 +119,7 @@ class Relay:
     ) -> float:
         """Returns how long it waited."""
         since = time.time()
-        if history.partial is None and reservation.claim.job is None:
-            with self._tickets.held_by(reservation):
-                await reservation.granted()
-        elif sink is None:
+        if history.partial is None or sink is None:
             await reservation.granted()
         else:
             while reservation.claim.slot is None:

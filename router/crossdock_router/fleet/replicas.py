@@ -14,36 +14,35 @@ from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.store import keys
 from crossdock_router.store.pairing import Pairing, WrongStore
-from crossdock_router.store.redis import LUA_NOW, Redis, Script, pairs
+from crossdock_router.store.redis import Redis, Script, pairs
 
 log = structlog.get_logger()
 
-# Chat wins slots back in two beats: one to state its demand, one for the other replica to see it.
+# Interactive calls get slots back in two beats: one to publish the demand, and one to read it.
 BEAT_SECONDS = 0.4
-_LIFE_SECONDS = 5
-_MOST_SHARED_RUNS = 2000
+_TTL_SECONDS = 5
+_MAX_SHARED_RUNS = 2000
 
-_BEAT = Script(
-    LUA_NOW
-    + """
-redis.call('HSET', KEYS[1], ARGV[1], string.format('%.3f %s', now + ARGV[3], ARGV[2]))
-local all, alive = redis.call('HGETALL', KEYS[1]), {}
+_BEAT = Script("""
+local own = string.format('%.3f %s', now + arg.ttl_seconds, arg.state)
+redis.call('HSET', key.replicas, arg.replica, own)
+local all, alive = redis.call('HGETALL', key.replicas), {}
 for i = 1, #all, 2 do
     local expiry, state = string.match(all[i + 1], '^(%S+) (.*)$')
     if tonumber(expiry) < now then
-        redis.call('HDEL', KEYS[1], all[i])
+        redis.call('HDEL', key.replicas, all[i])
     else
         table.insert(alive, all[i])
         table.insert(alive, state)
     end
 end
-return {alive, redis.call('SMEMBERS', KEYS[2]), redis.call('HGET', KEYS[3], 'version') or '0'}
-"""
-)
+local version = redis.call('HGET', key.policy, 'version') or '0'
+return {alive, redis.call('SMEMBERS', key.drained), version}
+""")
 
 
 class ReplicaState(msgspec.Struct):
-    """Endpoints are named "POOL URL", and those at zero are left out."""
+    """A replica's heartbeat. It names an endpoint "POOL URL", and omits those with a count of 0."""
 
     demand: dict[str, tuple[int, int]] = {}
     running: dict[str, int] = {}
@@ -51,7 +50,9 @@ class ReplicaState(msgspec.Struct):
     runs: list[SharedRun] = []
     scales: dict[str, SharedScale] = {}
     shares: dict[str, int] | None = {}
-    """None while it is alone, and so may use every slot."""
+    """The replica's slots on each endpoint. None if it is the only replica and may use them all."""
+    format: int = keys.FORMAT
+    """The storage format that the replica writes. A migration waits until all replicas agree."""
 
     def held(self, endpoint: str, capacity: int) -> int:
         share = capacity if self.shares is None else self.shares.get(endpoint, 0)
@@ -60,6 +61,8 @@ class ReplicaState(msgspec.Struct):
 
 @dataclass(eq=False)
 class Replicas:
+    """This replica's view of the live replicas, with which it divides slots and queue space."""
+
     _replica: str
     _redis: Redis
     _pairing: Pairing
@@ -84,10 +87,10 @@ class Replicas:
         return [self._state({}), *self.others.values()]
 
     async def heartbeat(self) -> None:
-        """While Redis is away this fails, and the others count as they last reported."""
+        """Publishes this replica's state. If Redis is down, the others' last states stand."""
         before = self._shares, self._joined
         await self._beat()
-        if (self._shares, self._joined) != before:  # another may be waiting for what was given up
+        if (self._shares, self._joined) != before:  # A replica may be waiting for a slot.
             await self._beat()
 
     @property
@@ -101,9 +104,7 @@ class Replicas:
             await self._pairing.check()
             demand = self._slots.demand()
             self._mine = self._state({" ".join(key): n for key, n in demand.items() if any(n)})
-            self._mine.runs = (
-                self._slots.admitted_runs()[-_MOST_SHARED_RUNS:] if self.others else []
-            )
+            self._mine.runs = self._slots.admitted_runs()[-_MAX_SHARED_RUNS:] if self.others else []
             self._mine.scales = self._slots.shared_scales()
             if self._shares is not None:
                 self._mine.shares = {" ".join(key): n for key, n in self._shares.items() if n > 0}
@@ -111,10 +112,10 @@ class Replicas:
                 self._mine.shares = None
             alive, drained, version = await self._redis.run(
                 _BEAT,
-                [keys.REPLICAS, keys.DRAINED, keys.POLICY],
-                self._replica,
-                msgspec.json.encode(self._mine),
-                _LIFE_SECONDS,
+                {"replicas": keys.REPLICAS, "drained": keys.DRAINED, "policy": keys.POLICY},
+                replica=self._replica,
+                state=msgspec.json.encode(self._mine),
+                ttl_seconds=_TTL_SECONDS,
             )
             self._meet(pairs(alive))
             self._joined = True
@@ -155,6 +156,7 @@ class Replicas:
             self._slots.adopt_runs(state.runs)
         # The first replica back after an outage is not alone; the others have yet to report.
         self.others = self.others | others if now - self._back_since < 2 else others
+        self._slots.set_replica_count(self.count)
         self._slots.adopt_scales([state.scales for state in self.others.values()])
 
     def _share(self) -> None:

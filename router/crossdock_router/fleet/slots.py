@@ -120,6 +120,9 @@ class Slots:
     def set_shares(self, shares: Mapping[tuple[str, str], int] | None) -> None:
         self._apply(self._scheduler.set_shares(shares, time.time()))
 
+    def set_replica_count(self, count: int) -> None:
+        self._scheduler.replica_count = count
+
     def adopt_runs(self, runs: Iterable[SharedRun]) -> None:
         self._scheduler.adopt_runs(runs, time.time())
 

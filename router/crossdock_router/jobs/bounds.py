@@ -1,4 +1,4 @@
-"""Where a job may run. The live policy decides, so an edit binds the jobs that are open."""
+"""Where a job may run. The live policy decides, so an edit applies to open jobs too."""
 
 import contextlib
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from crossdock_router.policy.live import CompiledPolicy
 
 
 def headers_to_keep(classifier: Classifier, given: Mapping[str, str]) -> dict[str, str]:
-    """Of a submit's headers, those that rules will read. Losing one must not free the job."""
+    """Returns the headers that rules read. Raises if one that restricts pools cannot be stored."""
     kept = {}
     for name, text in given.items():
         is_secret, rule = SECRET_HEADER.search(name), classifier.binding_headers.get(name)
@@ -54,7 +54,7 @@ def facts_of_part(submission: Submission, part: Part) -> Facts:
 def allowed_pools(
     live: CompiledPolicy, job: Job, part: Part, line: Request | None = None
 ) -> frozenset[str] | None:
-    """The pools that a part may use, or one of its lines."""
+    """Returns the pools that a part, or one of its lines, may use. None stands for all."""
     assert job.plan is not None
     pools = None
     if live.classifier.bindings:

@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -44,6 +44,8 @@ def _our_id(public_id: str, kind: str = "batch") -> str:
 
 @dataclass(eq=False)
 class Jobs:
+    """The operations on existing jobs: get, list, watch, cancel, pause and retry."""
+
     _redis: Redis
     _blobs: Blobs
     _pairing: Pairing
@@ -85,7 +87,7 @@ class Jobs:
         return found[0] if found else _our_id(public_id)
 
     async def page(self, caller: Caller, after: str, limit: int) -> tuple[list[Job], bool]:
-        """Newest first, and whether there are more."""
+        """Returns a page of jobs, newest first, and whether there are more."""
         cursor = _our_id(after) if after else None
         ids = await page_of_ids(self._redis, "jobs", caller, cursor, limit + 1)
         return list(filter(None, await self._queue.get_many(ids[:limit]))), len(ids) > limit
@@ -93,7 +95,7 @@ class Jobs:
     async def others(
         self, caller: Caller, known: Container[str], start: int, stop: int
     ) -> list[Job]:
-        """A slice of the jobs that are not `known`, newest first."""
+        """Returns a slice of the jobs that are not `known`, newest first."""
         ids: list[str] = []
         cursor = None
         while len(ids) < stop and (
@@ -117,7 +119,7 @@ class Jobs:
         job = await self.get(caller, public_id, kind)
         if job.status in ("validating", "in_progress"):
             await self._pairing.check()
-            await self._closer.stop(job.id, "cancelled")
+            await self._closer.stop(job, "cancelled")
             await self._recovery.refresh(job.id)  # it may have ended without Redis knowing
             self._news.ring()
         return await self.get(caller, job.public_id, kind)
@@ -138,7 +140,7 @@ class Jobs:
             )
             if await self._archive.add_control(job.id, control):
                 break
-        await self._queue.set(job.id, control=control)
+        await self._queue.update(replace(job, control=control))
         self._news.ring()
         return await self.get(caller, job.public_id)
 
@@ -164,9 +166,9 @@ class Jobs:
         return await self._submitter.submit(spec, self._failed_lines(job))
 
     async def _failed_lines(self, job: Job) -> AsyncIterator[bytes]:
-        """A job file of the lines that did not succeed, in their first order."""
+        """Yields a job file of the lines that did not succeed, in their original order."""
         assert job.plan is not None
-        source = Input(self._blobs, job.id)
+        source = Input(self._blobs, job)
         spans = [part.spans() for part in job.plan.parts]
         loaded: list[dict[int, bytes]] = [{} for _ in spans]
         async for results in self._results.read(job):

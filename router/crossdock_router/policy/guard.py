@@ -9,7 +9,7 @@ import structlog
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.store.counters import Table
+from crossdock_router.store.totals import Table
 from crossdock_router.telemetry.timeline import Health, Timeline, count_above, health_of, sides_of
 
 log = structlog.get_logger()

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -12,8 +13,8 @@ from crossdock_router.store.redis import Redis, Script
 from crossdock_router.telemetry.timeline import Health
 
 _ANNOUNCE = Script("""
-if tonumber(redis.call('HGET', KEYS[1], 'version') or 0) < tonumber(ARGV[1]) then
-    redis.call('HSET', KEYS[1], 'version', ARGV[1], 'record', ARGV[2])
+if tonumber(redis.call('HGET', key.policy, 'version') or 0) < arg.version then
+    redis.call('HSET', key.policy, 'version', arg.version, 'record', arg.record)
 end
 """)
 
@@ -52,16 +53,21 @@ class PolicyVersions:
 
     _redis: Redis
     _blobs: Blobs
+    _migrated: Callable[[PolicyVersion], PolicyVersion]
 
     async def get(self, version: int) -> PolicyVersion | None:
-        return await self._blobs.get_record(keys.policy_blob(version), PolicyVersion)
+        record = await self._blobs.get_record(keys.policy_blob(version), PolicyVersion)
+        return record and self._migrated(record)
 
     async def announced(self) -> PolicyVersion | None:
         record = await self._redis.command("HGET", keys.POLICY, "record")
-        return msgspec.json.decode(record, type=PolicyVersion) if record else None
+        return self._migrated(msgspec.json.decode(record, type=PolicyVersion)) if record else None
 
     async def announce(self, record: PolicyVersion) -> None:
-        await self._redis.run(_ANNOUNCE, [keys.POLICY], record.version, msgspec.json.encode(record))
+        data = msgspec.json.encode(record)
+        await self._redis.run(
+            _ANNOUNCE, {"policy": keys.POLICY}, version=record.version, record=data
+        )
 
     async def latest(self, known: PolicyVersion | None) -> PolicyVersion | None:
         if known is None:

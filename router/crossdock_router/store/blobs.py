@@ -1,15 +1,12 @@
 """The blob store: a local folder, S3 or GCS, through obstore."""
 
 import asyncio
-import os
 import re
 import shutil
 import time
-from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -22,20 +19,30 @@ from obstore.store import LocalStore, from_url
 from crossdock_backends.urls import printable, with_printable_urls
 from crossdock_router.errors import StartupError, StoreUnavailable
 from crossdock_router.store import keys
+from crossdock_router.store.folder import Folder
+from crossdock_router.timings import Timings
 
 log = structlog.get_logger()
 
 _Record = TypeVar("_Record")
 _CHUNK_BYTES = 1024 * 1024
-_WRITES_AT_ONCE = 32  # a disk joins the syncs that wait together
-_STAGING = "staging"
 _RETRY: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=4)}
-# For the start of an answer. obstore's own limit, 30 s, is meant for whole transfers.
-_PATIENCE_SECONDS = 4.0
 
 
 class Damaged(StoreUnavailable):
     """The store answers, but a blob is missing or is not what was written."""
+
+
+def skipping_damaged(step: Callable[[str], Awaitable[None]]) -> Callable[[str], Awaitable[None]]:
+    """Returns a step that logs a damaged blob, so that one such blob does not stop a whole pass."""
+
+    async def guarded(name: str) -> None:
+        try:
+            await step(name)
+        except Damaged as error:
+            log.error("blob_damaged", cause=str(error))
+
+    return guarded
 
 
 def _decode(path: str, data: bytes, kind: type[_Record]) -> _Record:
@@ -46,17 +53,18 @@ def _decode(path: str, data: bytes, kind: type[_Record]) -> _Record:
 
 
 class Blobs:
-    def __init__(self, location: str) -> None:
+    """A client for the blob store. Every failure is raised as `StoreUnavailable`."""
+
+    def __init__(self, location: str, first_byte_timeout: float = Timings.blob_first_byte) -> None:
+        self.first_byte_timeout = first_byte_timeout  # obstore only limits whole transfers.
         self.location = printable(location) if "://" in location else location
-        self._complained = 0.0
-        self._folder: Path | None = None
-        self._writers = ThreadPoolExecutor(_WRITES_AT_ONCE, "blobs")
+        self._warned_at = 0.0
+        self._folder: Folder | None = None
         try:
             if location.startswith("file://") or "://" not in location:
                 path = unquote(urlsplit(location).path) if "://" in location else location
-                self._folder = Path(path).expanduser().resolve()
-                (self._folder / _STAGING).mkdir(parents=True, exist_ok=True)
-                self._store: Any = LocalStore(self._folder)
+                self._folder = Folder(Path(path).expanduser().resolve(), first_byte_timeout)
+                self._store: Any = LocalStore(self._folder.path)
             elif "@" in location.partition("?")[0] and re.match(r"[^/]+//[^/@]*:", location):
                 raise ValueError("give the credentials in the environment, not in the URL")
             else:
@@ -73,7 +81,9 @@ class Blobs:
     async def get(self, path: str) -> bytes | None:
         with self._errors():
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                if self._folder is not None:
+                    return await self._folder.read(path)
+                async with asyncio.timeout(self.first_byte_timeout):
                     answer = await self._store.get_async(path)
                 return bytes(await answer.bytes_async())
             except (FileNotFoundError, NotFoundError):
@@ -91,7 +101,7 @@ class Blobs:
                 raise Damaged(f"The blob store has lost {path}.") from None
             except BaseError:
                 # Each store has its own error for a range that starts past the end.
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(self.first_byte_timeout):
                     if (await self._store.head_async(path))["size"] > start:
                         raise
                 data = b""
@@ -107,7 +117,7 @@ class Blobs:
     async def put(self, path: str, content: bytes | Path) -> None:
         with self._errors():
             if self._folder is not None:
-                await self._write(self._folder, path, content, replace=True)
+                await self._folder.write(path, content, replace=True)
             else:
                 await self._store.put_async(path, content, max_concurrency=4)
 
@@ -116,7 +126,7 @@ class Blobs:
         with self._errors():
             try:
                 if self._folder is not None:
-                    await self._write(self._folder, path, content, replace=False)
+                    await self._folder.write(path, content, replace=False)
                 else:
                     await self._store.put_async(path, content, mode="create", use_multipart=False)
             except (FileExistsError, AlreadyExistsError, PreconditionError):
@@ -124,19 +134,19 @@ class Blobs:
         return None
 
     async def settle(self, path: str, record: _Record) -> _Record:
-        """The record that the path holds for good: this one, unless another came first."""
+        """Writes the record unless one exists, and returns the record that is stored."""
         earlier = await self.create(path, msgspec.json.encode(record))
         return record if earlier is None else _decode(path, earlier, type(record))
 
     async def names(self, folder: str) -> dict[str, float]:
-        """The blobs below a folder, each with the time when it was written."""
+        """Returns the blobs below a folder, each with the time when it was written."""
         return {name: at async for page in self.pages(folder) for name, at in page.items()}
 
     async def pages(self, folder: str) -> AsyncIterator[dict[str, float]]:
         listing = self._store.list(folder, chunk_size=1000)
         while True:
             with self._errors():
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(self.first_byte_timeout):
                     page = await anext(listing, None)
             if page is None:
                 return
@@ -160,61 +170,33 @@ class Blobs:
     async def delete_folder(self, folder: str) -> None:
         with self._errors():
             if self._folder is not None:
-                await asyncio.to_thread(shutil.rmtree, self._folder / folder, ignore_errors=True)
+                await asyncio.to_thread(
+                    shutil.rmtree, self._folder.path / folder, ignore_errors=True
+                )
             elif paths := [f"{folder}/{name}" for name in await self.names(folder)]:
                 await self._store.delete_async(paths)
 
     async def delete_abandoned_writes(self, before: float) -> None:
-        for name, written in (await self.names(_STAGING)).items():
+        for name, written in (await self.names(keys.STAGING_BLOBS)).items():
             if written < before:
-                await self.delete(f"{_STAGING}/{name}")
-
-    async def _write(self, folder: Path, path: str, content: bytes | Path, replace: bool) -> None:
-        loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self._writers, _write, folder, path, content, replace)
+                await self.delete(f"{keys.STAGING_BLOBS}/{name}")
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
         except (BaseError, OSError) as error:
-            cause = _cause(error)
-            if time.monotonic() - self._complained > 10:
-                self._complained = time.monotonic()
+            timed_out = isinstance(error, TimeoutError) and not error.args
+            cause = (
+                f"no answer within {self.first_byte_timeout:g} s" if timed_out else _cause(error)
+            )
+            if time.monotonic() - self._warned_at > 10:
+                self._warned_at = time.monotonic()
                 log.warning("blob_store_failed", blobs=self.location, cause=cause)
             raise StoreUnavailable(f"The blob store failed: {cause}") from None
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, TimeoutError) and not error.args:
-        return f"no answer within {_PATIENCE_SECONDS:g} s"
     return (
         getattr(error, "strerror", None) or with_printable_urls(str(error).partition("\n")[0])[:300]
     )
-
-
-def _write(folder: Path, path: str, content: bytes | Path, replace: bool) -> None:
-    """obstore does not sync local files, and an acknowledged write must survive a power cut."""
-    target, staged = folder / path, folder / _STAGING / keys.new_id()
-    try:
-        if isinstance(content, Path):
-            shutil.copyfile(content, staged)
-        else:
-            staged.write_bytes(content)
-        _sync(staged)
-        made = list(takewhile(lambda parent: not parent.exists(), target.parents))
-        if made:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        (os.replace if replace else os.link)(staged, target)
-        for entry in (target, *made):
-            _sync(entry.parent)
-    finally:
-        staged.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

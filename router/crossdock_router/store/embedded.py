@@ -25,7 +25,7 @@ _START_SECONDS = 60.0
 
 
 async def redis_server() -> str:
-    """The one on PATH, or else conda-forge's, fetched once into the user's cache."""
+    """Returns the redis-server on PATH, or else conda-forge's, fetched once into a cache."""
     if found := shutil.which("redis-server") or shutil.which("valkey-server"):
         return found
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crossdock"
@@ -54,7 +54,7 @@ async def redis_server() -> str:
 
 
 class EmbeddedRedis:
-    """It outlives a `kill -9` of the router, and the next router in the folder adopts it."""
+    """A Redis child process. It outlives a `kill -9` of the router, and the next one adopts it."""
 
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir.resolve() / "redis"
@@ -93,13 +93,13 @@ class EmbeddedRedis:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(self._process.wait, 10)
         else:
-            await self._say(b"SHUTDOWN", 10)
+            await self._send(b"SHUTDOWN", 10)
         self._lock.close()
 
     async def ensure_running(self) -> None:
         if self._process is not None and self._process.poll() is None:
             return
-        if await self._say(b"PING", 0.5) is not None:
+        if await self._send(b"PING", 0.5) is not None:
             return
         log_file = self._folder / "redis.log"
         options = {
@@ -125,14 +125,14 @@ class EmbeddedRedis:
                 start_new_session=True,
             )
         give_up = time.monotonic() + _START_SECONDS
-        while not (await self._say(b"PING", 0.5) or b"").startswith(b"+PONG"):
+        while not (await self._send(b"PING", 0.5) or b"").startswith(b"+PONG"):
             if self._process.poll() is not None or time.monotonic() > give_up:
                 last = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
                 raise StartupError(f"The embedded Redis did not start: {last} (see {log_file})")
             await asyncio.sleep(0.02)
 
-    async def _say(self, command: bytes, patience: float) -> bytes | None:
-        """None if nothing listens. A frozen Redis gives no bytes, but it still owns the folder."""
+    async def _send(self, command: bytes, timeout: float) -> bytes | None:
+        """Returns the reply, no bytes if Redis is frozen, or None if nothing listens."""
         try:
             reader, writer = await asyncio.open_unix_connection(self._socket)
         except (FileNotFoundError, ConnectionRefusedError):
@@ -141,7 +141,7 @@ class EmbeddedRedis:
             return b""
         try:
             writer.write(command + b"\r\n")
-            return await asyncio.wait_for(reader.readline(), patience)
+            return await asyncio.wait_for(reader.readline(), timeout)
         except OSError:
             return b""
         finally:

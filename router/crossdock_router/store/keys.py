@@ -8,41 +8,53 @@ import json
 import os
 import re
 import time
+from typing import NamedTuple
 
-FORMAT = 1
-_PREFIX = f"crossdock:v{FORMAT}:"
+FORMAT = 2
+"""The version of the stored data. `migrations.py` converts earlier ones."""
+HOUR, DAY = 3600, 86400
+LEDGER_HOURS, LEDGER_DAYS = 8 * 24, 400
+PREFIX = "crossdock:v1:"
+_TOTALS_SECONDS = {
+    "ledger-hour": LEDGER_HOURS * HOUR,
+    "ledger-day": LEDGER_DAYS * DAY,
+    "usage-minute": 180,
+    "usage-month": 35 * DAY,
+    "timeline": 900,
+    "policy-health": 7 * DAY,
+}
+_TOTALS_BLOB = re.compile(r"([a-z-]+)/([0-9-]+)/([0-9]+(?:-[0-9a-z]+)?)\.json")
 _ID = re.compile(r"[0-9a-f]{32}")
 
-BLOB_STORE = _PREFIX + "blob-store"
-RECOVERED_ON = _PREFIX + "recovered-on"
-RECOVERY_REST = _PREFIX + "recovery-rest"
-COUNTS_RESTORED = _PREFIX + "counts-restored"
-REPLICAS = _PREFIX + "replicas"
-DRAINED = _PREFIX + "drained"
-POLICY = _PREFIX + "policy"
-TICKETS = _PREFIX + "tickets"
-CALLS = _PREFIX + "calls"
-FAILED_CALLS = _PREFIX + "calls-failed"
-ACTIVE_JOBS = _PREFIX + "active-jobs"
-ENDED_JOBS = _PREFIX + "ended-jobs"
-JUST_GONE = _PREFIX + "just-gone"
-WALKED_AT = _PREFIX + "walked-at"
-HOLDINGS_COUNTED = _PREFIX + "holdings-counted"
-FILE_USERS = _PREFIX + "file-users"
-FILE_EXPIRIES = _PREFIX + "file-expiries"
+BLOB_STORE = PREFIX + "blob-store"
+RECOVERED_ON = PREFIX + "recovered-on"
+RECOVERY_DONE = PREFIX + "recovery-rest"
+REPLICAS = PREFIX + "replicas"
+DRAINED = PREFIX + "drained"
+POLICY = PREFIX + "policy"
+CALLS = PREFIX + "calls"
+FAILED_CALLS = PREFIX + "calls-failed"
+ACTIVE_JOBS = PREFIX + "active-jobs"
+ENDED_JOBS = PREFIX + "ended-jobs"
+JUST_CLOSED = PREFIX + "just-gone"
+WALKED_AT = PREFIX + "walked-at"
+HOLDINGS_COUNTED = PREFIX + "holdings-counted"
+FILE_USERS = PREFIX + "file-users"
+FILE_EXPIRIES = PREFIX + "file-expiries"
 
 STORE_BLOB = "store.json"
 POLICY_BLOBS = "policy"
 JOB_MANIFESTS = "manifests/jobs"
 FILE_MANIFESTS = "manifests/files"
 IDEMPOTENCY_BLOBS = "idempotency"
-COUNTS_BLOBS = "counts"
+TOTALS_BLOBS = "totals"
+STAGING_BLOBS = "staging"
 JOB_BLOBS = "jobs"
 FILE_BLOBS = "files"
 
 
 def new_id() -> str:
-    """Ids sort by age."""
+    """Returns an id of 32 hex digits. Ids sort by age."""
     return f"{time.time_ns() // 1000:014x}{os.urandom(9).hex()}"
 
 
@@ -59,20 +71,20 @@ def _hashed(*texts: str) -> str:
 
 
 def index(kind: str, tenant: str | None) -> str:
-    """The ids of a tenant's "jobs" or "files", or with None of everyone's."""
-    return f"{_PREFIX}{kind}:{'all' if tenant is None else _hashed(tenant)}"
+    """The key that lists a tenant's "jobs" or "files". With no tenant, it lists everyone's."""
+    return f"{PREFIX}{kind}:{'all' if tenant is None else _hashed(tenant)}"
 
 
 def open_jobs(tenant: str) -> str:
-    return f"{_PREFIX}open-jobs:{_hashed(tenant)}"
+    return f"{PREFIX}open-jobs:{_hashed(tenant)}"
 
 
 def stored_bytes(tenant: str) -> str:
-    return f"{_PREFIX}stored-bytes:{_hashed(tenant)}"
+    return f"{PREFIX}stored-bytes:{_hashed(tenant)}"
 
 
 def job(job_id: str) -> str:
-    return f"{_PREFIX}job:{job_id}"
+    return f"{PREFIX}job:{job_id}"
 
 
 def job_progress(job_id: str) -> str:
@@ -88,49 +100,75 @@ def job_due(job_id: str, part: int) -> str:
 
 
 def file(file_id: str) -> str:
-    return f"{_PREFIX}file:{file_id}"
+    return f"{PREFIX}file:{file_id}"
 
 
 def response(tenant: str, response_id: str) -> str:
-    return f"{_PREFIX}response:{_hashed(tenant, response_id)}"
+    return f"{PREFIX}response:{_hashed(tenant, response_id)}"
 
 
 def response_items(tenant: str) -> str:
-    """What an item's hash is added to."""
-    return f"{_PREFIX}item:{_hashed(tenant)}:"
+    """The prefix of the keys that hold a tenant's stored response items."""
+    return f"{PREFIX}item:{_hashed(tenant)}:"
 
 
 def lock(chore: str) -> str:
-    return f"{_PREFIX}turn:{chore}"
+    return f"{PREFIX}turn:{chore}"
 
 
-def flushed(replica: str) -> str:
-    return f"{_PREFIX}flushed:{replica}"
+class TotalsKey(NamedTuple):
+    """The name of a table of sums: its kind, and the period or policy version that it covers."""
+
+    kind: str
+    period: str
+
+    @property
+    def keep_seconds(self) -> int:
+        """How long the table is kept after its last change."""
+        return _TOTALS_SECONDS[self.kind]
+
+    @property
+    def is_durable(self) -> bool:
+        return self.keep_seconds > HOUR
+
+    @property
+    def redis(self) -> str:
+        return f"{PREFIX}totals:{self.kind}:{self.period}"
+
+    @property
+    def folder(self) -> str:
+        return f"{TOTALS_BLOBS}/{self.kind}/{self.period}"
+
+    def blob(self, record_name: str) -> str:
+        return f"{self.folder}/{record_name}.json"
 
 
-def ledger(unit: str, number: int) -> str:
-    """`unit` is "hour" or "day", counted from 1970 in UTC."""
-    return f"{_PREFIX}ledger:{unit}:{number}"
+def parse_totals_blob(path: str) -> tuple[TotalsKey, str] | None:
+    """Returns the key and the record name of a path below `TOTALS_BLOBS`."""
+    found = _TOTALS_BLOB.fullmatch(path)
+    is_ours = found and found[1] in _TOTALS_SECONDS
+    return (TotalsKey(found[1], found[2]), found[3]) if found and is_ours else None
 
 
-def tenant_tokens(period: str) -> str:
-    return f"{_PREFIX}tokens:{period}"
+def ledger(unit: str, number: int) -> TotalsKey:
+    """`unit` is "hour" or "day", and `number` counts them from 1970 in UTC."""
+    return TotalsKey(f"ledger-{unit}", str(number))
 
 
-def marks_of(counts_key: str) -> str:
-    return f"{counts_key}:marks"
+def minute_usage(now: float) -> TotalsKey:
+    return TotalsKey("usage-minute", time.strftime("%Y-%m-%dT%H:%M", time.gmtime(now)))
 
 
-def counts_blob(counts_key: str) -> str:
-    return f"{COUNTS_BLOBS}/{counts_key.removeprefix(_PREFIX).replace(':', '-')}.json"
+def month_usage(now: float) -> TotalsKey:
+    return TotalsKey("usage-month", time.strftime("%Y-%m", time.gmtime(now)))
 
 
-def timeline(number: int) -> str:
-    return f"{_PREFIX}pulse:{number}"
+def timeline(number: int) -> TotalsKey:
+    return TotalsKey("timeline", str(number))
 
 
-def policy_health(version: int) -> str:
-    return f"{_PREFIX}policy-health:{version}"
+def policy_health(version: int) -> TotalsKey:
+    return TotalsKey("policy-health", str(version))
 
 
 def policy_blob(version: int) -> str:
@@ -167,10 +205,6 @@ def job_seal(job_id: str) -> str:
 
 def job_end(job_id: str) -> str:
     return job_blob(job_id, "end.json")
-
-
-def job_file_size(job_id: str, file_id: str) -> str:
-    return job_blob(job_id, f"size-{file_id}.json")
 
 
 def job_segments(job_id: str) -> str:

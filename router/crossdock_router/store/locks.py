@@ -1,4 +1,4 @@
-"""Lets one replica at a time do a chore. Chores are safe to repeat; this only saves the work."""
+"""Locks that stop replicas from duplicating work. Correctness never depends on them."""
 
 import asyncio
 import contextlib
@@ -6,30 +6,32 @@ from collections.abc import AsyncIterator
 
 from crossdock_router.errors import StoreUnavailable
 from crossdock_router.store import keys
-from crossdock_router.store.redis import Redis
+from crossdock_router.store.redis import Redis, Script
 
-_LIFE_SECONDS = 8
+_TTL_SECONDS = 8
+_LOCK = Script("return redis.call('SET', key.lock, 1, 'NX', 'EX', arg.seconds)")
+_UNLOCK = Script("redis.call('DEL', key.lock)")
 
 
 @contextlib.asynccontextmanager
-async def try_lock(redis: Redis, chore: str) -> AsyncIterator[bool]:
-    """Gives False if another replica is at it."""
-    key = keys.lock(chore)
-    if not await redis.command("SET", key, 1, "NX", "EX", _LIFE_SECONDS):
+async def try_lock(redis: Redis, name: str) -> AsyncIterator[bool]:
+    """Yields whether this replica got the lock."""
+    key = keys.lock(name)
+    if not await redis.run(_LOCK, {"lock": key}, seconds=_TTL_SECONDS):
         yield False
         return
 
-    async def keep() -> None:
+    async def renew() -> None:
         while True:
-            await asyncio.sleep(_LIFE_SECONDS / 4)
+            await asyncio.sleep(_TTL_SECONDS / 4)
             with contextlib.suppress(StoreUnavailable):
-                await redis.command("EXPIRE", key, _LIFE_SECONDS)
+                await redis.command("EXPIRE", key, _TTL_SECONDS)
 
-    keeper = asyncio.create_task(keep())
+    renewal = asyncio.create_task(renew())
     try:
         yield True
     finally:
-        keeper.cancel()
+        renewal.cancel()
         if redis.up:
             with contextlib.suppress(StoreUnavailable):
-                await redis.command("DEL", key)
+                await redis.run(_UNLOCK, {"lock": key})

@@ -7,23 +7,27 @@ from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.redis import Redis, Script
 
-_PAIR = Script("redis.call('SETNX', KEYS[1], ARGV[1]) return redis.call('GET', KEYS[1])")
+_PAIR = Script("redis.call('SETNX', key.store, arg.id) return redis.call('GET', key.store)")
 
 
-class _Identity(msgspec.Struct):
+class StoreIdentity(msgspec.Struct):
+    """The blob store's data format, and an id that its Redis repeats."""
+
     format: int
     id: str
 
 
 class WrongStore(StoreUnavailable):
-    pass
+    """The blob store cannot be used with this release or with this Redis."""
 
 
 class Pairing:
+    """The check that Redis and the blob store belong together."""
+
     def __init__(self, redis: Redis, blobs: Blobs) -> None:
         self._redis = redis
         self._blobs = blobs
-        self._identity: _Identity | None = None
+        self._identity: StoreIdentity | None = None
 
     async def check(self) -> None:
         """Raises unless Redis answers and belongs to this replica's blob store."""
@@ -31,17 +35,17 @@ class Pairing:
             self._identity = await self._identify()
         if self._identity.format > keys.FORMAT:
             raise WrongStore(f"A newer Crossdock wrote {self._blobs.location}. Upgrade this one.")
-        theirs = await self._redis.run(_PAIR, [keys.BLOB_STORE], self._identity.id)
+        theirs = await self._redis.run(_PAIR, {"store": keys.BLOB_STORE}, id=self._identity.id)
         if theirs.decode() != self._identity.id:
             raise WrongStore(
                 f"The Redis at {self._redis.address} belongs to another blob store than "
                 f"{self._blobs.location}. Give every replica the same --blobs."
             )
 
-    async def _identify(self) -> _Identity:
-        found = await self._blobs.get_record(keys.STORE_BLOB, _Identity)
+    async def _identify(self) -> StoreIdentity:
+        found = await self._blobs.get_record(keys.STORE_BLOB, StoreIdentity)
         identity = found or await self._blobs.settle(
-            keys.STORE_BLOB, _Identity(keys.FORMAT, keys.new_id())
+            keys.STORE_BLOB, StoreIdentity(keys.FORMAT, keys.new_id())
         )
         # Some S3 servers ignore the condition and overwrite. The same content makes that harmless.
         if not self._blobs.is_local and identity.format <= keys.FORMAT:

@@ -4,10 +4,12 @@ import asyncio
 import hashlib
 import re
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import msgspec
 import structlog
 from redis import asyncio as aioredis
 from redis.asyncio.retry import Retry
@@ -23,32 +25,55 @@ from redis.exceptions import (
 from redis.exceptions import ConnectionError as RedisConnectionError
 
 from crossdock_router.errors import StartupError, StoreUnavailable
+from crossdock_router.store.batcher import Batcher
 
 log = structlog.get_logger()
 
-PATIENCE_SECONDS = 3.0
+TIMEOUT_SECONDS = 3.0
 _CONNECTIONS = 32
-_QUIET_SECONDS = 10
+_WARN_EVERY_SECONDS = 10
 _HOST = re.compile(r"(\[[^]]+\]|[^:]*)(:[0-9]*)?")
 
-# Scripts read Redis's clock, so that replicas' clocks need not agree about a lease.
-LUA_NOW = "local clock = redis.call('TIME') local now = clock[1] + clock[2] / 1e6\n"
+_LUA_BATCH = """
+local clock = redis.call('TIME')
+local now = clock[1] + clock[2] / 1e6
+local function run(key, arg)
+%s
+end
+local replies = {}
+for i, call in ipairs(ARGV) do replies[i] = run(unpack(cmsgpack.unpack(call))) or false end
+return replies
+"""
 
 
 class Script:
-    """Lua that must be idempotent: a call can run and then be repeated after a lost reply."""
+    """The body of a Lua function that runs atomically in Redis.
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.sha = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+    The body reads its keys as `key.NAME`, its arguments as `arg.NAME`, and Redis's clock as `now`,
+    so replicas' clocks need not agree. It must be idempotent: a lost reply makes it run again.
+    """
+
+    def __init__(self, body: str) -> None:
+        self.text = _LUA_BATCH % body
+        self.sha = hashlib.sha1(self.text.encode(), usedforsecurity=False).hexdigest()
+
+
+def _for_lua(value: object) -> object:
+    """Packs bytes as a MessagePack string, because Redis cannot unpack the binary type."""
+    if isinstance(value, bytes):
+        return msgspec.Raw(b"\xdb" + len(value).to_bytes(4) + value)
+    return value
 
 
 class Redis:
+    """A client for one Redis master, reached directly or through Sentinel."""
+
     def __init__(self, url: str) -> None:
         self.address = _address_of(url)
         self.up = True
-        self._warned_at, self._warning_stands = -float(_QUIET_SECONDS), False
+        self._warned_at, self._has_warned = -float(_WARN_EVERY_SECONDS), False
         self._sentinels: list[aioredis.Redis] = []
+        self._batchers: dict[Script, Batcher] = {}
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         options: dict[str, Any] = {
             "protocol": 2,
@@ -80,7 +105,7 @@ class Redis:
         return list(await self._ask(pipeline.execute)) if commands else []
 
     async def members(self, key: str, candidates: Sequence[str]) -> set[str]:
-        """Those that a sorted set has."""
+        """Returns the candidates that are in a sorted set."""
         found: set[str] = set()
         for start in range(0, len(candidates), 1000):
             page = candidates[start : start + 1000]
@@ -88,9 +113,23 @@ class Redis:
             found.update(name for name, score in zip(page, scores, strict=True) if score)
         return found
 
-    async def run(self, script: Script, keys: Sequence[str], *arguments: Any) -> Any:
+    async def run(
+        self, script: Script, keys: Mapping[str, str | list[str]], /, **arguments: object
+    ) -> Any:
+        """Returns the script's reply. Concurrent calls of one script share a round trip."""
+        if script not in self._batchers:
+            self._batchers[script] = Batcher(partial(self._run_batch, script))
+        packed = msgspec.msgpack.encode([keys, {n: _for_lua(v) for n, v in arguments.items()}])
+        return await self._batchers[script].call((keys.values(), packed))
+
+    async def _run_batch(self, script: Script, calls: list[tuple[Any, bytes]]) -> Any:
+        declared: set[str] = set()
+        for keys, _ in calls:
+            for key in keys:
+                declared.update([key] if isinstance(key, str) else key)
+        words = (len(declared), *declared, *(packed for _, packed in calls))
+
         async def evaluate() -> Any:
-            words = (len(keys), *keys, *arguments)
             try:
                 return await self._client.execute_command("EVALSHA", script.sha, *words)
             except NoScriptError:
@@ -104,24 +143,24 @@ class Redis:
 
     async def _ask(self, call: Callable[[], Awaitable[Any]]) -> Any:
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS), self._connections:
+            async with asyncio.timeout(TIMEOUT_SECONDS), self._connections:
                 reply = await call()
         except (RedisError, OSError) as error:
             cause = _cause(error)
             # A full or read-only Redis answers some calls and fails others, many times a second.
-            if not self._warning_stands and time.monotonic() - self._warned_at > _QUIET_SECONDS:
-                self._warned_at, self._warning_stands = time.monotonic(), True
+            if not self._has_warned and time.monotonic() - self._warned_at > _WARN_EVERY_SECONDS:
+                self._warned_at, self._has_warned = time.monotonic(), True
                 log.warning("redis_unavailable", redis=self.address, cause=cause)
             self.up = False
             if isinstance(error, ReadOnlyError):
-                # After a managed failover the name leads to the new master; these do not.
+                # After a managed failover the name leads to the new master, so reconnect.
                 await self._client.connection_pool.disconnect(inuse_connections=False)
             raise StoreUnavailable(
                 f"Redis at {self.address} is unavailable ({cause}). Interactive calls still work."
             ) from None
         self.up = True
-        if self._warning_stands:
-            self._warning_stands = False
+        if self._has_warned:
+            self._has_warned = False
             log.info("redis_available", redis=self.address)
         return reply
 
@@ -158,15 +197,15 @@ class Redis:
 
 
 def _address_of(url: str) -> str:
-    """All of the URL that is ever printed, so it must be certain that no password is in it."""
+    """Returns the part of the URL that may be printed. It never holds a password."""
     try:
         parts = urlsplit(url)
     except ValueError:
         raise _not_a_url() from None
     hosts = parts.netloc.rpartition("@")[2]
-    sound = all(_HOST.fullmatch(host) for host in hosts.split(","))
+    is_valid = all(_HOST.fullmatch(host) for host in hosts.split(","))
     cut_short = parts.netloc and "@" in parts.path + re.sub("=[^&]*", "", parts.query)
-    if "://" not in url or parts.fragment or cut_short or not sound:
+    if "://" not in url or parts.fragment or cut_short or not is_valid:
         raise _not_a_url()
     return hosts or parts.path
 
@@ -182,9 +221,15 @@ def _not_a_url(cause: str = "") -> StartupError:
 def _cause(error: Exception) -> str:
     if isinstance(error, AskError | ClusterCrossSlotError | ClusterDownError):
         return "it is a Redis Cluster, which Crossdock cannot use; use one master, or Sentinel"
-    return str(error).rstrip(".") or f"no answer within {PATIENCE_SECONDS:g} s"
+    return str(error).rstrip(".") or f"no answer within {TIMEOUT_SECONDS:g} s"
+
+
+def info_field(info: bytes, name: str) -> str:
+    """Returns one field of a reply to INFO."""
+    found = re.search(rf"^{name}:(\S+)", info.decode(errors="replace"), re.MULTILINE)
+    return found[1] if found else "unknown"
 
 
 def pairs(flat: Sequence[bytes]) -> dict[str, bytes]:
-    """A hash, from the flat list that Redis sends."""
+    """Returns the hash that Redis has sent as a flat list of names and values."""
     return {name.decode(): value for name, value in zip(flat[::2], flat[1::2], strict=True)}

@@ -54,7 +54,7 @@ class _Histogram:
 
 
 class Metrics:
-    """Plain sums, turned into families only when scraped: the library's own take a lock each."""
+    """This replica's counters, as plain sums. The client library's types take a lock each."""
 
     def __init__(self) -> None:
         self._calls: Counter[tuple[str, ...]] = Counter()
@@ -78,7 +78,7 @@ class Metrics:
                     first_token.observe(call.first_token_seconds)
 
     def outcomes(self) -> Counter[tuple[str, str]]:
-        """Calls since the start, by tenant and outcome."""
+        """Returns the calls since the start, by tenant and outcome."""
         found: Counter[tuple[str, str]] = Counter()
         for (*_, tenant, outcome), count in self._calls.items():
             found[tenant, outcome] += count
@@ -95,9 +95,17 @@ class Metrics:
             ("attempts", "attempts", "Attempts of calls and job lines on an engine."),
             ("prompt_tokens", "prompt_tokens", "Prompt tokens."),
             ("completion_tokens", "completion_tokens", "Generated tokens."),
-            ("kept_tokens", "kept_tokens", "Output that resumes did not have to write again."),
-            ("slot_seconds", "slot_seconds", "Slot time. Kind uptime is all that there was."),
-            ("cost_dollars", "usd", "Cost, where it has a price. Kind uptime is the whole bill."),
+            (
+                "kept_tokens",
+                "kept_tokens",
+                "Output tokens that resumed attempts did not generate again.",
+            ),
+            (
+                "slot_seconds",
+                "slot_seconds",
+                "Slot time. The kind uptime is the total, used or idle.",
+            ),
+            ("cost_dollars", "usd", "Cost on priced pools. The kind uptime is the whole bill."),
         ):
             samples = {
                 values: getattr(sums, field)

@@ -8,14 +8,12 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from crossdock_router.store import keys
-from crossdock_router.store.counters import Counters, Table, merge
+from crossdock_router.store.totals import Table, Totals, merge
 from crossdock_router.telemetry.completion import Completion
 from crossdock_router.telemetry.sums import Account, Sums
 
 INTERVAL_SECONDS = 2
 BASELINE_SECONDS = 300
-_KEEP_SECONDS = 900
-_HEALTH_KEEP_SECONDS = 7 * 86400
 # From 1 ms to 2 minutes, each a fifth above the last.
 BOUNDS = tuple(0.001 * 1.2**step for step in range(65))
 
@@ -60,7 +58,7 @@ def sides_of(table: Table, lane: str) -> tuple[Table, Table]:
     models = [field.removeprefix(start) for field in table if field.startswith(start)]
 
     def side(name: str) -> Table:
-        rows = (table.get(f"side {lane} {name} {model}", [0, 0]) for model in models)
+        rows = filter(None, (table.get(f"side {lane} {name} {model}") for model in models))
         return merge({"outcomes": row[:2], "first-token": row[2:]} for row in rows)
 
     return side("canary"), side("rest")
@@ -77,8 +75,8 @@ class _Tally:
 class Timeline:
     """Counts calls by two-second interval and by policy version."""
 
-    def __init__(self, counters: Counters) -> None:
-        self._counters = counters
+    def __init__(self, totals: Totals) -> None:
+        self._totals = totals
         self._by_version: defaultdict[int, _Tally] = defaultdict(_Tally)
         self._by_side: defaultdict[tuple[int, str, bool, str], _Tally] = defaultdict(_Tally)
 
@@ -111,34 +109,34 @@ class Timeline:
         interval = keys.timeline(int(now // INTERVAL_SECONDS))
         for version, tally in self._by_version.items():
             health = keys.policy_health(version)
-            for key, keep in ((interval, _KEEP_SECONDS), (health, _HEALTH_KEEP_SECONDS)):
-                self._counters.add(key, "outcomes", (tally.calls, tally.errors), keep)
-                self._counters.add(key, "first-token", tally.first_token, keep)
+            for key in (interval, health):
+                self._totals.add(key, "outcomes", (tally.calls, tally.errors), now)
+                self._totals.add(key, "first-token", tally.first_token, now)
         self._by_version.clear()
         for (version, lane, canary, model), tally in self._by_side.items():
             field = f"side {lane} {'canary' if canary else 'rest'} {model}"
             values = (tally.calls, tally.errors, *tally.first_token)
-            self._counters.add(keys.policy_health(version), field, values, _HEALTH_KEEP_SECONDS)
+            self._totals.add(keys.policy_health(version), field, values, now)
         self._by_side.clear()
         for account, sums in entries:
             if account.kind in ("work", "preempted"):
                 flow = f"{account.kind} {account.lane} {account.via} {account.pool}"
-                self._counters.add(interval, flow, (sums.requests, sums.tokens), _KEEP_SECONDS)
+                self._totals.add(interval, flow, (sums.requests, sums.tokens), now)
 
     def note_queues(self, depths: Sequence[float], now: float) -> None:
         """One sample of the fleet's waiting calls in each lane and its unfinished job lines."""
         interval = keys.timeline(int(now // INTERVAL_SECONDS))
-        self._counters.add(interval, "queues", (1, *depths), _KEEP_SECONDS)
+        self._totals.add(interval, "queues", (1, *depths), now)
 
     async def intervals(self, seconds: float) -> dict[int, Table]:
         """By the time at which each began, oldest first."""
         last = int(time.time() // INTERVAL_SECONDS)
         numbers = range(last - int(seconds // INTERVAL_SECONDS), last + 1)
-        tables = await self._counters.read([keys.timeline(number) for number in numbers])
+        tables = await self._totals.read([keys.timeline(number) for number in numbers])
         return {n * INTERVAL_SECONDS: table for n, table in zip(numbers, tables, strict=True)}
 
     async def baseline(self) -> Health:
         return health_of(merge((await self.intervals(BASELINE_SECONDS)).values()))
 
     async def under(self, version: int) -> Table:
-        return merge(await self._counters.read([keys.policy_health(version)]))
+        return merge(await self._totals.read([keys.policy_health(version)]))

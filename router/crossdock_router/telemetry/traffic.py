@@ -15,13 +15,13 @@ _CALLS_PER_CHUNK = 500
 
 # A chunk can only be sent twice in a row, so comparing it with the head makes this idempotent.
 _APPEND = Script("""
-if redis.call('LINDEX', KEYS[1], 0) == ARGV[1] then return end
-redis.call('LPUSH', KEYS[1], ARGV[1])
-local size = redis.call('INCRBY', KEYS[2], #ARGV[1])
-while size > tonumber(ARGV[2]) do
-    local oldest = redis.call('RPOP', KEYS[1])
-    if not oldest then redis.call('DEL', KEYS[2]) return end
-    size = redis.call('DECRBY', KEYS[2], #oldest)
+if redis.call('LINDEX', key.log, 0) == arg.chunk then return end
+redis.call('LPUSH', key.log, arg.chunk)
+local size = redis.call('INCRBY', key.size, #arg.chunk)
+while size > arg.max_bytes do
+    local oldest = redis.call('RPOP', key.log)
+    if not oldest then redis.call('DEL', key.size) return end
+    size = redis.call('DECRBY', key.size, #oldest)
 end
 """)
 
@@ -43,9 +43,12 @@ class CallLog:
         for _ in range(-len(self._unsent) // _CALLS_PER_CHUNK, 0):
             count = min(len(self._unsent), _CALLS_PER_CHUNK)
             if chunk := [self._unsent.popleft() for _ in range(count)]:
-                script_keys = [self._key, f"{self._key}-bytes"]
+                script_keys = {"log": self._key, "size": f"{self._key}-bytes"}
                 await self._redis.run(
-                    _APPEND, script_keys, msgspec.msgpack.encode(chunk), self._max_bytes
+                    _APPEND,
+                    script_keys,
+                    chunk=msgspec.msgpack.encode(chunk),
+                    max_bytes=self._max_bytes,
                 )
 
     async def read(self, prefix: str = "") -> AsyncIterator[list[Completion]]:

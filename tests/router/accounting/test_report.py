@@ -3,6 +3,7 @@ import yaml
 
 from crossdock_policies.policy.load import load_policy
 from crossdock_router.accounting.report import build_report
+from crossdock_router.limits import Limits
 from crossdock_router.telemetry.sums import Account, Sums
 from support.stack import chat, policy, pool
 
@@ -62,8 +63,8 @@ async def test_an_hourly_price_is_split_by_slot_time(stack):
     assert (used.usd, idle.usd) == pytest.approx((used.slot_seconds / 4, idle.slot_seconds / 4))
 
 
-async def test_a_label_that_is_unique_to_each_call_does_not_flood_the_ledger(front, monkeypatch):
-    monkeypatch.setattr("crossdock_router.accounting.labels._VALUES", 5)
+async def test_a_label_that_is_unique_to_each_call_does_not_flood_the_ledger(stack, engine):
+    front = await stack.router(policy(engine), limits=Limits(label_values=5))
     for number in range(20):
         await front.post(chat("hi", metadata={"trace": str(number), "team": "search"}))
     report = await front.admin("GetReport", by=["label:trace", "label:team"])

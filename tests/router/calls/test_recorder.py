@@ -1,10 +1,9 @@
-import pytest
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from crossdock_router.store import keys
-from crossdock_router.store.counters import Counters
+from crossdock_router.telemetry.metrics import Metrics
+from crossdock_router.telemetry.sums import Account, Sums
 from support.engine import Engine
 from support.stack import chat, job_file, policy
 from support.waiting import until
@@ -76,20 +75,8 @@ async def test_the_record_of_calls_drops_its_oldest(stack, engine):
     assert kept == [f"call-{number}" for number in range(19, 19 - len(kept), -1)]
 
 
-async def test_counts_whose_reply_was_lost_are_added_once(front, monkeypatch):
-    redis = front.router.redis
-    counters, key, run = Counters(redis, "replica"), keys.timeline(0), redis.run
-
-    async def loses_the_reply(script, script_keys, *arguments):
-        reply = await run(script, script_keys, *arguments)
-        if key in script_keys:
-            raise ConnectionResetError
-        return reply
-
-    counters.add(key, "field", (1, 2), 60)
-    with monkeypatch.context() as patch, pytest.raises(ConnectionResetError):
-        patch.setattr(redis, "run", loses_the_reply)
-        await counters.flush()
-    counters.add(key, "field", (10, 20, 30), 60)
-    await counters.flush()
-    assert await counters.read([key]) == [{"field": [11, 22, 30]}]
+def test_the_attempts_metric_exports_attempts_and_not_requests():
+    metrics = Metrics()
+    metrics.count_work([(Account("work", "gpu"), Sums(requests=1, attempts=3))])
+    (family,) = (each for each in metrics.families() if each.name == "crossdock_attempts")
+    assert [sample.value for sample in family.samples] == [3]

@@ -66,16 +66,17 @@ async def test_a_drained_pool_and_a_calls_record_are_seen_by_every_replica(stack
     await until(found)
 
 
-async def test_the_batch_queues_bound_holds_across_replicas(stack, engine):
-    fronts = await replicas(stack, policy(pool(), batch={"max_queue": 3}))
+async def test_the_batch_queues_bound_is_divided_among_the_replicas(stack, engine):
+    fronts = await replicas(stack, policy(pool(), batch={"max_queue": 4}))
+    await until(lambda: all(front.router.replicas.count == 2 for front in fronts))
     calls = [
         asyncio.create_task(front.post(chat("hi"), x_crossdock_lane="batch"))
-        for front in fronts * 2
+        for front in fronts * 3
     ]
-    (refused,), waiting = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
-    assert refused.result().status == 429
+    await until(lambda: sum(call.done() for call in calls) == 2)
     await fronts[0].apply(policy(engine))
-    assert [reply.status for reply in await asyncio.gather(*waiting)] == [200] * 3
+    statuses = [reply.status for reply in await asyncio.gather(*calls)]
+    assert sorted(statuses[::2]) == sorted(statuses[1::2]) == [200, 200, 429]
 
 
 async def test_sigterm_drops_readiness_finishes_streams_and_returns_leases(stack, engine, tpu):

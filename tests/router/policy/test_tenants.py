@@ -208,19 +208,18 @@ async def test_each_tenant_has_a_salt_that_no_other_can_send(stack, engine, tena
 
 
 async def test_a_tenant_who_fills_the_batch_queue_makes_room_for_another(stack, engine, tenants):
-    redis, rules = await stack.redis(), policy(pool(), batch={"max_queue": 4}, tenants=tenants)
-    first, second = [await stack.router(rules, redis) for _ in range(2)]
+    first = await stack.router(policy(pool(), batch={"max_queue": 4}, tenants=tenants))
 
     def call(front, key):
         headers = {"authorization": f"Bearer {key}", "x-crossdock-lane": "batch"}
         return asyncio.create_task(front.post(chat("hi"), **headers))
 
     async def queue_is_full():
-        return await first.router.redis.command("ZCARD", "crossdock:v1:tickets") == 4
+        return first.router.slots.snapshot().lanes["batch"].waiting_callers == 4
 
     flood = [call(first, "sk-evals") for _ in range(4)]
     await until(queue_is_full)
-    other = call(second, "sk-search")
+    other = call(first, "sk-search")
     (refused,), waiting = await asyncio.wait([*flood, other], return_when=asyncio.FIRST_COMPLETED)
     assert refused in flood
     assert refused.result().status == 429

@@ -10,6 +10,7 @@ import pytest
 from crossdock import CrossdockError
 from crossdock_router.errors import StartupError
 from crossdock_router.store.blobs import Blobs
+from crossdock_router.timings import Timings
 from support.buckets import BUCKET, MockBucket, gcs_environment, s3_environment, seaweedfs
 from support.stack import collect, job_file, policy, text_of
 from support.waiting import until
@@ -104,20 +105,19 @@ async def test_a_server_that_ignores_the_condition_is_refused(stack, engine, use
         await stack.router(policy(engine), await stack.redis(), blobs=S3)
 
 
-async def test_a_router_starts_and_serves_chat_while_its_blob_store_hangs(
-    stack, engine, use, monkeypatch
-):
-    monkeypatch.setattr("crossdock_router.store.blobs._PATIENCE_SECONDS", 0.5)
+async def test_a_router_starts_and_serves_chat_while_its_blob_store_hangs(stack, engine, use):
     bucket = await MockBucket().start(stack)
     use(s3_environment(bucket.url))
     bucket.awake.clear()
     async with asyncio.timeout(20):  # obstore alone would wait 30 s for each call
-        front = await stack.router(policy(engine), await stack.redis(), blobs=S3)
+        front = await stack.router(
+            policy(engine), await stack.redis(), blobs=S3, timings=Timings(blob_first_byte=0.5)
+        )
     assert (await front.client.generate("still here")).text == "still here"
     with pytest.raises(CrossdockError, match="The blob store failed: no answer"):
         await front.client.submit_job(job_file(["hi"]))
     bucket.awake.set()
-    monkeypatch.setattr("crossdock_router.store.blobs._PATIENCE_SECONDS", 4)
+    front.router.blobs.first_byte_timeout = 4
     assert (await front.run_job(job_file(["back"])))[0].completed == 1
 
 

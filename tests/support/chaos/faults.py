@@ -9,7 +9,7 @@ import time
 import aiohttp
 import psutil
 
-from crossdock_router.jobs.storage.queue import LEASE_SECONDS
+from crossdock_router.timings import Timings
 from support.chaos.engine import WAYS
 from support.waiting import until
 
@@ -83,7 +83,7 @@ class Faults:
 
     async def freeze_router_past_its_leases(self):
         with self._one_router() as front, frozen(front.process):
-            await self._pause(LEASE_SECONDS + 1, LEASE_SECONDS + 4)
+            await self._pause(Timings.lease + 1, Timings.lease + 4)
 
     async def fill_disk(self):
         with self._one_router() as front, unable_to_write(front.process):

@@ -16,8 +16,8 @@ from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.replicas import Replicas
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.store.counters import merge
 from crossdock_router.store.redis import Redis
+from crossdock_router.store.totals import merge
 from crossdock_router.telemetry.metrics import Metrics, gauge
 from crossdock_router.telemetry.timeline import Health, Timeline, health_of
 from crossdock_router.timings import Timings

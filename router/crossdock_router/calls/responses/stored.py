@@ -21,24 +21,25 @@ Json = dict[str, Any]
 
 _SAVE_SECONDS = 1.0
 """How long a caller with an answer waits for it to be stored."""
+_RECORD_FORMAT = 1
 _HASH_CHARS = 32
 _START = "0" * _HASH_CHARS
 _SETTINGS = ("instructions", "tools", "text")  # long, and the same in every turn
 
 # Keeps the items that are there for at least as long again, and lists the others.
 _KEEP = Script("""
-local missing, keep = {}, tonumber(ARGV[1])
-for n, key in ipairs(KEYS) do
-    local left = redis.call('PTTL', key)
+local missing, keep = {}, arg.keep_ms
+for n, item in ipairs(key.items) do
+    local left = redis.call('PTTL', item)
     if left == -2 then table.insert(missing, n - 1)
-    elseif left < keep then redis.call('PEXPIRE', key, keep) end
+    elseif left < keep then redis.call('PEXPIRE', item, keep) end
 end
 return missing
 """)
 _READ_BACKWARDS = Script(f"""
-local items, name = {{}}, ARGV[2]
+local items, name = {{}}, arg.last
 while name ~= '{_START}' do
-    local entry = redis.call('GET', ARGV[1] .. name)
+    local entry = redis.call('GET', arg.prefix .. name)
     if not entry then return false end
     name = string.sub(entry, 1, {_HASH_CHARS})
     table.insert(items, string.sub(entry, {_HASH_CHARS + 1}))
@@ -96,7 +97,7 @@ class StoredResponses:
         if data is None:
             return None
         record = msgspec.json.decode(data, type=_Record)
-        if record.format > keys.FORMAT:
+        if record.format > _RECORD_FORMAT:
             raise RouterError("unavailable", f"A newer Crossdock stored {response_id}.")
         items, settings = await asyncio.gather(
             self._items(tenant, record.last_item), self._items(tenant, record.settings)
@@ -117,11 +118,13 @@ class StoredResponses:
         settings = _chain([{name: response.pop(name) for name in _SETTINGS if name in response}])
         items = _chain([*stored.input, *output])
         tips = next(iter(settings)), next(reversed(items), _START)
-        record = _Record(keys.FORMAT, response, *tips, len(output), stored.run)
+        record = _Record(_RECORD_FORMAT, response, *tips, len(output), stored.run)
         prefix, entries = keys.response_items(tenant), list((settings | items).items())
         # Items outlast their record, however long this takes.
         items_ms = keep_ms + int(_SAVE_SECONDS * 1000)
-        missing = await self._redis.run(_KEEP, [prefix + name for name, _ in entries], items_ms)
+        missing = await self._redis.run(
+            _KEEP, {"items": [prefix + name for name, _ in entries]}, keep_ms=items_ms
+        )
         writes = [("SET", prefix + entries[n][0], entries[n][1], "PX", items_ms) for n in missing]
         key = keys.response(tenant, response["id"])
         await self._redis.commands(
@@ -129,7 +132,9 @@ class StoredResponses:
         )
 
     async def _items(self, tenant: str, last: str) -> list[Json] | None:
-        found = await self._redis.run(_READ_BACKWARDS, [], keys.response_items(tenant), last)
+        found = await self._redis.run(
+            _READ_BACKWARDS, {}, prefix=keys.response_items(tenant), last=last
+        )
         return None if found is None else [msgspec.json.decode(item) for item in reversed(found)]
 
 

@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 from functools import partial
 from importlib.resources import files
 
-from crossdock_router.accounting.ledger import DAY, HOUR
 from crossdock_router.edges.dashboard.lookups import Lookups
 from crossdock_router.edges.dashboard.recent import Json
 from crossdock_router.edges.dashboard.state import DashboardState
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import invalid
+from crossdock_router.store.keys import DAY, HOUR
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = (

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from crossdock_router.accounting.ledger import HOUR
 from crossdock_router.accounting.usage import TenantUsage
 from crossdock_router.admin.messages import plain
 from crossdock_router.admin.operations import Operations
@@ -14,7 +13,8 @@ from crossdock_router.edges.dashboard.lookups import Lookups
 from crossdock_router.edges.dashboard.recent import Json, Recent
 from crossdock_router.fleet.replicas import Replicas
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.store.counters import Table, merge
+from crossdock_router.store.keys import HOUR
+from crossdock_router.store.totals import Table, merge
 from crossdock_router.telemetry.timeline import Timeline, health_of, percentile
 
 WINDOW_SECONDS = 300

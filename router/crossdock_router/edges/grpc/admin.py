@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from crossdock.v1 import admin_pb2 as pb
 from crossdock.v1 import admin_pb2_grpc
 from crossdock_router import limits
-from crossdock_router.accounting.ledger import DAY
 from crossdock_router.admin.operations import Operations
 from crossdock_router.admin.problems.watch import Problems
 from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.policy.versions import PolicyVersion
+from crossdock_router.store.keys import DAY
 from crossdock_router.telemetry.completion import Completion
 from crossdock_router.telemetry.traffic import Traffic
 

@@ -69,7 +69,7 @@ class BackgroundResponses:
 
     async def find(self, caller: Caller, response_id: str) -> Stored:
         job = await self._jobs.get(caller, response_id, "response")
-        (line,) = await Input(self._blobs, job.id).lines(0)
+        (line,) = await Input(self._blobs, job).lines(0)
         given = input_items(msgspec.json.decode(line.body))
         return Stored(await self._response(job), given, job.public_id)
 

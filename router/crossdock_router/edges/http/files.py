@@ -17,11 +17,11 @@ from crossdock_router.store import keys
 from crossdock_router.store.pairing import Pairing
 
 
-def _file_object(file: File, size: int) -> dict[str, Any]:
+def _file_object(file: File) -> dict[str, Any]:
     return {
         "id": f"file-{file.id}",
         "object": "file",
-        "bytes": size,
+        "bytes": file.size,
         "created_at": int(file.created_at),
         "expires_at": file.expires_at and int(file.expires_at),
         "filename": file.filename,
@@ -66,7 +66,7 @@ class FileRoutes:
                 expires_at=now + int(life) if life else None,
             )
             file = await self._files.store(file, upload)
-            request.http.respond_json(_file_object(file, file.size))
+            request.http.respond_json(_file_object(file))
 
     async def _list(self, request: ApiRequest) -> None:
         query, limit, now = request.http.query, request.limit(10_000, 10_000), time.time()
@@ -79,14 +79,14 @@ class FileRoutes:
                 query.get("purpose", file.purpose) == file.purpose
                 and (file.expires_at or now) >= now
             ):
-                found.append(_file_object(file, await self._results.size(file)))
+                found.append(_file_object(file))
             if len(found) > limit:
                 break
         request.http.respond_json(page(found[:limit], len(found) > limit))
 
     async def _retrieve(self, request: ApiRequest) -> None:
         file = await self._files.get(request.caller, request.argument)
-        request.http.respond_json(_file_object(file, await self._results.size(file)))
+        request.http.respond_json(_file_object(file))
 
     async def _delete(self, request: ApiRequest) -> None:
         file = await self._files.get(request.caller, request.argument)

@@ -29,14 +29,16 @@ from crossdock_router.store.redis import Redis
 
 
 class JobRefused(RouterError):
+    """The refusal of a job file, with the problems that were found in it."""
+
     def __init__(self, kind: str, filename: str, problems: list[Problem]) -> None:
         self.problems = problems
         # gRPC carries the message in a header, which clients cap at a few kilobytes.
         shown: list[str] = []
-        room = 3500
+        bytes_left = 3500
         for problem in problems:
-            room -= len(str(problem).encode(errors="replace"))
-            if room < 0 and shown:
+            bytes_left -= len(str(problem).encode(errors="replace"))
+            if bytes_left < 0 and shown:
                 shown.append(f"and {len(problems) - len(shown)} more")
                 break
             shown.append(str(problem))
@@ -44,7 +46,7 @@ class JobRefused(RouterError):
 
 
 def _table_of(upload: Upload) -> tuple[str, Path]:
-    """The submitter's own, which has the columns' types, or else the rows as they were read."""
+    """Returns the format and path of the submitter's own table, or else of the parsed rows."""
     if upload.table.exists():
         return "parquet", upload.table
     rows = upload.path.with_name("rows")
@@ -53,6 +55,8 @@ def _table_of(upload: Upload) -> tuple[str, Path]:
 
 @dataclass(eq=False)
 class Checker:
+    """The check that turns a job's file into a plan, or refuses it."""
+
     _live: LivePolicy
     _slots: Slots
     _endpoints: Endpoints
@@ -63,7 +67,7 @@ class Checker:
     _closer: Closer
 
     async def check(self, submission: Submission, upload: Upload) -> Plan:
-        """Leaves the packed lines beside the upload, for `store`."""
+        """Returns the plan, and leaves the packed lines beside the upload for `store`."""
         await self._endpoints.wait_for_probes()
         checked = await self._ingest(submission, upload)
         if checked.failure:
@@ -77,7 +81,6 @@ class Checker:
             at=time.time(),
             parts=checked.parts,
             id_bytes=checked.id_bytes,
-            ids_escaped=True,
             input_bytes=checked.input_bytes,
             table_format=table_format,
             table_bytes=table.stat().st_size,
@@ -97,7 +100,7 @@ class Checker:
         return await self._blobs.settle(keys.job_plan(job_id), plan)
 
     async def check_stored(self, job: Job) -> bool:
-        """Checks a job that was made from a stored file. False if another replica is at it."""
+        """Checks a job made from a stored file. Returns False if another replica is doing so."""
         async with try_lock(self._redis, f"check:{job.id}") as ours:
             if not ours:
                 return False
@@ -162,7 +165,7 @@ class Checker:
         return decision.eval
 
     def _choose_route(self, submission: Submission, plan: Plan, part: Part) -> None:
-        """Responses lines whose needs name chat are translated when they run."""
+        """Marks Responses lines to be translated to chat, if their pools need that."""
         alone = Job(submission, msgspec.structs.replace(plan, parts=[part]))
         demand = demand_of(alone, self._live.current)
         work = demand.kind_of(demand.parts[0])
@@ -203,7 +206,7 @@ class Checker:
         return self._with_slots(submission, plan) if plan.sample else plan
 
     def _with_slots(self, submission: Submission, plan: Plan) -> Plan:
-        """Those of the lane's own pools, or of the others if they have none up."""
+        """Notes the healthy slots of the lane's own pools, or of all pools if it has none."""
         assert plan.sample is not None
         demand = demand_of(Job(submission, plan), self._live.current)
         reach = self._slots.reach(demand.kind_of(demand.parts[0]))
@@ -214,7 +217,7 @@ class Checker:
         )
 
     def _too_long(self, plan: Plan, demand: JobDemand) -> Iterator[str]:
-        """Only a warning, since the router's counts are estimates."""
+        """Warns of lines that seem too long. The counts are estimates, so no line is refused."""
         count, lines, largest = 0, [], 0.0
         for part, kind in zip(plan.parts, map(demand.kind_of, demand.parts), strict=True):
             contexts = self._slots.reach(kind).contexts

@@ -25,7 +25,7 @@ def same_name(name: str) -> str:
 def csv_rows(
     text: IO[str], head: str, fields: Sequence[str], oddities: Oddities
 ) -> Iterator[tuple[int, dict[str, str], dict[str, str]] | Problem]:
-    """For each row: the line on which it starts, its named fields, and all its cells."""
+    """Yields each row's first line number, its named fields, and all its cells."""
     csv.field_size_limit(limits.LINE_BYTES)
     separator, above, titles = _find_header(head, fields)
     header, titles = _names(titles), unique_names(titles[: len(_names(titles))])
@@ -46,7 +46,7 @@ def csv_rows(
         if not whole:
             oddities.empty_row(line)
         elif whole == "```":
-            oddities.note("skipped, as a code fence", line)
+            oddities.note("Skipped because the row is a code fence", line)
         elif _names(row) == header:
             continue
         elif "".join(row[len(header) :]).strip(PADDING):
@@ -70,7 +70,7 @@ def _names(row: list[str]) -> list[str]:
 
 
 def _find_header(head: str, fields: Sequence[str]) -> tuple[str, int, list[str]]:
-    """The separator, the line on which the header ends, and the header."""
+    """Returns the separator, the line on which the header ends, and the header."""
     wanted = {same_name(field) for field in fields}
     found, widest = [], list[str]()
     for separator in _SEPARATORS:

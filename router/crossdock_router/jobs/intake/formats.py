@@ -27,6 +27,8 @@ _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class Entry(NamedTuple):
+    """One valid request of a job file."""
+
     line: int
     custom_id: str
     route: str
@@ -37,7 +39,7 @@ class Entry(NamedTuple):
 
 
 _Request = tuple[str | int | None, str, bytes, Body]
-"""Its custom id, route and body."""
+"""A request's custom id, route and body."""
 
 
 class _BatchLine(msgspec.Struct, gc=False):
@@ -98,7 +100,7 @@ def read_entries(
 
 
 def _fields(reading: Reading) -> list[str]:
-    """The fields that a plain file must have. None are named for a file of batch lines."""
+    """Returns the fields that each plain row must have. A file of batch lines needs none."""
     if reading.route and reading.route not in JOB_PATHS:
         raise BadFile(None, f"the route is one of {', '.join(JOB_PATHS)}, not {reading.route!r}")
     if reading.prompt_field and reading.template:
@@ -204,7 +206,7 @@ def _plain_row(
 
 
 def _lookup(record: Mapping[str, Any], field: str) -> Any:
-    """A field by name, or by a path such as `turns.0`."""
+    """Returns a field by name, or by a path such as `turns.0`."""
     if field in record:
         return record[field]
     value: Any = record

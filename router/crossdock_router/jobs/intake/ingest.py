@@ -46,6 +46,8 @@ _WINDOW_LINES = 4096
 
 
 class Checked(msgspec.Struct):
+    """What `ingest` found in a file."""
+
     parts: list[Part] = []
     id_bytes: int = 0
     input_bytes: int = 0
@@ -158,7 +160,7 @@ class _Packer:
 
 
 class _IdHashes:
-    """Eight bytes a line, where a set of the ids would take over a hundred."""
+    """Hashes of the custom ids. They take 8 bytes a line, where a set would take over 100."""
 
     def __init__(self) -> None:
         self._buckets = [array("q") for _ in range(256)]
@@ -192,7 +194,7 @@ def ingest(
 ) -> Checked:
     """Writes `input`, `index` and `rows` into the folder. With no folder, only checks.
 
-    `contexts` are the fleet's, smallest first.
+    `contexts` are the fleet's context lengths, smallest first.
     """
     if not reading.sample:
         return _ingest(source, folder, reading, contexts, None)

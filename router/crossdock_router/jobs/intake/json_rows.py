@@ -18,7 +18,7 @@ _CHUNK = 64 * 1024
 
 
 def json_rows(text: IO[str], head: str) -> Iterator[tuple[int, str]]:
-    """JSON Lines, a JSON array, or pretty-printed objects one after another."""
+    """Yields the values of JSON Lines, of a JSON array, or of consecutive indented objects."""
     head = head.lstrip(PADDING)
     if _ARRAY.match(head) or _SPREAD_OBJECT.match(head):
         return _Values(text).read()
@@ -91,9 +91,9 @@ class _Values:
         self._position = position
 
     def _refill(self) -> bool:
-        unread = len(self._buffer) - self._position
-        if unread > limits.LINE_BYTES:
+        remaining = len(self._buffer) - self._position
+        if remaining > limits.LINE_BYTES:
             raise _too_long(self._line)
-        if more := self._text.read(max(_CHUNK, unread)):
+        if more := self._text.read(max(_CHUNK, remaining)):
             self._buffer, self._position = self._buffer[self._position :] + more, 0
         return bool(more)

@@ -7,10 +7,12 @@ from typing import Any
 
 _TOTAL = re.compile(r"(sub|grand )?totals?:?|sum:?", re.IGNORECASE)
 _NAMED = 5
-_EMPTY = "skipped, as empty"
+_EMPTY = "Skipped because the row is empty"
 
 
 class Oddities:
+    """A collector of suspicious rows, which become the job's warnings."""
+
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._lines: dict[str, list[int]] = {}
@@ -28,10 +30,10 @@ class Oddities:
         """`texts` are the fields that the row's prompt is made of."""
         first = next((cell for cell in row.values() if cell != ""), None)
         if isinstance(first, str) and _TOTAL.fullmatch(first.strip()):
-            self.note(f"run, though like a total of the others ({first.strip().lower()!r})", line)
+            self.note("Looks like a totals row, and will still run", line)
         blank = {name for name, text in texts.items() if not text.strip()}
         if texts and len(blank) == len(texts):
-            self.note("run, though with nothing for the template", line)
+            self.note("Has no text for the template, and will still run", line)
         self._never_filled = blank if self._never_filled is None else self._never_filled & blank
 
     def warnings(self) -> list[str]:
@@ -40,10 +42,10 @@ class Oddities:
             for name in sorted(self._never_filled or ())
         ]
         for what, count in self._counts.items():
-            rows = "1 row is" if count == 1 else f"{count:,} rows are"
-            found.append(f"{rows} {what}: {_places(self._lines[what], count)}.")
+            found.append(f"{what}: {_places(self._lines[what], count)}.")
         return found
 
 
 def _places(lines: Sequence[int], count: int) -> str:
-    return ", ".join(f"line {line}" for line in lines) + " and more" * (count > len(lines))
+    more = count - len(lines)
+    return ", ".join(f"line {line}" for line in lines) + (f" and {more:,} more" if more else "")

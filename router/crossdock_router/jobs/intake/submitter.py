@@ -29,7 +29,7 @@ from crossdock_router.store.pairing import Pairing
 
 @dataclass(frozen=True)
 class JobSpec:
-    """What a caller asks of a new job."""
+    """The options of a submit, from either edge."""
 
     tenant: str
     hints: Hints
@@ -47,6 +47,8 @@ class JobSpec:
 
 @dataclass(eq=False)
 class Submitter:
+    """The path of a submit: admit, spool, check, store and enqueue."""
+
     _live: LivePolicy
     _pairing: Pairing
     _blobs: Blobs
@@ -92,7 +94,7 @@ class Submitter:
             return await self._add(submission, await self._checker.store(job_id, upload, plan))
 
     async def submit_stored(self, spec: JobSpec, file: File, endpoint: str) -> Job:
-        """OpenAI's way: the job starts as `validating`, and any replica checks it."""
+        """Submits an uploaded file. The job starts as `validating`, and any replica checks it."""
         if file.job is not None:
             raise invalid("That file holds a job's results, not requests.", "input_file_id")
         await self._pairing.check()
@@ -133,12 +135,12 @@ class Submitter:
         try:
             await self._queue.add(job)
         except StoreUnavailable:  # the job exists now, and an error would invite a second copy
-            self._recovery.untold.add(job.id)
+            self._recovery.unqueued.add(job.id)
         self._news.ring()
         return job
 
     async def _is_repeat(self, spec: JobSpec) -> bool:
-        """A tenant at a limit can still learn which job its key made."""
+        """Returns whether the idempotency key has made a job. Limits do not apply to a repeat."""
         record = await self._record_of_key(spec)
         return record is not None and await self._recovery.find(record.job) is not None
 
@@ -157,7 +159,7 @@ class Submitter:
         return job
 
     async def _reserve_id(self, spec: JobSpec, content: str, job_id: str) -> str:
-        """The job's id. Submits that share a key share it, and then write the same blobs."""
+        """Returns the job's id. Submits with the same idempotency key get the same id."""
         if not spec.idempotency_key:
             return job_id
         path = keys.idempotency_blob(spec.tenant, spec.idempotency_key)

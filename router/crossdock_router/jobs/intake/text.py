@@ -5,7 +5,8 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
@@ -13,7 +14,6 @@ from crossdock_policies.encoding import encoding_of
 from crossdock_router import limits
 from crossdock_router.jobs.storage.records import Problem
 
-_CHUNK = 1024 * 1024
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
@@ -29,7 +29,7 @@ _GARBLED = re.compile(
 
 
 class BadFile(Exception):
-    """The file cannot be read past this problem."""
+    """A problem past which the file cannot be read."""
 
     def __init__(self, line: int | None, message: str, code: str = "invalid_file") -> None:
         self.problem = Problem(line, message, code)
@@ -39,18 +39,21 @@ def open_text(path: Path, encoding: str) -> IO[str]:
     return io.TextIOWrapper(_open_bytes(path), encoding, newline=None)
 
 
-def find_encoding(path: Path) -> str:
-    """Reads the whole file, so that nothing can fail to decode or decompress later."""
-    head = next(_chunks(path), b"")
+def find_encoding(
+    path: Path, max_bytes: int = limits.FILE_BYTES, chunk_bytes: int = limits.MIB
+) -> str:
+    """Returns the encoding. It reads the whole file, so that nothing fails to decode later."""
+    read = partial(_chunks, path, max_bytes, chunk_bytes)
+    head = next(read(), b"")
     for mark, kind in _NOT_TEXT.items():
         if head.startswith(mark):
             raise BadFile(None, f"the file is {kind}; save it as JSON Lines or CSV (gzip is fine)")
-    encoding = _sampled_encoding(path, head[:4])
-    if encoding is None or (encoding == "cp1252" and any(map(_GARBLED.search, _chunks(path)))):
+    encoding = _sampled_encoding(read, head[:4])
+    if encoding is None or (encoding == "cp1252" and any(map(_GARBLED.search, read()))):
         encoding = "utf_8_sig"  # fails below, at the first bad byte
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     try:
-        for chunk in _chunks(path):
+        for chunk in read():
             line += decoder.decode(chunk).count("\n")
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
@@ -60,9 +63,9 @@ def find_encoding(path: Path) -> str:
     return encoding
 
 
-def _sampled_encoding(path: Path, start: bytes) -> str | None:
-    """ASCII tells nothing, so the sample is the file's start and its first chunk with more."""
-    chunks = _chunks(path)
+def _sampled_encoding(read: Callable[[], Iterator[bytes]], start: bytes) -> str | None:
+    """Guesses the encoding from the file's start and its first chunk that is not ASCII."""
+    chunks = read()
     sample = next((chunk for chunk in chunks if not chunk.isascii()), b"")
     sample = sample if sample.startswith(start) else start + sample
     end = 4 if 0 in start else len(sample)  # UTF-16 and UTF-32 show at once
@@ -78,14 +81,14 @@ def _open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
+def _chunks(path: Path, max_bytes: int, chunk_bytes: int) -> Iterator[bytes]:
     size = 0
     try:
         with _open_bytes(path) as file:
-            while chunk := file.read(_CHUNK):
+            while chunk := file.read(chunk_bytes):
                 size += len(chunk)
-                if size > limits.FILE_BYTES:
-                    limit = limits.FILE_BYTES // limits.MIB
+                if size > max_bytes:
+                    limit = max_bytes // limits.MIB
                     raise BadFile(None, f"the file holds more than {limit:,} MiB of text")
                 yield chunk
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:

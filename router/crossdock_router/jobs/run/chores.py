@@ -1,7 +1,7 @@
 """Checks and ends the jobs that are due for it, a few of each tenant's at a time."""
 
-import time
-from collections import Counter, OrderedDict, defaultdict, deque
+import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -21,12 +21,12 @@ _AT_ONCE = 64
 _RETRY_SECONDS = 0.4
 
 _Chore = Callable[[Job], Awaitable[bool]]
-_Line = tuple[str, _Chore]
-"""A tenant's chores of one kind, so that a slow check keeps no job from ending."""
 
 
 @dataclass(eq=False)
 class Chores:
+    """The tasks that check and end jobs. A job has at most one at a time."""
+
     _jobs: OpenJobs
     _checker: Checker
     _closer: Closer
@@ -36,50 +36,41 @@ class Chores:
 
     def __post_init__(self) -> None:
         self.stopping = False
-        self._waiting: dict[_Line, OrderedDict[str, None]] = defaultdict(OrderedDict)
-        self._workers: Counter[_Line] = Counter()
-        self._running: set[str] = set()
-        self._later: deque[tuple[float, str]] = deque()
+        self._busy: set[str] = set()
+        self._turns = defaultdict[tuple[str, _Chore], asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_AT_ONCE)
+        )
+        """By tenant and kind of chore, so that a slow check does not delay another job's end."""
 
-    def consider(self, job: Job) -> None:
-        if chore := self._chore_for(job):
-            line = job.submission.tenant, chore
-            self._waiting[line][job.id] = None
-            if self._workers[line] < _AT_ONCE:
-                self._workers[line] += 1
-                self._background.start(self._work(line))
-
-    def retry(self) -> None:
-        """A chore may have failed, been another replica's, or been one step of several."""
-        while self._later and self._later[0][0] < time.monotonic():
-            if job := self._jobs.get(self._later.popleft()[1]):
-                self.consider(job)
+    def consider(self, job_id: str) -> None:
+        """Starts the chore that the job is due for, if there is one."""
+        job = self._jobs.get(job_id)
+        if (
+            job
+            and not self.stopping
+            and job_id not in self._busy
+            and (chore := self._chore_for(job))
+        ):
+            self._busy.add(job_id)
+            self._background.start(self._run(job, chore))
 
     def _chore_for(self, job: Job) -> _Chore | None:
         if job.plan is None and job.stop is None:
             return self._checker.check_stored
         return self._closer.close if self._closer.is_due(job) else None
 
-    async def _work(self, line: _Line) -> None:
-        waiting, chore = self._waiting[line], line[1]
-        try:
-            while waiting and not self.stopping:
-                job = self._jobs.get(waiting.popitem(last=False)[0])
-                if job and job.id not in self._running and self._chore_for(job) == chore:
-                    await self._run(job, chore)
-        finally:
-            self._workers[line] -= 1
-
     async def _run(self, job: Job, chore: _Chore) -> None:
-        self._running.add(job.id)
         try:
-            if await chore(job):
-                self._holds.clear(job.id)
-                self._on_progress()
+            async with self._turns[job.submission.tenant, chore]:
+                latest = None if self.stopping else self._jobs.get(job.id)
+                if latest and self._chore_for(latest) == chore and await chore(latest):
+                    self._holds.clear(job.id)
+                    self._on_progress()
         except StoreUnavailable as error:
             self._holds.failed(job.id, str(error))
         except Exception:
             log.exception("chore_crashed", job=job.public_id)
         finally:
-            self._running.discard(job.id)
-            self._later.append((time.monotonic() + _RETRY_SECONDS, job.id))
+            self._busy.discard(job.id)
+            # The chore may have failed, been another replica's, or been one step of several.
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self.consider, job.id)

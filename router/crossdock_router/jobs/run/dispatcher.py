@@ -1,8 +1,7 @@
-"""Follows the active jobs, and leases their lines when the scheduler has room for them."""
+"""Follows the active jobs, and leases their lines when the scheduler has slots for them."""
 
 import asyncio
 import contextlib
-import dataclasses
 import math
 import time
 from collections.abc import Iterator
@@ -19,16 +18,17 @@ from crossdock_router.jobs.bounds import demand_of
 from crossdock_router.jobs.intake.checker import Checker
 from crossdock_router.jobs.run.chores import Chores
 from crossdock_router.jobs.run.holds import Holds
-from crossdock_router.jobs.run.lease import Lease
+from crossdock_router.jobs.run.lease import Lease, LeaseContext
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.run.open_jobs import OpenJobs
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.partials import Partials
-from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
-from crossdock_router.jobs.storage.records import INDEX_ENTRY, RANGE_LINES, Job
+from crossdock_router.jobs.storage.queue import Queue
+from crossdock_router.jobs.storage.records import RANGE_LINES, Job
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.policy.live import LivePolicy
+from crossdock_router.settings import Settings
 from crossdock_router.store.blobs import Blobs, Damaged
 from crossdock_router.store.pairing import Pairing
 
@@ -38,9 +38,9 @@ FOLLOW_SECONDS = 0.5
 FEED_SECONDS = 0.2
 _RANGES_AT_ONCE = 8
 _JOBS_AT_ONCE = 128
-_GATHER_SECONDS = 0.05  # with many jobs, so that their changes are read together
+_GATHER_SECONDS = 0.05  # With many jobs, a pause lets their changes be read together.
 _LINES_PER_FEED = 8
-# How long other jobs wait for one job's input to be read.
+# The longest that other jobs wait for one job's input to be read.
 _TURN_SECONDS = 0.25
 
 _Ask = tuple[Job, int, int]
@@ -49,6 +49,8 @@ _Ask = tuple[Job, int, int]
 
 @dataclass(eq=False)
 class Dispatcher:
+    """The job runner. The router calls `follow`, `feed` and `renew` from a loop each."""
+
     _live: LivePolicy
     _queue: Queue
     _segments: Segments
@@ -60,6 +62,7 @@ class Dispatcher:
     _closer: Closer
     _slots: Slots
     _background: Background
+    _settings: Settings
 
     def __post_init__(self) -> None:
         self.jobs = OpenJobs(self._queue, self._pairing)
@@ -68,7 +71,16 @@ class Dispatcher:
         self._inputs: dict[str, Input] = {}
         self._leases: dict[Lease, asyncio.Task[None]] = {}
         self._leases_of: dict[str, set[Lease]] = {}
-        self._holds = Holds()
+        self._holds = Holds(self._settings.limits.unrecorded_result_bytes)
+        self._context = LeaseContext(
+            self._queue,
+            self._segments,
+            self._partials,
+            self._lines,
+            self._settings.timings,
+            self._line_finished,
+            self._job_changed,
+        )
         self._chores = Chores(
             self.jobs,
             self._checker,
@@ -111,12 +123,12 @@ class Dispatcher:
         return self._forecasts[1]
 
     async def follow(self) -> None:
-        """Catches up with what any replica did to any job."""
-        news = await self.jobs.news()
+        """Reads the changes that any replica has made to the open jobs."""
+        news = await self.jobs.news(self._leases_of)
         for number, (job_id, job) in enumerate(news.items(), 1):
             if job:
                 self._update(job)
-                self._chores.consider(job)
+                self._chores.consider(job.id)
             else:
                 self.jobs.drop(job_id)
                 self._withdraw(job_id)
@@ -127,14 +139,14 @@ class Dispatcher:
                 task.cancel()  # nothing would take its results now
         self.has_followed = True
         for job in self.jobs.newly_overdue():
-            self._chores.consider(job)
-        self._chores.retry()
+            self._chores.consider(job.id)
         if news:
             self.feed_alarm.ring()
             if len(self.jobs) > _JOBS_AT_ONCE:
                 await asyncio.sleep(_GATHER_SECONDS)
 
     async def feed(self) -> None:
+        """Leases the lines that the scheduler wants next."""
         self._follow_policy()
         for job_id in self._holds.review(self.jobs, self._leases):
             if job := self.jobs.get(job_id):
@@ -146,12 +158,17 @@ class Dispatcher:
                 self.feed_alarm.ring()
                 return
 
+    async def renew(self) -> None:
+        """Extends every lease. It waits only for Redis, so a slow blob store cannot delay it."""
+        await asyncio.gather(*(lease.renew() for lease in self._leases))
+
     def _asks(self) -> Iterator[list[_Ask]]:
-        """Best first. Small jobs that are wanted whole go together, to save round trips."""
+        """Yields what to lease, most urgent first. Small jobs go together, to save round trips."""
         together: list[_Ask] = []
         for job_id, part, count in self._slots.wanted_lines():
             job = self.jobs.get(job_id)
-            if job is None or job.plan is None or job_id in self._holds.reading_since:
+            is_reading = any(not lease.is_open for lease in self._leases_of.get(job_id, ()))
+            if job is None or job.plan is None or is_reading:
                 continue
             ask = job, part, min(_RANGES_AT_ONCE, math.ceil(count / RANGE_LINES))
             if len(job.plan.parts) == 1 and job.total <= min(count, RANGE_LINES):
@@ -165,17 +182,21 @@ class Dispatcher:
         if together:
             yield together
 
-    async def drain(self, seconds: float) -> None:
-        """Gives running lines a while to finish, and then every lease back."""
+    def stop(self) -> None:
+        """Starts no more leases or chores."""
         self._stopping = self._chores.stopping = True
-        for end, patience in ((Lease.wind_down, seconds), (Lease.abort, 4)):
+
+    async def drain(self, seconds: float) -> None:
+        """Gives running lines this long to finish, and then releases every lease."""
+        self.stop()
+        for end, timeout in ((Lease.wind_down, seconds), (Lease.abort, 4)):
             for lease in self._leases:
                 end(lease)
             if self._leases:
-                await asyncio.wait(self._leases.values(), timeout=patience)
+                await asyncio.wait(self._leases.values(), timeout=timeout)
 
     def _follow_policy(self) -> None:
-        """Lines are bound as they are leased, so new bounds take every lease back."""
+        """Aborts every lease if the rules have changed, since a line gets its pools when leased."""
         old, self._policy = self._policy, self._live.current
         rules_changed = old.classifier.bindings != self._policy.classifier.bindings
         if rules_changed or old.policy.tenants.keys() - self._policy.policy.tenants.keys():
@@ -188,10 +209,11 @@ class Dispatcher:
         known = self.jobs.get(job.id)
         self.jobs.put(job)
         # Redis can forget a plan, until the job's check reads it back.
-        if job.stop or (known and known.plan and not job.plan):
+        has_lost_plan = known and known.plan and not job.plan
+        if job.stop or has_lost_plan or (job.plan and not job.lines_left):
             self._withdraw(job.id)
         elif job.plan:
-            # To the scheduler a held job is paused, so that its room goes to the others.
+            # To the scheduler a held job is paused, so that its slots go to other jobs.
             paused = job.paused or job.id in self._holds.held
             self._slots.job_changed(
                 msgspec.structs.replace(demand_of(job, self._live.current), paused=paused)
@@ -205,76 +227,63 @@ class Dispatcher:
             lease.abandon()
         self._slots.job_removed(job_id)
 
+    def _job_changed(self, job: Job | None) -> None:
+        """Takes the state that a script has returned, unless `follow` has read a later one."""
+        known = job and self.jobs.get(job.id)
+        if job and known and not job.end and job.changed_at >= known.changed_at:
+            self._update(job)
+            self._chores.consider(job.id)
+
     async def _lease(self, asks: list[_Ask]) -> bool:
-        openings = []
-        for (job, part, ranges), grants in zip(asks, await self._queue.lease(asks), strict=True):
-            if (latest := self.jobs.get(job.id)) and latest.ranges:
-                counts = list(latest.ranges)
-                free, held = counts[part]
-                counts[part] = max(0, free - ranges) if len(grants) == ranges else 0, held + ranges
-                self._update(dataclasses.replace(latest, ranges=counts))
-            if grants:
-                self._holds.reading_since[job.id] = time.monotonic()
-                openings.append(self._background.start(self._open(job, grants)))
+        """Returns whether any range was leased."""
+        seconds, openings = self._settings.timings.lease, []
+        replies = await asyncio.gather(
+            *(self._queue.lease(job, part=part, count=n, seconds=seconds) for job, part, n in asks)
+        )
+        for (job, _, _), (state, grants) in zip(asks, replies, strict=True):
+            self._job_changed(state)
+            for grant in grants:
+                lease = Lease(job, grant, self._context)
+                openings.append(opened := asyncio.get_running_loop().create_future())
+                self._leases_of.setdefault(job.id, set()).add(lease)
+                self._leases[lease] = self._background.start(self._work(job, lease, opened))
+                latest = self.jobs.get(job.id)
+                if latest is None or latest.stop or latest.paused or self._stopping:
+                    lease.abort()
         if openings:
             await asyncio.wait(openings, timeout=_TURN_SECONDS)
         return bool(openings)
 
-    async def _open(self, job: Job, grants: list[Grant]) -> None:
-        assert job.plan is not None
-        if job.plan.input_bytes and sum(part.ranges for part in job.plan.parts) == 1:
-            source = Input(self._blobs, job.id, INDEX_ENTRY.pack(0, job.plan.input_bytes))
-        else:
-            source = self._inputs.setdefault(job.id, Input(self._blobs, job.id))
+    async def _work(self, job: Job, lease: Lease, opened: asyncio.Future[None]) -> None:
         try:
-            for position, grant in enumerate(grants):
-                self._holds.reading_since[job.id] = time.monotonic()
-                try:
-                    await self._start(job, grant, source)
-                except StoreUnavailable as error:
-                    self._holds.failed(job.id, f"its input cannot be read. {error}")
-                    self._inputs.pop(job.id, None)  # its index may be what is damaged
-                    if not isinstance(error, Damaged):
-                        for unread in grants[position:]:
-                            await self._queue.release(unread)
-                        return
-                    # This lease is left to expire, so that the job's other ranges go first.
-                    log.error("blob_damaged", job=job.public_id, cause=str(error))
-        finally:
-            del self._holds.reading_since[job.id]
-
-    async def _start(self, job: Job, grant: Grant, source: Input) -> None:
-        lease = Lease(
-            job,
-            grant,
-            self._queue,
-            self._segments,
-            self._partials,
-            self._lines,
-            self._line_finished,
-        )
-        try:
-            async with asyncio.timeout(LEASE_SECONDS):
-                await lease.start(source)
-        except TimeoutError:
-            raise StoreUnavailable("The blob store does not answer.") from None
-        self._holds.clear(job.id)
-        self._leases_of.setdefault(job.id, set()).add(lease)
-        self._leases[lease] = self._background.start(self._work(lease))
-        latest = self.jobs.get(job.id)
-        if latest is None or latest.stop or latest.paused or self._stopping:
-            lease.abort()
-
-    async def _work(self, lease: Lease) -> None:
-        try:
-            with contextlib.suppress(StoreUnavailable):  # a lease that is not given back expires
+            await self._open(job, lease)
+            opened.set_result(None)
+            if lease.is_open:
                 await lease.work()
         finally:
             del self._leases[lease]
-            self._leases_of[lease.job_id].remove(lease)
-            if not self._leases_of[lease.job_id]:
-                del self._leases_of[lease.job_id]
-                self.follow_alarm.ring()
+            self._leases_of[job.id].remove(lease)
+            if not self._leases_of[job.id]:
+                del self._leases_of[job.id]
+
+    async def _open(self, job: Job, lease: Lease) -> None:
+        source = self._inputs.get(job.id) or Input(self._blobs, job)
+        if job.id in self.jobs:
+            self._inputs[job.id] = source
+        try:
+            async with asyncio.timeout(self._settings.timings.lease):
+                await lease.open(source)
+            self._holds.clear(job.id)
+        except (StoreUnavailable, TimeoutError) as error:
+            cause = str(error) or "The store does not answer."
+            self._holds.failed(job.id, f"its input cannot be read. {cause}")
+            self._inputs.pop(job.id, None)  # The cached index may be what is damaged.
+            if isinstance(error, Damaged):
+                # This lease is left to expire, so that the job's other ranges go first.
+                log.error("blob_damaged", job=job.public_id, cause=cause)
+            else:
+                with contextlib.suppress(StoreUnavailable):
+                    self._job_changed(await self._queue.release(lease.grant))
 
     def _line_finished(self) -> None:
         self._finished_lines += 1

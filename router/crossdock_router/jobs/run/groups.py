@@ -9,9 +9,9 @@ from crossdock_backends.usage import Tokens
 from crossdock_router.calls.bodies import edit_body, read_body
 from crossdock_router.jobs.storage.records import Job, Line
 
-_MOST_ROWS = 32
+_MAX_ROWS = 32
 """Text Embeddings Inference takes no more by default."""
-_MOST_BYTES = 32 * 1024
+_MAX_BYTES = 32 * 1024
 
 
 class _Answer(msgspec.Struct):
@@ -20,15 +20,15 @@ class _Answer(msgspec.Struct):
 
 
 def groups_of(job: Job, part: int, lines: Sequence[Line]) -> Iterator[list[Line]]:
-    """Only plain rows, which differ in nothing but their text."""
+    """Yields the lines of each request. Only embedding rows with the same options are grouped."""
     assert job.plan is not None
     reading = job.submission.reading
     plain = reading.prompt_field or reading.template
-    most = _MOST_ROWS if plain and job.plan.parts[part].route == "embeddings" else 1
+    max_rows = _MAX_ROWS if plain and job.plan.parts[part].route == "embeddings" else 1
     group: list[Line] = []
     size = 0
     for line in lines:
-        if group and (len(group) == most or size + len(line.body) > _MOST_BYTES):
+        if group and (len(group) == max_rows or size + len(line.body) > _MAX_BYTES):
             yield group
             group, size = [], 0
         group.append(line)
@@ -48,7 +48,7 @@ def joined(group: Sequence[Line]) -> Line:
 def split(
     group: Sequence[Line], answer: bytes, tokens: int
 ) -> list[tuple[bytes, tuple[float, Tokens]]]:
-    """Each line's answer and share. The engine counts only all tokens, so they go by length."""
+    """Returns each line's answer and share. The group's tokens are divided by text length."""
     whole = msgspec.json.decode(answer, type=_Answer)
     items = sorted(whole.data, key=lambda item: int(bytes(item.get("index", b"0"))))
     sizes = [len(read_body(bytes(line.body)).input) for line in group]

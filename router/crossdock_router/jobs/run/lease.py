@@ -1,7 +1,8 @@
-"""Works off a leased range. Results are recorded as they come, so a slow line holds up none."""
+"""Runs the lines of one leased range, and records their results as they come."""
 
 import asyncio
 import contextlib
+import enum
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,190 +14,242 @@ from crossdock_router.jobs.run import groups
 from crossdock_router.jobs.run.lines import Lines, Prepared
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.partials import Partials
-from crossdock_router.jobs.storage.queue import LEASE_SECONDS, Grant, Queue
+from crossdock_router.jobs.storage.queue import Grant, Queue
 from crossdock_router.jobs.storage.records import Job, Line
 from crossdock_router.jobs.storage.segments import LineResult, Segment, Segments
+from crossdock_router.timings import Timings
 
 _RECORD_SECONDS = 0.5
-SAVE_SECONDS = 10.0
-# A range that cannot start here may be able to on another replica.
 _IDLE_SECONDS = 20.0
-SLOW_SECONDS = 3.0
-"""A read or a write that takes longer holds its job back, as one that failed does."""
+"""A range that gets no slot here for this long is released, since another replica may have one."""
+_STALL_SECONDS = 60.0
+"""A lease whose results cannot be written for this long may expire, so another replica can try."""
 _LINE_OVERHEAD_BYTES = 4096
 
 
-@dataclass(eq=False)
-class Lease:
-    _job: Job
-    _grant: Grant
-    _queue: Queue
-    _segments: Segments
-    _partials: Partials
-    _lines: Lines
-    _on_line: Callable[[], None]
+@dataclass(frozen=True)
+class LeaseContext:
+    """What all leases of a replica share."""
 
-    def __post_init__(self) -> None:
-        self.job_id = self._job.id
-        self._failure: str | None = None
-        self._recording_since: float | None = None
-        self._alarm = Alarm()
-        self._unrecorded: set[int] = set()
-        self._running: dict[Prepared, asyncio.Task[None]] = {}
-        self._finished: dict[int, LineResult] = {}
-        self._sequence = self._grant.segments
+    queue: Queue
+    segments: Segments
+    partials: Partials
+    lines: Lines
+    timings: Timings
+    on_line_finished: Callable[[], None]
+    on_job_changed: Callable[[Job | None], None]
+
+
+class _State(enum.Enum):
+    RUNNING = enum.auto()  # The line waits for a slot, or has one.
+    FINISHED = enum.auto()  # The line has a result that is not recorded yet.
+    RETURNED = enum.auto()  # The line is left to the range's next holder.
+
+
+@dataclass(slots=True)
+class _HeldLine:
+    state: _State
+    prepared: Prepared | None = None
+    task: asyncio.Task[None] | None = None
+    result: LineResult | None = None
+
+
+class Lease:
+    """A replica's hold on one range. Call `open` and then `work`, and `renew` from another task."""
+
+    def __init__(self, job: Job, grant: Grant, context: LeaseContext) -> None:
+        self.job_id, self.grant = job.id, grant
+        self.is_open = False
+        self._job, self._context = job, context
+        self._lines: dict[int, _HeldLine] = {}
+        """The lines that have no recorded result, by number."""
+        self._sequence = grant.segments
         self._uncommitted: Segment | None = None
-        self._winding_down = False
-        self._dropped: list[Prepared] = []
+        self._alarm = Alarm()
+        self._winding_down = self._job_stopped = False
         self._saved_tokens = 0
-        self._renewed = self._active = self._saved_at = time.monotonic()
+        self._active_at = self._saved_at = time.monotonic()
+        self._store_error: str | None = None
+        self._store_busy_since: float | None = self._active_at
 
     @property
     def stall(self) -> str | None:
-        """Why it holds results that it has not recorded."""
-        since = self._recording_since
-        slow = since is not None and time.monotonic() - since > SLOW_SECONDS
-        return self._failure or ("The store does not answer." if slow else None)
+        """Why the lease cannot go on, if a store is failing or slow."""
+        if not self._store_error and self._store_wait() <= self._context.timings.slow_store:
+            return None
+        what = "its results cannot be written" if self.is_open else "its input cannot be read"
+        return f"{what}. {self._store_error or 'The store does not answer.'}"
 
     @property
     def bytes_held(self) -> int:
-        sizes = [len(outcome.result.text) for outcome in self._finished.values()]
-        sizes += [len(prepared.request.body) for prepared in self._running]
-        return sum(sizes) + _LINE_OVERHEAD_BYTES * len(sizes)
+        lines = self._lines.values()
+        size = sum(len(line.result.result.text) for line in lines if line.result)
+        size += sum(len(prepared.request.body) for prepared in self._requests(_State.RUNNING))
+        return size + _LINE_OVERHEAD_BYTES * len(lines)
 
-    async def start(self, source: Input) -> None:
-        number = self._grant.range_number
-        read, saved = await asyncio.gather(
-            source.lines(number), self._partials.read(self.job_id, number)
-        )
-        self._saved_tokens = sum(partial.tokens for partial in saved.values())
-        lines = {line.number: line for line in read}
+    async def open(self, source: Input) -> None:
+        """Reads the range, and starts the lines that have no result yet."""
+        context, number = self._context, self.grant.range_number
+        async with source.lock:
+            lines = {line.number: line for line in await source.lines(number)}
+        saved = {} if self.grant.is_first else await context.partials.read(self.job_id, number)
         for sequence in range(self._sequence):
-            for result in (await self._segments.read(self.job_id, number, sequence)).results:
+            for result in (await context.segments.read(self.job_id, number, sequence)).results:
                 del lines[result.number]
-        self._unrecorded = set(lines)
-        self._begin(list(groups.groups_of(self._job, self._grant.part, [*lines.values()])), saved)
-
-    def wind_down(self) -> None:
-        """Lets running lines finish, and gives the others back."""
-        self._winding_down = True
-        self._drop([prepared for prepared in self._running if prepared.claim.slot is None])
-
-    def abandon(self) -> None:
-        """The job has stopped, so no line will be resumed."""
-        self.abort()
-        self._dropped.clear()
-
-    def abort(self) -> None:
-        self._winding_down = True
-        self._drop(list(self._running))
+        self._saved_tokens = sum(partial.tokens for partial in saved.values())
+        self._start(list(groups.groups_of(self._job, self.grant.part, [*lines.values()])), saved)
+        self.is_open, self._store_busy_since = True, None
+        if self._winding_down:
+            self.abort()
 
     async def work(self) -> None:
+        """Records results until no line is running, and then releases any lines that are left."""
+        context = self._context
         try:
-            while self._running or self._finished or self._uncommitted:
+            while self._has(_State.RUNNING) or self._has(_State.FINISHED) or self._uncommitted:
                 await self._alarm.sleep(_RECORD_SECONDS)
-                if self._winding_down or self._idle():
+                if self._winding_down or self._is_idle():
                     self.wind_down()
-                with contextlib.suppress(StoreUnavailable):
-                    await self._renew()
-                self._recording_since = time.monotonic()
-                try:
-                    await self._record()
-                    self._failure = None
-                except StoreUnavailable as error:
-                    self._failure = str(error)
-                self._recording_since = None
-                if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+                await self._try_to_record()
+                if time.monotonic() - self._saved_at >= context.timings.save_partials:
                     await self._save_partials()
             await self._save_partials()
-            if self._unrecorded:
+            if self._lines:
                 self._note_failures()
-                await self._queue.release(self._grant)
+                with contextlib.suppress(StoreUnavailable):  # The lease then expires.
+                    context.on_job_changed(await context.queue.release(self.grant))
         finally:
             self.abort()
 
-    def _begin(self, grouped: Sequence[list[Line]], saved: Mapping[int, Partial]) -> None:
-        grant = self._grant
-        ready, ended = self._lines.prepare(self._job, grant.part, grouped, saved, grant.attempts)
-        self._finished.update((each.result.number, each) for each in ended)
+    async def renew(self) -> None:
+        gives_up = self._job_stopped or self._store_wait() > _STALL_SECONDS
+        if gives_up and not self._has(_State.RUNNING):
+            return
+        self._note_failures()
+        if not await self._context.queue.renew(self.grant, seconds=self._context.timings.lease):
+            self.abort()
+
+    def wind_down(self) -> None:
+        """Lets the lines that have a slot finish, and returns the others."""
+        self._winding_down = True
+        self._return([each for each in self._requests(_State.RUNNING) if not each.claim.slot])
+
+    def abort(self) -> None:
+        """Returns every running line, with its partial answer."""
+        self._winding_down = True
+        self._return(self._requests(_State.RUNNING))
+
+    def abandon(self) -> None:
+        """Aborts the lease of a job that has stopped, and keeps no partial answer."""
+        self._job_stopped = True
+        self.abort()
+
+    def _has(self, state: _State) -> bool:
+        return any(line.state is state for line in self._lines.values())
+
+    def _requests(self, *states: _State) -> list[Prepared]:
+        """Returns the requests of the lines in these states. Grouped lines share one request."""
+        found = (line.prepared for line in self._lines.values() if line.state in states)
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _store_wait(self) -> float:
+        since = self._store_busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def _is_idle(self) -> bool:
+        if any(prepared.claim.slot for prepared in self._requests(_State.RUNNING)):
+            self._active_at = time.monotonic()
+        return time.monotonic() - self._active_at > _IDLE_SECONDS
+
+    def _start(self, grouped: Sequence[list[Line]], saved: Mapping[int, Partial]) -> None:
+        grant, lines = self.grant, self._context.lines
+        ready, refused = lines.prepare(self._job, grant.part, grouped, saved, grant.attempts)
+        for each in refused:
+            self._lines[each.result.number] = _HeldLine(_State.FINISHED, result=each)
         for prepared in ready:
-            self._running[prepared] = asyncio.create_task(self._run(prepared))
+            task = asyncio.create_task(self._run(prepared))
+            for line in prepared.lines:
+                self._lines[line.number] = _HeldLine(_State.RUNNING, prepared, task)
 
     async def _run(self, prepared: Prepared) -> None:
-        results = await self._lines.run(self._job, prepared)
-        self._running.pop(prepared, None)
-        if results is None and not self._winding_down:
-            self._begin([[line] for line in prepared.lines], {})
+        results = await self._context.lines.run(self._job, prepared)
+        held = [line for line in prepared.lines if line.number in self._lines]
+        if results is None:
+            self._lines.update((line.number, _HeldLine(_State.RETURNED)) for line in held)
+            if not self._winding_down:
+                self._start([[line] for line in held], {})
         for each in results or ():
-            self._finished[each.result.number] = each
-            self._on_line()
-        self._active = time.monotonic()
-        if not self._running:
+            if each.result.number in self._lines:
+                self._lines[each.result.number] = _HeldLine(_State.FINISHED, result=each)
+                self._context.on_line_finished()
+        self._active_at = time.monotonic()
+        if not self._has(_State.RUNNING):
             self._alarm.ring()
 
-    def _idle(self) -> bool:
-        if any(prepared.claim.slot for prepared in self._running):
-            self._active = time.monotonic()
-        return time.monotonic() - self._active > _IDLE_SECONDS
-
-    def _drop(self, dropped: list[Prepared]) -> None:
-        self._dropped += dropped
-        for prepared in dropped:
-            self._running.pop(prepared).cancel()
-        if dropped and not self._running:
+    def _return(self, requests: list[Prepared]) -> None:
+        for prepared in requests:
+            for line in prepared.lines:
+                if (held := self._lines.get(line.number)) and held.task:
+                    held.state = _State.RETURNED
+                    held.task.cancel()
+        if requests and not self._has(_State.RUNNING):
             self._alarm.ring()
 
     def _unfinished(self) -> dict[int, Prepared]:
-        """By line number."""
-        requests = ((each.lines[0].number, each) for each in (*self._dropped, *self._running))
-        return {number: each for number, each in requests if number in self._unrecorded}
+        """Returns the requests that have no result, by the number of their first line."""
+        requests = self._requests(_State.RUNNING, _State.RETURNED)
+        return {prepared.lines[0].number: prepared for prepared in requests}
 
     def _note_failures(self) -> None:
-        """The counts go to Redis with the grant, and so outlive this lease."""
+        """Puts the lines' failure counts in the grant, which takes them to the next holder."""
         unfinished = self._unfinished().items()
-        self._grant.attempts.update((n, each.failures) for n, each in unfinished if each.failures)
-
-    async def _renew(self) -> None:
-        if self._running and time.monotonic() - self._renewed >= LEASE_SECONDS / 4:
-            self._note_failures()
-            if not await self._queue.renew(self._grant):
-                self.abort()
-            self._renewed = time.monotonic()
+        self.grant.attempts.update((n, each.failures) for n, each in unfinished if each.failures)
 
     async def _save_partials(self) -> None:
-        """Also removes what is saved, once no line needs it."""
+        """Stores the partial answers, or deletes the stored ones once no line needs them."""
         partials = {
             number: partial
-            for number, each in self._unfinished().items()
+            for number, each in ({} if self._job_stopped else self._unfinished()).items()
             if (partial := each.history.partial) and partial.tokens and not each.claim.eval
         }
         tokens = sum(partial.tokens for partial in partials.values())
         if tokens != self._saved_tokens:
-            await self._partials.save(self.job_id, self._grant.range_number, partials)
+            await self._context.partials.save(self.job_id, self.grant.range_number, partials)
         self._saved_tokens, self._saved_at = tokens, time.monotonic()
 
-    async def _record(self) -> None:
-        await self._commit()
-        if outcomes := list(self._finished.values()):
-            last = len(outcomes) == len(self._unrecorded)
-            self._uncommitted = segment = await self._segments.write(
-                self._grant, self._sequence, last, outcomes
-            )
-            self._sequence += 1
-            # If a former holder wrote this number first, its results stand and ours go.
-            recorded = {result.number for result in segment.results}
-            self._unrecorded.difference_update(recorded)
-            self._drop([p for p in self._running if any(n.number in recorded for n in p.lines)])
-            for number in recorded:
-                self._finished.pop(number, None)
+    async def _try_to_record(self) -> None:
+        self._store_busy_since = self._store_busy_since or time.monotonic()
+        try:
             await self._commit()
-            if self._finished and not self._running:
-                self._alarm.ring()
+            await self._write_segment()
+            await self._commit()
+        except StoreUnavailable as error:
+            self._store_error = str(error)
+            return
+        self._store_error = self._store_busy_since = None
+        if self._has(_State.FINISHED) and not self._has(_State.RUNNING):
+            self._alarm.ring()
+
+    async def _write_segment(self) -> None:
+        results = [line.result for line in self._lines.values() if line.result]
+        if not results:
+            return
+        is_last = len(results) == len(self._lines)
+        segment = await self._context.segments.write(self.grant, self._sequence, is_last, results)
+        self._uncommitted, self._sequence = segment, self._sequence + 1
+        # If a former holder wrote this segment first, its results stand and replace ours.
+        recorded = [self._lines.pop(result.number, None) for result in segment.results]
+        for line in recorded:
+            if line and line.task and line.prepared:
+                line.task.cancel()
+                self._return([line.prepared])
 
     async def _commit(self) -> None:
         if segment := self._uncommitted:
-            number = self._grant.range_number
-            if not await self._segments.commit(self.job_id, number, self._sequence - 1, segment):
-                self.abort()
-                self._finished.clear()
+            number, sequence = self.grant.range_number, self._sequence - 1
+            job = await self._context.segments.commit(self.job_id, number, sequence, segment)
             self._uncommitted = None
+            self._context.on_job_changed(job)
+            if job is None:
+                self.abort()
+                self._lines = {n: line for n, line in self._lines.items() if not line.result}

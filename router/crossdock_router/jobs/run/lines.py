@@ -40,7 +40,7 @@ class Prepared(msgspec.Struct, eq=False):
     history: History
     limits: RetryLimits
     earlier_failures: int
-    """Those that were counted under earlier leases."""
+    """The failed attempts that were counted under earlier leases."""
 
     @property
     def failures(self) -> int:
@@ -52,7 +52,7 @@ class Prepared(msgspec.Struct, eq=False):
 
 @dataclass(eq=False)
 class Lines:
-    """Turns stored lines into requests, and their replies into results."""
+    """The translator of stored lines into requests, and of their replies into results."""
 
     _live: LivePolicy
     _slots: Slots
@@ -123,7 +123,7 @@ class Lines:
         return prepared, ended
 
     async def run(self, job: Job, prepared: Prepared) -> list[LineResult] | None:
-        """Returns None if rows that went together have failed: one may be at fault, alone."""
+        """Returns the results, or None if a group has failed and its rows must run one by one."""
         lines, request, claim = prepared.lines, prepared.request, prepared.claim
         try:
             # A rule may bind one line more than its job. Waiting would not help it.
@@ -155,7 +155,7 @@ def _results_of_rows(job: Job, prepared: Prepared, reply: Reply, tries: int) -> 
 
 
 def _runs_of(job: Job, parsed: Sequence[tuple[list[Line], Request]]) -> dict[int, tuple[str, int]]:
-    """Neighbours that share a long prefix are a run. By index: its name, and the shared tokens."""
+    """Returns the run name and shared tokens of each line that shares a long prefix, by index."""
     if all(len(request.body) < LONG_BYTES for _, request in parsed):
         return {}
     prompts = [request.fields.prompt_json(request.route) for _, request in parsed]
@@ -170,7 +170,7 @@ def _runs_of(job: Job, parsed: Sequence[tuple[list[Line], Request]]) -> dict[int
 
 
 def _as_error(error: Exception) -> RouterError:
-    """Whatever goes wrong with one line is that line's result, so that its job can end."""
+    """Returns the error to store as a line's result, so that no exception stops its job."""
     if isinstance(error, RouterError):
         return error
     log.error("line_crashed", exc_info=error)

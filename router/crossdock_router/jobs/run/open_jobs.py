@@ -2,25 +2,25 @@
 
 import time
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
 from typing import TypeVar
 
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import Job
 from crossdock_router.store.pairing import Pairing
 
-_LAPSE_SECONDS = 0.4
+_EXPIRY_CHECK_SECONDS = 0.4
 _Item = TypeVar("_Item", str, tuple[float, str])
 
 
 class OpenJobs(dict[str, Job]):
-    """By id. Change it only with `put` and `drop`."""
+    """The open jobs by id. Change it only with `put` and `drop`."""
 
     def __init__(self, queue: Queue, pairing: Pairing) -> None:
         super().__init__()
         self._queue, self._pairing = queue, pairing
         self.lines_left = 0
-        self._marks: dict[str, bytes] = {}
+        self._open_ids: set[str] = set()
         self._since, self._epoch = 0.0, b""
         self._unread: set[str] = set()
         self._leased: set[str] = set()
@@ -28,26 +28,29 @@ class OpenJobs(dict[str, Job]):
         self._deadlines: list[tuple[float, str]] = []
         self._batches: list[str] = []
 
-    async def news(self) -> dict[str, Job | None]:
-        """What any replica did to any job. None stands for a job that is no longer open."""
+    async def news(self, own_leases: Mapping[str, Sized]) -> dict[str, Job | None]:
+        """Returns the jobs that have changed. None stands for a job that is no longer open."""
         changes = await self._queue.changes(self._since)
-        for job_id in changes.gone:
-            self._marks.pop(job_id, None)
-        self._unread.update(changes.gone)
-        self._note(changes.marks)
-        # Redis has lost something, or a replica of an older release has ended a job.
+        self._open_ids.difference_update(changes.closed)
+        self._unread.update(changes.closed)
+        self._note(changes.changed_at)
         lost = changes.epoch != self._epoch or changes.at < self._since
-        if lost or changes.open_jobs != len(self._marks):
+        if lost or changes.open_jobs != len(self._open_ids):
             changes = await self._queue.changes(0)
-            self._unread.update(self.keys() - changes.marks.keys())
-            self._note(changes.marks)
-            self._marks = changes.marks
+            self._unread.update(self.keys() - changes.changed_at.keys())
+            self._note(changes.changed_at)
+            self._open_ids = set(changes.changed_at)
         self._since, self._epoch = changes.at, changes.epoch
-        if time.monotonic() - self._leases_read_at > _LAPSE_SECONDS:
+        if time.monotonic() - self._leases_read_at > _EXPIRY_CHECK_SECONDS:
             self._leases_read_at = time.monotonic()
-            self._unread |= self._leased  # a lease expires without changing the mark
+            # A lease expires without changing its job. Our own leases are renewed until it stops.
+            self._unread.update(
+                i
+                for i in self._leased
+                if self[i].stop or self[i].leased > len(own_leases.get(i, ()))
+            )
         news: dict[str, Job | None] = dict.fromkeys(self._unread)
-        if wanted := sorted(job_id for job_id in self._unread if job_id in self._marks):
+        if wanted := sorted(job_id for job_id in self._unread if job_id in self._open_ids):
             await self._pairing.check()
             for job_id, job in zip(wanted, await self._queue.get_many(wanted), strict=True):
                 news[job_id] = None if job is None or job.end else job
@@ -81,9 +84,11 @@ class OpenJobs(dict[str, Job]):
     def newest_batches(self) -> Iterator[Job]:
         return (self[job_id] for job_id in reversed(self._batches))
 
-    def _note(self, marks: dict[str, bytes]) -> None:
-        self._unread.update(i for i, mark in marks.items() if mark != self._marks.get(i))
-        self._marks.update(marks)
+    def _note(self, changed_at: dict[str, float]) -> None:
+        self._unread.update(
+            i for i, at in changed_at.items() if i not in self or self[i].changed_at != at
+        )
+        self._open_ids.update(changed_at)
 
 
 def _remove(ordered: list[_Item], item: _Item) -> None:

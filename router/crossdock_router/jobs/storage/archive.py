@@ -16,11 +16,13 @@ async def stored_ids(blobs: Blobs, folder: str) -> list[str]:
 
 
 class Archive:
+    """The reader and writer of jobs' records in the blob store."""
+
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
 
     async def read(self, job_id: str, known: Job | None = None) -> Job | None:
-        """The job without its progress, which lies in its segments."""
+        """Returns the job without its progress, which lies in its segments."""
         # The end is written last and the manifest is removed first. So in this order, a job that
         # ends or is removed meanwhile never shows with records missing.
         end = await self.end(job_id)
@@ -35,7 +37,7 @@ class Archive:
         return Job(submission, plan if plan and plan.parts else None, control, stop, end)
 
     async def read_stop(self, known: Job) -> Job | None:
-        """Enough for a job with no line left, on whose end only a cancel has a bearing."""
+        """A cheaper `read` for a job with no line left, whose status only a cancel can change."""
         stop = await self.stop(known.id)
         exists = await self._blobs.get(keys.job_manifest(known.id)) is not None
         return dataclasses.replace(known, stop=stop) if exists else None
@@ -47,12 +49,12 @@ class Archive:
         return await self._blobs.get_record(keys.job_stop(job_id), Stop)
 
     async def add_control(self, job_id: str, control: Control) -> bool:
-        """False if another change took this revision first."""
+        """Returns False if another change took this revision first."""
         path = keys.job_control(job_id, control.revision)
         return await self._blobs.settle(path, control) == control
 
     async def seal(self, job_id: str) -> None:
-        """Says that the segments are being counted for the last time."""
+        """Records that the segments are being counted for the last time."""
         await self._blobs.create(keys.job_seal(job_id), msgspec.json.encode({}))
 
     async def is_sealed(self, job_id: str) -> bool:

@@ -1,4 +1,4 @@
-"""A job's cost and its lines' fates, as they are kept in its totals."""
+"""Derives a job's cost and its failure counts from its totals."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ NANO = 1e9
 
 
 def named(totals: Mapping[str, int], kind: str) -> dict[str, int]:
-    """The totals called KIND:NAME, by name."""
+    """Returns the totals called KIND:NAME, by name."""
     pairs = ((key.partition(":"), count) for key, count in sorted(totals.items()))
     return {name: count for (start, _, name), count in pairs if start == kind}
 

@@ -8,15 +8,29 @@ from dataclasses import dataclass
 import msgspec
 
 from crossdock_router.errors import RouterError, StoreUnavailable
-from crossdock_router.jobs.storage.holdings import RECORD_BYTES, weigh
+from crossdock_router.jobs.storage.holdings import LUA_WEIGH, RECORD_BYTES
 from crossdock_router.jobs.storage.spool import Upload
 from crossdock_router.policy.tenants import ANY_ADMIN, Caller
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
-from crossdock_router.store.redis import Redis
+from crossdock_router.store.redis import Redis, Script
+
+_LIST = Script(f"""{LUA_WEIGH}
+redis.call('SET', key.file, arg.record)
+for _, list in ipairs(key.lists) do redis.call('ZADD', list, 0, arg.id) end
+if arg.expires_at then redis.call('ZADD', key.expiries, arg.expires_at, arg.id) end
+weigh(key.stored_bytes, 'file-' .. arg.id, arg.bytes)
+""")
+_UNLIST = Script(f"""{LUA_WEIGH}
+redis.call('DEL', key.file)
+for _, list in ipairs({{key.expiries, unpack(key.lists)}}) do redis.call('ZREM', list, arg.id) end
+weigh(key.stored_bytes, 'file-' .. arg.id, 0)
+""")
 
 
 class File(msgspec.Struct, frozen=True, kw_only=True):
+    """The record of an upload, or of a job's output or error file."""
+
     format: int = keys.FORMAT
     id: str
     tenant: str
@@ -28,8 +42,6 @@ class File(msgspec.Struct, frozen=True, kw_only=True):
     # A file of results has no blob of its own. It is read from this job's segments.
     job: str | None = None
     successes: bool = False
-    # False if an older release counted `size`, without the escapes of line separators.
-    size_is_exact: bool = False
 
 
 async def page_of_ids(
@@ -57,12 +69,23 @@ def file_id(public_id: str) -> str:
     return our_id
 
 
+def _keys_of(file: File) -> dict[str, str | list[str]]:
+    return {
+        "file": keys.file(file.id),
+        "lists": [keys.index("files", tenant) for tenant in (None, file.tenant)],
+        "expiries": keys.FILE_EXPIRIES,
+        "stored_bytes": keys.stored_bytes(file.tenant),
+    }
+
+
 def _no_such_file(public_id: str) -> RouterError:
     return RouterError("not_found", f"There is no file {public_id[:80]!r}.")
 
 
 @dataclass(eq=False)
 class Files:
+    """The files of the Files API. The blob store holds them, and Redis lists them."""
+
     _redis: Redis
     _blobs: Blobs
 
@@ -79,7 +102,7 @@ class Files:
         await self.refresh(file.id)
 
     async def out_of_step(self) -> list[str]:
-        """The files that only one of the two stores lists."""
+        """Returns the files that only one of the two stores lists."""
         names = await self._blobs.names(keys.FILE_MANIFESTS)
         stored = filter(keys.is_id, (name.removesuffix(".json") for name in names))
         differing = {our_id for our_id in stored if f"{our_id}.deleted" not in names}
@@ -96,14 +119,8 @@ class Files:
         elif listed:
             await self._unlist(msgspec.json.decode(listed, type=File))
 
-    async def count_all(self) -> None:
-        """For files that an older release listed."""
-        async for file in self.each(ANY_ADMIN):
-            if file.job is None or file.expires_at:
-                await self.refresh(file.id)
-
     async def expired(self, now: float, retention: float) -> AsyncIterator[File]:
-        """Result files with no expiry of their own go with their jobs instead."""
+        """Yields the files to delete. A result file without an expiry is deleted with its job."""
         for our_id in await self._redis.command("ZRANGEBYSCORE", keys.FILE_EXPIRIES, 0, now):
             if record := await self._redis.command("GET", keys.file(our_id.decode())):
                 yield msgspec.json.decode(record, type=File)
@@ -114,14 +131,14 @@ class Files:
                 yield file
 
     async def _index(self, file: File) -> None:
-        lists = [("ZADD", keys.index("files", t), 0, file.id) for t in (None, file.tenant)]
-        record = ("SET", keys.file(file.id), msgspec.json.encode(file))
-        commands: list[tuple[object, ...]] = [record, *lists]
-        if file.job is None:  # results count as their job's
-            commands.append(weigh(file.tenant, f"file-{file.id}", RECORD_BYTES + file.size))
-        if file.expires_at:
-            commands.append(("ZADD", keys.FILE_EXPIRIES, file.expires_at, file.id))
-        await self._redis.commands(commands, atomic=True)
+        await self._redis.run(
+            _LIST,
+            _keys_of(file),
+            id=file.id,
+            record=msgspec.json.encode(file),
+            expires_at=file.expires_at,
+            bytes=0 if file.job else RECORD_BYTES + file.size,  # Results count toward their job.
+        )
 
     async def find(self, our_id: str) -> File | None:
         file = await self._blobs.get_record(keys.file_manifest(our_id), File)
@@ -162,7 +179,4 @@ class Files:
         await self.refresh(our_id)
 
     async def _unlist(self, file: File) -> None:
-        lists = [("ZREM", keys.index("files", t), file.id) for t in (None, file.tenant)]
-        lists.append(("ZREM", keys.FILE_EXPIRIES, file.id))
-        size = weigh(file.tenant, f"file-{file.id}", 0)
-        await self._redis.commands([("DEL", keys.file(file.id)), *lists, size], atomic=True)
+        await self._redis.run(_UNLIST, _keys_of(file), id=file.id)

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 LONG_BYTES = 4096
-"""About a thousand tokens. A shorter prefix is too cheap to read to be worth a wait."""
+"""About a thousand tokens. A shorter prefix is too cheap to prefill to be worth a wait."""
 
 
 def shared_bytes(first: bytes, second: bytes) -> int:
-    """Their common prefix, if that is long and most of both. Otherwise 0."""
+    """Returns the length of the common prefix if it is long and most of both prompts, else 0."""
     low, high = max(LONG_BYTES, len(first) // 2, len(second) // 2), min(len(first), len(second))
     if low > high or first[:low] != second[:low]:
         return 0
@@ -19,12 +19,12 @@ def shared_bytes(first: bytes, second: bytes) -> int:
 
 
 def families(prompts: Sequence[bytes]) -> Iterator[tuple[range, int]]:
-    """Stretches of neighbours that share a long prefix, each with its length in bytes."""
-    start, least = 0, 0
+    """Yields each run of neighbours that share a long prefix, with the prefix's length in bytes."""
+    start, shortest = 0, 0
     for index, (before, prompt) in enumerate(pairwise([*prompts, b""]), 1):
         if shared := shared_bytes(before, prompt):
-            least = min(least or shared, shared)
+            shortest = min(shortest or shared, shared)
             continue
-        if least:
-            yield range(start, index), least
-        start, least = index, 0
+        if shortest:
+            yield range(start, index), shortest
+        start, shortest = index, 0

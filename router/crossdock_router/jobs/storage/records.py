@@ -19,7 +19,7 @@ RANGE_COMPLETE = 0x80
 
 
 def escape_separators(json_text: bytes) -> bytes:
-    """The same JSON with U+0085, U+2028 and U+2029 escaped, since some readers end lines there."""
+    """Returns the JSON with U+0085, U+2028 and U+2029 escaped. Some readers end lines at them."""
     if json_text.isascii():
         return json_text
     escaped = json_text.replace(b"\xc2\x85", rb"\u0085").replace(b"\xe2\x80\xa8", rb"\u2028")
@@ -32,6 +32,8 @@ def id_bytes(custom_id: str) -> int:
 
 
 class Problem(msgspec.Struct, frozen=True):
+    """A fault in a job file, with its line number if it has one."""
+
     line: int | None
     message: str
     code: str = "invalid_request"
@@ -41,7 +43,7 @@ class Problem(msgspec.Struct, frozen=True):
 
 
 class Reading(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How to read a job file."""
+    """The submit options that say how to turn a job file's rows into requests."""
 
     model: str = ""
     prompt_field: str = ""
@@ -82,12 +84,12 @@ class Part(msgspec.Struct, kw_only=True):
     # Where lines were put beside others with their prefix: the first range, and how many.
     reordered: dict[int, int] = {}
     no_chat_form: str = ""  # why these Responses lines cannot go as chat
-    first_lines: list[int] = []  # a few, if they need more than the smallest context
+    first_lines: list[int] = []  # A few line numbers, for a warning about the context length.
     above_context: int = 0  # by estimate, every line needs more than this
-    single_inputs: bool = False  # no line embeds a list of inputs; older plans do not say
+    single_inputs: bool = False  # True only if no line embeds a list of inputs.
 
     def spans(self) -> Iterator[range]:
-        """Its ranges, in the smallest groups whose lines all come before the next group's."""
+        """Yields the ranges in the smallest groups whose lines all precede the next group's."""
         offset = 0
         while offset < self.ranges:
             count = self.reordered.get(offset, 1)
@@ -96,7 +98,7 @@ class Part(msgspec.Struct, kw_only=True):
 
 
 class Submission(msgspec.Struct, frozen=True, kw_only=True):
-    """The job's manifest."""
+    """A job's manifest: who submitted which file, and with which options."""
 
     format: int = FORMAT
     id: str
@@ -116,35 +118,36 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     output_seconds: int | None = None  # how long its result files last
     resume: bool = True
     previous_response: str | None = None
-    headers: dict[str, str] = {}  # those that rules name
+    headers: dict[str, str] = {}  # The headers that the policy's rules read.
 
 
 class Sample(msgspec.Struct, frozen=True):
+    """The rows that `--sample` drew from a file, and the slots that the whole job would have."""
+
     of_lines: int
     rows: list[int]
     slots: int = 0
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    """The verdict on the job's file. Only one with parts goes into Redis."""
+    """The result of checking a job's file. Only a plan with parts goes into Redis."""
 
     at: float
     parts: list[Part]
-    id_bytes: int  # of all custom ids, which sizes the error file of a job that stops early
+    id_bytes: int  # The size of all custom ids, from which a stopped job's error file is sized.
     eval: bool
     pool: str | None
     warnings: list[str] = []
     problems: list[Problem] = []
-    tenant_pools: list[str] | None = None  # they still bind if the tenant is removed
-    table_format: str = ""  # of the blob that has the input's rows, if there is one
+    tenant_pools: list[str] | None = None  # These apply even if the tenant is removed.
+    table_format: str = ""  # The format of the blob with the input's rows, if there is one.
     table_bytes: int = 0
     sample: Sample | None = None
-    input_bytes: int = 0  # as packed; 0 where an older release made the plan
-    ids_escaped: bool = False  # an older release's `id_bytes` counts line separators unescaped
+    input_bytes: int = 0  # The size of the input blob.
 
     @classmethod
     def without_lines(cls, problems: list[Problem]) -> Self:
-        """For a file that was refused, or with no problems, a job stopped before its check."""
+        """Returns the plan of a refused file, or of a job that stopped before its check."""
         return cls(at=time.time(), parts=[], id_bytes=0, eval=False, pool=None, problems=problems)
 
     @property
@@ -153,7 +156,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Control(msgspec.Struct, frozen=True):
-    """What a caller can change. Each change is a new revision, counted from 1."""
+    """A job's deadline and pause flag. Each change is a new revision, counted from 1."""
 
     revision: int
     deadline_at: float
@@ -161,11 +164,15 @@ class Control(msgspec.Struct, frozen=True):
 
 
 class Stop(msgspec.Struct, frozen=True):
+    """The record that a job was cancelled or has expired, so that no more lines start."""
+
     at: float
     status: str  # "cancelled" or "expired"
 
 
 class End(msgspec.Struct, frozen=True, kw_only=True):
+    """A job's final status and totals."""
+
     at: float
     status: str
     totals: dict[str, int] = {}
@@ -176,6 +183,8 @@ class End(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class SegmentHeader(msgspec.Struct):
+    """The first line of a segment: the lines that it covers, and what they add to the totals."""
+
     format: int
     part: int
     last: bool  # with this segment, every line of the range has a result
@@ -184,18 +193,20 @@ class SegmentHeader(msgspec.Struct):
 
 
 class IdempotencyRecord(msgspec.Struct, frozen=True):
-    """What an idempotency key stands for."""
+    """The job that an idempotency key made, and a hash of its file and options."""
 
     format: int
     job: str
     fingerprint: str
 
 
-RECORDS = {"plan": Plan, "control": Control, "stop": Stop, "end": End}
+RECORDS = {"submission": Submission, "plan": Plan, "control": Control, "stop": Stop, "end": End}
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job's records, and its progress as Redis last reported it."""
+
     submission: Submission
     plan: Plan | None = None
     control: Control | None = None
@@ -205,6 +216,7 @@ class Job:
     totals: dict[str, int] = field(default_factory=dict)
     # For each part: the ranges that nobody holds, and those under a live lease.
     ranges: list[tuple[int, int]] = field(default_factory=list)
+    changed_at: float = 0.0  # By Redis's clock, while the job is open.
 
     @property
     def id(self) -> str:
@@ -242,17 +254,17 @@ class Job:
 
     @property
     def stored_bytes(self) -> int:
-        """Of its packed input, its table and, once it has ended, its results."""
+        """The size of the job's input, its table and, once it has ended, its results."""
         if self.plan is None:
             return 0
         totals = self.end.totals if self.end else {}
-        given = self.plan.input_bytes or 4 * sum(part.prompt_tokens for part in self.plan.parts)
-        given += self.plan.table_bytes
+        given = self.plan.input_bytes + self.plan.table_bytes
         return given + totals.get("completed_bytes", 0) + totals.get("failed_bytes", 0)
 
     @property
-    def leased(self) -> bool:
-        return any(held for _, held in self.ranges)
+    def leased(self) -> int:
+        """The number of ranges under a live lease."""
+        return sum(held for _, held in self.ranges)
 
     @property
     def status(self) -> str:

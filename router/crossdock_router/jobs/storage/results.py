@@ -1,9 +1,8 @@
 """Reads a job's results in input order, in flat memory."""
 
 import asyncio
-import contextlib
 from bisect import bisect_right
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -15,11 +14,10 @@ from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import RANGE_COMPLETE, End, Job, Line, Part
 from crossdock_router.jobs.storage.segments import Result, Segments, output_line, segment_count
-from crossdock_router.store import keys
-from crossdock_router.store.blobs import Blobs, Damaged
+from crossdock_router.store.blobs import Blobs
 
 _RANGES_AT_ONCE = 8
-_WAITS_FOR_THE_END = (0.05, 0.1, 0.25, 0.5, 1, 1)
+_POLL_SECONDS = 0.1
 _NEVER_RAN = {
     "cancelled": ("batch_cancelled", "The job was cancelled before this line ran."),
     "expired": ("batch_expired", "The job's deadline passed before this line ran."),
@@ -32,7 +30,7 @@ def never_ran(job_id: str, line: Line, status: str) -> Result:
     return Result(line.number, False, text)
 
 
-def error_file_bytes(job: Job, end: End) -> int:
+def _error_file_bytes(job: Job, end: End) -> int:
     size = end.totals.get("failed_bytes", 0)
     missing = job.total - end.totals.get("completed", 0) - end.totals.get("failed", 0)
     if job.plan and missing:
@@ -42,30 +40,40 @@ def error_file_bytes(job: Job, end: End) -> int:
     return size
 
 
-def sizes_are_exact(job: Job, end: End) -> bool:
-    """Whether every count of the job's bytes includes the escapes of line separators."""
-    recorded = end.totals.get("completed", 0) + end.totals.get("failed", 0)
-    escaped = end.totals.get("escaped_lines", 0)
-    return job.plan is not None and job.plan.ids_escaped and escaped == recorded
-
-
-class _FileSize(msgspec.Struct):
-    size: int
+def result_files(job: Job, end: End) -> Iterator[File]:
+    """Yields the records of an ended job's output file and error file, if it has them."""
+    life = job.submission.output_seconds
+    for file_id, successes in ((end.output_file_id, True), (end.error_file_id, False)):
+        if file_id is not None:
+            yield File(
+                id=file_id,
+                tenant=job.submission.tenant,
+                created_at=end.at,
+                filename=f"{job.public_id}_{'output' if successes else 'error'}.jsonl",
+                purpose="batch_output",
+                size=end.totals["completed_bytes"] if successes else _error_file_bytes(job, end),
+                expires_at=end.at + life if life else None,
+                job=job.id,
+                successes=successes,
+            )
 
 
 @dataclass(eq=False)
 class Results:
+    """The reader of a job's results."""
+
     _queue: Queue
     _segments: Segments
     _blobs: Blobs
     _archive: Archive
+    _end_wait_seconds: float
 
     async def read(self, job: Job) -> AsyncIterator[list[Result]]:
-        """While the job runs, the results so far. After its end, one for every line."""
+        """Yields the results so far. A job that has ended has one for every line."""
         if job.plan is None:
             return
         progress, status = await self._progress(job)
-        source = Input(self._blobs, job.id)
+        source = Input(self._blobs, job)
         streams = [self._part(job, part, progress, status, source) for part in job.plan.parts]
         waiting: dict[AsyncIterator[list[Result]], list[Result]] = {s: [] for s in streams}
         while True:
@@ -86,28 +94,14 @@ class Results:
             yield sorted(ready)
 
     async def content(self, job: Job, file: File) -> AsyncIterator[bytes]:
-        """The bytes of the job's output file or error file."""
+        """Yields the bytes of the job's output file or error file."""
         async for results in self.read(job):
             yield b"".join(r.text + b"\n" for r in results if r.ok == file.successes)
-
-    async def size(self, file: File) -> int:
-        """The file's size in bytes. Results that an older release counted are measured once."""
-        if file.job is None or file.size_is_exact:
-            return file.size
-        path = keys.job_file_size(file.job, file.id)
-        if measured := await self._blobs.get_record(path, _FileSize):
-            return measured.size
-        # One damaged job must not break the list of files.
-        with contextlib.suppress(Damaged):
-            if job := await self._archive.read(file.job):
-                size = sum([len(chunk) async for chunk in self.content(job, file)])
-                return (await self._blobs.settle(path, _FileSize(size))).size
-        return file.size
 
     async def _progress(self, job: Job) -> tuple[bytes, str | None]:
         # Redis first: the job may end, and its progress leave Redis, between the two reads.
         progress = b"" if job.end else await self._queue.progress(job.id)
-        for wait in _WAITS_FOR_THE_END:
+        for _ in range(1 + int(self._end_wait_seconds / _POLL_SECONDS)):
             if end := await self._archive.end(job.id):
                 return end.progress, end.status
             if job.end:
@@ -115,7 +109,7 @@ class Results:
             if not await self._archive.is_sealed(job.id):
                 return progress, None
             # A segment written after the seal may be left out of the end, so none is shown.
-            await asyncio.sleep(wait)
+            await asyncio.sleep(_POLL_SECONDS)
         raise StoreUnavailable(f"{job.public_id} is ending. Ask for its results again shortly.")
 
     async def _part(

@@ -1,159 +1,154 @@
-"""The Lua scripts that change and read a job in Redis in one step."""
+"""The Lua behind the methods of `Queue`. Each script changes or reads one job atomically."""
 
 from crossdock_router.jobs.storage.holdings import LUA_WEIGH
 from crossdock_router.jobs.storage.records import RANGE_COMPLETE
-from crossdock_router.store.redis import LUA_NOW, Script
+from crossdock_router.store.redis import Script
 
-# Every script about one job takes the keys of `_keys`, and the job's id as its first argument.
-_JOB = (
-    LUA_NOW
-    + f"""
-local job, progress, leases, active, id = KEYS[1], KEYS[2], KEYS[3], KEYS[4], ARGV[1]
+_HELPERS = f"""{LUA_WEIGH}
 local COMPLETE = {RANGE_COMPLETE}
-local function has(field) return redis.call('HEXISTS', job, field) == 1 end
-local function changed() redis.call('ZADD', active, 'XX', string.format('%.6f', now), id) end
-local function state(n) return string.byte(redis.call('GETRANGE', progress, n, n)) or 0 end
+local function has(field) return redis.call('HEXISTS', key.job, field) == 1 end
+local function is_open() return has('submission') and not has('end') end
+local function changed() redis.call('ZADD', key.active, string.format('%.6f', now), arg.id) end
+local function progress_of(range)
+    return string.byte(redis.call('GETRANGE', key.progress, range, range)) or 0
+end
+local function set_fields()
+    for name, value in pairs(arg.fields) do redis.call('HSET', key.job, name, value) end
+end
+local function add_to_lists()
+    for _, list in ipairs(key.lists) do redis.call('ZADD', list, 0, arg.id) end
+end
+local function count_as_open()
+    if arg.bytes > tonumber(redis.call('HGET', key.stored_bytes, arg.id) or 0) then
+        weigh(key.stored_bytes, arg.id, arg.bytes)
+    end
+    redis.call('SADD', key.open_jobs, arg.id)
+    redis.call('ZADD', key.file_users, 0, arg.file_use)
+end
+
+-- The job's fields, the free and leased ranges of each part, and the time of its last change.
+local function state()
+    local ranges, plan = {{}}, redis.call('HGET', key.job, 'plan')
+    for number, part in ipairs(plan and not has('end') and cjson.decode(plan).parts or {{}}) do
+        local due = key.job .. ':due:' .. (number - 1)
+        local expired = redis.call('ZCOUNT', due, '-inf', now)
+        local cursor = tonumber(redis.call('HGET', key.job, 'cursor:' .. (number - 1)) or 0)
+        ranges[number] = {{part.ranges - cursor + expired, redis.call('ZCARD', due) - expired}}
+    end
+    return {{redis.call('HGETALL', key.job), ranges, redis.call('ZSCORE', key.active, arg.id)}}
+end
 """
-)
-ADD = Script(
-    _JOB
-    + LUA_WEIGH
-    + """
+
+
+def _job_script(body: str) -> Script:
+    return Script(_HELPERS + body)
+
+
+READ = _job_script("return {state(), arg.with_progress and redis.call('GET', key.progress) or ''}")
+
+ADD = _job_script("""
 if has('submission') then return end
-for i = 5, #ARGV, 2 do redis.call('HSET', job, ARGV[i], ARGV[i + 1]) end
-if ARGV[2] ~= '' then redis.call('SET', progress, ARGV[2]) end
-redis.call('ZADD', active, string.format('%.6f', now), id)
-weigh(KEYS[5], id, ARGV[3])
-redis.call('SADD', KEYS[6], id)
-redis.call('ZADD', KEYS[7], 0, ARGV[4])
-for i = 8, #KEYS do redis.call('ZADD', KEYS[i], 0, id) end
-"""
-)
-# For a job that Redis already has, and that may end or go at any moment.
-COUNT = Script(
-    _JOB
-    + LUA_WEIGH
-    + """
-if not has('submission') then return end
-if tonumber(ARGV[2]) > tonumber(redis.call('HGET', KEYS[5], id) or 0) then
-    weigh(KEYS[5], id, ARGV[2])
-end
-if has('end') then return end
-redis.call('SADD', KEYS[6], id)
-redis.call('ZADD', KEYS[7], 0, ARGV[3])
-"""
-)
-SET = Script(
-    _JOB
-    + """
-if not has('submission') or has('end') then return end
-local function revision(record) return record and cjson.decode(record).revision or 0 end
-for i = 2, #ARGV, 2 do
-    local name, record = ARGV[i], ARGV[i + 1]
-    if name ~= 'control' or revision(record) > revision(redis.call('HGET', job, name)) then
-        redis.call('HSET', job, name, record)
-    end
-end
+set_fields()
+if arg.progress ~= '' then redis.call('SET', key.progress, arg.progress) end
+count_as_open()
+add_to_lists()
 changed()
-"""
-)
-_LUA_READ = (
-    LUA_NOW
-    + """
-local jobs = {}
-for i, job in ipairs(KEYS) do
-    local counts, plan = {}, redis.call('HGET', job, 'plan')
-    if plan and redis.call('HEXISTS', job, 'end') == 0 then
-        for number, part in ipairs(cjson.decode(plan).parts) do
-            local due = job .. ':due:' .. (number - 1)
-            local lapsed = redis.call('ZCOUNT', due, '-inf', now)
-            local cursor = tonumber(redis.call('HGET', job, 'cursor:' .. (number - 1)) or 0)
-            counts[number] = {part.ranges - cursor + lapsed, redis.call('ZCARD', due) - lapsed}
-        end
-    end
-    jobs[i] = {redis.call('HGETALL', job), counts}
+""")
+
+UPDATE = _job_script("""
+if not is_open() then return end
+local function revision(control) return control and cjson.decode(control).revision or 0 end
+if revision(arg.fields.control) <= revision(redis.call('HGET', key.job, 'control')) then
+    arg.fields.control = nil
 end
-"""
-)
-READ = Script(_LUA_READ + "return jobs")
-SNAPSHOT = Script(_LUA_READ + "return {jobs, redis.call('GET', KEYS[1] .. ':progress') or ''}")
+set_fields()
+count_as_open()
+changed()
+""")
+
 # If the reply is lost, a second run takes other ranges, and the first leases simply expire.
-LEASE = Script(
-    "local function lease(KEYS, ARGV)\n"
-    + _JOB
-    + """
-local due, cursor, token = KEYS[5], 'cursor:' .. ARGV[2], ARGV[3]
-local first, count, wanted, life = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6]), ARGV[7]
-if not has('plan') or has('stop') or has('end') then return {} end
-local ranges = redis.call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, wanted)
-local position = tonumber(redis.call('HGET', job, cursor) or 0)
-while #ranges < wanted and position < count do
-    if state(first + position) < COMPLETE then table.insert(ranges, first + position) end
+LEASE = _job_script("""
+if not has('plan') or has('stop') or has('end') then return {state(), {}} end
+local ranges = redis.call('ZRANGEBYSCORE', key.due, '-inf', now, 'LIMIT', 0, arg.count)
+local leased_before = has('rebuilt') and arg.count or #ranges
+local position = tonumber(redis.call('HGET', key.job, 'cursor:' .. arg.part) or 0)
+while #ranges < arg.count and position < arg.part_ranges do
+    local range = arg.first_range + position
+    if progress_of(range) < COMPLETE then table.insert(ranges, range) end
     position = position + 1
 end
-redis.call('HSET', job, cursor, position)
-local granted = {}
+redis.call('HSET', key.job, 'cursor:' .. arg.part, position)
+local grants = {}
 for i, range in ipairs(ranges) do
-    redis.call('ZADD', due, now + life, range)
-    redis.call('HSET', leases, range, token)
-    granted[i] = {tonumber(range), state(range), redis.call('HGET', leases, 'attempts:' .. range)}
+    redis.call('ZADD', key.due, now + arg.seconds, range)
+    redis.call('HSET', key.leases, range, arg.token)
+    local attempts = redis.call('HGET', key.leases, 'attempts:' .. range) or '{}'
+    grants[i] = {tonumber(range), progress_of(range), attempts, i > leased_before}
 end
 changed()
-return granted
+return {state(), grants}
+""")
+
+RENEW = _job_script("""
+if redis.call('HGET', key.leases, arg.range) ~= arg.token then return false end
+redis.call('ZADD', key.due, now + arg.seconds, arg.range)
+redis.call('HSET', key.leases, 'attempts:' .. arg.range, arg.attempts)
+return true
+""")
+
+RELEASE = _job_script("""
+if redis.call('HGET', key.leases, arg.range) == arg.token then
+    redis.call('ZADD', key.due, 0, arg.range)
+    redis.call('HSET', key.leases, 'attempts:' .. arg.range, arg.attempts)
+    redis.call('HDEL', key.leases, arg.range)
+    changed()
 end
-local answers = {}
-for i = 1, #KEYS / 5 do
-    answers[i] = lease({unpack(KEYS, 5 * i - 4, 5 * i)}, {unpack(ARGV, 7 * i - 6, 7 * i)})
+return state()
+""")
+
+COMMIT = _job_script("""
+if is_open() and progress_of(arg.range) % COMPLETE == arg.sequence then
+    local progress = arg.sequence + 1 + (arg.last and COMPLETE or 0)
+    redis.call('SETRANGE', key.progress, arg.range, string.char(progress))
+    for name, value in pairs(arg.totals) do
+        redis.call('HINCRBY', key.job, 'total:' .. name, string.format('%d', value))
+    end
+    if arg.last then
+        redis.call('ZREM', key.due, arg.range)
+        redis.call('HDEL', key.leases, arg.range, 'attempts:' .. arg.range)
+    end
+    changed()
 end
-return answers
-"""
-)
-HOLD = Script(
-    _JOB
-    + """
-local due, range, token, life, attempts = KEYS[5], ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5]
-if redis.call('HGET', leases, range) ~= token then return 0 end
-redis.call('ZADD', due, life > 0 and now + life or 0, range)
-if attempts ~= '{}' then redis.call('HSET', leases, 'attempts:' .. range, attempts) end
-if life == 0 then redis.call('HDEL', leases, range) changed() end
-return 1
-"""
-)
-COMMIT = Script(
-    _JOB
-    + """
-local due, range, sequence, last = KEYS[5], ARGV[2], tonumber(ARGV[3]), ARGV[4] == '1'
-if not has('submission') or has('end') then return -1 end
-local count = state(range) % COMPLETE
-if count ~= sequence then return count end
-redis.call('SETRANGE', progress, range, string.char(count + 1 + (last and COMPLETE or 0)))
-for i = 5, #ARGV, 2 do redis.call('HINCRBY', job, 'total:' .. ARGV[i], ARGV[i + 1]) end
-if last then
-    redis.call('ZREM', due, range)
-    redis.call('HDEL', leases, range, 'attempts:' .. range)
+return {state(), progress_of(arg.range) % COMPLETE}
+""")
+
+# Ends a job, or with no `ended_at`, removes it.
+CLOSE = _job_script("""
+if arg.ended_at then
+    set_fields()
+    add_to_lists()
+    redis.call('ZADD', key.ended, arg.ended_at, arg.id)
+else
+    redis.call('UNLINK', key.job)
+    for _, list in ipairs({key.ended, unpack(key.lists)}) do redis.call('ZREM', list, arg.id) end
 end
-changed()
-return count + 1
-"""
-)
-CHANGES = Script(
-    LUA_NOW
-    + """
+weigh(key.stored_bytes, arg.id, arg.ended_at and arg.bytes or 0)
+redis.call('SREM', key.open_jobs, arg.id)
+redis.call('ZREM', key.file_users, arg.file_use)
+redis.call('ZREM', key.active, arg.id)
+redis.call('UNLINK', key.progress, key.leases, unpack(key.dues))
+-- A replica that misses this list finds that its count of open jobs is wrong, and reads them all.
+redis.call('ZADD', key.just_closed, string.format('%.6f', now), arg.id)
+redis.call('ZREMRANGEBYSCORE', key.just_closed, '-inf', now - 60)
+redis.call('EXPIRE', key.just_closed, 60)
+""")
+
+CHANGES = Script("""
 return {
     string.format('%.6f', now),
-    redis.call('GET', KEYS[3]) or '',
-    redis.call('ZCARD', KEYS[1]),
-    redis.call('ZRANGEBYSCORE', KEYS[1], ARGV[1], '+inf', 'WITHSCORES'),
-    redis.call('ZRANGEBYSCORE', KEYS[2], ARGV[1], '+inf'),
+    redis.call('GET', key.recovered_on) or '',
+    redis.call('ZCARD', key.active),
+    redis.call('ZRANGEBYSCORE', key.active, arg.since, '+inf', 'WITHSCORES'),
+    redis.call('ZRANGEBYSCORE', key.just_closed, arg.since, '+inf'),
 }
-"""
-)
-# A replica that is away for longer than this list lasts finds the count wrong, and reads all.
-LUA_GONE = (
-    LUA_NOW
-    + """
-redis.call('ZADD', KEYS[1], string.format('%.6f', now), ARGV[1])
-redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - 60)
-redis.call('EXPIRE', KEYS[1], 60)
-"""
-)
+""")

@@ -18,6 +18,7 @@ from crossdock_router.jobs.storage.costs import NANO
 from crossdock_router.jobs.storage.queue import Grant, Queue
 from crossdock_router.jobs.storage.records import (
     RANGE_COMPLETE,
+    Job,
     Line,
     SegmentHeader,
     escape_separators,
@@ -30,6 +31,8 @@ _READS_AT_ONCE = 16
 
 
 class Result(NamedTuple):
+    """One line's result, as it appears in an output or error file."""
+
     number: int
     ok: bool
     text: bytes  # the output line, without its line end
@@ -50,6 +53,8 @@ class LineResult(msgspec.Struct, gc=False):
 
 
 class Segment(NamedTuple):
+    """The content of one segment blob."""
+
     header: SegmentHeader
     results: list[Result]
 
@@ -84,11 +89,11 @@ def _totals(part: int, results: Sequence[LineResult]) -> dict[str, int]:
     if truncated := sum(each.truncated for each in results):
         totals["truncated"] = truncated
     totals["id_bytes"] = sum(id_bytes(each.custom_id) for each in results)
-    totals[f"done:{part}"] = totals["escaped_lines"] = len(results)
+    totals[f"done:{part}"] = len(results)
     return totals
 
 
-def _encode(segment: Segment) -> bytes:
+def encode_segment(segment: Segment) -> bytes:
     texts = (result.text for result in segment.results)
     return b"\n".join([msgspec.json.encode(segment.header), *texts, b""])
 
@@ -101,6 +106,8 @@ def _decode(data: bytes) -> Segment:
 
 @dataclass(eq=False)
 class Segments:
+    """The reader and writer of result segments, which also has Redis count them."""
+
     _queue: Queue
     _blobs: Blobs
 
@@ -110,7 +117,7 @@ class Segments:
         if data is None:
             raise Damaged(f"The blob store has lost {path}.")
         try:
-            return _decode(escape_separators(data))  # An older release stored them unescaped.
+            return _decode(data)
         except (ValueError, msgspec.DecodeError):
             raise Damaged(f"The blob {path} is not a whole segment.") from None
 
@@ -122,19 +129,26 @@ class Segments:
         header = SegmentHeader(keys.FORMAT, grant.part, last, lines, _totals(grant.part, results))
         segment = Segment(header, [each.result for each in results])
         path = keys.job_segment(grant.job_id, grant.range_number, sequence)
-        earlier = await self._blobs.create(path, _encode(segment))
+        earlier = await self._blobs.create(path, encode_segment(segment))
         return segment if earlier is None else _decode(earlier)
 
-    async def commit(self, job_id: str, range_number: int, sequence: int, segment: Segment) -> bool:
-        """Counts the segment and any earlier one that Redis lacks. False if the job is closed."""
+    async def commit(
+        self, job_id: str, range_number: int, sequence: int, segment: Segment
+    ) -> Job | None:
+        """Counts the segment and any earlier one that Redis lacks.
+
+        Returns the job's new state, or None if the job takes no more results.
+        """
         due = sequence
-        while due <= sequence:
+        while True:
             current = segment if due == sequence else await self.read(job_id, range_number, due)
-            count = await self._queue.commit(job_id, range_number, due, current.header)
-            if count is None:
-                return False
-            due = count
-        return True
+            job, due = await self._queue.commit(
+                job_id, current.header, range_number=range_number, sequence=due
+            )
+            if job is None or job.end:
+                return None
+            if due > sequence:
+                return job
 
     async def commit_all(self, job_id: str) -> None:
         """Counts every segment in the blob store that Redis has not."""
@@ -143,14 +157,14 @@ class Segments:
             number, last = entry[0], entry[1][-1]
             await self.commit(job_id, number, last, await self.read(job_id, number, last))
 
-        uncounted = await self._uncounted(job_id, await self._queue.progress(job_id))
+        uncounted = await self.uncounted(job_id, await self._queue.progress(job_id))
         await for_each(uncounted.items(), commit_up_to, _READS_AT_ONCE)
 
     async def tally(
         self, job_id: str, progress: bytes, totals: Mapping[str, int]
     ) -> tuple[bytes, dict[str, int]]:
         """Adds the segments that a progress and its totals lack, without asking Redis."""
-        uncounted = await self._uncounted(job_id, progress)
+        uncounted = await self.uncounted(job_id, progress)
         states = bytearray(progress.ljust(max(uncounted, default=-1) + 1, b"\0"))
         sums = Counter(totals)
 
@@ -164,8 +178,8 @@ class Segments:
         await for_each(uncounted.items(), add, _READS_AT_ONCE)
         return bytes(states), dict(sums)
 
-    async def _uncounted(self, job_id: str, progress: bytes) -> dict[int, range]:
-        """By range, the numbers of the stored segments that lie beyond `progress`."""
+    async def uncounted(self, job_id: str, progress: bytes) -> dict[int, range]:
+        """Returns the numbers of the stored segments that lie beyond `progress`, by range."""
         stored: dict[int, int] = {}
         async for page in self._blobs.pages(keys.job_segments(job_id)):
             for name in page:

@@ -20,10 +20,12 @@ _GZIP = b"\x1f\x8b"
 
 @dataclass(frozen=True)
 class Upload:
+    """A file that has arrived in the spool."""
+
     path: Path  # its folder is scratch space for as long as the upload lives
     size: int
     sha256: str
-    small: bool  # also when unpacked
+    small: bool  # True if the file is small even after decompression.
 
     @property
     def table(self) -> Path:
@@ -50,13 +52,15 @@ def _disk_errors() -> Iterator[None]:
 
 
 class Spool:
+    """The folder on this replica's disk that holds uploads while they are checked."""
+
     def __init__(self, state_dir: Path, quotas: Quotas) -> None:
         self._folder = state_dir / "spool"
         self._quotas = quotas
 
     @contextlib.asynccontextmanager
     async def receive(self, chunks: AsyncIterable[bytes], tenant: str) -> AsyncIterator[Upload]:
-        """A file on its own, and not as part of a submit."""
+        """Admits and spools a file that is uploaded without a submit."""
         async with self._quotas.admit(tenant), self.hold(chunks, tenant) as upload:
             yield upload
 
@@ -64,7 +68,7 @@ class Spool:
     async def hold(
         self, chunks: AsyncIterable[bytes], tenant: str, is_new: bool = True
     ) -> AsyncIterator[Upload]:
-        """For work that has been admitted. Only new bytes count against the tenant's limit."""
+        """Spools an admitted file. Only a new file counts against the tenant's limit."""
         path, quota = self._folder / keys.new_id() / "upload", self._quotas.of[tenant]
         digest, size, buffer = hashlib.sha256(), 0, bytearray()
 
@@ -80,7 +84,7 @@ class Spool:
                 size += len(chunk)
                 if is_new:
                     quota.arriving_bytes += len(chunk)
-                    quota.require_room()
+                    quota.check_stored_bytes()
                 if size > limits.FILE_BYTES:
                     limit = limits.FILE_BYTES // limits.MIB
                     raise RouterError("too_large", f"A file may have {limit:,} MiB.")

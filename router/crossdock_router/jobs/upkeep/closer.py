@@ -5,10 +5,10 @@ import time
 from dataclasses import dataclass
 
 from crossdock_router.jobs.storage.archive import Archive
-from crossdock_router.jobs.storage.files import File, Files
+from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import End, Job, Plan, Stop
-from crossdock_router.jobs.storage.results import error_file_bytes, sizes_are_exact
+from crossdock_router.jobs.storage.results import result_files
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
@@ -18,6 +18,8 @@ from crossdock_router.store.redis import Redis
 
 @dataclass(eq=False)
 class Closer:
+    """The steps that take a finished, cancelled or expired job to its final status."""
+
     _redis: Redis
     _blobs: Blobs
     _archive: Archive
@@ -28,22 +30,22 @@ class Closer:
     @staticmethod
     def is_due(job: Job) -> bool:
         if job.stop:
-            return not job.leased  # holders first record what they have
+            return not job.leased  # Lease holders first record their results.
         return job.plan is not None and (not job.lines_left or time.time() > job.deadline_at)
 
-    async def stop(self, job_id: str, status: str) -> None:
-        stop = await self._blobs.settle(keys.job_stop(job_id), Stop(time.time(), status))
-        await self._queue.set(job_id, stop=stop)
+    async def stop(self, job: Job, status: str) -> None:
+        stop = await self._blobs.settle(keys.job_stop(job.id), Stop(time.time(), status))
+        await self._queue.update(dataclasses.replace(job, stop=stop))
 
     async def close(self, job: Job) -> bool:
-        """Takes a due job one step toward its end. False if it did not."""
+        """Takes a due job one step toward its end. Returns whether it took one."""
         async with try_lock(self._redis, f"close:{job.id}") as ours:
             if not ours:
                 return False
             counted, progress = await self._queue.get_with_progress(job.id)
             if counted is None or counted.end:
                 return True
-            # An end is for good, and Redis may have lost a cancel or a later deadline.
+            # An end is final, and Redis may have lost a cancel or a later deadline.
             if counted.plan and not counted.lines_left:
                 stored = await self._archive.read_stop(counted)
             else:
@@ -54,14 +56,14 @@ class Closer:
             if job.end:
                 await self.publish(job, job.end)
             elif not self.is_due(job):
-                await self._queue.set(job.id, control=job.control, stop=job.stop)
+                await self._queue.update(job)
                 return False
             elif job.plan is None:
                 await self.settle_plan(job, Plan.without_lines([]))
             elif not job.lines_left:
                 await self._end(job, self._end_record(job, progress))
             elif job.stop is None:
-                await self.stop(job.id, "expired")
+                await self.stop(job, "expired")
             else:
                 # Readers hold back from here on, so every result that one has seen is counted.
                 await self._archive.seal(job.id)
@@ -71,34 +73,19 @@ class Closer:
             return True
 
     async def settle_plan(self, job: Job, plan: Plan) -> None:
-        """The first verdict on a job's file stands. One without lines ends the job."""
+        """Stores the job's plan, unless it has one. A plan without lines ends the job."""
         plan = await self._blobs.settle(keys.job_plan(job.id), plan)
         if plan.parts:
-            await self._queue.set(job.id, plan=plan)
-            await self._queue.count(dataclasses.replace(job, plan=plan))
+            await self._queue.update(dataclasses.replace(job, plan=plan))
         elif plan.problems:
             await self._end(job, End(at=time.time(), status="failed", problems=plan.problems))
         elif stop := await self._archive.stop(job.id):
             await self._end(job, End(at=time.time(), status=stop.status))
 
     async def publish(self, job: Job, end: End) -> None:
-        """Makes a settled end known: first its files, then its status."""
-        life = job.submission.output_seconds
-        for file_id, successes in ((end.output_file_id, True), (end.error_file_id, False)):
-            if file_id is not None:
-                file = File(
-                    id=file_id,
-                    tenant=job.submission.tenant,
-                    created_at=end.at,
-                    filename=f"{job.public_id}_{'output' if successes else 'error'}.jsonl",
-                    purpose="batch_output",
-                    size=end.totals["completed_bytes"] if successes else error_file_bytes(job, end),
-                    expires_at=end.at + life if life else None,
-                    job=job.id,
-                    successes=successes,
-                    size_is_exact=sizes_are_exact(job, end),
-                )
-                await self._files.add(file)
+        """Lists an ended job's result files, and then gives Redis its final status."""
+        for file in result_files(job, end):
+            await self._files.add(file)
         await self._queue.end(job, end)
 
     async def _end(self, job: Job, end: End) -> None:

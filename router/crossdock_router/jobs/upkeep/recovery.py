@@ -7,11 +7,9 @@ A round looks at a bounded number of open jobs, so with many it takes several to
 
 import asyncio
 import contextlib
-import math
-import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import structlog
 
@@ -24,10 +22,10 @@ from crossdock_router.jobs.storage.records import Job
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.store import keys
-from crossdock_router.store.blobs import Blobs, Damaged
+from crossdock_router.store.blobs import Blobs, Damaged, skipping_damaged
 from crossdock_router.store.locks import try_lock
 from crossdock_router.store.pairing import Pairing
-from crossdock_router.store.redis import PATIENCE_SECONDS, Redis
+from crossdock_router.store.redis import TIMEOUT_SECONDS, Redis, info_field
 
 log = structlog.get_logger()
 
@@ -35,18 +33,15 @@ CHECK_SECONDS = 1.0
 ROUND_SECONDS = 20
 # With many jobs, listings of the store grow further apart, to take at most this share of the time.
 _LISTING_DUTY = 0.001
-_LONGEST_REST_SECONDS = 3600
+_MAX_LISTING_INTERVAL = 3600
 _JOBS_AT_ONCE = 8
 _JOBS_PER_ROUND = 100
 
 
-def _info_field(info: bytes, name: str) -> str:
-    found = re.search(rf"^{name}:(\S+)", info.decode(errors="replace"), re.MULTILINE)
-    return found[1] if found else "unknown"
-
-
 @dataclass(eq=False)
 class Recovery:
+    """The repair of what Redis lacks, from the blob store."""
+
     _redis: Redis
     _blobs: Blobs
     _pairing: Pairing
@@ -61,25 +56,25 @@ class Recovery:
         self._rebuilds: dict[str, asyncio.Task[None]] = {}
         self._unseen: list[str] = []
         self._listing_due = 0.0
-        self.untold: set[str] = set()
-        """Jobs that this replica stored, and could not tell Redis of."""
+        self.unqueued: set[str] = set()
+        """Jobs that this replica has stored but could not add to Redis."""
 
     async def check(self) -> None:
         """Runs a round if one is due, or if this Redis process has not had one."""
-        info, (recovered_on, resting, counted) = await self._redis.commands(
+        info, (recovered_on, is_recent, counted) = await self._redis.commands(
             [
                 ("INFO", "replication"),
-                ("MGET", keys.RECOVERED_ON, keys.RECOVERY_REST, keys.HOLDINGS_COUNTED),
+                ("MGET", keys.RECOVERED_ON, keys.RECOVERY_DONE, keys.HOLDINGS_COUNTED),
             ]
         )
-        for job_id in list(self.untold):
+        for job_id in list(self.unqueued):
             with contextlib.suppress(Damaged):
                 await self._rebuild_once(job_id)
                 await self._files.refresh(job_id)
-            self.untold.discard(job_id)
-        process = _info_field(info, "master_replid").encode()
+            self.unqueued.discard(job_id)
+        process = info_field(info, "master_replid").encode()
         is_new = recovered_on != process
-        if resting and counted and not is_new:
+        if is_recent and counted and not is_new:
             return
         await self._pairing.check()
         async with try_lock(self._redis, "recover") as ours:
@@ -90,19 +85,17 @@ class Recovery:
                 # If Redis is emptied again meanwhile, this goes too, and the work is redone.
                 await self._redis.command("SET", keys.RECOVERED_ON, "under way")
                 await self._redis.command("DEL", keys.HOLDINGS_COUNTED)
-            if is_new or not counted:
-                await self._count_holdings()
             await self.run_round(recount=is_new)
             await self._redis.commands(
                 [
                     ("SET", keys.RECOVERED_ON, process, "XX"),
                     ("SET", keys.HOLDINGS_COUNTED, 1),
-                    ("SET", keys.RECOVERY_REST, 1, "EX", ROUND_SECONDS),
+                    ("SET", keys.RECOVERY_DONE, 1, "EX", ROUND_SECONDS),
                 ]
             )
 
     async def run_round(self, recount: bool) -> None:
-        """`recount` also looks for results that Redis has not counted."""
+        """Compares open jobs with their blobs. `recount` also looks for uncounted results."""
         if recount or not self._unseen:
             self._unseen = await self._queue.active()
         count = len(self._unseen) if recount else _JOBS_PER_ROUND
@@ -111,8 +104,8 @@ class Recovery:
         started = time.monotonic()
         if recount or started + ROUND_SECONDS > self._listing_due:
             await self._add_missing()
-            rest = min((time.monotonic() - started) / _LISTING_DUTY, _LONGEST_REST_SECONDS)
-            self._listing_due = started + rest
+            interval = min((time.monotonic() - started) / _LISTING_DUTY, _MAX_LISTING_INTERVAL)
+            self._listing_due = started + interval
 
     async def _add_missing(self) -> None:
         stored = await stored_ids(self._blobs, keys.JOB_MANIFESTS)
@@ -125,11 +118,11 @@ class Recovery:
             log.info("jobs_recovered", jobs=len(missing))
 
     async def find(self, job_id: str) -> Job | None:
-        """The job from Redis, rebuilt first if Redis lacks it."""
+        """Returns the job from Redis, rebuilt first if Redis lacks it."""
         if job := await self._queue.get(job_id):
             return job
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 await self._rebuild_once(job_id)
         except TimeoutError:
             raise StoreUnavailable("The job is being read back from the blob store.") from None
@@ -151,22 +144,12 @@ class Recovery:
             await self._closer.publish(job, job.end)
         else:
             if (job.plan, job.control, job.stop) != (known.plan, known.control, known.stop):
-                await self._queue.set(job_id, plan=job.plan, control=job.control, stop=job.stop)
-                await self._queue.count(job)
+                await self._queue.update(job)
             if recount:
                 await self._segments.commit_all(job_id)
 
-    async def _count_holdings(self) -> None:
-        """Of what an older release put in Redis. What is rebuilt is counted as it enters."""
-        ids = [*await self._queue.active(), *await self._queue.ended_before(math.inf)]
-        for start in range(0, len(ids), 100):
-            jobs = filter(None, await self._queue.get_many(ids[start : start + 100]))
-            await for_each(jobs, self._queue.count, _JOBS_AT_ONCE)
-        with contextlib.suppress(Damaged):
-            await self._files.count_all()
-
     async def _rebuild_once(self, job_id: str) -> None:
-        """A large job takes a while, so its callers share one rebuild, which outlives them."""
+        """Rebuilds a job in a task that concurrent callers share, and that outlives them."""
         if job_id not in self._rebuilds:
             task = self._rebuilds[job_id] = self._background.start(self._rebuild(job_id))
             task.add_done_callback(lambda _: self._rebuilds.pop(job_id))
@@ -178,23 +161,17 @@ class Recovery:
             await self._closer.publish(job, job.end)
         elif job:
             # It enters Redis with its progress, so that no finished line is leased again.
-            await self._queue.add(job, *await self._segments.tally(job_id, b"", {}))
+            progress, totals = await self._segments.tally(job_id, b"", {})
+            await self._queue.add(replace(job, totals=totals), progress)
             await self.refresh(job_id)  # it may have been cancelled or paused during the count
 
     @staticmethod
     async def _each(ids: Sequence[str], step: Callable[[str], Awaitable[None]]) -> None:
-        async def guarded(our_id: str) -> None:
-            try:
-                await step(our_id)
-            except Damaged as error:
-                # One damaged blob must not keep every other job from coming back.
-                log.error("blob_damaged", cause=str(error))
-
-        await for_each(ids, guarded, _JOBS_AT_ONCE)
+        await for_each(ids, skipping_damaged(step), _JOBS_AT_ONCE)
 
     async def _warn_of_eviction(self) -> None:
         info = await self._redis.command("INFO", "memory")
-        limit, policy = (_info_field(info, name) for name in ("maxmemory", "maxmemory_policy"))
+        limit, policy = (info_field(info, name) for name in ("maxmemory", "maxmemory_policy"))
         if limit != "0" and policy not in ("noeviction", "unknown"):
             hint = (
                 "Set maxmemory-policy to noeviction. A job that loses some of its keys can stall."

@@ -25,6 +25,8 @@ _WALK_SECONDS = 6 * 3600  # between searches for orphans, which list the whole s
 
 @dataclass(eq=False)
 class Retention:
+    """The periodic sweep that enforces `--retention`."""
+
     _seconds: float
     _redis: Redis
     _blobs: Blobs
@@ -89,7 +91,7 @@ class Retention:
         await self._blobs.delete_abandoned_writes(before)
 
     async def _delete_unused_keys(self, before: float) -> None:
-        """Idempotency keys whose submit failed. The others go with their jobs."""
+        """Deletes the idempotency keys of failed submits. The others go with their jobs."""
         for name, written in (await self._blobs.names(keys.IDEMPOTENCY_BLOBS)).items():
             path = f"{keys.IDEMPOTENCY_BLOBS}/{name}"
             record = (

@@ -6,8 +6,6 @@ from collections import Counter
 import pytest
 
 from crossdock_policies.claim import Progress
-from crossdock_policies.classify import Classifier
-from crossdock_policies.facts import Facts
 from crossdock_policies.policy.oversights import oversights
 from crossdock_policies.preview.changes import describe_changes
 
@@ -186,9 +184,3 @@ def test_diff_shows_what_a_lanes_edit_means_for_a_bound_tenant(make_policy, tena
     after = make_policy(tenants=bound, interactive={"spill": ["tpu"]})
     said = "In the interactive lane, the work of tenant eu gains tpu: it may run on tpu."
     assert said in describe_changes(make_policy(tenants=bound), after)
-
-
-def test_a_tag_that_has_become_a_feature_still_means_the_tagged_pools(make_policy):
-    rule = {"name": "r", "when": "true", "needs": ["tools"]}
-    rules = make_policy(pools={"tpu": {"features": ["tools"]}}, classify=[rule])
-    assert Classifier(rules).classify(Facts(model="m")).pools == {"tpu"}

@@ -1,12 +1,12 @@
 """The Responses API on pools with and without that route, through the SDK's strict types."""
 
 import json
+import time
 
 import openai
 import pytest
 
 from crossdock import CrossdockError
-from crossdock_router.store import keys
 from support.engine import MODEL, chunk, event, sends
 from support.stack import collect, policy, pool
 from support.waiting import until
@@ -161,9 +161,8 @@ async def test_background_responses_share_a_ledger_row(stack):
         await ended(front.openai, later)
 
     async def rows():
-        days = await front.router.redis.command("KEYS", keys.ledger("day", "*"))
-        fields = [f for day in days for f in await front.router.redis.command("HKEYS", day)]
-        return [field for field in fields if b'"work"' in field]
+        _, entries = await front.router._ledger.read(3600, time.time())
+        return [account for account in entries if account.kind == "work"]
 
     await front.router._recorder.flush()
     assert len(await until(rows)) == 1

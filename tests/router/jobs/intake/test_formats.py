@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crossdock_router.jobs.intake.ingest import ingest
+from crossdock_router.jobs.intake.text import BadFile, find_encoding
 from crossdock_router.jobs.storage.records import Line, Reading
 from support.stack import chat
 
@@ -96,12 +97,13 @@ def test_plain_rows_read_the_same_however_they_were_saved(read, form):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
-def test_the_encoding_is_found_wherever_a_chunk_ends(read, monkeypatch, encoding):
-    monkeypatch.setattr("crossdock_router.jobs.intake.text._CHUNK", 16)
+def test_the_encoding_is_found_wherever_a_chunk_ends(tmp_path, encoding):
+    path = tmp_path / "upload"
     ending = "é" if encoding == "cp1252" else "é😊" * 9
     for ascii_letters in range(40, 56):
         prompt = "a" * ascii_letters + ending
-        assert read(f"question\n{prompt}".encode(encoding), **PLAIN) == [("1", chat(prompt))]
+        path.write_bytes(f"question\n{prompt}".encode(encoding))
+        assert path.read_text(find_encoding(path, chunk_bytes=16)) == f"question\n{prompt}"
 
 
 def test_a_template_fills_fields_once_and_settings_apply_to_every_row(read):
@@ -167,13 +169,14 @@ def test_a_check_whose_router_was_killed_ends_quietly(tmp_path, asked):
     assert (tmp_path / "index").exists() == asked
 
 
-def test_limits_stop_a_huge_line_and_a_gzip_bomb(read, monkeypatch):
-    monkeypatch.setattr("crossdock_router.limits.LINE_BYTES", 2**20)
-    monkeypatch.setattr("crossdock_router.limits.FILE_BYTES", 8 * 2**20)
-    huge = json.dumps({"custom_id": "x", "body": chat("x" * 3 * 2**20)})
-    assert read(CLEAN + huge) == "line 4: longer than 1 MiB"
-    assert read(f"[\n{huge}]") == "line 2: longer than 1 MiB"
-    assert read(gzip.compress(b"\n" * 9 * 2**20)) == "the file holds more than 8 MiB of text"
+def test_limits_stop_a_huge_line_and_a_gzip_bomb(read, tmp_path):
+    huge = json.dumps({"custom_id": "x", "body": chat("x" * 65 * 2**20)})
+    assert read(CLEAN + huge) == "line 4: longer than 32 MiB"
+    assert read(f"[\n{huge}]") == "line 2: longer than 32 MiB"
+    (tmp_path / "bomb").write_bytes(gzip.compress(b"\n" * 9 * 2**20))
+    with pytest.raises(BadFile) as refused:
+        find_encoding(tmp_path / "bomb", max_bytes=8 * 2**20)
+    assert str(refused.value.problem) == "the file holds more than 8 MiB of text"
 
 
 def test_an_array_larger_than_any_buffer_keeps_every_line(read):

@@ -6,17 +6,21 @@ import time
 import pytest
 
 from crossdock_router.errors import StoreUnavailable
-from crossdock_router.jobs.run import holds
+from crossdock_router.limits import Limits
 from crossdock_router.store import keys
+from crossdock_router.timings import Timings
 from support.stack import job_file, policy, pool
 from support.waiting import until
 
 
 @pytest.fixture
-async def front(stack, engine, monkeypatch):
-    for module in ("holds", "lease"):
-        monkeypatch.setattr(f"crossdock_router.jobs.run.{module}.SLOW_SECONDS", 0.5)
-    front = await stack.router(policy(pool(engine, max_concurrency=2)), await stack.redis())
+async def front(stack, engine):
+    front = await stack.router(
+        policy(pool(engine, max_concurrency=2)),
+        await stack.redis(),
+        timings=Timings(slow_store=0.5),
+        limits=Limits(unrecorded_result_bytes=1),
+    )
     await front.admin("DrainPool", pool="gpu", drain=True)
     return front
 
@@ -49,8 +53,7 @@ async def test_a_job_that_the_store_fails_waits_alone_and_says_why(front, method
     assert (await front.client.wait_for_job(stuck.id, timeout=30)).completed == 200
 
 
-async def test_a_full_store_stops_all_leasing_once_enough_is_held(front, engine, monkeypatch):
-    monkeypatch.setattr(holds, "MOST_UNRECORDED_BYTES", 1)
+async def test_a_full_store_stops_all_leasing_once_enough_is_held(front, engine):
     first = [await front.client.submit_job(job_file(["a"])) for _ in range(2)]
     mended = break_store(front, "create", "/results/")
     await front.admin("DrainPool", pool="gpu", drain=False)
@@ -63,6 +66,31 @@ async def test_a_full_store_stops_all_leasing_once_enough_is_held(front, engine,
     for job in (*first, late):
         assert (await front.client.wait_for_job(job.id, timeout=30)).completed == 1
     assert len(engine.seen) == 3
+
+
+async def test_a_slow_blob_write_does_not_make_lines_run_or_be_billed_twice(stack, engine):
+    redis, timings = await stack.redis(), Timings(lease=1)
+    slow = await stack.router(policy(engine), redis, timings=timings)
+    mended = break_store(slow, "create", "/results/", hangs=True)
+    jobs = [await slow.client.submit_job(job_file(each)) for each in (["a", "hold"], ["b"])]
+    await until(lambda: len(engine.seen) == 3)
+    other = await stack.router(policy(engine), redis, timings=timings)
+
+    async def expiries():
+        dues = [keys.job_due(job.id[6:], 0) for job in jobs]
+        return [float(await other.router.redis.command("ZSCORE", due, 0)) for due in dues]
+
+    async def outlived_two_leases():
+        return min(await expiries()) > max(first) + 2 * timings.lease
+
+    first = await expiries()
+    await until(outlived_two_leases)
+    mended.set()
+    engine.release.set()
+    assert [(await other.client.wait_for_job(job.id)).completed for job in jobs] == [2, 1]
+    assert sorted(seen.prompt for seen in engine.seen) == ["a", "b", "hold"]
+    await slow.stop()
+    assert sum(row.requests for row in (await other.admin("GetReport")).rows) == 3
 
 
 async def create_batch(front, file, **fields):

@@ -19,7 +19,7 @@ JOBS = 400
 async def front(stack, engine):
     front = await stack.router(policy(engine), await stack.redis())
     await front.admin("DrainPool", pool="gpu", drain=True)
-    await until(lambda: front.router.redis.command("GET", keys.RECOVERY_REST))
+    await until(lambda: front.router.redis.command("GET", keys.RECOVERY_DONE))
     queue = Queue(front.router.redis)
     first = await queue.get((await front.client.submit_job(job_file(["a"]))).id[6:])
     for _ in range(JOBS - 1):
@@ -61,7 +61,7 @@ async def test_the_gauges_count_every_job_and_an_end_that_left_no_note_is_seen(f
         return all(f"crossdock_{name} {count}.0" in text for name in names)
 
     await until(lambda: shows(JOBS))
-    await front.router.redis.command("ZPOPMIN", keys.ACTIVE_JOBS)  # as an older release ends one
+    await front.router.redis.command("ZPOPMIN", keys.ACTIVE_JOBS)
     await until(lambda: shows(JOBS - 1))
 
 

@@ -5,10 +5,12 @@ import pytest
 from crossdock_router.calls.partial import Partial
 from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.store.blobs import Blobs
+from crossdock_router.timings import Timings
 from support.stack import collect, job_file, policy, text_of
 from support.waiting import until
 from support.writer import Writer, answer_to
 
+SAVES_OFTEN = Timings(save_partials=0.1)
 LINES = ["write 900 a", "write 900 b"]
 
 
@@ -46,11 +48,8 @@ async def test_a_router_that_shuts_down_loses_no_more_than_a_chunk(stack, writer
 
 
 @pytest.mark.parametrize("damage", [None, b'{"format": 1, "lines": {"0": '])
-async def test_another_router_goes_on_from_what_a_dead_one_saved(
-    stack, writer, monkeypatch, damage
-):
-    monkeypatch.setattr("crossdock_router.jobs.run.lease.SAVE_SECONDS", 0.1)
-    first = await stack.router(policy(writer), await stack.redis())
+async def test_another_router_goes_on_from_what_a_dead_one_saved(stack, writer, damage):
+    first = await stack.router(policy(writer), await stack.redis(), timings=SAVES_OFTEN)
     job = await first.client.submit_job(job_file(LINES))
     await until(lambda: writer.tokens_written > 60 and saved(stack))
     (path,) = saved(stack)
@@ -62,9 +61,8 @@ async def test_another_router_goes_on_from_what_a_dead_one_saved(
     assert await finish(successor, job, writer) == ([0, 0] if damage else [1, 1])
 
 
-async def test_a_cancelled_job_keeps_no_partial_answer(stack, writer, monkeypatch):
-    monkeypatch.setattr("crossdock_router.jobs.run.lease.SAVE_SECONDS", 0.1)
-    front = await stack.router(policy(writer), await stack.redis())
+async def test_a_cancelled_job_keeps_no_partial_answer(stack, writer):
+    front = await stack.router(policy(writer), await stack.redis(), timings=SAVES_OFTEN)
     job = await front.client.submit_job(job_file(LINES))
     await until(lambda: saved(stack))
     await front.client.cancel_job(job.id)
@@ -72,9 +70,8 @@ async def test_a_cancelled_job_keeps_no_partial_answer(stack, writer, monkeypatc
     assert not saved(stack)
 
 
-async def test_past_the_limit_the_longest_answers_are_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr("crossdock_router.limits.PARTIAL_BYTES_PER_RANGE", 2500)
-    store = Partials(Blobs(str(tmp_path)))
+async def test_past_the_limit_the_longest_answers_are_kept(tmp_path):
+    store = Partials(Blobs(str(tmp_path)), 2500)
     partials = {n: Partial(tokens=n, head={"id": "x" * 1000}) for n in (1, 3, 2)}
     await store.save("job", 0, partials)
     assert await store.read("job", 0) == {3: partials[3], 2: partials[2]}

@@ -6,7 +6,7 @@ import pytest
 
 from crossdock import CrossdockError
 from crossdock.v1 import jobs_pb2
-from crossdock_router import limits
+from crossdock_router.limits import Limits
 from crossdock_router.store import keys
 from support.engine import MODEL
 from support.stack import job_file, policy
@@ -16,10 +16,12 @@ TENANTS = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for n
 HELD = job_file(["hold"])
 
 
-@pytest.fixture
-async def replicas(stack, engine):
+async def replicas(stack, engine, **limits):
     redis = await stack.redis()
-    return [await stack.router(policy(engine, tenants=TENANTS), redis) for _ in range(2)]
+    return [
+        await stack.router(policy(engine, tenants=TENANTS), redis, limits=Limits(**limits))
+        for _ in range(2)
+    ]
 
 
 def upload(front, key, size):
@@ -31,9 +33,8 @@ async def counted_again(front, *loss):
     await until(lambda: front.router.redis.command("EXISTS", keys.HOLDINGS_COUNTED))
 
 
-async def test_open_jobs_are_limited_on_every_route_and_replica(replicas, monkeypatch):
-    monkeypatch.setattr(limits, "TENANT_OPEN_JOBS", 3, raising=False)
-    first, second = replicas
+async def test_open_jobs_are_limited_on_every_route_and_replica(stack, engine):
+    first, second = await replicas(stack, engine, tenant_open_jobs=3)
     client, sdk = first.client_for("a"), second.openai_for("a")
     keyed = await client.submit_job(HELD, idempotency_key="k")
     burst = (client.submit_job(HELD) for _ in range(6))
@@ -57,17 +58,15 @@ async def test_open_jobs_are_limited_on_every_route_and_replica(replicas, monkey
     await client.submit_job(HELD)
 
 
-async def test_stored_bytes_are_limited_and_counted_again_after_a_loss(replicas, monkeypatch):
-    monkeypatch.setattr(limits, "TENANT_STORED_BYTES", 100_000, raising=False)
-    first, second = replicas
+async def test_stored_bytes_are_limited_and_counted_again_after_a_loss(stack, engine):
+    first, second = await replicas(stack, engine, tenant_stored_bytes=100_000)
     kept, client = await upload(first, "a", 50_000), first.client_for("a")
     await client.wait_for_job((await client.submit_job(job_file(["y" * 10_000]))).id)
     total = ("HGET", keys.stored_bytes("a"), "total")
     before = await first.router.redis.command(*total)
     assert 80_000 < int(before) < 100_000  # the file, and the job's upload, lines and result
-    for loss in (["FLUSHALL"], ["DEL", keys.HOLDINGS_COUNTED, keys.stored_bytes("a")]):
-        await counted_again(first, *loss)
-        assert await first.router.redis.command(*total) == before
+    await counted_again(first, "FLUSHALL")
+    assert await first.router.redis.command(*total) == before
     with pytest.raises(openai.RateLimitError, match="may store"):
         await upload(second, "a", 30_000)
     await upload(second, "b", 30_000)
@@ -75,9 +74,8 @@ async def test_stored_bytes_are_limited_and_counted_again_after_a_loss(replicas,
     await upload(second, "a", 30_000)
 
 
-async def test_uploads_in_progress_are_limited(replicas, monkeypatch):
-    monkeypatch.setattr(limits, "TENANT_UPLOADS", 1, raising=False)
-    front, go_on = replicas[0], asyncio.Event()
+async def test_uploads_in_progress_are_limited(stack, engine):
+    front, go_on = (await replicas(stack, engine, tenant_uploads=1))[0], asyncio.Event()
     client = front.client_for("a")
 
     async def slowly():
@@ -94,8 +92,12 @@ async def test_uploads_in_progress_are_limited(replicas, monkeypatch):
     await upload(front, "a", 10)
 
 
-async def test_one_tenants_checks_do_not_hold_up_anothers(replicas, monkeypatch):
-    front, spawn, stuck = replicas[0], asyncio.create_subprocess_exec, []
+async def test_one_tenants_checks_do_not_hold_up_anothers(stack, engine, monkeypatch):
+    front, spawn, stuck = (
+        await stack.router(policy(engine, tenants=TENANTS)),
+        asyncio.create_subprocess_exec,
+        [],
+    )
 
     async def first_two_hang(*arguments, **options):
         if len(stuck) < 2:
@@ -113,8 +115,8 @@ async def test_one_tenants_checks_do_not_hold_up_anothers(replicas, monkeypatch)
         task.cancel()
 
 
-async def test_a_flood_is_spaced_out_on_a_busy_router_and_another_tenant_is_not(replicas):
-    front, order = replicas[0], []
+async def test_a_flood_is_spaced_out_on_a_busy_router_and_another_tenant_is_not(stack, engine):
+    front, order = await stack.router(policy(engine, tenants=TENANTS)), []
 
     async def submit(client, name):
         await client.submit_job(HELD)

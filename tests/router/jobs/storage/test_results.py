@@ -2,10 +2,7 @@
 
 import json
 
-import pytest
-
 from crossdock.v1.jobs_pb2 import JobRequest
-from crossdock_router.jobs.storage import records, segments
 from support.engine import MODEL, answers, chunk, is_test
 from support.stack import chat, collect, text_of
 
@@ -35,28 +32,8 @@ async def cancelled_job(front, engine):
     return job.id
 
 
-def store_as_an_older_release(monkeypatch):
-    totals = segments._totals
-    for module in (records, segments):
-        monkeypatch.setattr(module, "escape_separators", lambda text: text)
-    monkeypatch.setattr(
-        segments,
-        "_totals",
-        lambda *given: {k: v for k, v in totals(*given).items() if k != "escaped_lines"},
-    )
-
-
-@pytest.mark.parametrize("older", [False, True], ids=["this release", "an older release"])
-async def test_line_separators_are_escaped_wherever_results_are_lines(
-    front, tpu, tmp_path, monkeypatch, older
-):
-    with monkeypatch.context() as patch:
-        if older:
-            store_as_an_older_release(patch)
-        job_id = await cancelled_job(front, tpu)
-    stored = b"".join(path.read_bytes() for path in tmp_path.glob("**/jobs/*/results/*"))
-    assert (ODD.encode() in stored) == older
-
+async def test_line_separators_are_escaped_wherever_results_are_lines(front, tpu):
+    job_id = await cancelled_job(front, tpu)
     lines = await collect(front.client.result_lines(job_id))
     assert (await front.cli("batch", "results", job_id)).out.splitlines() == lines
     results = [json.loads(line) for line in lines]
@@ -74,8 +51,6 @@ async def test_line_separators_are_escaped_wherever_results_are_lines(
         assert content.text.splitlines() == own
         stated = (await front.openai.files.retrieve(file_id)).bytes
         assert stated == listed[file_id] == len(content.content)
-    # Only an older release's files must be read to be measured.
-    assert len(list(tmp_path.glob("**/jobs/*/size-*.json"))) == (2 if older else 0)
 
     retried = await front.openai.batches.retrieve((await front.client.retry_job(job_id)).id)
     assert len((await front.openai.files.content(retried.input_file_id)).text.splitlines()) == 2

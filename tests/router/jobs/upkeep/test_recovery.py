@@ -12,6 +12,7 @@ from crossdock_router.errors import StartupError
 from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.records import IdempotencyRecord, Stop
 from crossdock_router.store import keys
+from crossdock_router.timings import Timings
 from support.engine import is_test
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import free_port, until
@@ -104,16 +105,14 @@ async def test_chat_needs_no_redis_and_job_calls_say_what_is_wrong(stack, engine
     assert (await front.client.generate("still here")).text == "still here"
     blocker = asyncio.create_task(front.post(chat("hold")))
     await until(lambda: engine.running)
-    submit, waiter = await asyncio.gather(
-        front.client.submit_job(job_file(["hi"])),
-        front.post(chat("hi"), x_crossdock_lane="batch"),
-        return_exceptions=True,
+    waiter = asyncio.create_task(front.post(chat("hi"), x_crossdock_lane="batch"))
+    (submit,) = await asyncio.gather(
+        front.client.submit_job(job_file(["hi"])), return_exceptions=True
     )
     assert isinstance(submit, CrossdockError) and not submit.unreachable
     assert f"Redis at 127.0.0.1:{redis.port} is unavailable" in str(submit)
-    assert (waiter.status, "retry-after" in waiter.headers) == (503, True)
     engine.release.set()
-    await blocker
+    assert [(await call).status for call in (blocker, waiter)] == [200, 200]
     await redis.start() if fault == "absent" else redis.send(signal.SIGCONT)
     assert (await front.run_job(job_file(["back"])))[0].completed == 1
 
@@ -154,9 +153,9 @@ async def test_retention_removes_old_jobs_files_and_orphans_but_no_live_job(stac
     stored = [
         str(path.relative_to(stack.blobs)) for path in stack.blobs.rglob("*") if path.is_file()
     ]
-    assert [p for p in stored if live.id[6:] not in p and not p.startswith("policy")] == [
-        "store.json"
-    ]
+    assert [
+        p for p in stored if live.id[6:] not in p and not p.startswith(("policy", "totals"))
+    ] == ["store.json"]
     assert await front.router.redis.command("KEYS", f"*{old.id[6:]}*") == []
     engine.release.set()
     assert (await front.client.wait_for_job(live.id)).completed == 1
@@ -171,11 +170,11 @@ async def lose_field(front, job, name):
 
 
 async def next_round_now(front):
-    await front.router.redis.command("DEL", keys.RECOVERY_REST)
+    await front.router.redis.command("DEL", keys.RECOVERY_DONE)
 
 
 async def first_round(front):
-    await until(lambda: front.router.redis.command("GET", keys.RECOVERY_REST))
+    await until(lambda: front.router.redis.command("GET", keys.RECOVERY_DONE))
 
 
 async def test_a_submit_that_loses_redis_midway_is_acknowledged_and_runs_once(stack, engine):
@@ -250,8 +249,8 @@ async def test_a_cancelled_job_keeps_results_that_redis_forgot(stack, engine):
     assert (await collect(front.client.results(job.id)))[:70] == before
 
 
-async def test_no_result_is_shown_between_a_seal_and_the_end(front, monkeypatch):
-    monkeypatch.setattr("crossdock_router.jobs.storage.results._WAITS_FOR_THE_END", (0,))
+async def test_no_result_is_shown_between_a_seal_and_the_end(stack, engine):
+    front = await stack.router(policy(engine), timings=Timings(job_end_wait=0))
     job = await front.client.submit_job(job_file(["quick", "hold"]))
     await front.job_reaches(job.id, lambda job: job.completed == 1)
     await Archive(front.router.blobs).seal(job.id[6:])

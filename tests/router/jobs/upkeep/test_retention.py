@@ -25,7 +25,7 @@ async def result_files(front):
 async def lose_redis(front):
     redis = front.router.redis
     await redis.command("FLUSHALL")
-    await until(lambda: redis.command("EXISTS", keys.RECOVERY_REST))
+    await until(lambda: redis.command("EXISTS", keys.RECOVERY_DONE))
 
 
 async def test_result_files_expire_when_asked_and_a_rebuild_changes_nothing(stack, engine):
