@@ -5,13 +5,14 @@ go to a thread in batches, since a thread switch or a disk flush costs more than
 """
 
 # pathlib would take more CPU than the system calls.
-# ruff: noqa: PTH103, PTH108, PTH110, PTH120, PTH123
+# ruff: noqa: PTH102, PTH103, PTH120
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,10 @@ from crossdock_router.store.batcher import Batcher
 
 _THREADS = 32
 _CALLS_PER_THREAD = 32
+_READ_BYTES = 120 * 1024  # A larger buffer would be mapped and unmapped for each read.
+_MAX_SEPARATE_SYNCS = 8
+"""For more paths than this, one sync of the whole file system is faster."""
+_syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)  # Only Linux has it.
 
 
 class _Write(NamedTuple):
@@ -67,23 +72,35 @@ class Folder:
 
     def _write_all(self, writes: list[_Write]) -> list[OSError | None]:
         """Takes all the writes through each step together, so that they share disk flushes."""
-        errors: list[OSError | None] = [None] * len(writes)
         staged = [f"{self._staging}/{keys.new_id()}" for _ in writes]
         folders: set[str] = set()
-        for step in (_stage, _sync_staged, partial(_move, folders)):
+        try:
+            errors = [_outcome(_stage, *pair) for pair in zip(writes, staged, strict=True)]
+            self._sync(staged)
             for index, write in enumerate(writes):
-                try:
-                    if errors[index] is None:
-                        step(write, staged[index])
-                except OSError as error:
-                    errors[index] = error.with_traceback(None)
-        for path in staged:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-        for path in folders:
-            with contextlib.suppress(FileNotFoundError):  # Retention has just removed it.
-                _sync(path)
+                errors[index] = errors[index] or _outcome(_move, write, staged[index], folders)
+        finally:
+            for path in staged:
+                _outcome(os.unlink, path)
+        self._sync(folders)
         return errors
+
+    def _sync(self, paths: Collection[str]) -> None:
+        syncfs = _syncfs if len(paths) > _MAX_SEPARATE_SYNCS else None
+        for path in [self._staging] if syncfs else paths:
+            with contextlib.suppress(FileNotFoundError), _opened(path, os.O_RDONLY) as descriptor:
+                if not syncfs:
+                    os.fsync(descriptor)
+                elif syncfs(descriptor):
+                    raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+
+def _outcome(step: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns the step's result or its error, so that one failure does not fail a whole batch."""
+    try:
+        return step(*arguments)
+    except OSError as error:
+        return error.with_traceback(None)
 
 
 def _raised(result: Any) -> Any:
@@ -92,53 +109,51 @@ def _raised(result: Any) -> Any:
     return result
 
 
+@contextlib.contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    """Yields a descriptor. `open` makes more system calls, and each waits for the GIL again."""
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def _read_all(paths: list[str]) -> list[bytes | OSError]:
-    results: list[bytes | OSError] = []
-    for path in paths:
-        try:
-            with open(path, "rb", buffering=0) as file:
-                results.append(file.readall())
-        except OSError as error:
-            results.append(error.with_traceback(None))
-    return results
+    return [_outcome(_read, path) for path in paths]
+
+
+def _read(path: str) -> bytes:
+    with _opened(path, os.O_RDONLY) as descriptor:
+        return b"".join(iter(partial(os.read, descriptor, _READ_BYTES), b""))
 
 
 def _stage(write: _Write, staged: str) -> None:
     if isinstance(write.content, Path):
         shutil.copyfile(write.content, staged)
         return
-    descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
+    with _opened(staged, os.O_WRONLY | os.O_CREAT) as descriptor:
         left = memoryview(write.content)
         while left:
             left = left[os.write(descriptor, left) :]
-        if hasattr(os, "posix_fadvise"):  # Linux starts to write the file out, and does not wait.
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-    finally:
-        os.close(descriptor)
 
 
-def _sync_staged(_: _Write, staged: str) -> None:
-    _sync(staged)
-
-
-def _move(changed_folders: set[str], write: _Write, staged: str) -> None:
+def _move(write: _Write, staged: str, changed_folders: set[str]) -> None:
     move, folder = os.replace if write.replace else os.link, os.path.dirname(write.target)
     changed_folders.add(folder)
     try:
         move(staged, write.target)
     except FileNotFoundError:
-        missing = folder
-        while not os.path.exists(missing := os.path.dirname(missing)):
-            changed_folders.add(missing)
-        changed_folders.add(missing)
-        os.makedirs(folder, exist_ok=True)
+        _make_folder(folder, changed_folders)
         move(staged, write.target)
 
 
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _make_folder(folder: str, changed_folders: set[str]) -> None:
+    changed_folders.add(parent := os.path.dirname(folder))
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        os.mkdir(folder)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        _make_folder(parent, changed_folders)
+        os.makedirs(folder, exist_ok=True)
