@@ -48,7 +48,7 @@ def _fields(**records: object) -> dict[str, str]:
     return {name: msgspec.json.encode(r).decode() for name, r in records.items() if r is not None}
 
 
-def _job(state: list[Any]) -> Job | None:
+def _job(state: list[Any], final_progress: bytes | None = None) -> Job | None:
     flat, ranges, changed_at = state
     fields = pairs(flat)
     if "submission" not in fields:
@@ -63,6 +63,7 @@ def _job(state: list[Any]) -> Job | None:
         totals=records["end"].totals if "end" in records else totals,
         ranges=[(free, leased) for free, leased in ranges],
         changed_at=float(changed_at or 0),
+        final_progress=final_progress,
         **records,
     )
 
@@ -168,7 +169,7 @@ class Queue:
         self, job_id: str, header: SegmentHeader, *, range_number: int, sequence: int
     ) -> tuple[Job | None, int]:
         """Counts a segment if it is the range's next. Also returns the range's segment count."""
-        state, count = await self._run(
+        state, count, final_progress = await self._run(
             scripts.COMMIT,
             job_id,
             part=header.part,
@@ -177,7 +178,7 @@ class Queue:
             last=header.last,
             totals=header.totals,
         )
-        return _job(state), count
+        return _job(state, final_progress), count
 
     async def _as_holder(self, script: Script, grant: Grant, **arguments: Any) -> Any:
         return await self._run(

@@ -217,6 +217,7 @@ class Job:
     # For each part: the ranges that nobody holds, and those under a live lease.
     ranges: list[tuple[int, int]] = field(default_factory=list)
     changed_at: float = 0.0  # By Redis's clock, while the job is open.
+    final_progress: bytes | None = None  # Only the commit of the job's last segment returns it.
 
     @property
     def id(self) -> str:

@@ -119,7 +119,10 @@ if is_open() and progress_of(arg.range) % COMPLETE == arg.sequence then
     end
     changed()
 end
-return {state(), progress_of(arg.range) % COMPLETE}
+local after, ranges_left = state(), 0
+for _, part in ipairs(after[2]) do ranges_left = ranges_left + part[1] + part[2] end
+local final_progress = ranges_left == 0 and redis.call('GET', key.progress)
+return {after, progress_of(arg.range) % COMPLETE, final_progress}
 """)
 
 # Ends a job, or with no `ended_at`, removes it.

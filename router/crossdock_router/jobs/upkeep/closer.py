@@ -39,6 +39,11 @@ class Closer:
 
     async def close(self, job: Job) -> bool:
         """Takes a due job one step toward its end. Returns whether it took one."""
+        if job.final_progress and not job.lines_left:
+            # This replica finished the job and has its totals, so it needs no lock and no read.
+            if stored := await self._archive.read_stop(job):
+                await self._end(stored, self._end_record(stored, job.final_progress))
+            return stored is not None
         async with try_lock(self._redis, f"close:{job.id}") as ours:
             if not ours:
                 return False
