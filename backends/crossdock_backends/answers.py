@@ -77,10 +77,10 @@ def with_model(data: bytes, model: str) -> bytes:
     return msgspec.json.encode(fields)
 
 
-def with_usage(data: bytes, tokens: Tokens) -> bytes:
-    """An answer or a chunk with these counts where OpenAI's clients look for them."""
+def with_usage(data: bytes, tokens: Tokens | None) -> bytes:
+    """An answer or a chunk with these counts where OpenAI's clients look for them, or none."""
     fields: dict[str, Any] = _decode_fields(data)
-    fields["usage"] = tokens.as_usage(msgspec.json.decode(fields.get("usage", b"null")))
+    fields["usage"] = tokens and tokens.as_usage(msgspec.json.decode(fields.get("usage", b"null")))
     return msgspec.json.encode(fields)
 
 
@@ -128,7 +128,8 @@ def judge_answer(
         _check_other_route(answer, route, vectors)
         if route == "tokenize":  # no model has run
             return body, Tokens()
-        return body, answer.usage.tokens() if answer.usage else None
+        tokens = answer.usage.tokens() if answer.usage else None
+        return body if tokens or not answer.usage else with_usage(body, None), tokens
     if not answer.choices:
         raise _incomplete()
     for choice in answer.choices:
@@ -138,10 +139,11 @@ def judge_answer(
             raise aborted(choice.finish_reason)
     if usage := answer.usage or (answer.x_groq and answer.x_groq.usage):
         tokens = usage.tokens()
-        if usage is answer.usage and usage.is_standard(tokens):
+        if tokens and usage is answer.usage and usage.is_standard(tokens):
             return body, tokens
     elif each := [choice.usage.tokens() for choice in answer.choices if choice.usage]:
-        tokens = of_choices(each, per_prompt)
+        believed = [tokens for tokens in each if tokens]
+        tokens = of_choices(believed, per_prompt) if believed == each else None
     else:
         return body, None
     return with_usage(body, tokens), tokens

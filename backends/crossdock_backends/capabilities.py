@@ -166,7 +166,8 @@ async def _if_supported(request: Awaitable[Json]) -> Json | None:
 
 
 def _prompt_tokens(answer: Json) -> int:
-    return msgspec.convert(answer.get("usage") or {}, Usage, strict=False).tokens().prompt
+    tokens = msgspec.convert(answer.get("usage") or {}, Usage, strict=False).tokens()
+    return tokens.prompt if tokens else 0
 
 
 def _essentials(answer: Json) -> object:

@@ -45,6 +45,10 @@ class Dialect:
     slow_health_seconds: float | None = None
     # The order of `priority` values. It is off if the engine needs a flag to accept the field.
     priority: str = "off"
+    # Whether a higher `priority` surely runs later, even if the pool does not give the order.
+    runs_low_priority_first: bool = False
+    # For an engine that takes no `cache_salt`: the field that turns its prefix cache off if false.
+    cache_switch: str | None = None
     # The engine's gauges for running requests, waiting requests and KV cache use.
     gauges: tuple[str, ...] = ()
     # Patterns for a line of its metrics, best first. Their numbers multiply to tokens of KV cache.
@@ -67,6 +71,7 @@ DIALECTS = {
         _GENERATE.union(_UTILITIES, _SAMPLES, _SCORING, _OPENAI_SAMPLING, _STRUCTURE)
         | {"embeddings", "tokenize_chat", "cache_salt", "resume"},
         priority="low_first",
+        runs_low_priority_first=True,
         resumes_by_ids=True,
         gauges=(
             "crossdock_worker_requests_running",
@@ -79,6 +84,7 @@ DIALECTS = {
         _ROUTES.union(_UTILITIES, _SAMPLES, _SCORING, _SAMPLING, _STRUCTURE)
         | {"tokenize_chat", "cache_salt", "resume"},
         lacks_on_tpu=_SAMPLING,
+        runs_low_priority_first=True,
         resumes_by_ids=True,
         trims_answers=True,
         gauges=(
@@ -107,6 +113,7 @@ DIALECTS = {
         _ROUTES.union(_UTILITIES, _SAMPLES, _OPENAI_SAMPLING, _STRUCTURE)
         | {"min_p", "token_ids", "resume"},
         tokenize_field="content",
+        cache_switch="cache_prompt",
         gauges=("llamacpp:requests_processing", "llamacpp:requests_deferred"),
         closes_after_stream=True,
     ),
@@ -130,6 +137,11 @@ def features_of(engine: str, accelerator: str, changes: Sequence[str]) -> frozen
     dialect = DIALECTS[engine]
     lacking = dialect.lacks_on_tpu if accelerator.startswith("tpu") else frozenset()
     return with_changes(dialect.features - lacking, changes)
+
+
+def can_separate_caches(engine: str, features: frozenset[str]) -> bool:
+    """Whether the router can keep one tenant from hitting another's cached prefixes."""
+    return "cache_salt" in features or DIALECTS[engine].cache_switch is not None
 
 
 def with_changes(features: frozenset[str], changes: Sequence[str]) -> frozenset[str]:

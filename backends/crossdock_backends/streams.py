@@ -27,6 +27,8 @@ _match_text = re.compile(rb"(%b)" % _STRING).fullmatch
 _find_text = re.compile(
     rb'"(?:content|text|reasoning\w*|arguments)": ?"(?!")(%b)"' % _STRING
 ).search
+_OUTPUT = re.compile(rb'"(?:content|text|reasoning\w*|arguments|refusal)": ?("%b")' % _STRING)
+_RESPONSE_OUTPUT = re.compile(rb'"delta": ?("%b")' % _STRING)
 _TOKEN_IDS = re.compile(rb'(?<="token_ids":) ?\[[0-9, ]*+\]')
 _find_reasoning = re.compile(rb'"reasoning(?:_content)?": ?"(?!")').search
 
@@ -75,6 +77,12 @@ def _text_and_ids(between: bytes) -> _Match:
     return re.compile(
         rb"(%b)%b ?\[[0-9]++(?:, ?[0-9]++)*+\]" % (_STRING, re.escape(between))
     ).fullmatch
+
+
+def output_strings(events: bytes) -> list[bytes]:
+    """Returns the JSON strings that hold the output in these events, with their quotes."""
+    # A Responses stream repeats the text of its deltas in other events.
+    return _RESPONSE_OUTPUT.findall(events) or _OUTPUT.findall(events)
 
 
 class StreamJudge:
@@ -244,8 +252,9 @@ class StreamJudge:
     def _for_caller(self, chunk: Answer, data: bytes) -> bytes:
         """Puts the counts and the tool calls' indexes in OpenAI's form, and renames the model."""
         if chunk.usage and chunk.choices is not None:
-            self._has_sent_usage = True
-            if not chunk.usage.is_standard(tokens := chunk.usage.tokens()):
+            tokens = chunk.usage.tokens()
+            self._has_sent_usage |= tokens is not None
+            if tokens is None or not chunk.usage.is_standard(tokens):
                 data = with_usage(data, tokens)
         if b'"tool_calls"' in data and chunk.choices:
             data = self._with_call_indexes(data)
@@ -298,7 +307,8 @@ class StreamJudge:
 
     def _count(self, choice: int | None, usage: Usage) -> None:
         tokens, before = usage.tokens(), self._usage.get(choice)
-        self._usage[choice] = tokens.at_least(before) if before else tokens
+        if tokens is not None:
+            self._usage[choice] = tokens.at_least(before) if before else tokens
 
     def _see_response_event(self, event: Answer, data: bytes) -> None:
         kind = event.type.removeprefix("response.")

@@ -1,8 +1,11 @@
 """Token counts, however an engine arranges them."""
 
+from math import isnan
 from typing import Any, NamedTuple
 
 import msgspec
+
+MAX_BELIEVED_TOKENS = 100_000_000
 
 
 class Tokens(NamedTuple):
@@ -66,7 +69,8 @@ class Usage(msgspec.Struct, gc=False):
             (self.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
         )
 
-    def tokens(self) -> Tokens:
+    def tokens(self) -> Tokens | None:
+        """Returns None if a count is negative or too large to be true."""
         prompt = self.prompt_tokens or self.input_tokens or 0
         completion = self.completion_tokens or self.output_tokens or 0
         # Some APIs leave reasoning out of the completion, and embeddings may have only a total.
@@ -74,12 +78,12 @@ class Usage(msgspec.Struct, gc=False):
             prompt, completion = (prompt, completion + unnamed) if prompt else (unnamed, completion)
         read = self.prompt_tokens_details or self.input_tokens_details or _NO_DETAILS
         written = self.completion_tokens_details or self.output_tokens_details or _NO_DETAILS
-        return Tokens(
-            int(prompt),
-            int(completion),
-            int(read.cached_tokens or self.prompt_cache_hit_tokens or 0),
-            int(written.reasoning_tokens or self.reasoning_tokens or 0),
-        )
+        cached = read.cached_tokens or self.prompt_cache_hit_tokens or 0
+        reasoning = written.reasoning_tokens or self.reasoning_tokens or 0
+        counts = prompt, completion, cached, reasoning
+        if min(counts) < 0 or max(counts) > MAX_BELIEVED_TOKENS or isnan(sum(counts)):
+            return None
+        return Tokens._make(map(int, counts))
 
 
 def of_choices(each: list[Tokens], per_prompt: int) -> Tokens:

@@ -51,13 +51,8 @@ class Classifier:
 
     def __init__(self, policy: Policy) -> None:
         self._rules = [(rule, Condition(rule.when)) for rule in policy.classify]
-        narrows_pools = any(rule.pools for rule in policy.classify)
-        self.bindings = [
-            (rule.when, rule.lane, rule.pools and frozenset(rule.pools))
-            for rule in policy.classify
-            if narrows_pools and (rule.lane or rule.pools)
-        ]
-        """The parts of the rules that decide where work may run. Empty if none sets `pools`."""
+        self.bindings = [(rule.when, rule.pools) for rule in policy.classify if rule.pools]
+        """The parts of the rules that decide where work may run."""
         self._signals = policy.signals
         self._batch_tenants = {name for name, t in policy.tenants.items() if t.lane == "batch"}
         self._any_rule = AnyOf(rule.when for rule in policy.classify)
@@ -86,10 +81,9 @@ class Classifier:
         variables, decided = variables_of(facts), False
         outcomes: list[bool | str | None] = []
         for rule, condition in self._rules:
-            # A rule that only sets pools or goals applies even after another rule has set the lane.
-            tried = not decided or (
-                not rule.lane and (rule.pools or rule.ttft_p95 or rule.tpot_p95)
-            )
+            # No order of rules may let work out of its pools, or onto a pool that lacks a need.
+            has_goals = not rule.lane and (rule.ttft_p95 or rule.tpot_p95)
+            tried = not decided or rule.pools or rule.needs or has_goals
             outcomes.append(condition.evaluate(variables) if tried else None)
             decided |= outcomes[-1] is True and rule.lane is not None
         return outcomes
@@ -100,12 +94,13 @@ class Classifier:
             if outcome is not True:
                 continue
             matched.pools = narrowed(matched.pools, rule.pools)
-            matched.ttft_p95 = matched.ttft_p95 or rule.ttft_p95
-            matched.tpot_p95 = matched.tpot_p95 or rule.tpot_p95
+            matched.needs = matched.needs.union(rule.needs)
+            if matched.lane is None or rule.lane is None:
+                matched.ttft_p95 = matched.ttft_p95 or rule.ttft_p95
+                matched.tpot_p95 = matched.tpot_p95 or rule.tpot_p95
             if matched.lane is None:
                 matched.lane, matched.rule = rule.lane, rule.name
                 matched.eval |= rule.eval
-                matched.needs = matched.needs.union(rule.needs)
         return matched
 
     def _lane(self, facts: Facts, matched: _Matched, is_eval: bool) -> tuple[Lane, str]:

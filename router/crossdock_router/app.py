@@ -16,6 +16,7 @@ from crossdock_router.admin.problems.watch import CHECK_SECONDS, LATENCY_SECONDS
 from crossdock_router.background import Alarm, Background
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.recorder import FLUSH_SECONDS, Recorder
+from crossdock_router.calls.recount import Recounter
 from crossdock_router.calls.relay import Relay
 from crossdock_router.calls.responses.stored import StoredResponses
 from crossdock_router.calls.retries import line_retry_limits
@@ -39,6 +40,7 @@ from crossdock_router.edges.http.routes import Routes
 from crossdock_router.edges.http.server import HttpServer
 from crossdock_router.edges.http.status import StatusRoutes
 from crossdock_router.edges.ports import bind_ports
+from crossdock_router.edges.sockets import EVICT_SECONDS
 from crossdock_router.errors import StartupError, StoreUnavailable
 from crossdock_router.fleet import endpoints as discovery
 from crossdock_router.fleet import replicas, slots
@@ -61,6 +63,7 @@ from crossdock_router.jobs.upkeep.retention import Retention
 from crossdock_router.migrations import MIGRATION_SECONDS, Migration, migrated_policy
 from crossdock_router.policy import file as policy_file
 from crossdock_router.policy import guard
+from crossdock_router.policy.blame import Blame
 from crossdock_router.policy.editor import PolicyEditor
 from crossdock_router.policy.live import SECRETS_SECONDS, LivePolicy
 from crossdock_router.policy.secrets import SecretReader
@@ -92,9 +95,10 @@ async def running_router(settings: Settings) -> AsyncIterator["Router"]:
     embedded = None if settings.redis else EmbeddedRedis(settings.state_dir)
     router = Router(settings, first, embedded)
     async with contextlib.AsyncExitStack() as stack:
-        router.grpc_address, router.http_address = await stack.enter_async_context(
-            bind_ports(settings, router.grpc, router.http)
+        addresses = await stack.enter_async_context(
+            bind_ports(settings, router.grpc, router.http, router.monitor)
         )
+        router.grpc_address, router.http_address, router.monitor_address = addresses
         if embedded:
             await stack.enter_async_context(embedded)
         stack.push_async_callback(router.close)
@@ -110,6 +114,7 @@ class Router:
     ) -> None:
         self.settings = settings
         self.grpc_address, self.http_address = settings.grpc, settings.http
+        self.monitor_address = settings.monitor
         self.ready = asyncio.Event()
         self._draining = False
         self._embedded = embedded
@@ -147,6 +152,7 @@ class Router:
             self.timeline,
             self._totals,
             self._traffic,
+            Blame(lambda: self.live.current),
             self.settings.log_calls,
         )
 
@@ -174,7 +180,8 @@ class Router:
 
     def _build_calls(self) -> None:
         live, recorder = self.live, self._recorder
-        self._relay = relay = Relay(live, self.slots, recorder)
+        recounter = Recounter(recorder, self._background)
+        self._relay = relay = Relay(live, self.slots, recorder, recounter)
         self._gateway = Gateway(live, self.slots, self.endpoints, relay, self._traces, recorder)
         self._tenant_usage = TenantUsage(live, self.slots, self._totals, recorder.close_books)
 
@@ -283,17 +290,22 @@ class Router:
             self._tenant_usage,
             lookups,
         )
+        status = StatusRoutes(operations, registry, self._not_ready)
         routes = [
             *ResponseRoutes(gateway, StoredResponses(self.live, self.redis), background).routes(),
             *InferenceRoutes(gateway).routes(),
             *MessageRoutes(gateway).routes(),
             *FileRoutes(files, self._spool, jobs, results, self._pairing).routes(),
             *BatchRoutes(jobs, submitter, self._dispatcher, files).routes(),
-            *StatusRoutes(operations, registry, self._not_ready).routes(),
+            *status.routes("monitor"),
             *DashboardRoutes(state, lookups).routes(),
         ]
         table = Routes(gateway, memory, self.settings, routes)
         self.http = HttpServer(table.handle, gateway.knows, self.settings.timings.slow_client)
+        open_table = Routes(gateway, memory, self.settings, status.routes("anyone"))
+        self.monitor = HttpServer(
+            open_table.handle, lambda _: False, self.settings.timings.slow_client
+        )
 
     async def start(self) -> None:
         announced = None
@@ -313,6 +325,8 @@ class Router:
         self._start_loops()
         await self.http.start()
         await self.grpc.start()
+        if self.settings.monitor:
+            await self.monitor.start()
         self._background.start(self._become_ready())
 
     def _start_loops(self) -> None:
@@ -321,6 +335,9 @@ class Router:
         repeat(self.endpoints.sweep, 0.5)
         repeat(self.endpoints.follow_dns, self.settings.timings.dns_interval)
         repeat(self.http.sweep, 2)
+        repeat(self.monitor.sweep, 2)
+        repeat(self.grpc.keyless.evict, EVICT_SECONDS)
+        repeat(self.http.evict_handshakes, EVICT_SECONDS)
         repeat(self.replicas.heartbeat, replicas.BEAT_SECONDS)
         repeat(self._editor.follow, 30, self._policy_news)
         repeat(self._policy_file.poll, policy_file.POLL_SECONDS)

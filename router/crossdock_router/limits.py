@@ -16,6 +16,12 @@ BODY_JSON_BYTES = MIB  # the fields that a submit gives to every line
 CUSTOM_ID_CHARS = 512
 JOB_PARTS = 256  # different models and features in one job
 
+STOP_STRINGS = 256
+STOP_STRING_CHARS = 1024
+TOOLS = 4096
+CONVERSATION_ITEMS = 20_000  # of a Responses or Messages request, which the router translates
+CONVERSATION_PARTS = 100_000  # the content parts of all of those items
+
 LABELS = 32
 LABEL_KEY_CHARS = 128
 LABEL_VALUE_CHARS = 512

@@ -54,6 +54,7 @@ class Settings:
     policy: Path
     grpc: Address = Address("127.0.0.1", 50051)  # noqa: RUF009
     http: Address = Address("127.0.0.1", 8080)  # noqa: RUF009
+    monitor: Address | None = None
     redis: str | None = None
     state_dir: Path = field(default_factory=default_state_dir)
     blobs: str | None = None

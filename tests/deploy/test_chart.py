@@ -10,6 +10,7 @@ import yaml
 from crossdock_policies.policy.load import load_policy
 from crossdock_router.cli.serve import serve
 from crossdock_router.cli.worker import worker
+from crossdock_router.settings import Address
 from support import images
 from support.stack import job_file
 from support.tools import tool
@@ -179,13 +180,13 @@ async def test_keda_reads_zero_until_a_job_needs_the_pool(stack, engine):
     trigger = scaled["triggers"][0]["metadata"]
     rules = yaml.safe_load(objects["ConfigMap", "cd-policy"]["data"]["policy.yaml"])
     rules["pools"]["gpu"]["endpoints"], rules["pools"]["tpu"]["endpoints"] = [engine.url], []
-    front = await stack.router(rules)
-
-    path = trigger["url"].removeprefix("http://cd.ml.svc:8080")
+    front = await stack.router(rules, monitor=Address("127.0.0.1", 0))
+    url = trigger["url"].replace("cd-monitor.ml.svc:9090", str(front.router.monitor_address))
+    assert "type" not in objects["Service", "cd-monitor"]["spec"]
 
     async def wants(count):
         async def does():
-            answer = await (await front.request("GET", path)).json()
+            answer = await (await stack.session.get(url)).json()
             return answer.get(trigger["valueLocation"]) == count
 
         await until(does)

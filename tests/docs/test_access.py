@@ -24,8 +24,9 @@ GRPC_STATUSES = {"UNAUTHENTICATED": 401, "PERMISSION_DENIED": 403, "NOT_FOUND": 
 async def front(stack, engine):
     tenants = {
         name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest(), "admin": name == "admin"}
-        for name in ("owner", "other", "admin")
+        for name in ("owner", "other", "admin", "monitor")
     }
+    tenants["monitor"]["monitor"] = True
     return await stack.router(policy(engine, tenants=tenants))
 
 
@@ -42,6 +43,8 @@ async def check(name, call, things):
     """`call` gives a status as HTTP has it, and all that was said."""
     (row,) = {tuple(row) for pattern, row in TABLE.items() if fnmatchcase(name, pattern)}
     is_list = name in ("GET /v1/files", "GET /v1/batches", "Jobs.ListJobs")
+    may_monitor = row[0] == "yes" or name in ("GET /metrics", "GET /scale/{}")
+    assert ((await call("monitor"))[0] != 403) == may_monitor, name
     for key, allowed in zip(KEYS, row, strict=True):
         status, said = await call(key)
         if allowed == "no":
@@ -146,7 +149,8 @@ async def test_an_idempotency_key_never_finds_another_tenants_job(front):
 async def test_metrics_hold_no_prompt_or_label(front):
     body = chat("secret")
     await front.post(body, authorization="Bearer owner", x_crossdock_labels="team=secret")
-    text = (await front.request("GET", "/metrics")).content_bytes.decode()
+    key = {"authorization": "Bearer monitor"}
+    text = (await front.request("GET", "/metrics", headers=key)).content_bytes.decode()
     assert 'tenant="owner"' in text and "secret" not in text
 
 

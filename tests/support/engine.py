@@ -171,6 +171,7 @@ class Engine:
 
     def add_routes(self, app):
         app.router.add_get(f"{self.prefix}/health", self.health)
+        app.router.add_get(f"{self.prefix}/health_generate", self.health)
         app.router.add_get(f"{self.prefix}/v1/models", self.list_models)
         app.router.add_post(f"{self.prefix}/v1/chat/completions/{{step}}", self.token_api)
         app.router.add_post(f"{self.prefix}/v1/{{route:.+}}", self._post)

@@ -103,13 +103,11 @@ poolDefaults:
 
 keda:
   namespace: keda
-  # With router.tlsSecret: whether KEDA checks the certificate against the Service's name.
-  verifyTls: true
 
 networkPolicy:
   enabled: true
   # Who may call the routers, as NetworkPolicy peers. By default, this namespace.
   clients:
     - podSelector: {}
-  # Who may also reach the routers' and engines' HTTP ports, such as Prometheus.
+  # Who may read the routers' metrics on port 9090, and the engines' too, such as Prometheus.
   scrapers: []

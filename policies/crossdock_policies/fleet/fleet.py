@@ -62,6 +62,7 @@ class Fleet:
         # A pool that comes back, as on a rollback, must still count the work that it is draining.
         known = self._retired | self.pools
         self.pools, self.lanes, self.policy = {}, policy.lanes, policy
+        self.runs.weights = {name: tenant.weight for name, tenant in policy.tenants.items()}
         canary = policy.lanes.interactive.canary
         chat_pools = policy.lanes.interactive.pools + (
             [canary.pool] if canary and canary.share else []
@@ -100,13 +101,19 @@ class Fleet:
             self._leaving.remove(key)
             del self.endpoints[key]
 
-    def models(self, pools: Iterable[str]) -> dict[str, list[str]]:
-        """Each model that these pools are known to serve, with the pools that do."""
+    def models(self, pools: Iterable[str], tenant: str) -> dict[str, list[str]]:
+        """Returns the models that the tenant may use in these pools, each with its pools."""
         served: dict[str, list[str]] = {}
-        for name in pools:
+        allowed = self.policy.models_of(tenant)
+        for name in self.visible_pools(pools, tenant):
             for model in sorted(self.pools[name].models or ()):
-                served.setdefault(model, []).append(name)
+                if allowed is None or model in allowed:
+                    served.setdefault(model, []).append(name)
         return served
+
+    def visible_pools(self, pools: Iterable[str], tenant: str) -> list[str]:
+        own = self.policy.tenants[tenant].pools if tenant in self.policy.tenants else None
+        return [name for name in pools if own is None or name in own]
 
     def samples(self, name: str) -> list[EndpointState]:
         """One endpoint of each group. For a pool with none, one such as the policy describes."""

@@ -8,7 +8,7 @@ long prefix are a run too, which ends with its last line.
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2s
 from typing import NamedTuple
@@ -69,6 +69,8 @@ class Runs:
     """All known runs, and what each endpoint's KV cache holds of them."""
 
     def __init__(self) -> None:
+        self.weights: Mapping[str, float] = {}
+        """The tenants' weights, by which they share each KV cache."""
         self._by_tenant: dict[str, OrderedDict[str, Run]] = defaultdict(OrderedDict)
         self._caches: dict[EndpointState, _Cache] = defaultdict(_Cache)
         self._pause = Ratio()
@@ -93,7 +95,7 @@ class Runs:
         if (endpoint := run.endpoint) and not run.of_lines:
             cache = self._caches[endpoint]
             while cache.run_tokens > self._tokens_for_runs(endpoint) and len(cache.runs) > 1:
-                self._evict(next(reversed(cache.runs)))
+                self._evict(max(reversed(cache.runs), key=self._held_for_weight(cache.runs)))
 
     def fits(self, claim: Claim, endpoint: EndpointState) -> bool:
         """Each of runs and lines can have the whole cache, and neither can shut the other out."""
@@ -104,15 +106,17 @@ class Runs:
             return True
         cache, load = self._caches[endpoint], endpoint.load
         if run and not run.of_lines:
-            free = self._tokens_for_runs(endpoint) * tuning.KV_FULL - cache.run_tokens
-            return run.endpoint is endpoint or run.overdue or not cache.runs or run.tokens <= free
+            capacity = self._tokens_for_runs(endpoint) * tuning.KV_FULL
+            if run.endpoint or run.overdue or not cache.runs:
+                return True
+            return run.tokens <= capacity - cache.run_tokens or self._is_due(run, cache, capacity)
         if not load.line_tokens:
             return True  # one line may always run, so that no job starves
         lines = load.line_tokens + cache.prefix_tokens
         needed = endpoint.line_tokens_for(claim) + (run.tokens if run and not run.endpoint else 0)
         # The gauge sees other replicas and answers that outgrew their estimate, but it does not
         # see how far running answers will still grow. So a line must fit by both counts.
-        allowed = max(size - cache.run_tokens, size * tuning.MINORITY_SHARE)
+        allowed = max(size - cache.run_tokens, size * self._share_of_lines(cache, [claim.tenant]))
         allowed = allowed * endpoint.replica_share - load.call_tokens * tuning.KV_PER_CALL_PROMPT
         return lines + needed <= allowed and (endpoint.kv_tokens or 0) + needed <= size
 
@@ -124,8 +128,9 @@ class Runs:
         run.last_url, cache = endpoint.url, self._caches[endpoint]
         if claim.lane == "batch" and run.endpoint is not endpoint:
             allowed = self._tokens_for_runs(endpoint) * tuning.KV_FULL - run.tokens
-            while run.overdue and cache.runs and cache.run_tokens > allowed:
-                self.leave(_first_to_evict(cache, run))
+            while not run.of_lines and cache.runs and cache.run_tokens > allowed:
+                # The oldest run of the tenant that is furthest over its share makes way.
+                self._evict(max(cache.runs, key=self._held_for_weight([*cache.runs, run])))
             self._admit(run, endpoint)
             run.admitted_at = now
         cache.returning.pop(run, None)
@@ -233,9 +238,35 @@ class Runs:
             self._caches[run.endpoint].run_tokens += tokens
 
     def _tokens_for_runs(self, endpoint: EndpointState) -> float:
-        size = endpoint.cache_tokens or math.inf
-        lines = endpoint.load.line_tokens + self._caches[endpoint].prefix_tokens
-        return size - min(lines, size * tuning.MINORITY_SHARE)
+        size, cache = endpoint.cache_tokens or math.inf, self._caches[endpoint]
+        lines = endpoint.load.line_tokens + cache.prefix_tokens
+        if lines > size * tuning.MINORITY_SHARE:
+            owners = {slot.claim.tenant for slot in endpoint.slots if slot.line_tokens}
+            lines = min(lines, size * self._share_of_lines(cache, owners))
+        return size - lines
+
+    def _share_of_lines(self, cache: _Cache, owners: Collection[str]) -> float:
+        """Returns the share of the cache that these tenants' job lines keep beside agents' runs."""
+        with_runs = {run.tenant for run in cache.runs}
+        without = self._total_weight(set(owners) - with_runs)
+        fair = without / (without + self._total_weight(with_runs)) if with_runs else 0.0
+        return max(tuning.MINORITY_SHARE, fair)
+
+    def _is_due(self, run: Run, cache: _Cache, capacity: float) -> bool:
+        """Whether a run fits in its tenant's share of a cache that other tenants have filled."""
+        total = self._total_weight({run.tenant, *(other.tenant for other in cache.runs)})
+        held = sum(other.tokens for other in cache.runs if other.tenant == run.tenant)
+        return held + run.tokens <= capacity * self._total_weight([run.tenant]) / total
+
+    def _held_for_weight(self, runs: Iterable[Run]) -> Callable[[Run], float]:
+        """Returns a key that ranks a run by the tokens that its tenant holds for its weight."""
+        held: dict[str, float] = defaultdict(float)
+        for run in runs:
+            held[run.tenant] += run.tokens / self._total_weight([run.tenant])
+        return lambda run: held[run.tenant]
+
+    def _total_weight(self, tenants: Iterable[str]) -> float:
+        return sum(self.weights.get(tenant, 1.0) for tenant in tenants)
 
     def _idle_timeout(self, run: Run, could_prefill_another: bool) -> float:
         """No run says that it has ended, so one that is idle for longer than usual has."""
@@ -250,11 +281,3 @@ class Runs:
 def agreed_endpoint(key: str, endpoints: Iterable[EndpointState]) -> EndpointState | None:
     """The endpoint that every replica picks for a run, by rendezvous hashing."""
     return max(endpoints, key=lambda e: blake2s(f"{key} {e.url}".encode()).digest(), default=None)
-
-
-def _first_to_evict(cache: _Cache, newcomer: Run) -> Run:
-    """A run of the tenant that holds most, so that a short deadline takes no other's share."""
-    held: dict[str, float] = defaultdict(float)
-    for run in (*cache.runs, newcomer):
-        held[run.tenant] += run.tokens
-    return max(cache.runs, key=lambda run: held[run.tenant])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from crossdock_backends.dialects import ENGINE_FEATURES
+from crossdock_backends.dialects import ENGINE_FEATURES, can_separate_caches
 from crossdock_policies.policy.conditions import SECRET_HEADER, Condition
 from crossdock_policies.policy.findings import Finding
 from crossdock_policies.policy.schema import Policy, Rule
@@ -58,17 +58,17 @@ def _of_rules(policy: Policy) -> Iterator[Finding]:
 
 def _hidden(rule: Rule, deciders: list[Rule]) -> str | None:
     """`deciders` are the earlier rules that name a lane."""
-    if not (deciders and (rule.lane or rule.eval or rule.needs)):
+    if not (deciders and (rule.lane or rule.eval)):
         return None
     if always := next((r for r in deciders if r.when in (rule.when, "true")), None):
-        return f"rule {rule.name!r} is never reached: {always.name!r} matches first"
-    hides = f"is hidden from requests that {deciders[0].name!r} matches"
+        what = "never chooses the lane" if rule.pools or rule.needs else "is never reached"
+        return f"rule {rule.name!r} {what}: {always.name!r} matches first"
     if rule.lane is None:
-        return f"rule {rule.name!r} {hides}; move it above the rules that name a lane"
-    if (rule.pools or rule.needs) and rule.when != "true":
-        key = "pools" if rule.pools else "needs"
-        advice = f"move it up, or give its `{key}` a rule with no `lane` at the top"
-        return f"rule {rule.name!r} {hides}; {advice}"
+        hides = f"is hidden from requests that {deciders[0].name!r} matches"
+        return f"the `eval` of rule {rule.name!r} {hides}; move it above the rules that name a lane"
+    if rule.pools and rule.when == "true":
+        also = f"also restrict the requests that {deciders[0].name!r} matches"
+        return f"the `pools` of rule {rule.name!r} {also}; give it a narrower `when`"
     return None
 
 
@@ -83,7 +83,11 @@ def _of_tenants(policy: Policy) -> Iterator[Finding]:
             if policy.pools[pool].price(0, 0, 0) is None:
                 message = f"pool {pool!r} has no price, so it does not count towards this limit"
                 yield Finding(("tenants", name, "usd_per_month"), message)
-    for name, settings in policy.pools.items() if policy.prefix_cache == "per_tenant" else ():
-        if "cache_salt" not in settings.features_with(settings.engine):
+    callers = sum(not tenant.monitor for tenant in policy.tenants.values())
+    for name, settings in policy.pools.items() if policy.has_private_caches and callers > 1 else ():
+        # With no `engine` key, the router will recognise the engine when it probes it.
+        if "engine" in settings.model_fields_set and not can_separate_caches(
+            settings.engine, settings.features_with(settings.engine)
+        ):
             message = f"tenants share the cache of pool {name!r}: its engine takes no salt"
-            yield Finding(("prefix_cache",), message)
+            yield Finding(("pools", name, "engine"), message)

@@ -293,12 +293,20 @@ class Tenant(Key):
     """The only models that it may use."""
     admin: bool = False
     """May change the policy and see every tenant's work."""
+    monitor: bool = False
+    """May read /metrics and /scale, and nothing else."""
     tokens_per_minute: PositiveCount | None = None
     """Above this limit, the tenant's batch work waits and its interactive calls are refused."""
     tokens_per_month: PositiveCount | None = None
     """A limit like tokens_per_minute, for each UTC calendar month."""
     usd_per_month: Annotated[Dollars, Field(gt=0)] | None = None
     """A limit like tokens_per_month, in dollars at the pools' prices."""
+
+    @model_validator(mode="after")
+    def _one_role(self) -> Self:
+        if self.admin and self.monitor:
+            raise ValueError("give `admin` or `monitor`, not both; an admin can read metrics too")
+        return self
 
     @property
     def sources(self) -> int:
@@ -362,11 +370,13 @@ class Policy(Section):
     aliases: dict[Text, Text] = {}
     """Other names for models."""
     classify: list[Rule] = []
-    """Tried in order; the first match that names a lane wins."""
+    """The first match that names a lane decides it. Every match's pools and needs apply."""
     tenants: dict[Name, Tenant] = {}
     """Once present, every call needs a key."""
-    prefix_cache: Annotated[Literal["shared", "per_tenant"], LowerCase] = "shared"
+    prefix_cache: Annotated[Literal["shared", "per_tenant"], LowerCase] = "per_tenant"
     """per_tenant salts engines' caches, so that timing cannot tell what another tenant sent."""
+    guard: Duration | None = None
+    """How long to guard the edit that makes this policy live, unless `apply --guard` says."""
     signals: Signals = Signals()
     affinity: Affinity = Affinity()
     responses: Responses = Responses()
@@ -383,6 +393,10 @@ class Policy(Section):
         if isinstance(value, str | bool):
             return dict.fromkeys(Signals.model_fields, value)
         return value
+
+    @property
+    def has_private_caches(self) -> bool:
+        return self.prefix_cache == "per_tenant" and bool(self.tenants)
 
     def models_of(self, tenant: str) -> frozenset[str] | None:
         """The models that the tenant is held to, after aliases."""

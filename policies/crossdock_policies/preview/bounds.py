@@ -16,12 +16,6 @@ def describe_moves(old: Policy, new: Policy) -> Iterator[str]:
     before, after = _bounds(old), _bounds(new)
     for subject in before | after:
         yield from _moves(subject, old, before.get(subject), new, after.get(subject))
-    hidden_before, hidden_after = _hidden(old), _hidden(new)
-    for bound, first in sorted(hidden_before ^ hidden_after):
-        if (subject := f"work that matches `{bound}`") in before.keys() & after.keys():
-            effect = "no longer held" if (bound, first) in hidden_after else "now held"
-            pools = list_names(after[subject])
-            yield f"Work that matches both `{bound}` and `{first}` is {effect} to {pools}."
 
 
 def _moves(subject: str, old: Policy, was_bound: Bound, new: Policy, bound: Bound) -> Iterator[str]:
@@ -48,17 +42,6 @@ def _bounds(policy: Policy) -> dict[str, frozenset[str]]:
         if pools is not None:
             bounds[subject] = pools
     return bounds
-
-
-def _hidden(policy: Policy) -> set[tuple[str, str]]:
-    """The conditions of each rule that a match of an earlier one skips, and of that one."""
-    return {
-        (rule.when, earlier.when)
-        for index, rule in enumerate(policy.classify)
-        if rule.lane or not rule.pools
-        for earlier in policy.classify[:index]
-        if earlier.lane
-    }
 
 
 def _pools(policy: Policy, lane: Lane, bound: Bound) -> frozenset[str]:

@@ -9,7 +9,16 @@ from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import Policy, Pool, Rule, Tenant
 from crossdock_policies.preview.bounds import describe_moves
 
-_DURATIONS = ("timeout", "ttft_p95", "tpot_p95", "max_wait", "deadline", "start_time", "keep")
+_DURATIONS = (
+    "timeout",
+    "ttft_p95",
+    "tpot_p95",
+    "max_wait",
+    "deadline",
+    "start_time",
+    "keep",
+    "guard",
+)
 _SETS = ("endpoints", "models", "features", "needs")
 _KEYS = ("key_env", "key_file", "key_sha256", "keys")
 
@@ -27,6 +36,7 @@ def describe_changes(old: Policy, new: Policy) -> list[str]:
         *_fields("Prefix affinity", old.affinity, new.affinity),
         *_fields("Stored responses", old.responses, new.responses),
         *_value("The policy", "prefix_cache", old.prefix_cache, new.prefix_cache),
+        *_value("The policy", "guard", old.guard, new.guard),
         *_value("The policy", "plugins", old.plugins, new.plugins),
         *describe_moves(old, new),
     ]
@@ -79,7 +89,8 @@ def _tenants(old: Mapping[str, Tenant], new: Mapping[str, Tenant]) -> Iterator[s
         yield "No call will need an API key any more."
     for name, tenant in new.items():
         if name not in old:
-            yield f"Tenant {name} is new{', and is an admin' * tenant.admin}."
+            role = ", and is an admin" * tenant.admin + ", and only monitors" * tenant.monitor
+            yield f"Tenant {name} is new{role}."
             continue
         before, after = set(old[name].all_keys), set(tenant.all_keys)
         if before - after and after - before:

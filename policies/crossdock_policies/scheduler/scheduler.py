@@ -297,6 +297,9 @@ class Scheduler:
 
     # Queries.
 
+    def limit_exceeded(self, tenant: str, now: float) -> tuple[str, float] | None:
+        return self._budgets.exceeded(tenant, now)
+
     def has_work_on(self, pool: str, url: str) -> bool:
         endpoint = self._fleet.endpoints.get((pool, url))
         return endpoint is not None and endpoint.running > 0
@@ -350,11 +353,7 @@ class Scheduler:
 
     def models(self, tenant: str = "") -> dict[str, list[str]]:
         """Each model that the tenant can reach through a lane, with its pools."""
-        policy = self._fleet.policy
-        own = policy.tenants[tenant].pools if tenant in policy.tenants else None
-        served = self._fleet.models(p for p in policy.lanes.used_pools() if not own or p in own)
-        models = policy.models_of(tenant)
-        return {name: pools for name, pools in served.items() if not models or name in models}
+        return self._fleet.models(self._fleet.lanes.used_pools(), tenant)
 
     def reach(self, claim: Claim) -> Reach:
         """Where such work could run, whatever its size."""

@@ -1042,6 +1042,7 @@ class PolicyVersion(_message.Message):
     NOTE_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     GUARD_UNTIL_FIELD_NUMBER: _builtins.int
+    ALREADY_LIVE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     text: _builtins.str
     at: _builtins.float
@@ -1050,6 +1051,8 @@ class PolicyVersion(_message.Message):
     """"file", "apply", "rollback" or "guard"."""
     note: _builtins.str
     guard_until: _builtins.float
+    already_live: _builtins.bool
+    """In the reply to ApplyPolicy: this version was already live, so nothing was done."""
     @_builtins.property
     def changes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What changed from the version before, in plain words."""
@@ -1065,10 +1068,11 @@ class PolicyVersion(_message.Message):
         note: _builtins.str = ...,
         changes: _abc.Iterable[_builtins.str] | None = ...,
         guard_until: _builtins.float | None = ...,
+        already_live: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_guard_until", b"_guard_until", "guard_until", b"guard_until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guard_until", b"_guard_until", "at", b"at", "author", b"author", "changes", b"changes", "guard_until", b"guard_until", "note", b"note", "source", b"source", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guard_until", b"_guard_until", "already_live", b"already_live", "at", b"at", "author", b"author", "changes", b"changes", "guard_until", b"guard_until", "note", b"note", "source", b"source", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__guard_until: _TypeAlias = _typing.Literal["guard_until"]  # noqa: Y015
     _WhichOneofArgType__guard_until: _TypeAlias = _typing.Literal["_guard_until", b"_guard_until"]  # noqa: Y015

@@ -137,6 +137,7 @@ class Operations:
 
     async def report(self, since: float, by: Sequence[str]) -> admin_pb2.Report:
         groups, now = check_groups(by), time.time()
+        await self._recorder.catch_up()
         await self.bill_uptime()
         await self._recorder.flush()
         start, entries = await self._ledger.read(since, now)

@@ -8,10 +8,13 @@ import structlog
 from crossdock_backends.answers import judge_answer
 from crossdock_backends.dialects import TOKEN_API
 from crossdock_backends.failures import EngineError, EngineFailure
-from crossdock_backends.routes import PATHS
+from crossdock_backends.routes import ONLY_READ, PATHS
+from crossdock_backends.streams import output_strings
 from crossdock_backends.usage import Tokens
 from crossdock_policies.claim import Progress
 from crossdock_router.calls.bodies import TOO_DEEP
+from crossdock_router.calls.prompt_size import BYTES_PER_TOKEN
+from crossdock_router.calls.request import Request
 from crossdock_router.calls.resuming.by_text import run_as_text
 from crossdock_router.calls.resuming.by_tokens import run_as_tokens
 from crossdock_router.calls.resuming.eligibility import ways_to_resume
@@ -76,8 +79,14 @@ async def _send_whole(upstream: Upstream) -> bytes:
     vectors = request.fields.vectors() if route == "embeddings" else None
     per_prompt = request.fields.per_prompt if request.sequences > 1 else 1
     answer, tokens = judge_answer(answer, route, per_prompt, vectors)
-    upstream.attempt.tokens = tokens or Tokens(request.prompt_tokens)
+    upstream.attempt.tokens = tokens or _estimate_whole(request, answer)
     return upstream.renamed(answer)
+
+
+def _estimate_whole(request: Request, answer: bytes) -> Tokens:
+    """Estimates the counts of an answer that has no usage, or one that cannot be true."""
+    output = 0 if request.route in ONLY_READ else sum(map(len, output_strings(answer)))
+    return Tokens(request.prompt_tokens, output // BYTES_PER_TOKEN)
 
 
 async def _run_resumably(upstream: Upstream, ways: frozenset[str]) -> bytes:
@@ -155,3 +164,4 @@ def _estimate_unseen_work(upstream: Upstream) -> None:
         is_whole = not (request.stream or upstream.slot.resumable)
         written = upstream.slot.estimated_output(time.time()) if is_whole else 0
         row.tokens = Tokens(request.prompt_tokens, written)
+        upstream.note_estimate(includes_prompt=True)

@@ -1,8 +1,10 @@
 """Reads the few fields of an OpenAI request that routing needs, and edits others in place."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +13,12 @@ from msgspec.structs import astuple
 
 from crossdock_backends.routes import ONLY_READ, PATHS
 from crossdock_router import limits
+from crossdock_router.calls.prompt_size import (
+    BYTES_PER_TOKEN,
+    TOKEN_IDS,
+    count_parts,
+    estimate_tokens,
+)
 from crossdock_router.errors import invalid
 
 PROMPT_FIELDS = {
@@ -25,9 +33,6 @@ PROMPT_FIELDS = {
 TOO_DEEP = "The body's JSON is nested too deeply."
 
 _ROUTE_NEEDS = {route: frozenset({route}) for route in PATHS}
-_BYTES_PER_TOKEN = 4
-_TOKENS_PER_ATTACHMENT = 1000
-_TOKEN_IDS = re.compile(rb"\[[\s\[]*\d")
 _PROMPT_LIST = re.compile(rb'\[\s*["\[]')
 _FORMAT_TYPE = re.compile(rb'"type"\s*:\s*"(?:json_|structural_tag)')
 _NOTHING = (b"", b"null", b"[]", b"{}")
@@ -39,7 +44,6 @@ _SAMPLING = {
     "min_p": 0,
     "min_tokens": 0,
 }
-_ATTACHMENT = re.compile(rb";base64,[^\"]*")
 
 
 class Body(msgspec.Struct, frozen=True, gc=False):
@@ -64,6 +68,8 @@ class Body(msgspec.Struct, frozen=True, gc=False):
     functions: msgspec.Raw = msgspec.Raw()
     response_format: msgspec.Raw = msgspec.Raw()
     text: msgspec.Raw = msgspec.Raw()
+    chat_template: msgspec.Raw = msgspec.Raw()
+    chat_template_kwargs: msgspec.Raw = msgspec.Raw()
     cache_salt: Any = None
     temperature: Any = None
     stop: Any = None
@@ -83,7 +89,15 @@ class Body(msgspec.Struct, frozen=True, gc=False):
     best_of: Any = None
     use_beam_search: Any = None
     audio: Any = None
+    priority: Any = None
     kv_transfer_params: Any = None
+    ec_transfer_params: Any = None
+    bootstrap_host: Any = None
+    bootstrap_port: Any = None
+    bootstrap_room: Any = None
+    stream_interval: Any = None
+    vllm_xargs: Any = None
+    include_reasoning: Any = None
     return_token_ids: Any = None
     return_weight_versions: Any = None
     return_prompt_text: Any = None
@@ -128,23 +142,36 @@ class Body(msgspec.Struct, frozen=True, gc=False):
         return bool(self.echo) and self.wants_logprobs and self.token_limit in (0, 1)
 
     def prompt_json(self, route: str) -> bytes:
-        if route == "tokenize" and self.messages:
+        if self.messages and route in ("tokenize", "embeddings"):  # vLLM takes both as chat
             route = "chat"
         return bytes(getattr(self, PROMPT_FIELDS[route]))
 
+    def check_lists(self, route: str) -> None:
+        """Refuses a list that is too long, before any Python code loops over it."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if isinstance(stops, list):
+            check_count("stop", len(stops), limits.STOP_STRINGS)
+            if any(isinstance(s, str) and len(s) > limits.STOP_STRING_CHARS for s in stops):
+                message = f"A stop string may have {limits.STOP_STRING_CHARS:,} characters."
+                raise invalid(message, "stop")
+        if route == "responses":
+            check_conversation("input", self.input, self.tools)
+
     def salt_for(self, tenant: str) -> str:
         """Returns the `cache_salt` to send. A caller's own salt only divides its tenant's cache."""
-        return hashlib.sha256(msgspec.json.encode([tenant, self.cache_salt])).hexdigest()
+        return _tenants_salt(tenant) if self.cache_salt is None else _salt(tenant, self.cache_salt)
 
     def output_limit(self, route: str) -> int | None:
         return 0 if route in ONLY_READ else self.token_limit
 
     def prompt_tokens(self, route: str, prompt: bytes) -> int:
         """Estimates the tokens of the whole prompt, including tool definitions."""
-        more = len(self.tools) + len(self.functions) + len(self.instructions)
-        if route == "rerank":
-            more += len(self.query) * len(_prompts_in(prompt))
-        return estimate_tokens(prompt) + more // _BYTES_PER_TOKEN
+        more = sum(map(len, _beside_the_prompt(self)))
+        if route == "rerank":  # its documents are the prompt, and each is read after the query
+            more += len(self.query) * len(_prompts_in(prompt)) - len(prompt)
+        if self.suffix:
+            more += len(str(self.suffix).encode())
+        return estimate_tokens(prompt) + more // BYTES_PER_TOKEN
 
     def longest_prompt(self, route: str, prompt: bytes) -> int | None:
         """Estimates the longest of several prompts. Returns None if there is only one."""
@@ -153,7 +180,7 @@ class Body(msgspec.Struct, frozen=True, gc=False):
         if route in ("chat", "responses") or not (route == "rerank" or _PROMPT_LIST.match(prompt)):
             return None
         longest = max(_prompts_in(prompt), key=len, default=b"")
-        return estimate_tokens(bytes(longest)) + len(self.query) // _BYTES_PER_TOKEN
+        return estimate_tokens(bytes(longest)) + len(self.query) // BYTES_PER_TOKEN
 
     @property
     def has_tools(self) -> bool:
@@ -181,14 +208,14 @@ class Body(msgspec.Struct, frozen=True, gc=False):
         given = bytes(self.input)
         if _PROMPT_LIST.match(given):
             return len(_decode_list(given))
-        return 1 if given.startswith(b'"') or _TOKEN_IDS.match(given) else None
+        return 1 if given.startswith(b'"') or TOKEN_IDS.match(given) else None
 
     def needs(self, route: str, prompt: bytes) -> frozenset[str]:
         """The features without which an engine might answer 200 and ignore a field."""
         needs = _ROUTE_NEEDS[route]
         if route in ONLY_READ:
             return needs | {"tokenize_chat"} if route == "tokenize" and self.messages else needs
-        if route != "chat" and _TOKEN_IDS.match(prompt):
+        if route != "chat" and TOKEN_IDS.match(prompt):
             needs |= {"token_ids"}
         if (
             (self.tools or self.functions)
@@ -228,7 +255,17 @@ _NO_RARE_FIELDS = astuple(Body())[_FIRST_RARE:]
 _decode_body = msgspec.json.Decoder(Body, strict=False).decode
 _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_beside_the_prompt = attrgetter(
+    "tools", "functions", "instructions", "documents", "chat_template", "chat_template_kwargs"
+)
 _sampling_of = attrgetter(*_SAMPLING)
+
+
+def _salt(tenant: str, callers_salt: object = None) -> str:
+    return hashlib.sha256(msgspec.json.encode([tenant, callers_salt])).hexdigest()
+
+
+_tenants_salt = lru_cache(maxsize=4096)(_salt)
 
 
 def _prompts_in(prompt: bytes) -> Sequence[bytes | msgspec.Raw]:
@@ -262,14 +299,19 @@ def edited_fields(data: bytes, changes: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def estimate_tokens(prompt: bytes) -> int:
-    """Estimates a prompt's tokens from its size, because the router has no tokenizer."""
-    if _TOKEN_IDS.match(prompt):
-        return prompt.count(b",") + 1
-    attachments = 0
-    if len(prompt) > 4096 and b";base64," in prompt:
-        prompt, attachments = _ATTACHMENT.subn(b"", prompt)
-    return len(prompt) // _BYTES_PER_TOKEN + attachments * _TOKENS_PER_ATTACHMENT
+def check_count(field: str, count: int, limit: int, noun: str = "entries") -> None:
+    if count > limit:
+        raise invalid(f"{field} has {count:,} {noun}; the limit is {limit:,}.", field)
+
+
+def check_conversation(field: str, items: msgspec.Raw, tools: msgspec.Raw) -> None:
+    """Checks the size of a conversation that the router may have to translate."""
+    with contextlib.suppress(ValueError, RecursionError):  # the translator names a wrong shape
+        check_count("tools", len(_decode_list(tools or b"[]")), limits.TOOLS)
+    with contextlib.suppress(ValueError, RecursionError):
+        check_count(field, len(_decode_list(items)), limits.CONVERSATION_ITEMS)
+    with contextlib.suppress(ValueError, RecursionError):
+        check_count(field, count_parts(items), limits.CONVERSATION_PARTS, "content parts")
 
 
 def check_labels(labels: Mapping[str, Any], source: str) -> dict[str, str]:

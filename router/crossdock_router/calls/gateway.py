@@ -1,6 +1,7 @@
 """The path of a call. Every edge goes through `Gateway.serve`."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -89,19 +90,10 @@ class Gateway:
         A streamed answer goes to `sink`. A call that cannot be classified raises its error, and any
         later error is in the reply. `path` is the caller's, if the edge has translated the call.
         """
-        live, policy = self._live.current, self._live.current.policy
         try:
-            sender = Sender(
-                caller.tenant,
-                headers,
-                hints or read_hints(headers),
-                policy.aliases,
-                policy.prefix_cache == "per_tenant",
-                self._only_model,
-                path,
-            )
+            sender = self._sender(caller, headers, hints, path)
             request = parse_request(request_id, route, body, sender)
-            decision = live.classifier.classify(request)
+            decision = self._live.current.classifier.classify(request)
             claim = _claim_for(request, decision)
             if route == "responses":
                 if request.background:
@@ -121,11 +113,43 @@ class Gateway:
                 self._traces.end(span, request, claim, history, outcome)
         return reply
 
+    def check_limits(
+        self,
+        caller: Caller,
+        request_id: str,
+        route: str,
+        body: bytes,
+        headers: dict[str, str],
+        path: str,
+    ) -> None:
+        """Refuses a call whose tenant is at a limit, before its edge spends time translating it."""
+        if self._slots.limit_error(caller.tenant):
+            request = parse_request(
+                request_id, route, body, self._sender(caller, headers, None, path)
+            )
+            decision = self._live.current.classifier.classify(request)
+            if not request.background:
+                self._relay.refuse_at_limit(request, _claim_for(request, decision))
+
     def models(self, tenant: str = "") -> dict[str, list[str]]:
         """Every model and alias that the tenant can name, with the pools that serve it."""
         served = self._slots.models(tenant)
         aliases = self._live.current.policy.aliases
         return served | {alias: served[name] for alias, name in aliases.items() if name in served}
+
+    def _sender(
+        self, caller: Caller, headers: dict[str, str], hints: Hints | None, path: str
+    ) -> Sender:
+        policy = self._live.current.policy
+        return Sender(
+            caller.tenant,
+            headers,
+            hints or read_hints(headers),
+            policy.aliases,
+            policy.has_private_caches,
+            partial(self._only_model, caller.tenant),
+            path,
+        )
 
     def _as_chat(
         self, request: Request, claim: Claim, sender: Sender, decision: Decision
@@ -148,17 +172,18 @@ class Gateway:
         chat = parse_request(request.id, "chat", body, sender)
         return chat, _claim_for(chat, msgspec.structs.replace(decision, needs=needs))
 
-    def _only_model(self, route: str) -> str:
-        endpoints, pools = self._endpoints.all(), self._live.current.policy.pools
+    def _only_model(self, tenant: str, route: str) -> str:
+        endpoints, usable = self._endpoints.all(), self._slots.models(tenant)
         routes = {route, "chat"} if route == "responses" else {route}
         models = {
             model
             for endpoint in endpoints
-            if not routes.isdisjoint(endpoint.features) and endpoint.pool in pools
+            if not routes.isdisjoint(endpoint.features)
             for model in endpoint.models
+            if endpoint.pool in usable.get(model, ())
         }
         if len(models) == 1:
             return models.pop()
         if not models and not any(endpoint.healthy for endpoint in endpoints):
             raise RouterError("unavailable", "No endpoint is healthy, so no model is known yet.")
-        raise invalid(f"Name a model. The fleet has: {', '.join(sorted(models)[:20])}.", "model")
+        raise invalid(f"Name a model. You can use: {', '.join(sorted(models)[:20])}.", "model")

@@ -1,10 +1,25 @@
 """What a request's attempts have done so far."""
 
+from typing import NamedTuple
+
 import msgspec
 
 from crossdock_router.calls.partial import Partial
 from crossdock_router.calls.retries import Outcome
+from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.telemetry.completion import Attempt
+
+
+class Estimate(NamedTuple):
+    """Marks an attempt whose token counts are the router's estimate, and not the engine's."""
+
+    attempt: Attempt
+    endpoint: Endpoint
+    includes_prompt: bool
+    output_text: str
+    """The output, if its tokens are estimated too."""
+    min_output_tokens: int
+    """The count that stands even if the text has fewer tokens, since some tokens have no text."""
 
 
 class History(msgspec.Struct, gc=False):
@@ -20,4 +35,5 @@ class History(msgspec.Struct, gc=False):
     """The request now goes as the caller wrote it, with no optional field of the router's."""
     most_tokens: int = 0
     """The longest that the partial answer has been."""
+    estimate: Estimate | None = None
     trace_headers: str = ""

@@ -1,5 +1,6 @@
 """Folds the rows of ended requests into every count, and moves the sums to Redis once a second."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 
@@ -29,11 +30,13 @@ class Recorder:
     _timeline: Timeline
     _totals: Totals
     _traffic: Traffic
+    _blame: Blame
     _log_calls: bool
 
     def __post_init__(self) -> None:
         self._rows: list[Completion] = []
-        self._blame = Blame()
+        self.awaited: set[asyncio.Task[None]] = set()
+        """Tasks that are about to add the row of a call that has already ended."""
 
     def refused(self, request_id: str, outcome: str) -> None:
         """Counts a call that was refused before it could be classified."""
@@ -52,12 +55,19 @@ class Recorder:
         failures = [call for call in calls if call.failed]
         self._ledger.record(rows)
         self._metrics.count_calls(calls)
-        self._timeline.observe(filter(self._blame.counts_toward_rollback, rows))
+        of_the_fleet = list(filter(self._blame.reflects_on_the_fleet, rows))
+        self._timeline.observe(of_the_fleet)
+        self._timeline.observe_for_guard(self._blame.counted_toward_rollback(of_the_fleet))
         self._traffic.extend(calls)
         self._traffic.failures.extend(failures)
         for call in calls if self._log_calls else failures:
             pool = call.attempts[-1].pool if call.attempts else None
             log.info("call", **{name: getattr(call, name) for name in _LOGGED}, pool=pool)
+
+    async def catch_up(self) -> None:
+        """Waits briefly for the rows in `awaited`, so that a report includes them."""
+        if self.awaited:
+            await asyncio.wait(self.awaited, timeout=FLUSH_SECONDS)
 
     def close_books(self) -> None:
         self.fold()

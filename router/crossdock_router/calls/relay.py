@@ -13,6 +13,7 @@ from crossdock_policies.claim import Claim
 from crossdock_router.calls.attempt import attempt
 from crossdock_router.calls.history import History
 from crossdock_router.calls.recorder import Recorder
+from crossdock_router.calls.recount import Recounter
 from crossdock_router.calls.request import Request
 from crossdock_router.calls.retries import Outcome, Retry, RetryLimits, next_step
 from crossdock_router.calls.upstream import Sink, Upstream
@@ -48,6 +49,7 @@ class Relay:
     _live: LivePolicy
     _slots: Slots
     _recorder: Recorder
+    _recounter: Recounter
 
     async def run(
         self,
@@ -72,8 +74,19 @@ class Relay:
         finally:
             row = _completion(request, claim, history, live, began, ending)
             reservation.leave(row.prompt_tokens, row.completion_tokens, began + row.seconds)
-            self._recorder.add(row)
+            estimate = history.estimate
+            if estimate and row.job is None and estimate.attempt.tokens == row.tokens:
+                self._recounter.record(row, request, estimate)
+            else:
+                self._recorder.add(row)
         return Reply(row, request, answer, error)
+
+    def refuse_at_limit(self, request: Request, claim: Claim) -> None:
+        """Refuses and records a call that the scheduler would refuse for its tenant's limits."""
+        if claim.lane == "interactive" and (error := self._slots.limit_error(claim.tenant)):
+            live, now = self._live.current, time.time()
+            self._recorder.add(_completion(request, claim, History(), live, now, error.kind))
+            raise error
 
     async def _attempts(
         self,

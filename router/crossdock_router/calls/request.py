@@ -10,7 +10,8 @@ from crossdock_policies.classify import Decision
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.affinity import prefix_hashes
 from crossdock_router import limits
-from crossdock_router.calls.bodies import Body, check_labels, read_body
+from crossdock_router.calls.bodies import Body, check_labels, edit_body, read_body
+from crossdock_router.calls.engine_fields import edits_of_callers_fields
 from crossdock_router.calls.hints import Hints
 from crossdock_router.errors import invalid
 
@@ -55,6 +56,10 @@ class Request(Facts, frozen=True, kw_only=True, gc=False):
 
 def parse_request(request_id: str, route: str, body: bytes, sender: Sender) -> Request:
     fields, hints = read_body(body), sender.hints
+    if not fields.is_ordinary and (edits := edits_of_callers_fields(fields)):
+        fields = read_body(body := edit_body(body, edits))
+    if fields.stop or route == "responses":
+        fields.check_lists(route)
     model = fields.model or sender.default_model(route)
     if len(model) > limits.NAME_CHARS:
         raise invalid(f"The model's name is over {limits.NAME_CHARS} characters.", "model")

@@ -13,7 +13,8 @@ from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
 from crossdock_policies.fleet.endpoints import Slot
 from crossdock_router.calls.bodies import edited_fields
-from crossdock_router.calls.history import History
+from crossdock_router.calls.engine_fields import priority_to_send
+from crossdock_router.calls.history import Estimate, History
 from crossdock_router.calls.request import Request
 from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.fleet.slots import Preempted, Reservation
@@ -58,27 +59,44 @@ class Upstream(msgspec.Struct, eq=False):
         named, model = self.request.fields.model, self.request.model
         return None if named == self.endpoint.names.get(model, model) else named or model
 
+    def note_estimate(self, includes_prompt: bool, text: str = "", min_output: int = 0) -> None:
+        """Notes that the attempt's counts are estimates, which the engine should check."""
+        self.history.estimate = Estimate(
+            self.attempt, self.endpoint, includes_prompt, text, min_output
+        )
+
     def renamed(self, answer: bytes) -> bytes:
         return with_model(answer, model) if (model := self.callers_model) else answer
 
     def edits(self, optional: Mapping[str, Any] = _NO_FIELDS) -> dict[str, Any]:
         """The changes to the caller's body for this endpoint."""
         request, endpoint, edits = self.request, self.endpoint, {}
-        if not self.history.verbatim and (optional or endpoint.priorities):
-            edits, self.is_modified = dict(optional), True
-            if endpoint.priorities:
-                edits["priority"] = endpoint.priorities[self.slot.claim.lane]
-        if (model := endpoint.names.get(request.model, request.model)) != request.fields.model:
+        fields = request.fields
+        if optional or endpoint.priorities or fields.priority is not None:
+            priorities = {} if self.history.verbatim else endpoint.priorities
+            if not self.history.verbatim and (optional or priorities):
+                edits, self.is_modified = dict(optional), True
+            lane = self.slot.claim.lane
+            priority = priority_to_send(fields.priority, lane, priorities, endpoint.dialect)
+            if priority != fields.priority:
+                edits["priority"] = priority
+        if (model := endpoint.names.get(request.model, request.model)) != fields.model:
             edits["model"] = model
         if request.route == "tokenize":
-            if request.fields.prompt and endpoint.dialect.tokenize_field != "prompt":
-                edits[endpoint.dialect.tokenize_field] = request.fields.prompt
-        elif request.cache_salt and "cache_salt" in endpoint.features:
-            edits["cache_salt"] = request.cache_salt
+            if fields.prompt and endpoint.dialect.tokenize_field != "prompt":
+                edits[endpoint.dialect.tokenize_field] = fields.prompt
+        elif salt := request.cache_salt:
+            if "cache_salt" in endpoint.features:
+                edits["cache_salt"] = salt
+            elif endpoint.dialect.cache_switch:
+                edits[endpoint.dialect.cache_switch] = False
         return edits
 
     def body(self, optional: Mapping[str, Any] = _NO_FIELDS) -> bytes:
         edits, body = self.edits(optional), self.request.body
+        if len(edits) == 1 and "cache_salt" in edits and self.request.fields.cache_salt is None:
+            # This is the only edit of most tenants' calls, and it needs no parsing.
+            return b'%b,"cache_salt":"%b"}' % (body.rstrip()[:-1], edits["cache_salt"].encode())
         return msgspec.json.encode(edited_fields(body, edits)) if edits else body
 
     async def post(self, path: str, body: bytes, more_seconds: float = 0.0) -> bytes:

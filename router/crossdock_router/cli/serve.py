@@ -32,6 +32,11 @@ def _flag(name: str, text: str, **details: Any) -> Callable[[Any], Any]:
 @_flag("--grpc", "Where gRPC listens.", type=ADDRESS, default="127.0.0.1:50051")
 @_flag("--http", "Where HTTP listens.", type=ADDRESS, default="127.0.0.1:8080")
 @_flag(
+    "--monitor",
+    "A port that serves only health, /metrics and /scale, with no key and no TLS.",
+    type=ADDRESS,
+)
+@_flag(
     "--redis",
     "redis://, rediss:// or redis+sentinel://. Without it, the router runs a private Redis.",
     metavar="URL",

@@ -1,10 +1,11 @@
-"""Binds the two ports before anything else starts, so that a taken one fails fast and clearly."""
+"""Binds the ports before anything else starts, so that a port in use fails fast and clearly."""
 
 import contextlib
 import os
 import socket
 import ssl
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 from crossdock_router.edges.grpc.server import GrpcServer
 from crossdock_router.edges.http.server import HttpServer
@@ -34,17 +35,27 @@ def _cannot_listen(flag: str, address: Address, error: Exception) -> StartupErro
     return StartupError(f"Cannot listen on {address}: {cause}. Choose another address with {flag}.")
 
 
+class Addresses(NamedTuple):
+    """The addresses in use. They have the real ports, where port 0 was asked for."""
+
+    grpc: Address
+    http: Address
+    monitor: Address | None
+
+
 @contextlib.asynccontextmanager
 async def bind_ports(
-    settings: Settings, grpc: GrpcServer, http: HttpServer
-) -> AsyncIterator[tuple[Address, Address]]:
-    """Gives the addresses in use, which tells the ports where 0 was asked for."""
+    settings: Settings, grpc: GrpcServer, http: HttpServer, monitor: HttpServer
+) -> AsyncIterator[Addresses]:
     context, key_and_certificate = _tls(settings)
-    try:
-        http_port = await http.listen(*settings.http, context)
-    except OSError as error:
-        raise _cannot_listen("--http", settings.http, error) from None
-    try:
+    async with contextlib.AsyncExitStack() as stack:
+        http_address = await _bind_http("--http", settings.http, http, context)
+        stack.push_async_callback(http.stop, 0)
+        stack.push_async_callback(grpc.stop, 0)
+        monitor_address = None
+        if settings.monitor:
+            monitor_address = await _bind_http("--monitor", settings.monitor, monitor, None)
+            stack.push_async_callback(monitor.stop, 0)
         try:
             # gRPC says only that it failed, and binds IPv6 alone if IPv4 is taken.
             family = socket.AF_INET6 if ":" in settings.grpc.host else socket.AF_INET
@@ -52,7 +63,13 @@ async def bind_ports(
             grpc_port = grpc.listen(str(settings.grpc), key_and_certificate)
         except (OSError, RuntimeError) as error:
             raise _cannot_listen("--grpc", settings.grpc, error) from None
-        yield settings.grpc._replace(port=grpc_port), settings.http._replace(port=http_port)
-    finally:
-        await http.stop(0)
-        await grpc.stop(0)
+        yield Addresses(settings.grpc._replace(port=grpc_port), http_address, monitor_address)
+
+
+async def _bind_http(
+    flag: str, address: Address, server: HttpServer, tls: ssl.SSLContext | None
+) -> Address:
+    try:
+        return address._replace(port=await server.listen(*address, tls))
+    except OSError as error:
+        raise _cannot_listen(flag, address, error) from None

@@ -141,6 +141,10 @@ class Slots:
     def set_tenant_usage(self, usage: Mapping[str, Usage]) -> None:
         self._apply(self._scheduler.set_tenant_usage(usage, time.time()))
 
+    def limit_error(self, tenant: str) -> RouterError | None:
+        exceeded = self._scheduler.limit_exceeded(tenant, time.time())
+        return refusal("token_limit", *exceeded) if exceeded else None
+
     def endpoint_changed(self, endpoint: Endpoint, draining: bool) -> None:
         self._endpoints[endpoint.pool, endpoint.url] = endpoint
         self._apply(self._scheduler.endpoint_changed(endpoint.status(draining), time.time()))

@@ -8,7 +8,7 @@ from typing import get_args
 
 import structlog
 
-from crossdock_policies.policy.load import PolicyError, load_policy, load_stored_policy
+from crossdock_policies.policy.load import PolicyError, load_policy, load_stored_policy, policy_data
 from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.preview.changes import describe_changes
 from crossdock_router.errors import RouterError, StoreUnavailable, invalid
@@ -16,7 +16,7 @@ from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.rollback import without_restored_access
 from crossdock_router.policy.versions import Guard, PolicyVersion, PolicyVersions, fingerprint
 from crossdock_router.store.redis import Redis
-from crossdock_router.telemetry.timeline import Timeline
+from crossdock_router.telemetry.timeline import Health, Timeline
 
 log = structlog.get_logger()
 
@@ -74,26 +74,26 @@ class PolicyEditor:
         latest = await self.latest()
         return await self._versions.history(latest.version, limit) if latest else []
 
-    async def apply(self, text: str, filename: str, edit: Edit) -> PolicyVersion:
+    async def apply(self, text: str, filename: str, edit: Edit) -> tuple[PolicyVersion, bool]:
+        """Returns the version that is now live, and whether this edit made it."""
         policy = await asyncio.to_thread(_checked, text, filename)
         if problems := self._live.problems(policy):
             raise invalid("\n".join(f"{filename}: {problem}" for problem in problems))
         if edit.source != "file":
             # Without Redis the edit would not reach the other replicas. Each reads its own file.
             await self._redis.command("PING")
-        guard = None
-        if edit.guard_seconds:
-            baseline, before = await self._timeline.baseline(), self._live.current.policy
-            guard = Guard(
-                time.time() + edit.guard_seconds, baseline, canaries_at_stake(before, policy)
-            )
+        # A rollback is never guarded, or the guard could undo it.
+        seconds = (
+            None if edit.source in ("rollback", "guard") else edit.guard_seconds or policy.guard
+        )
+        guard = Guard(time.time() + seconds, await self._baseline()) if seconds else None
         async with self._lock:
-            record = await self._publish(text, policy, edit, guard)
+            record, is_new = await self._publish(text, policy, edit, guard)
         if self._redis.up:
             with contextlib.suppress(StoreUnavailable):  # the heartbeat announces it later
                 await self._versions.announce(record)
         await self._live.activate(record)
-        return record
+        return record, is_new
 
     async def roll_back(self, to_version: int, edit: Edit) -> PolicyVersion:
         """Makes an earlier version live again.
@@ -101,9 +101,7 @@ class PolicyEditor:
         Access revoked since then stays revoked unless forced.
         """
         live = await self.get(0)
-        if not to_version and live.version == 1:
-            raise RouterError("conflict", "Version 1 is the first; there is nothing to go back to.")
-        target = await self.get(to_version or live.version - 1)
+        target = await (self.get(to_version) if to_version else self._before_last_change(live))
         note, text = f"back to version {target.version}", target.text
         if not edit.force:
             policy = load_stored_policy(live.text, f"version {live.version}")
@@ -119,7 +117,7 @@ class PolicyEditor:
         note += f": {edit.note}" if edit.note else ""
         seen = live.version if edit.if_version is None else edit.if_version
         edit = Edit(edit.source, edit.author, note, seen, edit.force)
-        return await self.apply(text, f"version {target.version}", edit)
+        return (await self.apply(text, f"version {target.version}", edit))[0]
 
     async def follow(self) -> None:
         """Brings this replica and Redis to the latest version that the blob store has."""
@@ -134,12 +132,30 @@ class PolicyEditor:
     async def catch_up(self) -> None:
         await self._live.activate(await self.latest())
 
+    async def _baseline(self) -> Health:
+        try:
+            return await self._timeline.baseline() if self._redis.up else Health()
+        except StoreUnavailable:
+            return Health()  # an edit of the file must not wait for Redis
+
+    async def _before_last_change(self, live: PolicyVersion) -> PolicyVersion:
+        """Skips the versions that differ from the live one only in comments and layout."""
+        values = policy_data(live.text)
+        for number in range(live.version - 1, 0, -1):
+            if policy_data((earlier := await self.get(number)).text) != values:
+                return earlier
+        raise RouterError(
+            "conflict", "The live policy is the first; there is nothing to go back to."
+        )
+
     async def _publish(
         self, text: str, policy: Policy, edit: Edit, guard: Guard | None
-    ) -> PolicyVersion:
+    ) -> tuple[PolicyVersion, bool]:
         while True:
             before = await self.latest()
             number = before.version if before else 0
+            if before and before.text == text and edit.source != "file":
+                return before, False
             if edit.if_version is not None and edit.if_version != number:
                 by = f" ({before.source} by {before.author})" if before else ""
                 raise RouterError(
@@ -151,14 +167,19 @@ class PolicyEditor:
             if edit.source == "file":
                 mark = fingerprint(text)
                 if before and files[-1:] == [mark]:
-                    return before  # another replica saw the same edit first
+                    return before, False  # another replica saw the same edit first
                 files = [*(other for other in files if other != mark), mark][-_REMEMBERED_FILES:]
-            changes = []
+            changes, own_guard = [], None
             if before is not None:
                 old = load_stored_policy(before.text, f"version {number}")
                 changes = describe_changes(old, policy)
                 if not edit.force:
                     _refuse_to_unlock(old, policy)
+                if policy_data(before.text) == policy_data(text):
+                    own_guard = before.guard  # the same policy stays under the same watch
+                elif guard:
+                    lanes = canaries_at_stake(old, policy)
+                    own_guard = Guard(guard.until, guard.baseline, lanes, before.text)
             record = PolicyVersion(
                 version=number + 1,
                 text=text,
@@ -167,11 +188,11 @@ class PolicyEditor:
                 source=edit.source,
                 note=edit.note,
                 changes=changes,
-                guard=guard,
+                guard=own_guard,
                 files=files,
             )
             if await self._versions.add(record):
-                return record
+                return record, True
 
 
 def _checked(text: str, filename: str) -> Policy:

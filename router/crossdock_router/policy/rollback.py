@@ -23,7 +23,7 @@ def without_restored_access(earlier_text: str, live: Policy) -> str:
             for old in earlier.classify
         )
     ]
-    private = live.prefix_cache == "per_tenant" != earlier.prefix_cache
+    private = live.has_private_caches and earlier.prefix_cache == "shared"
     if tenants == earlier.tenants and not bounds and not private:
         return earlier_text
     data = policy_data(earlier_text)
@@ -58,6 +58,7 @@ def _tenants(earlier: Policy, live: Policy) -> dict[str, Tenant]:
 
 def _narrower(earlier: Tenant, live: Tenant) -> Tenant:
     changes: dict[str, Any] = {"admin": earlier.admin and live.admin, "lane": earlier.lane}
+    changes["monitor"] = live.monitor  # either change of this role would give some access back
     if live.lane == "batch":
         changes["lane"] = "batch"
     if not set(earlier.all_keys) <= set(live.all_keys):

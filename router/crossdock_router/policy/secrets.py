@@ -43,7 +43,8 @@ class SecretReader:
         for name, tenant in policy.tenants.items():
             for key in tenant.all_keys:
                 try:
-                    caller = callers.setdefault(self._digest(key), Caller(name, tenant.admin))
+                    own = Caller(name, tenant.admin, tenant.monitor)
+                    caller = callers.setdefault(self._digest(key), own)
                 except ValueError as error:
                     problems.append(f"tenants.{name}: {error}")
                     continue

@@ -10,13 +10,24 @@ from crossdock_router.errors import RouterError
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """The tenant that a key belongs to, and whether it is an admin."""
+    """The tenant that a key belongs to, and its role."""
 
     tenant: str
     admin: bool
+    monitor: bool = False
 
     def owns(self, tenant: str) -> bool:
         return self.admin or tenant == self.tenant
+
+    def require_monitor(self) -> None:
+        if not (self.monitor or self.admin):
+            message = f"This needs a monitor or admin key; tenant {self.tenant} is neither."
+            raise RouterError("permission_denied", message)
+
+    def require_caller(self) -> None:
+        if self.monitor:
+            message = f"Tenant {self.tenant} is a monitor, and may read only /metrics and /scale."
+            raise RouterError("permission_denied", message)
 
     def require_admin(self) -> None:
         if not self.admin:

@@ -25,6 +25,8 @@ class Guard(msgspec.Struct, frozen=True):
     until: float
     baseline: Health
     canaries: list[str] = []  # the lanes whose canary the edit adds, widens or changes
+    previous: str | None = None
+    """The text of the policy that the edit replaced."""
 
 
 class PolicyVersion(msgspec.Struct, frozen=True, kw_only=True):

@@ -71,24 +71,30 @@ class _Tally:
         self.calls = self.errors = 0
         self.first_token = [0] * (len(BOUNDS) + 1)
 
+    def add(self, row: Completion) -> None:
+        self.calls += 1
+        self.errors += row.failed
+        if row.first_token_seconds is not None and row.lane == "interactive":
+            self.first_token[bisect_left(BOUNDS, row.first_token_seconds)] += 1
+
 
 class Timeline:
     """Counts calls by two-second interval and by policy version."""
 
     def __init__(self, totals: Totals) -> None:
         self._totals = totals
+        self._interval = _Tally()
         self._by_version: defaultdict[int, _Tally] = defaultdict(_Tally)
         self._by_side: defaultdict[tuple[int, str, bool, str], _Tally] = defaultdict(_Tally)
 
     def observe(self, rows: Iterable[Completion]) -> None:
         for row in rows:
-            tally, is_timed = self._by_version[row.policy_version], False
-            tally.calls += 1
-            tally.errors += row.failed
-            if row.stream and row.lane == "interactive":
-                is_timed = True
-                if row.first_token_seconds is not None:
-                    tally.first_token[bisect_left(BOUNDS, row.first_token_seconds)] += 1
+            self._interval.add(row)
+
+    def observe_for_guard(self, rows: Iterable[Completion]) -> None:
+        for row in rows:
+            self._by_version[row.policy_version].add(row)
+            is_timed = row.stream and row.lane == "interactive"
             # Attempts are counted too, since a fallback hides a canary's failure from the caller.
             for attempt in () if row.eval else row.attempts:
                 side = row.policy_version, row.lane, attempt.via == "canary", row.model
@@ -107,11 +113,12 @@ class Timeline:
 
     def close_interval(self, entries: Iterable[tuple[Account, Sums]], now: float) -> None:
         interval = keys.timeline(int(now // INTERVAL_SECONDS))
-        for version, tally in self._by_version.items():
-            health = keys.policy_health(version)
-            for key in (interval, health):
+        tallies = {keys.policy_health(number): tally for number, tally in self._by_version.items()}
+        for key, tally in (tallies | {interval: self._interval}).items():
+            if tally.calls:
                 self._totals.add(key, "outcomes", (tally.calls, tally.errors), now)
                 self._totals.add(key, "first-token", tally.first_token, now)
+        self._interval = _Tally()
         self._by_version.clear()
         for (version, lane, canary, model), tally in self._by_side.items():
             field = f"side {lane} {'canary' if canary else 'rest'} {model}"

@@ -206,3 +206,35 @@ def test_a_run_with_a_short_deadline_takes_the_place_of_its_own_tenants_run(driv
     assert hurried in driver.running
     admitted = {(run.tenant, run.key) for run in driver.ask("admitted_runs")}
     assert admitted == {("b", "first"), ("a", "second")}
+
+
+TENANTS = {name: {"key_env": name} for name in ("hog", "other")}
+
+
+def test_a_tenants_run_enters_a_cache_that_another_tenant_has_filled(drive):
+    driver = drive(pools=CACHED, tenants=TENANTS)
+    hogs = [step(driver, f"run {n}", 1000, tenant="hog") for n in range(12)]
+    assert sum(call in driver.running for call in hogs) == 8
+    others = [step(driver, f"run {n}", 1000, tenant="other") for n in range(12)]
+    assert sum(call in driver.running for call in others) == 4
+
+
+def test_growing_runs_do_not_evict_another_tenants_run(drive):
+    driver = drive(pools=CACHED, tenants=TENANTS)
+    calls = [step(driver, run, 2500, tenant="hog") for run in "ab"]
+    calls.append(step(driver, "c", 2500, tenant="other"))
+    for call in calls:
+        answer(driver, call)
+    step(driver, "a", 6000, tenant="hog")
+    assert {run.key for run in driver.ask("admitted_runs")} == {"a", "c"}
+
+
+@pytest.mark.parametrize(("tenant", "lines"), [("hog", 2), ("other", 4)])
+def test_another_tenants_lines_keep_their_share_of_a_cache_full_of_runs(drive, tenant, lines):
+    driver = drive(pools=CACHED, tenants=TENANTS)
+    for number in range(8):
+        step(driver, f"run {number}", 1000, tenant="hog")
+    waiting = [
+        driver.call("batch", prompt_tokens=1000, max_tokens=200, tenant=tenant) for _ in range(8)
+    ]
+    assert sum(line in driver.running for line in waiting) == lines

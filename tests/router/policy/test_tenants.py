@@ -181,7 +181,7 @@ async def test_a_caller_who_hangs_up_is_billed(stack, engine, tenants, fields):
     await until(lambda: engine.aborted)
     rows = (await front.admin("GetReport", key="sk-infra", by=["tenant"])).rows
     assert (rows[0].kind, rows[0].group["tenant"]) == ("work", "search")
-    assert rows[0].prompt_tokens > 100
+    assert rows[0].prompt_tokens == 100
     assert (await front.post(chat("hi"), **key)).status == 429
 
 
@@ -237,3 +237,41 @@ async def test_the_ledger_and_limits_outlive_redis_and_the_router(stack, engine,
     second = await stack.router(rules, await stack.redis())
     assert (await second.post(chat("hi"), **key)).status == 429
     assert (await second.admin("GetReport", key="sk-infra")).rows[0].prompt_tokens == 40
+
+
+async def test_the_monitor_port_serves_only_status_and_needs_no_key(stack, engine):
+    tenants = {"a": {"key_sha256": hashlib.sha256(b"a").hexdigest()}}
+    front = await stack.router(policy(engine, tenants=tenants), monitor=Address("127.0.0.1", 0))
+    url = f"http://{front.router.monitor_address}"
+
+    async def status(path, **headers):
+        async with stack.session.get(url + path, headers=headers) as reply:
+            return reply.status
+
+    async def all_are_open():
+        paths = "/healthz", "/readyz", "/metrics", "/scale/gpu"
+        return [await status(path) for path in paths] == [200] * 4
+
+    await until(all_are_open)
+    for path in ("/v1/models", "/dashboard/state", "/"):
+        assert await status(path, authorization="Bearer a") == 404
+
+
+async def test_no_error_names_a_model_or_pool_that_the_tenant_may_not_use(stack):
+    gpu = await stack.engine(models=["ours", "secret-one"])
+    tpu = await stack.engine(models=["secret-two"])
+    own = {"models": ["ours", "gone", "secret-two"], "pools": ["gpu"]}
+    tenants = {"a": {"key_sha256": hashlib.sha256(b"a").hexdigest()} | own}
+    front = await stack.router(policy(gpu, tpu, batch={"backfill": ["gpu"]}, tenants=tenants))
+    key, said = {"authorization": "Bearer a"}, b""
+    for model, headers in [("gone", {}), ("secret-two", {}), ("ours", {"x_crossdock_pool": "zz"})]:
+        reply = await front.post(
+            chat("hi", model=model), x_crossdock_lane="batch", **headers, **key
+        )
+        assert reply.status in (400, 404)
+        said += reply.content_bytes
+    with pytest.raises(CrossdockError) as refusal:
+        await front.client_for("a").submit_job(job_file(["hi"], model="gone"))
+    said += str(refusal.value).encode()
+    assert b"ours" in said and b"secret-one" not in said and b"tpu" not in said
+    assert (await front.client_for("a").generate("hi")).route.model == "ours"

@@ -1,4 +1,3 @@
-{{- $tls := not (empty .Values.router.tlsSecret) }}
 {{- range $name, $pool := include "crossdock.pools" . | fromJson }}
 {{- if $pool.autoscale.enabled }}
 ---
@@ -17,9 +16,8 @@ spec:
     - type: metrics-api
       metricType: AverageValue
       metadata:
-        url: {{ ternary "https" "http" $tls }}://{{ include "crossdock.name" $ }}.{{ $.Release.Namespace }}.svc:8080/scale/{{ $name }}
+        url: http://{{ include "crossdock.name" $ }}-monitor.{{ $.Release.Namespace }}.svc:9090/scale/{{ $name }}
         valueLocation: endpoints
         targetValue: "1"
-        unsafeSsl: {{ not $.Values.keda.verifyTls | quote }}
 {{- end }}
 {{- end }}

@@ -14,7 +14,7 @@ spec:
     - from: {{ toJson .Values.networkPolicy.clients }}
       ports: [{port: 8080}, {port: 50051}]
     - from: {{ append $scrapers $keda | toJson }}
-      ports: [{port: 8080}]
+      ports: [{port: 9090}]
 {{- /* Engines have no keys, so callers must not reach them past the router. */}}
 {{- range $pool := include "crossdock.pools" . | fromJson }}
 ---

@@ -20,6 +20,17 @@ spec:
     - {name: http, port: 8080, targetPort: http}
     - {name: grpc, port: 50051, targetPort: grpc}
 ---
+{{- /* This port needs no key, so it stays inside the cluster whatever router.serviceType is. */}}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-monitor
+  labels: {{- $selector | nindent 4 }}
+spec:
+  selector: {{- $selector | nindent 4 }}
+  ports:
+    - {name: monitor, port: 9090, targetPort: monitor}
+---
 {{ include "crossdock.disruptionBudget" (list . "router") }}
 ---
 apiVersion: apps/v1
@@ -60,6 +71,7 @@ spec:
             - serve
             - {{ required "Set blobs to an s3:// or gs:// URL." .Values.blobs | printf "--blobs=%s" | quote }}
             - {{ printf "--retention=%s" $router.retention | quote }}
+            - --monitor=0.0.0.0:9090
             - --drain-delay={{ int $router.drainDelaySeconds }}s
             - --drain-timeout={{ int $router.drainTimeoutSeconds }}s
             {{- if $router.tlsSecret }}
@@ -79,6 +91,7 @@ spec:
           ports:
             - {name: http, containerPort: 8080}
             - {name: grpc, containerPort: 50051}
+            - {name: monitor, containerPort: 9090}
           startupProbe:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2

@@ -85,7 +85,8 @@ class Pin(Check):
 
     def refusal(self, claim: Claim, dropped: Dropped) -> tuple[Reason, str]:
         message = f"the {claim.lane} lane has no pool {str(claim.pool)[:80]!r}"
-        return "unknown_pool", f"{message}; its pools: {list_names(dropped)}"
+        pools = list_names(self._fleet.visible_pools(dropped, claim.tenant))
+        return "unknown_pool", f"{message}; its pools: {pools}"
 
 
 class Allowed(Check):
@@ -152,10 +153,10 @@ class ServesModel(Check):
         return f"does not serve {claim.model!r}; its models: {served}"
 
     def refusal(self, claim: Claim, dropped: Dropped) -> tuple[Reason, str]:
-        served = list_names(self._fleet.models(dropped))
+        served = list_names(self._fleet.models(dropped, claim.tenant))
         message = f"{_where(claim)} does not serve the model {claim.model[:200]!r}"
         message += f"; its models: {served}"
-        if elsewhere := self._fleet.models(self._fleet.pools).get(claim.model):
+        if elsewhere := self._fleet.models(self._fleet.pools, claim.tenant).get(claim.model):
             message += f". It is served by: {list_names(elsewhere)}"
             if claim.eval and claim.pool is None:
                 message += ", but evals never spill or backfill"

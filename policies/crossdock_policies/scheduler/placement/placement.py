@@ -16,7 +16,12 @@ from crossdock_policies.fleet.speed import Speed
 from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.scheduler.placement.canary import CanaryDraw
 from crossdock_policies.scheduler.placement.chain import Chain, passes
-from crossdock_policies.scheduler.placement.filters import CanFinishStream, Check, NotFailedBefore
+from crossdock_policies.scheduler.placement.filters import (
+    CanFinishStream,
+    Check,
+    FitsKvCache,
+    NotFailedBefore,
+)
 from crossdock_policies.scheduler.placement.tiers import fastest_first, in_order
 from crossdock_policies.scheduler.preemption import has_slots_for
 
@@ -36,6 +41,7 @@ class Placement:
         self._retrying = self.chain.unindexed_filters
         self._returning = [c for c in self._retrying if not isinstance(c, NotFailedBefore)]
         self._filters = [c for c in self._returning if not isinstance(c, CanFinishStream)]
+        self._for_new_calls = [c for c in self._filters if not isinstance(c, FitsKvCache)]
         canaries = ((lane, policy.lanes.canary_of(lane)) for lane in get_args(Lane))
         self.canaries = {lane: CanaryDraw(canary) for lane, canary in canaries if canary}
         self._sizes = fleet.prompt_sizes
@@ -182,7 +188,7 @@ class Placement:
     def _filters_for(self, claim: Claim, tiers: list[Tier]) -> list[Check]:
         """If no other endpoint could serve it, work goes back to where it failed."""
         if not (claim.avoid or claim.bound_to):
-            return self._filters
+            return self._filters if claim.lane == "batch" else self._for_new_calls
         has_another = claim.only_elsewhere or any(
             endpoint.limit and passes(self._retrying, claim, endpoint)
             for tier in tiers

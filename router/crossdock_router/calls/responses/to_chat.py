@@ -61,7 +61,7 @@ def _messages(request: Json) -> list[Json]:
 
     def assistant() -> Json:
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
+            messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
     for number, item in enumerate(input_items(request)):
@@ -75,8 +75,7 @@ def _messages(request: Json) -> list[Json]:
                 raise invalid(f"{place}.role is one of {', '.join(_ROLES)}.", f"{place}.role")
             parts = _parts(item, "content", place)
             if role == "assistant":
-                turn = assistant()
-                turn["content"] = "\n".join(filter(None, [turn["content"], _text(parts)]))
+                assistant()["content"].append(_text(parts))
             else:
                 plain = all(part["type"] == "text" for part in parts)
                 messages.append({"role": role, "content": _text(parts) if plain else parts})
@@ -96,6 +95,9 @@ def _messages(request: Json) -> list[Json]:
                 assistant().update(reasoning=thought, reasoning_content=thought)
         else:
             raise _no_chat_form(f"An item of type {str(kind)[:60]!r}", place)
+    for message in messages:
+        if message["role"] == "assistant":  # joined once, since many items may make one turn
+            message["content"] = "\n".join(filter(None, message["content"]))
     if not messages:
         raise invalid("The request has no `input`.", "input")
     return [*messages, {"role": "user", "content": shown}] if shown else messages
@@ -147,7 +149,8 @@ def _tools(request: Json) -> Json:
     choice = request.get("tool_choice")
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         allowed = _objects(_field(choice, "tools", list, "tool_choice"), "tool_choice.tools")
-        tools = [tool for tool in tools if any(tool["name"] == a.get("name") for a in allowed)]
+        names = {name for each in allowed if isinstance(name := each.get("name"), str)}
+        tools = [tool for tool in tools if tool["name"] in names]
         choice = choice.get("mode")
     elif isinstance(choice, dict) and choice.get("type") == "function":
         name = _field(choice, "name", str, "tool_choice")

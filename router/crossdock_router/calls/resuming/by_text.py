@@ -61,6 +61,8 @@ async def run_as_text(upstream: Upstream) -> bytes:
         if splice.has_written:
             counted = Tokens(partial.prompt_tokens or request.prompt_tokens, partial.tokens)
             upstream.attempt.tokens = unbroken(judge.usage, seam.tokens) if judge.usage else counted
+            if not (judge.usage or partial.prompt_tokens):
+                upstream.note_estimate(includes_prompt=True)
     assert upstream.attempt.tokens is not None
     return splice.finish(upstream.attempt.tokens)
 

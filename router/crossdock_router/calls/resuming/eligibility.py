@@ -80,7 +80,7 @@ def _ways(request: Request) -> frozenset[str]:
 def _has_state(body: Body) -> bool:
     penalties = body.presence_penalty, body.frequency_penalty, body.dry_multiplier, body.mirostat
     # Engines give these only in a whole answer, or give them otherwise in a stream.
-    whole_only = body.echo, body.best_of, body.use_beam_search, body.audio, body.kv_transfer_params
+    whole_only = body.echo, body.best_of, body.use_beam_search, body.audio
     reported = body.return_weight_versions, body.return_prompt_text
     others = body.suffix, body.bad_words, body.truncate_prompt_tokens, body.has_grammar
     return (

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -10,10 +11,11 @@ import msgspec
 
 from crossdock_backends.failures import EngineFailure
 from crossdock_backends.routes import PATHS
-from crossdock_backends.streams import StreamJudge
+from crossdock_backends.streams import StreamJudge, output_strings
 from crossdock_backends.token_api import compact_ids
 from crossdock_backends.usage import Tokens
 from crossdock_router.calls.partial import Partial
+from crossdock_router.calls.prompt_size import BYTES_PER_TOKEN, decode_strings
 from crossdock_router.calls.resuming.eligibility import is_resumable
 from crossdock_router.calls.resuming.seams import new_partial, note_writer
 from crossdock_router.calls.upstream import Upstream
@@ -50,9 +52,9 @@ async def forward_stream(upstream: Upstream) -> bytes:
     optional: dict[str, Any] = {}
     if not (wants_usage := request.wants_usage) and endpoint.reports_stream_usage:
         optional["stream_options"] = (request.fields.stream_options or {}) | {"include_usage": True}
-    partial = kept = None
+    partial, kept = None, _KeptChunks()
     if "resume" in endpoint.features and is_resumable(request):
-        partial, kept = new_partial(upstream), _KeptChunks()
+        partial = new_partial(upstream)
         if endpoint.dialect.resumes_by_ids and not request.fields.return_token_ids:
             optional["return_token_ids"] = True
     judge = StreamJudge(
@@ -60,12 +62,12 @@ async def forward_stream(upstream: Upstream) -> bytes:
         per_prompt=request.fields.per_prompt,
         model=upstream.callers_model,
         hides_ids="return_token_ids" in optional,
-        on_chunk=kept.add if kept else None,
+        on_chunk=kept.add,
     )
     try:
         await upstream.stream(PATHS[request.route], upstream.body(optional), judge, sink.send)
     except (EngineFailure, Preempted):
-        if partial and kept and upstream.history.has_sent:
+        if partial and upstream.history.has_sent:
             upstream.history.partial = await _read_back(upstream, partial, kept, judge)
         raise
     finally:
@@ -78,13 +80,23 @@ async def forward_stream(upstream: Upstream) -> bytes:
     return b""
 
 
-def _estimate(upstream: Upstream, judge: StreamJudge, kept: _KeptChunks | None) -> Tokens:
+def _estimate(upstream: Upstream, judge: StreamJudge, kept: _KeptChunks) -> Tokens:
     """Hanging up early must not make tokens free, so what went unreported is counted here."""
-    prompt = upstream.request.prompt_tokens
-    if judge.prompt_ids is not None and upstream.request.sequences == 1:
-        prompt = bytes(judge.prompt_ids).count(b",") + 1
-    # A busy engine puts several tokens in one chunk.
-    return Tokens(prompt, (kept and kept.count_ids()) or judge.chunks)
+    request, output, text = upstream.request, kept.count_ids(), ""
+    prompt_ids = judge.prompt_ids if request.sequences == 1 else None
+    prompt = request.prompt_tokens if prompt_ids is None else bytes(prompt_ids).count(b",") + 1
+    if not output:
+        output, text = (
+            judge.chunks,
+            "".join(decode_strings(output_strings(b"".join(kept.blocks())))),
+        )
+    if request.fields.include_reasoning is False:  # the engine sends nothing while it reasons
+        output = max(output, upstream.slot.estimated_output(time.time()))
+    if text or prompt_ids is None:
+        upstream.note_estimate(prompt_ids is None, text, output)
+    # A chunk is one token, unless the engine is busy or was started to merge them.
+    by_size = len(text.encode()) // BYTES_PER_TOKEN
+    return Tokens(prompt, by_size if by_size > 2 * output else output)
 
 
 async def _read_back(

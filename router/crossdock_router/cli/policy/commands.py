@@ -51,9 +51,12 @@ def _print_live(version: admin_pb2.PolicyVersion, as_json: bool) -> None:
     if as_json:
         print_json(plain(version))
         return
-    say(f"Version {version.version} is live.")
-    for change in version.changes or ["No changes."]:
-        say(f"  {change}")
+    if version.already_live:
+        say(f"Version {version.version} is live, and is the same as this file. No changes.")
+    else:
+        say(f"Version {version.version} is live.")
+        for change in version.changes or ["No changes."]:
+            say(f"  {change}")
     if version.HasField("guard_until"):
         say(f"The router guards it until {moment(version.guard_until)}. See `policy history`.")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from crossdock_router.calls.bodies import estimate_tokens
+from crossdock_router.calls.prompt_size import estimate_tokens
 from crossdock_router.edges.anthropic.shapes import OutputConfig, Request, Tool, refusing_deep_json
 from crossdock_router.edges.anthropic.turns import chat_messages, no_chat_form, required
 from crossdock_router.errors import RouterError, invalid

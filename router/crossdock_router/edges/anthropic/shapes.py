@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from crossdock_router.calls.bodies import check_conversation
 from crossdock_router.errors import invalid
 
 
@@ -126,7 +127,14 @@ class Request(Struct):
         return bool(thinking and thinking.type != "disabled" and thinking.display != "omitted")
 
 
+class _Lists(Struct):
+    messages: msgspec.Raw = msgspec.Raw()
+    system: msgspec.Raw = msgspec.Raw()
+    tools: msgspec.Raw = msgspec.Raw()
+
+
 _decode = msgspec.json.Decoder(Request).decode
+_decode_lists = msgspec.json.Decoder(_Lists).decode
 
 
 @contextmanager
@@ -140,6 +148,9 @@ def refusing_deep_json() -> Iterator[None]:
 def read_request(data: bytes) -> Request:
     try:
         with refusing_deep_json():
+            lists = _decode_lists(data)
+            check_conversation("messages", lists.messages, lists.tools)
+            check_conversation("system", lists.system, msgspec.Raw())
             return _decode(data)
     except ValueError as error:
         raise invalid(f"The body is wrong: {error}.") from None

@@ -1,6 +1,8 @@
 """Turns a system prompt and content blocks into chat messages."""
 
 from collections.abc import Iterator
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -119,12 +121,14 @@ def _parts(block: Block, at: str) -> list[_Json]:
 
 
 def _assistant(content: str | list[Block], place: str) -> _Json:
-    text, thinking, calls = "", "", []
+    text: list[str] = []
+    thinking: list[str] = []
+    calls = []
     for block, at in _blocks(content, place):
         if block.type == "text":
-            text += required(block.text, f"{at}.text")
+            text.append(required(block.text, f"{at}.text"))
         elif block.type == "thinking":
-            thinking += required(block.thinking, f"{at}.thinking")
+            thinking.append(required(block.thinking, f"{at}.thinking"))
         elif block.type == "tool_use":
             arguments = msgspec.json.encode(required(block.input, f"{at}.input")).decode()
             function = {"name": required(block.name, f"{at}.name"), "arguments": arguments}
@@ -132,9 +136,9 @@ def _assistant(content: str | list[Block], place: str) -> _Json:
             calls.append({"id": call_id, "type": "function", "function": function})
         elif block.type != "redacted_thinking":  # only Anthropic can read that
             raise no_chat_form(f"an assistant's block of type {block.type[:60]!r}", at)
-    message: _Json = {"role": "assistant", "content": text}
-    if thinking:
-        message["reasoning_content"] = thinking
+    message: _Json = {"role": "assistant", "content": "".join(text)}
+    if any(thinking):
+        message["reasoning_content"] = "".join(thinking)
     if calls:
         message["tool_calls"] = calls
     return message
@@ -143,18 +147,19 @@ def _assistant(content: str | list[Block], place: str) -> _Json:
 def _merged(messages: list[_Json]) -> list[_Json]:
     """Anthropic joins turns of one role, and many chat templates insist that roles alternate."""
     merged: list[_Json] = []
-    for message in messages:
-        if merged and merged[-1]["role"] == message["role"] in ("user", "assistant"):
-            last = merged[-1]
-            for field in ("content", "reasoning_content", "tool_calls"):
-                if field in last and field in message:
-                    last[field] += message[field]
-                elif field in message:
-                    last[field] = message[field]
-        else:
-            merged.append(message)
+    for role, group in groupby(messages, itemgetter("role")):
+        turns = list(group)
+        merged += [_joined(turns)] if role in ("user", "assistant") else turns
     for message in merged:
         # Every engine takes a string, and only some take a list of parts.
         if message["role"] == "user" and all("text" in part for part in message["content"]):
             message["content"] = "\n\n".join(part["text"] for part in message["content"])
     return merged
+
+
+def _joined(turns: list[_Json]) -> _Json:
+    joined = dict(turns[0])
+    for field in ("content", "reasoning_content", "tool_calls"):
+        if values := [turn[field] for turn in turns if field in turn]:
+            joined[field] = "".join(values) if isinstance(values[0], str) else [*chain(*values)]
+    return joined

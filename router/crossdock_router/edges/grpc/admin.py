@@ -120,8 +120,10 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         self, request: pb.ApplyPolicyRequest, context: Context
     ) -> pb.PolicyVersion:
         edit = _edit("apply", self._admin(context), request, seconds_of(request, "guard"))
-        record = await self._editor.apply(request.text, request.filename or "policy", edit)
-        return _version_message(record)
+        record, is_new = await self._editor.apply(request.text, request.filename or "policy", edit)
+        reply = _version_message(record)
+        reply.already_live = not is_new
+        return reply
 
     @method
     async def RollbackPolicy(

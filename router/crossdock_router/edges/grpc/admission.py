@@ -6,10 +6,11 @@ one that takes a stream. The two are the same on the wire.
 
 import asyncio
 import inspect
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -18,6 +19,7 @@ from crossdock_router import limits
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.edges.body_memory import BodyMemory, Hold
 from crossdock_router.edges.grpc.calls import ADMITTED, Context, abort, headers_of
+from crossdock_router.edges.sockets import Peer, connection_share
 from crossdock_router.errors import RouterError, invalid
 
 _COPIES = 4  # gRPC's own, the message, its JSON, and that JSON as edited for the engine
@@ -39,8 +41,18 @@ class Admission:
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(limits.GRPC_ARRIVING_MESSAGES)
         )
+        self._keyed_peers: OrderedDict[str, None] = OrderedDict()
+        """The connections that have shown a key, most recently used last."""
+        self._max_keyed_peers = 2 * connection_share()
         self._keyless_turn: defaultdict[Any, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._keyless_calls: defaultdict[Any, int] = defaultdict(int)
+
+    def keyed_peers(self) -> Iterator[Peer]:
+        """gRPC writes a peer as `ipv4:127.0.0.1:80` or `ipv6:%5B::1%5D:80`."""
+        parts = (
+            unquote(name).partition(":")[2].rpartition(":") for name in list(self._keyed_peers)
+        )
+        return ((host.strip("[]"), int(port)) for host, _, port in parts)
 
     def add_generic_rpc_handlers(self, handlers: object) -> None:
         """The same methods come by name, below."""
@@ -55,6 +67,11 @@ class Admission:
     async def _serve(self, method: Any, behaviour: Any, context: Context) -> Any:
         headers = headers_of(context)
         caller = self._gateway.identify(headers)
+        caller.require_caller()
+        self._keyed_peers[peer := context.peer()] = None
+        self._keyed_peers.move_to_end(peer)
+        if len(self._keyed_peers) > self._max_keyed_peers:
+            self._keyed_peers.popitem(last=False)
         ADMITTED.set((caller, headers))
         hold = Hold(self._memory, caller.tenant)
         try:

@@ -14,7 +14,7 @@ from crossdock_router.edges.grpc.admin import AdminService
 from crossdock_router.edges.grpc.admission import Admission
 from crossdock_router.edges.grpc.inference import InferenceService
 from crossdock_router.edges.grpc.jobs import JobsService
-from crossdock_router.edges.http.keyless import connection_share
+from crossdock_router.edges.sockets import KeylessSockets, connection_share
 from crossdock_router.settings import Settings
 
 _SERVICES = ("crossdock.v1.Inference", "crossdock.v1.Jobs", "crossdock.v1.Admin")
@@ -55,6 +55,8 @@ class GrpcServer:
         self._server = grpc.aio.server(options=(*_OPTIONS, connections, message_bytes))
         self._health = health.aio.HealthServicer()
         door: Any = Admission(self._server, gateway, memory, settings.timings.slow_client)
+        # Half of the port's connections stay free, so that a caller with a key can always connect.
+        self.keyless = KeylessSockets(connection_share() // 2, door.keyed_peers)
         inference_pb2_grpc.add_InferenceServicer_to_server(inference, door)
         jobs_pb2_grpc.add_JobsServicer_to_server(jobs, door)
         admin_pb2_grpc.add_AdminServicer_to_server(admin, door)
@@ -66,10 +68,11 @@ class GrpcServer:
 
     def listen(self, address: str, key_and_certificate: tuple[bytes, bytes] | None) -> int:
         if key_and_certificate is None:
-            return self._server.add_insecure_port(address)
-        return self._server.add_secure_port(
-            address, grpc.ssl_server_credentials([key_and_certificate])
-        )
+            self.keyless.port = self._server.add_insecure_port(address)
+        else:
+            credentials = grpc.ssl_server_credentials([key_and_certificate])
+            self.keyless.port = self._server.add_secure_port(address, credentials)
+        return self.keyless.port
 
     async def start(self) -> None:
         await self.set_ready(False)

@@ -9,6 +9,8 @@ from google.protobuf.struct_pb2 import Struct
 
 from crossdock.v1 import inference_pb2 as pb
 from crossdock_backends.events import EventReader, Reasoning, Refusal, Text, ToolCall
+from crossdock_router import limits
+from crossdock_router.calls.bodies import check_count
 from crossdock_router.errors import RouterError, invalid
 
 _NUMBERS = frozenset(
@@ -69,10 +71,12 @@ def generate_body(request: pb.GenerateRequest, stream: bool) -> tuple[str, bytes
         elif name in ("model", "prompt"):
             body[name] = value
         elif name == "messages":
+            check_count(name, len(value), limits.CONVERSATION_ITEMS)
             body["messages"] = [_message(message) for message in value]
         elif name == "stop":
             body["stop"] = list(value)
         elif name == "tools":
+            check_count(name, len(value), limits.TOOLS)
             body["tools"] = [_tool(tool) for tool in value]
         elif name == "tool_choice":
             named = {"type": "function", "function": {"name": value}}

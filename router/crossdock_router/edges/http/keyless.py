@@ -1,15 +1,9 @@
 """Bounds the HTTP connections that have not shown a key, and what they hold."""
 
 import asyncio
-import resource
 
 from crossdock_router import limits
-
-
-def connection_share() -> int:
-    """A quarter of the process's file descriptors, so that calls to engines always find one."""
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return (65536 if files == resource.RLIM_INFINITY else files) // 4
+from crossdock_router.edges.sockets import connection_share
 
 
 class KeylessConnections:

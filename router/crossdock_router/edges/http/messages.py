@@ -53,7 +53,9 @@ class MessageRoutes:
 
     async def _create(self, request: ApiRequest) -> None:
         http = request.http
-        asked = read_request(await request.body(decoded=True))
+        body = await request.body(decoded=True)
+        self._gateway.check_limits(request.caller, request.id, "chat", body, http.headers, _PATH)
+        asked = read_request(body)
         body = chat_body(asked)
         message_id, stops = f"msg_{secrets.token_hex(12)}", asked.stop_sequences or []
         answer = Answer(message_id, asked.model, stops, asked.shows_thinking)

@@ -107,7 +107,8 @@ class ResponseRoutes:
     async def _create(self, request: ApiRequest) -> None:
         http, caller = request.http, request.caller
         hints, body = read_hints(http.headers), await request.body(decoded=True)
-        read_body(body)  # for its errors, which name the field
+        self._gateway.check_limits(caller, request.id, "responses", body, http.headers, "")
+        read_body(body).check_lists("responses")
         asked = read_request(body)
         ours, given, run = await self._begin_turn(caller, asked)
         if previous_id := ours.get("previous_response_id"):

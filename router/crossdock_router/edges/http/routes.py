@@ -80,7 +80,12 @@ class ApiRequest(msgspec.Struct):
 
 
 Handler = Callable[[ApiRequest], Awaitable[None]]
-Audience = Literal["anyone", "tenant", "admin"]
+Audience = Literal["anyone", "tenant", "monitor", "admin"]
+_REQUIRE = {
+    "tenant": Caller.require_caller,
+    "monitor": Caller.require_monitor,
+    "admin": Caller.require_admin,
+}
 
 
 class ApiRoute(NamedTuple):
@@ -134,9 +139,10 @@ class Routes:
             if http.refusal is not None:
                 raise http.refusal
             route, argument = self._find(http)
-            caller = _NOBODY if route.audience == "anyone" else self._gateway.identify(http.headers)
-            if route.audience == "admin":
-                caller.require_admin()
+            caller = _NOBODY
+            if route.audience != "anyone":
+                caller = self._gateway.identify(http.headers)
+                _REQUIRE[route.audience](caller)
             hold = Hold(self._memory, caller.tenant)
             try:
                 await route.handler(

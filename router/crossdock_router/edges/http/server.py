@@ -14,6 +14,7 @@ from crossdock_router import limits
 from crossdock_router.edges.http import heads
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.keyless import KeylessConnections
+from crossdock_router.edges.sockets import KeylessSockets, Peer, connection_share
 from crossdock_router.errors import RouterError, invalid
 
 Handler = Callable[[HttpExchange], Awaitable[None]]
@@ -40,6 +41,7 @@ class HttpServer:
         self.keyless = KeylessConnections()
         self.connections: set[_CallerConnection] = set()
         self.closing = False
+        self._handshakes: KeylessSockets | None = None
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
         """Binds the port, and returns it. Nothing is accepted before `start`."""
@@ -55,7 +57,19 @@ class HttpServer:
             backlog=_BACKLOG,
             start_serving=False,
         )
-        return int(listener.getsockname()[1])
+        port = int(listener.getsockname()[1])
+        if tls:
+            self._handshakes = KeylessSockets(connection_share() // 2, self._peers)
+            self._handshakes.port = port
+        return port
+
+    async def evict_handshakes(self) -> None:
+        if self._handshakes is not None:
+            await self._handshakes.evict()
+
+    def _peers(self) -> list[Peer]:
+        names = (each.transport.get_extra_info("peername") for each in self.connections)
+        return [name[:2] for name in names if name]
 
     async def start(self) -> None:
         await self._server.start_serving()

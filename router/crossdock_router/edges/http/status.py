@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, generate_latest
 
 from crossdock_router.admin.operations import Operations
-from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
+from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, Audience
 from crossdock_router.errors import RouterError
 
 
@@ -19,11 +19,12 @@ class StatusRoutes:
     _registry: CollectorRegistry
     _not_ready: Callable[[], str]
 
-    def routes(self) -> Iterator[ApiRoute]:
+    def routes(self, audience: Audience) -> Iterator[ApiRoute]:
+        """`audience` is who may read the metrics and the scale. Health needs no key."""
         yield ApiRoute("GET", "/healthz", self._health, "anyone")
         yield ApiRoute("GET", "/readyz", self._readiness, "anyone")
-        yield ApiRoute("GET", "/metrics", self._metrics, "anyone")
-        yield ApiRoute("GET", "/scale/{}", self._scale, "anyone")
+        yield ApiRoute("GET", "/metrics", self._metrics, audience)
+        yield ApiRoute("GET", "/scale/{}", self._scale, audience)
 
     async def _health(self, request: ApiRequest) -> None:
         request.http.respond_json({"status": "ok"})

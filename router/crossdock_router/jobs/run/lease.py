@@ -6,6 +6,7 @@ import enum
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from crossdock_router.background import Alarm
 from crossdock_router.calls.partial import Partial
@@ -52,6 +53,9 @@ class _HeldLine:
     prepared: Prepared | None = None
     task: asyncio.Task[None] | None = None
     result: LineResult | None = None
+
+
+_state_of = attrgetter("state")
 
 
 class Lease:
@@ -145,7 +149,7 @@ class Lease:
         self.abort()
 
     def _has(self, state: _State) -> bool:
-        return any(line.state is state for line in self._lines.values())
+        return state in map(_state_of, self._lines.values())
 
     def _requests(self, *states: _State) -> list[Prepared]:
         """Returns the requests of the lines in these states. Grouped lines share one request."""

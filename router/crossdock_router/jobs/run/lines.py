@@ -72,7 +72,7 @@ class Lines:
         live, submission, part = self._live.current, job.submission, job.plan.parts[part_number]
         hints = Hints(pool=job.plan.pool, labels=submission.labels, resume=submission.resume)
         is_private, models = (
-            live.policy.prefix_cache == "per_tenant",
+            live.policy.has_private_caches,
             {part.named_model: part.model},
         )
         sender = Sender(

@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 
 from crossdock_policies.claim import Progress
+from crossdock_policies.classify import Classifier
+from crossdock_policies.facts import Facts
 from crossdock_policies.policy.oversights import oversights
 from crossdock_policies.preview.changes import describe_changes
 
@@ -155,21 +157,20 @@ LANE_RULE = {"name": "chat", "when": "stream", "lane": "interactive"}
 EU = {"name": "eu", "when": 'tenant == "eu"'}
 
 
-@pytest.mark.parametrize(
-    ("effect", "hidden"),
-    [
-        ({"needs": ["eu"]}, True),
-        ({"pools": ["tpu"], "lane": "batch"}, True),
-        ({"pools": ["tpu"]}, False),
-    ],
-)
-def test_check_and_diff_show_a_rule_that_an_earlier_one_hides(make_policy, effect, hidden):
-    pools = {"tpu": {"features": ["eu"]}}
-    before = make_policy(pools=pools, classify=[EU | effect, LANE_RULE])
-    after = make_policy(pools=pools, classify=[LANE_RULE, EU | effect])
-    assert not list(oversights(before))
-    assert any("hidden from requests that 'chat'" in f.message for f in oversights(after)) == hidden
-    assert any("no longer held to tpu" in c for c in describe_changes(before, after)) == hidden
+@pytest.mark.parametrize("lane", [{}, {"lane": "batch", "ttft_p95": "1s"}])
+@pytest.mark.parametrize("effect", [{"needs": ["eu"]}, {"pools": ["tpu"]}])
+def test_a_rule_restricts_pools_even_after_another_has_named_the_lane(make_policy, effect, lane):
+    rules = [LANE_RULE, EU | effect | lane]
+    classifier = Classifier(make_policy(pools={"tpu": {"features": ["eu"]}}, classify=rules))
+    decision = classifier.classify(Facts(model="m", tenant="eu", stream=True))
+    assert (decision.lane, decision.rule, decision.ttft_p95) == ("interactive", "chat", None)
+    assert (decision.needs, decision.pools) in (({"eu"}, None), (set(), {"tpu"}))
+
+
+def test_check_warns_of_a_last_rule_whose_pools_restrict_all_work(make_policy):
+    rest = {"name": "rest", "when": "true", "lane": "batch", "pools": ["tpu"]}
+    (warning,) = oversights(make_policy(classify=[LANE_RULE, rest]))
+    assert "also restrict the requests that 'chat' matches" in warning.message
 
 
 @pytest.mark.parametrize(("header", "warned"), [("x-session-region", True), ("x-region", False)])

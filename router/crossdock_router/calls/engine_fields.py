@@ -1,0 +1,42 @@
+"""Fields that steer an engine's scheduling or connections. They belong to the router."""
+
+from typing import Any
+
+from crossdock_backends.dialects import Dialect
+from crossdock_router.calls.bodies import Body
+
+_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+_ROUTERS_OWN = (
+    # These make vLLM, or SGLang, connect to another host or take a prompt that nobody has counted.
+    *_TRANSFER_FIELDS,
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
+    # This would hide an answer's tokens until after its caller has hung up.
+    "stream_interval",
+)
+_MAX_PRIORITY = 2**31 - 1
+
+
+def edits_of_callers_fields(body: Body) -> dict[str, Any]:
+    """Returns the edits that remove what a caller may not set. None removes a field."""
+    edits: dict[str, Any] = {name: None for name in _ROUTERS_OWN if getattr(body, name) is not None}
+    # vLLM merges these into the same dictionary as the transfer fields.
+    if isinstance(body.vllm_xargs, dict) and not body.vllm_xargs.keys().isdisjoint(
+        _TRANSFER_FIELDS
+    ):
+        edits["vllm_xargs"] = {
+            k: v for k, v in body.vllm_xargs.items() if k not in _TRANSFER_FIELDS
+        }
+    return edits
+
+
+def priority_to_send(
+    asked: object, lane: str, priorities: dict[str, int], dialect: Dialect
+) -> int | None:
+    """Returns the lane's priority, or the caller's if that would run later. None sends none."""
+    ours = priorities.get(lane)
+    if type(asked) is not int:
+        return ours
+    asked = max(-_MAX_PRIORITY, min(asked, _MAX_PRIORITY))
+    if ours is None:
+        return asked if dialect.runs_low_priority_first and asked > 0 else None
+    return max(ours, asked) if priorities["interactive"] < priorities["batch"] else min(ours, asked)
