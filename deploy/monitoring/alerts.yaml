@@ -78,6 +78,13 @@ groups:
         annotations:
           summary: A plug-in has failed under the live policy
           description: *next
+      - alert: CrossdockClockSkewed
+        expr: max(crossdock_problems{kind="clock_skewed"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica's clock differs from Redis's
+          description: *next
       - alert: CrossdockPolicyDiffers
         expr: crossdock_problems{kind="policy_behind"} > 0
         for: 2m

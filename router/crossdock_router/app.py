@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
 
 import structlog
@@ -69,7 +68,7 @@ from crossdock_router.policy.live import SECRETS_SECONDS, LivePolicy
 from crossdock_router.policy.secrets import SecretReader
 from crossdock_router.policy.versions import PolicyVersions
 from crossdock_router.settings import Settings
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.embedded import EmbeddedRedis
 from crossdock_router.store.pairing import Pairing, WrongStore
@@ -357,12 +356,18 @@ class Router:
         repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
         repeat(self._dispatcher.renew, self.settings.timings.lease / 4)
         repeat(self._totals.save, SAVE_SECONDS)
-        repeat(self.migration.then(lambda: self._totals.compact(time.time())), COMPACT_SECONDS)
+        repeat(
+            self.migration.then(lambda: self._totals.compact(clock.at_the_earliest())),
+            COMPACT_SECONDS,
+        )
         repeat(self.migration.run, MIGRATION_SECONDS)
         repeat(self.recovery.check, recovery.CHECK_SECONDS)
         repeat(self.migration.then(self.retention.sweep), self.retention.every)
         if self._embedded:
             repeat(self._embedded.ensure_running, 2)
+
+    async def _compact_totals(self) -> None:
+        await self._totals.compact(clock.at_the_earliest())
 
     def _heard_of_version(self, version: int) -> None:
         if version != self.live.current.version:
@@ -412,7 +417,7 @@ class Router:
         if self.redis.up:
             with contextlib.suppress(StoreUnavailable):
                 await self._recorder.flush()
-                await self._totals.publish(time.time(), at_once=True)
+                await self._totals.publish(clock.now(), at_once=True)
                 await self.replicas.leave()
         with contextlib.suppress(StoreUnavailable):
             await self._totals.save()

@@ -8,7 +8,7 @@ import msgspec
 
 from crossdock_router.accounting.labels import LabelLimiter
 from crossdock_router.fleet.endpoint import Endpoint
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.keys import DAY, HOUR, LEDGER_DAYS, LEDGER_HOURS
 from crossdock_router.store.totals import Totals
 from crossdock_router.telemetry.completion import Attempt, Completion
@@ -46,7 +46,7 @@ class Ledger:
         self._totals = totals
         self._open: defaultdict[tuple[object, ...], Sums] = defaultdict(Sums)
         self._billed_until = time.monotonic()
-        self._day = int(time.time() // DAY)
+        self._day = int(clock.now() // DAY)
         self._label_limiters = defaultdict[str, LabelLimiter](
             lambda: LabelLimiter(max_label_values)
         )

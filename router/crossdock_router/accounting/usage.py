@@ -1,6 +1,5 @@
 """Shares each tenant's tokens and dollars between replicas. The scheduler enforces the limits."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 from crossdock_policies.scheduler.budgets import Usage
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.totals import Totals
 
 
@@ -45,7 +44,7 @@ class TenantUsage:
         tenants = self._live.current.policy.tenants
         if not any(tenant.has_limit for tenant in tenants.values()):
             return
-        now = time.time()
+        now = clock.now()
         periods = keys.minute_usage(now), keys.month_usage(now)
         stored = await self._totals.stored(periods)
         self._close_books()  # Requests that ended during the read must count too.
@@ -54,5 +53,5 @@ class TenantUsage:
         for name in tenants:
             (minute_tokens,), (tokens, usd) = minute.get(name, (0,)), month.get(name, (0, 0))
             self._latest[name] = Usage(int(minute_tokens), int(tokens), usd)
-        if keys.minute_usage(time.time()) == periods[0]:
+        if keys.minute_usage(clock.now()) == periods[0]:
             self._slots.set_tenant_usage(self._latest)

@@ -23,7 +23,7 @@ from crossdock_router.fleet.replicas import Replicas
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.redis import Redis
 from crossdock_router.telemetry.metrics import Metrics, counter, gauge
 from crossdock_router.telemetry.timeline import Timeline
@@ -136,7 +136,7 @@ class Operations:
         self._ledger.record_uptime(self._endpoints.all(), self._replicas.count)
 
     async def report(self, since: float, by: Sequence[str]) -> admin_pb2.Report:
-        groups, now = check_groups(by), time.time()
+        groups, now = check_groups(by), clock.now()
         await self._recorder.catch_up()
         await self.bill_uptime()
         await self._recorder.flush()
@@ -157,7 +157,7 @@ class Operations:
         )
 
     async def sample_queues(self) -> None:
-        self._timeline.note_queues(self.queue_depths(), time.time())
+        self._timeline.note_queues(self.queue_depths(), clock.now())
 
     def collect(self) -> Iterator[Metric]:
         """Yields the metrics. prometheus_client calls this on each scrape."""

@@ -1,7 +1,6 @@
 """One attempt on one endpoint: chooses how to send the request, and says how that ended."""
 
 import asyncio
-import time
 
 import structlog
 
@@ -23,6 +22,7 @@ from crossdock_router.calls.retries import Outcome
 from crossdock_router.calls.upstream import CannotResume, Upstream
 from crossdock_router.fleet.failures import callers_error, cause_of, kind_of
 from crossdock_router.fleet.slots import Preempted
+from crossdock_router.store import clock
 
 log = structlog.get_logger()
 
@@ -61,7 +61,7 @@ async def attempt(upstream: Upstream) -> Outcome:
         upstream.endpoint.succeeded(after_rejection=history.verbatim)
         return Outcome("answered", answer)
     finally:
-        row.seconds = time.time() - row.started
+        row.seconds = clock.now() - row.started
     _keep_partial(upstream, outcome)
     return outcome
 
@@ -162,6 +162,6 @@ def _estimate_unseen_work(upstream: Upstream) -> None:
     request, row = upstream.request, upstream.attempt
     if row.tokens is None and not (request.job or row.kept or request.route == "tokenize"):
         is_whole = not (request.stream or upstream.slot.resumable)
-        written = upstream.slot.estimated_output(time.time()) if is_whole else 0
+        written = upstream.slot.estimated_output(clock.now()) if is_whole else 0
         row.tokens = Tokens(request.prompt_tokens, written)
         upstream.note_estimate(includes_prompt=True)

@@ -1,13 +1,13 @@
 """Folds the rows of ended requests into every count, and moves the sums to Redis once a second."""
 
 import asyncio
-import time
 from dataclasses import dataclass
 
 import structlog
 
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.policy.blame import Blame
+from crossdock_router.store import clock
 from crossdock_router.store.totals import Totals
 from crossdock_router.telemetry.completion import Completion
 from crossdock_router.telemetry.metrics import Metrics
@@ -71,13 +71,13 @@ class Recorder:
 
     def close_books(self) -> None:
         self.fold()
-        now = time.time()
+        now = clock.now()
         entries = self._ledger.close_books(now)
         self._metrics.count_work(entries)
         self._timeline.close_interval(entries, now)
 
     async def flush(self) -> None:
         self.close_books()
-        await self._totals.publish(time.time())
+        await self._totals.publish(clock.now())
         await self._traffic.flush()
         await self._traffic.failures.flush()

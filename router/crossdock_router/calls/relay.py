@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 from dataclasses import dataclass
 
 import msgspec
@@ -21,6 +20,7 @@ from crossdock_router.errors import RouterError, internal_error
 from crossdock_router.fleet.failures import FAILURE_KINDS, callers_error
 from crossdock_router.fleet.slots import Reservation, Slots
 from crossdock_router.policy.live import CompiledPolicy, LivePolicy
+from crossdock_router.store import clock
 from crossdock_router.telemetry.completion import Attempt, Completion, usd_of
 
 log = structlog.get_logger()
@@ -60,7 +60,7 @@ class Relay:
         sink: Sink | None,
     ) -> Reply:
         """Runs a request to its end. It raises only on cancellation, which is recorded too."""
-        live, began = self._live.current, time.time()
+        live, began = self._live.current, clock.now()
         answer, error, ending = b"", None, "cancelled"
         reservation = Reservation(self._slots, claim)
         try:
@@ -84,7 +84,7 @@ class Relay:
     def refuse_at_limit(self, request: Request, claim: Claim) -> None:
         """Refuses and records a call that the scheduler would refuse for its tenant's limits."""
         if claim.lane == "interactive" and (error := self._slots.limit_error(claim.tenant)):
-            live, now = self._live.current, time.time()
+            live, now = self._live.current, clock.now()
             self._recorder.add(_completion(request, claim, History(), live, now, error.kind))
             raise error
 
@@ -131,7 +131,7 @@ class Relay:
         self, reservation: Reservation, history: History, sink: Sink | None
     ) -> float:
         """Returns how long it waited."""
-        since = time.time()
+        since = clock.now()
         if history.partial is None or sink is None:
             await reservation.granted()
         else:
@@ -141,7 +141,7 @@ class Relay:
                         await reservation.granted()
                 except TimeoutError:
                     sink.keep_alive()
-        return time.time() - since
+        return clock.now() - since
 
 
 class _Failed:
@@ -212,7 +212,7 @@ def _connect(
         endpoint.device,
         endpoint.engine,
         endpoint.price,
-        time.time(),
+        clock.now(),
         queued,
     )
     history.attempts.append(row)
@@ -229,7 +229,7 @@ async def _prepare_retry(step: Retry, upstream: Upstream) -> None:
         reservation.failed(avoid, only_elsewhere=step.where == "elsewhere")
         if step.delay_seconds:
             await asyncio.sleep(step.delay_seconds * random.uniform(0.7, 1.0))
-        reservation.arrive(time.time())
+        reservation.arrive(clock.now())
 
 
 def _completion(
@@ -243,7 +243,7 @@ def _completion(
         row.discarded = not is_used or row.tokens is None
         if not row.discarded:
             tokens, output_at, is_used = tokens or row.tokens, row.output_at, row.kept > 0
-    tokens, seconds, headers = tokens or _NO_TOKENS, time.time() - at, request.headers
+    tokens, seconds, headers = tokens or _NO_TOKENS, clock.now() - at, request.headers
     return Completion(
         request.id,
         at,

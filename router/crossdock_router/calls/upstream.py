@@ -1,6 +1,5 @@
 """One attempt's requests to its endpoint."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -18,6 +17,7 @@ from crossdock_router.calls.history import Estimate, History
 from crossdock_router.calls.request import Request
 from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.fleet.slots import Preempted, Reservation
+from crossdock_router.store import clock
 from crossdock_router.telemetry.completion import Attempt
 
 _NO_FIELDS: Mapping[str, Any] = {}
@@ -189,7 +189,7 @@ class _StreamReader(msgspec.Struct, eq=False):
         exchange, sink = upstream.reservation.exchange, upstream.sink
         assert exchange is not None
         if upstream.attempt.output_at is None and judge.has_output:
-            upstream.attempt.output_at = time.time()
+            upstream.attempt.output_at = clock.now()
             upstream.reservation.first_token()
             if judge.has_reasoning:
                 upstream.endpoint.saw_reasoning()

@@ -15,6 +15,7 @@ from crossdock_backends.failures import EngineError, EngineFailure
 from crossdock_policies.fleet.endpoints import Outage
 from crossdock_router.fleet.failures import cause_of, kind_of
 from crossdock_router.settings import Settings
+from crossdock_router.store import clock
 
 log = structlog.get_logger()
 
@@ -71,7 +72,7 @@ class Health:
         return verdict
 
     def eject(self, model: str, route: str, seconds: float, cause: str) -> None:
-        until = time.time() + seconds
+        until = clock.now() + seconds
         if model not in self.outages:
             log.warning("endpoint_out", endpoint=self._url, model=model, cause=cause)
         if model not in self.outages or self.outages[model].until < until:
@@ -130,8 +131,8 @@ class Health:
         backoff, verdict = _FIRST_BACKOFF_SECONDS, None
         try:
             while model in self._verdicts or model in self.outages:
-                if (outage := self.outages.get(model)) and outage.until > time.time():
-                    await asyncio.sleep(outage.until - time.time())
+                if (outage := self.outages.get(model)) and outage.until > clock.now():
+                    await asyncio.sleep(outage.until - clock.now())
                     continue
                 verdict = self._verdicts.pop(model, None)
                 self._set_suspect(model, outage is None)

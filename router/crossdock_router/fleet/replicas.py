@@ -12,7 +12,7 @@ from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.fleet.shares import HANDOVER, handed_over, split_slots
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.pairing import Pairing, WrongStore
 from crossdock_router.store.redis import Redis, Script, pairs
 
@@ -53,6 +53,8 @@ class ReplicaState(msgspec.Struct):
     """The replica's slots on each endpoint. None if it is the only replica and may use them all."""
     format: int = keys.FORMAT
     """The storage format that the replica writes. A migration waits until all replicas agree."""
+    clock_skew: float = 0.0
+    """The seconds by which the replica's machine is ahead of Redis."""
 
     def held(self, endpoint: str, capacity: int) -> int:
         share = capacity if self.shares is None else self.shares.get(endpoint, 0)
@@ -140,6 +142,7 @@ class Replicas:
             demand,
             {f"{e.pool} {e.url}": n for e in view.endpoints if (n := e.interactive + e.batch)},
             {lane: queue.waiting_callers for lane, queue in view.lanes.items()},
+            clock_skew=round(clock.skew()),
         )
 
     def _meet(self, alive: dict[str, bytes]) -> None:

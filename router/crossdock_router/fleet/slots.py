@@ -1,7 +1,6 @@
 """The only driver of the scheduler: gives it events and the time, and carries out its actions."""
 
 import asyncio
-import time
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -20,6 +19,7 @@ from crossdock_policies.scheduler.snapshot import Snapshot
 from crossdock_policies.tuning import SchedulerTimings
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.store import clock
 
 TICK_SECONDS = 0.1
 
@@ -81,13 +81,13 @@ class Reservation(msgspec.Struct, eq=False):
             await self._waiter
 
     def first_token(self) -> None:
-        self._slots._scheduler.first_token(self.claim, time.time())
+        self._slots._scheduler.first_token(self.claim, clock.now())
 
     def cannot_resume(self) -> None:
         self._slots._scheduler.cannot_resume(self.claim)
 
     def progressed(self, progress: Progress) -> None:
-        self._slots._apply(self._slots._scheduler.progressed(self.claim, progress, time.time()))
+        self._slots._apply(self._slots._scheduler.progressed(self.claim, progress, clock.now()))
 
     def too_long(self) -> bool:
         """Whether a larger context is left to try."""
@@ -95,7 +95,7 @@ class Reservation(msgspec.Struct, eq=False):
 
     def failed(self, avoid: str | None, only_elsewhere: bool) -> None:
         scheduler = self._slots._scheduler
-        self._slots._apply(scheduler.failed(self.claim, time.time(), avoid, only_elsewhere))
+        self._slots._apply(scheduler.failed(self.claim, clock.now(), avoid, only_elsewhere))
 
     def refuse(self, error: RouterError) -> None:
         self.error = error
@@ -110,47 +110,47 @@ class Slots:
     """The router's side of the scheduler."""
 
     def __init__(self, policy: Policy, timings: SchedulerTimings) -> None:
-        self._scheduler = Scheduler(policy, time.time(), timings=timings)
+        self._scheduler = Scheduler(policy, clock.now(), timings=timings)
         self._endpoints: dict[tuple[str, str], Endpoint] = {}
         self._reservations: dict[Claim, Reservation] = {}
 
     def set_policy(self, policy: Policy) -> None:
-        self._apply(self._scheduler.set_policy(policy, time.time()))
+        self._apply(self._scheduler.set_policy(policy, clock.now()))
 
     def set_shares(self, shares: Mapping[tuple[str, str], int] | None) -> None:
-        self._apply(self._scheduler.set_shares(shares, time.time()))
+        self._apply(self._scheduler.set_shares(shares, clock.now()))
 
     def set_replica_count(self, count: int) -> None:
         self._scheduler.replica_count = count
 
     def adopt_runs(self, runs: Iterable[SharedRun]) -> None:
-        self._scheduler.adopt_runs(runs, time.time())
+        self._scheduler.adopt_runs(runs, clock.now())
 
     def admitted_runs(self) -> list[SharedRun]:
-        return self._scheduler.admitted_runs(time.time())
+        return self._scheduler.admitted_runs(clock.now())
 
     def adopt_scales(self, replicas: Sequence[Mapping[str, SharedScale]]) -> None:
-        self._scheduler.adopt_scales(replicas, time.time())
+        self._scheduler.adopt_scales(replicas, clock.now())
 
     def shared_scales(self) -> dict[str, SharedScale]:
-        return self._scheduler.shared_scales(time.time())
+        return self._scheduler.shared_scales(clock.now())
 
     def read_scale(self, pool: str) -> ScaleStatus:
-        return self._scheduler.read_scale(pool, time.time())
+        return self._scheduler.read_scale(pool, clock.now())
 
     def set_tenant_usage(self, usage: Mapping[str, Usage]) -> None:
-        self._apply(self._scheduler.set_tenant_usage(usage, time.time()))
+        self._apply(self._scheduler.set_tenant_usage(usage, clock.now()))
 
     def limit_error(self, tenant: str) -> RouterError | None:
-        exceeded = self._scheduler.limit_exceeded(tenant, time.time())
+        exceeded = self._scheduler.limit_exceeded(tenant, clock.now())
         return refusal("token_limit", *exceeded) if exceeded else None
 
     def endpoint_changed(self, endpoint: Endpoint, draining: bool) -> None:
         self._endpoints[endpoint.pool, endpoint.url] = endpoint
-        self._apply(self._scheduler.endpoint_changed(endpoint.status(draining), time.time()))
+        self._apply(self._scheduler.endpoint_changed(endpoint.status(draining), clock.now()))
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
-        self._apply(self._scheduler.endpoint_removed(endpoint.pool, endpoint.url, time.time()))
+        self._apply(self._scheduler.endpoint_removed(endpoint.pool, endpoint.url, clock.now()))
 
     def holds_work(self, endpoint: Endpoint) -> bool:
         """Whether a removed endpoint is still in use. Once it is not, it is forgotten."""
@@ -169,22 +169,22 @@ class Slots:
         return self._scheduler.preemptible_on(endpoint.pool, endpoint.url)
 
     def job_changed(self, demand: JobDemand) -> None:
-        self._apply(self._scheduler.job_changed(demand, time.time()))
+        self._apply(self._scheduler.job_changed(demand, clock.now()))
 
     def job_removed(self, job_id: str) -> None:
-        self._apply(self._scheduler.job_removed(job_id, time.time()))
+        self._apply(self._scheduler.job_removed(job_id, clock.now()))
 
     async def tick(self) -> None:
-        self._apply(self._scheduler.tick(time.time()))
+        self._apply(self._scheduler.tick(clock.now()))
 
     def wanted_lines(self) -> list[tuple[str, int, int]]:
-        return self._scheduler.wanted_lines(time.time())
+        return self._scheduler.wanted_lines(clock.now())
 
     def check_job(self, demand: JobDemand, forecast: bool) -> JobPlan:
-        return self._scheduler.check_job(demand, time.time(), forecast)
+        return self._scheduler.check_job(demand, clock.now(), forecast)
 
     def forecasts(self) -> dict[str, Forecast]:
-        return self._scheduler.forecasts(time.time())
+        return self._scheduler.forecasts(clock.now())
 
     def planned_as(self, job_id: str) -> str:
         return self._scheduler.planned_as(job_id)
@@ -193,7 +193,7 @@ class Slots:
         return self._scheduler.planned_jobs()
 
     def needed_endpoints(self) -> dict[str, float]:
-        return self._scheduler.needed_endpoints(time.time())
+        return self._scheduler.needed_endpoints(clock.now())
 
     def demand(self) -> dict[tuple[str, str], tuple[int, int]]:
         return self._scheduler.demand()
@@ -211,7 +211,7 @@ class Slots:
         return self._scheduler.reach(claim)
 
     def snapshot(self) -> Snapshot:
-        return self._scheduler.snapshot(time.time())
+        return self._scheduler.snapshot(clock.now())
 
     def _apply(self, actions: Iterable[Action]) -> None:
         for action in actions:

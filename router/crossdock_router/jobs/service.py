@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections.abc import AsyncIterator, Container
 from dataclasses import dataclass, replace
 
@@ -22,7 +21,7 @@ from crossdock_router.jobs.storage.results import Results
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.jobs.upkeep.recovery import Recovery
 from crossdock_router.policy.tenants import Caller
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.pairing import Pairing
 from crossdock_router.store.redis import Redis
@@ -135,7 +134,7 @@ class Jobs:
                 raise RouterError("conflict", f"{job.public_id} is {job.status} and cannot change.")
             control = Control(
                 job.control.revision + 1 if job.control else 1,
-                job.deadline_at if deadline is None else time.time() + deadline,
+                job.deadline_at if deadline is None else clock.now() + deadline,
                 job.paused if paused is None else paused,
             )
             if await self._archive.add_control(job.id, control):

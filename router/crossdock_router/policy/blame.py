@@ -1,10 +1,10 @@
 """Which calls the guard may judge a policy by. No caller must be able to steer it at will."""
 
-import time
 from collections.abc import Callable, Hashable, Sequence
 
 from crossdock_router.policy.comparison import Comparison
 from crossdock_router.policy.live import CompiledPolicy
+from crossdock_router.store import clock
 from crossdock_router.telemetry.completion import Completion
 
 _FLEET_FAILURES = frozenset(
@@ -26,7 +26,7 @@ class Blame:
         """Returns a guarded version's rows, without failures that its predecessor would give."""
         live = self._live()
         guard = live.record.guard if live.record else None
-        if guard is None or time.time() > guard.until:
+        if guard is None or clock.now() > guard.until:
             return []
         rows = [row for row in rows if row.policy_version == live.version]
         if guard.previous is None:

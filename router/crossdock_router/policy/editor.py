@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from dataclasses import dataclass
 from typing import get_args
 
@@ -15,6 +14,7 @@ from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.rollback import without_restored_access
 from crossdock_router.policy.versions import Guard, PolicyVersion, PolicyVersions, fingerprint
+from crossdock_router.store import clock
 from crossdock_router.store.redis import Redis
 from crossdock_router.telemetry.timeline import Health, Timeline
 
@@ -86,7 +86,7 @@ class PolicyEditor:
         seconds = (
             None if edit.source in ("rollback", "guard") else edit.guard_seconds or policy.guard
         )
-        guard = Guard(time.time() + seconds, await self._baseline()) if seconds else None
+        guard = Guard(clock.now() + seconds, await self._baseline()) if seconds else None
         async with self._lock:
             record, is_new = await self._publish(text, policy, edit, guard)
         if self._redis.up:
@@ -183,7 +183,7 @@ class PolicyEditor:
             record = PolicyVersion(
                 version=number + 1,
                 text=text,
-                at=time.time(),
+                at=clock.now(),
                 author=edit.author,
                 source=edit.source,
                 note=edit.note,

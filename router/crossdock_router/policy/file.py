@@ -19,6 +19,7 @@ from crossdock_router.errors import RouterError, StartupError, StoreUnavailable
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.versions import PolicyVersion, fingerprint
+from crossdock_router.store import clock
 
 log = structlog.get_logger()
 
@@ -65,7 +66,7 @@ def file_is_news(file: FirstRead, live: PolicyVersion | None, last_here: str | N
         return True
     mark = fingerprint(file.text)
     if mark not in live.files:
-        return live.source == "file" or file.modified > live.at
+        return live.source == "file" or file.modified - clock.skew() > live.at
     # A file that was live before is a stale copy, unless it has just been changed back here.
     return live.source == "file" and last_here not in (None, mark)
 

@@ -1,7 +1,6 @@
 """Rolls a guarded edit back if it makes things worse. Every replica watches, so any can act."""
 
 import math
-import time
 from dataclasses import dataclass
 
 import structlog
@@ -9,6 +8,7 @@ import structlog
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.live import LivePolicy
+from crossdock_router.store import clock
 from crossdock_router.store.totals import Table
 from crossdock_router.telemetry.timeline import Health, Timeline, count_above, health_of, sides_of
 
@@ -87,7 +87,7 @@ class PolicyGuard:
         live = self._live.current
         guard = live.record.guard if live.record else None
         # The last calls of the watch take a moment to reach Redis.
-        if guard is None or time.time() > guard.until + 2 or live.version == self._given_up:
+        if guard is None or clock.now() > guard.until + 2 or live.version == self._given_up:
             return
         after = await self._timeline.under(live.version)
         goal = live.policy.lanes.interactive.ttft_p95

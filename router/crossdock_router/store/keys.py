@@ -10,6 +10,8 @@ import re
 import time
 from typing import NamedTuple
 
+from crossdock_router.store import clock
+
 FORMAT = 2
 """The version of the stored data. `migrations.py` converts earlier ones."""
 HOUR, DAY = 3600, 86400
@@ -55,7 +57,7 @@ FILE_BLOBS = "files"
 
 def new_id() -> str:
     """Returns an id of 32 hex digits. Ids sort by age."""
-    return f"{time.time_ns() // 1000:014x}{os.urandom(9).hex()}"
+    return f"{int(clock.now() * 1e6):014x}{os.urandom(9).hex()}"
 
 
 def is_id(text: str) -> bool:

@@ -1,13 +1,18 @@
 """Ties a Redis to one blob store, since replicas with different ones would lose results."""
 
+import time
+
 import msgspec
 
 from crossdock_router.errors import StoreUnavailable
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.redis import Redis, Script
 
-_PAIR = Script("redis.call('SETNX', key.store, arg.id) return redis.call('GET', key.store)")
+_PAIR = Script("""
+redis.call('SETNX', key.store, arg.id)
+return {redis.call('GET', key.store), string.format('%.6f', now)}
+""")
 
 
 class StoreIdentity(msgspec.Struct):
@@ -30,12 +35,18 @@ class Pairing:
         self._identity: StoreIdentity | None = None
 
     async def check(self) -> None:
-        """Raises unless Redis answers and belongs to this replica's blob store."""
+        """Raises unless Redis answers and belongs to this replica's blob store.
+
+        It also sets the clock. Whatever writes to the stores checks the pairing first, so it never
+        goes by this machine's time.
+        """
         if self._identity is None:
             self._identity = await self._identify()
         if self._identity.format > keys.FORMAT:
             raise WrongStore(f"A newer Crossdock wrote {self._blobs.location}. Upgrade this one.")
-        theirs = await self._redis.run(_PAIR, {"store": keys.BLOB_STORE}, id=self._identity.id)
+        asked_at = time.monotonic()
+        theirs, now = await self._redis.run(_PAIR, {"store": keys.BLOB_STORE}, id=self._identity.id)
+        clock.adjust(float(now), asked_at)
         if theirs.decode() != self._identity.id:
             raise WrongStore(
                 f"The Redis at {self._redis.address} belongs to another blob store than "

@@ -1,13 +1,12 @@
 """The fleet's last minutes, summed over replicas, for the dashboard and the policy guard."""
 
-import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.totals import Table, Totals, merge
 from crossdock_router.telemetry.completion import Completion
 from crossdock_router.telemetry.sums import Account, Sums
@@ -137,7 +136,7 @@ class Timeline:
 
     async def intervals(self, seconds: float) -> dict[int, Table]:
         """By the time at which each began, oldest first."""
-        last = int(time.time() // INTERVAL_SECONDS)
+        last = int(clock.now() // INTERVAL_SECONDS)
         numbers = range(last - int(seconds // INTERVAL_SECONDS), last + 1)
         tables = await self._totals.read([keys.timeline(number) for number in numbers])
         return {n * INTERVAL_SECONDS: table for n, table in zip(numbers, tables, strict=True)}

@@ -1,12 +1,12 @@
 """Gathers the problems, and remembers since when each has stood."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from prometheus_client.metrics_core import Metric
 
 from crossdock.v1.admin_pb2 import Problem
+from crossdock_policies.policy.durations import format_duration
 from crossdock_router.accounting.usage import TenantUsage
 from crossdock_router.admin.operations import Operations
 from crossdock_router.admin.problems.calls import WINDOW_SECONDS, FailingCalls, slow_calls
@@ -16,6 +16,7 @@ from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.replicas import Replicas
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.policy.live import LivePolicy
+from crossdock_router.store import clock
 from crossdock_router.store.redis import Redis
 from crossdock_router.store.totals import merge
 from crossdock_router.telemetry.metrics import Metrics, gauge
@@ -24,6 +25,7 @@ from crossdock_router.timings import Timings
 
 CHECK_SECONDS = 1.0
 LATENCY_SECONDS = 3.0
+_SKEW_SECONDS = 30
 KINDS = (
     "pool_down",
     "calls_failing",
@@ -37,6 +39,7 @@ KINDS = (
     "budget_spent",
     "plugin_failing",
     "policy_behind",
+    "clock_skewed",
 )
 """The kinds of problem, most severe first."""
 
@@ -66,7 +69,7 @@ class Problems:
         since = {(problem.kind, problem.subject): problem.since for problem in self.current}
         found = list(self._find())
         for problem in found:
-            problem.since = since.get((problem.kind, problem.subject), time.time())
+            problem.since = since.get((problem.kind, problem.subject), clock.now())
         self.current = sorted(found, key=lambda problem: KINDS.index(problem.kind))
 
     async def read_latency(self) -> None:
@@ -87,6 +90,7 @@ class Problems:
         yield from fleet_problems(pools, endpoints, self._timings.stalled_stream)
         yield from self._failing.problems(self._metrics.outcomes())
         yield from self._of_policy()
+        yield from self._of_clocks()
         if self._redis.up:
             yield from slow_calls(
                 self._health, self._live.current.policy.lanes.interactive.ttft_p95
@@ -100,6 +104,20 @@ class Problems:
                 cause=f"This replica's last call to {self._redis.address} failed",
                 affects="Jobs, reports and policy edits wait. Chat goes on",
                 next_step="Start Redis, or repair the connection to it. Jobs go on by themselves.",
+            )
+
+    def _of_clocks(self) -> Iterator[Problem]:
+        states = self._replicas.states()
+        if skews := [s.clock_skew for s in states if abs(s.clock_skew) > _SKEW_SECONDS]:
+            worst = max(skews, key=abs)
+            yield Problem(
+                kind="clock_skewed",
+                severity="warning",
+                summary=f"The clock of {len(skews)} of {len(states)} replicas differs from Redis's",
+                cause=f"One is {format_duration(round(abs(worst)))} "
+                + ("ahead" if worst > 0 else "behind"),
+                affects="The times in their logs. Deadlines and limits go by Redis's clock",
+                next_step="Repair time synchronization on those machines, or on Redis's.",
             )
 
     def _of_policy(self) -> Iterator[Problem]:

@@ -1,7 +1,6 @@
 """A chat answer as a response, whole or event by event."""
 
 import os
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +16,7 @@ from crossdock_backends.events import (
 )
 from crossdock_backends.usage import Tokens
 from crossdock_router.errors import RouterError
+from crossdock_router.store import clock
 
 Json = dict[str, Any]
 
@@ -58,7 +58,7 @@ class ResponseBuilder:
         self.response: Json = {
             "id": _new_id("resp"),
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": int(clock.now()),
             "model": request.get("model") or "",
             "status": "in_progress",
             "error": None,

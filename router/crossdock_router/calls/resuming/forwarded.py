@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +19,7 @@ from crossdock_router.calls.resuming.eligibility import is_resumable
 from crossdock_router.calls.resuming.seams import new_partial, note_writer
 from crossdock_router.calls.upstream import Upstream
 from crossdock_router.fleet.slots import Preempted
+from crossdock_router.store import clock
 
 _BLOCK_CHUNKS = 64
 _IDS = re.compile(rb'"token_ids": ?\[([0-9][0-9, ]*)\]')
@@ -91,7 +91,7 @@ def _estimate(upstream: Upstream, judge: StreamJudge, kept: _KeptChunks) -> Toke
             "".join(decode_strings(output_strings(b"".join(kept.blocks())))),
         )
     if request.fields.include_reasoning is False:  # the engine sends nothing while it reasons
-        output = max(output, upstream.slot.estimated_output(time.time()))
+        output = max(output, upstream.slot.estimated_output(clock.now()))
     if text or prompt_ids is None:
         upstream.note_estimate(prompt_ids is None, text, output)
     # A chunk is one token, unless the engine is busy or was started to merge them.

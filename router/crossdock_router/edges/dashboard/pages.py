@@ -11,6 +11,7 @@ from crossdock_router.edges.dashboard.recent import Json
 from crossdock_router.edges.dashboard.state import DashboardState
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import invalid
+from crossdock_router.store import clock
 from crossdock_router.store.keys import DAY, HOUR
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -55,7 +56,7 @@ def _page(query: Query) -> int:
 
 def _period(query: Query) -> float:
     """Returns the period in seconds. A month is the calendar month in UTC, as for budgets."""
-    now = datetime.now(UTC)
+    now = datetime.fromtimestamp(clock.now(), UTC)
     month = now - now.replace(day=1, hour=0, minute=0, second=1)
     periods = {"hour": HOUR, "day": DAY, "week": 7 * DAY, "month": month.total_seconds()}
     if (name := query.get("period", "hour")) not in periods:

@@ -13,6 +13,7 @@ from crossdock_router.edges.dashboard.lookups import Lookups
 from crossdock_router.edges.dashboard.recent import Json, Recent
 from crossdock_router.fleet.replicas import Replicas
 from crossdock_router.policy.live import LivePolicy
+from crossdock_router.store import clock
 from crossdock_router.store.keys import HOUR
 from crossdock_router.store.totals import Table, merge
 from crossdock_router.telemetry.timeline import Timeline, health_of, percentile
@@ -73,7 +74,7 @@ class DashboardState:
             self._pools = time.monotonic(), plain(self._operations.pools())
         known = "problem" not in shared
         return shared | {
-            "now": time.time(),
+            "now": clock.now(),
             "window": WINDOW_SECONDS,
             "goal": self._live.current.policy.lanes.interactive.ttft_p95,
             "version": self.version,

@@ -1,6 +1,5 @@
 """OpenAI's Files routes."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.files import File, Files, file_id
 from crossdock_router.jobs.storage.results import Results
 from crossdock_router.jobs.storage.spool import Spool
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.pairing import Pairing
 
 
@@ -53,7 +52,7 @@ class FileRoutes:
         async with self._spool.receive(form.file(), request.caller.tenant) as upload:
             if form.fields.get("purpose") != "batch":
                 raise invalid("Files here are job files, so `purpose` must be 'batch'.", "purpose")
-            life, now = form.fields.get("expires_after[seconds]", ""), time.time()
+            life, now = form.fields.get("expires_after[seconds]", ""), clock.now()
             if life and not (life.isascii() and life.isdigit() and len(life) < 10):
                 raise invalid("expires_after.seconds must be a whole number.", "expires_after")
             file = File(
@@ -69,7 +68,7 @@ class FileRoutes:
             request.http.respond_json(_file_object(file))
 
     async def _list(self, request: ApiRequest) -> None:
-        query, limit, now = request.http.query, request.limit(10_000, 10_000), time.time()
+        query, limit, now = request.http.query, request.limit(10_000, 10_000), clock.now()
         if query.get("order", "desc") not in ("asc", "desc"):
             raise invalid("order is 'asc' or 'desc'.", "order")
         after = file_id(query["after"]) if "after" in query else None

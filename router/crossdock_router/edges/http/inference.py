@@ -1,6 +1,5 @@
 """The routes whose bodies go to an engine as they are, and the model list."""
 
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from crossdock_router.calls.gateway import Gateway
 from crossdock_router.edges.http.events import EventStream
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import RouterError
+from crossdock_router.store import clock
 
 
 class InferenceRoutes:
@@ -17,7 +17,7 @@ class InferenceRoutes:
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._started = int(time.time())
+        self._started = int(clock.now())
 
     def routes(self) -> Iterator[ApiRoute]:
         for route in ("chat", "completions", "embeddings", "rerank", "tokenize"):

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from crossdock_router.jobs.storage.records import Job, Part, Plan, Problem, Subm
 from crossdock_router.jobs.storage.spool import Spool, Upload
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs, Damaged
 from crossdock_router.store.locks import try_lock
 from crossdock_router.store.redis import Redis
@@ -78,7 +77,7 @@ class Checker:
         evals = [self._classify(submission, part) for part in checked.parts]
         table_format, table = _table_of(upload)
         plan = Plan(
-            at=time.time(),
+            at=clock.now(),
             parts=checked.parts,
             id_bytes=checked.id_bytes,
             input_bytes=checked.input_bytes,
@@ -197,7 +196,7 @@ class Checker:
         if forecast.waiting:
             warnings.append(f"The job will wait: {forecast.waiting}")
         if forecast.on_time is False and forecast.finish_at is not None:
-            needed = max(1, round(forecast.finish_at - time.time()))
+            needed = max(1, round(forecast.finish_at - clock.now()))
             warnings.append(
                 f"The deadline of {format_duration(submission.window)} cannot be met: the job "
                 f"needs about {format_duration(needed)}. Lines that have not run by then expire."

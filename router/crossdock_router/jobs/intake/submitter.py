@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import time
 from collections.abc import AsyncIterable, Mapping
 from dataclasses import dataclass, field
 
@@ -22,7 +21,7 @@ from crossdock_router.jobs.storage.records import IdempotencyRecord, Job, Plan, 
 from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.jobs.upkeep.recovery import Recovery
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.pairing import Pairing
 
@@ -115,7 +114,7 @@ class Submitter:
             kind=spec.kind,
             previous_response=spec.previous_response,
             tenant=spec.tenant,
-            created_at=time.time(),
+            created_at=clock.now(),
             window=spec.hints.deadline or live.policy.lanes.batch.deadline,
             input_file_id=job_id,
             filename=spec.filename[: limits.NAME_CHARS],

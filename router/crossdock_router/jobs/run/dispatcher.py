@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -29,6 +28,7 @@ from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.settings import Settings
+from crossdock_router.store import clock
 from crossdock_router.store.blobs import Blobs, Damaged
 from crossdock_router.store.pairing import Pairing
 
@@ -114,12 +114,12 @@ class Dispatcher:
         return late, len(troubled) + sum(count for forecast, count in forecasts if forecast.waiting)
 
     def _recent_forecasts(self) -> dict[str, Forecast]:
-        if abs(time.time() - self._forecasts[0]) > FOLLOW_SECONDS:
+        if abs(clock.now() - self._forecasts[0]) > FOLLOW_SECONDS:
             forecasts = self._slots.forecasts()
             if missing := self._slots.snapshot().missing_plugins:
                 cause = f"the policy's plug-in {missing[0]} cannot be loaded"
                 forecasts = dict.fromkeys(forecasts, Forecast(waiting=cause))
-            self._forecasts = time.time(), forecasts
+            self._forecasts = clock.now(), forecasts
         return self._forecasts[1]
 
     async def follow(self) -> None:

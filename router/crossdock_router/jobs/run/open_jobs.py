@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import Job
+from crossdock_router.store import clock
 from crossdock_router.store.pairing import Pairing
 
 _EXPIRY_CHECK_SECONDS = 0.4
@@ -76,7 +77,7 @@ class OpenJobs(dict[str, Job]):
             _remove(self._batches, job_id)
 
     def newly_overdue(self) -> list[Job]:
-        count = bisect_left(self._deadlines, (time.time(), ""))
+        count = bisect_left(self._deadlines, (clock.now(), ""))
         overdue = [self[job_id] for _, job_id in self._deadlines[:count]]
         del self._deadlines[:count]
         return overdue

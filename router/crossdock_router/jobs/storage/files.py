@@ -1,7 +1,6 @@
 """Stored files: uploads, and the output and error files that stand for a job's results."""
 
 import contextlib
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.jobs.storage.holdings import LUA_WEIGH, RECORD_BYTES
 from crossdock_router.jobs.storage.spool import Upload
 from crossdock_router.policy.tenants import ANY_ADMIN, Caller
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.redis import Redis, Script
 
@@ -148,7 +147,7 @@ class Files:
 
     async def get(self, caller: Caller, public_id: str) -> File:
         file = await self.find(file_id(public_id))
-        expired = file is not None and file.expires_at is not None and file.expires_at < time.time()
+        expired = file is not None and file.expires_at is not None and file.expires_at < clock.now()
         if file is None or expired or not caller.owns(file.tenant):
             raise _no_such_file(public_id)
         return file

@@ -1,13 +1,13 @@
 """What is stored about a job. Its status is derived from which records exist."""
 
 import struct
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
 import msgspec
 
+from crossdock_router.store import clock
 from crossdock_router.store.keys import FORMAT
 
 RANGE_LINES = 64
@@ -148,7 +148,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def without_lines(cls, problems: list[Problem]) -> Self:
         """Returns the plan of a refused file, or of a job that stopped before its check."""
-        return cls(at=time.time(), parts=[], id_bytes=0, eval=False, pool=None, problems=problems)
+        return cls(at=clock.now(), parts=[], id_bytes=0, eval=False, pool=None, problems=problems)
 
     @property
     def total(self) -> int:

@@ -1,7 +1,6 @@
 """Ends jobs. The first end record written to the blob store is the job's only final status."""
 
 import dataclasses
-import time
 from dataclasses import dataclass
 
 from crossdock_router.jobs.storage.archive import Archive
@@ -10,7 +9,7 @@ from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import End, Job, Plan, Stop
 from crossdock_router.jobs.storage.results import result_files
 from crossdock_router.jobs.storage.segments import Segments
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.locks import try_lock
 from crossdock_router.store.redis import Redis
@@ -31,10 +30,10 @@ class Closer:
     def is_due(job: Job) -> bool:
         if job.stop:
             return not job.leased  # Lease holders first record their results.
-        return job.plan is not None and (not job.lines_left or time.time() > job.deadline_at)
+        return job.plan is not None and (not job.lines_left or clock.now() > job.deadline_at)
 
     async def stop(self, job: Job, status: str) -> None:
-        stop = await self._blobs.settle(keys.job_stop(job.id), Stop(time.time(), status))
+        stop = await self._blobs.settle(keys.job_stop(job.id), Stop(clock.now(), status))
         await self._queue.update(dataclasses.replace(job, stop=stop))
 
     async def close(self, job: Job) -> bool:
@@ -83,9 +82,9 @@ class Closer:
         if plan.parts:
             await self._queue.update(dataclasses.replace(job, plan=plan))
         elif plan.problems:
-            await self._end(job, End(at=time.time(), status="failed", problems=plan.problems))
+            await self._end(job, End(at=clock.now(), status="failed", problems=plan.problems))
         elif stop := await self._archive.stop(job.id):
-            await self._end(job, End(at=time.time(), status=stop.status))
+            await self._end(job, End(at=clock.now(), status=stop.status))
 
     async def publish(self, job: Job, end: End) -> None:
         """Lists an ended job's result files, and then gives Redis its final status."""
@@ -103,7 +102,7 @@ class Closer:
         status = job.stop.status if job.stop else "completed"
         has_files = job.submission.kind == "batch"
         return End(
-            at=time.time(),
+            at=clock.now(),
             status="completed" if status == "expired" and not job.lines_left else status,
             totals=job.totals,
             progress=progress,

@@ -1,6 +1,5 @@
 """Removes old jobs and files, and whatever a killed router left behind."""
 
-import time
 from dataclasses import dataclass
 
 import structlog
@@ -10,7 +9,7 @@ from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import IdempotencyRecord, Job
 from crossdock_router.jobs.storage.spool import Spool
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.locks import try_lock
 from crossdock_router.store.pairing import Pairing
@@ -39,9 +38,9 @@ class Retention:
         self.every = min(600.0, max(1.0, self._seconds / 4))
 
     async def sweep(self, now: float | None = None) -> None:
-        now = now or time.time()
-        await self._spool.delete_abandoned(now - _ORPHAN_SECONDS)
+        await self._spool.delete_abandoned((now or clock.at_the_earliest()) - _ORPHAN_SECONDS)
         await self._pairing.check()
+        now = now or clock.at_the_earliest()
         async with try_lock(self._redis, "retention") as ours:
             if ours:
                 old = await self._queue.get_many(
