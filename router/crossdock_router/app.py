@@ -63,7 +63,7 @@ from crossdock_router.migrations import MIGRATION_SECONDS, Migration, migrated_p
 from crossdock_router.policy import file as policy_file
 from crossdock_router.policy import guard
 from crossdock_router.policy.blame import Blame
-from crossdock_router.policy.editor import PolicyEditor
+from crossdock_router.policy.editor import FOLLOW_SECONDS, PolicyEditor
 from crossdock_router.policy.live import SECRETS_SECONDS, LivePolicy
 from crossdock_router.policy.secrets import SecretReader
 from crossdock_router.policy.versions import PolicyVersions
@@ -338,7 +338,7 @@ class Router:
         repeat(self.grpc.keyless.evict, EVICT_SECONDS)
         repeat(self.http.evict_handshakes, EVICT_SECONDS)
         repeat(self.replicas.heartbeat, replicas.BEAT_SECONDS)
-        repeat(self._editor.follow, 30, self._policy_news)
+        repeat(self._editor.follow, FOLLOW_SECONDS, self._policy_news)
         repeat(self._policy_file.poll, policy_file.POLL_SECONDS)
         repeat(self._guard.check, guard.CHECK_SECONDS)
         repeat(self.live.reread_secrets, SECRETS_SECONDS)
@@ -356,10 +356,7 @@ class Router:
         repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
         repeat(self._dispatcher.renew, self.settings.timings.lease / 4)
         repeat(self._totals.save, SAVE_SECONDS)
-        repeat(
-            self.migration.then(lambda: self._totals.compact(clock.at_the_earliest())),
-            COMPACT_SECONDS,
-        )
+        repeat(self.migration.then(self._compact_totals), COMPACT_SECONDS)
         repeat(self.migration.run, MIGRATION_SECONDS)
         repeat(self.recovery.check, recovery.CHECK_SECONDS)
         repeat(self.migration.then(self.retention.sweep), self.retention.every)

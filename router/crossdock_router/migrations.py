@@ -1,7 +1,8 @@
 """Converts data that an earlier release stored. No other module knows the earlier formats.
 
 Format 1 differs from format 2 in these ways:
-- The totals of all replicas were one Redis hash, with a copy under `counts/`. Rows could be short.
+- The totals of all replicas were one Redis hash, with a copy under `counts/`. Rows could be short,
+  and could hold an absurd token count that an engine had reported.
 - A plan could lack `input_bytes`, and Redis could lack the tenants' holdings.
 - Results and their sizes did not escape Unicode line separators.
 - A rule could use the name of an engine feature as a tag.
@@ -58,6 +59,7 @@ log = structlog.get_logger()
 
 MIGRATION_SECONDS = 1.0
 _AT_ONCE = 32
+_MAX_SUM = 2**53
 _OLD_COUNTS = "counts"
 _OLD_KINDS = {
     "ledger:hour": "ledger-hour",
@@ -108,6 +110,18 @@ def _totals_key(old_key: str) -> TotalsKey | None:
             period = name.removeprefix(f"{old_kind}:")
             return TotalsKey("usage-minute" if "T" in period else kind, period)
     return None
+
+
+def _believable(key: TotalsKey, row: list[float]) -> list[float]:
+    """Clears the tokens and dollars of a row that an absurd count has overwhelmed."""
+    if all(0 <= value < _MAX_SUM for value in row):
+        return row
+    if not key.kind.startswith("ledger"):
+        return [0] * len(row)
+    sums = Sums(*row)
+    sums.prompt_tokens = sums.completion_tokens = sums.kept_tokens = sums.usd = 0
+    sums.unpriced += 1  # Reports then say that the cost is incomplete.
+    return list(msgspec.structs.astuple(sums))
 
 
 @dataclass(eq=False)
@@ -184,7 +198,7 @@ class Migration:
             zeros = [0] * _ROW_LENGTHS.get(key.kind, 0)
             for name, text in (row for fields in copies[old_key] for row in fields.items()):
                 # Sums only grow, so the larger of two copies is the later one.
-                rows = table.get(name, zeros), msgspec.json.decode(text)
+                rows = table.get(name, zeros), _believable(key, msgspec.json.decode(text))
                 table[name] = list(map(max, zip_longest(*rows, fillvalue=0)))
             await self._totals.put(key, "0", Record(int(sum(map(sum, table.values()))), table))
 

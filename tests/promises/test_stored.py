@@ -122,6 +122,22 @@ async def test_the_first_releases_jobs_are_measured_and_count_against_their_tena
     assert await redis.command("HLEN", keys.stored_bytes("web")) > len(data["in_blobs"]["jobs"])
 
 
+async def test_an_absurd_count_that_a_release_stored_breaks_no_report(stack, monkeypatch):
+    data, now = release("f84814f"), time.time()
+    account = json.dumps(["work", "gpu", "", "parrot", "interactive", "", "web", "", []])
+    hour, month = int(now // keys.HOUR), keys.month_usage(now).period
+    data["redis"] += [
+        ["HSET", f"{keys.PREFIX}ledger:hour:{hour}", account, f"[3,{2**64 - 1},5,1.5,1e13]"],
+        ["HSET", f"{keys.PREFIX}tokens:{month}", "web", f"[{2**64},1e13]"],
+    ]
+    front = await open_release(stack, monkeypatch, data)
+    report = await front.admin("GetReport", key="infra-key")
+    assert sum(row.requests for row in report.rows) >= 3
+    assert max(row.prompt_tokens for row in report.rows) < 1000
+    (usage,) = await front.router._totals.read([keys.month_usage(now)])
+    assert usage["web"][0] < 1000
+
+
 async def test_the_migration_waits_for_old_replicas_and_keeps_what_they_spend(stack, monkeypatch):
     data = release("f84814f")
     month = keys.month_usage(data["at"])

@@ -20,6 +20,8 @@ from crossdock_router.telemetry.timeline import Health, Timeline
 
 log = structlog.get_logger()
 
+FOLLOW_SECONDS = 5.0
+"""How long an edit can take to reach another replica while Redis is away."""
 _REMEMBERED_FILES = 100
 
 
@@ -79,9 +81,6 @@ class PolicyEditor:
         policy = await asyncio.to_thread(_checked, text, filename)
         if problems := self._live.problems(policy):
             raise invalid("\n".join(f"{filename}: {problem}" for problem in problems))
-        if edit.source != "file":
-            # Without Redis the edit would not reach the other replicas. Each reads its own file.
-            await self._redis.command("PING")
         # A rollback is never guarded, or the guard could undo it.
         seconds = (
             None if edit.source in ("rollback", "guard") else edit.guard_seconds or policy.guard
@@ -136,7 +135,7 @@ class PolicyEditor:
         try:
             return await self._timeline.baseline() if self._redis.up else Health()
         except StoreUnavailable:
-            return Health()  # an edit of the file must not wait for Redis
+            return Health()  # An edit must not wait for Redis.
 
     async def _before_last_change(self, live: PolicyVersion) -> PolicyVersion:
         """Skips the versions that differ from the live one only in comments and layout."""

@@ -10,6 +10,7 @@ go to a thread in batches, since a thread switch or a disk flush costs more than
 import asyncio
 import contextlib
 import ctypes
+import errno
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 
 from crossdock_router.store import keys
 from crossdock_router.store.batcher import Batcher
+from crossdock_router.store.reserve import Reserve
 
 _THREADS = 32
 _CALLS_PER_THREAD = 32
@@ -42,6 +44,8 @@ class Folder:
         self.path, self._read_timeout = path, read_timeout
         self._staging = f"{path}/{keys.STAGING_BLOBS}"
         os.makedirs(self._staging, exist_ok=True)
+        self._reserve = Reserve(path / keys.RESERVE_BLOB)
+        self._reserve.fill()
         self._threads = ThreadPoolExecutor(_THREADS, "blobs")
         self._reads = Batcher(self._read_batch)
         self._writes = Batcher(partial(self._in_threads, self._write_all))
@@ -53,8 +57,17 @@ class Folder:
         write = _Write(f"{self.path}/{name}", content, replace)
         if isinstance(content, Path):  # A long copy must not delay a batch.
             _raised(*await self._in_threads(self._write_all, [write]))
+        elif name.startswith(f"{keys.POLICY_BLOBS}/"):
+            await asyncio.to_thread(self._write_with_reserve, write, len(content))
         else:
             _raised(await self._writes.call(write))
+
+    def _write_with_reserve(self, write: _Write, size: int) -> None:
+        # Another program may take the space that was released, so this can need several tries.
+        while error := self._write_all([write])[0]:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._reserve.release(size):
+                raise error
+        self._reserve.fill()
 
     async def _read_batch(self, paths: list[str]) -> list[Any]:
         async with asyncio.timeout(self._read_timeout):

@@ -45,6 +45,7 @@ FILE_USERS = PREFIX + "file-users"
 FILE_EXPIRIES = PREFIX + "file-expiries"
 
 STORE_BLOB = "store.json"
+RESERVE_BLOB = "reserve"
 POLICY_BLOBS = "policy"
 JOB_MANIFESTS = "manifests/jobs"
 FILE_MANIFESTS = "manifests/files"

@@ -160,3 +160,11 @@ async def test_a_guarded_edit_that_does_harm_rolls_itself_back(stack, engine, fa
 )
 def test_the_guard_acts_on_harm_and_not_on_noise(before, after, harmful):
     assert bool(harm(before, after, goal=1.0)) is harmful
+
+
+async def test_an_edit_reaches_every_replica_while_redis_is_down(stack, engine):
+    redis = await stack.redis()
+    editor, other = [await stack.router(only("old", engine), redis) for _ in range(2)]
+    redis.kill()
+    await editor.apply(only("new", engine))
+    await until(lambda: "new" in other.router.live.current.policy.pools)

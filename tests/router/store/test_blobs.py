@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import os
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from crossdock_router.errors import StartupError
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.timings import Timings
 from support.buckets import BUCKET, MockBucket, gcs_environment, s3_environment, seaweedfs
-from support.stack import collect, job_file, policy, text_of
+from support.stack import chat, collect, job_file, policy, text_of
 from support.waiting import until
 
 S3 = f"s3://{BUCKET}/some/prefix"
@@ -121,20 +122,43 @@ async def test_a_router_starts_and_serves_chat_while_its_blob_store_hangs(stack,
     assert (await front.run_job(job_file(["back"])))[0].completed == 1
 
 
-async def test_a_job_waits_out_a_disk_that_is_really_full(stack, engine, tmp_path):
+async def on_a_small_disk(stack, rules):
+    """Returns a router whose Redis, blobs and uploads share a 4 MiB disk, and a file on it."""
     private = ("unshare", "--map-root-user", "--mount")
     if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
         pytest.skip("mounting a small disk needs user namespaces")
-    disk = tmp_path / "disk"
+    disk = stack.path("disk")
     disk.mkdir()
     mount = (*private, "sh", "-c", 'mount -t tmpfs -o size=4m none "$0" && exec "$@"', disk)
-    # The private Redis, the blobs and the uploads all lie on it.
-    front = await stack.router_process(policy(engine), "--state-dir", disk, through=mount)
+    front = await stack.router_process(rules, "--state-dir", disk, through=mount)
+    return front, Path(f"/proc/{front.process.process.pid}/root{disk}/ballast")
+
+
+def fill(ballast):
+    with pytest.raises(OSError, match="No space left"), ballast.open("ab") as file:
+        file.write(bytes(5 * 2**20))
+
+
+async def test_keys_can_be_revoked_on_a_full_disk(stack, engine):
+    tenants = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in "abc"}
+    tenants["c"]["admin"] = True
+    front, ballast = await on_a_small_disk(stack, policy(engine, tenants=tenants))
+    fill(ballast)
+    await until(lambda: "redis_unavailable" in front.process.log.read_text())
+    for name in "ab":
+        assert (await front.post(chat("hi"), authorization=f"Bearer {name}")).status == 200
+        del tenants[name]
+        fill(ballast)
+        await front.apply(policy(engine, tenants=tenants), key="c")
+        assert (await front.post(chat("hi"), authorization=f"Bearer {name}")).status == 401
+    assert len(list(ballast.with_name("blobs").glob("policy/*"))) == 3
+
+
+async def test_a_job_waits_out_a_disk_that_is_really_full(stack, engine):
+    front, ballast = await on_a_small_disk(stack, policy(engine))
     job = await front.client.submit_job(job_file(["hold"] * 100))
     await until(lambda: engine.running)
-    ballast = Path(f"/proc/{front.process.process.pid}/root{disk}/ballast")
-    with pytest.raises(OSError, match="No space left"):
-        ballast.write_bytes(bytes(5 * 2**20))
+    fill(ballast)
     engine.release.set()
     await until(lambda: "No space left on device" in front.process.log.read_text())
     with pytest.raises(CrossdockError, match="No space left on device"):

@@ -102,7 +102,7 @@ class Problems:
                 severity="warning",
                 summary="Redis does not answer",
                 cause=f"This replica's last call to {self._redis.address} failed",
-                affects="Jobs, reports and policy edits wait. Chat goes on",
+                affects="Jobs and reports wait. Chat goes on",
                 next_step="Start Redis, or repair the connection to it. Jobs go on by themselves.",
             )
 

@@ -172,8 +172,7 @@ class Recovery:
     async def _warn_of_eviction(self) -> None:
         info = await self._redis.command("INFO", "memory")
         limit, policy = (info_field(info, name) for name in ("maxmemory", "maxmemory_policy"))
-        if limit != "0" and policy not in ("noeviction", "unknown"):
-            hint = (
-                "Set maxmemory-policy to noeviction. A job that loses some of its keys can stall."
-            )
+        # The volatile-* policies evict only keys with an expiry, and those come back by themselves.
+        if limit != "0" and policy.startswith("allkeys"):
+            hint = "Set maxmemory-policy to noeviction, or to one of the volatile-* policies."
             log.error("redis_may_evict", maxmemory_policy=policy, hint=hint)
