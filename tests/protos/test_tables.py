@@ -71,10 +71,38 @@ async def test_columns_come_back_as_they_went(front, tmp_path, form):
         "parquet": tmp_path / "in.parquet",
     }[form]
     table, _ = await table_of(front, source)
-    assert table.column_names == TABLE.column_names + OURS
+    index = ["__index_level_0__"] * (form == "pandas")
+    assert table.column_names == TABLE.column_names + index + OURS
     assert table.select(TABLE.column_names).cast(TABLE.schema) == TABLE
     assert table["answer"].to_pylist() == ["Zoë came", None, "a b"]
     assert table["error"][1].as_py().startswith("context_length_exceeded")
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        [9, 4, 4],
+        pandas.RangeIndex(10, 4, -2),
+        pandas.Index(["x", "y", "z"], name="key"),
+        pandas.MultiIndex.from_tuples([("x", 1), ("x", 2), ("y", 1)]),
+    ],
+    ids=["numbers", "range", "named", "levels"],
+)
+async def test_answers_can_be_assigned_back_to_their_frame(front, index):
+    frame = pandas.DataFrame({"text": ["a", None, "c"]}, index=index)
+    results = (await table_of(front, frame))[0].to_pandas()
+    assert results.index.equals(frame.index) and results.index.names == frame.index.names
+    frame["answer"] = results["answer"]
+    assert frame["answer"].equals(frame["text"])
+
+
+async def test_a_sample_and_a_frame_with_no_index_keep_their_places(front, tmp_path):
+    frame = pandas.DataFrame({"text": [None, *(f"row {n}" for n in range(50))]})
+    frame.to_parquet(tmp_path / "in.parquet")
+    results = (await table_of(front, tmp_path / "in.parquet", sample=3))[0].to_pandas()
+    assert results["answer"].tolist() == frame["text"][results.index].tolist()
+    table, _ = await table_of(front, polars.DataFrame({"text": [None, "b", None, None, "e", None]}))
+    assert table["answer"].to_pylist() == [None, "b", None, None, "e", None]
 
 
 async def test_a_sheet_as_people_keep_it(front, tmp_path):

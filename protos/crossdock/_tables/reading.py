@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from python_calamine import CalamineError, CalamineWorkbook
 
+from crossdock._tables.answers import as_text
 from crossdock._tables.columns import BATCH_ROWS, column_of, parquet_batches, plain_values, slices
+from crossdock._tables.earlier import find_earlier
+from crossdock._tables.frames import EMPTY_ROWS, UNNAMED_INDEX, index_notes
 from crossdock._tables.names import unique_names
-from crossdock._tables.sources import Source
+from crossdock._tables.sources import Source, with_arrow
 
 _TITLE_ROWS = 30
 
@@ -30,29 +33,29 @@ def of_frame(frame: Any, options: Mapping[str, Any], scratch: Path) -> Source:
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"Arrow cannot read the table: {error}") from None
     pieces = (b.slice(at, BATCH_ROWS) for b in reader for at in range(0, len(b), BATCH_ROWS))
-    # pandas's notes would describe these columns alone, and its unnamed index is no column.
-    names = [name for name in reader.schema.names if not name.startswith("__index_level_")]
-    schema = pa.schema([reader.schema.field(name) for name in names])
-    return _source(schema, [_Part("", pieces)], options, scratch)
+    schema = reader.schema.with_metadata(index_notes(reader.schema))
+    return _source(schema, [_Part("", pieces)], options, scratch, is_frame=True)
 
 
 def of_parquet(files: dict[str, Path], options: Mapping[str, Any], scratch: Path) -> Source:
     schemas = []
     for name, path in files.items():
         try:
-            schemas.append(pq.read_schema(path).remove_metadata())
+            schemas.append(pq.read_schema(path))
             schema = pa.unify_schemas(schemas, promote_options="permissive")
         except (pa.ArrowException, OSError) as error:
             raise ValueError(
                 f"Cannot read {name} as a Parquet table like the others: {error}"
             ) from None
-    schema = pa.schema([field for field in schema if not field.name.startswith("__index_level_")])
     parts = [_Part(name, parquet_batches(path)) for name, path in files.items()]
+    if len(files) == 1 and (notes := index_notes(schema)):
+        return _source(schema.with_metadata(notes), parts, options, scratch, is_frame=True)
+    schema = pa.schema([field for field in schema if not field.name.startswith(UNNAMED_INDEX)])
     return _source(schema, parts, options, scratch)
 
 
 def of_workbooks(files: dict[str, Path], options: Mapping[str, Any], scratch: Path) -> Source:
-    """Reads Excel files.
+    """Reads Excel and OpenDocument files.
 
     The header is the first row that has the named columns, so titles may stand above it.
     """
@@ -74,36 +77,31 @@ def _sheet(
     name: str, path: Path, sheet: str | None, wanted: set[str]
 ) -> tuple[int, list[dict[str, Any]]]:
     """The row on which the header is, and the rows below."""
-    try:
-        with path.open("rb") as file:
-            book = CalamineWorkbook.from_filelike(file)
-        if sheet and sheet not in book.sheet_names:
-            raise ValueError(
-                f"{name} has no sheet {sheet!r}; its sheets: {', '.join(book.sheet_names)}."
-            )
-        for title in [sheet] if sheet else book.sheet_names:
-            cells = book.get_sheet_by_name(title).to_python(skip_empty_area=False)
-            for above, header in enumerate(cells[:_TITLE_ROWS], 1):
-                if wanted <= {_same(str(_cell(cell))) for cell in header}:
-                    return above, _rows(header, cells[above:])
-    except CalamineError as error:
-        raise ValueError(f"Cannot read {name} as a workbook: {error}") from None
+    sheets = with_arrow("workbooks").sheets_of(name, path)
+    if sheet and sheet not in sheets:
+        raise ValueError(f"{name} has no sheet {sheet!r}; its sheets: {', '.join(sheets)}.")
+    for rows in [sheets[sheet]] if sheet else sheets.values():
+        for above, cells in enumerate(islice(rows, _TITLE_ROWS), 1):
+            header = [as_text(cell) or "" for cell in cells]
+            titles = list(map(_same, header))
+            if wanted <= set(titles):
+                if twice := next((each for each in wanted if titles.count(each) > 1), None):
+                    raise ValueError(f"{name}, row {above}: two columns are named {twice!r}.")
+                return above, _rows(header, list(rows))
     raise ValueError(f"No header row in {name} has {', '.join(map(repr, sorted(wanted)))}.")
 
 
-def _rows(header: list[Any], cells: list[list[Any]]) -> list[dict[str, Any]]:
-    names = unique_names("" if cell == "" else str(_cell(cell)) for cell in header)
-    used = [
-        at for at, cell in enumerate(header) if cell != "" or any(row[at] != "" for row in cells)
-    ]
-    return [{names[at]: _cell(row[at]) for at in used} for row in cells]
-
-
-def _cell(value: Any) -> Any:
-    """A cell's value. A sheet has no integers, and does not tell empty text from no value."""
-    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
-        return int(value)
-    return None if value == "" else value
+def _rows(header: list[str], cells: list[list[Any]]) -> list[dict[str, Any]]:
+    while cells and all(cell is None for cell in cells[-1]):  # These rows have only a style.
+        cells.pop()
+    columns = list(zip_longest(header, *cells))
+    names = unique_names(column[0] or "" for column in columns)
+    used = {
+        name: column[1:]
+        for name, column in zip(names, columns, strict=True)
+        if any(cell not in (None, "") for cell in column)
+    }
+    return [dict(zip(used, row, strict=True)) for row in zip(*used.values(), strict=True)]
 
 
 def _named(options: Mapping[str, Any]) -> list[str]:
@@ -121,10 +119,13 @@ def _same(name: str) -> str:
 
 
 def _columns(schema: pa.Schema, named: list[str]) -> dict[str, str]:
-    """Each key that the router will look for, with its column. The first shows a row of totals."""
+    """Each key that the router will look for, with its column, in the table's order.
+
+    The first column shows a row of totals, and an earlier job's columns show its failures.
+    """
     if not schema.names:
         raise ValueError("The table has no rows with values.")
-    columns = {name: name for name in schema.names[:1]}
+    columns: dict[str, str] = {}
     alike = {_same(name): name for name in schema.names} | {name: name for name in schema.names}
     for name in named:
         key = next(
@@ -135,20 +136,29 @@ def _columns(schema: pa.Schema, named: list[str]) -> dict[str, str]:
                 f"The table has no column {name!r}; its columns: {', '.join(schema.names[:30])}."
             )
         columns[key] = alike.get(key) or alike[_same(key)]
-    return columns
+    for name in [schema.names[0], *find_earlier(schema.names, named).columns]:
+        if name not in columns.values():
+            columns[name] = name
+    return dict(sorted(columns.items(), key=lambda pair: schema.names.index(pair[1])))
 
 
 def _source(
-    schema: pa.Schema, parts: list[_Part], options: Mapping[str, Any], scratch: Path
+    schema: pa.Schema,
+    parts: list[_Part],
+    options: Mapping[str, Any],
+    scratch: Path,
+    is_frame: bool = False,
 ) -> Source:
-    columns, lines, skipped = _columns(schema, _named(options)), 0, 0
+    """A frame's empty rows are stored too, so that its results can have the same rows."""
+    named = _named(options)
+    columns, lines, skipped = _columns(schema, named), 0, list[int]()
     source = Source((scratch / "lines").open("w+b"), table=scratch / "table")
     encoder = msgspec.json.Encoder()
     with pq.ParquetWriter(source.table, schema, compression="zstd") as writer:
         for part in parts:
             source.starts.append((lines - part.rows_above, f"{part.name}, row".lstrip(", ")))
             for batch in _like(schema, part):
-                filled = _filled(batch)
+                filled = _filled(batch, named)
                 values = [plain_values(batch[column]) for column in columns.values()]
                 for has_any, *row in zip(filled.to_pylist(), *values, strict=True):
                     cells = {
@@ -157,15 +167,22 @@ def _source(
                     }
                     # A blank line for an empty row keeps the numbers of the others.
                     source.stream.write(encoder.encode(cells) + b"\n" if has_any else b"\n")
-                kept = slices(batch, pc.indices_nonzero(filled).to_pylist())
+                kept = (
+                    [batch] if is_frame else slices(batch, pc.indices_nonzero(filled).to_pylist())
+                )
                 writer.write_table(pa.Table.from_batches(kept, schema))
-                lines, skipped = lines + len(batch), skipped + filled.false_count
+                skipped += (
+                    lines + row for row in pc.indices_nonzero(pc.invert(filled)).to_pylist()
+                )
+                lines += len(batch)
             # Room for the next part's titles, so that every line is in one part only.
             source.stream.write(b"\n" * _TITLE_ROWS)
             lines += _TITLE_ROWS
-    if skipped:
+        if is_frame and skipped:
+            writer.add_key_value_metadata({EMPTY_ROWS: encoder.encode(skipped)})
+    if count := len(skipped):
         source.warnings.append(
-            f"{'1 row is' if skipped == 1 else f'{skipped:,} rows are'} skipped, as empty."
+            f"{'1 row is' if count == 1 else f'{count:,} rows are'} skipped, as empty."
         )
     source.stream.seek(0)
     return source
@@ -184,8 +201,11 @@ def _like(schema: pa.Schema, part: _Part) -> Iterator[pa.RecordBatch]:
         raise ValueError(f"Cannot read {part.name or 'the table'}: {error}") from None
 
 
-def _filled(batch: pa.RecordBatch) -> pa.BooleanArray:
+def _filled(batch: pa.RecordBatch, named: list[str]) -> pa.BooleanArray:
+    """Which rows have a value. An index counts only if the job names it."""
     filled = pa.repeat(False, len(batch))
-    for column in batch.columns:
-        filled = pc.or_(filled, pc.is_valid(column))
+    index = (batch.schema.pandas_metadata or {}).get("index_columns", ())
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if name not in index or name in named:
+            filled = pc.or_(filled, pc.is_valid(column))
     return filled

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from crossdock._tables.answers import as_text
 from crossdock._tables.columns import plain_values
+from crossdock._tables.frames import UNNAMED_INDEX
 from crossdock._tables.names import inert
 
 _GROUP_BYTES = 8 << 20
@@ -17,10 +18,12 @@ _GROUP_BYTES = 8 << 20
 def write_csv(reader: pa.RecordBatchReader, file: IO[bytes]) -> None:
     text = io.TextIOWrapper(file, "utf-8", newline="")
     writer = csv.writer(text)
-    writer.writerow(map(inert, reader.schema.names))
+    names = [name for name in reader.schema.names if not name.startswith(UNNAMED_INDEX)]
+    writer.writerow(map(inert, names))
     for batch in reader:
         columns = (
-            [inert(as_text(value) or "") for value in plain_values(c)] for c in batch.columns
+            [inert(as_text(value) or "") for value in plain_values(c)]
+            for c in batch.select(names).columns
         )
         writer.writerows(zip(*columns, strict=True))
     text.detach()
