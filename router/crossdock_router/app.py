@@ -47,6 +47,7 @@ from crossdock_router.jobs.intake.checker import Checker
 from crossdock_router.jobs.intake.submitter import Submitter
 from crossdock_router.jobs.run import dispatcher
 from crossdock_router.jobs.run.lines import Lines
+from crossdock_router.jobs.run.schemas import Schemas
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import Files
@@ -196,7 +197,8 @@ class Router:
         )
         closer = Closer(redis, blobs, archive, queue, segments, files)
         checker = Checker(live, self.slots, self.endpoints, redis, blobs, files, spool, closer)
-        lines = Lines(live, self.slots, self._relay, line_retry_limits(self.settings))
+        schemas = Schemas(self._background)
+        lines = Lines(live, self.slots, self._relay, line_retry_limits(self.settings), schemas)
         self._dispatcher = dispatcher.Dispatcher(
             live,
             queue,

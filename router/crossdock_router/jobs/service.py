@@ -149,14 +149,19 @@ class Jobs:
             raise RouterError("conflict", f"{job.public_id} is {job.status}; wait or cancel it.")
         if job.plan is None or not job.failed:
             raise RouterError("conflict", f"{job.public_id} has no failed line to retry.")
-        first = job.submission
+        first, asked = job.submission, job.submission.reading
         hints = Hints(
             None, job.plan.pool, first.labels, job.plan.eval, deadline or first.window, first.resume
         )
         spec = JobSpec(
             first.tenant,
             hints,
-            Reading(),
+            # The lines already have these fields, but a table of results needs the job's schema.
+            Reading(
+                body_json=asked.body_json,
+                max_tokens=asked.max_tokens,
+                temperature=asked.temperature,
+            ),
             f"{job.public_id}_retry.jsonl",
             retry_of=job.id,
             output_seconds=first.output_seconds,

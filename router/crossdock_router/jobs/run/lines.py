@@ -23,6 +23,7 @@ from crossdock_router.fleet.slots import Slots, refusal
 from crossdock_router.jobs.bounds import allowed_pools
 from crossdock_router.jobs.run import groups
 from crossdock_router.jobs.run.results import result_of, result_without_attempt
+from crossdock_router.jobs.run.schemas import Schemas
 from crossdock_router.jobs.storage.prefixes import LONG_BYTES, families
 from crossdock_router.jobs.storage.records import Job, Line
 from crossdock_router.jobs.storage.segments import LineResult, line_id
@@ -58,6 +59,7 @@ class Lines:
     _slots: Slots
     _relay: Relay
     _retry_limits: RetryLimits
+    _schemas: Schemas
 
     def prepare(
         self,
@@ -138,7 +140,13 @@ class Lines:
                 reply.answer = msgspec.json.encode(
                     from_chat(asked, reply.answer, reply.completion.tokens)
                 )
-            return [result_of(job, lines[0], reply, claim, prepared.history, tries)]
+            verdict, submission = None, job.submission
+            # A background response is a call, whose caller gets the answer as the engine gave it.
+            if "json_schema" in claim.needs and reply.error is None and submission.kind == "batch":
+                verdict = await self._schemas.check(
+                    submission.tenant, bytes(lines[0].body), reply.answer
+                )
+            return [result_of(job, lines[0], reply, claim, prepared.history, tries, None, verdict)]
         except Exception as error:
             if len(lines) > 1:
                 return None

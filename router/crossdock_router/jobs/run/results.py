@@ -9,6 +9,7 @@ from crossdock_policies.claim import Claim
 from crossdock_router.calls.history import History
 from crossdock_router.calls.relay import Reply
 from crossdock_router.errors import RouterError
+from crossdock_router.jobs.run.schemas import Verdict
 from crossdock_router.jobs.storage.records import Job, Line
 from crossdock_router.jobs.storage.segments import LineResult, Result, line_id, output_line
 
@@ -24,8 +25,12 @@ def result_of(
     history: History,
     tries: int,
     share: tuple[float, Tokens] | None = None,
+    verdict: Verdict | None = None,
 ) -> LineResult:
-    """`share` is a row's part of its group's request, and its tokens."""
+    """`share` is a row's part of its group's request, and its tokens.
+
+    A line that fails by its `verdict` keeps the engine's answer, and its cost.
+    """
     row = reply.completion
     part, tokens = share or (1.0, row.tokens)
     usd, last = row.usd and row.usd * part, row.attempts[-1] if row.attempts else None
@@ -42,16 +47,20 @@ def result_of(
     }
     if history.partial and len(history.partial.pools) > 1:
         ours["pools"] = history.partial.pools
+    code, error = reply.error.code if reply.error else "", None
+    if verdict is not None:
+        code, error = verdict.code, verdict._asdict() if verdict.code else None
+        ours["matches_schema"] = not code
     unpriced = next(a.pool for a in row.attempts if a.price is None) if usd is None else ""
     return LineResult(
-        _stored(job, line, reply.error or reply.answer, ours),
+        _stored(job, line, reply.error or reply.answer, ours, error),
         line.custom_id,
         last.pool if last else "",
         tokens,
         usd,
         unpriced,
         bool(_CUT_SHORT.search(reply.answer)),
-        reply.error.code if reply.error else "",
+        code,
     )
 
 
@@ -61,13 +70,19 @@ def result_without_attempt(job: Job, line: Line, model: str, error: RouterError)
     return LineResult(result, line.custom_id, "", Tokens(), 0.0, "", False, error.code)
 
 
-def _stored(job: Job, line: Line, answer: bytes | RouterError, ours: dict[str, object]) -> Result:
+def _stored(
+    job: Job,
+    line: Line,
+    answer: bytes | RouterError,
+    ours: dict[str, object],
+    error: dict[str, str] | None = None,
+) -> Result:
     body: object
     if isinstance(answer, RouterError):
         status, body = answer.status.http, answer.as_openai()
         error = {"code": answer.code, "message": str(answer)}
     else:
         # In JSON a raw line break can only be white space.
-        status, body, error = 200, msgspec.Raw(answer.replace(b"\n", b"").replace(b"\r", b"")), None
+        status, body = 200, msgspec.Raw(answer.replace(b"\n", b"").replace(b"\r", b""))
     response = {"status_code": status, "request_id": line_id(job.id, line.number), "body": body}
     return Result(line.number, error is None, output_line(job.id, line, response, error, ours))
