@@ -4,6 +4,7 @@ from crossdock._requests import GenerateOptions, JobOptions, RoutingOptions
 from crossdock.async_client import AsyncClient
 from crossdock.client import Client
 from crossdock.errors import CrossdockError
+from crossdock.estimate import Estimate
 from crossdock.v1.inference_pb2 import (
     LANE_BATCH,
     LANE_INTERACTIVE,
@@ -21,6 +22,7 @@ __all__ = [
     "Client",
     "CrossdockError",
     "EmbedResponse",
+    "Estimate",
     "GenerateOptions",
     "GenerateResponse",
     "Job",

@@ -23,6 +23,7 @@ from crossdock._requests import (
     check_timeout,
 )
 from crossdock._tables.sources import open_source, with_arrow
+from crossdock.estimate import Estimate, estimate_of
 from crossdock.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc, jobs_pb2, jobs_pb2_grpc
 from crossdock.v1.inference_pb2 import EmbedResponse, GenerateResponse
 from crossdock.v1.jobs_pb2 import Job, JobRequest
@@ -143,6 +144,13 @@ class Client:
         for job in self.watch_job(job_id, timeout=timeout):
             last = job
         return last
+
+    def estimate_job(self, job_id: str, *, timeout: float | None = None) -> Estimate:
+        """Waits for a job that was submitted with `sample=`, and estimates its whole file."""
+        if not (self.get_job(job_id)).sampled_from:
+            raise ValueError(f"{job_id} is no sample. Submit the file with sample=N.")
+        job = self.wait_for_job(job_id, timeout=timeout)
+        return estimate_of(job, [line for line in self.result_lines(job.id)])
 
     def list_jobs(self) -> Iterator[Job]:
         """Every job, newest first, fetched a page at a time."""

@@ -198,6 +198,42 @@ async def test_answers_under_a_schema_spread_into_typed_columns(front, tpu):
     assert tpu.seen[0].body["top_p"] == 0.5
 
 
+@pytest.mark.parametrize(
+    ("schema", "texts", "answers"),
+    [
+        ({"enum": ["positive", "né"]}, ['"positive"', '"n\\u00e9"'], ["positive", "né"]),
+        ({"type": "integer"}, ["5.0", "five"], [5, None]),
+    ],
+)
+async def test_answers_under_a_scalar_schema_are_plain_values(front, schema, texts, answers):
+    table, _ = await table_of(front, pa.table({"text": texts}), schema=schema)
+    assert table["answer"].to_pylist() == answers
+    if None in answers:
+        assert table["answer_text"].to_pylist() == [None, "five"]
+
+
+@pytest.mark.parametrize("form", ["table", "csv"])
+async def test_a_job_on_earlier_results_names_failed_rows_and_the_newer_column(front, form):
+    given = {"text": ["a", "reject", "c"], "answer": ["1", "2", "3"], "error": ["own"] * 3}
+    source, warnings = await table_of(front, pa.table(given))
+    assert warnings == []
+    place = "row 2"
+    if form == "csv":
+        source, place = source.to_pandas().to_csv(index=False).encode(), "line 3"
+    _, warnings = await table_of(front, source, prompt_field=None, template="Check {answer}")
+    assert warnings == [
+        "The field 'answer' is an older column. The latest job wrote 'answer_2'.",
+        f"Failed in an earlier job (see 'error_2'), and will still run: {place}.",
+    ]
+    with pytest.raises(CrossdockError, match=f"{place}: 'answer_2' is empty, since the row failed"):
+        await table_of(front, source, prompt_field="answer_2")
+
+
+async def test_stray_quotes_that_merge_rows_of_csv_are_named(front):
+    _, warnings = await table_of(front, b'id,text\n1,"a\n2,b\n3,5"\n4,"Dear Al,\nyes, do"\n')
+    assert warnings == ["Has a quoted cell that spans what look like several rows: line 2."]
+
+
 async def test_rows_of_embeddings_go_in_groups_and_a_bad_one_fails_alone(front, tpu):
     tpu.too_long = lambda body: "reject" in json.dumps(body["input"])
     texts = ["x" * length for length in range(1, 100)] + ["reject"]

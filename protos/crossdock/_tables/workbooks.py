@@ -106,6 +106,8 @@ def _ods_value(cell: Any) -> Any:
     shown = "\n".join(paragraph.inner_text for paragraph in cell.get_elements("text:p"))
     if value is None or value == "" or cell.get_attribute("calcext:value-type") == "error":
         return shown or None
+    if shown in ("TRUE", "FALSE"):  # LibreOffice stores some truth values as numbers.
+        return shown if kind == "string" else bool(value)
     if kind == "percentage":
         decimals = re.search(r"[.,](\d+)\s*%", shown)
         return value_of(value, f"0.{'0' * len(decimals[1] if decimals else '')}%")

@@ -402,7 +402,9 @@ class Job(_message.Message):
     batch_json: _builtins.str
     """OpenAI's Batch object, as JSON."""
     usd: _builtins.float
-    """What the recorded lines cost, and all are expected to. Unset if that is not known."""
+    """What the recorded lines cost, and all are expected to. Unset if that is not known.
+    For a sample, `estimated_usd` is for the whole file.
+    """
     estimated_usd: _builtins.float
     why_no_price: _builtins.str
     truncated_lines: _builtins.int

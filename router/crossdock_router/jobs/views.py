@@ -38,6 +38,12 @@ def _ours(job: Job, forecast: Forecast) -> dict[str, Any]:
 def batch_object(job: Job, forecast: Forecast) -> dict[str, Any]:
     submission, plan, end = job.submission, job.plan, job.end
     ours = _ours(job, forecast)
+    if plan and (sample := plan.sample):
+        ours["whole_file"] = {
+            "estimated_prompt_tokens": sample.prompt_tokens,
+            "max_tokens": sample.max_tokens,
+            "priced_by_time": sample.priced_by_time,
+        }
     times = {
         "in_progress_at": plan.at if plan else None,
         "expires_at": job.deadline_at,

@@ -25,6 +25,8 @@ def time_left(job: Job) -> str:
 def cost(job: Job) -> str:
     if not job.HasField("usd"):
         return f"unknown: {job.why_no_price}"
+    if job.sampled_from:
+        return f"{dollars(job.usd)} for the sample"
     if job.ended or not job.HasField("estimated_usd"):
         return dollars(job.usd)
     return f"{dollars(job.usd)} so far, of about {dollars(job.estimated_usd)}"

@@ -160,7 +160,7 @@ def _check_here(place: str, name: str, settings: Any) -> Job:
     given = {field.name: value for field, value in job_options(settings).ListFields()}
     reading = Reading(**{key: given[key] for key in Reading.__struct_fields__ if key in given})
     with open_source(place, settings) as source:
-        checked = ingest(Path(source.stream.name), None, reading)
+        checked = ingest(Path(source.stream.name), None, reading, filename=name)
     if problems := [*map(str, checked.problems), *filter(None, [checked.failure])]:
         raise click.ClickException(
             source.in_its_words("\n  ".join([f"{name} was refused:", *problems]))

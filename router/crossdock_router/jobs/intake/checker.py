@@ -130,9 +130,9 @@ class Checker:
             await self._blobs.put(keys.job_blob(job_id, "table"), table)
 
     async def _ingest(self, submission: Submission, upload: Upload) -> ingest.Checked:
-        source, reading, contexts = upload.path, submission.reading, self._contexts()
+        source, options = upload.path, (submission.reading, self._contexts(), submission.filename)
         if upload.small:
-            return await asyncio.to_thread(ingest.ingest, source, source.parent, reading, contexts)
+            return await asyncio.to_thread(ingest.ingest, source, source.parent, *options)
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", ingest.__name__),
             stdin=asyncio.subprocess.PIPE,
@@ -141,7 +141,7 @@ class Checker:
         try:
             # Its imports must yield too. In a session of its own, Linux would ignore this.
             os.setpriority(os.PRIO_PROCESS, process.pid, 19)
-            arguments = msgspec.json.encode([str(source), str(source.parent), reading, contexts])
+            arguments = msgspec.json.encode([str(source), str(source.parent), *options])
             output, _ = await process.communicate(arguments)
         finally:
             if process.returncode is None:
@@ -211,9 +211,9 @@ class Checker:
         reach = self._slots.reach(demand.kind_of(demand.parts[0]))
         own = [group for group in reach.groups if group.up and group.pool in reach.own_pools]
         slots = sum(g.up * g.pool.settings.max_concurrency for g in own or reach.groups)
-        return msgspec.structs.replace(
-            plan, sample=msgspec.structs.replace(plan.sample, slots=slots)
-        )
+        by_time = any(g.pool.settings.usd_per_endpoint_hour for g in reach.groups)
+        sample = msgspec.structs.replace(plan.sample, slots=slots, priced_by_time=by_time)
+        return msgspec.structs.replace(plan, sample=sample)
 
     def _too_long(self, plan: Plan, demand: JobDemand) -> Iterator[str]:
         """Warns of lines that seem too long. The counts are estimates, so no line is refused."""

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import IO, Any
@@ -23,25 +24,21 @@ def same_name(name: str) -> str:
 
 
 def csv_rows(
-    text: IO[str], head: str, fields: Sequence[str], oddities: Oddities
+    text: IO[str], head: str, fields: Sequence[str], oddities: Oddities, is_tsv: bool
 ) -> Iterator[tuple[int, dict[str, str], dict[str, str]] | Problem]:
-    """Yields each row's first line number, its named fields, and all its cells."""
+    """Yields each row's first line number, its named fields, and all its cells.
+
+    `is_tsv` says that the file is named as TSV, which one column alone does not show.
+    """
     csv.field_size_limit(limits.LINE_BYTES)
     separator, above, titles = _find_header(head, fields)
+    separator = "\t" if is_tsv and separator == _NO_SEPARATOR else separator
     header, titles = _names(titles), unique_names(titles[: len(_names(titles))])
     columns = {field: header.index(same_name(field)) for field in fields}
     for field in fields:
         if header.count(same_name(field)) > 1:
             raise BadFile(above, f"two columns are named {field!r}; rename one")
-    reader = _reader(islice(lines(text), above, None), separator, strict=True)
-    while True:
-        line = above + reader.line_num + 1
-        try:
-            row = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise BadFile(line, f"not valid CSV ({error}); check the row's quotes") from None
+    for line, row in _rows(text, above, separator, len(header), oddities):
         whole = "".join(row).strip(PADDING)
         if not whole:
             oddities.empty_row(line)
@@ -56,6 +53,81 @@ def csv_rows(
             row += [""] * len(header)
             named = {field: row[column].strip(PADDING) for field, column in columns.items()}
             yield line, named, dict(zip(titles, row, strict=False))
+
+
+def _rows(
+    text: IO[str], above: int, separator: str, width: int, oddities: Oddities
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields the rows below the header, each with the number of its first line."""
+    if separator == "\t":
+        # Spreadsheets quote TSV as they do CSV. Other programs write quotes as plain text.
+        stray = _first_stray_quote(text, above)
+        text.seek(0)
+        if stray:
+            oddities.note(
+                "Has a quote that encloses no cell, so every quote is kept as text", stray
+            )
+            yield from _as_written(text, above, width)
+            return
+    for line, row, source in _quoted(text, above, separator):
+        if separator == "\t" and _may_merge_cells(row, source, width):
+            raise BadFile(
+                line,
+                f"a quote that opens here and closes on line {line + len(source) - 1} would join "
+                "cells or rows; remove stray quotes, or save the file as CSV",
+            )
+        if len(source) > 1 and width > 1 and _look_like_rows(source, separator, width):
+            oddities.note("Has a quoted cell that spans what look like several rows", line)
+        yield line, row
+
+
+def _quoted(
+    text: IO[str], above: int, separator: str
+) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Yields each row's first line number, its cells, and the lines that it was read from."""
+    source: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for each in islice(lines(text), above, None):
+            source.append(each)
+            yield each
+
+    line = above + 1
+    try:
+        for row in _reader(noted(), separator, strict=True):
+            yield line, row, source
+            line, source = line + len(source), []
+    except csv.Error as error:
+        raise BadFile(line, f"not valid CSV ({error}); check the row's quotes") from None
+
+
+def _first_stray_quote(text: IO[str], above: int) -> int | None:
+    try:
+        for _ in _quoted(text, above, "\t"):
+            pass
+    except BadFile as bad:
+        return bad.problem.line
+    return None
+
+
+def _as_written(text: IO[str], above: int, width: int) -> Iterator[tuple[int, list[str]]]:
+    for line, written in islice(enumerate(lines(text), 1), above, None):
+        row = written.removesuffix("\n").split("\t")
+        if len(row) < width and written.count('"') % 2:
+            raise BadFile(line, "looks like part of a quoted cell, but other quotes enclose none")
+        yield line, row
+
+
+def _may_merge_cells(row: list[str], source: list[str], width: int) -> bool:
+    """Whether quotes took in tabs or rows, from lines that would also be valid with no quoting."""
+    took_in = any("\t" in cell for cell in row) or (width == 1 and len(source) > 1)
+    return took_in and all(line.rstrip().count("\t") < width for line in source)
+
+
+def _look_like_rows(source: list[str], separator: str, width: int) -> bool:
+    # In prose, a space follows a comma.
+    between_cells = re.compile(f"{re.escape(separator)}(?! )")
+    return all(len(between_cells.findall(line)) == width - 1 for line in source)
 
 
 def _reader(source: Iterator[str], separator: str, strict: bool) -> Any:

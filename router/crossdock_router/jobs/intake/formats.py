@@ -64,10 +64,11 @@ def route_of(url: str) -> str | None:
 
 
 def read_entries(
-    path: Path, encoding: str, reading: Reading, oddities: Oddities
+    path: Path, encoding: str, reading: Reading, oddities: Oddities, filename: str
 ) -> Iterator[Entry | Problem]:
     fields, common = _fields(reading), _common_fields(reading)
     in_template = list(filter(None, _PLACEHOLDER.findall(reading.template)))
+    in_prompt = in_template or [reading.prompt_field]
     with open_text(path, encoding) as text:
         head = text.read(_HEAD_CHARS)
     is_json = head.lstrip(PADDING)[:1] in ("{", "[", "") or _COMMENTS.match(head.lstrip(PADDING))
@@ -78,23 +79,27 @@ def read_entries(
         if is_json or not fields:
             rows = ((line, row, None) for line, row in json_rows(text, head))
         else:
-            rows = csv_rows(text, head, fields, oddities)
+            is_tsv = filename.lower().removesuffix(".gz").endswith((".tsv", ".tab"))
+            rows = csv_rows(text, head, fields, oddities, is_tsv)
         for number, item in enumerate(rows, 1):
             if isinstance(item, Problem):
                 yield item
                 continue
             line, row, cells = cast(tuple[int, Any, Any], item)
+            failed = False
             try:
                 if not fields:
                     yield _entry(line, *_batch_line(row, reading), reading, common)
                     continue
                 record = row if cells else _decode(msgspec.json.decode, row)
+                failed = oddities.failed_earlier(line, cells or record, in_prompt)
                 texts = {name: _text(record, name) for name in in_template}
                 entry = _entry(line, *_plain_row(number, record, texts, reading), reading, common)
                 oddities.see(line, cells or record, texts)
                 yield entry._replace(row=msgspec.json.encode(cells or record))
             except _BadLine as error:
-                yield Problem(line, str(error), error.code)
+                cause = ", since the row failed in an earlier job" * failed
+                yield Problem(line, f"{error}{cause}", error.code)
             except RouterError as error:
                 yield Problem(line, str(error).rstrip("."))
 

@@ -51,6 +51,7 @@ class Checked(msgspec.Struct):
     parts: list[Part] = []
     id_bytes: int = 0
     input_bytes: int = 0
+    max_tokens: int | None = None  # The most that any line may write, if all have a limit.
     sample: Sample | None = None
     problems: list[Problem] = []
     warnings: list[str] = []
@@ -79,6 +80,7 @@ class _Packer:
     def __init__(self, packed: IO[bytes], contexts: Sequence[int]) -> None:
         self._packed, self._contexts = packed, [0, *contexts]
         self.size = self._buffered = self.lines = self.id_bytes = 0
+        self.max_tokens: int | None = 0
         self._open: dict[tuple[str, frozenset[str], bool, int], _OpenPart] = {}
 
     def add(self, entry: Entry) -> None:
@@ -114,6 +116,9 @@ class _Packer:
             part.single_inputs = False
         if part.max_tokens is not None:
             part.max_tokens = None if limit is None else part.max_tokens + limit
+        if self.max_tokens is not None:
+            most = limit and limit * body.sequences(entry.route, prompt)
+            self.max_tokens = None if most is None else max(self.max_tokens, most)
         # In JSON a raw line break can only be white space.
         data = msgspec.Raw(entry.data.replace(b"\n", b" "))
         line = msgspec.json.encode(Line(self.lines, entry.custom_id, data)) + b"\n"
@@ -190,23 +195,28 @@ def _duplicates(entries: Iterator[Entry | Problem], suspects: set[int]) -> Itera
 
 
 def ingest(
-    source: Path, folder: Path | None, reading: Reading, contexts: Sequence[int] = ()
+    source: Path,
+    folder: Path | None,
+    reading: Reading,
+    contexts: Sequence[int] = (),
+    filename: str = "",
 ) -> Checked:
     """Writes `input`, `index` and `rows` into the folder. With no folder, only checks.
 
     `contexts` are the fleet's context lengths, smallest first.
     """
     if not reading.sample:
-        return _ingest(source, folder, reading, contexts, None)
+        return _ingest(source, folder, reading, contexts, filename, None)
     if not 2 <= reading.sample <= limits.SAMPLE_LINES:
         return Checked(problems=[Problem(None, f"a sample has 2 to {limits.SAMPLE_LINES:,} lines")])
-    whole = _ingest(source, None, reading, contexts, None)
+    whole = _ingest(source, None, reading, contexts, filename, None)
     if whole.problems or whole.failure:
         return whole
     total = sum(part.lines for part in whole.parts)
     rows = sorted(random.Random(reading.seed).sample(range(total), min(total, reading.sample)))
-    checked = _ingest(source, folder, reading, contexts, set(rows))
-    checked.sample = Sample(total, rows)
+    checked = _ingest(source, folder, reading, contexts, filename, set(rows))
+    prompt_tokens = sum(part.prompt_tokens for part in whole.parts)
+    checked.sample = Sample(total, rows, prompt_tokens=prompt_tokens, max_tokens=whole.max_tokens)
     return checked
 
 
@@ -215,6 +225,7 @@ def _ingest(
     folder: Path | None,
     reading: Reading,
     contexts: Sequence[int],
+    filename: str,
     only: set[int] | None,
 ) -> Checked:
     checked, ids, oddities = Checked(), _IdHashes(), Oddities()
@@ -233,7 +244,9 @@ def _ingest(
             checked.warnings.append("The file is not UTF-8; it was read as Windows-1252.")
         with output("input") as packed, output("rows") as rows:
             packer = _Packer(packed, contexts)
-            for number, entry in enumerate(read_entries(source, encoding, reading, oddities)):
+            for number, entry in enumerate(
+                read_entries(source, encoding, reading, oddities, filename)
+            ):
                 if isinstance(entry, Problem):
                     report(entry)
                     continue
@@ -245,10 +258,11 @@ def _ingest(
                     rows.write(entry.row and escape_separators(entry.row) + b"\n")
             checked.parts, index = packer.finish()
         checked.warnings += oddities.warnings()
+        checked.max_tokens = packer.max_tokens
         checked.id_bytes, checked.input_bytes = packer.id_bytes, packer.size
         if suspects := ids.repeated():
             for problem in _duplicates(
-                read_entries(source, encoding, reading, Oddities()), suspects
+                read_entries(source, encoding, reading, Oddities(), filename), suspects
             ):
                 report(problem)
         if not (checked.parts or checked.problems):
@@ -268,8 +282,8 @@ if __name__ == "__main__":
     # The router may be killed before it has asked, or before it has read the answer.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if order := sys.stdin.buffer.read():
-        source, folder, reading, contexts = msgspec.json.decode(
-            order, type=tuple[str, str, Reading, list[int]]
+        source, folder, reading, contexts, filename = msgspec.json.decode(
+            order, type=tuple[str, str, Reading, list[int], str]
         )
-        checked = ingest(Path(source), Path(folder), reading, contexts)
+        checked = ingest(Path(source), Path(folder), reading, contexts, filename)
         sys.stdout.buffer.write(msgspec.json.encode(checked))

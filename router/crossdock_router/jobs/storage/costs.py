@@ -23,7 +23,11 @@ def costs_of(job: Job) -> dict[str, Any]:
         why = "some of its lines ran before costs were kept"
     else:
         usd = totals.get("nano_usd", 0) / NANO
-        expected = usd if job.end else usd * job.total / recorded if recorded else None
+        sample = job.plan.sample if job.plan else None
+        if job.end and not sample:
+            expected = usd
+        elif recorded:
+            expected = usd * (sample.of_lines if sample else job.total) / recorded
     failures = named(totals, "error")
     if job.end and job.total > recorded:
         failures[f"batch_{job.end.status}"] = job.total - recorded

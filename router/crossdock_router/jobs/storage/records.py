@@ -122,11 +122,14 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Sample(msgspec.Struct, frozen=True):
-    """The rows that `--sample` drew from a file, and the slots that the whole job would have."""
+    """The rows that `--sample` drew from a file, and what is known of the whole job."""
 
     of_lines: int
     rows: list[int]
     slots: int = 0
+    prompt_tokens: int = 0  # Estimated for the whole file.
+    max_tokens: int | None = None  # The most that any line may write, if all have a limit.
+    priced_by_time: bool = False
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

@@ -6,7 +6,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from crossdock import CrossdockError
-from crossdock_router.cli.batch.sample import total_of
 from support.engine import MODEL
 from support.stack import job_file, policy, pool
 from support.waiting import until
@@ -57,14 +56,20 @@ async def test_an_unknown_price_stays_unknown(front):
 
 async def test_a_sample_runs_only_its_lines_and_brackets_the_whole(priced, engine):
     rows = "text\n" + "".join("a " * (1 + n // 100) + "\n" for n in range(1000))
-    found = (
-        await priced.cli(
-            "batch", "submit", "-", *ASKED, "--sample", 50, "--json", stdin=rows.encode()
-        )
-    ).json
+    flags = ("--sample", 50, "--max-tokens", 10, "--json")
+    found = (await priced.cli("batch", "submit", "-", *ASKED, *flags, stdin=rows.encode())).json
     assert (len(engine.seen), found["lines"]) == (50, 1000)
     assert found["usd"]["low"] < 5500 * 0.004 < found["usd"]["high"] < 2 * found["usd"]["low"]
+    assert (await priced.client.estimate_job(found["id"])).usd._asdict() == found["usd"]
+    job = await priced.client.get_job(found["id"])
+    assert job.estimated_usd == pytest.approx(found["usd"]["estimate"]) == job.usd * 20
 
 
-def test_a_sample_of_everything_has_no_doubt():
-    assert total_of([1, 2, 9], 3) == (12, 12, 12)
+async def test_a_small_sample_allows_for_rows_that_it_missed(priced):
+    rows = "text\n" + "a\n" * 98 + ("a " * 2000 + "\n") * 2
+    asked = {"model": MODEL, "prompt_field": "text", "max_tokens": 5}
+    sample = await priced.client.submit_job(rows.encode(), sample=4, **asked)
+    found = await priced.client.estimate_job(sample.id)
+    truth = (98 + 4000) * 0.001 + (98 + 10) * 0.003
+    assert found.prompt_tokens.estimate == 100
+    assert found.usd.low < found.usd.estimate < truth < found.usd.high

@@ -29,10 +29,10 @@ PLAIN = {"model": "parrot", "prompt_field": "question"}
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ingest")
 
-    def read(data, **reading):
+    def read(data, filename="", **reading):
         """The lines, or the problems as text."""
         (folder / "upload").write_bytes(data.encode() if isinstance(data, str) else data)
-        checked = ingest(folder / "upload", folder, Reading(**reading))
+        checked = ingest(folder / "upload", folder, Reading(**reading), filename=filename)
         if checked.problems:
             return "\n".join(map(str, checked.problems))
         lines = msgspec.json.Decoder(Line).decode_lines((folder / "input").read_bytes())
@@ -106,6 +106,14 @@ def test_the_encoding_is_found_wherever_a_chunk_ends(tmp_path, encoding):
         assert path.read_text(find_encoding(path, chunk_bytes=16)) == f"question\n{prompt}"
 
 
+@pytest.mark.parametrize("before", ["", "id\t"])
+def test_a_tsv_file_that_does_not_quote_is_read_as_written(read, before):
+    prompts = ['"Whole"', '"Great" product', '"never closed', 'a 5" nail']
+    data = "".join(f"{before}{cell}\n" for cell in ["question", *prompts])
+    found = read(gzip.compress(data.encode("utf-16")), "in.tsv.gz", **PLAIN)
+    assert [body["messages"][0]["content"] for _, body in found] == prompts
+
+
 def test_a_template_fills_fields_once_and_settings_apply_to_every_row(read):
     row = json.dumps({"id": 7, "turns": ["{id} stays"], "n": 2})
     settings = {"model": "m", "system": "Be brief.", "max_tokens": 9, "temperature": 0.0}
@@ -145,6 +153,14 @@ def test_a_template_fills_fields_once_and_settings_apply_to_every_row(read):
         ('{"question": ["a"]}', PLAIN, "such as question.0"),
         ("id,question\n1,Hello, world\n", PLAIN, "line 2: has 3 cells but the header has 2"),
         ('id,question\n1,"never closed\n2,b\n', PLAIN, "line 2: not valid CSV"),
+        (
+            'id\tquestion\n1\t"a\n2\tb\n3\t5"\n',
+            PLAIN,
+            "line 2: a quote that opens here and closes on line 4",
+        ),
+        ('question\ta\tb\n"x\t5"\tz\n', PLAIN, "line 2: a quote that opens here"),
+        ('question\n"a\nb\n5"\n', PLAIN | {"filename": "a.tsv"}, "line 2: a quote that opens"),
+        ('id\tquestion\n1\t"a" b\n2\t"c\nd"\n', PLAIN, "line 4: looks like part of a quoted"),
         ("id,question\n1,\n", PLAIN, "line 2: 'question' is empty"),
         ("question,Question\na,b\n", PLAIN, "two columns are named"),
         ("null\n" * 500, PLAIN | {"prompt_field": ""}, "stopped after 100 problems"),
@@ -163,7 +179,7 @@ def test_a_check_whose_router_was_killed_ends_quietly(tmp_path, asked):
         [sys.executable, "-m", "crossdock_router.jobs.intake.ingest"], **pipes
     ) as check:
         check.stdout.close()
-        check.stdin.write(json.dumps([str(source), str(tmp_path), {}, []]).encode() * asked)
+        check.stdin.write(json.dumps([str(source), str(tmp_path), {}, [], ""]).encode() * asked)
         check.stdin.close()
         assert check.stderr.read() == b""
     assert (tmp_path / "index").exists() == asked
@@ -209,7 +225,12 @@ def test_any_text_survives_any_saved_form_in_order(read, rows, encoding, ending)
 )
 def test_any_cell_survives_csv(read, prompts, separator):
     data = table([["n", "question"], *enumerate(prompts)], separator)
-    assert [body["messages"][0]["content"] for _, body in read(data, **PLAIN)] == prompts
+    if isinstance(found := read(data, **PLAIN), str):
+        # Stray quotes in unquoted TSV could have given the same bytes.
+        assert separator == "\t" and "a quote that opens here" in found
+        assert any("\t" in prompt and "\n" in prompt for prompt in prompts)
+    else:
+        assert [body["messages"][0]["content"] for _, body in found] == prompts
 
 
 @given(st.data(), st.sampled_from([*BATCH_FORMS.values(), *PLAIN_FORMS.values()]), st.booleans())
