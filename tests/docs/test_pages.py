@@ -134,16 +134,24 @@ async def test_the_grpc_guide_calls_from_node(front, tmp_path):
     assert await run(["node", "call.js"], tmp_path, **variables) == "Name a port."
 
 
-async def test_the_job_examples_run(front, tmp_path):
+async def test_the_job_examples_run(front, tpu, tmp_path):
+    async def obeys_the_schema(request, body):
+        if shape := body.get("response_format"):
+            is_object = "properties" in shape["json_schema"]["schema"]
+            text = json.dumps({"label": "positive"} if is_object else "positive")
+            return await tpu.answer(request, body | {"messages": [{"content": text}]})
+        return None
+
+    tpu.script = obeys_the_schema
     reviews = pandas.DataFrame({"id": ["007", "8", "9"], "review": ["Good.", "Bad.", "Fine."]})
     reviews.to_excel(tmp_path / "reviews.xlsx", index=False)
     await shell("jobs.md", tmp_path, CROSSDOCK_SERVER=front.grpc)
     results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
     assert [result["response"]["status_code"] for result in results] == [200] * 3
     labels = pandas.read_csv(tmp_path / "labels.csv", dtype=str)
-    assert labels[["id", "review"]].equals(reviews) and "label" in labels
+    assert labels[["id", "review"]].equals(reviews) and set(labels["label"]) == {"positive"}
     with_frame, with_sdk = blocks("jobs.md", "python")
-    assert "[3 rows x 9 columns]" in await python(with_frame, front, tmp_path)
+    assert (await python(with_frame, front, tmp_path)).count(" positive\n") == 3
     assert "Name a port." in await python(with_sdk, front, tmp_path)
 
 
