@@ -80,7 +80,8 @@ async def busy(stack, engine):
 
 
 async def test_the_router_exports_every_metric_that_they_use(busy):
-    exported = (await busy.request("GET", "/metrics")).content_bytes.decode()
+    reply = await busy.request("GET", "/metrics", headers={"authorization": "Bearer key"})
+    exported = reply.content_bytes.decode()
     used = re.findall(r"crossdock_\w+", " ".join([*QUERIES, *(rule["expr"] for rule in ALERTS)]))
     assert set(used) <= set(re.findall(r"^crossdock_\w+", exported, re.MULTILINE))
 
@@ -89,6 +90,7 @@ async def test_the_router_exports_every_metric_that_they_use(busy):
 async def test_every_panel_has_data_in_a_real_prometheus(stack, busy, tmp_path):
     target = {"targets": [busy.url.removeprefix("http://")]}
     scrape = {"job_name": "crossdock", "scrape_interval": "1s", "static_configs": [target]}
+    scrape["authorization"] = {"credentials": "key"}
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": [scrape]}))
     port = free_port()
     command = [debian_tool("prometheus", "prometheus"), f"--config.file={tmp_path}/prometheus.yaml"]
