@@ -1,5 +1,5 @@
 # One target for each image. From the repository's root:
-#   docker build -f deploy/Dockerfile --target router -t crossdock-router:0.1.0 .
+#   docker build -f deploy/Dockerfile --target router -t crossdock-router:0.3.0 .
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS base

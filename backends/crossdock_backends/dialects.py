@@ -10,7 +10,7 @@ _SAMPLES = frozenset({"logprobs", "n"})
 _SCORING = frozenset({"token_ids", "echo", "prompt_logprobs"})
 _OPENAI_SAMPLING = frozenset({"presence_penalty", "frequency_penalty", "logit_bias", "seed"})
 _SAMPLING = _OPENAI_SAMPLING | {"repetition_penalty", "min_p", "min_tokens"}
-_STRUCTURE = frozenset({"tools", "json_schema"})
+_STRUCTURE = frozenset({"tools", "tool_choice", "json_schema"})
 _UTILITIES = frozenset({"rerank", "tokenize"})
 
 # Far apart, because SGLang preempts only at a gap above 10.
@@ -60,6 +60,8 @@ class Dialect:
     trims_answers: bool = False
     # Whether it closes the connection after a stream, though it has said that it would not.
     closes_after_stream: bool = False
+    # Whether the usage of an unstreamed answer with several choices covers only one of them.
+    counts_one_choice: bool = False
 
     def priorities(self, setting: str) -> dict[str, int]:
         """The `priority` to send for each lane under a pool's setting; empty to send none."""
@@ -116,6 +118,7 @@ DIALECTS = {
         cache_switch="cache_prompt",
         gauges=("llamacpp:requests_processing", "llamacpp:requests_deferred"),
         closes_after_stream=True,
+        counts_one_choice=True,
     ),
     "transformers": Dialect(
         _GENERATE | {"responses", "tools", "frequency_penalty", "logit_bias", "seed"}

@@ -123,7 +123,7 @@ async def test_a_sheet_as_people_keep_it(front, tmp_path):
         "day": [day, None, None],
         "answer": ["Say good", "Say bad", "Say 2"],
     }
-    assert warnings[0] == "1 row is skipped, as empty."
+    assert warnings[0] == "1 empty row is skipped."
     assert warnings[1].endswith("r.xlsx, row 7.")
     with pytest.raises(CrossdockError, match=r"r\.xlsx, row 6: 'day' is empty"):
         await table_of(front, path, prompt_field="day")

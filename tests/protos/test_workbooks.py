@@ -115,3 +115,15 @@ def test_a_damaged_workbook_is_refused_by_name(tmp_path):
         open_source(tmp_path / "cut.xlsx", {"prompt_field": "at"}),
     ):
         pass
+
+
+def test_a_formula_that_was_never_calculated_is_refused_with_its_cell(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["city", "prompt"], ["Oslo", '="Describe " & A2']):
+        book.active.append(row)
+    book.save(tmp_path / "made.xlsx")
+    with (
+        pytest.raises(ValueError, match="the formula in Sheet!B2 has no saved value"),
+        open_source(tmp_path / "made.xlsx", {"prompt_field": "prompt"}),
+    ):
+        pass

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from crossdock import CrossdockError
 from support.engine import Engine, answers
-from support.stack import chat, collect, job_file
+from support.stack import chat, collect, job_file, policy, pool
 from support.waiting import until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mixed-fleet.yaml"
@@ -221,3 +221,12 @@ async def test_scale_knows_how_long_a_tpu_takes_to_start(fleet):
         )
 
     assert await until(start_seconds) == 600
+
+
+@pytest.mark.parametrize(("choice", "status"), [("auto", 200), ("required", 400), ("none", 400)])
+async def test_a_tool_choice_is_not_sent_to_an_engine_that_ignores_it(
+    stack, engine, choice, status
+):
+    front = await stack.router(policy(pool(engine, engine="transformers")))
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert (await front.post(chat("hi", tools=tools, tool_choice=choice))).status == status

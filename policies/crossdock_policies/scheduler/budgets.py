@@ -9,6 +9,9 @@ from crossdock_policies.claim import Claim, expected_output
 from crossdock_policies.fleet.speed import effort
 from crossdock_policies.policy.schema import Policy
 
+_STALE_SECONDS = 3.0
+"""Replicas exchange their usage every second, unless Redis is away."""
+
 
 class Usage(NamedTuple):
     """A tenant's tokens in this minute and this month, and its dollars this month."""
@@ -36,7 +39,7 @@ class Budgets:
     def __init__(self, policy: Policy, now: float) -> None:
         self.limited: dict[str, _Budget] = {}
         """The budgets of the tenants that have a limit."""
-        self._minute_end = self._month_end = 0.0
+        self._minute_end = self._month_end = self._exchanged_at = 0.0
         self._roll(now)
         self.set_policy(policy)
 
@@ -51,6 +54,7 @@ class Budgets:
 
     def set_usage(self, usage: Mapping[str, Usage], now: float) -> None:
         self._roll(now)
+        self._exchanged_at = now
         for name, budget in self.limited.items():
             if name in usage:
                 budget.minute, budget.month, budget.usd = usage[name]
@@ -85,16 +89,19 @@ class Budgets:
             budget.in_flight += claim.reserved
             budget.usd_in_flight += claim.reserved_usd
 
-    def settle(self, claim: Claim, prompt: int, completion: int, now: float) -> None:
+    def settle(self, claim: Claim, prompt: int, completion: int, now: float, replicas: int = 1) -> None:
         if budget := self.limited.get(claim.tenant):
             self._roll(now)
+            # With no news of the other replicas, assume that each spends as much as this one.
+            times = replicas if abs(now - self._exchanged_at) > _STALE_SECONDS else 1
             budget.in_flight = max(0.0, budget.in_flight - claim.reserved)
             budget.usd_in_flight = max(0.0, budget.usd_in_flight - claim.reserved_usd)
-            budget.minute += prompt + completion
-            budget.month += prompt + completion
+            budget.minute += times * (prompt + completion)
+            budget.month += times * (prompt + completion)
             if slot := claim.slot:
                 settings = slot.endpoint.group.pool.settings
-                budget.usd += settings.price(now - slot.started_at, prompt, completion) or 0.0
+                usd = settings.price(now - slot.started_at, prompt, completion) or 0.0
+                budget.usd += times * usd
         claim.reserved = claim.reserved_usd = 0.0
 
     def _roll(self, now: float) -> None:

@@ -182,7 +182,7 @@ class Scheduler:
         if claim.charged:
             self._queues[claim.lane].settle(claim, tokens or claim.charged)
         if self._budgets.limited:
-            self._budgets.settle(claim, prompt_tokens, completion_tokens, now)
+            self._budgets.settle(claim, prompt_tokens, completion_tokens, now, self.replica_count)
         claim.slot = None
         if not self._chat.flows and not self._batch.flows:
             return ()

@@ -182,7 +182,7 @@ def _source(
             writer.add_key_value_metadata({EMPTY_ROWS: encoder.encode(skipped)})
     if count := len(skipped):
         source.warnings.append(
-            f"{'1 row is' if count == 1 else f'{count:,} rows are'} skipped, as empty."
+            "1 empty row is skipped." if count == 1 else f"{count:,} empty rows are skipped."
         )
     source.stream.seek(0)
     return source

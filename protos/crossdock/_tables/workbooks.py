@@ -11,6 +11,7 @@ from typing import Any
 
 import openpyxl
 import xlrd
+from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.styles.numbers import is_timedelta_format
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 from openpyxl.utils.escape import unescape
@@ -49,18 +50,41 @@ def _sheets(data: bytes) -> Iterator[tuple[str, Rows]]:
         for table in odfdo.Document(io.BytesIO(data)).body.tables:
             yield str(table.name), _ods_rows(table)
     else:
-        with warnings.catch_warnings(action="ignore"):  # They concern styles and extensions.
-            opened = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+        opened = _open_xlsx(data, data_only=True)
         if not opened.worksheets:
             raise ValueError("it has no sheets, or is Strict Open XML")
         for each in opened.worksheets:
-            yield each.title, _xlsx_rows(each)
+            yield each.title, _xlsx_rows(each, data)
 
 
-def _xlsx_rows(sheet: Any) -> Rows:
+def _open_xlsx(data: bytes, data_only: bool) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # They concern styles and extensions.
+        return openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=data_only)
+
+
+def _xlsx_cells(sheet: Any) -> Rows:
     sheet.reset_dimensions()  # Some programs state a smaller size than the sheet has.
+    return sheet.iter_rows()  # type: ignore[no-any-return]
+
+
+def _xlsx_rows(sheet: Any, data: bytes) -> Rows:
+    rows, valueless = [], set()
     with warnings.catch_warnings(action="ignore"):
-        rows = [list(map(_xlsx_value, row)) for row in sheet.iter_rows()]
+        for row in _xlsx_cells(sheet):
+            rows.append(list(map(_xlsx_value, row)))
+            valueless.update(
+                cell.coordinate
+                for cell in row
+                if cell.value is None and cell.data_type == "n" and cell is not EMPTY_CELL
+            )
+        # A script that writes formulas does not calculate them, so they would read as empty.
+        for row in _xlsx_cells(_open_xlsx(data, data_only=False)[sheet.title]) if valueless else ():
+            for cell in row:
+                if cell.data_type == "f" and cell.coordinate in valueless:
+                    raise ValueError(
+                        f"the formula in {sheet.title}!{cell.coordinate} has no saved value; "
+                        "a spreadsheet program calculates it"
+                    )
     yield from rows
 
 

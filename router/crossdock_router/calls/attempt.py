@@ -79,6 +79,8 @@ async def _send_whole(upstream: Upstream) -> bytes:
     vectors = request.fields.vectors() if route == "embeddings" else None
     per_prompt = request.fields.per_prompt if request.sequences > 1 else 1
     answer, tokens = judge_answer(answer, route, per_prompt, vectors)
+    if tokens and request.sequences > 1 and upstream.endpoint.dialect.counts_one_choice:
+        tokens = tokens.at_least(_estimate_whole(request, answer))
     upstream.attempt.tokens = tokens or _estimate_whole(request, answer)
     return upstream.renamed(answer)
 

@@ -217,12 +217,12 @@ class Body(msgspec.Struct, frozen=True, gc=False):
             return needs | {"tokenize_chat"} if route == "tokenize" and self.messages else needs
         if route != "chat" and TOKEN_IDS.match(prompt):
             needs |= {"token_ids"}
-        if (
-            (self.tools or self.functions)
-            and self.has_tools
-            and (self.tool_choice or self.function_call) != "none"
-        ):
-            needs |= {"tools"}
+        if (self.tools or self.functions) and self.has_tools:
+            choice = self.tool_choice or self.function_call or "auto"
+            if choice != "none":
+                needs |= {"tools"}
+            if choice != "auto":
+                needs |= {"tool_choice"}
         if (shape := self.response_format or self.text) and _FORMAT_TYPE.search(memoryview(shape)):
             needs |= {"json_schema"}
         return needs if self.is_ordinary else needs | self._rare_needs(route)

@@ -30,6 +30,17 @@ def test_a_sync_replaces_the_local_count(drive, tenants):
     assert driver.call(tenant="a") in driver.refused
 
 
+def test_replicas_that_cannot_exchange_usage_divide_what_is_left(drive, tenants):
+    driver = drive(tenants=tenants(a={"tokens_per_month": 1000}))
+    driver.scheduler.replica_count = 3
+    driver.send("set_tenant_usage", {"a": (0, 400, 0)})
+    driver.wait(5)
+    driver.finish(driver.call(tenant="a"), 190, 0)
+    driver.finish(driver.call(tenant="a"), 10, 0)
+    assert not driver.refused
+    assert driver.call(tenant="a") in driver.refused
+
+
 def test_a_monthly_limit_lifts_when_the_month_ends(drive, tenants):
     driver = drive(tenants=tenants(a={"tokens_per_month": 100}))
     driver.now = datetime(2027, 12, 31, 23, tzinfo=UTC).timestamp()

@@ -116,3 +116,13 @@ async def test_a_count_that_cannot_be_true_is_replaced_by_an_estimate(stack, eng
     (row,) = [row for row in (await front.admin("GetReport")).rows if row.kind == "work"]
     assert row.requests == 2 and 0 < row.completion_tokens < 30
     assert (await front.request("GET", "/dashboard/state")).status == 200
+
+
+async def test_every_choice_is_billed_though_llama_cpp_counts_one(stack, engine):
+    message = {"content": "word" * 100}
+    choices = [{"index": n, "message": message, "finish_reason": "stop"} for n in range(4)]
+    usage = {"prompt_tokens": 3, "completion_tokens": 100}
+    engine.script = answers(200, {"choices": choices, "usage": usage})
+    front = await stack.router(policy(pool(engine.url, engine="llamacpp")))
+    await front.post(chat("hi", n=4))
+    assert (await recorded(front)).completion_tokens == pytest.approx(400, rel=0.2)
