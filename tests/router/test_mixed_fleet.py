@@ -29,10 +29,10 @@ class Strict(Engine):
 class Fleet:
     async def start(self, stack, monkeypatch):
         self.rules, self.engines = yaml.safe_load(EXAMPLE.read_text()), {}
-        for name, pool in self.rules["pools"].items():
-            models, context = pool["models"].values(), pool["context"]
+        for name, each in self.rules["pools"].items():
+            models, context = each["models"].values(), each["context"]
             self.engines[name] = await stack.engine(Strict, models=models, context=context)
-            pool["endpoints"] = [self.engines[name].url]
+            each["endpoints"] = [self.engines[name].url]
         for name in ("hosted", "infra", "search", "health"):
             monkeypatch.setenv(f"{name.upper()}_KEY", name)
         self.front = await stack.router(self.rules)

@@ -68,7 +68,7 @@ def _xlsx_cells(sheet: Any) -> Rows:
 
 
 def _xlsx_rows(sheet: Any, data: bytes) -> Rows:
-    rows, valueless = [], set()
+    rows, valueless = [], set[str]()
     with warnings.catch_warnings(action="ignore"):
         for row in _xlsx_cells(sheet):
             rows.append(list(map(_xlsx_value, row)))
