@@ -17,7 +17,10 @@ from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.recorder import FLUSH_SECONDS, Recorder
 from crossdock_router.calls.recount import Recounter
 from crossdock_router.calls.relay import Relay
-from crossdock_router.calls.responses.stored import StoredResponses
+from crossdock_router.calls.responses.archive import ResponseArchive
+from crossdock_router.calls.responses.backlog import Backlog
+from crossdock_router.calls.responses.cache import ResponseCache
+from crossdock_router.calls.responses.stored import SWEEP_SECONDS, StoredResponses
 from crossdock_router.calls.retries import line_retry_limits
 from crossdock_router.calls.traces import Traces
 from crossdock_router.edges.body_memory import BodyMemory
@@ -41,8 +44,8 @@ from crossdock_router.edges.http.status import StatusRoutes
 from crossdock_router.edges.ports import bind_ports
 from crossdock_router.edges.sockets import EVICT_SECONDS
 from crossdock_router.errors import StartupError, StoreUnavailable
+from crossdock_router.fleet import drains, replicas, slots
 from crossdock_router.fleet import endpoints as discovery
-from crossdock_router.fleet import replicas, slots
 from crossdock_router.jobs.intake.checker import Checker
 from crossdock_router.jobs.intake.submitter import Submitter
 from crossdock_router.jobs.run import dispatcher
@@ -60,7 +63,7 @@ from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.jobs.upkeep import recovery
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.jobs.upkeep.retention import Retention
-from crossdock_router.migrations import MIGRATION_SECONDS, Migration, migrated_policy
+from crossdock_router.migrations import MIGRATION_SECONDS, Migration, OldResponses, migrated_policy
 from crossdock_router.policy import file as policy_file
 from crossdock_router.policy import guard
 from crossdock_router.policy.blame import Blame
@@ -125,6 +128,7 @@ class Router:
         self._build_fleet(first)
         self._build_policy(first)
         self._build_calls()
+        self._build_responses()
         self._build_jobs()
         self._build_edges()
 
@@ -159,8 +163,15 @@ class Router:
     def _build_fleet(self, first: policy_file.FirstRead) -> None:
         self.slots = slots.Slots(first.policy, self.settings.timings.scheduler)
         self.endpoints = discovery.Endpoints(self.slots, self._background, self.settings)
+        self._drains = drains.Drains(self.blobs, self.endpoints)
         self.replicas = replicas.Replicas(
-            self._id, self.redis, self._pairing, self.slots, self.endpoints, self._heard_of_version
+            self._id,
+            self.redis,
+            self._pairing,
+            self.slots,
+            self.endpoints,
+            self._drains,
+            self._heard_of_version,
         )
 
     def _build_policy(self, first: policy_file.FirstRead) -> None:
@@ -184,6 +195,15 @@ class Router:
         self._relay = relay = Relay(live, self.slots, recorder, recounter)
         self._gateway = Gateway(live, self.slots, self.endpoints, relay, self._traces, recorder)
         self._tenant_usage = TenantUsage(live, self.slots, self._totals, recorder.close_books)
+
+    def _build_responses(self) -> None:
+        settings = self.settings
+        cache = ResponseCache(self.redis, settings.limits)
+        archive = ResponseArchive(self.redis, self.blobs, self._pairing, cache)
+        max_bytes, wait = settings.limits.unwritten_response_bytes, settings.timings.blob_first_byte
+        self._backlog = backlog = Backlog(archive, cache, self._background, max_bytes)
+        self._old_responses = old = OldResponses(self.redis, self.live)
+        self._responses = StoredResponses(self.live, cache, archive, backlog, old, wait)
 
     def _build_jobs(self) -> None:
         redis, blobs, pairing, live = self.redis, self.blobs, self._pairing, self.live
@@ -228,6 +248,9 @@ class Router:
             files,
             closer,
             self.recovery,
+            self._drains,
+            self._old_responses,
+            self._responses,
         )
         self.retention = Retention(
             self.settings.retention, redis, blobs, pairing, queue, files, spool
@@ -293,7 +316,7 @@ class Router:
         )
         status = StatusRoutes(operations, registry, self._not_ready)
         routes = [
-            *ResponseRoutes(gateway, StoredResponses(self.live, self.redis), background).routes(),
+            *ResponseRoutes(gateway, self._responses, background).routes(),
             *InferenceRoutes(gateway).routes(),
             *MessageRoutes(gateway).routes(),
             *FileRoutes(files, self._spool, jobs, results, self._pairing).routes(),
@@ -311,7 +334,9 @@ class Router:
     async def start(self) -> None:
         announced = None
         try:
+            await self._drains.sync()
             await self._pairing.check()
+            await self.migration.convert_drains()
         except WrongStore as error:
             raise StartupError(str(error)) from None
         except StoreUnavailable:
@@ -359,6 +384,8 @@ class Router:
         repeat(self._dispatcher.renew, self.settings.timings.lease / 4)
         repeat(self._totals.save, SAVE_SECONDS)
         repeat(self.migration.then(self._compact_totals), COMPACT_SECONDS)
+        repeat(self._drains.sync, drains.SYNC_SECONDS)
+        repeat(self._responses.sweep, SWEEP_SECONDS)
         repeat(self.migration.run, MIGRATION_SECONDS)
         repeat(self.recovery.check, recovery.CHECK_SECONDS)
         repeat(self.migration.then(self.retention.sweep), self.retention.every)
@@ -410,6 +437,7 @@ class Router:
         if self.redis.up:
             await self._dispatcher.drain(0)
         self._dispatcher.stop()
+        await self._backlog.flush()
         await self._background.stop()
         self.endpoints.close()
         self._recorder.close_books()

@@ -50,6 +50,10 @@ class Limits:
     """A replica leases no more lines while it holds this many bytes that it cannot write."""
     tenant_open_jobs: int = 50_000
     tenant_stored_bytes: int = 1024 * 1024 * MIB
+    response_cache_bytes: int = 256 * MIB
+    """The size in Redis of the copy of stored responses, unless `maxmemory` allows less."""
+    unwritten_response_bytes: int = 512 * MIB
+    """A replica stores no more responses while this many bytes of them wait for the blob store."""
     tenant_uploads: int = 1024
     """Uploads in progress on each replica. The OpenAI SDK opens up to 1,000 connections."""
     label_values: int = 200

@@ -6,15 +6,20 @@ Format 1 differs from format 2 in these ways:
 - A plan could lack `input_bytes`, and Redis could lack the tenants' holdings.
 - Results and their sizes did not escape Unicode line separators.
 - A rule could use the name of an engine feature as a tag.
+- Drained pools were a set in Redis. Stored responses were only in Redis, as a record and a chain of
+  items, each of which began with the name of the item before it.
 
 Every step can be repeated, and is safe while replicas of either release serve.
 """
 
 import dataclasses
+import hashlib
+import json
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 import msgspec
 import structlog
@@ -24,6 +29,9 @@ from crossdock_policies.policy.ambiguous_needs import ambiguous_needs
 from crossdock_policies.policy.load import policy_data
 from crossdock_policies.policy.schema import Policy
 from crossdock_router.background import for_each
+from crossdock_router.calls.responses.records import Json, Stored
+from crossdock_router.calls.responses.stored import Reserve, StoredResponses
+from crossdock_router.fleet.drains import Drains
 from crossdock_router.jobs.storage.archive import Archive, stored_ids
 from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.inputs import Input
@@ -45,13 +53,14 @@ from crossdock_router.jobs.storage.segments import (
 )
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.jobs.upkeep.recovery import Recovery
+from crossdock_router.policy.live import LivePolicy
 from crossdock_router.policy.versions import PolicyVersion
-from crossdock_router.store import keys
+from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs, Damaged, skipping_damaged
 from crossdock_router.store.keys import TotalsKey
 from crossdock_router.store.locks import try_lock
 from crossdock_router.store.pairing import Pairing, StoreIdentity
-from crossdock_router.store.redis import Redis, pairs
+from crossdock_router.store.redis import Redis, Script, pairs
 from crossdock_router.store.totals import Record, Table, Totals
 from crossdock_router.telemetry.sums import Sums
 
@@ -60,6 +69,7 @@ log = structlog.get_logger()
 MIGRATION_SECONDS = 1.0
 _AT_ONCE = 32
 _MAX_SUM = 2**53
+_RESPONSES_AT_ONCE = 8
 _OLD_COUNTS = "counts"
 _OLD_KINDS = {
     "ledger:hour": "ledger-hour",
@@ -70,6 +80,27 @@ _OLD_KINDS = {
 }
 _ROW_LENGTHS = dict.fromkeys(("ledger-hour", "ledger-day"), len(Sums.__struct_fields__))
 _ROW_LENGTHS["usage-month"] = 2
+_OLD_DRAINED = f"{keys.PREFIX}drained"
+_OLD_RESPONSES = f"{keys.PREFIX}response:"
+_OLD_ITEMS = f"{keys.PREFIX}item:"
+_WALK_ITEMS = Script("""
+local items, size, name = {}, 0, arg.last
+while name ~= string.rep('0', 32) do
+    local entry = redis.call('GET', arg.prefix .. name)
+    if not entry then return false end
+    name, size = string.sub(entry, 1, 32), size + #entry
+    if arg.read then table.insert(items, string.sub(entry, 33)) end
+end
+return arg.read and items or size
+""")
+
+
+class _OldResponse(msgspec.Struct):
+    response: Json
+    settings: str
+    last_item: str
+    outputs: int
+    run: str
 
 
 class _OldCounts(msgspec.Struct):
@@ -124,6 +155,82 @@ def _believable(key: TotalsKey, row: list[float]) -> list[float]:
     return list(msgspec.structs.astuple(sums))
 
 
+async def _scan(redis: Redis, pattern: str) -> AsyncIterator[list[str]]:
+    cursor = None
+    while cursor != b"0":
+        cursor, found = await redis.command("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 5000)
+        yield [key.decode() for key in found]
+
+
+def _old_response_key(tenant: str, response_id: str) -> str:
+    digest = hashlib.sha256(json.dumps([tenant, response_id]).encode()).hexdigest()
+    return _OLD_RESPONSES + digest[:32]
+
+
+@dataclass(eq=False)
+class OldResponses:
+    """The stored responses of format 1, which are served from Redis until they are converted."""
+
+    _redis: Redis
+    _live: LivePolicy
+
+    def __post_init__(self) -> None:
+        self.may_exist = True
+
+    async def find(self, tenant: str, response_id: str, reserve: Reserve) -> Stored | None:
+        key = _old_response_key(tenant, response_id)
+        if not (self.may_exist and (data := await self._redis.command("GET", key))):
+            return None
+        old = msgspec.json.decode(data, type=_OldResponse)
+
+        async def walk(last: str, read: bool) -> Any:
+            prefix = f"{_OLD_ITEMS}{keys.owner(tenant)}:"
+            return await self._redis.run(_WALK_ITEMS, {}, prefix=prefix, last=last, read=read)
+
+        chains = old.settings, old.last_item
+        reserve(sum([await walk(last, read=False) or 0 for last in chains]), 0)
+        settings, entries = [await walk(last, read=True) for last in chains]
+        if settings is None or entries is None:
+            return None
+        items = [msgspec.json.decode(entry) for entry in reversed(entries)]
+        given = len(items) - old.outputs
+        response = old.response | msgspec.json.decode(settings[0]) | {"output": items[given:]}
+        return Stored(response, items[:given], old.run)
+
+    async def delete(self, tenant: str, response_id: str) -> bool:
+        key = _old_response_key(tenant, response_id)
+        return self.may_exist and bool(await self._redis.command("DEL", key))
+
+    async def convert(self, responses: StoredResponses) -> None:
+        """Converts those of the policy's tenants. Nobody can read the others, which just expire."""
+        tenants = {"", *(self._live.current.policy.tenants or ())}
+        runs: dict[tuple[str, str], list[str]] = {}
+        async for found in _scan(self._redis, f"{_OLD_RESPONSES}*"):
+            records = await self._redis.commands([("GET", key) for key in found])
+            for key, data in zip(found, records, strict=True):
+                if data:
+                    old = msgspec.json.decode(data, type=_OldResponse)
+                    for tenant in tenants:
+                        if _old_response_key(tenant, old.response["id"]) == key:
+                            runs.setdefault((tenant, old.run), []).append(old.response["id"])
+
+        async def convert_run(run: tuple[str, str]) -> None:
+            tenant = run[0]
+            for response_id in sorted(runs[run]):  # A turn can then share its parent's parts.
+                left_ms = await self._redis.command("PTTL", _old_response_key(tenant, response_id))
+                if stored := await self.find(tenant, response_id, lambda size, values: None):
+                    life = left_ms / 1000 if left_ms >= 0 else keys.DAY
+                    await responses.adopt(tenant, stored, clock.now() + life)
+                    if not await self.delete(tenant, response_id):  # Its owner was faster.
+                        await responses.delete(tenant, response_id)
+
+        await for_each(runs, convert_run, _RESPONSES_AT_ONCE)
+        owners = {keys.owner(tenant) for tenant in tenants}
+        async for found in _scan(self._redis, f"{_OLD_ITEMS}*"):
+            if ours := [key for key in found if key.split(":")[-2] in owners]:
+                await self._redis.command("UNLINK", *ours)
+
+
 @dataclass(eq=False)
 class Migration:
     """The conversion of both stores to the current format, which runs beside normal work."""
@@ -138,6 +245,9 @@ class Migration:
     _files: Files
     _closer: Closer
     _recovery: Recovery
+    _drains: Drains
+    _old_responses: OldResponses
+    _responses: StoredResponses
 
     def __post_init__(self) -> None:
         self.is_done = self._has_totals = False
@@ -156,6 +266,7 @@ class Migration:
         if not (identity := await self._old_identity()):
             return
         await self._pairing.check()
+        await self.convert_drains()
         if any(b'"format"' not in s for s in await self._redis.command("HVALS", keys.REPLICAS)):
             if not self._has_totals:
                 await self.convert_totals()
@@ -167,10 +278,19 @@ class Migration:
                 await for_each(jobs, skipping_damaged(self._convert_job), _AT_ONCE)
                 files = await stored_ids(self._blobs, keys.FILE_MANIFESTS)
                 await for_each(files, skipping_damaged(self._files.refresh), _AT_ONCE)
+                await self._old_responses.convert(self._responses)
+                await self._drains.sync()
                 identity.format = keys.FORMAT
                 await self._blobs.put(keys.STORE_BLOB, msgspec.json.encode(identity))
                 await self._blobs.delete_folder(_OLD_COUNTS)
+                await self._redis.command("DEL", _OLD_DRAINED)
                 log.info("stores_migrated", format=keys.FORMAT, jobs=len(jobs))
+
+    async def convert_drains(self) -> None:
+        """Takes over the drained pools, as changes that are older than any made in this format."""
+        if await self._old_identity():
+            pools = await self._redis.command("SMEMBERS", _OLD_DRAINED)
+            self._drains.learn({pool.decode(): (0, True) for pool in pools})
 
     async def convert_totals(self) -> None:
         """Turns each old hash into the record of hour 0, which precedes every replica's records."""
@@ -183,12 +303,8 @@ class Migration:
                 copies[copy.key] = [copy.fields]
 
         await for_each(await self._blobs.names(_OLD_COUNTS), skipping_damaged(read_copy), _AT_ONCE)
-        cursor = None
-        while cursor != b"0":
-            cursor, found = await self._redis.command(
-                "SCAN", cursor or 0, "MATCH", f"{keys.PREFIX}[ltp]*", "COUNT", 5000
-            )
-            for old_key in filter(_totals_key, map(bytes.decode, found)):
+        async for found in _scan(self._redis, f"{keys.PREFIX}[ltp]*"):
+            for old_key in filter(_totals_key, found):
                 fields = pairs(await self._redis.command("HGETALL", old_key))
                 copies.setdefault(old_key, []).append(fields)
 
@@ -211,6 +327,7 @@ class Migration:
             return None
         identity = await self._blobs.get_record(keys.STORE_BLOB, StoreIdentity)
         self.is_done = identity is None or identity.format >= keys.FORMAT
+        self._old_responses.may_exist = not self.is_done
         return None if self.is_done else identity
 
     async def _convert_job(self, job_id: str) -> None:

@@ -18,6 +18,7 @@ import yaml
 from google.protobuf.json_format import MessageToDict
 
 from crossdock.v1 import admin_pb2
+from crossdock_router.store import keys
 from support.engine import MODEL
 from support.stack import Stack, chat, collect, job_file, policy, pool
 from support.waiting import until
@@ -49,7 +50,7 @@ def rules(*engines, writers=()):
     price = {"models": [MODEL], "usd_per_million_tokens": {"input": 1, "output": 2}}
     written = policy(pool(*engines, **price), tenants=_TENANTS, batch={"backfill": ["writer"]})
     written["pools"]["writer"] = pool(*writers, **price | {"models": ["writer"]})
-    return written
+    return written | {"responses": {"keep": "3650d"}}  # The longest that a policy allows.
 
 
 async def in_blobs(front):
@@ -73,7 +74,7 @@ async def in_blobs(front):
 
 
 async def in_redis(front, at):
-    """The same for the data that only Redis has."""
+    """The same for the data that the first releases had only in Redis."""
     infra = front.client_for("infra-key")
     pages = infra.call_stream(infra.admin.ListCalls, admin_pb2.ListCallsRequest(), None)
     # A report covers a bounded past, so the ledger is read as on the day that it was written.
@@ -178,7 +179,7 @@ async def _write():
         blobs = {
             str(path.relative_to(stack.blobs)): path.read_bytes().decode("latin-1")
             for path in sorted(stack.blobs.rglob("*"))
-            if path.is_file()
+            if path.is_file() and path.name != keys.RESERVE_BLOB  # It holds only random bytes.
         }
         commands = await _dump(front.router.redis)
         await front.router.redis.close()

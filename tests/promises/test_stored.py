@@ -81,7 +81,10 @@ async def test_it_reads_the_same_and_its_unfinished_jobs_finish(
         assert now["ledger"] == data["in_redis"]["ledger"]
         month = await front.router._totals.read([keys.month_usage(data["at"])])
         assert month == [{"web": pytest.approx(SPEND[name])}]
-    if with_redis and "kept" in ids:
+    is_durable = name not in ("1", "f84814f")  # Those releases had these only in Redis.
+    if is_durable:
+        assert now["drained"] == ["gpu"]
+    if (with_redis or is_durable) and "kept" in ids:
         assert (await sdk.responses.retrieve(ids["kept"])).output_text == "kept"
     assert (await sdk.responses.retrieve(ids["response"])).output_text == "later"
     again = await web.submit_job(job_file(["één", "reject"]), idempotency_key="once", eval=True)
@@ -150,6 +153,29 @@ async def test_the_migration_waits_for_old_replicas_and_keeps_what_they_spend(st
     await router.redis.command("HDEL", keys.REPLICAS, "old")
     await until(lambda: router.migration.is_done)
     assert await router._totals.read([month]) == [{"web": (5000, 2)}]
+
+
+async def test_old_responses_and_drains_work_during_an_upgrade_and_then_outlive_redis(
+    stack, monkeypatch
+):
+    data = release("f84814f")
+    data["redis"].append(["HSET", keys.REPLICAS, "old", f"{time.time() + 600} {{}}"])
+
+    async def read(front):
+        responses, kept = front.openai_for("web-key").responses, data["ids"]["kept"]
+        items = await collect(responses.input_items.list(kept))
+        return await responses.retrieve(kept), items, front.router.endpoints.drained
+
+    front = await open_release(stack, monkeypatch, data)
+    response, items, drained = before = await read(front)
+    assert (response.output_text, items[0].content[0].text, drained) == ("kept", "kept", {"gpu"})
+    await front.router.redis.command("HDEL", keys.REPLICAS, "old")
+    await until(lambda: front.router.migration.is_done)
+    for pattern in ("item:*", "response:*"):
+        assert await front.router.redis.command("KEYS", keys.PREFIX + pattern) == []
+    await front.stop()
+    fresh = await stack.router(stored.rules(), await stack.redis(), retention=stored.CENTURY)
+    assert await read(fresh) == before
 
 
 @pytest.mark.parametrize("given", [None, ["gpu", "writer"]])

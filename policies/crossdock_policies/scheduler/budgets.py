@@ -89,7 +89,9 @@ class Budgets:
             budget.in_flight += claim.reserved
             budget.usd_in_flight += claim.reserved_usd
 
-    def settle(self, claim: Claim, prompt: int, completion: int, now: float, replicas: int = 1) -> None:
+    def settle(
+        self, claim: Claim, prompt: int, completion: int, now: float, replicas: int = 1
+    ) -> None:
         if budget := self.limited.get(claim.tenant):
             self._roll(now)
             # With no news of the other replicas, assume that each spends as much as this one.

@@ -1,5 +1,7 @@
 """What operators see and do, for the Admin service, the dashboard and /metrics."""
 
+import asyncio
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +25,7 @@ from crossdock_router.fleet.replicas import Replicas
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.policy.live import LivePolicy
-from crossdock_router.store import clock, keys
+from crossdock_router.store import clock
 from crossdock_router.store.redis import Redis
 from crossdock_router.telemetry.metrics import Metrics, counter, gauge
 from crossdock_router.telemetry.timeline import Timeline
@@ -31,6 +33,7 @@ from crossdock_router.telemetry.timeline import Timeline
 log = structlog.get_logger()
 
 _PLUGIN_LOG_SECONDS = 60.0
+_SAVE_DRAIN_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -116,8 +119,13 @@ class Operations:
     async def drain(self, pool: str, drain: bool) -> None:
         if pool not in self._endpoints.drained:
             self._require_pool(pool)
-        await self._redis.command("SADD" if drain else "SREM", keys.DRAINED, pool)
+        # The first heartbeat refuses the change if Redis is away, and else brings the last one.
         await self._replicas.heartbeat()
+        self._replicas.drains.set(pool, drain)
+        await self._replicas.heartbeat()
+        with contextlib.suppress(StoreUnavailable, TimeoutError):  # Every replica will try again.
+            async with asyncio.timeout(_SAVE_DRAIN_SECONDS):
+                await self._replicas.drains.sync()
 
     def read_scale(self, pool: str) -> ScaleStatus:
         self._require_pool(pool)

@@ -10,6 +10,7 @@ import structlog
 from crossdock_policies.deadlines.scaling import SharedScale
 from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.fleet.shares import HANDOVER, handed_over, split_slots
+from crossdock_router.fleet.drains import Drains
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.store import clock, keys
@@ -22,6 +23,7 @@ log = structlog.get_logger()
 BEAT_SECONDS = 0.4
 _TTL_SECONDS = 5
 _MAX_SHARED_RUNS = 2000
+_decode_change = msgspec.json.Decoder(tuple[int, bool]).decode
 
 _BEAT = Script("""
 local own = string.format('%.3f %s', now + arg.ttl_seconds, arg.state)
@@ -37,7 +39,14 @@ for i = 1, #all, 2 do
     end
 end
 local version = redis.call('HGET', key.policy, 'version') or '0'
-return {alive, redis.call('SMEMBERS', key.drained), version}
+for pool, change in pairs(arg.drains) do
+    local known = redis.call('HGET', key.drains, pool)
+    local lead = known and cjson.decode(change)[1] - cjson.decode(known)[1] or 1
+    if lead > 0 or (lead == 0 and change ~= known and cjson.decode(change)[2]) then
+        redis.call('HSET', key.drains, pool, change)
+    end
+end
+return {alive, redis.call('HGETALL', key.drains), version}
 """)
 
 
@@ -70,6 +79,7 @@ class Replicas:
     _pairing: Pairing
     _slots: Slots
     _endpoints: Endpoints
+    drains: Drains
     _on_policy_version: Callable[[int], None]
 
     def __post_init__(self) -> None:
@@ -112,11 +122,12 @@ class Replicas:
                 self._mine.shares = {" ".join(key): n for key, n in self._shares.items() if n > 0}
             elif self._joined:
                 self._mine.shares = None
-            alive, drained, version = await self._redis.run(
+            alive, drains, version = await self._redis.run(
                 _BEAT,
-                {"replicas": keys.REPLICAS, "drained": keys.DRAINED, "policy": keys.POLICY},
+                {"replicas": keys.REPLICAS, "drains": keys.DRAINS, "policy": keys.POLICY},
                 replica=self._replica,
                 state=msgspec.json.encode(self._mine),
+                drains={p: msgspec.json.encode(c).decode() for p, c in self.drains.changes.items()},
                 ttl_seconds=_TTL_SECONDS,
             )
             self._meet(pairs(alive))
@@ -128,7 +139,7 @@ class Replicas:
             raise
         finally:
             self._share()
-        self._endpoints.set_drained(frozenset(pool.decode() for pool in drained))
+        self.drains.learn({p: _decode_change(change) for p, change in pairs(drains).items()})
         self.announced_version = int(version)
         self._on_policy_version(self.announced_version)
 

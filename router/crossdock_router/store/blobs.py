@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -175,6 +175,12 @@ class Blobs:
                 )
             elif paths := [f"{folder}/{name}" for name in await self.names(folder)]:
                 await self._store.delete_async(paths)
+
+    def delete_folder_if_empty(self, folder: str) -> None:
+        """Only a local folder outlasts its last blob."""
+        if self._folder is not None:
+            with suppress(OSError):
+                (self._folder.path / folder).rmdir()
 
     async def delete_abandoned_writes(self, before: float) -> None:
         for name, written in (await self.names(keys.STAGING_BLOBS)).items():

@@ -32,7 +32,7 @@ BLOB_STORE = PREFIX + "blob-store"
 RECOVERED_ON = PREFIX + "recovered-on"
 RECOVERY_DONE = PREFIX + "recovery-rest"
 REPLICAS = PREFIX + "replicas"
-DRAINED = PREFIX + "drained"
+DRAINS = PREFIX + "drains"
 POLICY = PREFIX + "policy"
 CALLS = PREFIX + "calls"
 FAILED_CALLS = PREFIX + "calls-failed"
@@ -43,6 +43,9 @@ WALKED_AT = PREFIX + "walked-at"
 HOLDINGS_COUNTED = PREFIX + "holdings-counted"
 FILE_USERS = PREFIX + "file-users"
 FILE_EXPIRIES = PREFIX + "file-expiries"
+RESPONSE_CACHE = PREFIX + "response-cache"
+RESPONSE_BYTES = PREFIX + "response-bytes"
+RESPONSES_SWEPT = PREFIX + "responses-swept"
 
 STORE_BLOB = "store.json"
 RESERVE_BLOB = "reserve"
@@ -54,6 +57,8 @@ TOTALS_BLOBS = "totals"
 STAGING_BLOBS = "staging"
 JOB_BLOBS = "jobs"
 FILE_BLOBS = "files"
+DRAIN_BLOBS = "drains"
+CONVERSATION_BLOBS = "conversations"
 
 
 def new_id() -> str:
@@ -106,13 +111,17 @@ def file(file_id: str) -> str:
     return f"{PREFIX}file:{file_id}"
 
 
-def response(tenant: str, response_id: str) -> str:
-    return f"{PREFIX}response:{_hashed(tenant, response_id)}"
+def owner(tenant: str) -> str:
+    """The name under which a tenant's responses are stored."""
+    return _hashed(tenant)
 
 
-def response_items(tenant: str) -> str:
-    """The prefix of the keys that hold a tenant's stored response items."""
-    return f"{PREFIX}item:{_hashed(tenant)}:"
+def response_record(owner: str, response_id: str) -> str:
+    return f"responses/{owner}/{response_id}.json"
+
+
+def conversation(owner: str, conversation_id: str) -> str:
+    return f"{CONVERSATION_BLOBS}/{owner}/{conversation_id}"
 
 
 def lock(chore: str) -> str:

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import io
 import json
+import socket
 import tracemalloc
 
 import grpc
@@ -14,7 +15,7 @@ from crossdock_router.edges.body_memory import BodyMemory, Hold
 from crossdock_router.errors import RouterError
 from crossdock_router.limits import MIB
 from support.engine import MODEL, answers, is_test
-from support.stack import chat, collect, policy, pool
+from support.stack import chat, collect, job_file, policy, pool
 from support.waiting import until
 
 TENANTS = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in "ab"}
@@ -54,6 +55,67 @@ async def test_a_tenant_past_its_share_is_refused_on_both_ports_and_others_go_on
     engine.release.set()
     assert (await held[1]).status == 200
     assert (await post(front, "a", chat("hi", padding="x" * 8 * MIB))).status == 200
+
+
+async def unread(stack, front, line, body=b""):
+    """Sends a request as tenant a, and reads only the status of its reply."""
+    loop, caller = asyncio.get_running_loop(), stack.cleanup.enter_context(socket.socket())
+    caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    caller.setblocking(False)
+    await loop.sock_connect(caller, tuple(front.router.http_address))
+    head = f"{line} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer a\r\ncontent-length: {len(body)}"
+    await loop.sock_sendall(caller, head.encode() + b"\r\n\r\n" + body)
+    return caller, int((await loop.sock_recv(caller, 12))[9:])
+
+
+@pytest.mark.parametrize("route", ["input_items", "retrieve", "answer"])
+async def test_unread_replies_count_against_their_tenant_until_they_are_gone(stack, engine, route):
+    rules = policy(pool(engine, features=["-responses"]), tenants=TENANTS)
+    front, large = await stack.router(rules, body_memory=96), "x" * 10 * MIB
+    if route == "answer":
+        choice = {"index": 0, "message": {"content": large}, "finish_reason": "stop"}
+        engine.script = answers(200, {"choices": [choice]})
+        request = "POST /v1/chat/completions", json.dumps(chat("hi")).encode()
+    else:
+        items = [{"role": "user", "content": text} for text in (large, "hi")]
+        asked = {"input": "hi", "instructions": large} if route == "retrieve" else {"input": items}
+        made = await post(front, "a", {"model": MODEL} | asked, "/v1/responses")
+        path = f"/v1/responses/{json.loads(made.content_bytes)['id']}"
+        request = (f"GET {path}" if route == "retrieve" else f"GET {path}/input_items",)
+    callers = []
+    while (sent := await unread(stack, front, *request))[1] == 200:
+        callers.append(sent[0])
+        assert len(callers) < 15
+    assert (sent[1], len(callers) > 1) == (429, True)
+    assert (await post(front, "b", chat("hi"))).status == 200
+    if route != "answer":
+        going_on = {"model": MODEL, "input": "?", "previous_response_id": path.split("/")[-1]}
+        assert (await post(front, "a", going_on, "/v1/responses")).status == 429
+    for caller in callers:
+        caller.close()
+
+    async def is_served():
+        return (await unread(stack, front, *request))[1] == 200
+
+    await until(is_served)
+
+
+async def test_a_large_grpc_answer_is_released_once_it_has_been_read(front):
+    for _ in range(6):
+        assert len((await front.client_for("a").generate(LARGE)).text) == len(LARGE)
+    await until(lambda: not front.router.http.handler.__self__._memory._used)
+
+
+async def test_unread_results_count_against_their_tenant(stack, front):
+    client = front.client_for("a")
+    job = await client.submit_job(job_file([LARGE, LARGE]))
+    await client.wait_for_job(job.id)
+    file_id = (await front.openai_for("a").batches.retrieve(job.id)).output_file_id
+    _, status = await unread(stack, front, f"GET /v1/files/{file_id}/content")
+    assert status == 200
+    with pytest.raises(CrossdockError) as refused:
+        await collect(client.results(job.id))
+    assert refused.value.code == "body_memory_full"
 
 
 async def test_a_body_of_no_stated_length_is_counted_as_it_comes(front):

@@ -9,7 +9,7 @@ import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
 import grpc
@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from crossdock_router import limits
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.edges.body_memory import BodyMemory, Hold
-from crossdock_router.edges.grpc.calls import ADMITTED, Context, abort, headers_of
+from crossdock_router.edges.grpc.calls import ADMITTED, HOLD, Context, abort, headers_of
 from crossdock_router.edges.sockets import Peer, connection_share
 from crossdock_router.errors import RouterError, invalid
 
@@ -73,7 +73,7 @@ class Admission:
         if len(self._keyed_peers) > self._max_keyed_peers:
             self._keyed_peers.popitem(last=False)
         ADMITTED.set((caller, headers))
-        hold = Hold(self._memory, caller.tenant)
+        HOLD.set(hold := Hold(self._memory, caller.tenant))
         try:
             if method.request_streaming:
                 return await behaviour(_upload(method, context, hold), context)
@@ -84,9 +84,14 @@ class Admission:
                 request = _decode(method, data)
             finally:
                 del data  # an error's traceback would keep it
-            return await behaviour(request, context)
+            reply = await behaviour(request, context)
         finally:
             hold.release()
+        if reply is not None and (size := reply.ByteSize()) > limits.STREAM_BUFFER_BYTES:
+            # gRPC sends the reply after this returns, as fast as the caller reads it.
+            hold.count_at_least(size * _COPIES)
+            context.add_done_callback(cast(Any, lambda _: hold.release()))
+        return reply
 
     async def _serve_keyless(self, method: Any, behaviour: Any, context: Context) -> Any:
         """Serves health and reflection, which need no key."""

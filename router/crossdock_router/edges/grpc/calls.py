@@ -10,6 +10,7 @@ import structlog
 from google.protobuf.duration_pb2 import Duration
 
 from crossdock_router.calls.hints import check_deadline
+from crossdock_router.edges.body_memory import Hold
 from crossdock_router.errors import RouterError, internal_error
 from crossdock_router.policy.tenants import Caller
 
@@ -23,6 +24,8 @@ _MAX_MESSAGE_BYTES = 7000
 
 ADMITTED: ContextVar[tuple[Caller, dict[str, str]]] = ContextVar("admitted")
 """The caller of the method that is running, and its headers without the key."""
+HOLD: ContextVar[Hold] = ContextVar("hold")
+"""The memory that the running method counts against its caller."""
 
 
 def headers_of(context: Context) -> dict[str, str]:

@@ -9,14 +9,15 @@ from crossdock.v1 import jobs_pb2_grpc
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
 from crossdock_router.calls.hints import Hints, read_hints
-from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
+from crossdock_router.edges.grpc.calls import ADMITTED, HOLD, Context, method, seconds_of
 from crossdock_router.errors import invalid
 from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.records import Job, Reading
-from crossdock_router.jobs.storage.results import Results
+from crossdock_router.jobs.storage.results import Results, reading_bytes
 from crossdock_router.jobs.views import job_message
+from crossdock_router.limits import MIB
 from crossdock_router.policy.tenants import Caller
 
 _RESULT_BYTES_PER_MESSAGE = limits.MIB
@@ -123,6 +124,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     @method
     async def StreamResults(self, request: pb.JobRequest, context: Context) -> None:
         job = await self._jobs.get(_caller(), request.id)
+        HOLD.get().add_reply(reading_bytes(job))
         lines: list[str] = []
         size = 0
         async for results in self._results.read(job):
@@ -145,6 +147,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             header.single_inputs = all(part.single_inputs for part in plan.parts)
             if plan.sample and plan.table_format == "parquet":
                 header.rows.extend(plan.sample.rows)
+        HOLD.get().add_reply(3 * min(plan.table_bytes if plan else 0, MIB))
         await context.write(pb.TablePiece(header=header))
         async for chunk in self._jobs.table(job):
             await context.write(pb.TablePiece(chunk=chunk))

@@ -9,7 +9,8 @@ import msgspec
 from crossdock_backends.routes import PATHS
 from crossdock_policies.classify import Decision
 from crossdock_router.calls.request import Request
-from crossdock_router.calls.responses.stored import Stored
+from crossdock_router.calls.responses.records import Stored
+from crossdock_router.calls.responses.stored import Reserve
 from crossdock_router.calls.responses.to_chat import input_items
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import ApiRequest
@@ -18,9 +19,10 @@ from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.records import Job, Reading
-from crossdock_router.jobs.storage.results import Results
+from crossdock_router.jobs.storage.results import Results, reading_bytes
 from crossdock_router.jobs.upkeep.retention import Retention
 from crossdock_router.policy.tenants import Caller
+from crossdock_router.store import keys
 from crossdock_router.store.blobs import Blobs
 
 
@@ -60,15 +62,18 @@ class BackgroundResponses:
         http.respond_json(await self._response(job))
 
     async def retrieve(self, request: ApiRequest) -> None:
-        job = await self._jobs.get(request.caller, request.argument, "response")
+        job = await self._job(request.caller, request.argument)
+        request.hold.add_reply(reading_bytes(job))
         request.http.respond_json(await self._response(job))
 
     async def cancel(self, request: ApiRequest) -> None:
         job = await self._jobs.cancel(request.caller, request.argument, "response")
+        request.hold.add_reply(reading_bytes(job))
         request.http.respond_json(await self._response(job))
 
-    async def find(self, caller: Caller, response_id: str) -> Stored:
-        job = await self._jobs.get(caller, response_id, "response")
+    async def find(self, caller: Caller, response_id: str, reserve: Reserve) -> Stored:
+        job = await self._job(caller, response_id)
+        reserve(job.stored_bytes, 0)
         (line,) = await Input(self._blobs, job).lines(0)
         given = input_items(msgspec.json.decode(line.body))
         return Stored(await self._response(job), given, job.public_id)
@@ -78,6 +83,13 @@ class BackgroundResponses:
         if job.end is None:
             raise RouterError("conflict", f"{job.public_id} has not ended; wait or cancel it.")
         await self._retention.delete_job(job)
+
+    async def _job(self, caller: Caller, response_id: str) -> Job:
+        job = await self._jobs.get(caller, response_id, "response")
+        if job.end and await self._blobs.get(keys.job_manifest(job.id)) is None:
+            await self._retention.delete_job(job)  # Redis has gone back to before its deletion.
+            return await self._jobs.get(caller, response_id, "response")
+        return job
 
     async def _response(self, job: Job) -> dict[str, Any]:
         response: dict[str, Any] = {

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from crossdock_router import limits
+from crossdock_router.edges.body_memory import Hold
 from crossdock_router.errors import RouterError
 
 JSON = "application/json"
@@ -133,7 +134,7 @@ class HttpExchange(msgspec.Struct, eq=False):
         if not self._transport.is_closing():
             self._transport.write(data)
 
-    async def send_all(self, chunks: AsyncIterable[bytes], content_type: str) -> None:
+    async def send_all(self, chunks: AsyncIterable[bytes], content_type: str, hold: Hold) -> None:
         self.stream_type = content_type
         if self.method == "HEAD":
             self.finished = True
@@ -142,9 +143,14 @@ class HttpExchange(msgspec.Struct, eq=False):
             return
         async for chunk in chunks:
             self.stream(chunk)
-            while self.write_paused:
-                await self._wait()
+            await self.wait_until_sent(hold)
         self.stream(b"", last=True)
+
+    async def wait_until_sent(self, hold: Hold) -> None:
+        """Waits until the caller has read nearly all that was written, which counts meanwhile."""
+        while self.write_paused:
+            hold.count_at_least(self._transport.get_write_buffer_size())
+            await self._wait()
 
     def _head(self, status: int, content_type: str, framing: str) -> bytes:
         self.started = True

@@ -10,10 +10,12 @@ from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
 from crossdock_router.errors import invalid
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.files import File, Files, file_id
-from crossdock_router.jobs.storage.results import Results
+from crossdock_router.jobs.storage.results import Results, reading_bytes
 from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.store import clock, keys
 from crossdock_router.store.pairing import Pairing
+
+_LISTED_FILE_BYTES = 2048
 
 
 def _file_object(file: File) -> dict[str, Any]:
@@ -78,6 +80,7 @@ class FileRoutes:
                 query.get("purpose", file.purpose) == file.purpose
                 and (file.expires_at or now) >= now
             ):
+                request.hold.add_reply(_LISTED_FILE_BYTES)
                 found.append(_file_object(file))
             if len(found) > limit:
                 break
@@ -95,8 +98,11 @@ class FileRoutes:
     async def _content(self, request: ApiRequest) -> None:
         file = await self._files.get(request.caller, request.argument)
         if file.job:
-            content = self._results.content(await self._jobs.get(request.caller, file.job), file)
+            job = await self._jobs.get(request.caller, file.job)
+            request.hold.add_reply(reading_bytes(job))
+            content = self._results.content(job, file)
         else:
+            request.hold.add_reply(2 * min(file.size, limits.MIB))
             content = self._files.content(file)
         request.http.response_headers += "x-content-type-options: nosniff\r\n"
-        await request.http.send_all(content, "application/octet-stream")
+        await request.http.send_all(content, "application/octet-stream", request.hold)

@@ -1,5 +1,6 @@
 """OpenAI's Responses API. Conversations are kept here, so any endpoint can take the next turn."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Callable, Iterator
@@ -15,14 +16,15 @@ from crossdock_router.calls.gateway import Gateway, RunInBackground
 from crossdock_router.calls.hints import read_hints
 from crossdock_router.calls.relay import Reply
 from crossdock_router.calls.responses.from_chat import ResponseBuilder, from_chat
-from crossdock_router.calls.responses.stored import Stored, StoredResponses
+from crossdock_router.calls.responses.records import Record, Stored
+from crossdock_router.calls.responses.stored import Reserve, StoredResponses
 from crossdock_router.calls.responses.to_chat import input_items, read_request
 from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.http.background import BackgroundResponses
 from crossdock_router.edges.http.events import TranslatedStream, named_events, resumes_of
 from crossdock_router.edges.http.exchange import HttpExchange
-from crossdock_router.edges.http.routes import DECODED_COPIES, ApiRequest, ApiRoute, page
-from crossdock_router.errors import RouterError, invalid
+from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
+from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.store import keys
 
@@ -110,10 +112,9 @@ class ResponseRoutes:
         self._gateway.check_limits(caller, request.id, "responses", body, http.headers, "")
         read_body(body).check_lists("responses")
         asked = read_request(body)
-        ours, given, run = await self._begin_turn(caller, asked)
+        ours, given, run, parent = await self._begin_turn(request, asked)
         if previous_id := ours.get("previous_response_id"):
-            sent, body = len(body), edit_body(body, {"input": given, "previous_response_id": None})
-            request.hold.add(max(0, len(body) - sent) * DECODED_COPIES)
+            body = edit_body(body, {"input": given, "previous_response_id": None})
             hints.run = hints.run or run
         stream = _ResponseEvents(http, asked, ours)
         try:
@@ -130,29 +131,33 @@ class ResponseRoutes:
         else:
             response = msgspec.json.decode(reply.answer) | ours
         if response and ours.get("store"):
-            response["store"] = await self._stored.save(caller.tenant, Stored(response, given, run))
+            stored = Stored(response, given, run)
+            response["store"] = await self._stored.save(caller.tenant, stored, parent)
         if is_whole:
             http.respond_json(response)
         else:
             stream.end(reply)
 
-    async def _begin_turn(self, caller: Caller, asked: Json) -> tuple[Json, list[Json], str]:
-        """Returns our fields of the response, its input with earlier turns, and its run."""
+    async def _begin_turn(
+        self, request: ApiRequest, asked: Json
+    ) -> tuple[Json, list[Json], str, Record | None]:
+        """Returns our fields of the response, its whole input, its run, and the previous turn."""
         if not self._stored.enabled:
-            return {}, [], ""  # an engine that keeps responses needs its own ids
+            return {}, [], "", None  # an engine that keeps responses needs its own ids
         run = f"resp_{keys.new_id()}"
         previous_id, given = asked.get("previous_response_id"), input_items(asked)
         store = asked.get("store") is not False
         ours = {"id": run, "previous_response_id": previous_id, "store": store}
-        if previous_id:
-            previous = await self._previous(caller, str(previous_id))
-            given, run = [*previous.input, *previous.response["output"], *given], previous.run
-        return ours, given, run
+        if not previous_id:
+            return ours, given, run, None
+        previous = await self._previous(request, str(previous_id))
+        given = [*previous.input, *(previous.response.get("output") or []), *given]
+        return ours, given, previous.run, previous.record
 
-    async def _previous(self, caller: Caller, response_id: str) -> Stored:
+    async def _previous(self, request: ApiRequest, response_id: str) -> Stored:
         name = "previous_response_id"
         try:
-            previous = await self._find(caller, response_id)
+            previous = await self._find(request.caller, response_id, request.hold.add_json)
         except RouterError as error:
             if error.kind != "not_found":
                 raise
@@ -162,12 +167,20 @@ class ResponseRoutes:
             raise invalid(f"The previous response is {status}; wait until it has ended.", name)
         return previous
 
-    async def _find(self, caller: Caller, response_id: str) -> Stored:
-        stored = await self._stored.find(caller.tenant, response_id)
-        return stored or await self._background.find(caller, response_id)
+    async def _find(self, caller: Caller, response_id: str, reserve: Reserve) -> Stored:
+        stored = await self._stored.find(caller.tenant, response_id, reserve)
+        return stored or await self._background.find(caller, response_id, reserve)
 
     async def _retrieve(self, request: ApiRequest) -> None:
-        stored = await self._stored.find(request.caller.tenant, request.argument)
+        tenant, reserve = request.caller.tenant, request.hold.add_json_reply
+        try:
+            stored = await self._stored.find(tenant, request.argument, reserve, with_input=False)
+        except StoreUnavailable as error:
+            # Polling a background response that has not ended needs no blob store.
+            with contextlib.suppress(RouterError):
+                await self._background.retrieve(request)
+                return
+            raise error
         if stored:
             request.http.respond_json(stored.response)
         else:
@@ -182,7 +195,7 @@ class ResponseRoutes:
         limit, query = request.limit(20, 100), request.http.query
         if (order := query.get("order", "desc")) not in ("asc", "desc"):
             raise invalid("order is 'asc' or 'desc'.", "order")
-        stored = await self._find(request.caller, request.argument)
+        stored = await self._find(request.caller, request.argument, request.hold.add_json_reply)
         items = [_listed(item, f"{stored.run} {n}") for n, item in enumerate(stored.input)]
         items = items if order == "asc" else items[::-1]
         if after := query.get("after"):

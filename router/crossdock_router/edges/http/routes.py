@@ -13,7 +13,7 @@ from crossdock_router import limits
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import read_request_id
 from crossdock_router.edges.anthropic.errors import as_anthropic, is_anthropic
-from crossdock_router.edges.body_memory import BodyMemory, Hold
+from crossdock_router.edges.body_memory import DECODED_COPIES, BodyMemory, Hold
 from crossdock_router.edges.http.cors import allow_origin
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.errors import RouterError, internal_error, invalid
@@ -27,7 +27,6 @@ _NOBODY = Caller("", admin=False)
 _ESCAPED_PLAIN = re.compile(r"%(2[de]|3[0-9]|[46][1-9a-f]|[57][0-9a]|5f|7e)", re.IGNORECASE)
 _UNCOUNTED_BYTES = 2048  # the connection itself takes more memory than such a body
 _COPIES = 2  # as it came, and as edited for the engine
-DECODED_COPIES = 4  # and as objects, and as translated
 
 
 class ApiRequest(msgspec.Struct):
@@ -143,11 +142,17 @@ class Routes:
             if route.audience != "anyone":
                 caller = self._gateway.identify(http.headers)
                 _REQUIRE[route.audience](caller)
+            if self._memory.is_tight and route.audience == "tenant":
+                self._memory.check(caller.tenant)
             hold = Hold(self._memory, caller.tenant)
             try:
                 await route.handler(
                     ApiRequest(http, request_id, caller, argument, hold, self._max_body_bytes)
                 )
+                if http.write_paused:  # Only the reply is left, and its caller is slow to read it.
+                    hold.release()
+                    http.on_backpressure = None
+                    await http.wait_until_sent(hold)
             finally:
                 hold.release()
         except RouterError as error:

@@ -27,12 +27,13 @@ class Holdings(NamedTuple):
 
 async def read_holdings(redis: Redis, tenant: str, last: Holdings) -> Holdings:
     """Returns the holdings. While Redis is being rebuilt, they are never lower than `last`."""
-    whole, jobs, size = await redis.commands(
+    whole, jobs, size, responses = await redis.commands(
         [
             ("EXISTS", keys.HOLDINGS_COUNTED),
             ("SCARD", keys.open_jobs(tenant)),
             ("HGET", keys.stored_bytes(tenant), "total"),
+            ("HGET", keys.RESPONSE_BYTES, keys.owner(tenant)),
         ]
     )
-    found = Holdings(jobs, int(size or 0))
+    found = Holdings(jobs, int(size or 0) + max(0, int(responses or 0)))
     return found if whole else Holdings(*map(max, found, last))

@@ -39,7 +39,7 @@ class Quota:
             raise RouterError(
                 "tenant_limit",
                 f"A tenant may store {self.max_stored_bytes // MIB:,} MiB of files, "
-                "jobs and results. Delete some files, or wait until old jobs are removed.",
+                "jobs, results and responses. Delete some, or wait until old ones are removed.",
                 retry_after=60,
             )
 

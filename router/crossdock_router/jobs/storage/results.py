@@ -40,6 +40,14 @@ def _error_file_bytes(job: Job, end: End) -> int:
     return size
 
 
+def reading_bytes(job: Job) -> int:
+    """Returns about how much memory a reader of the job's results takes, with its copies."""
+    totals = job.end.totals if job.end else job.totals
+    size = totals.get("completed_bytes", 0) + totals.get("failed_bytes", 0)
+    ranges = sum(part.ranges for part in job.plan.parts) if job.plan else 0
+    return 3 * size * _RANGES_AT_ONCE // max(ranges, _RANGES_AT_ONCE)
+
+
 def result_files(job: Job, end: End) -> Iterator[File]:
     """Yields the records of an ended job's output file and error file, if it has them."""
     life = job.submission.output_seconds

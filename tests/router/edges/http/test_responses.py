@@ -126,34 +126,6 @@ async def test_responses_are_private_and_honour_store_and_keep(stack, monkeypatc
         await until(lambda brief=brief: is_gone(mine, brief))
 
 
-@pytest.mark.parametrize("chained", [True, False])
-async def test_storage_grows_with_what_is_new(stack, chained):
-    front = await stack.router(policy(chat_only(await stack.engine())))
-    history, fields = [], {"model": MODEL, "instructions": "rule " * 4000, "max_output_tokens": 1}
-    for turn in range(20):
-        history = [] if chained else history
-        history.append({"role": "user", "content": f"{turn} " + "word " * 2000})
-        response = await front.openai.responses.create(input=history, **fields)
-        history += [item.to_dict() for item in response.output]
-        fields |= {"previous_response_id": response.id} if chained else {}
-    redis = front.router.redis
-    names = await redis.command("KEYS", "crossdock:v1:item:*")
-    names += await redis.command("KEYS", "crossdock:v1:response:*")
-    size = sum(await redis.commands([("STRLEN", name) for name in names]))
-    assert 220_000 < size < 250_000
-
-
-async def test_only_a_call_that_needs_a_stored_response_needs_redis(stack):
-    redis = await stack.redis()
-    client = (await stack.router(policy(chat_only(await stack.engine())), redis)).openai
-    first = await client.responses.create(model=MODEL, input="one")
-    redis.kill()
-    second = await client.responses.create(model=MODEL, input="two")
-    assert (first.store, second.store, second.output_text) == (True, False, "two")
-    with pytest.raises(openai.InternalServerError, match="Redis"):
-        await client.responses.create(model=MODEL, input="?", previous_response_id=first.id)
-
-
 async def test_background_responses_share_a_ledger_row(stack):
     front = await stack.router(policy(await stack.engine()))
     for _ in range(3):
