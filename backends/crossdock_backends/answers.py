@@ -137,6 +137,8 @@ def judge_answer(
             raise _incomplete()
         if choice.finish_reason in BROKEN_FINISHES:
             raise aborted(choice.finish_reason)
+    if answer.usage and (tokens := answer.usage.plain_tokens()):
+        return body, tokens
     if usage := answer.usage or (answer.x_groq and answer.x_groq.usage):
         tokens = usage.tokens()
         if tokens and usage is answer.usage and usage.is_standard(tokens):

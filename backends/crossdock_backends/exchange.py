@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from email.utils import mktime_tz, parsedate_tz
 
+import msgspec
+
 from crossdock_backends.failures import EngineFailure, Silent
 
 CONNECT_SECONDS = 5.0
@@ -22,39 +24,20 @@ OnStream = Callable[[bytes], bool]
 """Takes bytes of an event stream, and returns whether they reset the exchange's timeout."""
 
 
-class Exchange:
+class Exchange(msgspec.Struct, eq=False):
     """One request and its answer. Await `done`, and always call `close`."""
 
-    __slots__ = (
-        "body",
-        "channel",
-        "connecting",
-        "done",
-        "on_stream",
-        "request",
-        "retry_after",
-        "status",
-        "streamed",
-        "timeout",
-    )
-
-    def __init__(
-        self,
-        done: asyncio.Future[None],
-        request: Request,
-        on_stream: OnStream | None,
-        timeout: float,
-    ) -> None:
-        self.done = done
-        self.on_stream = on_stream
-        self.timeout = timeout  # the most seconds that may pass with no progress
-        self.status = 0
-        self.streamed = False
-        self.body = b""
-        self.retry_after: float | None = None
-        self.request = request
-        self.channel: Channel | None = None
-        self.connecting: asyncio.Task[None] | None = None
+    done: asyncio.Future[None]
+    request: Request
+    on_stream: OnStream | None
+    timeout: float
+    """The most seconds that may pass with no progress."""
+    status: int = 0
+    streamed: bool = False
+    body: bytes = b""
+    retry_after: float | None = None
+    channel: "Channel | None" = None
+    connecting: asyncio.Task[None] | None = None
 
     def fail(self, error: Exception) -> None:
         if not self.done.done():

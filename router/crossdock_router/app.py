@@ -325,11 +325,10 @@ class Router:
             *DashboardRoutes(state, lookups).routes(),
         ]
         table = Routes(gateway, memory, self.settings, routes)
-        self.http = HttpServer(table.handle, gateway.knows, self.settings.timings.slow_client)
+        bounds = self.settings.timings, self.settings.limits
+        self.http = HttpServer(table.handle, gateway.knows, *bounds)
         open_table = Routes(gateway, memory, self.settings, status.routes("anyone"))
-        self.monitor = HttpServer(
-            open_table.handle, lambda _: False, self.settings.timings.slow_client
-        )
+        self.monitor = HttpServer(open_table.handle, lambda _: False, *bounds)
 
     async def start(self) -> None:
         announced = None

@@ -29,12 +29,9 @@ NAME_CHARS = 512
 RUN_CHARS = 128
 DEADLINE_SECONDS = 365 * 86400
 
-KEYLESS_CONNECTIONS = 16384
-KEYLESS_BYTES = 32 * MIB
 KEYLESS_GRPC_CALLS = 256  # for each method of health and reflection
 KEYLESS_GRPC_SECONDS = 5.0
 HANDSHAKE_SECONDS = 10
-IDLE_CLIENT_SECONDS = 75.0  # above the usual 60 of a load balancer, so that it closes first
 STREAM_BUFFER_BYTES = 256 * 1024
 
 
@@ -56,6 +53,9 @@ class Limits:
     """A replica stores no more responses while this many bytes of them wait for the blob store."""
     tenant_uploads: int = 1024
     """Uploads in progress on each replica. The OpenAI SDK opens up to 1,000 connections."""
+    keyless_connections: int = 16384
+    keyless_bytes: int = 32 * MIB
+    """What the HTTP connections that have shown no key may hold between them."""
     label_values: int = 200
     """The values of one label that the ledger tells apart, for each tenant and day."""
     outlier_failures: int = 5

@@ -26,6 +26,8 @@ class Timings:
     """A stream that has had no token for this long is reported as a problem."""
     slow_client: float = 60.0
     """A caller that neither sends nor reads for this long is disconnected."""
+    idle_client: float = 75.0
+    """An idle connection lasts longer than a load balancer's usual 60, so that closes it first."""
     line_backoff: float = 0.25
     """The wait before a job line's second retry. It doubles with each further failure."""
     blob_first_byte: float = 4.0

@@ -20,7 +20,13 @@ CHART = images.ROOT / "deploy" / "helm" / "crossdock"
 LEAST = {"model": "org/model", "blobs": "gs://bucket/x", "existingSecret": "keys"}
 VLLM = {"engine": "vllm", "image": "vllm/vllm-tpu:1", "chips": 4, "args": ["--max-model-len=99"]}
 READY = LEAST | yaml.safe_load((CHART / "values-vllm.yaml").read_text())
-RELEASED = json.loads(Path(__file__).with_name("released_engines.json").read_text())
+# The engines' default image has the chart's own version.
+RELEASED = json.loads(
+    Path(__file__)
+    .with_name("released_engines.json")
+    .read_text()
+    .replace(":0.1.0", ":" + yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"])
+)
 MOST = {
     "model": "org/model",
     "blobs": "s3://bucket",

@@ -15,6 +15,8 @@ from crossdock_backends.client import Origin
 from crossdock_backends.failures import EngineFailure
 from crossdock_router.edges.http.server import HttpServer, _CallerConnection
 from crossdock_router.errors import RouterError
+from crossdock_router.limits import Limits
+from crossdock_router.timings import Timings
 from support.fuzzing import cut, cuts, damaged
 
 FIELDS = (
@@ -97,7 +99,10 @@ async def ours(pieces):
             http.respond(200, json.dumps(http.path).encode())
 
     asyncio.get_running_loop().set_exception_handler(lambda _, context: crashes.append(context))
-    connection, wire = _CallerConnection(HttpServer(handle, lambda _: True, 60)), Wire()
+    connection, wire = (
+        _CallerConnection(HttpServer(handle, lambda _: True, Timings(), Limits())),
+        Wire(),
+    )
     connection.connection_made(wire)
     for piece in pieces:
         if not wire.closed:

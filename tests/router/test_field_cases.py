@@ -165,11 +165,8 @@ async def test_an_endpoint_that_never_answers_is_bypassed_until_it_heals(stack):
     await until(serves_again)
 
 
-async def test_the_sdk_completes_a_batch_stream_that_waited_past_every_timeout(
-    stack, tpu, engine, monkeypatch
-):
-    for name in ("IDLE_CLIENT_SECONDS", "SLOW_CLIENT_SECONDS"):
-        monkeypatch.setattr(f"crossdock_router.limits.{name}", 0.5)
+async def test_the_sdk_completes_a_batch_stream_that_waited_past_every_timeout(stack, tpu, engine):
+    stack.use_timings(idle_client=0.5, slow_client=0.5)
     front = await stack.router(policy(engine, pool(tpu, max_concurrency=1)))
     sdk = front.openai_for("none", "/batch/v1")
     blocker = asyncio.create_task(sdk.chat.completions.create(**chat("hold")))

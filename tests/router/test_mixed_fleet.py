@@ -216,9 +216,9 @@ async def test_the_hosted_api_stands_in_for_gpus_that_are_down(fleet):
 
 async def test_scale_knows_how_long_a_tpu_takes_to_start(fleet):
     async def start_seconds():
-        return (await (await fleet.front.request("GET", "/scale/tpu-eu")).json()).get(
-            "start_seconds"
-        )
+        key = {"authorization": "Bearer infra"}
+        reply = await fleet.front.request("GET", "/scale/tpu-eu", headers=key)
+        return (await reply.json()).get("start_seconds")
 
     assert await until(start_seconds) == 600
 

@@ -171,7 +171,7 @@ class Engine:
 
     def add_routes(self, app):
         app.router.add_get(f"{self.prefix}/health", self.health)
-        app.router.add_get(f"{self.prefix}/health_generate", self.health)
+        app.router.add_get(f"{self.prefix}/health_generate", self.health_generate)
         app.router.add_get(f"{self.prefix}/v1/models", self.list_models)
         app.router.add_post(f"{self.prefix}/v1/chat/completions/{{step}}", self.token_api)
         app.router.add_post(f"{self.prefix}/v1/{{route:.+}}", self._post)
@@ -185,6 +185,9 @@ class Engine:
     async def health(self, request):
         await self.awake.wait()
         return web.Response()
+
+    async def health_generate(self, request):
+        return await self.health(request)
 
     async def list_models(self, request):
         await self.awake.wait()

@@ -138,10 +138,6 @@ class Sglang(_Vendor):
         self.stepping.set()
         self.model_lists = 0
 
-    def add_routes(self, app):
-        super().add_routes(app)
-        app.router.add_get("/health_generate", self.health_generate)
-
     async def health_generate(self, request):
         await self.stepping.wait()  # it answers only once the model has produced something
         return await self.health(request)

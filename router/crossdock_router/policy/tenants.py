@@ -55,13 +55,13 @@ class Keyring:
         if self._anyone is not None:
             return self._anyone
         scheme, _, key = (authorization or "").partition(" ")
-        if scheme.lower() != "bearer" or not key.strip():
+        if scheme.lower() != "bearer" or not (key := key.strip()):
             raise RouterError(
                 "invalid_api_key",
                 "This router needs a key. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY', "
                 "or set CROSSDOCK_API_KEY for the command line.",
             )
-        given = digest(key.strip())
+        given = digest(key)
         entry = self._callers.get(given[:8])
         if entry is None or not hmac.compare_digest(entry[0], given):
             raise RouterError("invalid_api_key", "The key matches no tenant.")

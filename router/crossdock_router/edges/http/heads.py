@@ -45,10 +45,9 @@ def too_large(target: bytes) -> RouterError:
 
 def as_dict(fields: list[str]) -> dict[str, str]:
     """`fields` has names and values by turns. The values of a repeated name are joined."""
-    names, values = list(map(str.lower, fields[:-1:2])), fields[1::2]
-    headers = dict(zip(names, values, strict=True))
-    if len(headers) < len(names):
+    headers = dict(zip(map(str.lower, fields[::2]), fields[1::2], strict=False))
+    if len(headers) < len(fields) // 2:
         headers.clear()
-        for name, value in zip(names, values, strict=True):
+        for name, value in zip(map(str.lower, fields[::2]), fields[1::2], strict=False):
             headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers

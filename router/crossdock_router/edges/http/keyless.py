@@ -2,8 +2,8 @@
 
 import asyncio
 
-from crossdock_router import limits
 from crossdock_router.edges.sockets import connection_share
+from crossdock_router.limits import Limits
 
 
 class KeylessConnections:
@@ -12,8 +12,8 @@ class KeylessConnections:
     The oldest are evicted, so a new caller always gets in.
     """
 
-    def __init__(self) -> None:
-        self._share = connection_share()
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._share = limits, connection_share()
         self._open: dict[asyncio.Transport, None] = {}
         self._holding: dict[asyncio.Transport, int] = {}
         self._bytes = 0
@@ -25,7 +25,7 @@ class KeylessConnections:
         """
         self._open[transport] = None
         crowded = len(self._open) > self._share and all_connections > 2 * self._share
-        if crowded or len(self._open) > limits.KEYLESS_CONNECTIONS:
+        if crowded or len(self._open) > self._limits.keyless_connections:
             self._close(next(iter(self._open)))
 
     def holds(self, transport: asyncio.Transport, size: int) -> None:
@@ -33,7 +33,7 @@ class KeylessConnections:
         if size and transport in self._open:
             self._holding[transport] = size
             self._bytes += size
-        while self._bytes > limits.KEYLESS_BYTES:
+        while self._bytes > self._limits.keyless_bytes:
             self._close(next(iter(self._holding)))
 
     def remove(self, transport: asyncio.Transport) -> None:

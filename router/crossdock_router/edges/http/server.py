@@ -16,6 +16,7 @@ from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.keyless import KeylessConnections
 from crossdock_router.edges.sockets import KeylessSockets, Peer, connection_share
 from crossdock_router.errors import RouterError, invalid
+from crossdock_router.timings import Timings
 
 Handler = Callable[[HttpExchange], Awaitable[None]]
 
@@ -34,11 +35,12 @@ class HttpServer:
         self,
         handler: Handler,
         has_key: Callable[[dict[str, str]], bool],
-        slow_client_seconds: float,
+        timings: Timings,
+        own_limits: limits.Limits,
     ) -> None:
-        self.slow_client_seconds = slow_client_seconds
+        self.timings = timings
         self.handler, self.has_key = handler, has_key
-        self.keyless = KeylessConnections()
+        self.keyless = KeylessConnections(own_limits)
         self.connections: set[_CallerConnection] = set()
         self.closing = False
         self._handshakes: KeylessSockets | None = None
@@ -238,12 +240,12 @@ class _CallerConnection(asyncio.Protocol):
         in_head = self._incoming is None and (self._head_bytes or self._target)
         if in_head and not (self._head_since or self._discarding):
             self._head_since = now
-        slow = now - self._quiet_since > self._server.slow_client_seconds
+        slow = now - self._quiet_since > self._server.timings.slow_client
         if slow and unsent:
             self.transport.abort()
-        elif self._head_since and now - self._head_since > self._server.slow_client_seconds:
+        elif self._head_since and now - self._head_since > self._server.timings.slow_client:
             self._refuse(RouterError("request_timeout", "The headers took too long to arrive."))
-        elif not self._serving and now - self._quiet_since > limits.IDLE_CLIENT_SECONDS:
+        elif not self._serving and now - self._quiet_since > self._server.timings.idle_client:
             self.transport.close()
         elif slow and self._queue and self._queue[0].awaiting_body:
             self._queue[0].wake(RouterError("request_timeout", "The body stopped arriving."))

@@ -1,9 +1,10 @@
 import asyncio
 import hashlib
-import json
 
 import pytest
 
+from crossdock_policies.tuning import DEFAULT_TIMINGS
+from crossdock_router.store import clock, keys
 from support.engine import MODEL, answers, chunk, event, sends
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import until
@@ -133,9 +134,8 @@ async def test_a_preempted_line_goes_on_and_only_reading_it_again_costs_extra(st
     )
     assert (reread.requests, reread.completion_tokens) == (4, 0)
     assert reread.prompt_tokens > 300 and reread.usd > 0
-    (month,) = await front.router.redis.command("KEYS", "*:tokens:????-??")
-    used = await front.router.redis.command("HGET", month, "team")
-    assert json.loads(used)[0] == work.prompt_tokens + work.completion_tokens
+    (used,) = await front.router._totals.read([keys.month_usage(clock.now())])
+    assert used["team"][0] == work.prompt_tokens + work.completion_tokens
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -374,8 +374,8 @@ async def test_reasoning_that_the_probes_missed_is_sent_again_whole_and_remember
     assert ["stream" in seen.body for seen in engine.seen] == [True, False, False]
 
 
-async def test_short_work_is_sent_as_the_caller_wrote_it(stack, writers, monkeypatch):
-    monkeypatch.undo()
+async def test_short_work_is_sent_as_the_caller_wrote_it(stack, writers):
+    stack.use_timings(short_seconds=DEFAULT_TIMINGS.short_seconds)
     front = await stack.router(policy(pool(writers[0], max_concurrency=4)))
     await front.run_job(job_file(["one two"], max_tokens=20))
     assert [seen.body for seen in writers[0].seen] == [chat("one two", max_tokens=20)]
@@ -383,8 +383,8 @@ async def test_short_work_is_sent_as_the_caller_wrote_it(stack, writers, monkeyp
     assert "token_ids" in writers[0].seen[1].body and writers[0].seen[-1].body == chat("one two")
 
 
-async def test_a_long_line_among_short_ones_outlasts_the_pools_timeout(stack, writers, monkeypatch):
-    monkeypatch.undo()
+async def test_a_long_line_among_short_ones_outlasts_the_pools_timeout(stack, writers):
+    stack.use_timings(short_seconds=DEFAULT_TIMINGS.short_seconds)
     front = await stack.router(policy(pool(writers[0], max_concurrency=4, timeout="500ms")))
     _, results = await front.run_job(job_file([*["one two"] * 60, "write 500"]))
     assert text_of(results[-1]) == answer_to("write 500")

@@ -62,7 +62,9 @@ async def test_apply_history_show_and_rollback(stack, front, engine, tpu):
     edited = stack.write_policy(policy(engine, tpu, classify=[RULE]))
     applied = await front.cli("policy", "apply", edited, "--if-version", "1", "-m", "BI can wait")
     assert applied.out.startswith("Version 2 is live.")
-    stale = await front.cli("policy", "apply", edited, "--if-version", "1")
+    again = await front.cli("policy", "apply", edited, "--if-version", "1")
+    assert again.code == 0 and "No changes" in again.out
+    stale = await front.cli("policy", "apply", front.policy_file, "--if-version", "1")
     assert stale.code == 1 and "is version 2" in stale.err
     assert (await front.cli("policy", "rollback", "--json")).json["version"] == 3
     assert (await front.cli("policy", "show")).out == front.policy_file.read_text()

@@ -14,15 +14,13 @@ MODELS = b"GET /v1/models HTTP/1.1\r\nhost: x\r\nauthorization: Bearer a\r\n\r\n
 @pytest.mark.parametrize(
     ("limit", "value", "sent"),
     [
-        ("KEYLESS_CONNECTIONS", 8, b""),
-        ("KEYLESS_BYTES", 8 * 51_000, b"GET / HTTP/1.1\r\nx: " + b"a" * 50_000),
+        ("keyless_connections", 8, b""),
+        ("keyless_bytes", 8 * 51_000, b"GET / HTTP/1.1\r\nx: " + b"a" * 50_000),
     ],
     ids=["connections", "bytes"],
 )
-async def test_callers_with_no_key_make_way_and_tenants_stay(
-    stack, engine, monkeypatch, limit, value, sent
-):
-    monkeypatch.setattr(f"crossdock_router.limits.{limit}", value, raising=False)
+async def test_callers_with_no_key_make_way_and_tenants_stay(stack, engine, limit, value, sent):
+    stack.use_limits(**{limit: value})
     front = await stack.router(policy(engine, tenants=TENANTS))
 
     async def connect(data):

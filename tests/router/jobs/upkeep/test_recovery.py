@@ -154,7 +154,9 @@ async def test_retention_removes_old_jobs_files_and_orphans_but_no_live_job(stac
         str(path.relative_to(stack.blobs)) for path in stack.blobs.rglob("*") if path.is_file()
     ]
     assert [
-        p for p in stored if live.id[6:] not in p and not p.startswith(("policy", "totals"))
+        p
+        for p in stored
+        if live.id[6:] not in p and not p.startswith(("policy", "totals", "reserve"))
     ] == ["store.json"]
     assert await front.router.redis.command("KEYS", f"*{old.id[6:]}*") == []
     engine.release.set()
