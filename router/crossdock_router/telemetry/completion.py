@@ -8,6 +8,8 @@ import msgspec
 from crossdock_backends.usage import Tokens
 
 _NOT_FAILURES = frozenset({"ok", "preempted", "cancelled", "resent"})
+_GAVE_UP_SECONDS = 1.0
+"""A caller who hangs up sooner than this has changed its mind, and was not kept waiting."""
 
 
 class Price(NamedTuple):
@@ -121,6 +123,17 @@ class Completion(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     @property
     def failed(self) -> bool:
         return self.outcome != "ok" and self.outcome != "cancelled"
+
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether the caller hung up before any output."""
+        return self.outcome == "cancelled" and all(a.output_at is None for a in self.attempts)
+
+    @property
+    def gave_up(self) -> bool:
+        """Whether an interactive caller was kept waiting, and hung up before any output."""
+        is_waited_for = self.lane == "interactive" and self.job is None
+        return is_waited_for and self.seconds >= _GAVE_UP_SECONDS and self.is_unanswered
 
     @property
     def tokens(self) -> Tokens:

@@ -24,6 +24,8 @@ class Health(msgspec.Struct, frozen=True):
     errors: int = 0
     timed_calls: int = 0
     first_token_p95: float | None = None
+    gave_up: int = 0
+    """Interactive calls whose caller hung up before any output. `calls` includes them."""
 
     @property
     def error_rate(self) -> float:
@@ -43,7 +45,8 @@ def percentile(counts: Sequence[float], share: float) -> float | None:
 def health_of(table: Table) -> Health:
     calls, errors = table.get("outcomes", (0, 0))
     timed = table.get("first-token", ())
-    return Health(int(calls), int(errors), int(sum(timed)), percentile(timed, 0.95))
+    (gave_up,) = table.get("gave-up", (0,))
+    return Health(int(calls), int(errors), int(sum(timed)), percentile(timed, 0.95), int(gave_up))
 
 
 def count_above(counts: Sequence[float], seconds: float) -> int:
@@ -64,10 +67,10 @@ def sides_of(table: Table, lane: str) -> tuple[Table, Table]:
 
 
 class _Tally:
-    __slots__ = ("calls", "errors", "first_token")
+    __slots__ = ("calls", "errors", "first_token", "gave_up")
 
     def __init__(self) -> None:
-        self.calls = self.errors = 0
+        self.calls = self.errors = self.gave_up = 0
         self.first_token = [0] * (len(BOUNDS) + 1)
 
     def add(self, row: Completion) -> None:
@@ -75,6 +78,11 @@ class _Tally:
         self.errors += row.failed
         if row.first_token_seconds is not None and row.lane == "interactive":
             self.first_token[bisect_left(BOUNDS, row.first_token_seconds)] += 1
+        elif row.outcome == "cancelled" and row.gave_up:
+            self.gave_up += 1
+            if row.stream:
+                # The wait is a lower bound. Without it, an engine that hangs leaves the p95 good.
+                self.first_token[bisect_left(BOUNDS, row.seconds)] += 1
 
 
 class Timeline:
@@ -117,6 +125,8 @@ class Timeline:
             if tally.calls:
                 self._totals.add(key, "outcomes", (tally.calls, tally.errors), now)
                 self._totals.add(key, "first-token", tally.first_token, now)
+            if tally.gave_up:
+                self._totals.add(key, "gave-up", (tally.gave_up,), now)
         self._interval = _Tally()
         self._by_version.clear()
         for (version, lane, canary, model), tally in self._by_side.items():
