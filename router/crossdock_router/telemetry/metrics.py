@@ -3,7 +3,9 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
+from operator import attrgetter, is_not
 from typing import Any
 
 from prometheus_client.metrics_core import (
@@ -23,6 +25,11 @@ _HISTOGRAMS = {
     "first_token": "Time from a stream's arrival to its first event.",
     "call": "Time from a call's arrival to its end.",
 }
+_TIMES = tuple(map(attrgetter, ("queue_seconds", "first_token_seconds", "seconds")))
+"""What each of `_HISTOGRAMS` reads from a call."""
+_labels_of = attrgetter("rule", "tenant", "outcome")
+_is_known = partial(is_not, None)
+_bucket_of = partial(bisect_left, _BOUNDS)
 
 Samples = Mapping[Any, float]  # by a tuple of label values
 
@@ -48,9 +55,11 @@ class _Histogram:
         self.counts = [0] * (len(_BOUNDS) + 1)
         self.total = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(_BOUNDS, seconds)] += 1
-        self.total += seconds
+    def observe(self, times: Iterable[float | None]) -> None:
+        known: list[Any] = list(filter(_is_known, times))
+        for bucket, count in Counter(map(_bucket_of, known)).items():
+            self.counts[bucket] += count
+        self.total += sum(known)
 
 
 class Metrics:
@@ -67,15 +76,16 @@ class Metrics:
         self._calls["", "", "", "", outcome] += 1
 
     def count_calls(self, calls: Iterable[Completion]) -> None:
+        """Counts a pool's calls together, which is faster than counting each by itself."""
+        by_pool: defaultdict[tuple[str, str], list[Completion]] = defaultdict(list)
         for call in calls:
-            pool = call.attempts[-1].pool if call.attempts else ""
-            self._calls[call.lane, pool, call.rule, call.tenant, call.outcome] += 1
-            if pool:
-                queue, first_token, whole = self._times[call.lane, pool]
-                queue.observe(call.queue_seconds)
-                whole.observe(call.seconds)
-                if call.first_token_seconds is not None:
-                    first_token.observe(call.first_token_seconds)
+            by_pool[call.lane, call.attempts[-1].pool if call.attempts else ""].append(call)
+        for place, group in by_pool.items():
+            for labels, count in Counter(map(_labels_of, group)).items():
+                self._calls[place + labels] += count
+            if place[1]:
+                for histogram, time_of in zip(self._times[place], _TIMES, strict=True):
+                    histogram.observe(map(time_of, group))
 
     def outcomes(self) -> Counter[tuple[str, str]]:
         """Returns the calls since the start, by tenant and outcome."""
