@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from crossdock_router import limits
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.usage import TenantUsage
+from crossdock_router.admin.call_search import ANSWER_SECONDS, CallSearch
 from crossdock_router.admin.operations import Operations
 from crossdock_router.admin.problems.watch import CHECK_SECONDS, LATENCY_SECONDS, Problems
 from crossdock_router.background import Alarm, Background
@@ -22,6 +23,7 @@ from crossdock_router.calls.responses.backlog import Backlog
 from crossdock_router.calls.responses.cache import ResponseCache
 from crossdock_router.calls.responses.stored import SWEEP_SECONDS, StoredResponses
 from crossdock_router.calls.retries import line_retry_limits
+from crossdock_router.calls.running import RunningCalls
 from crossdock_router.calls.traces import Traces
 from crossdock_router.edges.body_memory import BodyMemory
 from crossdock_router.edges.dashboard.job_list import JobList
@@ -193,7 +195,11 @@ class Router:
         live, recorder = self.live, self._recorder
         recounter = Recounter(recorder, self._background)
         self._relay = relay = Relay(live, self.slots, recorder, recounter)
-        self._gateway = Gateway(live, self.slots, self.endpoints, relay, self._traces, recorder)
+        running = RunningCalls()
+        self._gateway = Gateway(
+            live, self.slots, self.endpoints, relay, self._traces, recorder, running
+        )
+        self._search = CallSearch(self._id, self.redis, self.replicas, running, self._traffic)
         self._tenant_usage = TenantUsage(live, self.slots, self._totals, recorder.close_books)
 
     def _build_responses(self) -> None:
@@ -295,7 +301,7 @@ class Router:
             memory,
             InferenceService(gateway, self.settings.timings.slow_client),
             JobsService(jobs, submitter, results, self._dispatcher),
-            AdminService(operations, self._editor, self._traffic, problems),
+            AdminService(operations, self._editor, self._traffic, self._search, problems),
             self.settings,
         )
         registry = CollectorRegistry()
@@ -303,13 +309,14 @@ class Router:
         registry.register(problems)
         ProcessCollector(registry=registry)
         background = BackgroundResponses(jobs, submitter, results, self.retention, self.blobs)
-        job_list = JobList(jobs, self._dispatcher)
-        lookups = Lookups(operations, job_list, self._editor, self._traffic)
+        job_list = JobList(jobs, self._dispatcher, self.recovery)
+        lookups = Lookups(operations, job_list, self._editor, self._traffic, self._search)
         state = DashboardState(
             self.live,
             operations,
             self.replicas,
             self.timeline,
+            self._traffic,
             problems,
             self._tenant_usage,
             lookups,
@@ -364,6 +371,7 @@ class Router:
         repeat(self.grpc.keyless.evict, EVICT_SECONDS)
         repeat(self.http.evict_handshakes, EVICT_SECONDS)
         repeat(self.replicas.heartbeat, replicas.BEAT_SECONDS)
+        repeat(self._search.answer, ANSWER_SECONDS)
         repeat(self._editor.follow, FOLLOW_SECONDS, self._policy_news)
         repeat(self._policy_file.poll, policy_file.POLL_SECONDS)
         repeat(self._guard.check, guard.CHECK_SECONDS)

@@ -355,7 +355,9 @@ class GetReportRequest(_message.Message):
     BY_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def since(self) -> _duration_pb2.Duration:
-        """Rounded out to whole hours. The default is 24 hours."""
+        """Rounded out to five minutes if it is two hours or less, to hours if it is a week or less, and
+        otherwise to days. The default is 24 hours.
+        """
 
     @_builtins.property
     def by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -388,12 +390,16 @@ class Report(_message.Message):
     METHOD_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     CANARIES_FIELD_NUMBER: _builtins.int
+    KNOWN_USD_FIELD_NUMBER: _builtins.int
+    LABEL_NAMES_FIELD_NUMBER: _builtins.int
     start: _builtins.float
     end: _builtins.float
     total_usd: _builtins.float
     savings_usd: _builtins.float
     """What the work would have cost on the interactive pool, less what it did cost."""
     method: _builtins.str
+    known_usd: _builtins.float
+    """The cost of all that had a price. Where `total_usd` is unset, `notes` names the rest."""
     @_builtins.property
     def by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -402,6 +408,10 @@ class Report(_message.Message):
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def canaries(self) -> _containers.RepeatedCompositeFieldContainer[Global___CanaryComparison]: ...
+    @_builtins.property
+    def label_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The labels in this period, each of which `by` takes as "label:NAME"."""
+
     def __init__(
         self,
         *,
@@ -414,10 +424,12 @@ class Report(_message.Message):
         method: _builtins.str = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         canaries: _abc.Iterable[Global___CanaryComparison] | None = ...,
+        known_usd: _builtins.float = ...,
+        label_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_savings_usd", b"_savings_usd", "_total_usd", b"_total_usd", "savings_usd", b"savings_usd", "total_usd", b"total_usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_savings_usd", b"_savings_usd", "_total_usd", b"_total_usd", "by", b"by", "canaries", b"canaries", "end", b"end", "method", b"method", "notes", b"notes", "rows", b"rows", "savings_usd", b"savings_usd", "start", b"start", "total_usd", b"total_usd"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_savings_usd", b"_savings_usd", "_total_usd", b"_total_usd", "by", b"by", "canaries", b"canaries", "end", b"end", "known_usd", b"known_usd", "label_names", b"label_names", "method", b"method", "notes", b"notes", "rows", b"rows", "savings_usd", b"savings_usd", "start", b"start", "total_usd", b"total_usd"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__savings_usd: _TypeAlias = _typing.Literal["savings_usd"]  # noqa: Y015
     _WhichOneofArgType__savings_usd: _TypeAlias = _typing.Literal["_savings_usd", b"_savings_usd"]  # noqa: Y015
@@ -565,6 +577,7 @@ class ReportRow(_message.Message):
     MEAN_QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     MEAN_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     KEPT_TOKENS_FIELD_NUMBER: _builtins.int
+    KNOWN_USD_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """"work", or a cost that bought no answer: "reread", "preempted", "failed" or "idle"."""
     requests: _builtins.int
@@ -578,6 +591,8 @@ class ReportRow(_message.Message):
     mean_first_token_seconds: _builtins.float
     kept_tokens: _builtins.int
     """In a "reread" row: the output tokens that its resumes did not have to write again."""
+    known_usd: _builtins.float
+    """The cost of the part that had a price. It equals `usd` where that is set."""
     @_builtins.property
     def group(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
@@ -595,10 +610,11 @@ class ReportRow(_message.Message):
         mean_queue_seconds: _builtins.float | None = ...,
         mean_first_token_seconds: _builtins.float | None = ...,
         kept_tokens: _builtins.int = ...,
+        known_usd: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mean_first_token_seconds", b"_mean_first_token_seconds", "_mean_queue_seconds", b"_mean_queue_seconds", "_savings_usd", b"_savings_usd", "_usd", b"_usd", "_usd_per_million_tokens", b"_usd_per_million_tokens", "mean_first_token_seconds", b"mean_first_token_seconds", "mean_queue_seconds", b"mean_queue_seconds", "savings_usd", b"savings_usd", "usd", b"usd", "usd_per_million_tokens", b"usd_per_million_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mean_first_token_seconds", b"_mean_first_token_seconds", "_mean_queue_seconds", b"_mean_queue_seconds", "_savings_usd", b"_savings_usd", "_usd", b"_usd", "_usd_per_million_tokens", b"_usd_per_million_tokens", "completion_tokens", b"completion_tokens", "group", b"group", "kept_tokens", b"kept_tokens", "kind", b"kind", "mean_first_token_seconds", b"mean_first_token_seconds", "mean_queue_seconds", b"mean_queue_seconds", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "savings_usd", b"savings_usd", "slot_seconds", b"slot_seconds", "usd", b"usd", "usd_per_million_tokens", b"usd_per_million_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mean_first_token_seconds", b"_mean_first_token_seconds", "_mean_queue_seconds", b"_mean_queue_seconds", "_savings_usd", b"_savings_usd", "_usd", b"_usd", "_usd_per_million_tokens", b"_usd_per_million_tokens", "completion_tokens", b"completion_tokens", "group", b"group", "kept_tokens", b"kept_tokens", "kind", b"kind", "known_usd", b"known_usd", "mean_first_token_seconds", b"mean_first_token_seconds", "mean_queue_seconds", b"mean_queue_seconds", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "savings_usd", b"savings_usd", "slot_seconds", b"slot_seconds", "usd", b"usd", "usd_per_million_tokens", b"usd_per_million_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mean_first_token_seconds: _TypeAlias = _typing.Literal["mean_first_token_seconds"]  # noqa: Y015
     _WhichOneofArgType__mean_first_token_seconds: _TypeAlias = _typing.Literal["_mean_first_token_seconds", b"_mean_first_token_seconds"]  # noqa: Y015
@@ -631,6 +647,8 @@ class ListCallsRequest(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
     REQUEST_ID_PREFIX_FIELD_NUMBER: _builtins.int
+    INCLUDE_RUNNING_FIELD_NUMBER: _builtins.int
+    LIST_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Only the calls with this request id."""
     limit: _builtins.int
@@ -639,6 +657,12 @@ class ListCallsRequest(_message.Message):
     """Only the calls of runs, and with a name, of that run."""
     request_id_prefix: _builtins.str
     """Only the calls whose request id starts with this."""
+    include_running: _builtins.bool
+    """With an id or a prefix: also the calls that are queued or running, on any replica."""
+    list: _builtins.str
+    """"all" (the default); "failed" for calls that the fleet failed, or whose caller gave up waiting;
+    or "rejected" for errors that callers caused. Each list is kept apart from the others.
+    """
     def __init__(
         self,
         *,
@@ -646,10 +670,12 @@ class ListCallsRequest(_message.Message):
         limit: _builtins.int = ...,
         run: _builtins.str | None = ...,
         request_id_prefix: _builtins.str = ...,
+        include_running: _builtins.bool = ...,
+        list: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "limit", b"limit", "request_id", b"request_id", "request_id_prefix", b"request_id_prefix", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "include_running", b"include_running", "limit", b"limit", "list", b"list", "request_id", b"request_id", "request_id_prefix", b"request_id_prefix", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__run: _TypeAlias = _typing.Literal["run"]  # noqa: Y015
     _WhichOneofArgType__run: _TypeAlias = _typing.Literal["_run", b"_run"]  # noqa: Y015
@@ -775,7 +801,7 @@ class Call(_message.Message):
     eval: _builtins.bool
     policy_version: _builtins.int
     outcome: _builtins.str
-    """"ok" or an error code."""
+    """"ok", "cancelled" or an error code. With `include_running`, also "queued" or "running"."""
     queue_seconds: _builtins.float
     first_token_seconds: _builtins.float
     seconds: _builtins.float
@@ -867,11 +893,14 @@ class Attempt(_message.Message):
     VIA_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     endpoint: _builtins.str
     via: _builtins.str
     outcome: _builtins.str
     seconds: _builtins.float
+    message: _builtins.str
+    """Why it failed. What the engine's message quotes of the request or of the pool's key is cut out."""
     def __init__(
         self,
         *,
@@ -880,10 +909,11 @@ class Attempt(_message.Message):
         via: _builtins.str = ...,
         outcome: _builtins.str = ...,
         seconds: _builtins.float = ...,
+        message: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "outcome", b"outcome", "pool", b"pool", "seconds", b"seconds", "via", b"via"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "message", b"message", "outcome", b"outcome", "pool", b"pool", "seconds", b"seconds", "via", b"via"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,12 +9,35 @@ import msgspec
 from crossdock_router.accounting.labels import LabelLimiter
 from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.store import clock, keys
-from crossdock_router.store.keys import DAY, HOUR, LEDGER_DAYS, LEDGER_HOURS
+from crossdock_router.store.keys import (
+    DAY,
+    HOUR,
+    LEDGER_DAYS,
+    LEDGER_HOURS,
+    LEDGER_STEP_SECONDS,
+    TotalsKey,
+)
 from crossdock_router.store.totals import Totals
 from crossdock_router.telemetry.completion import Attempt, Completion
 from crossdock_router.telemetry.sums import Account, Labels, Sums
 
 Entries = dict[Account, Sums]
+
+_MAX_SECONDS_BY_STEP = 2 * HOUR
+
+
+def periods_of(since: float, now: float) -> tuple[float, list[TotalsKey]]:
+    """Returns when the tables that cover the last `since` seconds begin, and their keys."""
+    unit, size = ("hour", HOUR) if since <= (LEDGER_HOURS - 24) * HOUR else ("day", DAY)
+    start = now - min(since, LEDGER_DAYS * DAY)
+    first, last = int(start // size), int(now // size)
+    whole = [keys.ledger(unit, number) for number in range(first, last + 1)]
+    if since > _MAX_SECONDS_BY_STEP:
+        return first * size, whole
+    # All of the first hour could double a short period, so only its end is read.
+    step = LEDGER_STEP_SECONDS
+    steps = range(int(start // step), min((first + 1) * HOUR // step, int(now // step) + 1))
+    return steps[0] * step, [keys.ledger("step", number) for number in steps] + whole[1:]
 
 
 def _count_request(sums: Sums, row: Completion, attempt: Attempt) -> None:
@@ -55,7 +78,7 @@ class Ledger:
         """Records each attempt. The attempts that produced one answer count as one request."""
         for row in rows:
             labels = self._label_limiters[row.tenant].bounded(row.labels) if row.labels else ()
-            kind = "failed" if row.failed else "work"
+            kind = "failed" if row.outcome != "ok" and (row.failed or row.gave_up) else "work"
             prompt, output, is_first = row.prompt_tokens, row.completion_tokens, True
             for attempt in row.attempts:
                 if attempt.discarded:
@@ -118,7 +141,7 @@ class Ledger:
                 sums = self._open[Account("uptime", endpoint.pool)]
                 sums.slot_seconds += seconds * pool.max_concurrency
                 if pool.usd_per_endpoint_hour is None:
-                    sums.unpriced += 1
+                    sums.unpriced += seconds
                 else:
                     sums.usd += pool.usd_per_endpoint_hour / HOUR * seconds
 
@@ -126,10 +149,11 @@ class Ledger:
         """Adds the entries recorded since the last call to the totals, and returns them."""
         entries = [(Account._make(account), sums) for account, sums in self._open.items()]
         self._open.clear()
-        hour, day = int(now // HOUR), int(now // DAY)
+        step, hour, day = int(now // LEDGER_STEP_SECONDS), int(now // HOUR), int(now // DAY)
         minute, month = keys.minute_usage(now), keys.month_usage(now)
         for account, sums in entries:
             field, values = msgspec.json.encode(account).decode(), msgspec.structs.astuple(sums)
+            self._totals.add(keys.ledger("step", step), field, values, now)
             self._totals.add(keys.ledger("hour", hour), field, values, now)
             self._totals.add(keys.ledger("day", day), field, values, now)
             if account.tenant and account.kind in ("work", "failed"):
@@ -143,10 +167,8 @@ class Ledger:
     async def read(
         self, since: float, now: float, choose: Callable[[Entries], Entries] = dict
     ) -> tuple[float, Entries]:
-        """Returns when the first hour or day began, and the sum of what `choose` keeps of each."""
-        unit, size = ("hour", HOUR) if since <= (LEDGER_HOURS - 24) * HOUR else ("day", DAY)
-        first = int((now - min(since, LEDGER_DAYS * DAY)) // size)
-        periods = [keys.ledger(unit, number) for number in range(first, int(now // size) + 1)]
+        """Returns when the first table began, and the sum of what `choose` keeps of each."""
+        began, periods = periods_of(since, now)
         entries: Entries = {}
         await self._totals.restore(periods)
         for start in range(0, len(periods), 8):  # Small steps keep the event loop responsive.
@@ -157,4 +179,4 @@ class Ledger:
                 }
                 for account, sums in choose(period).items():
                     entries.setdefault(account, Sums()).add(sums)
-        return first * size, entries
+        return began, entries

@@ -1,10 +1,13 @@
 """Turns the ledger into a report: grouped rows, idle cost, and savings."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from crossdock.v1 import admin_pb2
+from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import Policy
+from crossdock_router.accounting.labels import OTHER
 from crossdock_router.errors import invalid
 from crossdock_router.telemetry.sums import Account, Sums
 
@@ -46,13 +49,17 @@ def build_report(
         for row in (rows.setdefault(group, _Row()), total):
             row.sums.add(sums)
             row.savings = None if saved is None or row.savings is None else row.savings + saved
-    ordered = sorted(rows, key=lambda g: (_KIND_ORDER.index(g[0]), -rows[g].sums.tokens, g))
+    ordered = sorted(
+        rows, key=lambda g: (_KIND_ORDER.index(g[0]), -rows[g].sums.usd, -rows[g].sums.tokens, g)
+    )
     return admin_pb2.Report(
         start=start,
         end=end,
         by=by,
         rows=[_message(group, by, rows[group]) for group in ordered],
         total_usd=_usd(total.sums),
+        known_usd=total.sums.usd,
+        label_names=sorted({name for account in entries for name, _ in account.labels} - {OTHER}),
         savings_usd=total.savings,
         method=_METHOD.format(pool=own_pools[0]),
         notes=_notes(entries, policy, total),
@@ -120,6 +127,7 @@ def _message(group: tuple[str, ...], by: Sequence[str], row: _Row) -> admin_pb2.
         kept_tokens=int(sums.kept_tokens),
         slot_seconds=sums.slot_seconds,
         usd=usd,
+        known_usd=sums.usd,
         usd_per_million_tokens=usd / sums.tokens * 1e6 if usd is not None and sums.tokens else None,
         savings_usd=row.savings,
         mean_queue_seconds=sums.queue_seconds / sums.requests if sums.requests else None,
@@ -127,9 +135,22 @@ def _message(group: tuple[str, ...], by: Sequence[str], row: _Row) -> admin_pb2.
     )
 
 
+def _unpriced_note(pool: str, entries: Mapping[Account, Sums], policy: Policy) -> str:
+    own = [(account.kind, sums) for account, sums in entries.items() if account.pool == pool]
+    config = policy.pools.get(pool)
+    has_price = config is not None and config.price(1, 1, 1) is not None
+    if config is not None and not has_price and not any(sums.usd for _, sums in own):
+        return f"Pool {pool} has no price, so its cost is unknown."
+    seconds = sum(sums.unpriced for kind, sums in own if kind == "idle")
+    attempts = int(sum(sums.unpriced for kind, sums in own if kind not in ("idle", "reread")))
+    parts = [f"{format_duration(math.ceil(seconds))} of endpoint time"] if seconds else []
+    parts += [f"{attempts:,} attempt{'s' * (attempts != 1)}"] if attempts else []
+    return f"Pool {pool} had no price for {' and '.join(parts)}, so that cost is unknown."
+
+
 def _notes(entries: Mapping[Account, Sums], policy: Policy, total: _Row) -> list[str]:
     unpriced = sorted({account.pool for account, sums in entries.items() if sums.unpriced})
-    notes = [f"Pool {pool} has no price, so its cost is unknown." for pool in unpriced]
+    notes = [_unpriced_note(pool, entries, policy) for pool in unpriced]
     if total.savings is None and not unpriced:
         few = f"a model ran fewer than {_MIN_REQUESTS_FOR_RATE} times on the interactive pool"
         notes.append(f"Savings are unknown: {few}.")

@@ -165,7 +165,9 @@ class Operations:
         )
 
     async def sample_queues(self) -> None:
-        self._timeline.note_queues(self.queue_depths(), clock.now())
+        # Without Redis the other replicas' queues and the jobs are unknown, so the chart has a gap.
+        if self._redis.up and self._dispatcher.has_followed:
+            self._timeline.note_queues(self.queue_depths(), clock.now())
 
     def collect(self) -> Iterator[Metric]:
         """Yields the metrics. prometheus_client calls this on each scrape."""

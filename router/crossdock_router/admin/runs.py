@@ -26,4 +26,5 @@ def summary_of(calls: list[Row]) -> Row:
         "failed": sum(call["outcome"] != "ok" for call in calls),
         **{name: sum(call[name] for call in calls) for name in sums},
         "usd": None if None in prices else sum(prices),
+        "known_usd": sum(filter(None, prices)),
     }

@@ -12,6 +12,7 @@ from crossdock_backends.streams import output_strings
 from crossdock_backends.usage import Tokens
 from crossdock_policies.claim import Progress
 from crossdock_router.calls.bodies import TOO_DEEP
+from crossdock_router.calls.engine_message import safe_message
 from crossdock_router.calls.prompt_size import BYTES_PER_TOKEN
 from crossdock_router.calls.request import Request
 from crossdock_router.calls.resuming.by_text import run_as_text
@@ -124,6 +125,8 @@ def _judge_failure(upstream: Upstream, failure: EngineFailure) -> Outcome:
     row, history, endpoint = upstream.attempt, upstream.history, upstream.endpoint
     kind, outcome = kind_of(failure), Outcome("needs_verbatim", b"", failure)
     row.outcome = callers_error(failure, endpoint.pool, request_at_fault=False).kind
+    if not upstream.request.job:  # a line's error is in its result
+        row.message = safe_message(failure, upstream.request, endpoint.key)
     is_too_long = isinstance(failure, EngineError) and failure.says_too_long and not row.output_at
     if is_too_long and upstream.reservation.too_long():
         outcome.kind = "too_long"

@@ -15,6 +15,7 @@ from crossdock_router.calls.request import Request, Sender, claim_for, parse_req
 from crossdock_router.calls.responses.to_chat import chat_body
 from crossdock_router.calls.resuming.eligibility import ways_to_keep
 from crossdock_router.calls.retries import CALL_LIMITS
+from crossdock_router.calls.running import RunningCalls
 from crossdock_router.calls.traces import Traces
 from crossdock_router.calls.upstream import Sink
 from crossdock_router.errors import RouterError, invalid
@@ -56,6 +57,7 @@ class Gateway:
     _relay: Relay
     _traces: Traces
     _recorder: Recorder
+    _running: RunningCalls
 
     def identify(self, headers: dict[str, str]) -> Caller:
         """Edges call this before they read a body. It takes the key out of `headers`."""
@@ -104,10 +106,12 @@ class Gateway:
             raise
         history, reply = History(), None
         span = self._traces.begin(request, history)
+        self._running[claim] = request, history, self._live.current
         try:
             sink_if_streamed = sink if request.stream else None
             reply = await self._relay.run(request, claim, CALL_LIMITS, history, sink_if_streamed)
         finally:
+            del self._running[claim]
             if span is not None:
                 outcome = reply.completion.outcome if reply else "cancelled"
                 self._traces.end(span, request, claim, history, outcome)

@@ -35,6 +35,7 @@ class Recorder:
 
     def __post_init__(self) -> None:
         self._rows: list[Completion] = []
+        self._record_began: float | None = None
         self.awaited: set[asyncio.Task[None]] = set()
         """Tasks that are about to add the row of a call that has already ended."""
 
@@ -52,15 +53,17 @@ class Recorder:
     def fold(self) -> None:
         rows, self._rows = self._rows, []
         calls = [row for row in rows if row.job is None]
-        failures = [call for call in calls if call.failed]
+        troubled = [call for call in calls if call.outcome != "ok"]
         self._ledger.record(rows)
         self._metrics.count_calls(calls)
         of_the_fleet = list(filter(self._blame.reflects_on_the_fleet, rows))
         self._timeline.observe(of_the_fleet)
         self._timeline.observe_for_guard(self._blame.counted_toward_rollback(of_the_fleet))
-        self._traffic.extend(calls)
-        self._traffic.failures.extend(failures)
-        for call in calls if self._log_calls else failures:
+        lists, is_ours = self._traffic.lists, self._blame.reflects_on_the_fleet
+        lists["all"].extend(calls)
+        lists["failed"].extend(c for c in troubled if c.gave_up or (c.failed and is_ours(c)))
+        lists["rejected"].extend(c for c in troubled if c.failed and not is_ours(c))
+        for call in calls if self._log_calls else [c for c in troubled if c.failed]:
             pool = call.attempts[-1].pool if call.attempts else None
             log.info("call", **{name: getattr(call, name) for name in _LOGGED}, pool=pool)
 
@@ -78,6 +81,9 @@ class Recorder:
 
     async def flush(self) -> None:
         self.close_books()
+        if (began := await self._traffic.began()) != self._record_began:
+            # Redis has come back empty, and the last minutes are only in the replicas' memory.
+            self._record_began = began
+            self._totals.publish_again()
         await self._totals.publish(clock.now())
         await self._traffic.flush()
-        await self._traffic.failures.flush()

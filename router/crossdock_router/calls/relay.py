@@ -72,7 +72,7 @@ class Relay:
             log.exception("request_crashed", request_id=request.id)
             error, ending = internal_error(), "internal"
         finally:
-            row = _completion(request, claim, history, live, began, ending)
+            row = completion_of(request, claim, history, live, began, ending)
             reservation.leave(row.prompt_tokens, row.completion_tokens, began + row.seconds)
             estimate = history.estimate
             if estimate and row.job is None and estimate.attempt.tokens == row.tokens:
@@ -85,7 +85,7 @@ class Relay:
         """Refuses and records a call that the scheduler would refuse for its tenant's limits."""
         if claim.lane == "interactive" and (error := self._slots.limit_error(claim.tenant)):
             live, now = self._live.current, clock.now()
-            self._recorder.add(_completion(request, claim, History(), live, now, error.kind))
+            self._recorder.add(completion_of(request, claim, History(), live, now, error.kind))
             raise error
 
     async def _attempts(
@@ -232,7 +232,7 @@ async def _prepare_retry(step: Retry, upstream: Upstream) -> None:
         reservation.arrive(clock.now())
 
 
-def _completion(
+def completion_of(
     request: Request, claim: Claim, history: History, live: CompiledPolicy, at: float, ending: str
 ) -> Completion:
     # A caller who hangs up, or has had part of a stream, still used the tokens.
@@ -281,4 +281,5 @@ def _completion(
         tokens.reasoning,
         request.fields.model,
         "" if claim.lone_line else claim.job,
+        claim.lines,
     )

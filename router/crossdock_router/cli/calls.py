@@ -1,6 +1,7 @@
 """`crossdock calls`."""
 
 import json
+from functools import partial
 from typing import Any
 
 import click
@@ -15,11 +16,10 @@ from crossdock_router.cli.output import moment, print_fields, print_json, print_
 
 
 def fetch_calls(
-    client: Client, request_id: str = "", limit: int = 0, run: str | None = None, prefix: str = ""
+    client: Client, request_id: str = "", limit: int = 0, run: str | None = None, **filters: Any
 ) -> list[dict[str, Any]]:
-    request = admin_pb2.ListCallsRequest(
-        request_id=request_id, limit=limit, run=run, request_id_prefix=prefix
-    )
+    """`filters` are further fields of `ListCallsRequest`."""
+    request = admin_pb2.ListCallsRequest(request_id=request_id, limit=limit, run=run, **filters)
     pages = client.call_stream(client.admin.ListCalls, request)
     return [plain(call) for page in pages for call in page.calls]
 
@@ -48,9 +48,11 @@ def _pool(call: dict[str, Any]) -> str:
 def _print_call(call: dict[str, Any]) -> None:
     attempts = {
         f"attempt {n}": f"{a['pool']} {a['endpoint']} ({a['via']}): {a['outcome']} "
-        f"after {seconds(a['seconds'])}"
+        f"after {seconds(a['seconds'])}{a['message'] and ': '}{a['message']}"
         for n, a in enumerate(call["attempts"], 1)
     }
+    has_ended = call["outcome"] not in ("queued", "running")
+    tokens = f"{call['prompt_tokens']:,} in, {call['completion_tokens']:,} out"
     print_fields(
         {
             "request": call["request_id"],
@@ -64,33 +66,63 @@ def _print_call(call: dict[str, Any]) -> None:
             "pool": _pool(call),
             "queue time": seconds(call["queue_seconds"]),
             "first token": seconds(call["first_token_seconds"]),
-            "total time": seconds(call["seconds"]),
-            "tokens": f"{call['prompt_tokens']:,} in, {call['completion_tokens']:,} out",
+            "total time" if has_ended else "time so far": seconds(call["seconds"]),
+            "tokens": tokens if has_ended else None,
             **attempts,
         }
     )
+
+
+def _print_list(found: list[dict[str, Any]], with_messages: bool) -> None:
+    def cells(call: dict[str, Any]) -> list[str]:
+        times = (call[name] for name in ("queue_seconds", "first_token_seconds", "seconds"))
+        message = call["attempts"][-1]["message"] if call["attempts"] else ""
+        return [
+            *(call["request_id"], moment(call["at"]), call["outcome"], call["lane"], call["rule"]),
+            _pool(call),
+            *map(seconds, times),
+            *[message] * with_messages,
+        ]
+
+    headings = ["request", "at", "outcome", "lane", "rule", "pool", "queue", "first token", "total"]
+    print_table(headings + ["message"] * with_messages, map(cells, found))
 
 
 @click.command()
 @click.argument("request_id", required=False)
 @click.option("--limit", type=click.IntRange(1, 2**31 - 1), help="[default: 20; a trace has all]")
 @click.option("--trace", is_flag=True, help="Print the record as a trace for `simulate`.")
+@click.option("--failed", is_flag=True, help="Only calls that the fleet failed, or kept waiting.")
+@click.option("--rejected", is_flag=True, help="Only errors that callers caused.")
 @options.as_json
 @options.with_client
 def calls(
-    client: Client, request_id: str | None, limit: int | None, trace: bool, as_json: bool
+    client: Client,
+    request_id: str | None,
+    limit: int | None,
+    trace: bool,
+    failed: bool,
+    rejected: bool,
+    as_json: bool,
 ) -> None:
-    """List recent calls, or show one's rule, pool, queue time and attempts by its REQUEST_ID."""
-    found = fetch_calls(client, request_id or "", limit or (0 if trace else 20))
+    """List recent calls, or show one's rule, pool, queue time and attempts by its REQUEST_ID.
+
+    A call that is still queued or running is found by its id too, on any replica.
+    """
+    if failed and rejected:
+        raise click.UsageError("Choose --failed or --rejected.")
+    name = "failed" if failed else "rejected" if rejected else "all"
+    fetch = partial(fetch_calls, client, list=name, include_running=not trace)
+    found = fetch(request_id or "", limit or (0 if trace else 20))
     if request_id and not found:
-        found = fetch_calls(client, limit=100, prefix=request_id)
+        found = fetch(limit=100, request_id_prefix=request_id)
         if len(ids := {call["request_id"] for call in found}) > 1:
             some = ", ".join(sorted(ids)[:3])
             raise click.ClickException(
                 f"Several calls' ids start with {request_id}, such as {some}."
             )
     if request_id and not found:
-        raise click.ClickException(f"No call {request_id} is in the record of recent calls.")
+        raise click.ClickException(f"No call {request_id} is running, or among the recent calls.")
     if trace:
         from crossdock_policies.sim.traces import trace_line
 
@@ -104,14 +136,4 @@ def calls(
             _print_call(call_found)
             say()
     else:
-        print_table(
-            ["request", "at", "outcome", "lane", "rule", "pool", "queue", "first token", "total"],
-            (
-                (
-                    *(c["request_id"], moment(c["at"]), c["outcome"], c["lane"], c["rule"]),
-                    _pool(c),
-                    *map(seconds, (c["queue_seconds"], c["first_token_seconds"], c["seconds"])),
-                )
-                for c in found
-            ),
-        )
+        _print_list(found, with_messages=name != "all")

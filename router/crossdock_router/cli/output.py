@@ -16,7 +16,7 @@ from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _MIN_TEXT_WIDTH = 9
-_NUMBER = re.compile(r"-?\$?[\d,.]+( ?m?s|%|/\d+)?|unknown|-|")
+_NUMBER = re.compile(r"[-≥]?\$?[\d,.]+( ?m?s|%|/\d+)?|unknown|-|")
 
 
 def printable(text: str) -> str:
@@ -76,6 +76,11 @@ def dollars(amount: float | None) -> str:
         return "unknown"
     digits = 2 if abs(amount) >= 1 or not amount else 4 if abs(amount) >= 0.001 else 6
     return f"{'-' if amount < 0 else ''}${abs(amount):,.{digits}f}"
+
+
+def dollars_or_part(whole: float | None, known: float) -> str:
+    """Writes a cost, or if some of it has no price, the part that is known."""
+    return f"≥{dollars(known)}" if whole is None and known else dollars(whole)
 
 
 def seconds(value: float | None) -> str:

@@ -12,7 +12,15 @@ from crossdock._tables.names import inert
 from crossdock.v1 import admin_pb2
 from crossdock_router.admin.messages import plain
 from crossdock_router.cli import options
-from crossdock_router.cli.output import dollars, moment, print_json, print_table, say, seconds
+from crossdock_router.cli.output import (
+    dollars,
+    dollars_or_part,
+    moment,
+    print_json,
+    print_table,
+    say,
+    seconds,
+)
 
 
 def fetch_report(client: Client, since: float, by: list[str]) -> dict[str, Any]:
@@ -90,14 +98,14 @@ def _print_table(found: dict[str, Any]) -> None:
                 *(f"{row[name]:,}" for name in ("requests", "prompt_tokens", "completion_tokens")),
                 seconds(row["mean_queue_seconds"]),
                 seconds(row["mean_first_token_seconds"]),
-                dollars(row["usd"]),
+                dollars_or_part(row["usd"], row["known_usd"]),
                 dollars(row["usd_per_million_tokens"]) if row["kind"] == "work" else "-",
                 dollars(row["savings_usd"]),
             )
             for row in found["rows"]
         ),
     )
-    say(f"\nTotal cost: {dollars(found['total_usd'])}")
+    say(f"\nTotal cost: {dollars_or_part(found['total_usd'], found['known_usd'])}")
     say(f"Saved against running all on the interactive pool: {dollars(found['savings_usd'])}")
     say("\n".join([f"Method: {found['method']} Times are means.", *found["notes"]]))
     for comparison in found["canaries"]:

@@ -6,13 +6,25 @@ from crossdock import Client
 from crossdock_router.admin.runs import Row, by_run, summary_of
 from crossdock_router.cli import options
 from crossdock_router.cli.calls import fetch_calls
-from crossdock_router.cli.output import dollars, moment, note, print_json, print_table, seconds
+from crossdock_router.cli.output import (
+    dollars_or_part,
+    moment,
+    note,
+    print_json,
+    print_table,
+    seconds,
+)
 
 
 def _figures(row: Row) -> tuple[str, ...]:
     hits = f"{row['cached_tokens'] / row['prompt_tokens']:.0%}" if row["prompt_tokens"] else "-"
     tokens = f"{row['prompt_tokens']:,}", f"{row['completion_tokens']:,}"
-    return seconds(row["queue_seconds"]), *tokens, hits, dollars(row["usd"])
+    return (
+        seconds(row["queue_seconds"]),
+        *tokens,
+        hits,
+        dollars_or_part(row["usd"], row.get("known_usd", 0)),
+    )
 
 
 @click.command()

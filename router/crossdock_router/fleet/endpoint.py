@@ -113,6 +113,10 @@ class Endpoint:
             )
         return self.problem or "; ".join(causes)
 
+    @property
+    def key(self) -> str | None:
+        return self._access.key
+
     def configure(self, config: Pool, access: Access) -> None:
         self.config, rates = config, [config.price(*unit) for unit in _PRICE_UNITS]
         self.price = None if rates[0] is None else Price._make(rates)

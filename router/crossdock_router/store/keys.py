@@ -16,8 +16,10 @@ FORMAT = 2
 """The version of the stored data. `migrations.py` converts earlier ones."""
 HOUR, DAY = 3600, 86400
 LEDGER_HOURS, LEDGER_DAYS = 8 * 24, 400
+LEDGER_STEP_SECONDS = 300
 PREFIX = "crossdock:v1:"
 _TOTALS_SECONDS = {
+    "ledger-step": 3 * HOUR,
     "ledger-hour": LEDGER_HOURS * HOUR,
     "ledger-day": LEDGER_DAYS * DAY,
     "usage-minute": 180,
@@ -36,6 +38,9 @@ DRAINS = PREFIX + "drains"
 POLICY = PREFIX + "policy"
 CALLS = PREFIX + "calls"
 FAILED_CALLS = PREFIX + "calls-failed"
+REJECTED_CALLS = PREFIX + "calls-rejected"
+RECORD_BEGAN = PREFIX + "calls-began"
+CALL_QUESTIONS = PREFIX + "call-questions"
 ACTIVE_JOBS = PREFIX + "active-jobs"
 ENDED_JOBS = PREFIX + "ended-jobs"
 JUST_CLOSED = PREFIX + "just-gone"
@@ -124,6 +129,10 @@ def conversation(owner: str, conversation_id: str) -> str:
     return f"{CONVERSATION_BLOBS}/{owner}/{conversation_id}"
 
 
+def call_answers(question: str) -> str:
+    return f"{PREFIX}call-answers:{question}"
+
+
 def lock(chore: str) -> str:
     return f"{PREFIX}turn:{chore}"
 
@@ -163,7 +172,7 @@ def parse_totals_blob(path: str) -> tuple[TotalsKey, str] | None:
 
 
 def ledger(unit: str, number: int) -> TotalsKey:
-    """`unit` is "hour" or "day", and `number` counts them from 1970 in UTC."""
+    """`unit` is "step" (five minutes), "hour" or "day". `number` counts them from 1970 in UTC."""
     return TotalsKey(f"ledger-{unit}", str(number))
 
 

@@ -150,6 +150,11 @@ class Totals:
 
         await for_each(due, send, len(due))
 
+    def publish_again(self) -> None:
+        """Makes the next `publish` write every record, for a Redis that has lost them."""
+        for _, _, own in self._each_own():
+            own.published_version = 0
+
     async def save(self) -> None:
         """Writes the long-lived records that have changed to the blob store."""
         for key, name, own in self._each_own():

@@ -45,10 +45,12 @@ class Attempt(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """The number of output tokens that this attempt resumed from."""
     discarded: bool = False
     """The attempt's tokens are not part of the answer that the caller got."""
+    message: str = ""
+    """Why a call's attempt failed, with no prompt text and no secret."""
 
     def summary(self) -> dict[str, object]:
         """The fields that operators are shown."""
-        shown = ("pool", "endpoint", "via", "outcome", "seconds")
+        shown = ("pool", "endpoint", "via", "outcome", "seconds", "message")
         return {name: getattr(self, name) for name in shown}
 
     @property
@@ -119,6 +121,8 @@ class Completion(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     named_model: str | None = None
     job: str | None = None
     """For a line: its job's id, or an empty one if the job is a single background response."""
+    lines: int = 1
+    """How many of a job's lines were sent as this one request."""
 
     @property
     def failed(self) -> bool:

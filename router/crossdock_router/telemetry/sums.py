@@ -29,7 +29,7 @@ class Sums(msgspec.Struct, array_like=True, gc=False):
     completion_tokens: float = 0
     slot_seconds: float = 0
     usd: float = 0
-    unpriced: float = 0  # above zero, `usd` is not the whole cost
+    unpriced: float = 0  # what `usd` leaves out: attempts, or for uptime, endpoint-seconds
     queue_seconds: float = 0
     first_token_seconds: float = 0
     streams: float = 0

@@ -49,6 +49,12 @@ def health_of(table: Table) -> Health:
     return Health(int(calls), int(errors), int(sum(timed)), percentile(timed, 0.95), int(gave_up))
 
 
+def ended_of(table: Table) -> dict[str, dict[str, int]]:
+    """Returns how many calls of each lane, and how many job lines, were served and failed."""
+    rows = {name: table.get(f"ended {name}", (0, 0)) for name in ("interactive", "batch", "lines")}
+    return {name: {"served": int(row[0]), "failed": int(row[1])} for name, row in rows.items()}
+
+
 def count_above(counts: Sequence[float], seconds: float) -> int:
     """Returns how many times in the histogram were certainly above `seconds`."""
     return int(sum(counts[bisect_left(BOUNDS, seconds) + 1 :]))
@@ -75,14 +81,15 @@ class _Tally:
 
     def add(self, row: Completion) -> None:
         self.calls += 1
-        self.errors += row.failed
+        if row.outcome != "ok":
+            self.errors += row.failed
+            if row.gave_up:
+                self.gave_up += 1
+                if row.stream:
+                    # The wait is a lower bound. Without it, a hung engine leaves the p95 good.
+                    self.first_token[bisect_left(BOUNDS, row.seconds)] += 1
         if row.first_token_seconds is not None and row.lane == "interactive":
             self.first_token[bisect_left(BOUNDS, row.first_token_seconds)] += 1
-        elif row.outcome == "cancelled" and row.gave_up:
-            self.gave_up += 1
-            if row.stream:
-                # The wait is a lower bound. Without it, an engine that hangs leaves the p95 good.
-                self.first_token[bisect_left(BOUNDS, row.seconds)] += 1
 
 
 class Timeline:
@@ -91,12 +98,21 @@ class Timeline:
     def __init__(self, totals: Totals) -> None:
         self._totals = totals
         self._interval = _Tally()
+        self._ended: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0])
+        """The served and the failed: calls by their lane, and job lines as "lines"."""
         self._by_version: defaultdict[int, _Tally] = defaultdict(_Tally)
         self._by_side: defaultdict[tuple[int, str, bool, str], _Tally] = defaultdict(_Tally)
 
     def observe(self, rows: Iterable[Completion]) -> None:
         for row in rows:
             self._interval.add(row)
+            if row.outcome == "ok":
+                self._ended[row.lane if row.job is None else "lines"][0] += row.lines
+            elif row.job is None:
+                self._ended[row.lane][row.failed] += not row.is_unanswered
+            elif row.failed and row.lines == 1:
+                # A line that was cancelled runs again, and so does each line of a failed group.
+                self._ended["lines"][1] += 1
 
     def observe_for_guard(self, rows: Iterable[Completion]) -> None:
         for row in rows:
@@ -129,6 +145,9 @@ class Timeline:
                 self._totals.add(key, "gave-up", (tally.gave_up,), now)
         self._interval = _Tally()
         self._by_version.clear()
+        for name, counts in self._ended.items():
+            self._totals.add(interval, f"ended {name}", counts, now)
+        self._ended.clear()
         for (version, lane, canary, model), tally in self._by_side.items():
             field = f"side {lane} {'canary' if canary else 'rest'} {model}"
             values = (tally.calls, tally.errors, *tally.first_token)

@@ -74,3 +74,18 @@ async def test_a_label_that_is_unique_to_each_call_does_not_flood_the_ledger(sta
         if r.requests
     }
     assert len(found) == 6 and found["(other)"] == ("search", 15)
+
+
+def test_a_moment_without_a_price_leaves_the_known_part_and_is_named():
+    entries = work("gpu", 1000, 2.0, unpriced=3) | work("tpu", 10, 5.0)
+    entries |= {Account("uptime", "gpu"): Sums(usd=6.0, unpriced=3.9)}
+    report = build_report(entries, ["pool"], POLICY, 0, 1)
+    assert report.known_usd == 11 and not report.HasField("total_usd")
+    assert [(row.group["pool"], row.known_usd) for row in report.rows] == [
+        ("tpu", 5),
+        ("gpu", 2),
+        ("gpu", 4),
+    ]
+    assert list(report.notes) == [
+        "Pool gpu had no price for 4s of endpoint time and 3 attempts, so that cost is unknown."
+    ]

@@ -93,3 +93,11 @@ async def test_parity_says_when_it_could_not_run(front):
     done = await front.cli("parity", "gpu", "nowhere", "--json")
     assert (done.code, json.loads(done.out)["outcome"]) == (1, "could_not_run")
     assert "could not run" in done.err
+
+
+async def test_the_report_shows_the_known_part_of_a_cost(stack, engine, tpu):
+    priced = pool(engine, usd_per_million_tokens={"input": 1e6, "output": 1e6})
+    front = await stack.router(policy(priced, tpu))
+    await front.post(chat("a"))
+    printed = (await front.cli("report", "--since", "1h")).out
+    assert "Total cost: ≥$2.00" in printed and "Pool tpu has no price" in printed

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from crossdock_router.admin.call_search import CallSearch
 from crossdock_router.admin.messages import plain
 from crossdock_router.admin.operations import Operations
 from crossdock_router.admin.runs import by_run, summary_of
@@ -23,9 +24,8 @@ _VERSION_FIELDS = ("version", "at", "author", "source", "note", "changes")
 
 def _call(record: Completion) -> dict[str, Any]:
     attempts = [attempt.summary() for attempt in record.attempts]
-    return {name: getattr(record, name) for name in _CALL_FIELDS + _CALL_MEASURES} | {
-        "attempts": attempts
-    }
+    fields = {name: getattr(record, name) for name in _CALL_FIELDS + _CALL_MEASURES}
+    return fields | {"attempts": attempts, "gave_up": record.gave_up}
 
 
 @dataclass(eq=False)
@@ -36,6 +36,7 @@ class Lookups:
     _job_list: JobList
     _editor: PolicyEditor
     _traffic: Traffic
+    _search: CallSearch
 
     def __post_init__(self) -> None:
         self._quick, self._slow = Recent(1.5), Recent(5)
@@ -51,14 +52,22 @@ class Lookups:
 
         return await self._slow.get((since // 60, by), read)
 
-    async def calls(self, prefix: str) -> Json:
-        """Returns the calls whose id starts with `prefix`, or with none the latest failures."""
+    async def calls(self, prefix: str, name: str) -> Json:
+        """Returns the calls whose id starts with `prefix`, or with none the newest of a list."""
 
         async def read() -> Json:
-            log = self._traffic if prefix else self._traffic.failures
-            return {"id": prefix, "calls": list(map(_call, await log.newest(_ROWS, prefix)))}
+            found = await (self._find(prefix) if prefix else self._traffic.newest(_ROWS, name))
+            calls, began = list(map(_call, found)), await self._traffic.began()
+            return {"id": prefix, "list": name, "calls": calls, "began": began}
 
-        return await (self._slow if prefix else self._quick).get(prefix, read)
+        return await (self._slow if prefix else self._quick).get(("calls", prefix, name), read)
+
+    async def _find(self, prefix: str) -> list[Completion]:
+        found: list[Completion] = []
+        async for calls in self._search.find(prefix):
+            if len(found := found + calls) >= _ROWS:
+                break
+        return found[:_ROWS]
 
     async def runs(self) -> Json:
         async def read() -> Json:

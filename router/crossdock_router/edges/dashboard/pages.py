@@ -36,7 +36,7 @@ class DashboardRoutes:
             "state": lambda _: state.read(),
             "jobs": lambda query: lookups.jobs(_page(query), query.get("show") == "ended"),
             "spend": lambda query: lookups.spend(_period(query), query.get("by", "pool")),
-            "calls": lambda query: lookups.calls(query.get("id", "").strip()),
+            "calls": lambda query: lookups.calls(query.get("id", "").strip(), _list(query)),
             "runs": lambda _: lookups.runs(),
             "history": lambda query: lookups.history(_page(query), state.version),
         }
@@ -52,6 +52,12 @@ def _page(query: Query) -> int:
     if not re.fullmatch("[1-9][0-9]{0,5}", page := query.get("page", "1")):
         raise invalid("page must be a whole number from 1 to 999999.", "page")
     return int(page)
+
+
+def _list(query: Query) -> str:
+    if (name := query.get("list", "failed")) not in ("failed", "rejected"):
+        raise invalid("list must be failed or rejected.", "list")
+    return name
 
 
 def _period(query: Query) -> float:

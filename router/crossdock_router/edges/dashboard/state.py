@@ -16,7 +16,14 @@ from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store import clock
 from crossdock_router.store.keys import HOUR
 from crossdock_router.store.totals import Table, merge
-from crossdock_router.telemetry.timeline import Timeline, health_of, percentile
+from crossdock_router.telemetry.timeline import (
+    INTERVAL_SECONDS,
+    Timeline,
+    ended_of,
+    health_of,
+    percentile,
+)
+from crossdock_router.telemetry.traffic import Traffic
 
 WINDOW_SECONDS = 300
 _POINT_SECONDS = 6
@@ -55,6 +62,7 @@ class DashboardState:
     _operations: Operations
     _replicas: Replicas
     _timeline: Timeline
+    _traffic: Traffic
     _problems: Problems
     _usage: TenantUsage
     _lookups: Lookups
@@ -73,15 +81,19 @@ class DashboardState:
         if time.monotonic() - self._pools[0] > _FRESH_SECONDS:
             self._pools = time.monotonic(), plain(self._operations.pools())
         known = "problem" not in shared
+        own = self._replicas.states()[0].waiting
         return shared | {
             "now": clock.now(),
             "window": WINDOW_SECONDS,
             "goal": self._live.current.policy.lanes.interactive.ttft_p95,
             "version": self.version,
-            "replicas": self._replicas.count,
+            "replicas": self._replicas.count if known else None,
             "problems": plain(self._problems.current),
             "pools": self._pools[1],
-            "waiting": (interactive, batch, lines if known else None),
+            # Other replicas' queues and the jobs are known only through Redis.
+            "waiting": {"interactive": interactive, "batch": batch} if known else None,
+            "waiting_here": own,
+            "lines_left": None if shared.get("jobs") is None else lines,
             "budgets": [budget._asdict() for budget in self._usage.budgets()] if known else None,
         }
 
@@ -91,9 +103,15 @@ class DashboardState:
         for at, table in intervals.items():
             points.setdefault(at - at % _POINT_SECONDS, []).append(table)
         whole, lookups = merge(intervals.values()), self._lookups
+        since = next((at for at, table in intervals.items() if table), clock.now())
+        began = await self._traffic.began()
         return {
             "flows": _flows(whole),
             "health": health_of(whole),
+            "ended": ended_of(whole),
+            "since": since,
+            # Counts that are older than Redis's record were written again from replicas' memory.
+            "lost_at": began if began > since + 2 * INTERVAL_SECONDS else None,
             "points": [_point(at, tables) for at, tables in points.items()],
             "jobs": (await lookups.jobs(1, False)).get("jobs"),
             "report": (await lookups.spend(HOUR, "pool")).get("report"),

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from crossdock.v1 import admin_pb2 as pb
 from crossdock.v1 import admin_pb2_grpc
 from crossdock_router import limits
+from crossdock_router.admin.call_search import CallSearch
 from crossdock_router.admin.operations import Operations
 from crossdock_router.admin.problems.watch import Problems
 from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
+from crossdock_router.errors import invalid
 from crossdock_router.policy.editor import Edit, PolicyEditor
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.policy.versions import PolicyVersion
@@ -57,6 +59,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     _operations: Operations
     _editor: PolicyEditor
     _traffic: Traffic
+    _search: CallSearch
     _problems: Problems
 
     @method
@@ -91,7 +94,12 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     async def ListCalls(self, request: pb.ListCallsRequest, context: Context) -> None:
         self._admin(context)
         left = request.limit if request.limit > 0 else None
-        async for records in self._traffic.read(request.request_id or request.request_id_prefix):
+        prefix, name = request.request_id or request.request_id_prefix, request.list or "all"
+        if name not in self._traffic.lists:
+            raise invalid(f"list must be one of {', '.join(self._traffic.lists)}.", "list")
+        with_running = request.include_running and prefix and name == "all"
+        pages = self._search.find(prefix) if with_running else self._traffic.read(name, prefix)
+        async for records in pages:
             if request.request_id:
                 records = [call for call in records if call.request_id == request.request_id]
             if request.HasField("run"):

@@ -94,6 +94,10 @@ class Recovery:
                 ]
             )
 
+    async def has_finished(self) -> bool:
+        """False while a Redis that has lost its data may still lack jobs."""
+        return await self._redis.command("GET", keys.RECOVERED_ON) not in (None, b"under way")
+
     async def run_round(self, recount: bool) -> None:
         """Compares open jobs with their blobs. `recount` also looks for uncounted results."""
         if recount or not self._unseen:

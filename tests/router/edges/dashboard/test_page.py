@@ -5,13 +5,14 @@ import hashlib
 import os
 import shutil
 
+import aiohttp
 import pytest
 from axe_playwright_python.async_playwright import Axe
 from playwright.async_api import async_playwright, expect
 
-from support.engine import chunk, event, sends
+from support.engine import answers, chunk, event, is_test, sends
 from support.stack import chat, job_file, policy, pool
-from support.waiting import until
+from support.waiting import free_port, until
 
 pytestmark = pytest.mark.full
 
@@ -175,6 +176,7 @@ async def test_a_failed_call_a_resumed_one_and_a_run_can_be_found(page, stack, e
     engine.script = once
     await front.post(chat("a b c", stream=True), **{"x-request-id": "cut-1"})
     await page.goto(front.url)
+    await page.get_by_label("Which calls").select_option("rejected")
     await expect(page.locator("#calls code")).to_have_text(["bad-1"])
     await expect(page.locator("#runs")).to_contain_text("nightly")
     await expect(page.locator("#tiles")).to_contain_text("Tokens kept1resumes: 1")
@@ -230,3 +232,151 @@ async def test_spend_adds_up_and_all_pools_and_versions_are_reached(page, stack,
     await page.set_viewport_size({"width": 360, "height": 740})
     await until(lambda: page.evaluate("document.documentElement.scrollWidth <= 360"))
     await check_looks(page, "phone")
+
+
+def fails_with(message):
+    """A script that fails calls and passes the router's probes."""
+    fails = answers(500, {"error": {"message": message}})
+
+    async def script(request, body):
+        return None if is_test(request) else await fails(request, body)
+
+    return script
+
+
+def tile(page, name):
+    return page.locator("#tiles .card", has_text=name)
+
+
+async def test_an_outage_of_redis_loses_no_call_and_shows_no_false_zero(page, stack, engine):
+    redis, rules = await stack.redis(), policy(engine)
+    front, other = await stack.router(rules, redis), await stack.router(rules, redis)
+    await other.post(chat("a b c"))
+    await page.goto(f"{front.url}/#id=call-")
+    await expect(page.locator("#flow")).to_contain_text("1 call served")
+    await expect(page.locator("#about")).to_contain_text("2 replicas")
+    redis.kill()
+    for number in range(3):
+        await front.post(chat("a"), x_request_id=f"call-{number}")
+        await page.wait_for_event("response", lambda reply: "dashboard/calls" in reply.url)
+    await expect(page.locator("#flow")).to_contain_text("on this replica; others unknown")
+    await expect(page.locator("#pools")).to_contain_text("their use is unknown")
+    await expect(page.locator("#about")).to_contain_text("replicas unknown")
+    await check_looks(page, "redis-down")
+    await redis.start()
+    await expect(page.locator("#calls code")).to_have_text(["call-2", "call-1", "call-0"])
+    await expect(page.locator("#flow")).to_contain_text("4 calls served")
+    await expect(page.locator("#flow")).to_contain_text("Redis came back empty")
+    await check_looks(page, "redis-back")
+
+
+async def test_a_tile_is_unknown_while_its_own_read_fails(page, front):
+    async def without_report(route):
+        state = await (await route.fetch()).json()
+        await route.fulfill(json=state | {"report": None, "lines_left": None})
+
+    await page.route("**/dashboard/state", without_report)
+    await page.goto(front.url)
+    for name in ("Tokens kept", "Spend", "Job lines left"):
+        await expect(tile(page, name).locator(".figure")).to_have_text("unknown")
+    await expect(tile(page, "Errors")).to_contain_text("0 of 0 calls")
+    await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_spend_by_label_is_sorted_by_cost_partly_known_and_remembered(page, stack, engine):
+    def priced(usd):
+        return pool(engine, usd_per_million_tokens={"input": usd * 1e6, "output": usd * 1e6})
+
+    front = await stack.router(policy(pool(engine), priced(0.01)))
+    await front.post(chat("a", metadata={"team": HTML}))
+    await front.apply(policy(priced(5), priced(0.01)))
+    await front.post(chat("a", metadata={"team": HTML}))
+    await front.post(chat("a " * 50, metadata={"team": "wordy"}), x_crossdock_lane="batch")
+    await page.goto(front.url)
+    await expect(tile(page, "Spend").locator(".figure")).to_have_text("≥ $11.00")
+    await page.get_by_label("Spend by").select_option("label:team")
+    await page.get_by_label("Period").select_option("month")
+    await page.reload()
+    await expect(page.get_by_label("Period")).to_have_value("month")
+    await expect(page.locator("#costs li strong")).to_have_text([HTML, "wordy", "no label team"])
+    await expect(page.locator("#costs .amount")).to_have_text(["≥ $10.00", "$1.00", "unknown"])
+    await expect(page.locator("#costs")).to_contain_text("of endpoint time and 1 attempt")
+    await check_looks(page, "spend")
+
+
+async def test_a_failure_outlasts_bad_requests_and_a_running_call_is_found(page, stack, engine):
+    redis, rules = await stack.redis(), policy(engine)
+    front, other = await stack.router(rules, redis), await stack.router(rules, redis)
+    engine.script = fails_with("CUDA out of memory at 'swordfish'")
+    await other.post(chat("swordfish"), x_request_id="real")
+    engine.script = None
+    for _ in range(10):
+        await other.post(chat("hi", model="made-up"))
+    await page.goto(front.url)
+    await expect(page.locator("#calls code")).to_have_text(["real"])
+    await expect(page.locator("#calls")).to_contain_text("CUDA out of memory at '[…]'")
+    await expect(tile(page, "Errors")).to_contain_text("1 of 1 call · 0 of 0 lines")
+    await check_looks(page, "failure")
+    call = asyncio.create_task(other.post(chat("hold"), x_request_id="slow-1"))
+    await page.get_by_label("Request id").fill("slow")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#calls .pill")).to_have_text("running")
+    await check_looks(page, "running")
+    engine.release.set()
+    await call
+    await expect(page.locator("#calls .pill")).to_have_text("ok")
+
+
+async def test_callers_who_give_up_are_not_served_and_the_p95_is_not_green(page, stack, engine):
+    front = await stack.router(policy(engine, interactive={"ttft_p95": "5s"}))
+    await front.post(chat("a", stream=True))
+    with pytest.raises(TimeoutError):
+        body, timeout = chat("hold", stream=True), aiohttp.ClientTimeout(1.5)
+        await front.request("POST", "/v1/chat/completions", json=body, timeout=timeout)
+    await page.goto(front.url)
+    await expect(tile(page, "First token")).to_contain_text("1 caller gave up")
+    await expect(tile(page, "First token").locator(".figure")).to_have_class("figure bad")
+    await expect(page.locator("#flow .node").first).to_contain_text("1 call served")
+    await expect(page.locator("#calls .pill")).to_have_text("caller gave up")
+    await check_looks(page, "gave-up")
+
+
+async def test_thirty_pools_are_all_visible_and_chat_keeps_its_ribbon(page, stack, engine):
+    names = [f"europe-west4-spot-{number}" for number in range(29)]
+    rules = policy(engine, batch={"pools": names})
+    rules["pools"] |= {name: pool(engine) for name in names}
+    rules["pools"][names[-1]] = pool(f"http://127.0.0.1:{free_port()}")
+    front = await stack.router(rules)
+    await front.post(chat("a"))
+    for name in names[:8]:
+        await front.post(chat("a " * 50), x_crossdock_lane="batch", x_crossdock_pool=name)
+    engine.script = fails_with("Its problem's next step names a command.")
+    await front.post(chat("b"))
+    await page.goto(front.url)
+    await expect(page.locator("#flow .interactive .ribbon")).to_have_count(1)
+    others = ["26 other pools", "1 in trouble", "batch · 500 tokens"]
+    await expect(page.locator("#flow .node:last-child").last.locator("> *")).to_have_text(others)
+    await expect(page.locator("#pools li")).to_have_count(30)
+    assert await page.locator("#pools").evaluate("card => card.scrollHeight <= card.clientHeight")
+    ribbons = await page.locator("#flow svg").bounding_box()
+    for label in await page.locator(".flow-label").all():
+        assert (await label.bounding_box())["x"] >= ribbons["x"] + ribbons["width"]
+    await expect(page.locator("#problems code").first).to_contain_text("crossdock")
+    await expect(page.locator("main")).not_to_contain_text("`")
+    await check_looks(page, "thirty")
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await check_looks(page, "thirty-phone")
+
+
+async def test_clicking_past_the_last_page_of_jobs_stays_on_it(page, front):
+    for _ in range(9):
+        await front.client.submit_job(job_file(["hold"]))
+    await page.goto(front.url)
+    await expect(page.locator("#jobs li")).to_have_count(8)
+    await page.get_by_label("Next jobs").evaluate("next => { next.click(); next.click(); }")
+    await expect(page.locator("#jobs li")).to_have_count(1)
+    await expect(page.get_by_label("Next jobs")).to_be_disabled()
+    await page.get_by_label("Previous jobs").click()
+    await expect(page.locator("#jobs li")).to_have_count(8)
+    await page.get_by_label("Which jobs").select_option("ended")
+    await expect(page.locator("#jobs")).to_have_text("No job has ended.")

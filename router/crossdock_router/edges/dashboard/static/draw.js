@@ -5,7 +5,7 @@ function fill(node, attributes, children) {
     if (name === "style") Object.assign(node.style, value);
     else node.setAttribute(name, value);
   }
-  node.append(...children.flat(3).filter((child) => child || child === 0));
+  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
   return node;
 }
 
@@ -21,7 +21,11 @@ export const spread = (...parts) => html("div", { class: "spread" }, parts);
 export const tags = (...parts) => html("span", { class: "tags" }, parts);
 export const pill = (text, tone = "quiet") => html("span", { class: `pill ${tone}` }, text);
 export const code = (text) => html("code", {}, text);
-export const unknown = (data) => empty(data?.problem ? `Unknown. ${data.problem}` : "Loading.");
+
+// The router's messages put commands and names between backticks, as they are read in a terminal.
+export const prose = (text) => text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? code(part) : part));
+
+export const unknown = (data) => empty(data?.problem ? prose(`Unknown. ${data.problem}`) : "Loading.");
 
 // A row with a key keeps its nodes, and so a selection in it, when others come and go.
 export const rows = (items, body, key) =>
@@ -48,11 +52,18 @@ export function seconds(value) {
 
 export const ago = (at, now) => `${seconds(Math.max(1, now - at))} ago`;
 
+export const timeOfDay = (at) => new Date(at * 1000).toLocaleTimeString("en", { timeStyle: "short" });
+
+export const dateAndTime = (at) => new Date(at * 1000).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" });
+
 export function dollars(value) {
   if (value === null || value === undefined) return "unknown";
   const digits = Math.abs(value) >= 0.1 || value === 0 ? 2 : 4;
   const fixed = { minimumFractionDigits: digits, maximumFractionDigits: digits };
   return `${value < 0 ? "−" : ""}$${Math.abs(value).toLocaleString("en", fixed)}`;
 }
+
+// A cost of which some has no price is shown as the part that is known.
+export const dollarsOrPart = (whole, known) => (whole === null && known > 0 ? `≥ ${dollars(known)}` : dollars(whole));
 
 export const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);

@@ -1,96 +1,101 @@
 // Lanes on the left, pools on the right, and a ribbon for each way that work took.
 
-import { count, counted, html, quiet, sum, svg } from "./draw.js";
-import { health, slots, troubleFirst } from "./pools.js";
+import { count, counted, html, quiet, sum, svg, timeOfDay } from "./draw.js";
+import { health, inTrouble, slots, troubleFirst } from "./pools.js";
 
 const LANES = ["interactive", "batch"];
-const MOST_POOLS = 4;
-const GAP = 26;
-const WIDEST_RIBBON = 34;
+const MOST_NODES = 5;
+const WIDEST_RIBBON = 30;
 
-const poolBody = (pool) => [html("strong", {}, pool.name), health(pool), slots(pool)];
-
-function busiest(state) {
-  if (state.pools.length <= MOST_POOLS) return state.pools;
-  const tokens = (pool) => sum((state.flows ?? []).filter((flow) => flow.pool === pool.name), "tokens");
-  const chosen = troubleFirst(state.pools).sort((a, b) => tokens(b) - tokens(a)).slice(0, MOST_POOLS);
-  return state.pools.filter((pool) => chosen.includes(pool));
+function link(lane, pools, state) {
+  const names = new Set(pools.map((pool) => pool.name));
+  const flows = (state.flows ?? []).filter((flow) => flow.lane === lane && names.has(flow.pool));
+  const roles = pools.flatMap((pool) => pool.roles).filter((role) => role.startsWith(lane));
+  return {
+    lane,
+    exists: roles.length + flows.length > 0,
+    // A pool can have two roles in a lane, such as spill and canary.
+    via: pools.length === 1 ? roles.map((role) => role.split(" ")[1]).filter(Boolean).join(", ") : "",
+    tokens: sum(flows.filter((flow) => flow.kind === "work"), "tokens"),
+    preempted: sum(flows.filter((flow) => flow.kind === "preempted"), "requests"),
+  };
 }
 
-function laneBody(lane, state) {
-  const [interactive, batch, lines] = state.waiting;
-  const done = (state.flows ?? []).filter((flow) => flow.lane === lane && flow.kind === "work");
+// Returns the pools of each node. Lanes take turns to choose their busiest pool, since a job's
+// tokens would otherwise crowd out chat. The last node stands for all other pools.
+function nodes(state) {
+  if (state.pools.length <= MOST_NODES) return state.pools.map((pool) => [pool]);
+  const ranked = LANES.flatMap((lane) =>
+    troubleFirst(state.pools)
+      .map((pool) => ({ pool, ...link(lane, [pool], state) }))
+      .filter(({ exists }) => exists)
+      .sort((a, b) => b.tokens - a.tokens)
+      .map(({ pool }, rank) => ({ pool, rank, lane })),
+  );
+  const inTurns = new Set(ranked.toSorted((a, b) => a.rank - b.rank).map(({ pool }) => pool));
+  const chosen = [...inTurns].slice(0, MOST_NODES - 1);
+  const byLane = [...new Set(ranked.map(({ pool }) => pool))].filter((pool) => chosen.includes(pool));
+  return [...byLane.map((pool) => [pool]), state.pools.filter((pool) => !chosen.includes(pool))];
+}
+
+function laneBody(lane, { ended, waiting, waiting_here, lines_left }) {
+  const isBatch = lane === "batch";
   return [
     html("strong", { class: lane }, lane),
-    state.flows && quiet(`${count(sum(done, "requests"))} served`),
-    quiet(`${count(lane === "batch" ? batch : interactive)} waiting`),
-    lane === "batch" && quiet(lines === null ? "lines unknown" : counted(lines, "line")),
+    ended && quiet(`${counted(ended[lane].served, "call")} served`),
+    quiet(waiting ? `${count(waiting[lane])} waiting` : `${count(waiting_here[lane])} waiting on this replica; others unknown`),
+    isBatch && ended && quiet(`${counted(ended.lines.served, "line")} served`),
+    isBatch && quiet(lines_left === null ? "lines left unknown" : `${counted(lines_left, "line")} left`),
   ];
 }
 
-function links(state, pools) {
-  return pools.flatMap((pool, row) =>
-    LANES.flatMap((lane) => {
-      const roles = pool.roles.filter((name) => name.startsWith(lane));
-      const flows = (state.flows ?? []).filter((f) => f.lane === lane && f.pool === pool.name);
-      if (!roles.length && !flows.length) return [];
-      return {
-        lane,
-        row,
-        // A pool can have two roles in a lane, such as spill and canary.
-        via: roles.map((name) => name.split(" ")[1]).filter(Boolean).join(", "),
-        tokens: sum(flows.filter((flow) => flow.kind === "work"), "tokens"),
-        preempted: sum(flows.filter((flow) => flow.kind === "preempted"), "requests"),
-      };
-    }),
+// A ribbon's figures are in its pool's node, where no ribbon can cover them.
+function label({ lane, via, tokens, preempted }) {
+  const words = [`${lane} ${via}`.trim(), tokens && `${count(tokens)} tokens`, preempted && `${count(preempted)} preempted`];
+  return html("div", { class: `flow-label ${lane}` }, words.filter(Boolean).join(" · "));
+}
+
+function poolBody(pools, links, state) {
+  const [pool] = pools;
+  const troubled = pools.filter(inTrouble).length;
+  const head = pools.length === 1
+    ? [html("strong", {}, pool.name), health(pool), slots(pool, state)]
+    : [html("strong", {}, `${pools.length} other pools`), troubled > 0 && html("div", { class: "quiet bad" }, `${troubled} in trouble`)];
+  return [head, links.map(label)];
+}
+
+// Both columns are split into equal cells, so the ribbons are drawn in percent of the height.
+function ribbon(one, all, rows) {
+  const port = (cell, cells, siblings) => (100 * (cell + (siblings.indexOf(one) + 1) / (siblings.length + 1))) / cells;
+  const from = port(LANES.indexOf(one.lane), LANES.length, all.filter(({ lane }) => lane === one.lane));
+  const to = port(one.row, rows, all.filter(({ row }) => row === one.row));
+  const d = `M0,${from} C50,${from} 50,${to} 100,${to}`;
+  const thickness = Math.max(6, (WIDEST_RIBBON * one.tokens) / Math.max(1, ...all.map(({ tokens }) => tokens)));
+  return svg(
+    "g",
+    { class: one.lane },
+    one.tokens
+      ? [svg("path", { class: "ribbon", d, "stroke-width": thickness }), svg("path", { class: "parcels", d })]
+      : svg("path", { class: "route", d }),
   );
 }
 
 export function flow(width, { state }) {
-  const pools = busiest(state);
-  const nodeWidth = Math.min(190, width * 0.38);
-  const nameLines = Math.max(...pools.map((pool) => Math.ceil((pool.name.length * 10) / (nodeWidth - 24))));
-  const nodeHeight = 72 + 20 * nameLines;
-  const height = Math.max(2, pools.length) * (nodeHeight + GAP) - GAP;
-  const top = (row, rows) => (height - nodeHeight) * (rows === 1 ? 0.5 : row / (rows - 1));
-  const all = links(state, pools);
-  const most = Math.max(1, ...all.map((link) => link.tokens));
-  // Ribbons that share a node meet it one above the other.
-  const port = (link, siblings) =>
-    (nodeHeight * (siblings.indexOf(link) + 1)) / (siblings.length + 1);
-
-  const drawn = all.map((link) => {
-    const from = top(LANES.indexOf(link.lane), 2) + port(link, all.filter((l) => l.lane === link.lane));
-    const to = top(link.row, pools.length) + port(link, all.filter((l) => l.row === link.row));
-    const d = `M${nodeWidth},${from} C${width / 2},${from} ${width / 2},${to} ${width - nodeWidth},${to}`;
-    const words = [link.via, link.tokens && `${count(link.tokens)} tokens`];
-    if (link.preempted) words.push(`${count(link.preempted)} preempted`);
-    // Ribbons cross in the middle, so each is labelled where it meets its pool.
-    const place = { x: width - nodeWidth - 10, y: to + 4, "text-anchor": "end" };
-    const thickness = Math.max(6, (WIDEST_RIBBON * link.tokens) / most);
-    return {
-      ribbon: svg(
-        "g",
-        { class: link.lane },
-        link.tokens
-          ? [svg("path", { class: "ribbon", d, "stroke-width": thickness }), svg("path", { class: "parcels", d })]
-          : svg("path", { class: "route", d }),
-      ),
-      label: width > 520 && svg("text", { class: "flow-label", ...place }, words.filter(Boolean).join(" · ")),
-    };
-  });
-
-  const node = (side, y, body) => {
-    const style = { [side]: 0, top: `${y}px`, width: `${nodeWidth}px`, height: `${nodeHeight}px` };
-    return html("div", { class: "node", style }, body);
-  };
-  const diagram = html(
-    "div",
-    { class: "diagram" },
-    svg("svg", { height, "aria-hidden": true }, drawn.map((link) => link.ribbon), drawn.map((link) => link.label)),
-    LANES.map((lane, row) => node("left", top(row, 2), laneBody(lane, state))),
-    pools.map((pool, row) => node("right", top(row, pools.length), poolBody(pool))),
+  const groups = nodes(state);
+  const links = groups.map((pools, row) =>
+    LANES.map((lane) => ({ row, ...link(lane, pools, state) })).filter(({ exists }) => exists),
   );
-  const rest = state.pools.length - pools.length;
-  return [diagram, rest > 0 && quiet(`These are the busiest pools; ${rest} more are listed below.`)];
+  const all = links.flat();
+  const column = (bodies) => html("div", { class: "nodes" }, bodies.map((body) => html("div", { class: "node" }, body)));
+  const canvas = { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true };
+  return [
+    html(
+      "div",
+      { class: "diagram" },
+      column(LANES.map((lane) => laneBody(lane, state))),
+      html("div", { class: "ribbons" }, svg("svg", canvas, all.map((one) => ribbon(one, all, groups.length)))),
+      column(groups.map((pools, row) => poolBody(pools, links[row], state))),
+    ),
+    state.lost_at && quiet(`Redis came back empty at ${timeOfDay(state.lost_at)}. Earlier figures lack any replica that has stopped.`),
+  ];
 }

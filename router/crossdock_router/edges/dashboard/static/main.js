@@ -1,5 +1,7 @@
 // Polls the router, asks for a key when it must, and draws the panels.
 
+import { offerLabels, restoreChoices, saveChoices } from "./choices.js";
+import { counted } from "./draw.js";
 import { panels } from "./panels.js";
 import { patch } from "./patch.js";
 
@@ -30,7 +32,8 @@ function showHealth({ problems, problem }) {
 function draw() {
   if (main.hidden) return;
   const { replicas, version } = data.state;
-  element("about").textContent = `policy v${version} · ${replicas} ${replicas === 1 ? "replica" : "replicas"}`;
+  element("about").textContent = `policy v${version} · ${replicas ? counted(replicas, "replica") : "replicas unknown"}`;
+  offerLabels(data.spend?.report?.label_names ?? []);
   for (const [id, panel] of Object.entries(panels)) {
     patch(element(id), [panel(element(id).clientWidth, data)].flat(2).filter(Boolean));
   }
@@ -50,10 +53,8 @@ function askForKey(message) {
 }
 
 // A route's query is the form of the same name.
-function address(route) {
-  const form = document.querySelector(`form[data-route=${route}]`) ?? undefined;
-  return `dashboard/${route}?${new URLSearchParams(new FormData(form))}`;
-}
+const formOf = (route) => document.querySelector(`form[data-route=${route}]`) ?? undefined;
+const address = (route) => `dashboard/${route}?${new URLSearchParams(new FormData(formOf(route)))}`;
 
 async function read(url) {
   const key = sessionStorage.getItem("key");
@@ -70,7 +71,14 @@ async function read(url) {
 async function refresh(route) {
   const url = address(route);
   const body = await read(url).catch((error) => ({ problem: error.message }));
-  if (url === address(route)) data[route] = body; // else the reader has chosen again meanwhile
+  if (url !== address(route)) return; // the reader has chosen again meanwhile
+  const page = formOf(route)?.elements.page;
+  if (page?.value > 1 && body[route]?.length === 0) {
+    // The reader has clicked past the last page, or the list has shrunk.
+    page.value -= 1;
+    return refresh(route);
+  }
+  data[route] = body;
 }
 
 async function poll() {
@@ -92,6 +100,7 @@ async function poll() {
 for (const form of document.querySelectorAll("form[data-route]")) {
   const show = (page) => {
     if (form.elements.page) form.elements.page.value = Math.max(1, page);
+    saveChoices();
     refresh(form.dataset.route).then(draw);
   };
   form.addEventListener("change", () => show(1));
@@ -109,4 +118,6 @@ element("sign-in").addEventListener("submit", (event) => {
   poll();
 });
 addEventListener("resize", draw);
+addEventListener("hashchange", restoreChoices);
+restoreChoices();
 poll();

@@ -1,9 +1,11 @@
 // Spend, budgets, and canaries beside their lanes.
 
-import { bar, count, counted, dollars, empty, html, quiet, rows, seconds, spread, sum, unknown } from "./draw.js";
+import { bar, count, counted, dateAndTime, dollars, dollarsOrPart, empty, html, quiet, rows, seconds, spread, sum, unknown } from "./draw.js";
 
+const NOTES_ABOVE = 2;
 const strong = (text) => html("strong", {}, text);
-const usdOf = (lines) => (lines.some((line) => line.usd === null) ? null : sum(lines, "usd"));
+const known = (lines) => sum(lines, "known_usd");
+const cost = (lines) => dollarsOrPart(lines.some((line) => line.usd === null) ? null : known(lines), known(lines));
 
 // The rows come from the ledger, not from the policy, so they add up after a pool is removed.
 export function costs(width, { spend }) {
@@ -11,22 +13,23 @@ export function costs(width, { spend }) {
   if (!report) return unknown(spend);
   if (!report.rows.length) return empty("No work in this period.");
   const [by] = report.by;
-  const groups = [...Map.groupBy(report.rows, (line) => line.group[by])];
-  const dearest = Math.max(...groups.map(([, lines]) => usdOf(lines) ?? 0));
+  const groups = [...Map.groupBy(report.rows, (line) => line.group[by])].sort(([, a], [, b]) => known(b) - known(a));
+  const dearest = known(groups[0][1]);
   const groupRow = ([name, lines]) => {
     const rate = lines.find((line) => line.kind === "work")?.usd_per_million_tokens;
     return [
-      spread(strong(name || `no ${by}`), html("span", { class: "amount" }, dollars(usdOf(lines)))),
-      bar([usdOf(lines) / dearest, "interactive"]),
-      quiet(lines.map((line) => `${line.kind} ${dollars(line.usd)}`).join(" · ")),
+      spread(strong(name || `no ${by.replace(":", " ")}`), html("span", { class: "amount" }, cost(lines))),
+      bar([known(lines) / dearest, "interactive"]),
+      quiet(lines.map((line) => `${line.kind} ${cost([line])}`).join(" · ")),
       rate > 0 && quiet(`${dollars(rate)} a million tokens`),
     ];
   };
-  const start = new Date(report.start * 1000).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" });
   return [
-    spread(quiet(`Total since ${start}`), strong(dollars(report.total_usd))),
-    report.notes.map(quiet),
+    spread(quiet(`Total since ${dateAndTime(report.start)}`), strong(dollarsOrPart(report.total_usd, report.known_usd))),
+    // There can be a note for every pool, and those must not push the rows out of sight.
+    report.notes.slice(0, NOTES_ABOVE).map(quiet),
     rows(groups, groupRow, ([name]) => `${by} ${name}`),
+    report.notes.slice(NOTES_ABOVE).map(quiet),
   ];
 }
 
@@ -45,8 +48,8 @@ export function budgets(width, { state }) {
 
 function side(name, { pools, requests, errors, mean_first_token_seconds, usd_per_million_tokens }) {
   const figures = `${counted(errors, "error")} in ${count(requests)} · first token ${seconds(mean_first_token_seconds)}`;
-  const cost = usd_per_million_tokens == null ? "cost unknown" : `${dollars(usd_per_million_tokens)} a million tokens`;
-  return quiet(`${name} (${pools.join(", ")}): ${figures} · ${cost}`);
+  const rate = usd_per_million_tokens == null ? "cost unknown" : `${dollars(usd_per_million_tokens)} a million tokens`;
+  return quiet(`${name} (${pools.join(", ")}): ${figures} · ${rate}`);
 }
 
 export function canaries(width, { state }) {

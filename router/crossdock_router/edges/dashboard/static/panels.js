@@ -2,16 +2,17 @@
 
 import { calls, runs } from "./calls.js";
 import { chart } from "./chart.js";
-import { ago, count, dollars, html, pill, quiet, rows, seconds, spread, sum, tags, unknown } from "./draw.js";
+import { ago, count, html, pill, prose, quiet, rows, seconds, spread, tags, unknown } from "./draw.js";
 import { flow } from "./flow.js";
 import { jobs } from "./jobs.js";
 import { budgets, canaries, costs } from "./money.js";
 import { pools } from "./pools.js";
+import { tiles } from "./tiles.js";
 
 function problems(width, { state }) {
   const problemRow = (problem) => [
     spread(
-      tags(pill(problem.severity, problem.severity === "critical" ? "bad" : "batch"), html("strong", {}, problem.summary)),
+      tags(pill(problem.severity, problem.severity === "critical" ? "bad" : "batch"), html("strong", {}, prose(problem.summary))),
       quiet(`since ${new Date(problem.since * 1000).toLocaleTimeString("en")}, ${ago(problem.since, state.now)}`),
     ),
     html(
@@ -19,36 +20,11 @@ function problems(width, { state }) {
       {},
       [["Cause", problem.cause], ["Affects", problem.affects], ["Next", problem.next_step]].map(([name, text]) => [
         html("dt", {}, name),
-        html("dd", {}, text),
+        html("dd", {}, prose(text)),
       ]),
     ),
   ];
   return state.problems.length > 0 && rows(state.problems, problemRow, ({ kind, subject }) => `${kind} ${subject}`);
-}
-
-function tiles(width, { state }) {
-  const { health, report, goal } = state;
-  const p95 = health?.first_token_p95;
-  const work = (state.flows ?? []).filter((flow) => flow.kind === "work");
-  const resumes = (report?.rows ?? []).filter((row) => row.kind === "reread");
-  const tile = (name, figure, note, tone = "") =>
-    html(
-      "div",
-      { class: "card" },
-      quiet(name),
-      html("div", { class: `figure ${tone}` }, health ? figure : "unknown"),
-      quiet(health ? note : "without Redis"),
-    );
-  const verdict = goal && p95 ? (p95 <= goal ? "good" : "bad") : "";
-  const saved = report?.savings_usd === null ? "this hour and the last" : `${dollars(report?.savings_usd)} saved by routing`;
-  return [
-    tile("First token, p95", p95 ? `≈ ${seconds(p95)}` : "–", goal ? `goal ${seconds(goal)}` : "no goal set", verdict),
-    tile("Tokens", count(sum(work, "tokens")), "last 5 minutes"),
-    tile("Errors, bad requests aside", count(health?.errors), `of ${count(health?.calls)} calls and lines`, health?.errors ? "bad" : ""),
-    tile("Job lines left", count(state.waiting[2]), "in all active jobs"),
-    tile("Tokens kept", count(sum(resumes, "kept_tokens")), `resumes: ${count(sum(resumes, "requests"))}`),
-    tile("Spend", dollars(report?.total_usd), report?.total_usd === null ? report.notes[0] : saved),
-  ];
 }
 
 function history(width, { history: page, state }) {
