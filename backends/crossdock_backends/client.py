@@ -56,6 +56,8 @@ class Origin:
         self._idle, self._open = self._connections.idle, self._connections.open
         self._opening_spares: asyncio.Task[None] | None = None
         self._session: Session | None = None
+        self.probe_headers = ""
+        """Header lines for the router's own requests, which a gateway may require."""
 
     @property
     def in_use(self) -> bool:
@@ -69,7 +71,7 @@ class Origin:
         return self._send(Exchange(self._loop.create_future(), request, on_stream, timeout))
 
     async def get(self, path: str, timeout: float) -> tuple[int, bytes]:
-        exchange = await self.fetch(path, None, "", timeout)
+        exchange = await self.fetch(path, None, self.probe_headers, timeout)
         return exchange.status, exchange.body
 
     async def fetch(self, path: str, body: bytes | None, headers: str, timeout: float) -> Exchange:
@@ -116,10 +118,15 @@ class Origin:
         return sum(connection.has_output or not at_work for connection in silent)
 
     def fail_silent(self, seconds: float, now: float) -> None:
-        """Gives up on every exchange, if none has heard from the engine for `seconds`."""
-        if all(connection.silence(now) >= seconds for connection in self._open):
+        """Gives up on every exchange, if the engine has sent no token for `seconds`."""
+        if not self.decoded_within(seconds, now):
             for connection in list(self._open):
                 connection.fail(Disconnected("The engine has stopped answering."))
+
+    def drop_idle(self) -> None:
+        """Closes the idle connections, which a load balancer has each tied to one engine."""
+        for connection in list(self._idle):
+            connection.drop()
 
     def close(self) -> None:
         if self._opening_spares:

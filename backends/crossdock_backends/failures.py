@@ -39,6 +39,10 @@ class Silent(Disconnected):
     """A timeout while waiting for the engine's next output."""
 
 
+class Stalled(Silent):
+    """The router has taken the request away from an engine that gives no output at all."""
+
+
 class StaleConnection(Disconnected):
     """A reused connection that broke before any answer, perhaps closed as idle."""
 

@@ -102,20 +102,28 @@ async def _slow_status(origin: Origin, path: str, seconds: float, timeout: float
         await asyncio.gather(health, return_exceptions=True)
 
 
-async def post(origin: Origin, path: str, body: object, seconds: float) -> bytes:
+async def post(
+    origin: Origin, path: str, body: object, seconds: float, headers: str | None = None
+) -> bytes:
     """Sends a probe request. Returns the body of a 200, and raises for any other status."""
-    exchange = await origin.fetch(path, msgspec.json.encode(body), _PROBE_HEADER, seconds)
+    headers = _PROBE_HEADER + (origin.probe_headers if headers is None else headers)
+    exchange = await origin.fetch(path, msgspec.json.encode(body), headers, seconds)
     if exchange.status != 200:
         raise read_error(exchange.body, exchange.status, exchange.retry_after)
     return exchange.body
 
 
 async def send_test(
-    origin: Origin, model: str, route: str, fields: Mapping[str, Any], seconds: float
+    origin: Origin,
+    model: str,
+    route: str,
+    fields: Mapping[str, Any],
+    seconds: float,
+    headers: str | None = None,
 ) -> bytes:
     """Returns the answer to the smallest request of a route, or raises."""
     body = {"model": model, **SMALLEST_REQUESTS[route], **fields}
-    return judge_answer(await post(origin, PATHS[route], body, seconds), route)[0]
+    return judge_answer(await post(origin, PATHS[route], body, seconds, headers), route)[0]
 
 
 async def find_api_path(origin: Origin) -> None:

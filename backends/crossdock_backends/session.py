@@ -1,6 +1,7 @@
 """Sends the requests that need TLS, a proxy or redirects, through aiohttp."""
 
 import asyncio
+import socket
 import ssl
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from crossdock_backends.exchange import (
     Exchange,
 )
 from crossdock_backends.failures import Disconnected, EngineFailure, StaleConnection, Unreachable
+from crossdock_backends.keepalive import enable_keepalive
 from crossdock_backends.proxy import checked_proxy
 from crossdock_backends.urls import printable
 
@@ -45,7 +47,11 @@ class Session:
         tracing.on_connection_reuseconn.append(_note_reuse)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                ssl=tls or True, limit=0, keepalive_timeout=IDLE_SECONDS, use_dns_cache=False
+                ssl=tls or True,
+                limit=0,
+                keepalive_timeout=IDLE_SECONDS,
+                use_dns_cache=False,
+                socket_factory=_new_socket,
             ),
             timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -159,6 +165,11 @@ class _Transfer(Channel):
                 self._active = self.has_output = True
             await self._unpaused.wait()
         exchange.body = bytes(body)
+
+
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    enable_keepalive(connection := socket.socket(*address[:3]))
+    return connection
 
 
 async def _note_reuse(session: object, context: SimpleNamespace, parameters: object) -> None:

@@ -6,6 +6,13 @@ neither they nor the live benchmarks notice is not worth keeping.
 
 from typing import NamedTuple
 
+STALL_MARGIN = 3
+"""Work on a stalled endpoint stays until it has taken this multiple of its predicted time."""
+SLOWEST_PREFILL_RATE = 500
+"""Prompt tokens a second that any accelerator exceeds. Slower engines are known by measurement."""
+EARLY_MOVE_SHARE = 0.4
+"""A stream with no token yet leaves a stalled endpoint after this share of the usual wait."""
+
 
 class SchedulerTimings(NamedTuple):
     """The durations that the scheduler's driver may choose."""

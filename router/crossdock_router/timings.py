@@ -17,13 +17,17 @@ class Timings:
     """The time between two readings of an endpoint's models and gauges."""
     probe_request_timeout: float = 10.0
     """How long an engine may take to answer the one-token probe request."""
+    probe_after_silence: float = 1.5
+    """An endpoint that holds work and gives no output for this long gets a probe request."""
+    probe_overdue: float = 1.0
+    """If that probe takes longer than this, new work is diverted."""
     max_ejection: float = 5.0
     """The longest backoff between two probe requests to an ejected endpoint."""
     first_probe_timeout: float = 0.7
     """How long a policy edit waits for its new endpoints, so that no call finds them unknown."""
     dns_interval: float = 3.0
     stalled_stream: float = 5.0
-    """A stream that has had no token for this long is reported as a problem."""
+    """Silence for this long beyond the predicted prefill is a problem, and moves running work."""
     slow_client: float = 60.0
     """A caller that neither sends nor reads for this long is disconnected."""
     idle_client: float = 75.0

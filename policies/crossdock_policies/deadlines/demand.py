@@ -59,6 +59,9 @@ class Forecast(msgspec.Struct, frozen=True):
     on_time: bool | None = None
     waiting: str | None = None
     """Why the job is not running."""
+    waiting_part: int | None = None
+    """The part that `waiting` is about, if it is not about the whole job."""
+    why_late: str = ""
 
 
 class JobPlan(msgspec.Struct, frozen=True):

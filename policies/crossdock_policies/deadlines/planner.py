@@ -73,6 +73,10 @@ class Outlook:
     at_risk: bool = False
     hopeless: bool = False
     waiting: str | None = None
+    waiting_part: int | None = None
+    supplies: list[_Supply] = field(default_factory=list)
+    """The pools that could run its slowest part."""
+    is_rate_limited: bool = False
     starting: str | None = None
     """Why the job waits, while every endpoint that could run it is still starting."""
     slack: float = math.inf
@@ -127,6 +131,7 @@ class DeadlinePlan:
                 for index, part in enumerate(job.demand.parts)
             )
             least = (tokens / per_minute - 1) * 60
+            outlook.is_rate_limited = least > window
             outlook.seconds_in_order = max(outlook.seconds_in_order, least)
             outlook.seconds_alone = max(outlook.seconds_alone, least)
         return outlook
@@ -158,14 +163,16 @@ class DeadlinePlan:
         if not (guessing and self._now - job.known_since < window * tuning.MEASURE_FIRST_BELOW):
             outlook.metered_pools[index] = {s.pool.name for s in chosen if s.pool.metered}
         if not chosen:
-            outlook.waiting = outlook.waiting or _why_waiting(reach)
+            if outlook.waiting is None:
+                outlook.waiting, outlook.waiting_part = _why_waiting(reach), index
             return
         if not any(supply.endpoints for supply in chosen):
             outlook.starting = _why_starting(chosen)
         outlook.pools.update(supply.pool.name for supply in chosen)
         outlook.measured &= any(supply.measured for supply in chosen)
         outlook.seconds_alone += _seconds(lines, chosen, defaultdict(float))
-        outlook.seconds_in_order = max(outlook.seconds_in_order, seconds)
+        if seconds > outlook.seconds_in_order:
+            outlook.seconds_in_order, outlook.supplies = seconds, supplies
         # Near a deadline the estimate is as coarse as one slow line and one progress report.
         uncertainty = max(job.longest_line, _tail(chosen)) + 2 * tuning.PLAN_SECONDS
         outlook.slack = min(outlook.slack, window * tuning.URGENT_ABOVE - seconds - uncertainty)
@@ -212,7 +219,7 @@ class DeadlinePlan:
         growth = self._growth.get(pool.name)
         if growth is None or pool not in reach.own_pools:
             return None
-        failing = pool.outage(reach.kind.model) and not any(g.pool is pool for g in reach.groups)
+        failing = pool.outage(reach.kind) and not any(g.pool is pool for g in reach.groups)
         return None if failing else growth
 
     def _supplies(self, job: JobState, index: int, reach: Reach) -> list[_Supply]:
@@ -235,7 +242,7 @@ class DeadlinePlan:
         by_pools: dict[tuple[str, frozenset[str]], list[Outlook]] = defaultdict(list)
         for outlook in outlooks:
             if outlook.waiting:
-                outlook.forecast = Forecast(waiting=outlook.waiting)
+                outlook.forecast = Forecast(None, None, outlook.waiting, outlook.waiting_part)
             else:
                 by_pools[outlook.job.demand.tenant, frozenset(outlook.pools)].append(outlook)
         for rivals in by_pools.values():
@@ -259,11 +266,14 @@ class DeadlinePlan:
 
     def _set_forecast(self, outlook: Outlook, seconds: float) -> None:
         window = outlook.job.demand.deadline - self._now
+        on_time: bool | None
         if outlook.measured:
-            outlook.forecast = Forecast(self._now + seconds, seconds <= window, outlook.starting)
+            finish_at, on_time = self._now + seconds, seconds <= window
         else:
-            late = outlook.seconds_in_order > window * tuning.SURELY_LATE_ABOVE
-            outlook.forecast = Forecast(None, False if late else None, outlook.starting)
+            is_late = outlook.seconds_in_order > window * tuning.SURELY_LATE_ABOVE
+            finish_at, on_time = None, False if is_late else None
+        why_late = _why_late(outlook, window) if on_time is False else ""
+        outlook.forecast = Forecast(finish_at, on_time, outlook.starting, None, why_late)
 
 
 def _safe_seconds(window: float, supplies: list[_Supply]) -> float:
@@ -314,11 +324,38 @@ def _why_starting(supplies: list[_Supply]) -> str:
     return f"pool {name!r} is starting, and its first endpoint is due {when}"
 
 
+def _why_late(outlook: Outlook, window: float) -> str:
+    """Names what takes the most capacity from the job, or else says that there is too little."""
+    if outlook.is_rate_limited:
+        return "its tenant's tokens_per_minute does not allow its lines in time"
+    if outlook.seconds_alone <= window:
+        return "jobs with earlier deadlines take its slots"
+    lost: list[tuple[float, str]] = []
+    for supply in outlook.supplies:
+        pool, slots = supply.pool, supply.pool.settings.max_concurrency
+        up, spare, count = pool.up, pool.spare, sum(1 for _ in pool.endpoints())
+        name, others = f"pool {pool.name!r}", 1 - supply.fraction
+        lost += [
+            (
+                slots * (count - up),
+                f"{count - up} of {count} endpoints of {name} are out of service",
+            ),
+            (slots * up * (1 - spare), f"chat takes {1 - spare:.0%} of the slots of {name}"),
+            (slots * up * spare * others, f"other tenants' jobs take {others:.0%} of {name}"),
+        ]
+    left = sum(s.endpoints * s.fraction * s.pool.settings.max_concurrency for s in outlook.supplies)
+    taken = sum(slots for slots, _ in lost)
+    # Losing a slot is the cause only if the job would be on time with all of them.
+    if (taken and outlook.seconds_alone * left / (left + taken) <= window) or taken > left:
+        return max(lost)[1]
+    return "at their measured speed, its pools cannot run the remaining lines by the deadline"
+
+
 def _why_waiting(reach: Reach) -> str:
     if reach.refusal is not None:
         return reach.refusal[1]
     for pool in reach.pools:
-        if outage := pool.outage(reach.kind.model):
+        if outage := pool.outage(reach.kind):
             return f"pool {pool.name!r} is ejected for {reach.kind.model!r}: {outage.cause}"
     pool = reach.pools[0]
     if not pool.groups:

@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from crossdock_policies.fleet.pools import Group
 
 
+ModelInLane = tuple[str, str]
+
+
 class Outage(NamedTuple):
-    """Why an endpoint is ejected for one model."""
+    """Why an endpoint is ejected for one model, in one lane or in both."""
 
     cause: str
     until: float
@@ -110,8 +113,8 @@ class EndpointState:
         self.url = url
         self.up = False
         """It is healthy and not draining."""
-        self.suspect = self.draining = False
-        self.outages: Mapping[str, Outage] = {}
+        self.suspect = self.stalled = self.draining = False
+        self.outages: Mapping[ModelInLane, Outage] = {}
         self.weights: Mapping[str, Weights] = {}
         self.cache_tokens: int | None = None
         self.awaits_handover = False

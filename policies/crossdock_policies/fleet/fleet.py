@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from crossdock_backends.dialects import ENGINE_FEATURES, with_changes
-from crossdock_policies.fleet.endpoints import EndpointState, Load, Outage
+from crossdock_policies.fleet.endpoints import EndpointState, Load, ModelInLane, Outage
 from crossdock_policies.fleet.pools import Group, PoolState
 from crossdock_policies.fleet.prompt_sizes import PromptSizes
 from crossdock_policies.fleet.runs import Runs
@@ -27,9 +27,10 @@ class EndpointStatus(msgspec.Struct, frozen=True):
     """The models that it lists, or None until it has answered."""
     features: frozenset[str]
     draining: bool = False
-    outages: Mapping[str, Outage] = {}
-    """The models for which it is ejected."""
+    outages: Mapping[ModelInLane, Outage] = {}
+    """The models and lanes for which it is ejected."""
     suspect: bool = False
+    """It is being probed after a failure."""
     share: float = 1.0
     """The part of its slots that it may use while it comes back."""
     cache_tokens: int | None = None
@@ -37,6 +38,8 @@ class EndpointStatus(msgspec.Struct, frozen=True):
     """The context length of each model, if the engine reports it."""
     weights: Mapping[str, Weights] = {}
     """The weights of each model, once a probe has identified them."""
+    stalled: bool = False
+    """It gives no output, and has not answered a probe. It may be hung, or in a long prefill."""
 
 
 class Fleet:
@@ -173,7 +176,8 @@ class Fleet:
             endpoint = self.endpoints[key] = endpoint or EndpointState(
                 pool.groups[kind], status.url
             )
-            endpoint.outages, endpoint.suspect = status.outages, status.suspect
+            endpoint.outages, endpoint.stalled = status.outages, status.stalled
+            endpoint.suspect = status.suspect or status.stalled
             sizes = filter(None, (status.cache_tokens, pool.settings.cache_tokens))
             endpoint.cache_tokens = min(sizes, default=None)
             endpoint.draining, endpoint.weights = status.draining, status.weights

@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from crossdock_policies import capacity, tuning
 from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.affinity import PrefixIndex
-from crossdock_policies.fleet.endpoints import EndpointState, Load, Outage, Slot, first_to_end
+from crossdock_policies.fleet.endpoints import (
+    EndpointState,
+    Load,
+    ModelInLane,
+    Outage,
+    Slot,
+    first_to_end,
+)
 from crossdock_policies.fleet.load import LoadIndex
 from crossdock_policies.fleet.speed import Ratio, Speed
 from crossdock_policies.fleet.throttle import Throttle
@@ -24,7 +31,7 @@ class Group:
         pool: PoolState,
         models: frozenset[str] | None,
         features: frozenset[str],
-        out_for: frozenset[str],
+        out_for: frozenset[ModelInLane],
         contexts: frozenset[tuple[str, int]],
     ) -> None:
         self.kind = models, features, out_for, contexts
@@ -33,7 +40,7 @@ class Group:
         self.models = models
         self.features = features
         self.out_for = out_for
-        """Models that these endpoints should serve, but fail to."""
+        """The models and lanes that these endpoints should serve, but fail to."""
         self.members: dict[str, EndpointState] = {}
         self.up = self.slots = 0
         self.with_free_slots: LoadIndex[EndpointState] = LoadIndex()
@@ -125,10 +132,11 @@ class PoolState:
             return None
         return frozenset(self.settings.models or ()).union(*known)
 
-    def outage(self, model: str) -> Outage | None:
-        """The outage that may end first, among the endpoints that are ejected for the model."""
-        groups = (group for group in self.groups.values() if model in group.out_for)
-        outages = (e.outages[model] for group in groups for e in group.members.values())
+    def outage(self, kind: Claim) -> Outage | None:
+        """The outage that may end first, among the endpoints that are ejected for such work."""
+        key = kind.model, kind.lane
+        groups = (group for group in self.groups.values() if key in group.out_for)
+        outages = (e.outages[key] for group in groups for e in group.members.values())
         return first_to_end(outages)
 
     def speed(self, model: str) -> Speed:

@@ -56,6 +56,11 @@ class Trend:
         unexplained = self._yy / count - mean_y * mean_y - explained
         return 1.645 * math.sqrt(unexplained) if unexplained > 0 else 0.0
 
+    def at_most(self, x: float) -> float | None:
+        """The value at `x` if it grew in proportion beyond the samples, which may all be small."""
+        at = self.at(x)
+        return at and max(at, self._y * x / max(self._x, self._count))
+
     def at(self, x: float) -> float | None:
         count = self._count
         if not count:

@@ -7,12 +7,16 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from crossdock_backends.dialects import EngineName, features_of
 from crossdock_policies.policy.conditions import Condition
 from crossdock_policies.policy.values import (
+    BodyField,
     Count,
     Dollars,
     Duration,
     DurationOrOff,
     Feature,
     FeatureChange,
+    HeaderName,
+    HeaderValue,
+    JsonValue,
     LowerCase,
     ModelNames,
     Name,
@@ -99,6 +103,14 @@ class Pool(Section):
     """How to pass priority to the engine; auto follows the dialect."""
     timeout: Duration = 600.0
     """The longest silence from an engine."""
+    load_balanced: bool = False
+    """Each address is a gateway or a Service, with several engines behind it."""
+    forward_headers: Annotated[list[HeaderName], OneOrMany] = []
+    """The callers' headers that are passed on."""
+    headers: dict[Lane, dict[HeaderName, HeaderValue]] = {}
+    """Headers to add to each lane's requests. They replace the caller's."""
+    body: dict[Lane, dict[BodyField, JsonValue]] = {}
+    """Fields to set in each lane's requests. They replace the caller's, and null removes one."""
     usd_per_endpoint_hour: Dollars | None = None
     """The price of one endpoint for one hour."""
     usd_per_million_tokens: TokenPrice | None = None
@@ -129,7 +141,9 @@ class Pool(Section):
         return None
 
     def features_with(self, engine: str) -> frozenset[str]:
-        return features_of(engine, self.accelerator, self.features)
+        features = features_of(engine, self.accelerator, self.features)
+        # The engine that reports its weights need not be the one that gets the next request.
+        return features - {"resume"} if self.load_balanced and not self.revision else features
 
     @property
     def metered(self) -> bool:

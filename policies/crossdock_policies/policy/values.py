@@ -1,5 +1,6 @@
 """The policy file's scalar types. Each reads text, so YAML never guesses a value's type."""
 
+import json
 import re
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -10,6 +11,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Wit
 from crossdock_policies.policy.durations import parse_duration
 
 _URL_SCHEMES = ("http", "https", "dns+http", "dns+https")
+_ROUTERS_HEADERS = frozenset(
+    {"host", "connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"}
+    | {"accept-encoding", "user-agent", "x-request-id", "traceparent", "tracestate"}
+)
+_CALLERS_FIELDS = frozenset(
+    {"model", "messages", "prompt", "input", "stream", "stream_options", "n", "stop", "cache_salt"}
+    | {"max_tokens", "max_completion_tokens", "max_output_tokens", "tools", "return_token_ids"}
+)
+_JSON_SCALAR = re.compile(r'-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?|"[^"\\]*"')
 
 
 def _duration(value: object) -> object:
@@ -113,6 +123,33 @@ def _one_or_many(value: object) -> object:
     return [value]
 
 
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,127}", name):
+        raise ValueError(f"{name[:80]!r} is not the name of an HTTP header")
+    if name in ("authorization", "x-api-key"):
+        raise ValueError(f"{name} holds a secret; name a variable in `key_env` instead")
+    if name in _ROUTERS_HEADERS or name.startswith(("content-", "proxy-")):
+        raise ValueError(f"the router sets the header {name} itself")
+    return name
+
+
+def _body_field(name: str) -> str:
+    if name in _CALLERS_FIELDS:
+        raise ValueError(f"a pool cannot set {name}, since the router relies on the caller's")
+    return name
+
+
+def _json_value(value: object) -> object:
+    """A policy's scalars are all text, so those that spell a JSON scalar are read as one."""
+    if isinstance(value, dict):
+        return {key: _json_value(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_json_value, value))
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return json.loads(value) if isinstance(value, str) and _JSON_SCALAR.fullmatch(value) else value
+
+
 OneOrMany = BeforeValidator(_one_or_many)
 LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -169,6 +206,12 @@ Feature = Annotated[
 FeatureChange = Annotated[
     str, _matching(r"-?\w[\w.:/-]*", "{} is not a feature; write a word such as fp4 or -logprobs")
 ]
+HeaderName = Annotated[str, AfterValidator(_header_name), LowerCase]
+HeaderValue = Annotated[
+    str, _matching(r"[ -~]{1,1024}", "a header's value is 1 to 1,024 printable ASCII characters")
+]
+BodyField = Annotated[str, AfterValidator(_body_field)]
+JsonValue = Annotated[object, BeforeValidator(_json_value)]
 # These two never repeat the value: a mistake here is often the key itself.
 VariableName = Annotated[
     str,

@@ -19,7 +19,7 @@ _DURATIONS = (
     "keep",
     "guard",
 )
-_SETS = ("endpoints", "models", "features", "needs")
+_SETS = ("endpoints", "models", "features", "needs", "forward_headers")
 _KEYS = ("key_env", "key_file", "key_sha256", "keys")
 
 
@@ -130,12 +130,14 @@ def _model_names(models: Mapping[str, str] | list[str] | None) -> list[str] | No
 
 
 def _shown(key: str, value: Any) -> str:
-    if value is None or value == []:
+    if value is None or value in ([], {}):
         return "none"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list):
         return ", ".join(_shown(key, item) for item in value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {_shown('', item)}" for name, item in value.items()) + "}"
     if isinstance(value, BaseModel):
         return "{" + ", ".join(f"{name}: {_shown(name, item)}" for name, item in value) + "}"
     if key == "share":

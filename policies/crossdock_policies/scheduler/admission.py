@@ -53,7 +53,7 @@ def hopeless(claim: Claim, reach: Reach, chain: Chain, now: float) -> Refuse | N
         if known and not any(can_finish_stream(claim, e) for e in members):
             return Refuse(claim, "unavailable", "no endpoint can resume this answer")
     if not any(group.up for group in reach.groups):
-        outage = first_to_end(filter(None, (pool.outage(claim.model) for pool in reach.pools)))
+        outage = first_to_end(filter(None, (pool.outage(claim) for pool in reach.pools)))
         back_in_time = outage is None or outage.until < claim.expires_at
         if claim.lane == "batch" or (claim.kept_tokens and back_in_time):
             return None

@@ -15,7 +15,7 @@ from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.fleet.reach import Reach, needs_as_chat
 from crossdock_policies.fleet.runs import SharedRun, agreed_endpoint
 from crossdock_policies.policy.schema import Lane, Policy
-from crossdock_policies.scheduler import admission, moves
+from crossdock_policies.scheduler import admission, moves, stalls
 from crossdock_policies.scheduler.backfill import learn_from_first_token, learn_from_success
 from crossdock_policies.scheduler.budgets import Budgets, Usage
 from crossdock_policies.scheduler.fairness import FairQueue
@@ -300,9 +300,20 @@ class Scheduler:
     def limit_exceeded(self, tenant: str, now: float) -> tuple[str, float] | None:
         return self._budgets.exceeded(tenant, now)
 
-    def has_work_on(self, pool: str, url: str) -> bool:
+    def work_on(self, pool: str, url: str) -> list[Claim]:
         endpoint = self._fleet.endpoints.get((pool, url))
-        return endpoint is not None and endpoint.running > 0
+        return [slot.claim for slot in endpoint.slots] if endpoint else []
+
+    def prefill_seconds(self, pool: str, url: str, silent_since: float) -> float:
+        endpoint = self._fleet.endpoints.get((pool, url))
+        return stalls.prefill_seconds(endpoint, silent_since) if endpoint else 0.0
+
+    def judge_stall(
+        self, pool: str, url: str, stall: stalls.Stall, hung_seconds: float, now: float
+    ) -> stalls.Verdict:
+        if endpoint := self._fleet.endpoints.get((pool, url)):
+            return stalls.judge(endpoint, stall, hung_seconds, self._reach, now)
+        return stalls.Verdict(False, [])
 
     def preemptible_on(self, pool: str, url: str) -> int:
         endpoint = self._fleet.endpoints.get((pool, url))

@@ -109,7 +109,7 @@ async def _count_text(request: Request, estimate: Estimate, text: str) -> int:
 async def _count(request: Request, estimate: Estimate, fields: dict[str, Any]) -> int:
     endpoint = estimate.endpoint
     body = msgspec.json.encode({"model": endpoint.names.get(request.model, request.model)} | fields)
-    headers = f"x-request-id: {request.id}\r\n"
+    headers = f"x-request-id: {request.id}\r\n{endpoint.origin.probe_headers}"
     exchange = await endpoint.origin.fetch(PATHS["tokenize"], body, headers, _TIMEOUT_SECONDS)
     if exchange.status != 200:
         raise EngineFailure(f"The engine answered {exchange.status}.")

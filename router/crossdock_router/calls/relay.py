@@ -18,6 +18,7 @@ from crossdock_router.calls.retries import Outcome, Retry, RetryLimits, next_ste
 from crossdock_router.calls.upstream import Sink, Upstream
 from crossdock_router.errors import RouterError, internal_error
 from crossdock_router.fleet.failures import FAILURE_KINDS, callers_error
+from crossdock_router.fleet.health import Scope
 from crossdock_router.fleet.slots import Reservation, Slots
 from crossdock_router.policy.live import CompiledPolicy, LivePolicy
 from crossdock_router.store import clock
@@ -153,7 +154,8 @@ class _Failed:
         self._asked = upstream.request.model, upstream.request.route
         self._is_healthy: asyncio.Future[bool] | None = None
         if outcome.endpoint_at_fault is None:
-            self._is_healthy = self._endpoint.failed(outcome.failure, *self._asked)
+            lane = upstream.slot.claim.lane
+            self._is_healthy = self._endpoint.failed(outcome.failure, *self._asked, lane)
             self._note(self._is_healthy)
             self._is_healthy.add_done_callback(self._note)
 
@@ -177,8 +179,9 @@ class _Failed:
     def blame_endpoint(self) -> None:
         """The request has since succeeded, so it was not what made the endpoint fail."""
         is_its_doing = self._outcome.kind in ("failed", "refused") and self._is_healthy is not None
-        if is_its_doing and not self._outcome.endpoint_at_fault:
-            self._endpoint.health.blame(*self._asked)
+        is_counted = self._outcome.endpoint_at_fault or self._endpoint.config.load_balanced
+        if is_its_doing and not is_counted:
+            self._endpoint.health.blame(Scope(self._asked[0]), self._asked[1])
 
     def _note(self, is_healthy: asyncio.Future[bool]) -> None:
         if is_healthy.done():
@@ -226,7 +229,9 @@ async def _prepare_retry(step: Retry, upstream: Upstream) -> None:
         reservation.cannot_resume()
     elif step.where != "next_slot":
         avoid = None if step.where == "anywhere" else upstream.endpoint.url
-        reservation.failed(avoid, only_elsewhere=step.where == "elsewhere")
+        # Behind a load balancer, the same address is another place.
+        is_balanced = upstream.endpoint.config.load_balanced and upstream.attempt.via != "canary"
+        reservation.failed(avoid, only_elsewhere=step.where == "elsewhere" and not is_balanced)
         if step.delay_seconds:
             await asyncio.sleep(step.delay_seconds * random.uniform(0.7, 1.0))
         reservation.arrive(clock.now())

@@ -80,6 +80,8 @@ class Upstream(msgspec.Struct, eq=False):
             priority = priority_to_send(fields.priority, lane, priorities, endpoint.dialect)
             if priority != fields.priority:
                 edits["priority"] = priority
+        if endpoint.config.body:
+            edits |= endpoint.config.body.get(self.slot.claim.lane, _NO_FIELDS)
         if (model := endpoint.names.get(request.model, request.model)) != fields.model:
             edits["model"] = model
         if request.route == "tokenize":
@@ -112,7 +114,9 @@ class Upstream(msgspec.Struct, eq=False):
 
     async def ask(self, path: str, body: object) -> bytes:
         """Calls a route that runs no model, and so needs no slot, on behalf of resuming."""
-        endpoint, headers = self.endpoint, f"x-request-id: {self.request.id}\r\n"
+        endpoint, request = self.endpoint, self.request
+        headers = f"x-request-id: {request.id}\r\n"
+        headers += endpoint.headers_for(self.slot.claim.lane, request.headers)
         data = msgspec.json.encode(body)
         exchange = await endpoint.origin.fetch(path, data, headers, endpoint.config.timeout)
         if exchange.status in (403, 404, 405):
@@ -160,8 +164,12 @@ class Upstream(msgspec.Struct, eq=False):
         if self.slot.claim.slot is not self.slot:
             raise Preempted
         headers = f"x-request-id: {self.request.id}\r\n{self.history.trace_headers}{headers}"
-        timeout = self.endpoint.config.timeout + more_seconds
-        exchange = self.endpoint.origin.post(path, body, headers, timeout, feed)
+        config = self.endpoint.config
+        if config.headers or config.forward_headers:
+            headers += self.endpoint.headers_for(self.slot.claim.lane, self.request.headers)
+        exchange = self.endpoint.origin.post(
+            path, body, headers, config.timeout + more_seconds, feed
+        )
         self.reservation.exchange = exchange
         return exchange
 

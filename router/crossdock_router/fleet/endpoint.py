@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import get_args
 
 import structlog
 
@@ -13,25 +15,42 @@ from crossdock_backends.dialects import DIALECTS, PLAIN_CHAT, TOKEN_API
 from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, Silent
 from crossdock_backends.probe import Inventory
 from crossdock_backends.routes import PATHS
-from crossdock_policies.fleet.endpoints import Outage
+from crossdock_policies.fleet.endpoints import ModelInLane, Outage
 from crossdock_policies.fleet.fleet import EndpointStatus
-from crossdock_policies.policy.schema import Pool
+from crossdock_policies.policy.schema import Lane, Pool
 from crossdock_policies.suggest import list_names
 from crossdock_policies.weights import Weights
 from crossdock_router.background import Alarm
 from crossdock_router.fleet.capabilities import CapabilityWatch
 from crossdock_router.fleet.failures import cause_of, kind_of
-from crossdock_router.fleet.health import Health
+from crossdock_router.fleet.health import Health, Scope
+from crossdock_router.fleet.stalls import StallWatch
 from crossdock_router.policy.secrets import Access
 from crossdock_router.settings import Settings
 from crossdock_router.telemetry.completion import Price
 
 log = structlog.get_logger()
 
-_SILENT_PROBES = 3  # after this many in a row, work on the endpoint moves elsewhere
+_SILENT_CHECKS = 2
+"""After this many unanswered health checks in a row, running work moves elsewhere."""
+_BALANCED_FAILED_CHECKS = 4
+"""Each check of a load-balanced address may reach another engine, so it takes this many."""
 _MISSED_MODEL_SECONDS = 3600.0  # after this, a model's absence is taken to be intended
+_JUST_NOW_SECONDS = 0.001
+"""Output is timed by sweeps, so any tiny span means since the last sweep."""
 _UNPROBED = Capabilities()
+_LANES: tuple[Lane, ...] = get_args(Lane)
 _PRICE_UNITS = ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+
+
+def _header_lines(headers: Mapping[str, str]) -> str:
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+
+
+def _known(verdict: bool) -> asyncio.Future[bool]:
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(verdict)
+    return future
 
 
 class Endpoint:
@@ -48,12 +67,14 @@ class Endpoint:
     ) -> None:
         self.pool = pool
         self.url = url
+        self.name = f"{pool} {url}"
         self.problem = "not probed yet"
         self.inventory: Inventory | None = None
         self.gauges: dict[str, float] = {}
         self.probed = False
         self.alarm = Alarm()
         self.health = Health(url, self._send_probe, lambda: changed(self), settings)
+        self.stalls = StallWatch(url, lambda: changed(self), settings.timings)
         self.capabilities = CapabilityWatch(
             self._prober, self._probe_capabilities, self._reidentify
         )
@@ -61,11 +82,11 @@ class Endpoint:
         """Rises whenever the engine may have been started again."""
         self._changed, self._timings = changed, settings.timings
         self._saw_reasoning = False
-        self._answers_at_last_probe = 0
+        self._answers_at_last_probe = self._answers_at_last_sweep = 0
         self._cache_tokens: int | None = None
         self._missed_models: dict[str, float] = {}
         self._probed_for: object = None
-        self._silent_probes, self._inventory_due_at = 0, 0.0
+        self._failed_checks, self._inventory_due_at = 0, 0.0
         self._old_origins: list[Origin] = []
         self._connect(access)
         self.configure(config, access)
@@ -86,12 +107,15 @@ class Endpoint:
     @property
     def serving(self) -> bool:
         outages = self._outages()
-        return self.healthy and not (outages and self.models <= outages.keys())
+        ejected = {scope.model for scope in outages if scope.lane is None}
+        return self.healthy and not (ejected and self.models <= ejected)
 
     @property
     def why_restarts(self) -> str:
         """Why long work that is cut here starts again. Empty if it can be resumed."""
         found = self.capabilities.found or _UNPROBED
+        if self.config.load_balanced and not self.config.revision:
+            return "no answer can be resumed, since the pool is load-balanced and has no `revision`"
         if found.stateful_default:
             return f"the server sets {found.stateful_default}, so no answer can be resumed"
         if found.no_token_api and "resume" in self.features:
@@ -126,26 +150,50 @@ class Endpoint:
             for origin in (self.origin, self._probe_origin):
                 origin.path_is_versioned = self._old_origins[-1].path_is_versioned
             self.alarm.ring()
+        self.lane_headers = {lane: _header_lines(config.headers.get(lane, {})) for lane in _LANES}
+        for origin in (self.origin, self._probe_origin):
+            origin.probe_headers = self.lane_headers["interactive"]
         self._identify()
-        if (asked := (config.priority, config.features, config.models)) != self._probed_for:
+        if (
+            asked := (config.priority, config.features, config.models, config.revision)
+        ) != self._probed_for:
             self._probed_for = asked
             if self.capabilities.found:
                 self.capabilities.doubt()
 
     def status(self, draining: bool) -> EndpointStatus:
         models = self.inventory.models if self.inventory else None
-        health = self.health
-        standing = (
-            self._outages(),
-            health.suspect,
-            health.share,
+        outages: dict[ModelInLane, Outage] = {
+            (scope.model, lane): outage
+            for scope, outage in sorted(self._outages().items(), key=lambda item: item[1].until)
+            for lane in ([scope.lane] if scope.lane else _LANES)
+        }
+        return EndpointStatus(
+            self.pool,
+            self.url,
+            self.healthy,
+            models,
+            self.features,
+            draining,
+            outages,
+            self.health.suspect,
+            self.health.share,
             self._cache_tokens,
             self.contexts,
             self.weights,
+            self.stalls.is_stalled,
         )
-        return EndpointStatus(
-            self.pool, self.url, self.healthy, models, self.features, draining, *standing
-        )
+
+    def headers_for(self, lane: Lane, callers: Mapping[str, str]) -> str:
+        """Returns the header lines that the pool adds to a request."""
+        if not self.config.forward_headers:
+            return self.lane_headers[lane]
+        given = ((name, callers.get(name, "")) for name in self.config.forward_headers)
+        # A gRPC caller's values have not passed an HTTP parser.
+        safe = {
+            name: text for name, text in given if text and text.isascii() and text.isprintable()
+        }
+        return _header_lines(safe | self.config.headers.get(lane, {}))
 
     def succeeded(self, after_rejection: bool) -> None:
         """`after_rejection` says that the request succeeded only without the router's changes."""
@@ -153,24 +201,39 @@ class Endpoint:
         if after_rejection and not self._saw_reasoning:
             self.capabilities.doubt()
 
-    def failed(self, failure: EngineFailure, model: str, route: str) -> asyncio.Future[bool]:
+    def failed(
+        self, failure: EngineFailure, model: str, route: str, lane: Lane
+    ) -> asyncio.Future[bool]:
         """Acts on a request's failure. The result is whether the endpoint is healthy after all."""
-        kind = kind_of(failure)
+        kind, status = kind_of(failure), failure.status if isinstance(failure, EngineError) else 0
+        scope = Scope(model, lane if status == 429 else None)
         if isinstance(failure, Disconnected):
             self.epoch += 1
             self.capabilities.doubt_weights()
             self.alarm.ring()
-        if kind == "unreachable":
+        if self.config.load_balanced and kind != "refused" and status != 429:
+            self.origin.drop_idle()
+            if not self.health.failed_behind_balancer():
+                # A line is not to blame for a bad engine. A call must not be retried for long.
+                return _known(lane == "interactive")
+        elif kind == "unreachable":
             self._mark_down(failure)
         elif kind == "backoff" and isinstance(failure, EngineError):
             seconds = failure.retry_after or 0.0
-            self.health.eject(model, route, seconds, f"{cause_of(failure)} of {seconds:.0f} s")
-        elif self.healthy:
-            # One request can cause any answer, so only a probe of our own can tell.
-            return self.health.check(model, route)
-        is_healthy = asyncio.get_running_loop().create_future()
-        is_healthy.set_result(False)
-        return is_healthy
+            self.health.eject(scope, route, seconds, f"{cause_of(failure)} of {seconds:.0f} s")
+        if not self.healthy or (self.stalls.is_stalled and isinstance(failure, Disconnected)):
+            return _known(False)
+        # One request can cause any answer, so only a probe of our own can tell.
+        return self.health.check(scope, route)
+
+    def probe_stall(self, model: str | None) -> None:
+        # A token price would be paid for each probe, and such an API has a timeout of its own.
+        is_paid = self.config.usd_per_million_tokens is not None
+        if not self.models or (is_paid and not self.origin.stalled_streams(0, time.monotonic())):
+            self.stalls.reset()
+        else:
+            self.alarm.ring()
+            self.stalls.start_probing(partial(self._probe_times_out, model or min(self.models)))
 
     def saw_reasoning(self) -> None:
         """An answer has shown a reasoning parser, which the probes may have missed."""
@@ -189,35 +252,51 @@ class Endpoint:
             if not self.healthy:
                 await probe.find_api_path(self._probe_origin)
                 self.origin.path_is_versioned = self._probe_origin.path_is_versioned
-            await probe.check_health(self._probe_origin, self.dialect, self._timings.health_timeout)
+            # A gateway may route only the API, so its list of models stands for its health.
+            is_balanced, timeout = self.config.load_balanced, self._timings.health_timeout
+            if not is_balanced:
+                await probe.check_health(self._probe_origin, self.dialect, timeout)
             if due := time.monotonic() >= self._inventory_due_at:
                 self._inventory_due_at = time.monotonic() + self._timings.inventory_interval
-            if due or not self.healthy or self.dialect.health_path is None:
+            if due or not self.healthy or is_balanced or self.dialect.health_path is None:
                 inventory = await probe.read_inventory(self._probe_origin, not self.config.models)
-            self._silent_probes = 0
+            self._failed_checks = 0
             self._learn("", inventory)
             self._refresh_capabilities()
             self.probed = True
-            if due:
+            if due and not is_balanced:
                 self.gauges = await probe.read_gauges(self._probe_origin, self.dialect)
                 size = int(self.gauges.get("cache_tokens", 0))
                 if size and size != self._cache_tokens:
                     self._cache_tokens = size
                     self._changed(self)
-        except Disconnected as failure:
-            self._silent_probes += 1
-            hung = self._silent_probes >= _SILENT_PROBES
-            # A pool's last endpoint gets longer, because a slow answer is better than none.
-            if hung or has_healthy_peer or not self.healthy:
-                self._learn(str(failure), inventory)
-            if hung:
-                self.origin.fail_silent(self._timings.health_timeout, time.monotonic())
         except EngineFailure as failure:
-            self._learn(str(failure), inventory)
+            self._check_failed(failure, has_healthy_peer)
         self.probed = True
+
+    def _check_failed(self, failure: EngineFailure, has_healthy_peer: bool) -> None:
+        is_balanced, is_silent = self.config.load_balanced, isinstance(failure, Disconnected)
+        self._failed_checks = self._failed_checks + 1 if is_balanced or is_silent else 0
+        is_sure = self._failed_checks >= (
+            _BALANCED_FAILED_CHECKS if is_balanced else _SILENT_CHECKS
+        )
+        # A pool's last endpoint gets longer, because a slow answer is better than none.
+        is_enough = not is_balanced and (has_healthy_peer or not is_silent)
+        if is_sure or is_enough or not self.healthy:
+            self._learn(str(failure), self.inventory)
+        if is_balanced:
+            self._probe_origin.drop_idle()
+        if is_silent and is_sure:
+            self.origin.fail_silent(self._timings.health_timeout, time.monotonic())
+        elif is_silent:
+            self.alarm.ring()
 
     def sweep(self, now: float) -> None:
         self.health.sweep(now)
+        has_answered = self.health.answers != self._answers_at_last_sweep
+        self._answers_at_last_sweep = self.health.answers
+        has_output = has_answered or self.origin.decoded_within(_JUST_NOW_SECONDS, now)
+        self.stalls.sweep(now, has_output, self.origin.in_use)
         for origin in (self.origin, self._probe_origin, *self._old_origins):
             origin.sweep(now)
         for origin in [origin for origin in self._old_origins if not origin.in_use]:
@@ -226,6 +305,7 @@ class Endpoint:
 
     def close(self) -> None:
         self.health.close()
+        self.stalls.reset()
         self.capabilities.close()
         for origin in (self.origin, self._probe_origin, *self._old_origins):
             origin.close()
@@ -234,35 +314,51 @@ class Endpoint:
         self._learn(str(failure), self.inventory)
         self.alarm.ring()
 
-    async def _send_probe(self, model: str, route: str) -> EngineFailure | None:
+    async def _probe_times_out(self, model: str) -> bool:
+        route = next((each for each in PATHS if each in self.features), "chat")
+        try:
+            failure = await self._send_probe(Scope(model), route)
+        except LookupError:
+            return False
+        if failure and not isinstance(failure, Silent):
+            self.failed(failure, model, route, "interactive")
+        return isinstance(failure, Silent)
+
+    async def _send_probe(self, scope: Scope, route: str) -> EngineFailure | None:
         """Tries other routes too, since the engine may simply lack the one that a caller used."""
-        if model not in self.models:
-            raise LookupError(model)
+        if scope.model not in self.models:
+            raise LookupError(scope.model)
         first = None
         others = (each for each in PATHS if each in self.features - {"responses"})
         for each in dict.fromkeys(r for r in (route, *others) if r != "tokenize"):
-            failure = await self._send_probe_on(model, each)
+            failure = await self._send_probe_on(scope, each)
             if failure is None or (first is None and kind_of(failure) == "rejected"):
                 return None
             first = first or failure
             if kind_of(failure) == "unreachable":
-                self._mark_down(failure)
+                if not self.config.load_balanced:
+                    self._mark_down(failure)
                 return failure
             if not isinstance(failure, EngineError) or kind_of(failure) in ("busy", "backoff"):
                 break
         return first
 
-    async def _send_probe_on(self, model: str, route: str) -> EngineFailure | None:
-        is_known = self.priorities and self.capabilities.found
-        fields = {"priority": self.priorities["interactive"]} if is_known else {}
+    async def _send_probe_on(self, scope: Scope, route: str) -> EngineFailure | None:
+        lane, name = scope.lane or "interactive", self.names.get(scope.model, scope.model)
+        fields = {k: v for k, v in self.config.body.get(lane, {}).items() if v is not None}
+        if self.priorities and self.capabilities.found:
+            fields["priority"] = self.priorities[lane]
         seconds = min(self._timings.probe_request_timeout, self.config.timeout)
         before = self.health.answers
         try:
-            await probe.send_test(self.origin, self.names.get(model, model), route, fields, seconds)
+            await probe.send_test(
+                self.origin, name, route, fields, seconds, self.lane_headers[lane]
+            )
         except Silent as failure:
             # An engine that answers others, or is still decoding for them, has only a long queue.
+            # So has one that now queues a lane's request, where it had shed one.
             writes = self.origin.decoded_within(seconds / 2, time.monotonic())
-            return None if writes or self.health.answers > before else failure
+            return None if writes or self.health.answers > before or scope.lane else failure
         except EngineFailure as failure:
             return failure
         return None
@@ -275,13 +371,13 @@ class Endpoint:
             for _ in range(2)
         )
 
-    def _outages(self) -> dict[str, Outage]:
+    def _outages(self) -> dict[Scope, Outage]:
         if not (self._unlisted and (self.capabilities.found or _UNPROBED).answers_any_name):
             return dict(self.health.outages)
         assert self.inventory is not None
         listed = list_names(self.inventory.models)
         return self.health.outages | {
-            ours: Outage(f"the pool expects {theirs}, but the engine lists {listed}", 0.0)
+            Scope(ours): Outage(f"the pool expects {theirs}, but the engine lists {listed}", 0.0)
             for ours, theirs in self._unlisted.items()
         }
 

@@ -13,9 +13,11 @@ from urllib.parse import urlsplit
 import structlog
 
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.scheduler.stalls import Stall
 from crossdock_router.background import Background
 from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.fleet.slots import Slots
+from crossdock_router.fleet.stalls import Silence
 from crossdock_router.policy.secrets import Access
 from crossdock_router.settings import Settings
 
@@ -44,12 +46,15 @@ class Endpoints:
         self._slots = slots
         self._background = background
         self._current: dict[_Key, Endpoint] = {}
-        self._probers: dict[_Key, asyncio.Task[None]] = {}
+        self._probers: dict[Endpoint, asyncio.Task[None]] = {}
         self._healthy: dict[str, set[str]] = {}
         self._leaving: list[Endpoint] = []
+        """Endpoints that are no longer listed. They are watched until their work has ended."""
         self._addresses: dict[str, list[str]] = {}
         self._policy: tuple[Policy, Mapping[str, Access]] | None = None
         self.drained: frozenset[str] = frozenset()
+        self.silent_elsewhere: Mapping[str, Sequence[Silence]] = {}
+        """What the other replicas say of each endpoint on which they wait, by its name."""
 
     def all(self) -> list[Endpoint]:
         return list(self._current.values())
@@ -91,22 +96,52 @@ class Endpoints:
         now = time.monotonic()
         for endpoint in (*self._current.values(), *self._leaving):
             endpoint.sweep(now)
+            if endpoint.stalls.silent_seconds or endpoint.name in self.silent_elsewhere:
+                self._watch_for_stall(endpoint)
         for endpoint in self._current.values():
             # Preemption closes a connection, so the call that takes the slot needs another.
             if endpoint.healthy and (victims := self._slots.preemptible_on(endpoint)):
                 endpoint.origin.keep_spare(min(victims, _MAX_SPARE_CONNECTIONS))
-        for endpoint in [e for e in self._current.values() if e.health.fails_often]:
+        for endpoint in [
+            e for e in self.all() if e.health.fails_often and not e.config.load_balanced
+        ]:
             others = (e for e in self._current.values() if e.pool == endpoint.pool and e.healthy)
             endpoint.health.eject_if_outlier([e.health for e in others if e is not endpoint])
         for endpoint in [
             endpoint for endpoint in self._leaving if not self._slots.holds_work(endpoint)
         ]:
+            self._probers.pop(endpoint).cancel()
             endpoint.close()
             self._leaving.remove(endpoint)
 
     def close(self) -> None:
         for endpoint in (*self._current.values(), *self._leaving):
             endpoint.close()
+
+    def silences(self) -> dict[str, Silence]:
+        """Returns what this replica tells the others of the endpoints that keep it waiting."""
+        return {
+            endpoint.name: Silence(self._slots.prefill_seconds(endpoint), stalls.is_stalled)
+            for endpoint in (*self._current.values(), *self._leaving)
+            if (stalls := endpoint.stalls).silent_seconds and endpoint.origin.in_use
+        }
+
+    def _watch_for_stall(self, endpoint: Endpoint) -> None:
+        stalls, elsewhere = endpoint.stalls, self.silent_elsewhere.get(endpoint.name, ())
+        if not self._is_current(endpoint) and self._slots.model_at_work_on(endpoint) is None:
+            stalls.reset()  # Its probe would keep it in use.
+            return
+        if any(each.is_stalled for each in elsewhere) and not endpoint.origin.in_use:
+            stalls.suspect()
+        if stalls.needs_probe and endpoint.healthy:
+            endpoint.probe_stall(self._slots.model_at_work_on(endpoint))
+        if stalls.is_stalled:
+            others_prefill = sum(each.prefill_seconds for each in elsewhere)
+            stall = Stall(
+                stalls.silent_seconds, others_prefill, endpoint.gauges.get("waiting") != 0
+            )
+            hung_seconds = self._timings.stalled_stream
+            stalls.is_hung = self._slots.move_stalled_work(endpoint, stall, hung_seconds)
 
     def _match(self, policy: Policy, access: Mapping[str, Access]) -> None:
         self._policy = (policy, access)
@@ -117,7 +152,6 @@ class Endpoints:
                 self._report(endpoint)
             else:
                 self._leaving.append(self._current.pop(key))
-                self._probers.pop(key).cancel()
                 self._healthy.get(endpoint.pool, set()).discard(endpoint.url)
                 self._slots.endpoint_removed(endpoint)
 
@@ -136,7 +170,7 @@ class Endpoints:
             )
             self._current[key] = endpoint
             self._report(endpoint)
-            self._probers[key] = self._background.start(self._keep_probing(endpoint))
+            self._probers[endpoint] = self._background.start(self._keep_probing(endpoint))
         return wanted
 
     async def _wait_for_first_probes(
@@ -165,7 +199,8 @@ class Endpoints:
         while True:
             try:
                 gauges = endpoint.gauges
-                await endpoint.probe(len(self._healthy[endpoint.pool]) > endpoint.healthy)
+                healthy = self._healthy[endpoint.pool]
+                await endpoint.probe(len(healthy) > (endpoint.url in healthy))
                 if endpoint.gauges is not gauges:
                     self._slots.report_kv_usage(endpoint)
             except Exception:

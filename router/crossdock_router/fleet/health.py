@@ -2,17 +2,20 @@
 
 The health route shows only that the server is up. A model is ejected only when the router's own
 probe request fails too. So no caller can take an endpoint from the others, and a broken adapter
-cannot take its base model with it.
+cannot take its base model with it. A 429 is about one lane, so it is probed in that lane and
+ejects only that lane.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
 
 import structlog
 
 from crossdock_backends.failures import EngineError, EngineFailure
 from crossdock_policies.fleet.endpoints import Outage
+from crossdock_policies.policy.schema import Lane
 from crossdock_router.fleet.failures import cause_of, kind_of
 from crossdock_router.settings import Settings
 from crossdock_router.store import clock
@@ -28,9 +31,21 @@ _HALF_LIFE_SECONDS = 15.0
 _OUTLIER_EJECTION_SECONDS = 15.0
 _OUTLIER_MIN_RATE = 0.1
 _OUTLIER_MULTIPLE = 3
+_BALANCED_MAX_FAILURE_RATE = 0.5
 
-SendProbe = Callable[[str, str], Awaitable[EngineFailure | None]]
-"""Sends a probe request for a model on a route. Raises LookupError if the model is not listed."""
+
+class Scope(NamedTuple):
+    """What a probe or an ejection is about: one model, in one lane or in both."""
+
+    model: str
+    lane: Lane | None = None
+
+    def __str__(self) -> str:
+        return f"{self.model} in the {self.lane} lane" if self.lane else self.model
+
+
+SendProbe = Callable[[Scope, str], Awaitable[EngineFailure | None]]
+"""Sends a probe request on a route. Raises LookupError if the model is not listed."""
 
 
 class Health:
@@ -39,48 +54,48 @@ class Health:
     def __init__(
         self, url: str, send_probe: SendProbe, changed: Callable[[], None], settings: Settings
     ) -> None:
-        self.outages: dict[str, Outage] = {}
+        self.outages: dict[Scope, Outage] = {}
         self.share = 1.0
         """The share of its slots that the endpoint may use. It grows back after an ejection."""
         self.answers = 0
         self._successes = self._own_failures = 0.0  # both decay with `_HALF_LIFE_SECONDS`
-        self._last_failed = ("", "")
+        self._last_failed = Scope(""), ""
         self._url, self._send_probe, self._changed = url, send_probe, changed
         self._max_backoff_seconds = settings.timings.max_ejection
         self._outlier_failures = settings.limits.outlier_failures
-        self._probers: dict[str, asyncio.Task[None]] = {}
-        self._verdicts: dict[str, asyncio.Future[bool]] = {}
-        """The result of each model's next probe."""
-        self._suspect_models: set[str] = set()
+        self._probers: dict[Scope, asyncio.Task[None]] = {}
+        self._verdicts: dict[Scope, asyncio.Future[bool]] = {}
+        """The result of each scope's next probe."""
+        self._suspects: set[Scope] = set()
         self._swept_at = self._doubled_at = time.monotonic()
 
     @property
     def suspect(self) -> bool:
-        return bool(self._suspect_models)
+        return bool(self._suspects)
 
-    def check(self, model: str, route: str) -> asyncio.Future[bool]:
+    def check(self, scope: Scope, route: str) -> asyncio.Future[bool]:
         """Returns whether the model is healthy here, by a probe that starts after this call."""
-        verdict = self._verdicts.get(model) or asyncio.get_running_loop().create_future()
-        if model in self.outages:
+        verdict = self._verdicts.get(scope) or asyncio.get_running_loop().create_future()
+        if scope in self.outages:
             verdict.set_result(False)
             return verdict
-        self._verdicts[model] = verdict
-        if model not in self._probers:
-            self._start_probing(model, route)
+        self._verdicts[scope] = verdict
+        if scope not in self._probers:
+            self._start_probing(scope, route)
             # The slot that this failure frees is filled before the probing task first runs.
-            self._set_suspect(model, True)
+            self._set_suspect(scope, True)
         return verdict
 
-    def eject(self, model: str, route: str, seconds: float, cause: str) -> None:
+    def eject(self, scope: Scope, route: str, seconds: float, cause: str) -> None:
         until = clock.now() + seconds
-        if model not in self.outages:
-            log.warning("endpoint_out", endpoint=self._url, model=model, cause=cause)
-        if model not in self.outages or self.outages[model].until < until:
-            self.outages[model] = Outage(cause, until)
-            _resolve(self._verdicts.pop(model, None), False)
+        if scope not in self.outages:
+            log.warning("endpoint_out", endpoint=self._url, model=str(scope), cause=cause)
+        if scope not in self.outages or self.outages[scope].until < until:
+            self.outages[scope] = Outage(cause, until)
+            _resolve(self._verdicts.pop(scope, None), False)
             self._changed()
-        if model not in self._probers:
-            self._start_probing(model, route)
+        if scope not in self._probers:
+            self._start_probing(scope, route)
 
     def succeeded(self, slots: int) -> None:
         self.answers += 1
@@ -89,10 +104,16 @@ class Health:
             self.share = min(1.0, self.share + 1 / slots)
             self._changed()
 
-    def blame(self, model: str, route: str) -> None:
+    def blame(self, scope: Scope, route: str) -> None:
         """Counts a failure against the endpoint, because the same request has since succeeded."""
         self._own_failures += 1
-        self._last_failed = model, route
+        self._last_failed = scope, route
+
+    def failed_behind_balancer(self) -> bool:
+        """Counts a failure. Returns whether so many fail that the whole address may be broken."""
+        self._own_failures += 1
+        by_rate = _BALANCED_MAX_FAILURE_RATE * (self._own_failures + self._successes)
+        return self._own_failures >= max(self._outlier_failures, by_rate)
 
     def sweep(self, now: float) -> None:
         kept = 0.5 ** ((now - self._swept_at) / _HALF_LIFE_SECONDS)
@@ -124,47 +145,48 @@ class Health:
         for prober in self._probers.values():
             prober.cancel()
 
-    def _start_probing(self, model: str, route: str) -> None:
-        self._probers[model] = asyncio.create_task(self._keep_probing(model, route))
+    def _start_probing(self, scope: Scope, route: str) -> None:
+        self._probers[scope] = asyncio.create_task(self._keep_probing(scope, route))
 
-    async def _keep_probing(self, model: str, route: str) -> None:
+    async def _keep_probing(self, scope: Scope, route: str) -> None:
         backoff, verdict = _FIRST_BACKOFF_SECONDS, None
         try:
-            while model in self._verdicts or model in self.outages:
-                if (outage := self.outages.get(model)) and outage.until > clock.now():
+            while scope in self._verdicts or scope in self.outages:
+                if (outage := self.outages.get(scope)) and outage.until > clock.now():
                     await asyncio.sleep(outage.until - clock.now())
                     continue
-                verdict = self._verdicts.pop(model, None)
-                self._set_suspect(model, outage is None)
-                failure = await self._send_probe(model, route)
+                verdict = self._verdicts.pop(scope, None)
+                self._set_suspect(scope, outage is None)
+                failure = await self._send_probe(scope, route)
                 _resolve(verdict, failure is None)
                 if failure is not None and kind_of(failure) == "unreachable":
                     return  # checks of the health route will find it when it is back
                 if failure is not None:
                     asked = failure.retry_after if isinstance(failure, EngineError) else None
                     cause = f"a probe request failed: {cause_of(failure)}"
-                    self.eject(model, route, asked or backoff, cause)
+                    self.eject(scope, route, asked or backoff, cause)
                     backoff = min(backoff * 2, self._max_backoff_seconds)
-                elif outage is not None and self.outages[model] is outage:
-                    log.info("endpoint_back", endpoint=self._url, model=model)
-                    del self.outages[model]
-                    self.share, self._doubled_at = _SLOW_START_SHARE, time.monotonic()
+                elif outage is not None and self.outages[scope] is outage:
+                    log.info("endpoint_back", endpoint=self._url, model=str(scope))
+                    del self.outages[scope]
+                    if scope.lane != "batch":  # Chat has been running, and keeps its slots.
+                        self.share, self._doubled_at = _SLOW_START_SHARE, time.monotonic()
                     self._changed()
-                self._set_suspect(model, False)
+                self._set_suspect(scope, False)
                 await asyncio.sleep(_BETWEEN_PROBES_SECONDS)
         except LookupError:
             pass  # the engine no longer lists the model, which keeps its work away
         finally:
-            del self._probers[model]
+            del self._probers[scope]
             _resolve(verdict, False)
-            _resolve(self._verdicts.pop(model, None), False)
-            self._suspect_models.discard(model)
-            self.outages.pop(model, None)
+            _resolve(self._verdicts.pop(scope, None), False)
+            self._suspects.discard(scope)
+            self.outages.pop(scope, None)
             self._changed()
 
-    def _set_suspect(self, model: str, suspect: bool) -> None:
-        if suspect != (model in self._suspect_models):
-            self._suspect_models ^= {model}
+    def _set_suspect(self, scope: Scope, suspect: bool) -> None:
+        if suspect != (scope in self._suspects):
+            self._suspects ^= {scope}
             self._changed()
 
 

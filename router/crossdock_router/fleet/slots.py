@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from crossdock_backends.exchange import Exchange
+from crossdock_backends.failures import Stalled
 from crossdock_policies.claim import Abort, Action, Claim, Progress, Start
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
@@ -16,6 +17,7 @@ from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.budgets import Usage
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.scheduler.snapshot import Snapshot
+from crossdock_policies.scheduler.stalls import Stall
 from crossdock_policies.tuning import SchedulerTimings
 from crossdock_router.errors import RouterError
 from crossdock_router.fleet.endpoint import Endpoint
@@ -157,9 +159,26 @@ class Slots:
         key = endpoint.pool, endpoint.url
         if self._endpoints.get(key) is not endpoint:  # its address has come back as a new one
             return endpoint.origin.in_use
-        if not (busy := endpoint.origin.in_use or self._scheduler.has_work_on(*key)):
+        if not (busy := endpoint.origin.in_use or bool(self._scheduler.work_on(*key))):
             del self._endpoints[key]
         return busy
+
+    def model_at_work_on(self, endpoint: Endpoint) -> str | None:
+        return next((c.model for c in self._scheduler.work_on(endpoint.pool, endpoint.url)), None)
+
+    def prefill_seconds(self, endpoint: Endpoint) -> float:
+        silent_since = clock.now() - endpoint.stalls.silent_seconds
+        return self._scheduler.prefill_seconds(endpoint.pool, endpoint.url, silent_since)
+
+    def move_stalled_work(self, endpoint: Endpoint, stall: Stall, hung_seconds: float) -> bool:
+        """Fails the attempts that have waited too long. Returns whether the endpoint is hung."""
+        pool, url = endpoint.pool, endpoint.url
+        verdict = self._scheduler.judge_stall(pool, url, stall, hung_seconds, clock.now())
+        for claim in verdict.to_move:
+            if exchange := self._reservations[claim].exchange:
+                seconds = stall.silent_seconds
+                exchange.fail(Stalled(f"The engine has given no output for {seconds:.0f} s."))
+        return verdict.is_hung
 
     def report_kv_usage(self, endpoint: Endpoint) -> None:
         share = endpoint.gauges.get("kv_usage")

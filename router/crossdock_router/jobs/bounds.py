@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 
 from crossdock_backends.routes import PATHS
-from crossdock_policies.classify import Classifier, narrowed
+from crossdock_policies.classify import narrowed
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.conditions import SECRET_HEADER
@@ -18,9 +18,13 @@ from crossdock_router.jobs.storage.records import RANGE_LINES, Job, Part, Submis
 from crossdock_router.policy.live import CompiledPolicy
 
 
-def headers_to_keep(classifier: Classifier, given: Mapping[str, str]) -> dict[str, str]:
-    """Returns the headers that rules read. Raises if one that restricts pools cannot be stored."""
-    kept = {}
+def headers_to_keep(live: CompiledPolicy, given: Mapping[str, str]) -> dict[str, str]:
+    """Returns the headers that rules read or pools forward.
+
+    Raises if one that restricts pools cannot be stored.
+    """
+    classifier, kept = live.classifier, {}
+    forwarded = {name for pool in live.policy.pools.values() for name in pool.forward_headers}
     for name, text in given.items():
         is_secret, rule = SECRET_HEADER.search(name), classifier.binding_headers.get(name)
         if rule and (is_secret or len(text) > limits.NAME_CHARS):
@@ -30,7 +34,8 @@ def headers_to_keep(classifier: Classifier, given: Mapping[str, str]) -> dict[st
                 f"The policy's rule {rule!r} chooses pools by the header {name}, which a job "
                 f"cannot keep, since {cause}. Ask your operator for a rule on a label."
             )
-        if not is_secret and (classifier.reads_any_header or name in classifier.header_names):
+        is_read = classifier.reads_any_header or name in classifier.header_names
+        if not is_secret and (is_read or name in forwarded):
             kept[name] = text[: limits.NAME_CHARS]
     return kept
 

@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from crossdock import CrossdockError
+from crossdock_router.fleet.health import Scope
 from support.engine import MODEL, answers, chunk, event, hangs_up_once, prompt_of, sends
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import until
@@ -127,7 +128,7 @@ async def test_an_unanswered_probe_ejects_an_endpoint_only_if_it_writes_nothing(
     await until(lambda: engine.running)
     assert (await front.post(chat("poison"))).status == 502
     (endpoint,) = front.router.endpoints.all()
-    assert await endpoint.health.check(MODEL, "chat") == writes
+    assert await endpoint.health.check(Scope(MODEL), "chat") == writes
     assert (await endpoint_of(front, engine)).healthy == writes
     long.cancel()
 

@@ -168,7 +168,9 @@ class Chain:
             else:
                 able = (e.group for e in samples if passes(self.kind_filters, kind, e))
                 groups[fleet.pools[name]] = [
-                    group for group in able if group.members and kind.model not in group.out_for
+                    group
+                    for group in able
+                    if group.members and (kind.model, kind.lane) not in group.out_for
                 ]
 
         def refusal() -> tuple[Reason, str]:

@@ -190,10 +190,21 @@ class Healthy(Check):
     def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
         if endpoint.suspect and claim.lane == "batch":  # it can wait for the probe
             return False
-        return endpoint.up and claim.model not in endpoint.outages
+        return endpoint.up and not (
+            endpoint.outages and (claim.model, claim.lane) in endpoint.outages
+        )
 
     def why_not(self, claim: Claim, endpoint: EndpointState) -> str:
         return f"every endpoint for {claim.model!r} is unhealthy or draining"
+
+
+class NotStalled(Check):
+    """Diverts a call from a stalled endpoint. It is applied only while another could serve it."""
+
+    name, about, reads = "stalled", "is not stalled", "moment"
+
+    def allows(self, claim: Claim, endpoint: EndpointState) -> bool:
+        return not endpoint.stalled
 
 
 class FitsKvCache(Check):

@@ -21,6 +21,7 @@ from crossdock_policies.scheduler.placement.filters import (
     Check,
     FitsKvCache,
     NotFailedBefore,
+    NotStalled,
 )
 from crossdock_policies.scheduler.placement.tiers import fastest_first, in_order
 from crossdock_policies.scheduler.preemption import has_slots_for
@@ -44,7 +45,7 @@ class Placement:
         self._for_new_calls = [c for c in self._filters if not isinstance(c, FitsKvCache)]
         canaries = ((lane, policy.lanes.canary_of(lane)) for lane in get_args(Lane))
         self.canaries = {lane: CanaryDraw(canary) for lane, canary in canaries if canary}
-        self._sizes = fleet.prompt_sizes
+        self._sizes, self._not_stalled = fleet.prompt_sizes, NotStalled(fleet)
 
     def for_canary(self, claim: Claim, now: float) -> EndpointState | None:
         """Nothing waits for the canary: what it cannot take now goes the usual way."""
@@ -66,6 +67,10 @@ class Placement:
                 break
         else:
             own = _without_share(claim, tiers, filters)
+        if own is not None and own.stalled:
+            filters = [*filters, self._not_stalled]
+            others = (self._with_slot(claim, tier.groups, filters) for tier in tiers)
+            return next(filter(None, others), own)
         if own is None or tiers[-1].own or (goal := claim.ttft_p95 or self._goal) is None:
             return own
         speed = own.group.pool.speed(claim.model)
@@ -83,7 +88,7 @@ class Placement:
         waited = now - claim.arrived_at
         # A call that has outwaited its prediction is expected to wait as long again.
         remaining = max(claim.own_first_token_at - now, waited)
-        if (goal := claim.ttft_p95 or self._goal) is None:
+        if (goal := claim.ttft_p95 or self._goal) is None or _own_pools_stall(reach):
             remaining = math.inf
         elif waited + remaining <= goal:
             return None
@@ -173,6 +178,8 @@ class Placement:
         self, claim: Claim, tiers: list[Tier], own_seconds: float, now: float
     ) -> EndpointState | None:
         filters = self._filters_for(claim, tiers)
+        if any(tier.own and _is_up(tier) for tier in tiers):
+            filters = [*filters, self._not_stalled]
         for tier in tiers:
             if not tier.own and (endpoint := self._with_slot(claim, tier.groups, filters)):
                 speed = endpoint.group.pool.speed(claim.model)
@@ -231,6 +238,11 @@ def _without_share(claim: Claim, tiers: list[Tier], filters: list[Check]) -> End
                 if not endpoint.awaits_handover and passes(filters, claim, endpoint):
                     return endpoint
     return None
+
+
+def _own_pools_stall(reach: Reach) -> bool:
+    own = (group for group in reach.groups if group.pool in reach.own_pools)
+    return all(e.stalled or not e.up for group in own for e in group.members.values())
 
 
 def _is_up(tier: Tier) -> bool:

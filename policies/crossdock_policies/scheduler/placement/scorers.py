@@ -53,9 +53,9 @@ class PrefillBacklog(Preference):
 
 
 class NotSuspect(Preference):
-    """Avoids an endpoint while it is being probed after a failure."""
+    """Avoids an endpoint while it is being probed after a failure, or is stalled."""
 
-    name, about = "trust", "it is not being probed after a failure"
+    name, about = "trust", "it is not stalled, or being probed after a failure"
     weight = 4.0  # more than the others together, because failing fast looks like low load
 
     def score(self, claim: Claim, endpoint: EndpointState) -> float:

@@ -126,7 +126,7 @@ class Submitter:
             retry_of=spec.retry_of,
             idempotency_blob=keys.idempotency_blob(spec.tenant, key) if key else None,
             output_seconds=spec.output_seconds,
-            headers=headers_to_keep(live.classifier, spec.headers),
+            headers=headers_to_keep(live, spec.headers),
         )
 
     async def _add(self, submission: Submission, plan: Plan | None) -> Job:

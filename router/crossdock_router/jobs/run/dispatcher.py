@@ -23,7 +23,7 @@ from crossdock_router.jobs.run.open_jobs import OpenJobs
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.jobs.storage.queue import Queue
-from crossdock_router.jobs.storage.records import RANGE_LINES, Job
+from crossdock_router.jobs.storage.records import RANGE_LINES, Job, Part
 from crossdock_router.jobs.storage.segments import Segments
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.policy.live import LivePolicy
@@ -101,7 +101,11 @@ class Dispatcher:
         cause = None if job.paused else self._holds.cause(job_id)
         if cause or job.status != "in_progress":
             return Forecast(waiting=cause)
-        return self._recent_forecasts().get(self._slots.planned_as(job_id), Forecast())
+        forecast = self._recent_forecasts().get(self._slots.planned_as(job_id), Forecast())
+        if forecast.waiting_part is None or job.plan is None or len(job.plan.parts) == 1:
+            return forecast
+        lines = _lines_wait(job.plan.parts[forecast.waiting_part])
+        return msgspec.structs.replace(forecast, waiting=f"{lines}, because {forecast.waiting}")
 
     def count_late_and_waiting(self) -> tuple[int, int]:
         if self._holds.store_is_full:
@@ -289,3 +293,10 @@ class Dispatcher:
         self._finished_lines += 1
         if self._finished_lines % _LINES_PER_FEED == 0:
             self.feed_alarm.ring()
+
+
+def _lines_wait(part: Part) -> str:
+    """Names a part's lines, for a job whose other lines can run."""
+    if part.lines == 1:
+        return f"line {part.first_line:,} fits no pool that is in service"
+    return f"line {part.first_line:,} and {part.lines - 1:,} more fit no pool that is in service"

@@ -78,7 +78,14 @@ class Lines:
             {part.named_model: part.model},
         )
         sender = Sender(
-            submission.tenant, {}, hints, models, is_private, str, PATHS[part.route], True
+            submission.tenant,
+            submission.headers,
+            hints,
+            models,
+            is_private,
+            str,
+            PATHS[part.route],
+            True,
         )
         as_chat = part.route == "responses" and part.route not in part.needs
         decision = Decision(

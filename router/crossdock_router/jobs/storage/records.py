@@ -118,7 +118,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     output_seconds: int | None = None  # how long its result files last
     resume: bool = True
     previous_response: str | None = None
-    headers: dict[str, str] = {}  # The headers that the policy's rules read.
+    headers: dict[str, str] = {}  # The headers that rules read or pools forward.
 
 
 class Sample(msgspec.Struct, frozen=True):

@@ -15,6 +15,10 @@ def fleet_of(drive, endpoints, **more):
     return drive(pools={"gpu": {"endpoints": urls, "max_concurrency": 64}}, **more)
 
 
+def in_both_lanes(outage):
+    return {("m", "interactive"): outage, ("m", "batch"): outage}
+
+
 def test_calls_spread_evenly_whether_they_overlap_or_not(drive):
     driver = fleet_of(drive, 4)
     seen = set()
@@ -61,7 +65,7 @@ def test_a_suspect_endpoint_is_a_calls_last_choice_and_gets_no_line(drive):
 
 def test_an_endpoint_that_is_out_for_one_model_serves_its_others(drive):
     driver = drive()
-    outages = {"m": Outage("it wants payment", driver.now + 90)}
+    outages = in_both_lanes(Outage("it wants payment", driver.now + 90))
     for pool in ("gpu", "tpu"):
         driver.endpoint(pool, models=["m", "n"], outages=outages)
     assert driver.call(model="n") in driver.running
@@ -78,7 +82,7 @@ def test_an_endpoint_that_is_out_for_one_model_serves_its_others(drive):
 def test_half_an_answer_waits_out_a_short_outage_and_new_calls_do_not(drive, comes_during_it):
     driver = drive(pools={"gpu": {"max_concurrency": 1}})
     running = driver.call()
-    outage = {"outages": {"m": Outage("a probe request failed", driver.now + 5)}}
+    outage = {"outages": in_both_lanes(Outage("a probe request failed", driver.now + 5))}
     if comes_during_it:
         driver.endpoint("gpu", **outage)
     new, begun = (driver.call(kept_tokens=tokens, resumes_with=RESUMES) for tokens in (0, 20))
@@ -91,10 +95,10 @@ def test_half_an_answer_waits_out_a_short_outage_and_new_calls_do_not(drive, com
 
 def test_half_an_answer_does_not_wait_for_an_outage_that_outlasts_its_patience(drive):
     driver = drive(interactive={"max_wait": "60s"})
-    driver.endpoint("gpu", outages={"m": Outage("a probe request failed", driver.now + 5)})
+    driver.endpoint("gpu", outages=in_both_lanes(Outage("a probe request failed", driver.now + 5)))
     begun = driver.call(kept_tokens=20, resumes_with=RESUMES)
     assert not driver.refused
-    driver.endpoint("gpu", outages={"m": Outage("it asks for a rest", driver.now + 600)})
+    driver.endpoint("gpu", outages=in_both_lanes(Outage("it asks for a rest", driver.now + 600)))
     assert driver.refused[begun].retry_after == 600
 
 
