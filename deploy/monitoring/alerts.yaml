@@ -15,6 +15,27 @@ groups:
         annotations:
           summary: Over 2% of calls fail through no fault of the caller
           description: *next
+      - alert: CrossdockLaneDrained
+        expr: max(crossdock_problems{kind="lane_drained"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Drains have left a lane with no pool
+          description: *next
+      - alert: CrossdockCallersGiveUp
+        expr: max(crossdock_problems{kind="callers_give_up"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Callers hang up before their first token
+          description: *next
+      - alert: CrossdockReplicaLost
+        expr: max(crossdock_problems{kind="replica_lost"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica has disappeared without shutting down
+          description: *next
       - alert: CrossdockRedisDown
         expr: crossdock_problems{kind="redis_down"} > 0
         for: 2m
@@ -42,6 +63,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Chat misses its first-token goal
+          description: *next
+      - alert: CrossdockJobsExpired
+        expr: max(crossdock_problems{kind="jobs_expired"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A job has expired with lines left
+          description: *next
+      - alert: CrossdockJobsFailed
+        expr: max(crossdock_problems{kind="jobs_failed"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Most of a job's lines have failed
           description: *next
       - alert: CrossdockJobsWaiting
         expr: max(crossdock_problems{kind="jobs_waiting"}) > 0
@@ -85,10 +120,17 @@ groups:
         annotations:
           summary: A replica's clock differs from Redis's
           description: *next
-      - alert: CrossdockPolicyDiffers
-        expr: crossdock_problems{kind="policy_behind"} > 0
+      - alert: CrossdockPolicyRejected
+        expr: max(crossdock_problems{kind="policy_rejected"}) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: Replica {{ $labels.instance }} runs an old policy
+          summary: The policy file was rejected, so the earlier policy is live
+          description: *next
+      - alert: CrossdockPolicyDiffers
+        expr: max(crossdock_problems{kind="policy_behind"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica runs an old policy
           description: *next

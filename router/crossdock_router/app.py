@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import AsyncIterator
 
 import structlog
@@ -12,7 +13,7 @@ from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.usage import TenantUsage
 from crossdock_router.admin.call_search import ANSWER_SECONDS, CallSearch
 from crossdock_router.admin.operations import Operations
-from crossdock_router.admin.problems.watch import CHECK_SECONDS, LATENCY_SECONDS, Problems
+from crossdock_router.admin.problems.watch import CHECK_SECONDS, READ_SECONDS, Problems
 from crossdock_router.background import Alarm, Background
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.recorder import FLUSH_SECONDS, Recorder
@@ -293,7 +294,7 @@ class Router:
             self._tenant_usage,
             self._metrics,
             self.timeline,
-            self.settings.timings,
+            self._policy_file,
         )
         memory = BodyMemory(self.settings.body_memory * limits.MIB)
         self.grpc = GrpcServer(
@@ -338,6 +339,7 @@ class Router:
         self.monitor = HttpServer(open_table.handle, lambda _: False, *bounds)
 
     async def start(self) -> None:
+        self.replicas.name = f"{socket.gethostname()}:{self.http_address.port}"
         announced = None
         try:
             await self._drains.sync()
@@ -385,7 +387,7 @@ class Router:
         ):
             repeat(step, FLUSH_SECONDS)
         repeat(self._problems.check, CHECK_SECONDS)
-        repeat(self._problems.read_latency, LATENCY_SECONDS)
+        repeat(self._problems.read_stores, READ_SECONDS)
         repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)
         repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
         repeat(self._dispatcher.renew, self.settings.timings.lease / 4)

@@ -5,6 +5,7 @@ batch. So work moves only when the silence has far outlasted what those could ex
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from crossdock_policies import tuning
@@ -22,6 +23,8 @@ class Stall(NamedTuple):
     """The time that the other replicas' prompts may take there."""
     may_have_queue: bool
     """False if the engine reports that no request waits, so that the probe cannot be waiting."""
+    resumes_with: Callable[[Claim], frozenset[str]]
+    """Gives the features with which a stream that has begun could go on elsewhere."""
 
 
 class Verdict(NamedTuple):
@@ -55,7 +58,13 @@ def judge(
         groups, has_begun = reach_of(slot.claim).groups, slot.first_token_at is not None
         others = [e for group in groups for e in group.members.values() if e.up and not e.stalled]
         if has_begun and slot.claim.stream:
-            others = [other for other in others if other.can_take_over(slot)]
+            ways, weights = stall.resumes_with(slot.claim), endpoint.weights.get(slot.claim.model)
+            others = [
+                other
+                for other in others
+                if ways & other.features and weights and not slot.claim.eval
+                if weights.same_model(other.weights.get(slot.claim.model))
+            ]
         # A stream with no token yet has nothing to lose, and its caller may not wait long.
         is_cheap = slot.claim.stream and not has_begun and slot.speed.ttft.at(0) is not None
         limit = hung_seconds * (tuning.EARLY_MOVE_SHARE if is_cheap else 1)

@@ -132,6 +132,7 @@ class Problem(_message.Message):
     AFFECTS_FIELD_NUMBER: _builtins.int
     NEXT_STEP_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """Such as "pool_down". docs/telemetry.md lists them."""
     severity: _builtins.str
@@ -143,7 +144,11 @@ class Problem(_message.Message):
     affects: _builtins.str
     next_step: _builtins.str
     since: _builtins.float
-    """When this replica first saw it."""
+    """When a replica first saw it."""
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The replicas that see it, for a kind that can differ between replicas."""
+
     def __init__(
         self,
         *,
@@ -155,10 +160,11 @@ class Problem(_message.Message):
         affects: _builtins.str = ...,
         next_step: _builtins.str = ...,
         since: _builtins.float = ...,
+        replicas: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["affects", b"affects", "cause", b"cause", "kind", b"kind", "next_step", b"next_step", "severity", b"severity", "since", b"since", "subject", b"subject", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["affects", b"affects", "cause", b"cause", "kind", b"kind", "next_step", b"next_step", "replicas", b"replicas", "severity", b"severity", "since", b"since", "subject", b"subject", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -170,18 +176,22 @@ class DrainPoolRequest(_message.Message):
 
     POOL_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     drain: _builtins.bool
     """False puts the pool back in service."""
+    endpoint: _builtins.str
+    """One endpoint's URL, as the pool lists it. Empty stands for the whole pool."""
     def __init__(
         self,
         *,
         pool: _builtins.str = ...,
         drain: _builtins.bool = ...,
+        endpoint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "endpoint", b"endpoint", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -292,10 +302,12 @@ class Endpoint(_message.Message):
     ENGINE_KV_USAGE_FIELD_NUMBER: _builtins.int
     CONTEXTS_FIELD_NUMBER: _builtins.int
     WHY_RESTARTS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     url: _builtins.str
     healthy: _builtins.bool
+    """Whether every replica finds it healthy."""
     problem: _builtins.str
-    """Why it is not healthy, or why it is out for some of its models."""
+    """Why it is not healthy, or why it is ejected for some of its models."""
     device: _builtins.str
     running: _builtins.int
     engine_running: _builtins.float
@@ -304,6 +316,8 @@ class Endpoint(_message.Message):
     engine_kv_usage: _builtins.float
     why_restarts: _builtins.str
     """Why work that is cut here starts again, where a flag of the engine's would let it resume."""
+    draining: _builtins.bool
+    """It has been drained by itself, and not with its pool."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -327,10 +341,11 @@ class Endpoint(_message.Message):
         engine_kv_usage: _builtins.float | None = ...,
         contexts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         why_restarts: _builtins.str = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "contexts", b"contexts", "device", b"device", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting", "features", b"features", "healthy", b"healthy", "models", b"models", "problem", b"problem", "running", b"running", "url", b"url", "why_restarts", b"why_restarts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "contexts", b"contexts", "device", b"device", "draining", b"draining", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting", "features", b"features", "healthy", b"healthy", "models", b"models", "problem", b"problem", "running", b"running", "url", b"url", "why_restarts", b"why_restarts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__engine_kv_usage: _TypeAlias = _typing.Literal["engine_kv_usage"]  # noqa: Y015
     _WhichOneofArgType__engine_kv_usage: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage"]  # noqa: Y015

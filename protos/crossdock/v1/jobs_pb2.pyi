@@ -378,6 +378,7 @@ class Job(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     SAMPLED_FROM_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
+    WHY_LATE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     status: _builtins.str
     """OpenAI's statuses: validating, in_progress, finalizing or cancelling, and at the end
@@ -412,6 +413,8 @@ class Job(_message.Message):
     sampled_from: _builtins.int
     """For a sample: the lines of the whole file, and the slots that were up for them."""
     slots: _builtins.int
+    why_late: _builtins.str
+    """Set if it is forecast to miss its deadline."""
     @_builtins.property
     def usage(self) -> _inference_pb2.Usage: ...
     @_builtins.property
@@ -464,10 +467,11 @@ class Job(_message.Message):
         failures: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         sampled_from: _builtins.int = ...,
         slots: _builtins.int = ...,
+        why_late: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "estimated_finish_at", b"estimated_finish_at", "estimated_usd", b"estimated_usd", "usage", b"usage", "usd", b"usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "models", b"models", "paused", b"paused", "pool", b"pool", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_no_price", b"why_no_price"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "models", b"models", "paused", b"paused", "pool", b"pool", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_late", b"why_late", "why_no_price", b"why_no_price"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimated_finish_at: _TypeAlias = _typing.Literal["estimated_finish_at"]  # noqa: Y015
     _WhichOneofArgType__estimated_finish_at: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at"]  # noqa: Y015

@@ -14,12 +14,13 @@ from prometheus_client.metrics_core import Metric
 from crossdock.v1 import admin_pb2
 from crossdock_policies.deadlines.scaling import ScaleStatus
 from crossdock_policies.policy.schema import Lane
+from crossdock_policies.suggest import list_names
 from crossdock_router.accounting.canary import beside_a_canary, compare_canaries
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.report import build_report, check_groups
 from crossdock_router.calls.recorder import Recorder
 from crossdock_router.errors import RouterError, StoreUnavailable
-from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.fleet.endpoint import Endpoint, Fault
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.replicas import Replicas
 from crossdock_router.fleet.slots import Slots
@@ -75,9 +76,7 @@ class Operations:
 
     def pools(self) -> list[admin_pb2.Pool]:
         policy = self._live.current.policy
-        running: Counter[str] = Counter()
-        for state in self._replicas.states():
-            running.update(state.running)
+        members_of = self._endpoint_messages()
         lanes = policy.lanes
         roles = {
             "interactive": lanes.interactive.pools,
@@ -90,11 +89,7 @@ class Operations:
             if canary := lanes.canary_of(lane):
                 roles[f"{lane} canary"] = [canary.pool]
         for name, pool in policy.pools.items():
-            members = [
-                _endpoint_message(endpoint, running[f"{name} {endpoint.url}"])
-                for endpoint in self._endpoints.all()
-                if endpoint.pool == name
-            ]
+            members = members_of.get(name, [])
             pools.append(
                 admin_pb2.Pool(
                     name=name,
@@ -107,7 +102,8 @@ class Operations:
                     draining=name in self._endpoints.drained,
                     endpoints=members,
                     running=sum(member.running for member in members),
-                    capacity=pool.max_concurrency * sum(member.healthy for member in members),
+                    capacity=pool.max_concurrency
+                    * sum(member.healthy and not member.draining for member in members),
                     starting=scales[name].starting,
                     overdue=scales[name].overdue,
                     start_seconds=scales[name].start_seconds,
@@ -116,12 +112,42 @@ class Operations:
             )
         return pools
 
-    async def drain(self, pool: str, drain: bool) -> None:
-        if pool not in self._endpoints.drained:
+    def _endpoint_messages(self) -> dict[str, list[admin_pb2.Endpoint]]:
+        """Returns each pool's endpoints, with the work and the faults of all replicas."""
+        running, faults = Counter[str](), dict[str, Fault]()
+        for state in self._replicas.states():
+            running.update(state.running)
+        # Faults that stop all work come last, so that they replace the lesser ones.
+        seen = [
+            (s.name, *each) for s in self._replicas.others.values() for each in s.faults.items()
+        ]
+        for replica, name, fault in sorted(seen, key=lambda each: not each[2].is_serving):
+            faults[name] = fault._replace(
+                cause=f"{fault.cause.rstrip('.')} (from replica {replica})"
+            )
+        by_pool: dict[str, list[admin_pb2.Endpoint]] = {}
+        for endpoint in self._endpoints.all():
+            message = _endpoint_message(endpoint, running[endpoint.name])
+            message.draining = endpoint.name in self._endpoints.drained
+            if message.healthy and (theirs := faults.get(endpoint.name)):
+                message.healthy = theirs.is_serving
+                message.problem = (theirs.is_serving and message.problem) or theirs.cause
+            by_pool.setdefault(endpoint.pool, []).append(message)
+        return by_pool
+
+    async def drain(self, pool: str, url: str, drain: bool) -> None:
+        """Drains a pool, or with `url` one of its endpoints, or puts it back in service."""
+        url = url.rstrip("/").removesuffix("/v1")
+        name = f"{pool} {url}" if url else pool
+        if name not in self._endpoints.drained:
             self._require_pool(pool)
+            urls = [endpoint.url for endpoint in self._endpoints.all() if endpoint.pool == pool]
+            if url and url not in urls:
+                message = f"Pool {pool} has no endpoint {url[:200]!r}. It has: {list_names(urls)}."
+                raise RouterError("not_found", message)
         # The first heartbeat refuses the change if Redis is away, and else brings the last one.
         await self._replicas.heartbeat()
-        self._replicas.drains.set(pool, drain)
+        self._replicas.drains.set(name, drain)
         await self._replicas.heartbeat()
         with contextlib.suppress(StoreUnavailable, TimeoutError):  # Every replica will try again.
             async with asyncio.timeout(_SAVE_DRAIN_SECONDS):

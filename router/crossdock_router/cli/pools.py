@@ -12,6 +12,10 @@ from crossdock_router.admin.messages import plain
 from crossdock_router.cli import options
 from crossdock_router.cli.output import note, print_json, print_table
 
+_one_endpoint = click.option(
+    "--endpoint", metavar="URL", default="", help="Only this endpoint, as `--json` lists it."
+)
+
 
 def _state(pool: admin_pb2.Pool) -> str:
     if pool.draining:
@@ -65,6 +69,10 @@ def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
         for why in sorted({endpoint.why_restarts for endpoint in pool.endpoints} - {""}):
             note(f"{pool.name}: {why}")
         for endpoint in pool.endpoints:
+            if endpoint.draining:
+                note(
+                    f"{pool.name} {endpoint.url} is {'draining' if endpoint.running else 'drained'}"
+                )
             if endpoint.problem:
                 state = "" if endpoint.problem.startswith("ejected for ") else "down: "
                 note(f"{pool.name} {endpoint.url} is {state}{endpoint.problem}")
@@ -74,7 +82,7 @@ def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
 @options.as_json
 @options.with_client
 def pools(client: Client, as_json: bool) -> None:
-    """Show the fleet, or drain a pool."""
+    """Show the fleet, or drain a pool or an endpoint."""
     if click.get_current_context().invoked_subcommand is None:
         found = client.call(client.admin.ListPools, admin_pb2.ListPoolsRequest())
         show_pools(found.pools, as_json)
@@ -83,30 +91,33 @@ def pools(client: Client, as_json: bool) -> None:
             note(f"The plug-in {error.plugin} {error.latest}{times}")
 
 
-def _set_drained(client: Client, pool: str, drained: bool) -> Sequence[admin_pb2.Pool]:
-    request = admin_pb2.DrainPoolRequest(pool=pool, drain=drained)
+def _set_drained(client: Client, pool: str, url: str, drained: bool) -> Sequence[admin_pb2.Pool]:
+    request = admin_pb2.DrainPoolRequest(pool=pool, endpoint=url, drain=drained)
     return client.call(client.admin.DrainPool, request).pools
 
 
 @pools.command()
 @click.argument("pool")
+@_one_endpoint
 @click.option("--wait", is_flag=True, help="Return once its last work has finished.")
 @options.as_json
 @options.with_client
-def drain(client: Client, pool: str, wait: bool, as_json: bool) -> None:
-    """Let a pool finish its work, and give it no more."""
-    found = _set_drained(client, pool, True)
+def drain(client: Client, pool: str, endpoint: str, wait: bool, as_json: bool) -> None:
+    """Let a pool or an endpoint finish its work, and give it no more."""
+    found = _set_drained(client, pool, endpoint, True)
     while wait:
         time.sleep(1)  # long enough for every replica to hear of it and to report back
         found = client.list_pools()
-        wait = any(other.running for other in found if other.name == pool)
+        members = (each for other in found if other.name == pool for each in other.endpoints)
+        wait = any(each.running for each in members if each.draining or not endpoint)
     show_pools(found, as_json)
 
 
 @pools.command()
 @click.argument("pool")
+@_one_endpoint
 @options.as_json
 @options.with_client
-def undrain(client: Client, pool: str, as_json: bool) -> None:
-    """Put a drained pool back in service."""
-    show_pools(_set_drained(client, pool, False), as_json)
+def undrain(client: Client, pool: str, endpoint: str, as_json: bool) -> None:
+    """Put a drained pool or endpoint back in service."""
+    show_pools(_set_drained(client, pool, endpoint, False), as_json)

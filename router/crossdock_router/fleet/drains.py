@@ -1,6 +1,6 @@
-"""Which pools an operator has drained.
+"""Which pools and endpoints an operator has drained.
 
-Each pool's last change is kept with its time, in every replica, in Redis and in the blob store, and
+Each one's last change is kept with its time, in every replica, in Redis and in the blob store, and
 the later of two changes always wins. So a store that is lost or rolled back undoes nothing, and a
 pool can be drained while the blob store is away.
 """
@@ -15,7 +15,7 @@ from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs, skipping_damaged
 
 Changes = dict[str, tuple[int, bool]]
-"""For each pool: when it last changed, in Unix milliseconds, and whether it was then drained."""
+"""By pool or "POOL URL": the last change, in Unix milliseconds, and whether it was a drain."""
 
 SYNC_SECONDS = 1.0
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import structlog
 
@@ -51,6 +51,13 @@ def _known(verdict: bool) -> asyncio.Future[bool]:
     future = asyncio.get_running_loop().create_future()
     future.set_result(verdict)
     return future
+
+
+class Fault(NamedTuple):
+    """What one replica finds wrong with an endpoint, which may still serve some work."""
+
+    is_serving: bool
+    cause: str
 
 
 class Endpoint:
@@ -108,7 +115,7 @@ class Endpoint:
     def serving(self) -> bool:
         outages = self._outages()
         ejected = {scope.model for scope in outages if scope.lane is None}
-        return self.healthy and not (ejected and self.models <= ejected)
+        return self.healthy and not self.stalls.is_hung and not (ejected and self.models <= ejected)
 
     @property
     def why_restarts(self) -> str:
@@ -135,6 +142,8 @@ class Endpoint:
             causes.append(
                 f"ejected for {list_names(missed)}: it no longer lists that; it lists {now}"
             )
+        if self.stalls.is_hung:
+            causes.append("it gives no output, and does not answer a probe request")
         return self.problem or "; ".join(causes)
 
     @property

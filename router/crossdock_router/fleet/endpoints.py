@@ -6,16 +6,15 @@ import dataclasses
 import random
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import structlog
 
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.scheduler.stalls import Stall
 from crossdock_router.background import Background
-from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.fleet.endpoint import Endpoint, Fault
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.fleet.stalls import Silence
 from crossdock_router.policy.secrets import Access
@@ -53,6 +52,7 @@ class Endpoints:
         self._addresses: dict[str, list[str]] = {}
         self._policy: tuple[Policy, Mapping[str, Access]] | None = None
         self.drained: frozenset[str] = frozenset()
+        """The names of the drained pools, and of the endpoints that are drained by themselves."""
         self.silent_elsewhere: Mapping[str, Sequence[Silence]] = {}
         """What the other replicas say of each endpoint on which they wait, by its name."""
 
@@ -77,10 +77,13 @@ class Endpoints:
     async def wait_for_probes(self) -> None:
         await self._wait_for_first_probes(self._is_current, None)
 
-    def set_drained(self, pools: frozenset[str]) -> None:
-        changed, self.drained = pools ^ self.drained, pools
+    def is_drained(self, endpoint: Endpoint) -> bool:
+        return endpoint.pool in self.drained or endpoint.name in self.drained
+
+    def set_drained(self, names: frozenset[str]) -> None:
+        changed, self.drained = names ^ self.drained, names
         for endpoint in self.all() if changed else ():
-            if endpoint.pool in changed:
+            if endpoint.pool in changed or endpoint.name in changed:
                 self._report(endpoint)
 
     async def follow_dns(self) -> None:
@@ -118,6 +121,21 @@ class Endpoints:
         for endpoint in (*self._current.values(), *self._leaving):
             endpoint.close()
 
+    def faults(self) -> Iterator[tuple[str, Fault]]:
+        for endpoint in self._current.values():
+            if endpoint.probed and (cause := endpoint.why_ejected):
+                yield endpoint.name, Fault(endpoint.serving, cause)
+
+    def stalled_streams(self) -> Iterator[tuple[Endpoint, int]]:
+        """Yields the endpoints that are hung or have silent streams, with the streams' count."""
+        seconds, now = self._timings.stalled_stream, time.monotonic()
+        for endpoint in (*self._current.values(), *self._leaving):
+            if endpoint.stalls.is_hung or endpoint.origin.stalled_streams(seconds, now):
+                allowed = seconds + self._slots.prefill_seconds(endpoint)
+                count = endpoint.origin.stalled_streams(allowed, now)
+                if count or endpoint.stalls.is_hung:
+                    yield endpoint, count
+
     def silences(self) -> dict[str, Silence]:
         """Returns what this replica tells the others of the endpoints that keep it waiting."""
         return {
@@ -137,11 +155,8 @@ class Endpoints:
             endpoint.probe_stall(self._slots.model_at_work_on(endpoint))
         if stalls.is_stalled:
             others_prefill = sum(each.prefill_seconds for each in elsewhere)
-            stall = Stall(
-                stalls.silent_seconds, others_prefill, endpoint.gauges.get("waiting") != 0
-            )
             hung_seconds = self._timings.stalled_stream
-            stalls.is_hung = self._slots.move_stalled_work(endpoint, stall, hung_seconds)
+            stalls.is_hung = self._slots.move_stalled_work(endpoint, others_prefill, hung_seconds)
 
     def _match(self, policy: Policy, access: Mapping[str, Access]) -> None:
         self._policy = (policy, access)
@@ -193,7 +208,7 @@ class Endpoints:
         if self._is_current(endpoint):
             healthy = self._healthy.setdefault(endpoint.pool, set())
             (healthy.add if endpoint.healthy else healthy.discard)(endpoint.url)
-            self._slots.endpoint_changed(endpoint, endpoint.pool in self.drained)
+            self._slots.endpoint_changed(endpoint, self.is_drained(endpoint))
 
     async def _keep_probing(self, endpoint: Endpoint) -> None:
         while True:

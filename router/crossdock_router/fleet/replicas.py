@@ -1,8 +1,9 @@
-"""The heartbeat by which replicas share slots, scaling, drained pools and the policy version."""
+"""The heartbeat by which replicas share slots, scaling, drains and all that they see wrong."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
 import msgspec
 import structlog
@@ -11,8 +12,10 @@ from crossdock_policies.deadlines.scaling import SharedScale
 from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.fleet.shares import HANDOVER, handed_over, split_slots
 from crossdock_router.fleet.drains import Drains
+from crossdock_router.fleet.endpoint import Fault
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots
+from crossdock_router.fleet.stalls import Silence
 from crossdock_router.store import clock, keys
 from crossdock_router.store.pairing import Pairing, WrongStore
 from crossdock_router.store.redis import Redis, Script, pairs
@@ -23,16 +26,25 @@ log = structlog.get_logger()
 BEAT_SECONDS = 0.4
 _TTL_SECONDS = 5
 _MAX_SHARED_RUNS = 2000
+_MAX_SHARED_FAULTS = 100
+LOST_SECONDS = 300
+"""How long a replica that vanished is remembered."""
+_RETURN_SECONDS = 2
+"""After Redis was away, every heartbeat has expired, and the replicas need this long to return."""
 _decode_change = msgspec.json.Decoder(tuple[int, bool]).decode
+_decode_loss = msgspec.json.Decoder(tuple[float, str]).decode
 
 _BEAT = Script("""
 local own = string.format('%.3f %s', now + arg.ttl_seconds, arg.state)
 redis.call('HSET', key.replicas, arg.replica, own)
+redis.call('HDEL', key.lost, arg.replica)
 local all, alive = redis.call('HGETALL', key.replicas), {}
 for i = 1, #all, 2 do
     local expiry, state = string.match(all[i + 1], '^(%S+) (.*)$')
     if tonumber(expiry) < now then
         redis.call('HDEL', key.replicas, all[i])
+        local name = cjson.decode(state).name or all[i]
+        redis.call('HSET', key.lost, all[i], cjson.encode({now, name}))
     else
         table.insert(alive, all[i])
         table.insert(alive, state)
@@ -46,7 +58,13 @@ for pool, change in pairs(arg.drains) do
         redis.call('HSET', key.drains, pool, change)
     end
 end
-return {alive, redis.call('HGETALL', key.drains), version}
+local lost = redis.call('HGETALL', key.lost)
+for i = 1, #lost, 2 do
+    if cjson.decode(lost[i + 1])[1] < now - arg.lost_seconds then
+        redis.call('HDEL', key.lost, lost[i])
+    end
+end
+return {alive, redis.call('HGETALL', key.drains), version, lost}
 """)
 
 
@@ -62,8 +80,12 @@ class ReplicaState(msgspec.Struct):
     """The replica's slots on each endpoint. None if it is the only replica and may use them all."""
     format: int = keys.FORMAT
     """The storage format that the replica writes. A migration waits until all replicas agree."""
-    clock_skew: float = 0.0
-    """The seconds by which the replica's machine is ahead of Redis."""
+    name: str = ""
+    """Its host and HTTP port, by which an operator can find it."""
+    faults: dict[str, Fault] = {}
+    silences: dict[str, Silence] = {}
+    problems: list[bytes] = []
+    """Its own problems, each a serialized `admin_pb2.Problem`."""
 
     def held(self, endpoint: str, capacity: int) -> int:
         share = capacity if self.shares is None else self.shares.get(endpoint, 0)
@@ -85,6 +107,9 @@ class Replicas:
     def __post_init__(self) -> None:
         self.others: dict[str, ReplicaState] = {}
         self.announced_version = 0
+        self.name = ""
+        self.own_problems: list[bytes] = []
+        self._lost: list[tuple[float, str]] = []
         self._shares: dict[tuple[str, str], int] | None = None
         self._mine = ReplicaState()
         self._refused = self._left = self._joined = False
@@ -97,6 +122,10 @@ class Replicas:
 
     def states(self) -> list[ReplicaState]:
         return [self._state({}), *self.others.values()]
+
+    def lost(self) -> list[tuple[float, str]]:
+        """Returns the replicas that have lately stopped without leaving, each with the time."""
+        return sorted(each for each in self._lost if each[0] < clock.now() - _RETURN_SECONDS)
 
     async def heartbeat(self) -> None:
         """Publishes this replica's state. If Redis is down, the others' last states stand."""
@@ -118,18 +147,29 @@ class Replicas:
             self._mine = self._state({" ".join(key): n for key, n in demand.items() if any(n)})
             self._mine.runs = self._slots.admitted_runs()[-_MAX_SHARED_RUNS:] if self.others else []
             self._mine.scales = self._slots.shared_scales()
+            self._mine.name, self._mine.problems = self.name, self.own_problems[:_MAX_SHARED_FAULTS]
+            if self.others:
+                self._mine.faults = dict(islice(self._endpoints.faults(), _MAX_SHARED_FAULTS))
+                self._mine.silences = self._endpoints.silences()
             if self._shares is not None:
                 self._mine.shares = {" ".join(key): n for key, n in self._shares.items() if n > 0}
             elif self._joined:
                 self._mine.shares = None
-            alive, drains, version = await self._redis.run(
+            alive, drains, version, lost = await self._redis.run(
                 _BEAT,
-                {"replicas": keys.REPLICAS, "drains": keys.DRAINS, "policy": keys.POLICY},
+                {
+                    "replicas": keys.REPLICAS,
+                    "drains": keys.DRAINS,
+                    "policy": keys.POLICY,
+                    "lost": keys.LOST_REPLICAS,
+                },
                 replica=self._replica,
                 state=msgspec.json.encode(self._mine),
                 drains={p: msgspec.json.encode(c).decode() for p, c in self.drains.changes.items()},
                 ttl_seconds=_TTL_SECONDS,
+                lost_seconds=LOST_SECONDS,
             )
+            self._lost = list(map(_decode_loss, pairs(lost).values()))
             self._meet(pairs(alive))
             self._joined = True
         except WrongStore as error:
@@ -153,7 +193,6 @@ class Replicas:
             demand,
             {f"{e.pool} {e.url}": n for e in view.endpoints if (n := e.interactive + e.batch)},
             {lane: queue.waiting_callers for lane, queue in view.lanes.items()},
-            clock_skew=round(clock.skew()),
         )
 
     def _meet(self, alive: dict[str, bytes]) -> None:
@@ -166,10 +205,14 @@ class Replicas:
             for replica, state in alive.items()
             if replica != self._replica
         }
+        silences: dict[str, list[Silence]] = {}
         for state in others.values():
             self._slots.adopt_runs(state.runs)
+            for endpoint, silence in state.silences.items():
+                silences.setdefault(endpoint, []).append(silence)
+        self._endpoints.silent_elsewhere = silences
         # The first replica back after an outage is not alone; the others have yet to report.
-        self.others = self.others | others if now - self._back_since < 2 else others
+        self.others = self.others | others if now - self._back_since < _RETURN_SECONDS else others
         self._slots.set_replica_count(self.count)
         self._slots.adopt_scales([state.scales for state in self.others.values()])
 
@@ -179,7 +222,7 @@ class Replicas:
             states = {**self.others, self._replica: self._mine}
             shares = {}
             for endpoint in self._endpoints.all():
-                name = f"{endpoint.pool} {endpoint.url}"
+                name = endpoint.name
                 demands = {replica: s.demand.get(name, (0, 0)) for replica, s in states.items()}
                 capacity = endpoint.config.max_concurrency
                 held = {replica: s.held(name, capacity) for replica, s in states.items()}

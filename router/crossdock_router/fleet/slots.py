@@ -1,7 +1,7 @@
 """The only driver of the scheduler: gives it events and the time, and carries out its actions."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -52,6 +52,8 @@ class Reservation(msgspec.Struct, eq=False):
     """What preemption aborts."""
     answered_in: Slot | None = None
     error: RouterError | None = None
+    stream_resumes_with: Callable[[], frozenset[str]] = frozenset
+    """Gives the features with which a forwarded stream could go on. Only a stall needs that."""
     _waiter: asyncio.Future[None] | None = None
 
     @property
@@ -170,9 +172,17 @@ class Slots:
         silent_since = clock.now() - endpoint.stalls.silent_seconds
         return self._scheduler.prefill_seconds(endpoint.pool, endpoint.url, silent_since)
 
-    def move_stalled_work(self, endpoint: Endpoint, stall: Stall, hung_seconds: float) -> bool:
+    def move_stalled_work(
+        self, endpoint: Endpoint, others_prefill: float, hung_seconds: float
+    ) -> bool:
         """Fails the attempts that have waited too long. Returns whether the endpoint is hung."""
         pool, url = endpoint.pool, endpoint.url
+        stall = Stall(
+            endpoint.stalls.silent_seconds,
+            others_prefill,
+            endpoint.gauges.get("waiting") != 0,
+            lambda claim: claim.resumes_with or self._reservations[claim].stream_resumes_with(),
+        )
         verdict = self._scheduler.judge_stall(pool, url, stall, hung_seconds, clock.now())
         for claim in verdict.to_move:
             if exchange := self._reservations[claim].exchange:

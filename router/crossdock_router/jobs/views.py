@@ -26,6 +26,7 @@ def _ours(job: Job, forecast: Forecast) -> dict[str, Any]:
         "models": list(dict.fromkeys(part.model for part in plan.parts)) if plan else [],
         "paused": job.paused,
         "waiting": None if job.end else forecast.waiting,
+        "why_late": (running and forecast.why_late) or None,
         "estimated_finish_at": forecast.finish_at if running else None,
         "warnings": plan.warnings if plan else [],
         "lines_by_pool": named(job.totals, "pool"),

@@ -85,6 +85,8 @@ class PolicyFile:
         self._last_read: bytes | str = first.data
         self._handled: bytes | str = first.data
         self._introduced = False
+        self.rejected: list[str] = []
+        """Why the file, as it now is, did not become live."""
 
     async def start(self, announced: PolicyVersion | None) -> None:
         """Starts on the live version or on the file, whichever is newer."""
@@ -105,6 +107,7 @@ class PolicyFile:
         settled, self._last_read = read == self._last_read, read
         if not settled or read == self._handled:
             return
+        self.rejected = []
         if isinstance(read, str):
             self._reject([read])
         else:
@@ -161,4 +164,5 @@ class PolicyFile:
             self._memory.write_text(fingerprint(text))
 
     def _reject(self, problems: list[str]) -> None:
+        self.rejected = problems
         log.error("policy_edit_rejected", problems=problems, live=self._live.current.version)

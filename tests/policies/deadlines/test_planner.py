@@ -144,3 +144,30 @@ def test_the_last_lines_of_a_job_at_risk_move_to_a_faster_pool(
     for _ in range(50):
         driver.wait(1)
     assert [driver.pool_of(line) for line in lines] == pools
+
+
+def why_late(driver, **job):
+    return driver.ask("check_job", driver.demand(**job)).forecast.why_late
+
+
+def test_a_late_job_names_what_takes_its_time(drive, tenants):
+    driver = measured(drive)
+    assert why_late(driver, lines=1000, due_in=600) == ""
+    assert "measured speed" in why_late(driver, lines=1000, due_in=400)
+    driver.job("first", lines=1000, due_in=550)
+    assert "earlier deadlines" in why_late(driver, lines=1000, due_in=600)
+
+    driver = measured(drive)
+    driver.endpoint("tpu", "http://tpu-2", healthy=False)
+    assert "1 of 2 endpoints of pool 'tpu'" in why_late(driver, lines=1000, due_in=400)
+
+    driver = measured(drive, tenants=tenants(a={"tokens_per_minute": 1000}))
+    assert "tokens_per_minute" in why_late(driver, lines=1000, due_in=600, tenant="a")
+
+
+def test_a_job_that_chat_crowds_out_says_so(drive):
+    driver = measured(drive, batch={"pools": ["gpu"]}, pools={"gpu": {"max_concurrency": 16}})
+    for _ in range(12):
+        driver.call()
+    driver.wait(300)
+    assert why_late(driver, lines=1000, due_in=100).startswith("chat takes")

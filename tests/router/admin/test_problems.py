@@ -122,7 +122,7 @@ async def test_a_replica_that_cannot_take_up_an_edit_says_so(stack, engine, monk
         patch.setattr(second.router.live, "_prepare", fails)
         await first.apply(rules | {"aliases": {"x": "parrot"}})
         assert "version 1" in (await problem(second, "policy_behind")).cause
-        await all_is_well(first)
+        assert second.router.replicas.name in (await problem(first, "policy_behind")).summary
     await all_is_well(second)
 
 

@@ -12,6 +12,7 @@ WINDOW_SECONDS = 60
 _OUR_FAULTS = {"internal", "engine_failed", "unavailable", "queue_timeout", "overloaded"}
 _FAILING_SHARE = 0.02
 _MIN_CALLS_FOR_P95 = 20
+_MIN_GIVING_UP = 2
 
 Outcomes = Counter[tuple[str, str]]
 
@@ -40,7 +41,9 @@ class FailingCalls:
                 severity="critical",
                 summary=f"{causes.total():,} of {recent.total():,} calls failed in the last minute",
                 cause=", ".join(f"{count:,} {code}" for code, count in causes.most_common()),
-                affects=f"Callers of {list_names(named)}" if named else "This replica's callers",
+                affects=f"Callers of {list_names(named)}"
+                if named
+                else "Interactive and batch callers",
                 next_step="Run `crossdock calls` for the attempts, "
                 "and `crossdock policy history` for a recent edit.",
             )
@@ -57,4 +60,16 @@ def slow_calls(health: Health, goal: float | None) -> Iterator[Problem]:
             affects=f"At least one in twenty of {health.timed_calls:,} interactive streams",
             next_step="`crossdock calls` shows queue times. "
             "If calls wait for slots, add endpoints or a spill pool.",
+        )
+
+
+def callers_giving_up(health: Health) -> Iterator[Problem]:
+    if health.gave_up >= _MIN_GIVING_UP and health.gave_up > _FAILING_SHARE * health.calls:
+        yield Problem(
+            kind="callers_give_up",
+            severity="critical",
+            summary=f"{health.gave_up:,} callers gave up before a first token in the last minute",
+            cause="They waited for a second or more, had no output, and hung up",
+            affects=f"{health.gave_up:,} of {health.calls:,} calls",
+            next_step="`crossdock calls` shows whether they waited in the queue or on an engine.",
         )

@@ -1,23 +1,60 @@
 """What is wrong with pools and their endpoints."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
+from typing import get_args
 
 from crossdock.v1.admin_pb2 import Pool, Problem
+from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.suggest import list_names
 from crossdock_router.fleet.endpoint import Endpoint
+from crossdock_router.fleet.endpoints import Endpoints
 
 
-def fleet_problems(
-    pools: Iterable[Pool], endpoints: Sequence[Endpoint], stall_seconds: float
-) -> Iterator[Problem]:
+def fleet_problems(pools: Iterable[Pool], endpoints: Endpoints) -> Iterator[Problem]:
+    """Yields what this replica finds wrong with the endpoints that are not drained."""
+    in_service = [each for each in endpoints.all() if not endpoints.is_drained(each)]
     for pool in pools:
         if not pool.draining:
-            members = [each for each in endpoints if each.pool == pool.name]
-            yield from _of_pool(pool, members, stall_seconds)
+            yield from _of_pool(pool, [each for each in in_service if each.pool == pool.name])
+    for endpoint, streams in endpoints.stalled_streams():
+        seconds = "for longer than a prefill takes"
+        yield Problem(
+            kind="endpoint_stalled",
+            severity="warning",
+            subject=endpoint.name,
+            summary=f"Answers from {endpoint.url} of pool {endpoint.pool} have stalled",
+            cause=f"The engine has given no output {seconds}, and does not answer a probe request"
+            if endpoint.stalls.is_hung
+            else f"The engine has sent no token {seconds}",
+            affects=f"{streams} of its streams" if streams else "Its work, which goes elsewhere",
+            next_step="See whether the engine hangs or its KV cache is full, and restart it.",
+        )
 
 
-def _of_pool(pool: Pool, members: Sequence[Endpoint], stall_seconds: float) -> Iterator[Problem]:
+def drained_lanes(policy: Policy, endpoints: Endpoints) -> Iterator[Problem]:
+    """Yields the lanes in which drains have left a model with no endpoint."""
+    for lane in get_args(Lane) if endpoints.drained else ():
+        pools = policy.lanes.used_pools(lane)
+        members = [each for each in endpoints.all() if each.pool in pools]
+        drained = [each for each in members if endpoints.is_drained(each)]
+        left = {model for each in members if each not in drained for model in each.models}
+        lost = {model for each in drained for model in each.models} - left
+        if lost or endpoints.drained.issuperset(pools):
+            names = {each.pool for each in drained if each.models & lost} or pools
+            is_chat = lane == "interactive"
+            yield Problem(
+                kind="lane_drained",
+                severity="critical" if is_chat else "warning",
+                subject=lane,
+                summary=f"The {lane} lane has no pool left"
+                + (f" for {list_names(lost)}" if left else ""),
+                cause=f"All that could serve it is drained, in {list_names(names)}",
+                affects="Its calls get a 503" if is_chat else "Its calls and jobs wait",
+                next_step="Run `crossdock pools undrain POOL`, or add a pool to the lane.",
+            )
+
+
+def _of_pool(pool: Pool, members: Sequence[Endpoint]) -> Iterator[Problem]:
     work = " and ".join(pool.roles) or "pinned"
     users = f"{work} work" + (f" for {list_names(pool.models)}" if pool.models else "")
     up = sum(endpoint.serving for endpoint in members)
@@ -33,28 +70,16 @@ def _of_pool(pool: Pool, members: Sequence[Endpoint], stall_seconds: float) -> I
         )
     elif up:
         for endpoint in members:
-            if endpoint.probed and endpoint.why_ejected:
+            if endpoint.probed and endpoint.why_ejected and not endpoint.stalls.is_hung:
                 yield Problem(
                     kind="endpoint_out",
                     severity="warning",
-                    subject=f"{pool.name} {endpoint.url}",
+                    subject=endpoint.name,
                     summary=f"Endpoint {endpoint.url} of pool {pool.name} is ejected",
                     cause=endpoint.why_ejected,
                     affects=f"The pool's {users} has {up} of {len(members)} endpoints",
                     next_step="Read the engine's log, and restart it. Work returns by itself.",
                 )
-    for endpoint in members:
-        if count := endpoint.origin.stalled_streams(stall_seconds, time.monotonic()):
-            yield Problem(
-                kind="endpoint_stalled",
-                severity="warning",
-                subject=f"{pool.name} {endpoint.url}",
-                summary=f"Answers from {endpoint.url} of pool {pool.name} have stalled",
-                cause=f"The engine has sent no token for {stall_seconds:g} s or more",
-                affects=f"{count} of this replica's answers, in the pool's {users}",
-                next_step="See whether the engine hangs or its cache is full. "
-                "The answers move elsewhere at the pool's timeout.",
-            )
     if pool.overdue:
         yield Problem(
             kind="endpoints_overdue",

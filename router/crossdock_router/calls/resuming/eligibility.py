@@ -38,7 +38,7 @@ def ways_to_keep(request: Request) -> frozenset[str]:
     """Returns the features with which new batch work could be preempted without loss."""
     if not is_resumable(request):
         return _NONE
-    ways, body = _ways(request), request.fields
+    ways, body = ways_for(request), request.fields
     if not request.stream:
         return ways
     # A stream cannot restart, and these may turn out not to join up with what it has had.
@@ -50,7 +50,7 @@ def ways_to_resume(request: Request, partial: Partial) -> frozenset[str]:
     """Returns the features with which an endpoint could continue this partial answer."""
     if partial.weights is None or not partial.tokens or not is_resumable(request):
         return _NONE
-    ways = _ways(request)
+    ways = ways_for(request)
     # Unstreamed work that began as text has log-probabilities in another form.
     if not partial.has_ids or (partial.choice and not request.stream):
         ways -= _TOKENS
@@ -69,7 +69,8 @@ def has_media(request: Request) -> bool:
     return bool(_MEDIA.search(memoryview(request.fields.messages)))
 
 
-def _ways(request: Request) -> frozenset[str]:
+def ways_for(request: Request) -> frozenset[str]:
+    """Returns the features that can continue such a request, if it is resumable at all."""
     if request.route == "completions":
         return _COMPLETION
     # Derender would show the end tokens that `ignore_eos` lets through.

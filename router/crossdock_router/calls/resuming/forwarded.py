@@ -15,7 +15,7 @@ from crossdock_backends.token_api import compact_ids
 from crossdock_backends.usage import Tokens
 from crossdock_router.calls.partial import Partial
 from crossdock_router.calls.prompt_size import BYTES_PER_TOKEN, decode_strings
-from crossdock_router.calls.resuming.eligibility import is_resumable
+from crossdock_router.calls.resuming.eligibility import is_resumable, ways_for
 from crossdock_router.calls.resuming.seams import new_partial, note_writer
 from crossdock_router.calls.upstream import Upstream
 from crossdock_router.fleet.slots import Preempted
@@ -55,6 +55,7 @@ async def forward_stream(upstream: Upstream) -> bytes:
     partial, kept = None, _KeptChunks()
     if "resume" in endpoint.features and is_resumable(request):
         partial = new_partial(upstream)
+        upstream.reservation.stream_resumes_with = lambda: ways_for(request)
         if endpoint.dialect.resumes_by_ids and not request.fields.return_token_ids:
             optional["return_token_ids"] = True
     judge = StreamJudge(

@@ -45,6 +45,7 @@ def _show(job: Job, as_json: bool) -> None:
             "cost": cost(job),
             "waiting": job.waiting,
             "time left": time_left(job),
+            "late because": job.why_late,
             "models": ", ".join(job.models),
             "eval": f"pinned to pool {job.pool}" if job.eval else "",
             "ran on": ", ".join(f"{p} ({n:,})" for p, n in sorted(job.lines_by_pool.items())),

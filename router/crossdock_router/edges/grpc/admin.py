@@ -74,7 +74,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         self, request: pb.DrainPoolRequest, context: Context
     ) -> pb.ListPoolsResponse:
         self._admin(context)
-        await self._operations.drain(request.pool, request.drain)
+        await self._operations.drain(request.pool, request.endpoint, request.drain)
         return pb.ListPoolsResponse(pools=self._operations.pools())
 
     @method

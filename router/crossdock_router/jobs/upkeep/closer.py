@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from crossdock_router.jobs.storage.archive import Archive
+from crossdock_router.jobs.storage.bad_ends import note_if_bad
 from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import End, Job, Plan, Stop
@@ -90,6 +91,7 @@ class Closer:
         """Lists an ended job's result files, and then gives Redis its final status."""
         for file in result_files(job, end):
             await self._files.add(file)
+        await note_if_bad(self._redis, job, end)
         await self._queue.end(job, end)
 
     async def _end(self, job: Job, end: End) -> None:
