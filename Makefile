@@ -21,7 +21,7 @@ contract: .venv/dev.installed
 
 # Injects FAULTS faults while jobs run, in an order that SEED fixes, and checks every result.
 chaos: .venv/dev.installed
-	FAULTS=$${FAULTS:-200} $(BIN)/pytest -q -s -m full --timeout 0 tests/chaos/test_random_faults.py
+	FAULTS=$${FAULTS:-200} $(BIN)/pytest -q -s -m full --timeout 0 tests/chaos/test_random_faults.py tests/chaos/test_silent_loss.py
 
 # `make test` runs the same tests on 100 seeded inputs each.
 fuzz: .venv/dev.installed

@@ -44,7 +44,7 @@ class FailingCalls:
                 affects=f"Callers of {list_names(named)}"
                 if named
                 else "Interactive and batch callers",
-                next_step="Run `crossdock calls` for the attempts, "
+                next_step="Run `crossdock calls --failed` for the attempts, "
                 "and `crossdock policy history` for a recent edit.",
             )
 

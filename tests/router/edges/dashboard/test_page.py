@@ -3,13 +3,13 @@
 import asyncio
 import hashlib
 import os
-import shutil
 
 import aiohttp
 import pytest
 from axe_playwright_python.async_playwright import Axe
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
+from support.browser import browser_page
 from support.engine import answers, chunk, event, is_test, sends
 from support.stack import chat, job_file, policy, pool
 from support.waiting import free_port, until
@@ -17,24 +17,17 @@ from support.waiting import free_port, until
 pytestmark = pytest.mark.full
 
 HTML = "<img src=x onerror=alert(1)><script>alert(2)</script>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture
 async def page():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    program = next(filter(None, map(shutil.which, names)), None)
-    assert program, "These tests need Chromium on PATH; on Debian: apt-get install chromium"
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program, args=QUIET)
-        page = await browser.new_page()
+    async with browser_page() as page:
         page.surprises, page.urls = [], []
         page.on("pageerror", lambda error: page.surprises.append(error))
         page.on("dialog", lambda dialog: page.surprises.append(dialog))
         page.on("request", lambda request: page.urls.append(request.url))
         expect.set_options(timeout=20_000)
         yield page
-        await browser.close()
         assert page.surprises == []
 
 
