@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas
 import pytest
 
+from crossdock_policies.policy.load import load_policy
 from support.engine import MODEL
 from support.stack import policy
 from support.tools import tool
@@ -161,6 +162,12 @@ async def test_the_client_examples_run(front, tmp_path):
     assert await python(as_anthropic, front, tmp_path) == "Name a port. 3\n"
     printed = await python(over_grpc, front, tmp_path)
     assert printed == "Name a port.\n3 tokens from pool gpu\n1 200\n2 200\n"
+
+
+def test_the_gateway_guides_policies_are_valid():
+    llm_d, dynamo = (load_policy(text, "gateways.md") for text in blocks("gateways.md", "yaml"))
+    assert llm_d.pools["llm-d"].headers["batch"] == {"x-llm-d-inference-objective": "bulk"}
+    assert dynamo.pools["dynamo"].body["batch"] == {"nvext": {"agent_hints": {"priority": 0}}}
 
 
 def test_every_error_code_is_explained():
