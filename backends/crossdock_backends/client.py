@@ -14,7 +14,13 @@ from urllib.parse import urlsplit
 
 from crossdock_backends.connection import Connection, Connections
 from crossdock_backends.exchange import CONNECT_SECONDS, Exchange, OnStream
-from crossdock_backends.failures import Disconnected, Silent, StaleConnection, Unreachable
+from crossdock_backends.failures import (
+    Disconnected,
+    Silent,
+    StaleConnection,
+    Unreachable,
+    cannot_connect,
+)
 from crossdock_backends.proxy import proxy_for
 
 if TYPE_CHECKING:
@@ -174,7 +180,7 @@ class Origin:
         except (OSError, UnicodeError) as error:
             exchange.connecting = None
             cause = getattr(error, "strerror", None) or str(error) or "timed out"
-            exchange.fail(Unreachable(f"Cannot connect to the engine: {cause}."))
+            exchange.fail(cannot_connect(cause, error))
             return
         exchange.connecting = None
         if connection.usable:

@@ -1,5 +1,6 @@
 """The ways in which a request to an engine fails."""
 
+import errno
 import re
 from typing import Any
 
@@ -29,6 +30,15 @@ class EngineFailure(Exception):
 
 class Unreachable(EngineFailure):
     """A failure to connect, so the request never ran."""
+
+
+class NoRoute(Unreachable):
+    """The host cannot be reached at all. A server that refuses may still be finishing its work."""
+
+
+def cannot_connect(cause: str, error: Exception) -> Unreachable:
+    is_lost = getattr(error, "errno", None) in (errno.EHOSTUNREACH, errno.ENETUNREACH)
+    return (NoRoute if is_lost else Unreachable)(f"Cannot connect to the engine: {cause}.")
 
 
 class Disconnected(EngineFailure):

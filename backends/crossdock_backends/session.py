@@ -16,7 +16,7 @@ from crossdock_backends.exchange import (
     Channel,
     Exchange,
 )
-from crossdock_backends.failures import Disconnected, EngineFailure, StaleConnection, Unreachable
+from crossdock_backends.failures import Disconnected, EngineFailure, StaleConnection, cannot_connect
 from crossdock_backends.keepalive import enable_keepalive
 from crossdock_backends.proxy import checked_proxy
 from crossdock_backends.urls import printable
@@ -207,4 +207,4 @@ def _failure_before_answer(error: Exception, reused: bool) -> EngineFailure:
             return kind("The engine closed the connection before it answered.")
         case _:
             cause = "its URL, or one that it redirects to, is not valid"
-    return Unreachable(f"Cannot connect to the engine: {cause}.")
+    return cannot_connect(cause, error)

@@ -8,6 +8,7 @@ import argparse
 import asyncio
 
 import aiohttp
+import structlog
 import uvloop
 
 from benchmarks.report import print_table
@@ -30,30 +31,35 @@ class OneAtATime(Engine):
         return await super().answer(request, body)
 
 
-async def run(stack: Stack, name: str, seconds: float, path: str, body: dict) -> list[object]:
+async def is_left_alone(stack: Stack, seconds: float, body: dict) -> bool:
     busy, spare = await stack.engine(OneAtATime, slots=1), await stack.engine()
     busy.seconds, redis = seconds, await stack.redis()
     rules = policy(pool(busy), spare, interactive={"spill": ["tpu"]})
     front, _ = [await stack.router(rules, redis) for _ in range(2)]
     await front.post(chat("a fast prompt", stream=True))
     forever = aiohttp.ClientTimeout(total=None)
-    reply = await front.request("POST", path, json=body, timeout=forever)
-    is_whole = reply.status == 200 and len(busy.seen) == 2 and not spare.seen
+    reply = await front.request("POST", "/v1/chat/completions", json=body, timeout=forever)
+    return reply.status == 200 and len(busy.seen) == 2 and not spare.seen
+
+
+async def run(name: str, seconds: float, body: dict) -> list[object]:
+    async with temporary_stack() as stack:
+        is_whole = await is_left_alone(stack, seconds, body)
     return [name, f"{seconds} s", "finished where it began" if is_whole else "CUT"]
 
 
 async def measure() -> None:
-    prompt, path = "the " * PROMPT_TOKENS, "/v1/chat/completions"
+    prompt = "the " * PROMPT_TOKENS
     cases = [
         ("a streamed prefill", PREFILL_SECONDS, chat(prompt, stream=True, max_tokens=5)),
         ("an unstreamed prefill", PREFILL_SECONDS, chat(prompt, max_tokens=5)),
         ("an unstreamed answer", ANSWER_SECONDS, chat("a " * 100, max_tokens=ANSWER_TOKENS)),
         ("the same with no max_tokens", ANSWER_SECONDS, chat("a " * 100)),
     ]
-    async with temporary_stack() as stack:
-        rows = await asyncio.gather(*(run(stack, *case[:2], path, case[2]) for case in cases))
+    rows = await asyncio.gather(*(run(*case) for case in cases))
     print_table(["work", "takes", "result"], rows)
 
 
 def main(options: argparse.Namespace) -> None:
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     uvloop.run(measure())

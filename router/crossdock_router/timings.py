@@ -17,7 +17,7 @@ class Timings:
     """The time between two readings of an endpoint's models and gauges."""
     probe_request_timeout: float = 10.0
     """How long an engine may take to answer the one-token probe request."""
-    probe_after_silence: float = 1.5
+    probe_after_silence: float = 1.0
     """An endpoint that holds work and gives no output for this long gets a probe request."""
     probe_overdue: float = 1.0
     """If that probe takes longer than this, new work is diverted."""

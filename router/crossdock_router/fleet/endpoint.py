@@ -12,7 +12,7 @@ from crossdock_backends import probe
 from crossdock_backends.capabilities import Capabilities, Prober
 from crossdock_backends.client import Origin
 from crossdock_backends.dialects import DIALECTS, PLAIN_CHAT, TOKEN_API
-from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, Silent
+from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, NoRoute, Silent
 from crossdock_backends.probe import Inventory
 from crossdock_backends.routes import PATHS
 from crossdock_policies.fleet.endpoints import ModelInLane, Outage
@@ -284,7 +284,10 @@ class Endpoint:
         self.probed = True
 
     def _check_failed(self, failure: EngineFailure, has_healthy_peer: bool) -> None:
-        is_balanced, is_silent = self.config.load_balanced, isinstance(failure, Disconnected)
+        is_balanced, is_silent = (
+            self.config.load_balanced,
+            isinstance(failure, Disconnected | NoRoute),
+        )
         self._failed_checks = self._failed_checks + 1 if is_balanced or is_silent else 0
         is_sure = self._failed_checks >= (
             _BALANCED_FAILED_CHECKS if is_balanced else _SILENT_CHECKS

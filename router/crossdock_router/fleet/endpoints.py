@@ -149,7 +149,9 @@ class Endpoints:
         if not self._is_current(endpoint) and self._slots.model_at_work_on(endpoint) is None:
             stalls.reset()  # Its probe would keep it in use.
             return
-        if any(each.is_stalled for each in elsewhere) and not endpoint.origin.in_use:
+        if any(each.is_stalled for each in elsewhere) and (
+            stalls.silent_seconds or not endpoint.origin.in_use
+        ):
             stalls.suspect()
         if stalls.needs_probe and endpoint.healthy:
             endpoint.probe_stall(self._slots.model_at_work_on(endpoint))

@@ -11,7 +11,7 @@ from crossdock_router.timings import Timings
 
 log = structlog.get_logger()
 
-_LATER_PROBE_MULTIPLE = 3
+_LATER_PROBE_MULTIPLE = 4
 """After a probe has passed, the silence is probably an unstreamed answer, so probes are rarer."""
 
 

@@ -46,7 +46,8 @@ async def test_every_engine_failure_is_an_error_in_openais_shape(
     assert cause in message and "sk-secret" not in message
     assert response.headers.get("retry-after") == ("7" if ours == 429 else None)
     assert len(engine.seen) == (1 if 400 <= status < 500 else 3), "only a failure is retried"
-    assert (await front.client.list_pools())[0].endpoints[0].healthy == (status != 429)
+    (endpoint,) = (await front.client.list_pools())[0].endpoints
+    assert endpoint.healthy and ("in the interactive lane" in endpoint.problem) == (status == 429)
 
 
 async def test_a_full_pool_queues_up_to_its_bound_and_then_says_when_to_retry(stack, engine):

@@ -117,12 +117,12 @@ def tracing():
     tracemalloc.stop()
 
 
-async def cost(send):
-    """Returns the least CPU time and the least peak memory of two tries."""
+async def cost(send, tries):
+    """Returns the CPU time and the peak memory of each try."""
     seconds, peaks = [], []
     gc.disable()  # a collection costs as much as the whole test process holds
     try:
-        for _ in range(2):
+        for _ in range(tries):
             tracemalloc.reset_peak()
             began, held = time.thread_time(), tracemalloc.get_traced_memory()[0]
             await send()
@@ -130,15 +130,16 @@ async def cost(send):
             peaks.append(tracemalloc.get_traced_memory()[1] - held)
     finally:
         gc.enable()
-    return min(seconds), min(peaks)
+    return seconds, peaks
 
 
 async def assert_linear(send_of_size, size):
     """Quadratic work would take 100 times as much."""
-    (cpu, memory), (more_cpu, more_memory) = [
-        await cost(send_of_size(n)) for n in (size, 10 * size)
-    ]
-    assert more_cpu < 25 * max(cpu, 0.002) and more_memory < 25 * max(memory, 100_000)
+    seconds, peaks = await cost(send_of_size(size), 4)
+    more_seconds, more_peaks = await cost(send_of_size(10 * size), 2)
+    assert min(more_seconds) < 25 * max(min(seconds), 0.002)
+    # A small request's peak can hide behind an earlier one's memory being freed.
+    assert min(more_peaks) < 25 * max(*peaks, 100_000)
 
 
 @pytest.mark.parametrize("path", SHAPES)

@@ -107,7 +107,7 @@ FAULTS = {
     "callers give up": (_give_up, "callers gave up"),
     "one replica's calls fail": (_rotate_key, "calls failed in the last minute (on replica"),
     "a replica is killed": (_kill_replica, "has disappeared"),
-    "batch work is shed": (_shed_batch, "in the batch lane"),
+    "batch work is shed": (_shed_batch, "is shedding load"),
     "the policy file is broken": (_break_policy, "policy file was rejected"),
     "a lane is drained": (_drain_lane, "batch lane has no pool left"),
     "a job expires": (_expire_job, "1 job expired"),

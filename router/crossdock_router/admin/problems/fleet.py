@@ -48,7 +48,7 @@ def drained_lanes(policy: Policy, endpoints: Endpoints) -> Iterator[Problem]:
                 subject=lane,
                 summary=f"The {lane} lane has no pool left"
                 + (f" for {list_names(lost)}" if left else ""),
-                cause=f"All that could serve it is drained, in {list_names(names)}",
+                cause=f"Drains in {list_names(names)} cover every endpoint that could serve it",
                 affects="Its calls get a 503" if is_chat else "Its calls and jobs wait",
                 next_step="Run `crossdock pools undrain POOL`, or add a pool to the lane.",
             )
@@ -71,14 +71,8 @@ def _of_pool(pool: Pool, members: Sequence[Endpoint]) -> Iterator[Problem]:
     elif up:
         for endpoint in members:
             if endpoint.probed and endpoint.why_ejected and not endpoint.stalls.is_hung:
-                yield Problem(
-                    kind="endpoint_out",
-                    severity="warning",
-                    subject=endpoint.name,
-                    summary=f"Endpoint {endpoint.url} of pool {pool.name} is ejected",
-                    cause=endpoint.why_ejected,
-                    affects=f"The pool's {users} has {up} of {len(members)} endpoints",
-                    next_step="Read the engine's log, and restart it. Work returns by itself.",
+                yield _of_ejected(
+                    endpoint, f"The pool's {users} has {up} of {len(members)} endpoints"
                 )
     if pool.overdue:
         yield Problem(
@@ -90,3 +84,20 @@ def _of_pool(pool: Pool, members: Sequence[Endpoint]) -> Iterator[Problem]:
             affects="Jobs, which may move to a more expensive pool or be late",
             next_step="Check the autoscaler's events and the cloud's quota.",
         )
+
+
+def _of_ejected(endpoint: Endpoint, affects: str) -> Problem:
+    state, next_step = "is ejected", "Read the engine's log, and restart it."
+    lanes = {scope.lane or "" for scope in endpoint.health.outages}
+    if endpoint.serving and lanes and all(lanes):
+        state, affects = "is shedding load", f"Its work in the {list_names(lanes)} lane"
+        next_step = "Raise its rate limit or its capacity, or lower the pool's max_concurrency."
+    return Problem(
+        kind="endpoint_out",
+        severity="warning",
+        subject=endpoint.name,
+        summary=f"Endpoint {endpoint.url} of pool {endpoint.pool} {state}",
+        cause=endpoint.why_ejected,
+        affects=affects,
+        next_step=f"{next_step} Work returns by itself.",
+    )

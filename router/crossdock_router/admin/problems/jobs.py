@@ -44,7 +44,7 @@ def ended_job_problems(ends: Sequence[BadEnd]) -> Iterator[Problem]:
             kind="jobs_expired",
             severity="warning",
             summary=f"{_jobs(len(expired))} expired in the last hour",
-            cause=f"The deadline passed before {left:,} of the lines had run",
+            cause=f"The deadline passed before {left:,} of the lines had finished",
             affects=_names([end[:2] for end in expired[:_NAMED]], len(expired)),
             next_step="`crossdock batch retry ID` runs the lines that are left.",
         )

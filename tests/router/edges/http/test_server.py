@@ -4,6 +4,7 @@ import json
 import pytest
 from aiohttp import web
 
+from crossdock_router.timings import Timings
 from support.engine import EVENTS, chunk, event
 from support.stack import chat, policy
 from support.waiting import until
@@ -150,7 +151,7 @@ async def test_a_slow_reader_holds_back_only_its_own_stream(front, engine):
     assert stalled_at < 40e6
     await reader.readexactly(stalled_at)
     await until(lambda: written > stalled_at)
-    front.router.http.slow_client_seconds = 0.1
+    front.router.http.timings = Timings(slow_client=0.1)
     await until(lambda: engine.aborted == 1)
     writer.close()
 
