@@ -46,7 +46,7 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass
 class Prober:
-    """A finder of one model's capabilities on one endpoint.
+    """Sends the probes that show what one endpoint can do with one model.
 
     It raises any failure that is no evidence about support.
     """

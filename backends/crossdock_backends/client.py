@@ -21,6 +21,7 @@ from crossdock_backends.failures import (
     Unreachable,
     cannot_connect,
 )
+from crossdock_backends.keepalive import enable_keepalive
 from crossdock_backends.proxy import proxy_for
 
 if TYPE_CHECKING:
@@ -189,7 +190,9 @@ class Origin:
             exchange.fail(Unreachable("The engine closed the connection at once."))
 
     async def _open_connection(self) -> Connection:
-        _, connection = await self._loop.create_connection(
+        transport, connection = await self._loop.create_connection(
             lambda: Connection(self._connections), *self._address
         )
+        if connection.usable:
+            enable_keepalive(transport.get_extra_info("socket"))
         return connection

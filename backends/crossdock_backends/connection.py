@@ -12,7 +12,6 @@ import httptools
 
 from crossdock_backends.exchange import ANSWER_TOO_LARGE, MAX_ANSWER_BYTES, Channel, Exchange
 from crossdock_backends.failures import Disconnected, EngineFailure, StaleConnection
-from crossdock_backends.keepalive import enable_keepalive
 
 _MAX_HEAD_BYTES = 256 * 1024
 _MAX_JOINED_BYTES = 1024 * 1024  # A longer body is sent apart from its head, to save a copy.
@@ -99,7 +98,6 @@ class Connection(Channel, asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._peers.open.add(self)
-        enable_keepalive(transport.get_extra_info("socket"))
 
     def data_received(self, data: bytes) -> None:
         exchange = self._exchange

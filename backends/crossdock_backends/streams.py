@@ -86,7 +86,7 @@ def output_strings(events: bytes) -> list[bytes]:
 
 
 class StreamJudge:
-    """The checker of one stream from an engine. It forwards most chunks unparsed."""
+    """Checks one stream from an engine. It forwards most chunks unparsed."""
 
     def __init__(
         self,

@@ -79,6 +79,9 @@ class Wire:
     def can_write_eof(self):
         return True
 
+    def get_extra_info(self, name):
+        return Mock()
+
     def get_write_buffer_size(self):
         return 0
 

@@ -149,6 +149,7 @@ async def test_a_json_400_to_a_streaming_call_stays_a_400(front, engine):
     assert (error.status_code, error.body["message"]) == (400, "bad top_p")
 
 
+@pytest.mark.full
 async def test_an_endpoint_that_never_answers_is_bypassed_until_it_heals(stack):
     good, hung = await stack.engine(token=0.01), await stack.engine()
     front = await stack.router(policy(pool(good, hung)))
@@ -267,6 +268,7 @@ async def test_two_cancels_that_race_the_end_give_one_final_status(front, tpu):
         assert len(await collect(front.client.results(job.id))) == 3
 
 
+@pytest.mark.full
 async def test_a_200_mb_upload_leaves_memory_flat_and_chat_served(stack, engine, tmp_path):
     """How steady the first-token time stays is the million-lines benchmark."""
     front = await stack.router_process(policy(engine, pool()))

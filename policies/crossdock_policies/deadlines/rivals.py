@@ -1,4 +1,4 @@
-"""Within one plan: what other tenants' fair shares take of a pool while a job runs there."""
+"""Works out how much of a pool other tenants' jobs will take while a job runs there."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -90,5 +90,7 @@ def _may_decode(slot: Slot, now: float) -> bool:
     """Whether unstreamed work, which is silent until its end, may still be on schedule."""
     claim = slot.claim
     output = math.inf if claim.max_tokens is None else claim.max_tokens
-    expected = slot.pace * effort(claim.prompt_tokens, output)
+    # Short answers on an idle engine can be many times faster than a long one under load.
+    pace = max(slot.pace, tuning.ASSUMED_TOKEN_SECONDS)
+    expected = pace * effort(claim.prompt_tokens, output)
     return not _is_streamed(slot) and now - slot.started_at < tuning.STALL_MARGIN * expected

@@ -114,7 +114,7 @@ def fleets_by_price(policy: Policy) -> Iterator[tuple[float, Counts]]:
 
 
 def lower_bound(policy: Policy, workload: Workload) -> SizedFleet | None:
-    """The cheapest fleet that hindsight does not rule out."""
+    """Returns the cheapest fleet on which a scheduler that knew the future might succeed."""
     return next(_possible_fleets(policy, workload), None)
 
 

@@ -24,6 +24,7 @@ from crossdock_router.background import Alarm
 from crossdock_router.fleet.capabilities import CapabilityWatch
 from crossdock_router.fleet.failures import cause_of, kind_of
 from crossdock_router.fleet.health import Health, Scope
+from crossdock_router.fleet.probe_requests import send_probe
 from crossdock_router.fleet.stalls import StallWatch
 from crossdock_router.policy.secrets import Access
 from crossdock_router.settings import Settings
@@ -337,43 +338,11 @@ class Endpoint:
         return isinstance(failure, Silent)
 
     async def _send_probe(self, scope: Scope, route: str) -> EngineFailure | None:
-        """Tries other routes too, since the engine may simply lack the one that a caller used."""
-        if scope.model not in self.models:
-            raise LookupError(scope.model)
-        first = None
-        others = (each for each in PATHS if each in self.features - {"responses"})
-        for each in dict.fromkeys(r for r in (route, *others) if r != "tokenize"):
-            failure = await self._send_probe_on(scope, each)
-            if failure is None or (first is None and kind_of(failure) == "rejected"):
-                return None
-            first = first or failure
-            if kind_of(failure) == "unreachable":
-                if not self.config.load_balanced:
-                    self._mark_down(failure)
-                return failure
-            if not isinstance(failure, EngineError) or kind_of(failure) in ("busy", "backoff"):
-                break
-        return first
-
-    async def _send_probe_on(self, scope: Scope, route: str) -> EngineFailure | None:
-        lane, name = scope.lane or "interactive", self.names.get(scope.model, scope.model)
-        fields = {k: v for k, v in self.config.body.get(lane, {}).items() if v is not None}
-        if self.priorities and self.capabilities.found:
-            fields["priority"] = self.priorities[lane]
         seconds = min(self._timings.probe_request_timeout, self.config.timeout)
-        before = self.health.answers
-        try:
-            await probe.send_test(
-                self.origin, name, route, fields, seconds, self.lane_headers[lane]
-            )
-        except Silent as failure:
-            # An engine that answers others, or is still decoding for them, has only a long queue.
-            # So has one that now queues a lane's request, where it had shed one.
-            writes = self.origin.decoded_within(seconds / 2, time.monotonic())
-            return None if writes or self.health.answers > before or scope.lane else failure
-        except EngineFailure as failure:
-            return failure
-        return None
+        failure = await send_probe(self, scope, route, seconds)
+        if failure and kind_of(failure) == "unreachable" and not self.config.load_balanced:
+            self._mark_down(failure)
+        return failure
 
     def _connect(self, access: Access) -> None:
         self._access = access

@@ -110,6 +110,7 @@ def test_a_flood_of_calls_leaves_room_for_a_tenant_who_has_called_lately(drive, 
     assert sum(call in driver.running for call in flood) == 16
 
 
+@pytest.mark.full
 def test_answers_far_shorter_than_their_estimates_are_still_shared_evenly(drive, tenants):
     driver = drive(pools={"tpu": {"max_concurrency": 32}}, tenants=tenants(a={}, b={}))
     for tenant in "ab":

@@ -29,6 +29,7 @@ async def scale_reaches(front, condition):
     return await until(reached)
 
 
+@pytest.mark.full
 async def test_a_submit_and_scale_allow_for_the_start(stack, addresses):
     engine = await stack.engine(prefill=0.25)
     url = f"dns+http://workers.test:{engine.port}"

@@ -96,13 +96,14 @@ async def test_work_leaves_a_silent_endpoint_that_is_no_longer_listed(stack, eng
 async def test_long_work_that_blocks_the_probe_is_not_cut(stack, tpu, body):
     busy = await stack.engine(Engine, slots=1)
     front = await stack.router(policy(busy, tpu, interactive={"spill": ["tpu"]}))
+    await front.post(chat("fast " * 5000))
     call = asyncio.create_task(front.post(body))
     await until(lambda: stalls_of(front, busy).silent_seconds > 2)
     assert await ask(stack, front, 20) == "tpu"
     assert not (await front.admin("ListProblems")).problems
     busy.release.set()
     assert (await call).headers["x-crossdock-pool"] == "gpu"
-    assert len(busy.seen) == 1
+    assert len(busy.seen) == 2
 
 
 async def test_the_last_endpoint_keeps_getting_calls_while_it_is_stalled(stack, engine):

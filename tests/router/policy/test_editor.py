@@ -162,6 +162,7 @@ def test_the_guard_acts_on_harm_and_not_on_noise(before, after, harmful):
     assert bool(harm(before, after, goal=1.0)) is harmful
 
 
+@pytest.mark.full
 async def test_an_edit_reaches_every_replica_while_redis_is_down(stack, engine):
     redis = await stack.redis()
     editor, other = [await stack.router(only("old", engine), redis) for _ in range(2)]

@@ -19,12 +19,13 @@ class Scene:
     """Two replicas with default timings, a chat pool, and a batch pool that chat may spill to."""
 
     async def start(self, stack):
-        self.stack, redis = stack, await stack.redis()
+        self.stack, self.redis = stack, await stack.redis()
         self.gpu, self.tpu = await stack.engine(prefill=0.05), await stack.engine(prefill=0.05)
         gpu = pool(self.gpu, key_env="GPU_KEY")
         rules = policy(gpu, self.tpu, interactive={"spill": ["tpu"], "ttft_p95": "1s"})
         self.fronts = [
-            await stack.router_process(rules, redis=redis, GPU_KEY=key) for key in ("old", "new")
+            await stack.router_process(rules, redis=self.redis, GPU_KEY=key)
+            for key in ("old", "new")
         ]
         self.troubled, self.watched = self.fronts
         for front in self.fronts:
@@ -76,6 +77,10 @@ async def _kill_replica(scene):
     scene.troubled.process.kill()
 
 
+async def _kill_redis(scene):
+    scene.redis.kill()
+
+
 async def _shed_batch(scene):
     async def sheds(request, body):
         return web.Response(status=429, headers={"retry-after": "20"})
@@ -107,6 +112,7 @@ FAULTS = {
     "callers give up": (_give_up, "callers gave up"),
     "one replica's calls fail": (_rotate_key, "calls failed in the last minute (on replica"),
     "a replica is killed": (_kill_replica, "has disappeared"),
+    "Redis is killed": (_kill_redis, "Redis does not answer"),
     "batch work is shed": (_shed_batch, "is shedding load"),
     "the policy file is broken": (_break_policy, "policy file was rejected"),
     "a lane is drained": (_drain_lane, "batch lane has no pool left"),

@@ -58,7 +58,7 @@ class _Line(NamedTuple):
 
 
 class DaySizer:
-    """A sizer of fleets for one day, which remembers its replays.
+    """Sizes fleets for one day, and remembers its replays.
 
     `policy` sets the goals, and has two pools with hourly prices: chat's ("GPU") and the batch
     lane's ("TPU"). The sizer chooses each lane's pools and `max_concurrency`.

@@ -185,6 +185,7 @@ def test_a_check_whose_router_was_killed_ends_quietly(tmp_path, asked):
     assert (tmp_path / "index").exists() == asked
 
 
+@pytest.mark.full
 def test_limits_stop_a_huge_line_and_a_gzip_bomb(read, tmp_path):
     huge = json.dumps({"custom_id": "x", "body": chat("x" * 65 * 2**20)})
     assert read(CLEAN + huge) == "line 4: longer than 32 MiB"
