@@ -62,10 +62,10 @@ async def python(program, front, folder):
     )
 
 
-async def test_the_operators_guide_goes_from_two_urls_to_a_full_move(engine, tpu, tmp_path):
+async def shell_with_own_router(page, engine, tpu, tmp_path):
     grpc = f"127.0.0.1:{free_port()}"
-    printed = await shell(
-        "operating.md",
+    return await shell(
+        page,
         tmp_path,
         GPU_URL=engine.url,
         TPU_URL=tpu.url,
@@ -74,6 +74,10 @@ async def test_the_operators_guide_goes_from_two_urls_to_a_full_move(engine, tpu
         CROSSDOCK_HTTP=f"127.0.0.1:{free_port()}",
         CROSSDOCK_STATE_DIR=str(tmp_path / "state"),
     )
+
+
+async def test_the_operators_guide_goes_from_two_urls_to_a_full_move(engine, tpu, tmp_path):
+    printed = await shell_with_own_router("operating.md", engine, tpu, tmp_path)
     on_gpu, on_tpu = ([s.prompt for s in e.seen if "logprobs" not in s.body] for e in (engine, tpu))
     assert on_gpu == ["Name a port.", "Sum up the week."]
     assert on_tpu == ["Sum up the week.", "Name a ship."]
@@ -83,17 +87,7 @@ async def test_the_operators_guide_goes_from_two_urls_to_a_full_move(engine, tpu
 
 
 async def test_the_tenants_guide_bills_the_tenant_that_called(engine, tpu, tmp_path):
-    grpc = f"127.0.0.1:{free_port()}"
-    printed = await shell(
-        "tenants.md",
-        tmp_path,
-        GPU_URL=engine.url,
-        TPU_URL=tpu.url,
-        CROSSDOCK_GRPC=grpc,
-        CROSSDOCK_SERVER=grpc,
-        CROSSDOCK_HTTP=f"127.0.0.1:{free_port()}",
-        CROSSDOCK_STATE_DIR=str(tmp_path / "state"),
-    )
+    printed = await shell_with_own_router("tenants.md", engine, tpu, tmp_path)
     assert re.search(r"^search +work +1 .*\$", printed, re.MULTILINE), printed
 
 

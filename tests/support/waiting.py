@@ -17,6 +17,14 @@ async def until(condition, seconds=30):
         await asyncio.sleep(0.02)
 
 
+async def problem(front, kind, key=None):
+    async def found():
+        listed = (await front.admin("ListProblems", key=key)).problems
+        return next((each for each in listed if each.kind == kind), None)
+
+    return await until(found)
+
+
 def _source(condition):
     return inspect.getsource(condition).strip() if inspect.isfunction(condition) else condition
 

@@ -97,7 +97,7 @@ class Endpoints:
 
     async def sweep(self) -> None:
         now = time.monotonic()
-        for endpoint in (*self._current.values(), *self._leaving):
+        for endpoint in self._watched():
             endpoint.sweep(now)
             if endpoint.stalls.silent_seconds or endpoint.name in self.silent_elsewhere:
                 self._watch_for_stall(endpoint)
@@ -118,7 +118,7 @@ class Endpoints:
             self._leaving.remove(endpoint)
 
     def close(self) -> None:
-        for endpoint in (*self._current.values(), *self._leaving):
+        for endpoint in self._watched():
             endpoint.close()
 
     def faults(self) -> Iterator[tuple[str, Fault]]:
@@ -129,7 +129,7 @@ class Endpoints:
     def stalled_streams(self) -> Iterator[tuple[Endpoint, int]]:
         """Yields the endpoints that are hung or have silent streams, with the streams' count."""
         seconds, now = self._timings.stalled_stream, time.monotonic()
-        for endpoint in (*self._current.values(), *self._leaving):
+        for endpoint in self._watched():
             if endpoint.stalls.is_hung or endpoint.origin.stalled_streams(seconds, now):
                 allowed = seconds + self._slots.prefill_seconds(endpoint)
                 count = endpoint.origin.stalled_streams(allowed, now)
@@ -140,9 +140,12 @@ class Endpoints:
         """Returns what this replica tells the others of the endpoints that keep it waiting."""
         return {
             endpoint.name: Silence(self._slots.prefill_seconds(endpoint), stalls.is_stalled)
-            for endpoint in (*self._current.values(), *self._leaving)
+            for endpoint in self._watched()
             if (stalls := endpoint.stalls).silent_seconds and endpoint.origin.in_use
         }
+
+    def _watched(self) -> list[Endpoint]:
+        return [*self._current.values(), *self._leaving]
 
     def _watch_for_stall(self, endpoint: Endpoint) -> None:
         stalls, elsewhere = endpoint.stalls, self.silent_elsewhere.get(endpoint.name, ())

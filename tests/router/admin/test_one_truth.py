@@ -6,15 +6,7 @@ from datetime import timedelta
 import pytest
 
 from support.stack import chat, job_file, policy, pool
-from support.waiting import until
-
-
-async def problem(front, kind):
-    async def found():
-        listed = (await front.admin("ListProblems")).problems
-        return next((each for each in listed if each.kind == kind), None)
-
-    return await until(found)
+from support.waiting import problem, until
 
 
 async def has_none(front, kind):

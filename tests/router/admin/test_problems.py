@@ -6,15 +6,7 @@ from aiohttp import web
 
 from support.engine import EVENTS, answers, chunk, event, is_test
 from support.stack import chat, job_file, policy, pool
-from support.waiting import until
-
-
-async def problem(front, kind, key=None):
-    async def found():
-        listed = (await front.admin("ListProblems", key=key)).problems
-        return next((each for each in listed if each.kind == kind), None)
-
-    return await until(found)
+from support.waiting import problem, until
 
 
 async def all_is_well(front):

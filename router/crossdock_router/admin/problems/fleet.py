@@ -37,7 +37,7 @@ def drained_lanes(policy: Policy, endpoints: Endpoints) -> Iterator[Problem]:
         pools = policy.lanes.used_pools(lane)
         members = [each for each in endpoints.all() if each.pool in pools]
         drained = [each for each in members if endpoints.is_drained(each)]
-        left = {model for each in members if each not in drained for model in each.models}
+        left = {m for each in members if not endpoints.is_drained(each) for m in each.models}
         lost = {model for each in drained for model in each.models} - left
         if lost or endpoints.drained.issuperset(pools):
             names = {each.pool for each in drained if each.models & lost} or pools
