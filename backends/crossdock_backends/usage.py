@@ -51,22 +51,25 @@ class Usage(msgspec.Struct, gc=False):
     prompt_tokens: float | None = None
     completion_tokens: float | None = None
     total_tokens: float | None = None
-    input_tokens: float | None = None
-    output_tokens: float | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
+    input_tokens: float | None = None
+    output_tokens: float | None = None
     input_tokens_details: _Details | None = None
     output_tokens_details: _Details | None = None
     reasoning_tokens: float | None = None  # SGLang
     prompt_cache_hit_tokens: float | None = None  # DeepSeek
 
-    def plain_tokens(self) -> Tokens | None:
-        """Returns the counts if there are only the usual three, and they add up. Most have that."""
-        prompt, completion, total, *others = msgspec.structs.astuple(self)
+    def standard_tokens(self) -> Tokens | None:
+        """Returns the counts if they have OpenAI's chat names and add up, as most do."""
+        prompt, completion, total, read, written, *others = msgspec.structs.astuple(self)
         if any(others) or not (prompt and completion) or total != prompt + completion:
             return None
-        is_true = 0 < prompt < total <= MAX_BELIEVED_TOKENS
-        return Tokens(int(prompt), int(completion)) if is_true else None
+        cached = (read and read.cached_tokens) or 0
+        reasoning = (written and written.reasoning_tokens) or 0
+        if 0 <= cached <= prompt < total <= MAX_BELIEVED_TOKENS and 0 <= reasoning <= completion:
+            return Tokens(int(prompt), int(completion), int(cached), int(reasoning))
+        return None
 
     def is_standard(self, tokens: Tokens) -> bool:
         """Whether a client that knows only OpenAI's chat fields would read `tokens` from it."""

@@ -32,6 +32,7 @@ class ToolUser(Writer):
 
 @pytest.fixture
 async def front(stack):
+    stack.use_timings(short_seconds=60)  # or a busy machine would make short lines seem long
     engine = await stack.engine(ToolUser, token=0.001)
     tenants = {"team": {"key_sha256": hashlib.sha256(b"key").hexdigest()}}
     priced = pool(engine, usd_per_endpoint_hour=6)
@@ -40,10 +41,11 @@ async def front(stack):
 
 async def cost(front, work):
     """Bytecodes and JSON operations, with those of recording the requests."""
-    front.router._recorder.fold()
-    with Counts() as counts:
+    fold = front.router._recorder.fold
+    fold()
+    with Counts(always=fold) as counts:
         await work
-        front.router._recorder.fold()
+        fold()
     return counts.bytecodes, counts.json_operations
 
 

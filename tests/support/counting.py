@@ -9,9 +9,13 @@ _JSON_NAMES = {"decode", "decode_lines", "encode", "convert", "loads", "dumps"}
 
 
 class Counts:
-    """Counts while it is entered. Code outside the product, such as a fake engine, is left out."""
+    """Counts while it is entered. Code outside the product, such as a fake engine, is left out.
 
-    def __init__(self):
+    So is periodic work, apart from the function `always`.
+    """
+
+    def __init__(self, always):
+        self._always, self._interrupted = always.__code__, None
         self.bytecodes = 0
         self.json_operations = 0
         self._periodic = None
@@ -29,6 +33,8 @@ class Counts:
         return self._periodic is None and any(name in frame.f_code.co_filename for name in _OURS)
 
     def _enter_frame(self, frame, event, argument):
+        if frame.f_code is self._always:
+            self._interrupted, self._periodic = self._periodic, None
         if not self._is_counted(frame):
             return None
         if frame.f_code.co_name in _PERIODIC:
@@ -44,5 +50,7 @@ class Counts:
     def _see_call(self, frame, event, function):
         if event == "return" and frame is self._periodic:
             self._periodic = None
+        elif event == "return" and frame.f_code is self._always:
+            self._periodic = self._interrupted
         elif event == "c_call" and function.__name__ in _JSON_NAMES and self._is_counted(frame):
             self.json_operations += not isinstance(function.__self__, str | bytes)

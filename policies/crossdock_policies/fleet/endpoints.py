@@ -91,17 +91,23 @@ class Load(msgspec.Struct):
     prefill_tokens: int = 0
     """The prompts of streams that have had no first token yet."""
 
-    def count(self, slot: Slot, sign: int) -> None:
-        claim = slot.claim
+    def count(self, slot: Slot, sign: int, total: Load) -> None:
+        """Adds or takes away a slot, here and in the `total` of the endpoint's pool."""
+        claim, size = slot.claim, sign * slot.size
+        prompt_tokens = sign * claim.prompt_tokens
         if claim.lane == "interactive":
-            self.interactive += sign * slot.size
-            self.call_tokens += sign * claim.prompt_tokens
+            self.interactive += size
+            total.interactive += size
+            self.call_tokens += prompt_tokens
+            total.call_tokens += prompt_tokens
         else:
-            self.batch += sign * slot.size
-            self.protected += sign * slot.size * slot.protected
-            self.line_tokens += sign * slot.line_tokens
+            for load in (self, total):
+                load.batch += size
+                load.protected += size * slot.protected
+                load.line_tokens += sign * slot.line_tokens
         if claim.stream and slot.first_token_at is None:
-            self.prefill_tokens += sign * claim.prompt_tokens
+            self.prefill_tokens += prompt_tokens
+            total.prefill_tokens += prompt_tokens
 
 
 class EndpointState:
@@ -216,7 +222,6 @@ class EndpointState:
         if self.up:
             before = load.interactive + load.batch
             self.group.with_free_slots.move(self, before, before + change, self.limit)
-        load.count(slot, sign)
-        pool.load.count(slot, sign)
+        load.count(slot, sign, pool.load)
         if slot.claim.lane == "interactive":
             pool.count_call(slot.claim.tenant, change)

@@ -139,8 +139,7 @@ class Fleet:
             load, pool = Load(), endpoint.group.pool
             for slot in endpoint.slots:
                 assert slot.claim.slot is slot and slot.claim.flow is None
-                load.count(slot, 1)
-                pool_loads[pool].count(slot, 1)
+                load.count(slot, 1, pool_loads[pool])
                 calls[pool][slot.claim.tenant] += slot.size * (slot.claim.lane == "interactive")
             assert load == endpoint.load
         for pool, load in pool_loads.items():

@@ -185,7 +185,7 @@ class PoolState:
             return 0.0
         speed = self.speeds.get(model) or Speed()
         if (price := self.settings.usd_per_million_tokens) is not None:
-            output = speed.output_share.value
+            output = speed.output_share
             output = 0.5 if output is None else output
             return price.input * (1 - output) + price.output * output
         hourly, throughput = self.settings.usd_per_endpoint_hour, speed.throughput.value

@@ -81,7 +81,6 @@ class Speed:
     def __init__(self) -> None:
         self.throughput = Ratio()
         """Tokens per second of one endpoint while it is busy."""
-        self.output_share = Ratio()
         self.output_tokens = Ratio()
         self.call_seconds = Ratio()
         """How long an interactive call holds its slot."""
@@ -95,12 +94,15 @@ class Speed:
         """TTFT with no batch work on the endpoint."""
         self.unloaded_tpot = Ratio()
 
+    @property
+    def output_share(self) -> float | None:
+        tokens = self.throughput.above
+        return self.output_tokens.above / tokens if tokens else None
+
     def record(
         self, prompt_tokens: int, output_tokens: int, seconds: float, sharing: float
     ) -> None:
         """Note work that took `seconds` as one of `sharing` on its endpoint."""
-        tokens = prompt_tokens + output_tokens
-        self.throughput.add(tokens, seconds / sharing)
-        self.output_share.add(output_tokens, tokens)
+        self.throughput.add(prompt_tokens + output_tokens, seconds / sharing)
         self.output_tokens.add(output_tokens)
         self.line_pace.add(seconds, effort(prompt_tokens, output_tokens))

@@ -236,6 +236,10 @@ class Slots:
     def has_pool_for(self, claim: Claim) -> bool:
         return bool(self.reach(claim).groups)
 
+    def has_own_pool_for(self, claim: Claim) -> bool:
+        reach = self.reach(claim)
+        return any(group.pool in reach.own_pools for group in reach.groups)
+
     def reach(self, claim: Claim) -> Reach:
         return self._scheduler.reach(claim)
 
