@@ -137,7 +137,7 @@ def judge_answer(
             raise _incomplete()
         if choice.finish_reason in BROKEN_FINISHES:
             raise aborted(choice.finish_reason)
-    if answer.usage and (tokens := answer.usage.plain_tokens()):
+    if answer.usage and (tokens := answer.usage.standard_tokens()):
         return body, tokens
     if usage := answer.usage or (answer.x_groq and answer.x_groq.usage):
         tokens = usage.tokens()

@@ -56,6 +56,8 @@ class Dialect:
     # With the feature `resume` it continues a partial answer from its text. With this, it also
     # reports token ids and weight versions, takes `stream_interval`, and may have the token API.
     resumes_by_ids: bool = False
+    # Whether it gives a request's `chat_template_kwargs` to the model's chat template.
+    takes_template_kwargs: bool = True
     # Whether a chat template may strip white space from the end of a partial answer.
     trims_answers: bool = False
     # Whether it closes the connection after a stream, though it has said that it would not.
@@ -121,10 +123,13 @@ DIALECTS = {
         counts_one_choice=True,
     ),
     "transformers": Dialect(
-        _GENERATE | {"responses", "tools", "frequency_penalty", "logit_bias", "seed"}
+        _GENERATE | {"responses", "tools", "frequency_penalty", "logit_bias", "seed"},
+        takes_template_kwargs=False,
     ),
     # This stands for any API, so the policy must say which sampling fields the API ignores.
-    "openai": Dialect(_ROUTES | _SAMPLES | _SAMPLING | _STRUCTURE, health_path=None),
+    "openai": Dialect(
+        _ROUTES | _SAMPLES | _SAMPLING | _STRUCTURE, health_path=None, takes_template_kwargs=False
+    ),
 }
 
 ENGINE_FEATURES = frozenset[str]().union(*(dialect.features for dialect in DIALECTS.values()))

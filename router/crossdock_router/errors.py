@@ -12,6 +12,8 @@ class Status(NamedTuple):
     openai_type: str
 
 
+CONTEXT_EXCEEDED = "context_length_exceeded"
+"""OpenAI's code for a request that does not fit the model's context. Agents compact on it."""
 _INVALID = "invalid_request_error"
 STATUSES = {
     "invalid_request": Status(400, "INVALID_ARGUMENT", _INVALID),

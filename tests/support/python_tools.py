@@ -15,6 +15,7 @@ _REQUIREMENTS = {
     "transformers": ["transformers[serving]"],
     "gguf": ["gguf"],
     "agents": ["openai-agents>=0.28,<0.29", "pydantic-ai-slim[openai]>=2.82,<3", "anthropic"],
+    "coding-agents": ["claude-agent-sdk==0.2.205", "openai-codex-cli-bin==0.173.0"],
 }
 
 

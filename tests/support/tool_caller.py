@@ -29,10 +29,15 @@ def _walk(value):
 def _check(body):
     fields = {name: value for name, value in body.items() if name not in _VLLM_FIELDS}
     _walk(_OPENAI.validate_python(fields | {"stream": True}, extra="forbid"))
-    roles = [message["role"] for message in body["messages"]]
+    check_turns(body["messages"])
+
+
+def check_turns(messages):
+    """Asserts what the strictest chat templates demand."""
+    roles = [message["role"] for message in messages]
     assert roles[:2] == ["system", "user"] and roles.count("system") == 1, roles
     open_calls, before = set(), None
-    for message in body["messages"]:
+    for message in messages:
         if message["role"] == "tool":
             assert message["tool_call_id"] in open_calls, "a result answers no call"
             open_calls.remove(message["tool_call_id"])
@@ -62,11 +67,13 @@ def _next_step(body):
     return f"There are {results[-1]} ships.", []
 
 
-def _deltas(text, calls):
+def _deltas(message):
     yield {"role": "assistant", "content": ""}
-    for start in range(0, len(text or ""), 4):
-        yield {"content": text[start : start + 4]}
-    for index, call in enumerate(calls):
+    for field in ("reasoning", "content"):
+        text = message.get(field) or ""
+        for start in range(0, len(text), 4):
+            yield {field: text[start : start + 4]}
+    for index, call in enumerate(message.get("tool_calls", ())):
         name, arguments = call["function"].values()
         yield {"tool_calls": [call | {"index": index, "function": {"name": name}}]}
         for start in range(0, len(arguments), 4):
@@ -89,16 +96,22 @@ class ToolCaller(Engine):
             | {"function": {"name": name, "arguments": json.dumps(arguments)}}
             for name, arguments in wanted
         ]
-        end = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
-        if not body.get("stream"):
-            message = {"role": "assistant", "content": text, "tool_calls": calls}
-            whole = {"object": "chat.completion", "choices": [end | {"message": message}]}
-            return web.json_response(chunk() | whole | {"usage": _USAGE})
-        response = web.StreamResponse(headers=EVENTS)
-        await response.prepare(request)
-        choices = [{"index": 0, "delta": d, "finish_reason": None} for d in _deltas(text, calls)]
-        for choice in [*choices, end | {"delta": {}}]:
-            await response.write(event(chunk() | {"choices": [choice]}))
-        await response.write(event(chunk() | {"choices": [], "usage": _USAGE}))
-        await response.write_eof(b"data: [DONE]\n\n")
-        return response
+        return await send_answer(request, body, {"content": text, "tool_calls": calls}, _USAGE)
+
+
+async def send_answer(request, body, message, usage, near_its_end=None):
+    end = {"index": 0, "finish_reason": "tool_calls" if message.get("tool_calls") else "stop"}
+    if not body.get("stream"):
+        choice = end | {"message": {"role": "assistant", **message}}
+        whole = {"object": "chat.completion", "choices": [choice], "usage": usage}
+        return web.json_response(chunk() | whole)
+    response = web.StreamResponse(headers=EVENTS)
+    await response.prepare(request)
+    choices = [{"index": 0, "delta": d, "finish_reason": None} for d in _deltas(message)]
+    for choice in [*choices, end | {"delta": {}}]:
+        if near_its_end and choice is choices[-2]:
+            await near_its_end(request)
+        await response.write(event(chunk() | {"choices": [choice]}))
+    await response.write(event(chunk() | {"choices": [], "usage": usage}))
+    await response.write_eof(b"data: [DONE]\n\n")
+    return response

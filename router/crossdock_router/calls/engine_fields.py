@@ -14,6 +14,13 @@ _ROUTERS_OWN = (
     "stream_interval",
 )
 _MAX_PRIORITY = 2**31 - 1
+WITHOUT_THINKING = {
+    # Qwen's templates read the first switch, and DeepSeek's and Granite's the second.
+    "chat_template_kwargs": {"enable_thinking": False, "thinking": False},
+    # Models that always think, such as gpt-oss, refuse the effort `none`.
+    "reasoning_effort": None,
+}
+"""The edits that turn thinking off, where the model can do without it."""
 
 
 def edits_of_callers_fields(body: Body) -> dict[str, Any]:

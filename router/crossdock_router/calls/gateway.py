@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,7 +13,8 @@ from crossdock_router.calls.history import History
 from crossdock_router.calls.recorder import Recorder
 from crossdock_router.calls.relay import Relay, Reply
 from crossdock_router.calls.request import Request, Sender, claim_for, parse_request
-from crossdock_router.calls.responses.to_chat import chat_body
+from crossdock_router.calls.responses.fields import read_request
+from crossdock_router.calls.responses.to_chat import to_chat
 from crossdock_router.calls.resuming.eligibility import ways_to_keep
 from crossdock_router.calls.retries import CALL_LIMITS
 from crossdock_router.calls.running import RunningCalls
@@ -33,6 +35,13 @@ class RunInBackground(Exception):
 
     request: Request
     decision: Decision
+
+
+class Abilities(NamedTuple):
+    """The features of a model's endpoints, and their largest context length if that is known."""
+
+    features: frozenset[str]
+    context: int | None
 
 
 def _take_key(headers: dict[str, str]) -> str | None:
@@ -141,6 +150,15 @@ class Gateway:
         aliases = self._live.current.policy.aliases
         return served | {alias: served[name] for alias, name in aliases.items() if name in served}
 
+    def abilities(self, tenant: str, model: str) -> Abilities:
+        """What the best of the tenant's endpoints for a model, or an alias, can do."""
+        model = self._live.current.policy.aliases.get(model, model)
+        pools = self._slots.models(tenant).get(model, ())
+        serving = [e for e in self._endpoints.all() if e.pool in pools and model in e.models]
+        lengths = [e.config.context or e.contexts.get(model) for e in serving]
+        features = frozenset[str]().union(*(endpoint.features for endpoint in serving))
+        return Abilities(features, max(filter(None, lengths), default=None))
+
     def _sender(
         self, caller: Caller, headers: dict[str, str], hints: Hints | None, path: str
     ) -> Sender:
@@ -162,18 +180,20 @@ class Gateway:
         if (needs := self._slots.needs_as_chat(claim)) is None:
             return request, claim
         try:
-            body = chat_body(request.body)
+            fields, omitted_tools = to_chat(read_request(request.body))
         except RouterError as error:
             if error.kind == "missing_feature" and self._slots.has_pool_for(claim):
                 return request, claim
             raise
+        if omitted_tools and self._slots.has_own_pool_for(claim):
+            return request, claim  # that pool may be able to run them
         sender = msgspec.structs.replace(
             sender,
             path=request.path,
             hints=msgspec.structs.replace(sender.hints, labels=dict(request.labels)),
             default_model=lambda _: request.model,
         )
-        chat = parse_request(request.id, "chat", body, sender)
+        chat = parse_request(request.id, "chat", msgspec.json.encode(fields), sender)
         return chat, _claim_for(chat, msgspec.structs.replace(decision, needs=needs))
 
     def _only_model(self, tenant: str, route: str) -> str:

@@ -20,6 +20,8 @@ _RUN_HEADERS = (
     "session-id",
     "session_id",
 )
+# A subagent of Claude Code or Codex has a context of its own, and so is a run of its own.
+_SUBAGENT_HEADERS = ("x-claude-code-agent-id", "thread-id")
 _HEADERS = frozenset(
     f"x-crossdock-{name}" for name in ("lane", "pool", "labels", "eval", "deadline", "resume")
 ).union(_RUN_HEADERS)
@@ -38,6 +40,8 @@ class Hints(msgspec.Struct, gc=False):
     deadline: float | None = None
     resume: bool = True
     run: str | None = None
+    skips_thinking: bool = False
+    """The model is to answer without thinking, which each kind of engine is told in its own way."""
 
 
 def read_hints(headers: Mapping[str, str]) -> Hints:
@@ -55,7 +59,10 @@ def read_hints(headers: Mapping[str, str]) -> Hints:
     if labels := headers.get("x-crossdock-labels"):
         hints.labels = read_labels(labels, "x-crossdock-labels")
     hints.pool = headers.get("x-crossdock-pool", "")[: limits.NAME_CHARS] or None
-    hints.run = next(filter(None, map(headers.get, _RUN_HEADERS)), "")[: limits.RUN_CHARS] or None
+    if run := next(filter(None, map(headers.get, _RUN_HEADERS)), ""):
+        agent = next(filter(None, map(headers.get, _SUBAGENT_HEADERS)), run)
+        suffix = "" if agent == run else f"/{agent[: limits.RUN_CHARS // 2]}"
+        hints.run = run[: limits.RUN_CHARS - len(suffix)] + suffix
     return hints
 
 

@@ -27,12 +27,22 @@ _PENDING_BYTES_PER_TENANT = 32 * limits.MIB
 _BYTES_PER_CALL = 64 * 1024  # so that a tenant has at most 512 calls waiting here
 _CHAT_FIELDS = (
     *("messages", "tools", "documents", "chat_template", "chat_template_kwargs"),
-    *("add_generation_prompt", "continue_final_message"),
+    *("add_generation_prompt", "continue_final_message", "reasoning_effort"),
 )
 
 
 class _Tokenized(msgspec.Struct):
     tokens: msgspec.Raw
+
+
+def prompt_fields(chat: bytes) -> dict[str, Any]:
+    """Returns the fields of a chat request that /tokenize needs to make the same prompt."""
+    fields = edited_fields(chat, {})
+    return {name: fields[name] for name in _CHAT_FIELDS if name in fields}
+
+
+def tokens_in(tokenized: bytes) -> int:
+    return bytes(msgspec.json.decode(tokenized, type=_Tokenized).tokens).count(b",") + 1
 
 
 class Recounter:
@@ -94,8 +104,7 @@ async def _count_prompt(request: Request, estimate: Estimate) -> int:
         and "tokenize_chat" in estimate.endpoint.features
         and not media_tokens
     ):
-        asked = edited_fields(request.body, {})
-        return await _count(request, estimate, {n: asked[n] for n in _CHAT_FIELDS if n in asked})
+        return await _count(request, estimate, prompt_fields(request.body))
     others = fields.tools, fields.functions, fields.instructions, fields.chat_template_kwargs
     text += b" ".join(others).decode(errors="replace")
     return media_tokens + await _count_text(request, estimate, text)
@@ -113,4 +122,4 @@ async def _count(request: Request, estimate: Estimate, fields: dict[str, Any]) -
     exchange = await endpoint.origin.fetch(PATHS["tokenize"], body, headers, _TIMEOUT_SECONDS)
     if exchange.status != 200:
         raise EngineFailure(f"The engine answered {exchange.status}.")
-    return bytes(msgspec.json.decode(exchange.body, type=_Tokenized).tokens).count(b",") + 1
+    return tokens_in(exchange.body)

@@ -249,6 +249,9 @@ def completion_of(
         if not row.discarded:
             tokens, output_at, is_used = tokens or row.tokens, row.output_at, row.kept > 0
     tokens, seconds, headers = tokens or _NO_TOKENS, clock.now() - at, request.headers
+    recorded = {}
+    for name in headers.keys() & live.recorded_headers:
+        recorded[name] = headers[name][:_HEADER_CHARS]
     return Completion(
         request.id,
         at,
@@ -256,7 +259,7 @@ def completion_of(
         request.model,
         request.path,
         request.labels,
-        {name: headers[name][:_HEADER_CHARS] for name in live.recorded_headers if name in headers},
+        recorded,
         request.stream,
         request.service_tier,
         request.prompt_tokens,

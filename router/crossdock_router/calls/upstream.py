@@ -12,7 +12,7 @@ from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
 from crossdock_policies.fleet.endpoints import Slot
 from crossdock_router.calls.bodies import edited_fields
-from crossdock_router.calls.engine_fields import priority_to_send
+from crossdock_router.calls.engine_fields import WITHOUT_THINKING, priority_to_send
 from crossdock_router.calls.history import Estimate, History
 from crossdock_router.calls.request import Request
 from crossdock_router.fleet.endpoint import Endpoint
@@ -80,6 +80,8 @@ class Upstream(msgspec.Struct, eq=False):
             priority = priority_to_send(fields.priority, lane, priorities, endpoint.dialect)
             if priority != fields.priority:
                 edits["priority"] = priority
+        if request.hints.skips_thinking and endpoint.dialect.takes_template_kwargs:
+            edits |= WITHOUT_THINKING
         if endpoint.config.body:
             edits |= endpoint.config.body.get(self.slot.claim.lane, _NO_FIELDS)
         if (model := endpoint.names.get(request.model, request.model)) != fields.model:

@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 from crossdock_backends.failures import EngineError, EngineFailure, Unreachable
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import CONTEXT_EXCEEDED, RouterError
 
 FailureKind = Literal["unreachable", "backoff", "busy", "refused", "rejected", "failed"]
 """`backoff` is `busy` with a Retry-After. `refused` is about the router, `rejected` the request."""
@@ -41,6 +41,7 @@ def callers_error(failure: EngineFailure, pool: str, request_at_fault: bool) -> 
     kind, status, code = kind_of(failure), failure.status, failure.code
     if kind == "rejected" or (request_at_fault and status in _REJECTIONS):
         error = _REJECTIONS.get(status, "invalid_request")
+        code = code or (CONTEXT_EXCEEDED if failure.says_too_long else None)
         return RouterError(error, str(failure), code=code, param=failure.param)
     if kind == "refused":
         return RouterError("engine_failed", f"Pool {pool} {_REFUSALS[status]}.", code=code)

@@ -36,7 +36,6 @@ _NO_OPS: dict[str, tuple[object, ...]] = {
     "min_p": (0,),
     "min_tokens": (0,),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "repetition_penalty": (1,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
@@ -163,6 +162,8 @@ class Message(Struct):
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class GivenPrompt(Struct, forbid_unknown_fields=True):
@@ -186,6 +187,7 @@ class ChatBody(ToolsBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     kv_transfer_params: GivenPrompt = msgspec.field(default_factory=GivenPrompt)
@@ -225,6 +227,7 @@ class TokenizeBody(Body, kw_only=True):
     return_token_strs: bool = False
     tools: list[Tool] = []
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 

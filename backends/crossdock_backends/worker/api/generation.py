@@ -57,11 +57,11 @@ def make_sequences(
     by_ids: bool = False,
     score_prompt: bool = False,
 ) -> list[Sequence]:
-    """`n` sequences for each prompt. With no `max_tokens`, an answer may fill the context."""
+    """`n` sequences for each prompt. As on vLLM, an answer ends where the context does."""
     if len(all_prompts) * body.n > _MAX_CHOICES:
         raise RequestError(f"A request may ask for at most {_MAX_CHOICES} choices.", param="n")
     for prompt in all_prompts:
-        prompts.check_length(model, len(prompt), 1 if max_tokens is None else max_tokens, param)
+        prompts.check_length(model, len(prompt), int(max_tokens != 0), param)
     prompts.check_vocabulary(model, body.logit_bias, "logit_bias")
     stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     sampling = Sampling(
@@ -73,11 +73,11 @@ def make_sequences(
         presence_penalty=body.presence_penalty,
         logit_bias=body.logit_bias,
     )
-    matcher = structure.matcher
+    matcher, limit = structure.matcher, model.max_model_len if max_tokens is None else max_tokens
     return [
         Sequence(
             prompt=prompt,
-            max_tokens=model.max_model_len - len(prompt) if max_tokens is None else max_tokens,
+            max_tokens=min(model.max_model_len - len(prompt), limit),
             sampler=Sampler(sampling, choice),
             text=TextStream(
                 # A model's markers for a tool call may be special tokens.

@@ -51,9 +51,11 @@ def tokenize_chat(model: "Model", body: ChatBody) -> list[int]:
         )
     if (given := body.kv_transfer_params.prompt_token_ids) is not None:
         return tokenize(model, given, GIVEN_IDS)
+    effort = body.reasoning_effort
+    thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
     tokens = model.tokenizer.encode_chat(
         messages,
-        body.chat_template_kwargs,
+        thinking | body.chat_template_kwargs,
         tools=msgspec.to_builtins(body.tools),
         opens_answer=body.add_generation_prompt,
         leaves_open=body.continue_final_message,
@@ -93,6 +95,7 @@ def _plain(message: Message, place: str) -> dict[str, Any]:
     plain = {
         "role": "system" if message.role == "developer" else message.role,
         "name": message.name,
+        "reasoning_content": message.reasoning or message.reasoning_content,
         "tool_call_id": message.tool_call_id,
         "tool_calls": list(map(_plain_call, message.tool_calls or ())),
     }

@@ -34,6 +34,7 @@ def tokenize(model: "Model", fields: Json) -> Json:
             messages=body.messages or [],
             tools=body.tools,
             chat_template_kwargs=body.chat_template_kwargs,
+            reasoning_effort=body.reasoning_effort,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
         )

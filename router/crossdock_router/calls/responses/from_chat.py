@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
 
 from crossdock_backends.events import (
     Event,
@@ -15,13 +15,20 @@ from crossdock_backends.events import (
     ToolCall,
 )
 from crossdock_backends.usage import Tokens
+from crossdock_router.calls.responses.fields import Json
+from crossdock_router.calls.responses.tools import Tool, Toolbox
 from crossdock_router.errors import RouterError
 from crossdock_router.store import clock
 
-Json = dict[str, Any]
-
 _ECHOED = ("instructions", "metadata", "max_output_tokens", "temperature", "top_p", "text", "user")
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
 # By the type of a part: its item's type, and the field that holds its text.
 _PARTS = {
     "reasoning_text": ("reasoning", "text"),
@@ -70,14 +77,19 @@ class ResponseBuilder:
             "reasoning": request.get("reasoning"),
             "usage": None,
         } | {name: request.get(name) for name in _ECHOED}
-        self._reader = EventReader()
+        self._request, self._reader = request, EventReader()
         self._items: list[Json] = []
         self._texts: dict[int, list[str]] = {}  # of the items that are open, by their place
         self._part: tuple[str, int] | None = None
         self._logprobs: list[Json] = []
-        self._calls: dict[int, int] = {}
+        self._calls: dict[int, tuple[int, Tool]] = {}
         self._finish = ""
         self._sequence = 0
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        """Read it only for a request that has a chat form."""
+        return Toolbox(self._request)
 
     def feed(self, data: bytes, whole: bool = False) -> list[Json]:
         """The events for the next server-sent events of a chat stream, or for a `whole` answer."""
@@ -131,12 +143,13 @@ class ResponseBuilder:
         """Calls stay open to the end, because an engine may write several by turns."""
         if call.index not in self._calls:
             yield from self._close_part("completed")
-            self._calls[call.index] = len(self._items)
-            named = {"call_id": call.id or _new_id("call"), "name": call.name}
-            yield self._open({"type": "function_call", "arguments": "", **named})
-        if call.arguments:
-            place = self._calls[call.index]
-            self._texts[place].append(call.arguments)
+            tool = self.toolbox.called(call.name)
+            self._calls[call.index] = len(self._items), tool
+            named = tool.call_item() | {"call_id": call.id or _new_id("call")}
+            yield self._open(named | tool.call_input(""))
+        place, tool = self._calls[call.index]
+        self._texts[place].append(call.arguments)
+        if call.arguments and tool.kind == "function":
             yield "function_call_arguments.delta", self._at(place) | {"delta": call.arguments}
 
     def _end(self) -> Iterator[tuple[str, Json]]:
@@ -144,10 +157,16 @@ class ResponseBuilder:
         status = "incomplete" if reason else "completed"
         if not self._items:
             yield from self._write("output_text", "", {"logprobs": []})
-        for place in self._calls.values():
-            written = {"arguments": "".join(self._texts.pop(place))}
-            name = self._items[place]["name"]
-            yield "function_call_arguments.done", self._at(place) | written | {"name": name}
+        for place, tool in self._calls.values():
+            written = tool.call_input("".join(self._texts.pop(place)))
+            if tool.kind == "function":
+                yield (
+                    "function_call_arguments.done",
+                    self._at(place) | written | {"name": tool.name},
+                )
+            elif tool.kind == "custom":  # its text is known only once the arguments are whole
+                yield "custom_tool_call_input.delta", self._at(place) | {"delta": written["input"]}
+                yield "custom_tool_call_input.done", self._at(place) | written
             yield self._close(place, written | {"status": status})
         yield from self._close_part(status)
         details = {"reason": reason} if reason else None
@@ -155,7 +174,7 @@ class ResponseBuilder:
         yield status, {"response": self.response}
 
     def _open(self, item: Json) -> tuple[str, Json]:
-        prefix = {"message": "msg", "reasoning": "rs", "function_call": "fc"}[item["type"]]
+        prefix = _ID_PREFIXES[item["type"]]
         place, item = len(self._items), {"id": _new_id(prefix), "status": "in_progress", **item}
         self._items.append(item)
         self._texts[place] = []

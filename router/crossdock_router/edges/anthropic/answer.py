@@ -8,6 +8,8 @@ import msgspec
 
 from crossdock_backends.events import Event, Finish, Reasoning, ToolCall
 from crossdock_backends.usage import Tokens
+from crossdock_router.edges.anthropic.shapes import Display
+from crossdock_router.edges.anthropic.signatures import signature_for
 
 _Json = dict[str, Any]
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
@@ -40,7 +42,8 @@ class Answer:
     _id: str
     _model: str
     _stops: list[str]
-    _shows_thinking: bool
+    _thinking: Display
+    _context: int | None
     _blocks: list[_Block] = field(default_factory=list)
     _calls: list[_Block] = field(default_factory=list)
     _finish: Finish = field(default_factory=lambda: Finish("stop"))
@@ -55,7 +58,7 @@ class Answer:
                 self._finish = event
             elif not isinstance(event, Reasoning):  # Anthropic has no block for a refusal.
                 self._write("text", event.text)
-            elif self._shows_thinking:
+            elif self._thinking != "none":
                 self._write("thinking", event.text)
 
     def message(self, tokens: Tokens) -> _Json:
@@ -63,14 +66,15 @@ class Answer:
         for block in self._blocks:
             kind, text = block.head["type"], "".join(block.pieces)
             if kind != "tool_use":
-                content.append(block.head | {kind: text})
+                shown = {kind: "" if self._is_hidden(block) else text}
+                content.append(block.head | shown | self._signature(block))
                 continue
             given = _input_of(text.strip() or "{}")
             # An input must be an object. In this form the model can be shown its mistake.
             content.append(
                 block.head | {"input": {"INVALID_JSON": text} if given is None else given}
             )
-        return self._head() | self._ending() | {"content": content, "usage": _usage(tokens)}
+        return self._head() | self._ending(tokens) | {"content": content, "usage": _usage(tokens)}
 
     def events(self, final: Tokens | None = None) -> list[_Json]:
         """The events since the call before. Give the `final` count once the answer has ended.
@@ -87,20 +91,31 @@ class Answer:
                 start = {"index": index, "content_block": block.head}
                 events.append({"type": "content_block_start"} | start)
             kind, key = _DELTAS[block.head["type"]]
-            if text := "".join(block.pieces[block.sent :]):
+            if (text := "".join(block.pieces[block.sent :])) and not self._is_hidden(block):
                 delta = {"type": kind, key: text}
                 events.append({"type": "content_block_delta", "index": index, "delta": delta})
             block.sent = len(block.pieces)
             if final is None and not self._is_whole(block):
                 break
+            if signature := self._signature(block):
+                delta = {"type": "signature_delta"} | signature
+                events.append({"type": "content_block_delta", "index": index, "delta": delta})
             events.append({"type": "content_block_stop", "index": index})
             self._closed += 1
         if final is not None:
             events.append(
-                {"type": "message_delta", "delta": self._ending(), "usage": _usage(final)}
+                {"type": "message_delta", "delta": self._ending(final), "usage": _usage(final)}
             )
             events.append({"type": "message_stop"})
         return events
+
+    def _is_hidden(self, block: _Block) -> bool:
+        return block.head["type"] == "thinking" and self._thinking == "signature"
+
+    def _signature(self, block: _Block) -> _Json:
+        if block.head["type"] != "thinking":
+            return {}
+        return {"signature": signature_for("".join(block.pieces) if self._is_hidden(block) else "")}
 
     def _is_whole(self, block: _Block) -> bool:
         if block is self._blocks[-1]:
@@ -124,6 +139,9 @@ class Answer:
             self._blocks.append(block)
         self._calls[call.index].pieces.append(call.arguments)
 
+    def _fills_context(self, tokens: Tokens) -> bool:
+        return self._context is not None and tokens.prompt + tokens.completion >= self._context
+
     def _head(self) -> _Json:
         return {
             "id": self._id,
@@ -136,8 +154,10 @@ class Answer:
             "usage": {"input_tokens": 0, "output_tokens": 0},
         }
 
-    def _ending(self) -> _Json:
+    def _ending(self, tokens: Tokens) -> _Json:
         reason, stop = _STOP_REASONS.get(self._finish.reason), self._finish.stop
+        if reason == "max_tokens" and self._fills_context(tokens):
+            reason = "model_context_window_exceeded"
         # After a call that `tool_choice` forced, engines say "stop".
         if reason is None and self._calls:
             reason = "tool_use"

@@ -4,25 +4,17 @@ from typing import Any
 
 import msgspec
 
-from crossdock_router.calls.prompt_size import estimate_tokens
-from crossdock_router.edges.anthropic.shapes import OutputConfig, Request, Tool, refusing_deep_json
-from crossdock_router.edges.anthropic.turns import chat_messages, no_chat_form, required
+from crossdock_router.edges.anthropic.shapes import OutputConfig, Request, refusing_deep_json
+from crossdock_router.edges.anthropic.tools import tool_fields
+from crossdock_router.edges.anthropic.turns import chat_messages, no_chat_form
 from crossdock_router.errors import RouterError, invalid
 
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _MEDIUM_BUDGET, _HIGH_BUDGET = 4096, 16384
 
 
 def chat_body(request: Request) -> bytes:
-    required(request.max_tokens, "max_tokens")
     with refusing_deep_json():
         return msgspec.json.encode(_fields(request))
-
-
-def count_tokens(request: Request) -> int:
-    with refusing_deep_json():
-        fields = _fields(request)
-        return estimate_tokens(msgspec.json.encode([*fields["messages"], *fields.get("tools", ())]))
 
 
 def _fields(request: Request) -> dict[str, Any]:
@@ -47,7 +39,7 @@ def _fields(request: Request) -> dict[str, Any]:
         "top_k": request.top_k,
         "user": request.metadata and request.metadata.user_id,
         "reasoning_effort": _effort(request, config),
-        **_tool_fields(request),
+        **tool_fields(request),
     }
     if request.stream:
         fields["stream"] = True
@@ -57,10 +49,6 @@ def _fields(request: Request) -> dict[str, Any]:
     last = messages[-1]
     if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
         fields |= {"continue_final_message": True, "add_generation_prompt": False}
-    return _given(fields)
-
-
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -74,36 +62,3 @@ def _effort(request: Request, config: OutputConfig) -> str | None:
     if thinking is None or (budget := thinking.budget_tokens) is None:
         return None
     return "low" if budget < _MEDIUM_BUDGET else "medium" if budget < _HIGH_BUDGET else "high"
-
-
-def _tool_fields(request: Request) -> dict[str, Any]:
-    choice = request.tool_choice
-    if not request.tools:
-        if choice and choice.type in ("any", "tool"):
-            raise invalid(f"tool_choice {choice.type!r} needs tools.", "tool_choice")
-        return {}
-    tools = [_tool(tool, f"tools[{number}]") for number, tool in enumerate(request.tools)]
-    fields: dict[str, Any] = {"tools": tools}
-    if choice is None:
-        return fields
-    if choice.type != "tool":
-        fields["tool_choice"] = _CHOICES[choice.type]
-    elif any(tool.name == choice.name for tool in request.tools):
-        fields["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
-    else:
-        raise invalid("tool_choice.name must name one of the tools.", "tool_choice.name")
-    if choice.disable_parallel_tool_use:
-        fields["parallel_tool_calls"] = False
-    return fields
-
-
-def _tool(tool: Tool, place: str) -> dict[str, Any]:
-    if tool.type is not None and tool.type != "custom":
-        raise no_chat_form(f"Anthropic's own tool {tool.type[:60]!r}", place)
-    function = {
-        "name": required(tool.name, f"{place}.name"),
-        "description": tool.description,
-        "parameters": required(tool.input_schema, f"{place}.input_schema"),
-        "strict": tool.strict,
-    }
-    return {"type": "function", "function": _given(function)}

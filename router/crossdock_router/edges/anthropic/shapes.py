@@ -10,6 +10,9 @@ from msgspec import Meta, Struct
 from crossdock_router.calls.bodies import check_conversation
 from crossdock_router.errors import invalid
 
+Display = Literal["text", "signature", "none"]
+"""Where in a reply the model's thinking goes."""
+
 
 class Source(Struct):
     """The data or URL of an image or document block."""
@@ -27,6 +30,9 @@ class Block(Struct):
     type: str
     text: str | None = None
     thinking: str | None = None
+    signature: str | None = None
+    tool_name: str | None = None
+    tool: "ToolChange | None" = None
     source: Source | str | None = None
     title: str | None = None
     context: str | None = None
@@ -53,6 +59,15 @@ class Tool(Struct):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class ToolChange(Struct):
+    """The tool that a `tool_addition` or `tool_removal` block names or defines."""
+
+    type: str
+    name: str | None = None
+    definition: Tool | None = None
 
 
 class ToolChoice(Struct):
@@ -121,10 +136,15 @@ class Request(Struct):
     mcp_servers: Any = None
 
     @property
-    def shows_thinking(self) -> bool:
-        """Whether to send thinking blocks. Other callers expect the answer in the first block."""
-        thinking = self.thinking
-        return bool(thinking and thinking.type != "disabled" and thinking.display != "omitted")
+    def thinks(self) -> bool:
+        """As at Anthropic, the model thinks only if the caller asks for that."""
+        return self.thinking is not None and self.thinking.type != "disabled"
+
+    @property
+    def thinking_display(self) -> Display:
+        if self.thinking is None or not self.thinks:
+            return "none"  # such a caller expects the answer in the first block
+        return "signature" if self.thinking.display == "omitted" else "text"
 
 
 class _Lists(Struct):

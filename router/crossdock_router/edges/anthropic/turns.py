@@ -1,17 +1,21 @@
 """Turns a system prompt and content blocks into chat messages."""
 
 from collections.abc import Iterator
-from itertools import chain, groupby
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, TypeVar
 
 import msgspec
 
+from crossdock_router.calls.chat_turns import for_templates, with_reasoning
 from crossdock_router.edges.anthropic.shapes import Block, Request, Source
+from crossdock_router.edges.anthropic.signatures import thinking_in
 from crossdock_router.errors import RouterError, invalid
 
 _Value = TypeVar("_Value")
 _Json = dict[str, Any]
+_Blocks = Iterator[tuple[Block, str]]
+"""Content blocks, each with its place in the request."""
 # Claude Code starts its system prompt with this line. It changes, which would defeat the cache.
 _BILLING = "x-anthropic-billing-header:"
 
@@ -27,26 +31,28 @@ def required(value: _Value | None, place: str) -> _Value:
 
 
 def chat_messages(request: Request) -> list[_Json]:
-    messages = _system(request.system or "", "system")
-    for number, turn in enumerate(request.messages):
-        place = f"messages[{number}].content"
-        if turn.role == "system":
-            messages += _system(turn.content, place)
-        elif turn.role == "user":
-            messages += _user(turn.content, place)
-        else:
-            messages.append(_assistant(turn.content, place))
-    return _merged(messages)
+    messages = _system(_blocks(request.system or "", "system"))
+    placed = (
+        (turn.role, _blocks(turn.content, f"messages[{number}].content"))
+        for number, turn in enumerate(request.messages)
+    )
+    # Anthropic reads consecutive turns of one role as one turn.
+    for role, turns in groupby(placed, itemgetter(0)):
+        blocks = (block for _, blocks in turns for block in blocks)
+        messages += {"system": _system, "user": _user, "assistant": _assistant}[role](blocks)
+    return for_templates(messages)
 
 
-def _blocks(content: str | list[Block], place: str) -> Iterator[tuple[Block, str]]:
+def _blocks(content: str | list[Block], place: str) -> _Blocks:
     blocks = [Block("text", content)] if isinstance(content, str) else content
     return ((block, f"{place}[{number}]") for number, block in enumerate(blocks))
 
 
-def _system(content: str | list[Block], place: str) -> list[_Json]:
+def _system(blocks: _Blocks) -> list[_Json]:
     texts = []
-    for block, at in _blocks(content, place):
+    for block, at in blocks:
+        if block.type in ("tool_addition", "tool_removal"):
+            continue  # they change the list of tools
         if block.type != "text":
             raise no_chat_form(f"a system block of type {block.type[:60]!r}", at)
         text = required(block.text, f"{at}.text")
@@ -55,10 +61,10 @@ def _system(content: str | list[Block], place: str) -> list[_Json]:
     return [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
 
 
-def _user(content: str | list[Block], place: str) -> list[_Json]:
+def _user(blocks: _Blocks) -> list[_Json]:
     results: list[_Json] = []
     parts: list[_Json] = []
-    for block, at in _blocks(content, place):
+    for block, at in blocks:
         if block.type != "tool_result":
             parts += _parts(block, at)
             continue
@@ -93,6 +99,8 @@ def _text(*texts: str | None) -> list[_Json]:
 def _parts(block: Block, at: str) -> list[_Json]:
     if block.type == "text":
         return _text(required(block.text, f"{at}.text"))
+    if block.type == "tool_reference":
+        return _text(f"You can now call: {required(block.tool_name, f'{at}.tool_name')}")
     if block.type not in ("image", "document", "search_result"):
         raise no_chat_form(f"a block of type {block.type[:60]!r}", at)
     source = block.source
@@ -120,15 +128,15 @@ def _parts(block: Block, at: str) -> list[_Json]:
     return [{"type": "image_url", "image_url": {"url": url}}]
 
 
-def _assistant(content: str | list[Block], place: str) -> _Json:
+def _assistant(blocks: _Blocks) -> list[_Json]:
     text: list[str] = []
     thinking: list[str] = []
     calls = []
-    for block, at in _blocks(content, place):
+    for block, at in blocks:
         if block.type == "text":
             text.append(required(block.text, f"{at}.text"))
         elif block.type == "thinking":
-            thinking.append(required(block.thinking, f"{at}.thinking"))
+            thinking.append(required(block.thinking, f"{at}.thinking") or _hidden(block, at))
         elif block.type == "tool_use":
             arguments = msgspec.json.encode(required(block.input, f"{at}.input")).decode()
             function = {"name": required(block.name, f"{at}.name"), "arguments": arguments}
@@ -138,28 +146,16 @@ def _assistant(content: str | list[Block], place: str) -> _Json:
             raise no_chat_form(f"an assistant's block of type {block.type[:60]!r}", at)
     message: _Json = {"role": "assistant", "content": "".join(text)}
     if any(thinking):
-        message["reasoning_content"] = "".join(thinking)
+        message |= with_reasoning("".join(thinking))
     if calls:
         message["tool_calls"] = calls
-    return message
+    return [message]
 
 
-def _merged(messages: list[_Json]) -> list[_Json]:
-    """Anthropic joins turns of one role, and many chat templates insist that roles alternate."""
-    merged: list[_Json] = []
-    for role, group in groupby(messages, itemgetter("role")):
-        turns = list(group)
-        merged += [_joined(turns)] if role in ("user", "assistant") else turns
-    for message in merged:
-        # Every engine takes a string, and only some take a list of parts.
-        if message["role"] == "user" and all("text" in part for part in message["content"]):
-            message["content"] = "\n\n".join(part["text"] for part in message["content"])
-    return merged
-
-
-def _joined(turns: list[_Json]) -> _Json:
-    joined = dict(turns[0])
-    for field in ("content", "reasoning_content", "tool_calls"):
-        if values := [turn[field] for turn in turns if field in turn]:
-            joined[field] = "".join(values) if isinstance(values[0], str) else [*chain(*values)]
-    return joined
+def _hidden(block: Block, at: str) -> str:
+    try:
+        return thinking_in(block.signature)
+    except ValueError:
+        raise invalid(
+            f"{at}: invalid `signature` in `thinking` block.", f"{at}.signature"
+        ) from None

@@ -9,9 +9,10 @@ import msgspec
 from crossdock_backends.routes import PATHS
 from crossdock_policies.classify import Decision
 from crossdock_router.calls.request import Request
+from crossdock_router.calls.responses.fields import input_items
+from crossdock_router.calls.responses.item_ids import located_response
 from crossdock_router.calls.responses.records import Stored
 from crossdock_router.calls.responses.stored import Reserve
-from crossdock_router.calls.responses.to_chat import input_items
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import ApiRequest
 from crossdock_router.errors import RouterError, invalid
@@ -119,4 +120,4 @@ class BackgroundResponses:
                     response |= {"status": "failed", "error": error}
                 response["crossdock"] = line["crossdock"]
         previous = {"previous_response_id": job.submission.previous_response}
-        return response | previous | {"id": job.public_id, "background": True}
+        return located_response(response | previous | {"id": job.public_id, "background": True})

@@ -33,6 +33,12 @@ def placement_headers(row: Completion) -> str:
     return f"{lines}x-crossdock-resumes: {row.resumes}\r\n" if row.resumes else lines
 
 
+def omitted_tools_header(kinds: Iterable[str]) -> str:
+    """Names the hosted tools that were offered, and that the model was not shown."""
+    names = ", ".join(kinds)
+    return f"x-crossdock-omitted-tools: {names}\r\n" if names else ""
+
+
 def resumes_of(row: Completion) -> dict[str, Any]:
     """What the last event of a translated stream adds, if the answer was resumed."""
     return {"crossdock": {"resumes": row.resumes}} if row.resumes else {}
@@ -97,6 +103,11 @@ class TranslatedStream(EventStream, ABC):
                     self._send(events)
             except RouterError as error:
                 self._failure = error.detached()
+
+    def begin_without_engine(self, reply: Reply) -> None:
+        """Makes the reply a stream, though no engine has begun one."""
+        self._http.stream_type = _EVENTS
+        self._http.response_headers += placement_headers(reply.completion)
 
     @abstractmethod
     def _send(self, events: bytes) -> None: ...

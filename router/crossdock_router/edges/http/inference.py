@@ -1,13 +1,14 @@
 """The routes whose bodies go to an engine as they are, and the model list."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from crossdock_backends.routes import PATHS
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.edges.http.events import EventStream
-from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
+from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
 from crossdock_router.errors import RouterError
 from crossdock_router.store import clock
 
@@ -36,25 +37,29 @@ class InferenceRoutes:
         else:
             stream.end(reply)
 
-    def _model(self, name: str, pools: list[str]) -> dict[str, Any]:
+    def _model(self, tenant: str, name: str, pools: list[str]) -> dict[str, Any]:
         return {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "crossdock",
             "crossdock": {"pools": pools},
+            # These are for Anthropic's SDK.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._started, UTC),
+            "lifecycle": "active",
+            "max_input_tokens": self._gateway.abilities(tenant, name).context,
         }
 
     async def _list_models(self, request: ApiRequest) -> None:
-        models = [
-            self._model(*entry)
-            for entry in sorted(self._gateway.models(request.caller.tenant).items())
-        ]
-        request.http.respond_json({"object": "list", "data": models})
+        tenant = request.caller.tenant
+        served = sorted(self._gateway.models(tenant).items())
+        request.http.respond_json(page([self._model(tenant, *each) for each in served], False))
 
     async def _get_model(self, request: ApiRequest) -> None:
-        name = request.argument
-        pools = self._gateway.models(request.caller.tenant).get(name)
+        tenant, name = request.caller.tenant, request.argument
+        pools = self._gateway.models(tenant).get(name)
         if pools is None:
             raise RouterError("model_not_found", f"No pool serves the model {name[:200]!r}.")
-        request.http.respond_json(self._model(name, pools))
+        request.http.respond_json(self._model(tenant, name, pools))

@@ -1,21 +1,36 @@
 """Anthropic's Messages API. Each request is served as a chat call."""
 
+import contextlib
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+
+import msgspec
 
 from crossdock_backends.events import EventReader
+from crossdock_router.calls.bodies import edit_body, read_body
 from crossdock_router.calls.gateway import Gateway
+from crossdock_router.calls.hints import Hints, read_hints
+from crossdock_router.calls.prompt_size import text_and_media_tokens
+from crossdock_router.calls.recount import prompt_fields, tokens_in
 from crossdock_router.calls.relay import Reply
 from crossdock_router.calls.responses.from_chat import reading_an_answer
 from crossdock_router.edges.anthropic.answer import Answer
-from crossdock_router.edges.anthropic.errors import as_anthropic
-from crossdock_router.edges.anthropic.request import chat_body, count_tokens
-from crossdock_router.edges.anthropic.shapes import read_request
-from crossdock_router.edges.http.events import TranslatedStream, named_events, resumes_of
+from crossdock_router.edges.anthropic.errors import as_anthropic, prompt_too_long
+from crossdock_router.edges.anthropic.request import chat_body
+from crossdock_router.edges.anthropic.shapes import Request, read_request
+from crossdock_router.edges.anthropic.tools import omitted_tools
+from crossdock_router.edges.anthropic.turns import required
+from crossdock_router.edges.http.events import (
+    TranslatedStream,
+    named_events,
+    omitted_tools_header,
+    resumes_of,
+)
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import CONTEXT_EXCEEDED, RouterError
 
 _PATH = "/v1/messages"
 
@@ -52,18 +67,29 @@ class MessageRoutes:
         yield ApiRoute("POST", f"{_PATH}/count_tokens", self._count_tokens)
 
     async def _create(self, request: ApiRequest) -> None:
-        http = request.http
+        http, caller = request.http, request.caller
         body = await request.body(decoded=True)
-        self._gateway.check_limits(request.caller, request.id, "chat", body, http.headers, _PATH)
+        self._gateway.check_limits(caller, request.id, "chat", body, http.headers, _PATH)
         asked = read_request(body)
-        body = chat_body(asked)
+        required(asked.max_tokens, "max_tokens")
+        body, hints = chat_body(asked), _hints(http, asked)
+        http.response_headers += omitted_tools_header(omitted_tools(asked))
+        context = self._gateway.abilities(caller.tenant, asked.model).context
         message_id, stops = f"msg_{secrets.token_hex(12)}", asked.stop_sequences or []
-        answer = Answer(message_id, asked.model, stops, asked.shows_thinking)
+        answer = Answer(message_id, asked.model, stops, asked.thinking_display, context)
         del asked  # a second copy of the prompt, for as long as the call waits
         stream = _MessageEvents(http, answer)
-        reply = await self._gateway.serve(
-            request.caller, request.id, "chat", body, http.headers, stream, path=_PATH
-        )
+        serve = partial(self._gateway.serve, caller, request.id, "chat")
+        reply = await serve(body, http.headers, stream, hints, _PATH)
+        if _is_too_long(reply):
+            tokens = await self._count(request, body, hints)
+            if context is None or tokens < context:
+                # The API demands `max_tokens`, and agents give a large one. Some engines refuse
+                # a limit beyond their context, but without a limit they stop where that ends.
+                unlimited = edit_body(body, {"max_tokens": None})
+                reply = await serve(unlimited, http.headers, stream, hints, _PATH)
+            if _is_too_long(reply):
+                reply.error = prompt_too_long(tokens, context, str(reply.error))
         if not stream.is_whole(reply):
             stream.end(reply)
             return
@@ -72,11 +98,40 @@ class MessageRoutes:
         http.respond_json(answer.message(reply.completion.tokens))
 
     async def _count_tokens(self, request: ApiRequest) -> None:
-        http = request.http
         asked = read_request(await request.body(decoded=True))
-        tokens = count_tokens(asked)
-        models = self._gateway.models(request.caller.tenant)
-        # With no model known, the fleet is down, and a count needs no engine.
+        body, models = chat_body(asked), self._gateway.models(request.caller.tenant)
+        # With no model known, the fleet is down, and an estimate needs no engine.
         if models and asked.model not in models:
             raise RouterError("model_not_found", f"No pool serves the model {asked.model[:200]!r}.")
-        http.respond_json({"input_tokens": tokens})
+        tokens = await self._count(request, body, _hints(request.http, asked))
+        request.http.respond_json({"input_tokens": tokens})
+
+    async def _count(self, request: ApiRequest, body: bytes, hints: Hints) -> int:
+        """Counts a prompt with the engine's chat template, else its tokenizer, else by its size."""
+        fields = read_body(body)
+        prompt, more_tokens = fields.prompt_json("chat"), 0
+        features = self._gateway.abilities(request.caller.tenant, fields.model or "").features
+        if "tokenize" in features:
+            if "tokenize_chat" in features:
+                asked = prompt_fields(body)
+            else:
+                text, more_tokens = text_and_media_tokens(prompt)
+                asked = {"prompt": text + bytes(fields.tools).decode()}
+            body = msgspec.json.encode({"model": fields.model, **asked})
+            hints = msgspec.structs.replace(hints, run=None)  # a count needs no KV cache
+            with contextlib.suppress(RouterError):
+                reply = await self._gateway.serve(
+                    request.caller, request.id, "tokenize", body, request.http.headers, None, hints
+                )
+                if reply.error is None:
+                    return more_tokens + tokens_in(reply.answer)
+        return fields.prompt_tokens("chat", prompt)
+
+
+def _hints(http: HttpExchange, asked: Request) -> Hints:
+    return msgspec.structs.replace(read_hints(http.headers), skips_thinking=not asked.thinks)
+
+
+def _is_too_long(reply: Reply) -> bool:
+    is_refused = reply.error is not None and reply.error.code == CONTEXT_EXCEEDED
+    return is_refused and reply.completion.first_token_seconds is None

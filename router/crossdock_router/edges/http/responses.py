@@ -2,93 +2,28 @@
 
 import contextlib
 import hashlib
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from crossdock_backends.routes import PATHS
-from crossdock_backends.sse import parse_event
+from crossdock_router.background import for_each
 from crossdock_router.calls.bodies import edit_body, read_body
 from crossdock_router.calls.gateway import Gateway, RunInBackground
 from crossdock_router.calls.hints import read_hints
-from crossdock_router.calls.relay import Reply
-from crossdock_router.calls.responses.from_chat import ResponseBuilder, from_chat
+from crossdock_router.calls.responses import item_ids
+from crossdock_router.calls.responses.fields import Json, input_items, read_request
 from crossdock_router.calls.responses.records import Record, Stored
 from crossdock_router.calls.responses.stored import Reserve, StoredResponses
-from crossdock_router.calls.responses.to_chat import input_items, read_request
-from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.http.background import BackgroundResponses
-from crossdock_router.edges.http.events import TranslatedStream, named_events, resumes_of
-from crossdock_router.edges.http.exchange import HttpExchange
+from crossdock_router.edges.http.response_events import ResponseEvents
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
 from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.policy.tenants import Caller
 from crossdock_router.store import keys
 
-Json = dict[str, Any]
-
-_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?([0-9]{1,15})')
-_LAST_EVENTS = ("response.completed", "response.incomplete")
-
-
-class _ResponseEvents(TranslatedStream):
-    """Keeps back the last event, so that no caller names a response before it is stored."""
-
-    def __init__(self, http: HttpExchange, asked: Json, ours: Json) -> None:
-        super().__init__(http)
-        self._ours = ours
-        self._builder = ResponseBuilder(asked)
-        self._builder.response |= ours
-        self._sent = b""
-        self._is_chat = False
-        self.last: Json | None = None
-
-    def open(self, upstream: Upstream, set_paused: Callable[[bool], None]) -> None:
-        self._is_chat = upstream.request.route == "chat"
-        super().open(upstream, set_paused)
-
-    def finish(self, reply: Reply) -> Json | None:
-        """Sends all but the last event. Returns the response, unless the stream has failed."""
-        if reply.error or self._failure:
-            return None
-        if self._is_chat:
-            *closing, self.last = self._builder.end(reply.completion.tokens)
-            self.last |= resumes_of(reply.completion)
-            self._write(named_events(closing))
-        return self.last["response"] if self.last else None
-
-    def end(self, reply: Reply) -> None:
-        if error := reply.error or self._failure:
-            # The SDK raises on the `error` key; the others are the Responses API's own.
-            self.last = error.as_openai()["error"] | error.as_openai() | {"type": "error"}
-            numbers = _SEQUENCE_NUMBER.findall(self._sent)
-            self.last["sequence_number"] = int(numbers[-1]) + 1 if numbers else 0
-        self._http.stream(named_events([self.last] if self.last else []), last=True)
-
-    def _send(self, events: bytes) -> None:
-        if self._is_chat:
-            events = named_events(self._builder.feed(events))
-        elif self._ours and b'"response"' in events:
-            data = (parse_event(event)[1] for event in events.split(b"\n\n"))
-            decoded = (msgspec.json.decode(each) for each in data if each.startswith(b"{"))
-            events = named_events(filter(self._make_ours, decoded))
-        self._write(events)
-
-    def _make_ours(self, event: Json) -> bool:
-        """Says whether to send it now."""
-        if not isinstance(event.get("response"), dict):
-            return True
-        event["response"] |= self._ours
-        if event.get("type") in _LAST_EVENTS:
-            self.last = event
-        return self.last is not event
-
-    def _write(self, events: bytes) -> None:
-        self._sent = events or self._sent
-        self._http.stream(events)
+_REFERENCES_AT_ONCE = 16
 
 
 @dataclass(eq=False)
@@ -114,9 +49,11 @@ class ResponseRoutes:
         asked = read_request(body)
         ours, given, run, parent = await self._begin_turn(request, asked)
         if previous_id := ours.get("previous_response_id"):
-            body = edit_body(body, {"input": given, "previous_response_id": None})
             hints.run = hints.run or run
-        stream = _ResponseEvents(http, asked, ours)
+        if previous_id or any(item_ids.location_of(item.get("id")) for item in given):
+            asked["input"] = [item_ids.with_own_id(item) for item in given]
+            body = edit_body(body, {"input": asked["input"], "previous_response_id": None})
+        stream = ResponseEvents(http, asked, ours)
         try:
             reply = await self._gateway.serve(
                 caller, request.id, "responses", body, http.headers, stream, hints
@@ -126,10 +63,8 @@ class ResponseRoutes:
             return
         if not (is_whole := stream.is_whole(reply)):
             response = stream.finish(reply)
-        elif reply.request.route == "chat":
-            response = from_chat(asked, reply.answer, reply.completion.tokens) | ours
         else:
-            response = msgspec.json.decode(reply.answer) | ours
+            response = stream.whole_response(reply)
         if response and ours.get("store"):
             stored = Stored(response, given, run)
             response["store"] = await self._stored.save(caller.tenant, stored, parent)
@@ -146,6 +81,8 @@ class ResponseRoutes:
             return {}, [], "", None  # an engine that keeps responses needs its own ids
         run = f"resp_{keys.new_id()}"
         previous_id, given = asked.get("previous_response_id"), input_items(asked)
+        if any(map(item_ids.is_reference, given)):
+            given = await self._without_references(request, given)
         store = asked.get("store") is not False
         ours = {"id": run, "previous_response_id": previous_id, "store": store}
         if not previous_id:
@@ -153,6 +90,37 @@ class ResponseRoutes:
         previous = await self._previous(request, str(previous_id))
         given = [*previous.input, *(previous.response.get("output") or []), *given]
         return ours, given, previous.run, previous.record
+
+    async def _without_references(self, request: ApiRequest, items: list[Json]) -> list[Json]:
+        """Returns the items with each `item_reference` replaced by the item that it names."""
+        locations = {
+            number: item_ids.location_of(item.get("id"))
+            for number, item in enumerate(items)
+            if item_ids.is_reference(item)
+        }
+        outputs: dict[str, list[Json]] = {}
+
+        async def load(response_id: str) -> None:
+            try:
+                stored = await self._find(request.caller, response_id, request.hold.add_json, False)
+                outputs[response_id] = stored.response.get("output") or []
+            except RouterError as error:
+                if error.kind != "not_found":
+                    raise
+
+        wanted = {location.response_id for location in locations.values() if location}
+        await for_each(wanted, load, _REFERENCES_AT_ONCE)
+        items = list(items)
+        for number, location in locations.items():
+            output = outputs.get(location.response_id, []) if location else []
+            if location is None or location.place >= len(output):
+                named = str(items[number].get("id"))[:100]
+                message = f"input[{number}]: no stored response has the item {named!r}."
+                raise RouterError("not_found", message, param=f"input[{number}].id")
+            items[number] = output[location.place]
+            # A short reference can name a long item any number of times.
+            request.hold.add_json(len(msgspec.json.encode(items[number])), 0)
+        return items
 
     async def _previous(self, request: ApiRequest, response_id: str) -> Stored:
         name = "previous_response_id"
@@ -167,8 +135,10 @@ class ResponseRoutes:
             raise invalid(f"The previous response is {status}; wait until it has ended.", name)
         return previous
 
-    async def _find(self, caller: Caller, response_id: str, reserve: Reserve) -> Stored:
-        stored = await self._stored.find(caller.tenant, response_id, reserve)
+    async def _find(
+        self, caller: Caller, response_id: str, reserve: Reserve, with_input: bool = True
+    ) -> Stored:
+        stored = await self._stored.find(caller.tenant, response_id, reserve, with_input)
         return stored or await self._background.find(caller, response_id, reserve)
 
     async def _retrieve(self, request: ApiRequest) -> None:

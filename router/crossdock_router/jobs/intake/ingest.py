@@ -18,7 +18,7 @@ import msgspec
 
 from crossdock_router import limits
 from crossdock_router.calls.bodies import read_body
-from crossdock_router.calls.responses.to_chat import chat_body
+from crossdock_router.calls.responses.to_chat import whole_chat_body
 from crossdock_router.errors import RouterError
 from crossdock_router.jobs.intake.formats import Entry, read_entries
 from crossdock_router.jobs.intake.oddities import Oddities
@@ -70,7 +70,7 @@ class _OpenPart:
 def _no_chat_form(entry: Entry) -> str:
     if entry.route == "responses":
         try:
-            read_body(chat_body(entry.data))
+            read_body(whole_chat_body(entry.data))
         except RouterError as error:
             return str(error)
     return ""

@@ -15,7 +15,7 @@ from crossdock_router.calls.partial import Partial
 from crossdock_router.calls.relay import Relay, Reply
 from crossdock_router.calls.request import Request, Sender, claim_for, parse_request
 from crossdock_router.calls.responses.from_chat import from_chat
-from crossdock_router.calls.responses.to_chat import chat_body
+from crossdock_router.calls.responses.to_chat import whole_chat_body
 from crossdock_router.calls.resuming.eligibility import ways_to_keep, ways_to_resume
 from crossdock_router.calls.retries import RetryLimits, counted_failures
 from crossdock_router.errors import RouterError, internal_error
@@ -96,7 +96,7 @@ class Lines:
         for group in grouped:
             try:
                 line = groups.joined(group)
-                body = chat_body(bytes(line.body)) if as_chat else bytes(line.body)
+                body = whole_chat_body(bytes(line.body)) if as_chat else bytes(line.body)
                 route = "chat" if as_chat else part.route
                 parsed.append(
                     (group, parse_request(line_id(job.id, line.number), route, body, sender))

@@ -1,0 +1,1 @@
+"""Real coding agents, each in a scripted session through the router."""
