@@ -20,6 +20,11 @@ DEFAULT_VERSION = "default"
 _SECONDS = 30.0  # a probe may be queued behind a long prefill
 _UNSUPPORTED = (400, 403, 404, 405, 422, 501)
 _QUESTION = {"role": "user", "content": "Name a port."}
+_TOOL = {
+    "name": "wait",
+    "description": "Waits.",
+    "parameters": {"type": "object", "properties": {}},
+}
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
 
 
@@ -34,6 +39,7 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     stream_options: bool = True
     answers_any_name: bool = True
     """Whether it accepts unknown model names. Only its model list then shows what it runs."""
+    calls_tools: bool = True
     parses_reasoning: bool = False
     continues_text: bool = False
     """Whether it honours `continue_final_message`."""
@@ -73,6 +79,12 @@ class Prober:
             streamed = {"stream": True, "stream_options": {"include_usage": True}}
             found["stream_options"] = await self._takes(route, streamed)
             found |= await self.identity(route) if "resume" in features else {}
+        if route == "chat" and "tools" in features and self.dialect.tool_flags:
+            tools = {"tools": [{"type": "function", "function": _TOOL}], "tool_choice": "auto"}
+            # A passing fault must not cost the endpoint its tools, so it has to refuse them twice.
+            found["calls_tools"] = await self._takes(route, tools) or await self._takes(
+                route, tools
+            )
         if route == "chat" and "resume" in features:
             found |= await self._ways_to_resume(answer)
         return Capabilities(**found)

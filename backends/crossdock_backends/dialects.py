@@ -64,6 +64,8 @@ class Dialect:
     closes_after_stream: bool = False
     # Whether the usage of an unstreamed answer with several choices covers only one of them.
     counts_one_choice: bool = False
+    # The flags without which it refuses tools. A probe shows whether it was started with them.
+    tool_flags: str = ""
 
     def priorities(self, setting: str) -> dict[str, int]:
         """The `priority` to send for each lane under a pool's setting; empty to send none."""
@@ -91,6 +93,7 @@ DIALECTS = {
         runs_low_priority_first=True,
         resumes_by_ids=True,
         trims_answers=True,
+        tool_flags="--enable-auto-tool-choice and --tool-call-parser",
         gauges=(
             "vllm:num_requests_running",
             "vllm:num_requests_waiting",

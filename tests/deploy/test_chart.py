@@ -154,6 +154,8 @@ async def test_the_ready_values_give_vllm_time_to_start_and_to_finish(name, imag
     flags = dict(word.split("=") for word in engine["args"] if "=" in word)
     delay = int(engine["lifecycle"]["preStop"]["exec"]["command"][1])
     assert 0 < int(flags["--shutdown-timeout"]) < pod["terminationGracePeriodSeconds"] - delay
+    assert (flags["--tool-call-parser"], flags["--reasoning-parser"]) == ("hermes", "qwen3")
+    assert {"--enable-auto-tool-choice", "--enable-prompt-tokens-details"} <= set(engine["args"])
     probe = engine["startupProbe"]
     allowed = probe["periodSeconds"] * probe["failureThreshold"]
     variables = {variable["name"]: variable.get("value") for variable in engine["env"]}

@@ -1,5 +1,6 @@
-# vLLM on GKE: chat on GPUs, and jobs on TPUs that scale from zero. Sized for a model of about
-# 8 billion parameters. Pass it with --values, before a file of your own.
+# vLLM on GKE: chat on GPUs, and jobs on TPUs that scale from zero. Pass it with --values, before
+# a file of your own. It is written for Qwen/Qwen3-8B: a model of another family needs other
+# parsers, which docs/deployment.md lists.
 
 poolDefaults:
   engine: vllm
@@ -15,9 +16,16 @@ pools:
   gpu:
     image: vllm/vllm-openai:v0.35.0
     nodeSelector: {cloud.google.com/gke-accelerator: nvidia-h100-80gb}
-    # --enable-scale-out turns on vLLM's token API, through which the router resumes reasoning and
-    # tool calls. Both images have the flag. Remove it for a release that does not know it.
-    args: [--max-model-len=32768, --enable-scale-out]
+    args:
+      - --max-model-len=32768
+      # This turns on vLLM's token API, through which the router resumes reasoning and tool
+      # calls. Both images have the flag. Remove it for a release that does not know it.
+      - --enable-scale-out
+      # Without this, vLLM reports no cached tokens, to callers or to the router's ledger.
+      - --enable-prompt-tokens-details
+      - --enable-auto-tool-choice
+      - --tool-call-parser=hermes
+      - --reasoning-parser=qwen3
     policy: {chip: h100, start_time: 5m}
   tpu:
     image: vllm/vllm-tpu:v0.32.0
@@ -26,8 +34,15 @@ pools:
       cloud.google.com/gke-tpu-accelerator: tpu-v6e-slice
       cloud.google.com/gke-tpu-topology: 2x2
     maxConcurrency: 128
-    # Each size of step, up to this many tokens, is compiled at the start.
-    args: [--max-model-len=32768, --max-num-batched-tokens=2048, --enable-scale-out]
+    args:
+      - --max-model-len=32768
+      # Each size of step, up to this many tokens, is compiled at the start.
+      - --max-num-batched-tokens=2048
+      - --enable-scale-out
+      - --enable-prompt-tokens-details
+      - --enable-auto-tool-choice
+      - --tool-call-parser=hermes
+      - --reasoning-parser=qwen3
     policy: {chip: v6e, start_time: 10m}
     # No shorter than a start, which is what coming back costs.
     autoscale: {cooldownSeconds: 600}

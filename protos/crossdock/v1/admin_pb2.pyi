@@ -303,6 +303,7 @@ class Endpoint(_message.Message):
     CONTEXTS_FIELD_NUMBER: _builtins.int
     WHY_RESTARTS_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    WHY_NO_TOOLS_FIELD_NUMBER: _builtins.int
     url: _builtins.str
     healthy: _builtins.bool
     """Whether every replica finds it healthy."""
@@ -318,6 +319,8 @@ class Endpoint(_message.Message):
     """Why work that is cut here starts again, where a flag of the engine's would let it resume."""
     draining: _builtins.bool
     """It has been drained by itself, and not with its pool."""
+    why_no_tools: _builtins.str
+    """What would let it call tools, if a probe has shown that it cannot."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -342,10 +345,11 @@ class Endpoint(_message.Message):
         contexts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         why_restarts: _builtins.str = ...,
         draining: _builtins.bool = ...,
+        why_no_tools: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "contexts", b"contexts", "device", b"device", "draining", b"draining", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting", "features", b"features", "healthy", b"healthy", "models", b"models", "problem", b"problem", "running", b"running", "url", b"url", "why_restarts", b"why_restarts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage", "_engine_running", b"_engine_running", "_engine_waiting", b"_engine_waiting", "contexts", b"contexts", "device", b"device", "draining", b"draining", "engine_kv_usage", b"engine_kv_usage", "engine_running", b"engine_running", "engine_waiting", b"engine_waiting", "features", b"features", "healthy", b"healthy", "models", b"models", "problem", b"problem", "running", b"running", "url", b"url", "why_no_tools", b"why_no_tools", "why_restarts", b"why_restarts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__engine_kv_usage: _TypeAlias = _typing.Literal["engine_kv_usage"]  # noqa: Y015
     _WhichOneofArgType__engine_kv_usage: _TypeAlias = _typing.Literal["_engine_kv_usage", b"_engine_kv_usage"]  # noqa: Y015

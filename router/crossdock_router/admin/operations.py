@@ -270,4 +270,5 @@ def _endpoint_message(endpoint: Endpoint, running: int) -> admin_pb2.Endpoint:
         engine_kv_usage=gauges.get("kv_usage"),
         contexts=status.contexts,
         why_restarts=endpoint.why_restarts,
+        why_no_tools=endpoint.why_no_tools,
     )

@@ -1,6 +1,7 @@
 """`crossdock pools`."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 import click
@@ -68,6 +69,11 @@ def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
             note(f"{pool.name} endpoints: {scaling}")
         for why in sorted({endpoint.why_restarts for endpoint in pool.endpoints} - {""}):
             note(f"{pool.name}: {why}")
+        for why, count in Counter(endpoint.why_no_tools for endpoint in pool.endpoints).items():
+            if why:
+                note(
+                    f"{pool.name}: {count}/{len(pool.endpoints)} endpoints cannot call tools; {why}"
+                )
         for endpoint in pool.endpoints:
             if endpoint.draining:
                 note(

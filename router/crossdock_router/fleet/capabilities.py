@@ -19,6 +19,8 @@ _CONFIRMED_SECONDS = 1.0
 """Answers that resume within this time of each other share one probe of the weights."""
 _WEIGHTS_SECONDS = 10.0
 """While an endpoint is in use: weights can be replaced without a restart."""
+_NO_TOOLS_SECONDS = 300.0
+"""While an endpoint refuses tools: behind a load balancer, its engines can restart unseen."""
 
 
 class CapabilityWatch:
@@ -35,7 +37,7 @@ class CapabilityWatch:
         self._task: asyncio.Task[None] | None = None
         self._is_doubted = False
         self._retry_at, self._retry_seconds = -math.inf, _RETRY_SECONDS
-        self._confirmed_at = self._weights_doubted_at = -math.inf
+        self._probed_at = self._confirmed_at = self._weights_doubted_at = -math.inf
 
     @property
     def is_probing(self) -> bool:
@@ -56,6 +58,8 @@ class CapabilityWatch:
         """Starts a probe if one is due. An endpoint that needs none gets one only when in doubt."""
         if self.is_probing or time.monotonic() < self._retry_at:
             return
+        if self.found and not self.found.calls_tools:
+            self._is_doubted |= time.monotonic() > self._probed_at + _NO_TOOLS_SECONDS
         if self._is_doubted or (is_needed and self.found is None):
             self._task = asyncio.create_task(self._probe(everything=True))
         elif has_weights_in_use and self._confirmed_at < self._fresh_since(_WEIGHTS_SECONDS):
@@ -90,7 +94,7 @@ class CapabilityWatch:
                 found = msgspec.structs.replace(found, **identity)
             if everything or found is None:
                 self._is_doubted, self._retry_at = False, started + self._retry_seconds
-                found = await self._probe_all(prober)
+                found, self._probed_at = await self._probe_all(prober), started
         except (EngineFailure, ValueError, LookupError, TypeError) as failure:
             log.info("capabilities_unknown", model=prober.model, cause=type(failure).__name__)
             self._retry_at = time.monotonic() + self._retry_seconds

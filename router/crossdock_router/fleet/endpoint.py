@@ -132,6 +132,13 @@ class Endpoint:
         return ""
 
     @property
+    def why_no_tools(self) -> str:
+        """Why a probe has taken the feature `tools` away. A pool's `features` can overrule it."""
+        if (self.capabilities.found or _UNPROBED).calls_tools or "tools" in self.config.features:
+            return ""
+        return f"start the engine with {self.dialect.tool_flags}"
+
+    @property
     def why_ejected(self) -> str:
         """Why the endpoint gets no work, or none for some model. Empty if it is healthy."""
         causes = [f"ejected for {m}: {outage.cause}" for m, outage in self._outages().items()]
@@ -363,13 +370,16 @@ class Endpoint:
         }
 
     def _refresh_capabilities(self) -> None:
-        resumes = "resume" in self.config.features_with(self.dialect_name)
+        features = self.config.features_with(self.dialect_name)
+        resumes = "resume" in features
+        may_lack_tools = "tools" in features and bool(self.dialect.tool_flags)
         sends_priority = bool(self.dialect.priorities(self.config.priority))
         is_used = self.origin.in_use or self.health.answers != self._answers_at_last_probe
         self._answers_at_last_probe = self.health.answers
         has_versions = resumes and self.dialect.resumes_by_ids and not self.config.revision
         self.capabilities.keep_fresh(
-            resumes or sends_priority or bool(self._unlisted), is_used and has_versions
+            resumes or sends_priority or may_lack_tools or bool(self._unlisted),
+            is_used and has_versions,
         )
 
     def _prober(self) -> Prober | None:
@@ -407,6 +417,8 @@ class Endpoint:
         self.features = self._with_ways_to_resume(
             self.config.features_with(engine) - self._missing_routes, found
         )
+        if self.why_no_tools:
+            self.features -= {"tools"}
         self._name_models()
         self.priorities = self.dialect.priorities(self.config.priority) if found.priority else {}
         self.reports_stream_usage = found.stream_options
