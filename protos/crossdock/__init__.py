@@ -10,7 +10,9 @@ from crossdock.v1.inference_pb2 import (
     LANE_INTERACTIVE,
     EmbedResponse,
     GenerateResponse,
+    RerankResponse,
     Route,
+    TokenizeResponse,
     Usage,
 )
 from crossdock.v1.jobs_pb2 import Job
@@ -27,7 +29,9 @@ __all__ = [
     "GenerateResponse",
     "Job",
     "JobOptions",
+    "RerankResponse",
     "Route",
     "RoutingOptions",
+    "TokenizeResponse",
     "Usage",
 ]

@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from numbers import Integral
 from typing import IO, Any, Literal, Protocol, TypedDict, TypeVar
 
 from google.protobuf.json_format import MessageToDict
@@ -18,6 +19,8 @@ from crossdock.v1 import inference_pb2, jobs_pb2
 
 Seconds = float | timedelta
 Messages = str | Sequence[Mapping[str, Any] | inference_pb2.Message]
+Prompts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
+Tools = Sequence[Mapping[str, Any] | inference_pb2.Tool]
 
 
 class ArrowTable(Protocol):
@@ -57,19 +60,26 @@ class RoutingOptions(TypedDict, total=False):
 class GenerateOptions(RoutingOptions, total=False):
     """The keyword arguments of `generate` and `stream_generate`."""
 
-    prompt: str | None
+    prompt: Prompts | None
     max_tokens: int | None
     temperature: float | None
     top_p: float | None
     top_k: int | None
     seed: int | None
     stop: str | Sequence[str] | None
-    tools: Sequence[Mapping[str, Any] | inference_pb2.Tool] | None
+    tools: Tools | None
     tool_choice: str | None
     logprobs: int | None
     frequency_penalty: float | None
     presence_penalty: float | None
     run: str
+    n: int | None
+    return_token_ids: bool
+    echo: bool
+    prompt_logprobs: int | None
+    reasoning_effort: str | None
+    resume: bool | None
+    return_json: bool
 
 
 class JobOptions(TypedDict, total=False):
@@ -122,9 +132,19 @@ def _fields(kind: type[Message], given: dict[str, Any]) -> dict[str, Any]:
         fields["lane"] = _LANES[fields["lane"]]
     if isinstance(fields.get("deadline"), int | float):
         fields["deadline"] = timedelta(seconds=fields["deadline"])
-    for name in ("stop", "input"):
+    for name in ("stop", "input", "documents"):
         if isinstance(fields.get(name), str):
             fields[name] = [fields[name]]
+    if not isinstance(fields.get("prompt", ""), str):
+        fields["prompts"] = _prompts(fields.pop("prompt"))
+    if "input" in fields:
+        fields["input"] = list(fields["input"])
+        if not all(isinstance(text, str) for text in fields["input"]):
+            fields["prompts"] = _prompts(fields.pop("input"))
+    if isinstance(messages := fields.get("messages"), str):
+        fields["messages"] = [{"role": "user", "content": messages}]
+    elif messages is not None:
+        fields["messages"] = list(map(_message, messages))
     # The Struct goes too, for a router that knows only that.
     if isinstance(fields.get("options"), dict) and kind is inference_pb2.GenerateRequest:
         fields["options_json"] = _json(fields["options"])
@@ -138,6 +158,24 @@ def _fields(kind: type[Message], given: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _prompts(given: Sequence[Any]) -> list[dict[str, Any]]:
+    if isinstance(given, bytes | Mapping):
+        raise TypeError("give text or token ids")
+    each = [given] if len(given) and isinstance(given[0], Integral) else given
+    return [{"text" if isinstance(one, str) else "token_ids": one} for one in each]
+
+
+def _message(message: Any) -> Any:
+    """Moves a `content` that is a list to `parts`. A part with a `type` is in OpenAI's form."""
+    if not (isinstance(message, Mapping) and isinstance(message.get("content"), list)):
+        return message
+    parts = [
+        {"json": _json(part)} if isinstance(part, dict) and "type" in part else part
+        for part in message["content"]
+    ]
+    return {**message, "content": "", "parts": [*parts, *message.get("parts", ())]}
+
+
 def _json(value: dict[str, Any]) -> str:
     return json.dumps(value, allow_nan=False, default=MessageToDict)
 
@@ -146,20 +184,6 @@ def check_timeout(timeout: float | None) -> float | None:
     if not (timeout is None or (isinstance(timeout, int | float) and math.isfinite(timeout))):
         raise ValueError(f"timeout cannot be {reprlib.repr(timeout)}: give seconds, or None")
     return timeout
-
-
-def generate_request(
-    messages: Messages | None, options: GenerateOptions
-) -> inference_pb2.GenerateRequest:
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    return build(inference_pb2.GenerateRequest, messages=messages, **options)
-
-
-def embed_request(
-    texts: str | Sequence[str], options: RoutingOptions
-) -> inference_pb2.EmbedRequest:
-    return build(inference_pb2.EmbedRequest, input=texts, **options)
 
 
 def job_options(options: JobOptions) -> jobs_pb2.JobOptions:

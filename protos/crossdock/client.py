@@ -25,7 +25,13 @@ from crossdock._requests import (
 from crossdock._tables.sources import open_source, with_arrow
 from crossdock.estimate import Estimate, estimate_of
 from crossdock.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc, jobs_pb2, jobs_pb2_grpc
-from crossdock.v1.inference_pb2 import EmbedResponse, GenerateResponse
+from crossdock.v1 import inference_pb2 as pb
+from crossdock.v1.inference_pb2 import (
+    EmbedResponse,
+    GenerateResponse,
+    RerankResponse,
+    TokenizeResponse,
+)
 from crossdock.v1.jobs_pb2 import Job, JobRequest
 
 if TYPE_CHECKING:
@@ -103,7 +109,7 @@ class Client:
         **options: Unpack[GenerateOptions],
     ) -> GenerateResponse:
         """One answer. `messages` may be a user's text; use `prompt=` for a raw completion."""
-        request = _requests.generate_request(messages, options)
+        request = build(pb.GenerateRequest, messages=messages, **options)
         return self.call(self._inference.Generate, request, timeout)
 
     def stream_generate(
@@ -113,18 +119,48 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Iterator[GenerateResponse]:
-        request = _requests.generate_request(messages, options)
+        request = build(pb.GenerateRequest, messages=messages, **options)
         return self.call_stream(self._inference.StreamGenerate, request, timeout)
 
     def embed(
         self,
-        texts: str | Sequence[str],
+        texts: _requests.Prompts,
         *,
         timeout: float | None = None,
         **options: Unpack[RoutingOptions],
     ) -> EmbedResponse:
-        request = _requests.embed_request(texts, options)
+        request = build(pb.EmbedRequest, input=texts, **options)
         return self.call(self._inference.Embed, request, timeout)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[RoutingOptions],
+    ) -> RerankResponse:
+        request = build(pb.RerankRequest, query=query, documents=documents, top_n=top_n, **options)
+        return self.call(self._inference.Rerank, request, timeout)
+
+    def tokenize(
+        self,
+        messages: Messages | None = None,
+        *,
+        prompt: str | None = None,
+        tools: _requests.Tools | None = None,
+        timeout: float | None = None,
+        **options: Unpack[RoutingOptions],
+    ) -> TokenizeResponse:
+        """The tokens that `generate` would send to the model, given the same arguments."""
+        request = build(
+            pb.TokenizeRequest, messages=messages, prompt=prompt, tools=tools, **options
+        )
+        return self.call(self._inference.Tokenize, request, timeout)
+
+    def list_models(self) -> list[pb.Model]:
+        return list((self.call(self._inference.ListModels, pb.ListModelsRequest())).models)
 
     def submit_job(self, file: JobFile, **options: Unpack[JobOptions]) -> Job:
         """Submits a job from a path, a pattern, a bucket's URL, bytes, a file or a table."""

@@ -156,6 +156,8 @@ async def test_the_client_examples_run(front, tmp_path):
     assert await python(as_anthropic, front, tmp_path) == "Name a port. 3\n"
     printed = await python(over_grpc, front, tmp_path)
     assert printed == "Name a port.\n3 tokens from pool gpu\n1 200\n2 200\n"
+    printed = await python(*blocks("grpc.md", "python"), front, tmp_path)
+    assert (printed.count("Name a port."), printed.splitlines()[-1]) == (2, "11 12 13")
 
 
 def test_the_gateway_guides_policies_are_valid():

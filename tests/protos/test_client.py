@@ -111,7 +111,7 @@ async def test_the_other_methods_check_their_arguments_too(front):
     client = front.client
     for call in (
         client.get_job(5),
-        client.embed([1]),
+        client.embed([1.5]),
         client.submit_job(None),
         client.update_job("a", deadline="x"),
     ):

@@ -50,6 +50,21 @@ class InferenceStub:
                 request_serializer=crossdock_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=crossdock_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/crossdock.v1.Inference/Rerank',
+                request_serializer=crossdock_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=crossdock_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/crossdock.v1.Inference/Tokenize',
+                request_serializer=crossdock_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=crossdock_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/crossdock.v1.Inference/ListModels',
+                request_serializer=crossdock_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=crossdock_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -75,6 +90,25 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rerank(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Uses the engine's own tokenizer and chat template. It is not billed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -92,6 +126,21 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=crossdock_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=crossdock_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=crossdock_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=crossdock_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=crossdock_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=crossdock_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=crossdock_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=crossdock_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +225,87 @@ class Inference:
             '/crossdock.v1.Inference/Embed',
             crossdock_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             crossdock_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossdock.v1.Inference/Rerank',
+            crossdock_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            crossdock_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossdock.v1.Inference/Tokenize',
+            crossdock_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            crossdock_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/crossdock.v1.Inference/ListModels',
+            crossdock_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            crossdock_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+import msgspec
+
 from crossdock.v1 import inference_pb2 as pb
 from crossdock.v1 import inference_pb2_grpc
-from crossdock_backends.events import EventReader
 from crossdock_policies.claim import Claim
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
@@ -14,7 +15,7 @@ from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import read_hints, read_request_id
 from crossdock_router.calls.relay import Reply
 from crossdock_router.calls.upstream import Upstream
-from crossdock_router.edges.grpc import translate
+from crossdock_router.edges.grpc import replies, requests
 from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
 from crossdock_router.errors import RouterError
 from crossdock_router.telemetry.completion import Attempt, Completion
@@ -82,11 +83,17 @@ def _describe_route(route: pb.Route, placed: Claim | Completion, attempt: Attemp
     route.device, route.engine = attempt.device, attempt.engine
 
 
-def _describe_end(reply: pb.GenerateResponse | pb.EmbedResponse, row: Completion) -> None:
-    route, usage = reply.route, reply.usage
+def _describe_last_route(route: pb.Route, row: Completion) -> None:
     _describe_route(route, row, row.attempts[-1])
     route.request_id, route.queue_seconds = row.request_id, row.queue_seconds
     route.resumes = row.resumes
+
+
+def _describe_end(
+    reply: pb.GenerateResponse | pb.EmbedResponse | pb.RerankResponse, row: Completion
+) -> None:
+    _describe_last_route(reply.route, row)
+    usage = reply.usage
     usage.prompt_tokens, usage.completion_tokens = row.prompt_tokens, row.completion_tokens
     usage.cached_tokens, usage.reasoning_tokens = row.cached_tokens, row.reasoning_tokens
 
@@ -99,22 +106,45 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     @method
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        served, reply = await self._serve(request, context, None), pb.GenerateResponse()
-        reply.finish_reason = translate.fill_reply(reply, EventReader(), served.answer, whole=True)
+        route, body = requests.generate_body(request, stream=False)
+        reader = replies.AnswerReader(body, request.return_json)
+        served = await self._serve(request, route, body, context)
+        reader.finish(reply := reader.read(served.answer, whole=True))
         _describe_end(reply, served.completion)
         return reply
 
     @method
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        served = await self._serve(request, context, None)
-        reply = translate.embed_reply(served.answer)
-        _describe_end(reply, served.completion)
+        served = await self._serve(request, "embeddings", requests.embed_body(request), context)
+        _describe_end(reply := replies.embed_reply(served.answer), served.completion)
         return reply
 
     @method
+    async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
+        served = await self._serve(request, "rerank", requests.rerank_body(request), context)
+        _describe_end(reply := replies.rerank_reply(served.answer), served.completion)
+        return reply
+
+    @method
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        served = await self._serve(request, "tokenize", requests.tokenize_body(request), context)
+        reply = replies.tokenize_reply(served.answer)
+        _describe_last_route(reply.route, served.completion)
+        return reply
+
+    @method
+    async def ListModels(
+        self, request: pb.ListModelsRequest, context: Context
+    ) -> pb.ListModelsResponse:
+        served = sorted(self._gateway.models(ADMITTED.get()[0].tenant).items())
+        return pb.ListModelsResponse(models=[pb.Model(id=id, pools=pools) for id, pools in served])
+
+    @method
     async def StreamGenerate(self, request: pb.GenerateRequest, context: Context) -> None:
-        backlog, reader, finish_reason = _Backlog(self._slow_client_seconds), EventReader(), ""
-        serving = asyncio.create_task(self._serve(request, context, backlog))
+        route, body = requests.generate_body(request, stream=True)
+        reader = replies.AnswerReader(body, request.return_json)
+        backlog = _Backlog(self._slow_client_seconds)
+        serving = asyncio.create_task(self._serve(request, route, body, context, backlog))
         serving.add_done_callback(backlog.wake)
         backlog.on_stall = serving.cancel
         try:
@@ -123,10 +153,9 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                     await backlog.more()
                 if serving.cancelled():
                     raise RouterError("request_timeout", "The caller stopped reading the stream.")
-                reply = pb.GenerateResponse()
-                finish_reason = translate.fill_reply(reply, reader, backlog.take()) or finish_reason
+                reply = reader.read(backlog.take())
                 if serving.done() and serving.exception() is None:
-                    reply.finish_reason = finish_reason
+                    reader.finish(reply)
                     _describe_end(reply, serving.result().completion)
                     await context.write(reply)
                     return
@@ -145,10 +174,14 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     async def _serve(
         self,
-        request: pb.GenerateRequest | pb.EmbedRequest,
+        request: requests.Request,
+        route: str,
+        body: requests.Json,
         context: Context,
-        stream: _Backlog | None,
+        stream: _Backlog | None = None,
     ) -> Reply:
+        data = msgspec.json.encode(body)
+        body.clear()  # It would be one more copy of the request for as long as the call runs.
         caller, headers = ADMITTED.get()
         hints = read_hints(headers)
         if request.lane:
@@ -158,15 +191,13 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         hints.pool = request.pool[: limits.NAME_CHARS] or hints.pool
         hints.deadline = seconds_of(request, "deadline") or hints.deadline
         hints.eval |= request.eval
-        if isinstance(request, pb.EmbedRequest):
-            route, body = "embeddings", translate.embed_body(request)
-        else:
+        if isinstance(request, pb.GenerateRequest):
             hints.run = request.run[: limits.RUN_CHARS] or hints.run
-            route, body = translate.generate_body(request, stream is not None)
+            hints.resume = request.resume if request.HasField("resume") else hints.resume
         request_id = read_request_id(headers)
         try:
             reply = await self._gateway.serve(
-                caller, request_id, route, body, headers, stream, hints
+                caller, request_id, route, data, headers, stream, hints
             )
             if reply.error:
                 raise reply.error

@@ -97,7 +97,6 @@ async def test_a_deadline_reaches_the_engine(front, engine):
         ({}, "INVALID_ARGUMENT", "`messages` or `prompt`"),
         ({"messages": "hi", "temperature": float("nan")}, "INVALID_ARGUMENT", "finite"),
         ({"messages": "hi", "deadline": -1}, "INVALID_ARGUMENT", "more than zero"),
-        ({"messages": "hi", "options": {"n": 2}}, "INVALID_ARGUMENT", "`n` must be 1"),
         ({"messages": "hi", "labels": {"k": "v" * 600}}, "INVALID_ARGUMENT", "too long"),
     ],
 )
