@@ -1,7 +1,9 @@
 """Live: agents and jobs on fake engines with a finite cache, which prefill prompts in turn.
 
 Tokens and pauses are a fiftieth of the real ones. A token takes its real time: 8,000 a second to
-read, and 25 ms to write. `sessions` replays real sessions, all starting at once.
+read, and 25 ms to write. `sessions` replays real sessions, all starting at once, beside SMG's
+cache-aware policy, or beside no router where there is one endpoint. The scheduler is tuned on the
+trace's first 80 sessions only, so that the others can show whether the tuning carries over.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -105,6 +108,28 @@ def read_sessions(data: Path, most_turns: int) -> list[list[Turn]]:
     return [turns[:most_turns] for turns in sessions.values()]
 
 
+class Row(NamedTuple):
+    """One setting of `sessions`."""
+
+    label: str
+    sessions: range
+    endpoints: int
+    holds: float
+    """The mean contexts that fit in each cache."""
+
+
+ROWS = [
+    Row("tuned on", range(40), 1, 10),
+    Row("half held out", range(160), 4, 10),
+    Row("tuned on", range(40), 4, 10),
+    Row("tuned on", range(40), 4, 2.5),
+    Row("held out", range(80, 120), 1, 10),
+    Row("held out", range(80, 160), 2, 10),
+    Row("held out", range(80, 120), 4, 10),
+    Row("held out", range(80, 120), 4, 2.5),
+]
+
+
 @dataclass
 class Sessions:
     """The case that replays recorded agent sessions."""
@@ -113,7 +138,6 @@ class Sessions:
     sessions: list[list[Turn]]
     endpoints: int
     holds: float
-    smg: tuple[str, ...] = ()
 
     async def run(self, stack: Stack, meet: Meet) -> list[float]:
         size = statistics.mean(statistics.mean(t.read for t in s) for s in self.sessions)
@@ -129,10 +153,10 @@ class Sessions:
     async def _front(self, stack: Stack, engines: list[Reader]) -> str:
         if self.through == "Crossdock":
             return f"{(await router(stack, engines)).url}/batch"
-        if not self.smg:
+        if self.through == "no router":
             return engines[0].url
         port = free_port()
-        command = smg_command(port, [engine.url for engine in engines], self.smg)
+        command = smg_command(port, [engine.url for engine in engines], ("--policy", "cache_aware"))
         smg = Process(command, stack.path("log"), HF_HUB_OFFLINE="1")
         smg.spawn()
         stack.cleanup.callback(smg.kill)
@@ -208,6 +232,21 @@ class Documents:
         return [hit_rate(engines), best]
 
 
+def compare_sessions(sessions: list[list[Turn]], rows: list[Row]) -> None:
+    cases = [
+        Sessions(through, [sessions[n] for n in row.sessions], row.endpoints, row.holds)
+        for row in rows
+        for through in ("Crossdock", "SMG" if row.endpoints > 1 else "no router")
+    ]
+    results, table = side_by_side(cases), []
+    for row, peer, ours, theirs in zip(rows, cases[1::2], results[::2], results[1::2], strict=True):
+        setting = [f"{len(row.sessions)}, {row.label}", f"{row.endpoints} of {row.holds}"]
+        times = [f"{ours[n]:.1f} s, {theirs[n]:.1f} s ({ours[n] / theirs[n]:.2f})" for n in (0, 1)]
+        table.append([*setting, peer.through, *times, f"{ours[2]:.0%}, {theirs[2]:.0%}"])
+    heads = ["sessions", "caches", "beside", "mean run: ours, theirs", "last run ends"]
+    print_table([*heads, "cache hits"], table)
+
+
 def measure(options: argparse.Namespace) -> None:
     if options.what == "beside-job":
         jobs = [BesideJob(86400), BesideJob(220)]  # it needs about 190 s, so one is urgent
@@ -224,28 +263,18 @@ def measure(options: argparse.Namespace) -> None:
         ]
         print_table(["endpoints", "cache hits", "of the best possible"], rows)
     else:
-        sessions = read_sessions(options.data, options.turns)[: options.sessions]
-        setting = sessions, options.endpoints, options.holds
-        cases = [Sessions("no router", *setting)]
-        if options.endpoints > 1:
-            usual = ("--policy", "cache_aware")
-            strict = (*usual, "--balance-rel-threshold", "100", "--cache-threshold", "0.1")
-            cases = [Sessions("SMG", *setting, usual), Sessions("SMG, no spill", *setting, strict)]
-        cases.append(Sessions("Crossdock", *setting))
-        rows = [
-            [case.through, f"{mean:.1f} s", f"{last:.1f} s", f"{hits:.0%}"]
-            for case, (mean, last, hits) in zip(cases, side_by_side(cases), strict=True)
-        ]
-        print_table(["through", "mean run", "last run ends", "cache hits"], rows)
+        rows = [ROWS[number - 1] for number in options.rows]
+        compare_sessions(read_sessions(options.data, options.turns), rows)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("what", choices=["sessions", "beside-job", "documents"])
     parser.add_argument("data", type=Path, nargs="?", help="holds traces/agent_sessions.csv")
-    parser.add_argument("--sessions", type=int, default=40)
     parser.add_argument("--turns", type=int, default=20, help="the first so many of a session")
-    parser.add_argument("--endpoints", type=int, default=1)
-    parser.add_argument("--holds", type=float, default=10, help="mean contexts in each cache")
+    numbers = range(1, len(ROWS) + 1)
+    parser.add_argument(
+        "--rows", type=int, nargs="+", choices=numbers, default=numbers, help="these run at once"
+    )
 
 
 def main(options: argparse.Namespace) -> None:

@@ -83,8 +83,9 @@ KV_FULL = 0.85
 """A KV cache counts as full at this share. The rest is for running contexts to grow into."""
 KV_PER_CALL_PROMPT = 3.0
 """Lines leave this multiple of the running calls' prompts free, for answers and for bursts."""
-RUN_END_PAUSES = 3.0
-"""A run that has been idle for this many of its usual pauses has probably ended."""
+DELAYED_BY_PREFILL = 0.33
+"""The share of the waiting runs that one more prefill delays. A lower share thrashes a busy
+engine's KV cache, and a higher share leaves an engine idle while runs wait."""
 MAX_RUN_PAUSE_SECONDS = 60.0
 """After this long, another prefill of a run's context costs less than keeping other runs out."""
 RUN_OVERDUE_ABOVE = 0.75

@@ -52,6 +52,8 @@ class Slot(msgspec.Struct, eq=False):
     """Batch work that would be harmed by preemption, and is left to run."""
     line_tokens: int = 0
     """The KV cache that batch work outside an agent's run is expected to fill."""
+    uncached_tokens: float = 0.0
+    """For a call of an agent's run, the part of its prompt that is expected to need prefill."""
     first_token_at: float | None = None
 
     @property

@@ -1,14 +1,15 @@
 """Admits agent runs and job lines to each endpoint's KV cache.
 
 An agent's call repeats nearly all of the one before. If more runs take turns than the cache holds,
-every call is prefilled from its start, so some runs wait until others have ended. The router counts
-these contexts itself, because an engine's gauge calls an idle context free. Job lines that share a
-long prefix are a run too, which ends with its last line.
+every call is prefilled from its start. So a run that does not fit waits, but only while its wait
+saves more time than it costs. The router counts these contexts itself, because an engine's gauge
+calls an idle context free. Job lines that share a long prefix are a run too, which ends with its
+last line.
 """
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2s
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from crossdock_policies import capacity, tuning
 from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.endpoints import EndpointState
+from crossdock_policies.fleet.prefill import PrefillQueue, learn_prefill, seconds_per_prompt_token
 from crossdock_policies.fleet.speed import Ratio
 
 
@@ -46,12 +48,12 @@ class Run:
     """The endpoint that has admitted it."""
     last_url: str | None = None
     pause: Ratio = field(default_factory=Ratio)
-    admitted_at: float | None = None
-    """Set from its admission until the endpoint has prefilled its context."""
+    cached_tokens: float = 0.0
+    """The part of its context that its endpoint has prefilled."""
     was_evicted: bool = False
     """It has lost its place in a cache, so it waits ahead of new runs."""
     overdue: bool = False
-    """It has waited so long that it evicts the runs that were admitted first."""
+    """It has waited so long that it evicts other runs, whatever that costs."""
 
 
 @dataclass(slots=True)
@@ -63,6 +65,7 @@ class _Cache:
     """The prefixes that job lines share."""
     returning: dict[Run, float] = field(default_factory=dict)
     """Runs whose next call is expected, and until when a slot is kept for it."""
+    prefills: PrefillQueue = field(default_factory=PrefillQueue)
 
 
 class Runs:
@@ -74,11 +77,14 @@ class Runs:
         self._by_tenant: dict[str, OrderedDict[str, Run]] = defaultdict(OrderedDict)
         self._caches: dict[EndpointState, _Cache] = defaultdict(_Cache)
         self._pause = Ratio()
-        self._cold_ttft = Ratio()
-        """The TTFT of a run that was just admitted, and so has nothing cached."""
+        self._waiting = 0
+        """The calls of runs that waited for admission at the last tick."""
+        self._now = 0.0
+        """The time of the latest event, since filters are not given the time."""
 
     def arrived(self, claim: Claim, now: float) -> None:
         assert claim.run is not None
+        self._now = now
         run = claim.run_state = self._find(claim.tenant, claim.run, claim.job is not None, now)
         if not run.calls and run.last_url and not run.of_lines:
             for pauses in (run.pause, self._pause):
@@ -95,7 +101,7 @@ class Runs:
         if (endpoint := run.endpoint) and not run.of_lines:
             cache = self._caches[endpoint]
             while cache.run_tokens > self._tokens_for_runs(endpoint) and len(cache.runs) > 1:
-                self._evict(max(reversed(cache.runs), key=self._held_for_weight(cache.runs)))
+                self._evict(self._first_to_evict(reversed(cache.runs), cache.runs))
 
     def fits(self, claim: Claim, endpoint: EndpointState) -> bool:
         """Each of runs and lines can have the whole cache, and neither can shut the other out."""
@@ -106,10 +112,14 @@ class Runs:
             return True
         cache, load = self._caches[endpoint], endpoint.load
         if run and not run.of_lines:
-            capacity = self._tokens_for_runs(endpoint) * tuning.KV_FULL
+            capacity = self._tokens_for_runs(endpoint)
             if run.endpoint or run.overdue or not cache.runs:
                 return True
-            return run.tokens <= capacity - cache.run_tokens or self._is_due(run, cache, capacity)
+            return (
+                run.tokens <= capacity - cache.run_tokens
+                or self._eviction_pays(claim, endpoint, capacity - run.tokens)
+                or self._is_due(run, cache, capacity)
+            )
         if not load.line_tokens:
             return True  # one line may always run, so that no job starves
         lines = load.line_tokens + cache.prefix_tokens
@@ -127,29 +137,30 @@ class Runs:
     def started(self, claim: Claim, run: Run, endpoint: EndpointState, now: float) -> None:
         run.last_url, cache = endpoint.url, self._caches[endpoint]
         if claim.lane == "batch" and run.endpoint is not endpoint:
-            allowed = self._tokens_for_runs(endpoint) * tuning.KV_FULL - run.tokens
+            allowed = self._tokens_for_runs(endpoint) - run.tokens
             while not run.of_lines and cache.runs and cache.run_tokens > allowed:
-                # The oldest run of the tenant that is furthest over its share makes way.
-                self._evict(max(cache.runs, key=self._held_for_weight([*cache.runs, run])))
+                self._evict(self._first_to_evict(cache.runs, [*cache.runs, run]))
             self._admit(run, endpoint)
-            run.admitted_at = now
         cache.returning.pop(run, None)
-
-    def prefilled(self, run: Run, now: float) -> None:
-        if run.admitted_at is not None and not run.of_lines:
-            self._cold_ttft.add(now - run.admitted_at)
-        run.admitted_at = None
+        if (slot := claim.slot) and run.endpoint and not run.of_lines:
+            # A context that has shrunk was compacted, so little of it is cached.
+            cached = run.cached_tokens if run.cached_tokens <= run.tokens else 0.0
+            slot.uncached_tokens, run.cached_tokens = max(1.0, run.tokens - cached), run.tokens
+            cache.prefills.add(slot, now)
 
     def finished(
         self, claim: Claim, run: Run, prompt_tokens: int, output_tokens: int, now: float
     ) -> None:
         run.calls, run.idle_since, claim.run_state = run.calls - 1, now, None
+        self._now = now
         if run.of_lines:
             if not run.calls:
                 self._forget(run)
         elif prompt_tokens:
-            self.prefilled(run, now)
+            if claim.slot:
+                learn_prefill(claim.slot, output_tokens, now)
             run.tokens_per_estimate = prompt_tokens / max(1, claim.prompt_tokens)
+            run.cached_tokens = prompt_tokens
             self._resize(run, prompt_tokens + output_tokens)
             if run.endpoint and not run.calls and (run.pause.value or 0) < tuning.KEEP_SLOT_SECONDS:
                 self._caches[run.endpoint].returning[run] = now + tuning.KEEP_SLOT_SECONDS
@@ -161,14 +172,13 @@ class Runs:
             self._caches[endpoint].returning.pop(run, None)
             run.endpoint = None
 
-    def tick(self, now: float, runs_are_waiting: bool) -> None:
+    def tick(self, now: float, waiting: int) -> None:
+        self._now, self._waiting = now, waiting
         for endpoint, cache in list(self._caches.items()):
             if cache.returning:
                 cache.returning = {run: end for run, end in cache.returning.items() if end > now}
-            is_prefilling = any(run.calls and run.admitted_at is not None for run in cache.runs)
-            could_prefill = bool(runs_are_waiting and endpoint.cache_tokens and not is_prefilling)
             for run in [run for run in cache.runs if not run.calls]:
-                if now - run.idle_since > self._idle_timeout(run, could_prefill):
+                if now - run.idle_since > self._idle_timeout(run):
                     self._evict(run)
             if not cache.runs and cache.prefix_tokens < 1:
                 del self._caches[endpoint]
@@ -223,6 +233,7 @@ class Runs:
     def _admit(self, run: Run, endpoint: EndpointState) -> None:
         self.leave(run)
         run.endpoint, run.overdue, run.was_evicted = endpoint, False, False
+        run.cached_tokens = 0.0
         self._count(run, run.tokens)
         if not run.of_lines:
             self._caches[endpoint].runs[run] = None
@@ -258,23 +269,39 @@ class Runs:
         held = sum(other.tokens for other in cache.runs if other.tenant == run.tenant)
         return held + run.tokens <= capacity * self._total_weight([run.tenant]) / total
 
-    def _held_for_weight(self, runs: Iterable[Run]) -> Callable[[Run], float]:
-        """Returns a key that ranks a run by the tokens that its tenant holds for its weight."""
+    def _eviction_pays(self, claim: Claim, endpoint: EndpointState, max_kept_tokens: float) -> bool:
+        """Whether the contexts that are worth keeping leave enough of the cache for another run.
+
+        Keeping a context saves one prefill, which would delay the runs that wait. It costs one of
+        those runs the time until the context is used again.
+        """
+        cache = self._caches[endpoint]
+        if endpoint.load.prefill_tokens or not cache.prefills.is_empty(self._now):
+            return False  # the run would only wait inside the engine, ahead of cached calls
+        delayed = tuning.DELAYED_BY_PREFILL * max(1, self._waiting) / max(1, endpoint.group.up)
+        saved_per_token = delayed * seconds_per_prompt_token(endpoint.group.pool.speed(claim.model))
+        kept = sum(r.tokens for r in cache.runs if r.tokens * saved_per_token > self._absence(r))
+        return not kept or kept <= max_kept_tokens
+
+    def _absence(self, run: Run) -> float:
+        """Returns the expected seconds until a run's next call. A long pause tends to go on."""
+        return (self._pause.value or 0.0) + (0.0 if run.calls else self._now - run.idle_since)
+
+    def _first_to_evict(self, runs: Iterable[Run], counted: Iterable[Run]) -> Run:
+        """Returns the longest idle run of the tenant whose `counted` runs most exceed its share."""
         held: dict[str, float] = defaultdict(float)
-        for run in runs:
+        for run in counted:
             held[run.tenant] += run.tokens / self._total_weight([run.tenant])
-        return lambda run: held[run.tenant]
+        return max(runs, key=lambda r: (held[r.tenant], -math.inf if r.calls else -r.idle_since))
 
     def _total_weight(self, tenants: Iterable[str]) -> float:
         return sum(self.weights.get(tenant, 1.0) for tenant in tenants)
 
-    def _idle_timeout(self, run: Run, could_prefill_another: bool) -> float:
+    def _idle_timeout(self, run: Run) -> float:
         """No run says that it has ended, so one that is idle for longer than usual has."""
         usual = max(run.pause.value or 0.0, self._pause.value or 0.0)
-        seconds = max(usual * tuning.RUN_END_PAUSES, tuning.KEEP_SLOT_SECONDS)
-        if could_prefill_another and self._cold_ttft.value:
-            # Half of this time starts to thrash the cache, and twice as much idles the engine.
-            seconds = min(seconds, self._cold_ttft.value)
+        # Pauses are taken to be exponential, so their standard deviation equals their mean.
+        seconds = max(usual * (1 + tuning.P95_DEVIATIONS), tuning.KEEP_SLOT_SECONDS)
         return min(seconds, tuning.MAX_RUN_PAUSE_SECONDS)
 
 

@@ -61,6 +61,11 @@ class Trend:
         at = self.at(x)
         return at and max(at, self._y * x / max(self._x, self._count))
 
+    @property
+    def slope(self) -> float:
+        """The rise for each unit of `x`, which is zero until the samples show one."""
+        return (self.at(1) or 0.0) - (self.at(0) or 0.0)
+
     def at(self, x: float) -> float | None:
         count = self._count
         if not count:
@@ -93,6 +98,8 @@ class Speed:
         self.unloaded_ttft = Trend()
         """TTFT with no batch work on the endpoint."""
         self.unloaded_tpot = Ratio()
+        self.run_prefill = Trend()
+        """The time of agents' calls against their uncached tokens, both per output token."""
 
     @property
     def output_share(self) -> float | None:

@@ -151,9 +151,10 @@ class FairQueue:
                 counts[part] = counts.get(part, 0) + (0 if tied else len(flow.claims))
         return counts
 
-    def has_unadmitted_run(self) -> bool:
-        runs = (flow.head.run_state for flow in self.flows.values() if flow.job is None)
-        return any(run and run.endpoint is None for run in runs)
+    def unadmitted_runs(self) -> int:
+        """The waiting calls of agent runs that no endpoint has admitted."""
+        heads = ((flow, flow.head.run_state) for flow in self.flows.values() if flow.job is None)
+        return sum(len(flow.claims) for flow, run in heads if run and run.endpoint is None)
 
     def slot_shares(self, held: Mapping[str, int], groups: list[Group]) -> dict[str, int]:
         """The slots due to each tenant that holds or awaits some in these groups, rounded up."""

@@ -12,6 +12,7 @@ from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, Jo
 from crossdock_policies.deadlines.leasing import wanted_lines
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
+from crossdock_policies.fleet.prefill import learn_prefill
 from crossdock_policies.fleet.reach import Reach, needs_as_chat
 from crossdock_policies.fleet.runs import SharedRun, agreed_endpoint
 from crossdock_policies.policy.schema import Lane, Policy
@@ -106,9 +107,9 @@ class Scheduler:
         return actions
 
     def first_token(self, claim: Claim, now: float) -> None:
-        if claim.run_state:
-            self._runs.prefilled(claim.run_state, now)
         if (slot := claim.slot) and slot.first_token_at is None:
+            if claim.run_state:
+                learn_prefill(slot, 1, now)
             slot.endpoint.note_first_token(slot, now)
             learn_from_first_token(slot, claim.arrived_at, self._fleet.lanes.interactive, now)
 
@@ -271,7 +272,7 @@ class Scheduler:
         if abs(now - self._second_at) >= 1:
             self._every_second(now, actions)
         self._jobs.tick(now)
-        self._runs.tick(now, self._batch.has_unadmitted_run())
+        self._runs.tick(now, self._batch.unadmitted_runs())
         for queue in self._queues.values():
             for claim in queue.expired(now):
                 if admission.may_wait_longer(claim):

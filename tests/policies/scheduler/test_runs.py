@@ -43,17 +43,74 @@ def test_a_quiet_run_gives_up_its_place(drive):
     assert c in driver.running
 
 
-@pytest.mark.parametrize("still_reading", [False, True])
-def test_an_engine_with_no_prompt_to_read_takes_a_waiting_run_sooner(drive, still_reading):
+def measured(drive, prefill_seconds, stream=False):
+    """Returns a driver that has seen 2 s pauses, and this time to prefill 4,000 tokens."""
     driver = drive(pools=CACHED)
-    a, b, c = (step(driver, run) for run in "abc")
-    driver.wait(0.5)
-    for call in [a] if still_reading else [a, b]:
+    for number in range(3):
+        for seconds in (prefill_seconds, 0):  # a run's second call is cached
+            call = step(driver, f"earlier {number}", stream=stream)
+            driver.wait(seconds + 0.1)
+            if stream:
+                driver.send("first_token", call)
+            driver.wait(0.9)
+            answer(driver, call)
+            driver.now += 2
+        driver.wait(tuning.MAX_RUN_PAUSE_SECONDS)
+    return driver
+
+
+def admitted(driver):
+    return {run.key for run in driver.ask("admitted_runs")}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("prefill_seconds", "waiting", "evicts"), [(1, 1, True), (20, 1, False), (1, 20, False)]
+)
+def test_runs_wait_only_where_the_prefill_saved_is_worth_it(
+    drive, prefill_seconds, waiting, evicts, stream
+):
+    driver = measured(drive, prefill_seconds, stream)
+    calls = [step(driver, run, stream=stream) for run in "ab"]
+    first, *_ = [step(driver, f"new {number}") for number in range(waiting)]
+    for call in calls:
+        driver.wait(prefill_seconds + 0.1)
+        if stream:
+            driver.send("first_token", call)
+    driver.wait(0.1)
+    assert (first in driver.running) == evicts
+
+
+def test_runs_that_do_not_fit_enter_one_prefill_apart(drive):
+    driver = measured(drive, prefill_seconds=1)
+    for run in "abcd":
+        step(driver, run)
+    running = []
+    for seconds in (1.5, 0.7, 0.5, 0.7):
+        driver.wait(seconds)
+        running.append(len(driver.running))
+    assert running == [2, 3, 3, 4]
+
+
+def test_a_run_that_does_not_fit_waits_for_the_prefill_of_other_streams(drive):
+    driver = measured(drive, prefill_seconds=1)
+    other = driver.call("batch", prompt_tokens=100, stream=True)
+    *_, last = (step(driver, run) for run in "abc")
+    driver.wait(3)
+    assert last not in driver.running
+    driver.send("first_token", other)
+    driver.wait(0.1)
+    assert last in driver.running
+
+
+def test_the_run_that_has_been_idle_for_longest_is_evicted(drive):
+    driver = measured(drive, prefill_seconds=1)
+    a, b = (step(driver, run) for run in "ab")
+    for call in (b, a):
+        driver.wait(2)
         answer(driver, call)
-    driver.wait(0.4)
-    assert c not in driver.running
-    driver.wait(0.3)
-    assert (c in driver.running) != still_reading
+    step(driver, "c")
+    assert admitted(driver) == {"a", "c"}
 
 
 def test_when_contexts_grow_the_newest_run_waits_again_ahead_of_new_ones(drive):
@@ -204,8 +261,8 @@ def test_a_run_with_a_short_deadline_takes_the_place_of_its_own_tenants_run(driv
     hurried = step(driver, "second", tenant="a", max_wait=1)
     driver.wait(0.8)
     assert hurried in driver.running
-    admitted = {(run.tenant, run.key) for run in driver.ask("admitted_runs")}
-    assert admitted == {("b", "first"), ("a", "second")}
+    kept = {(run.tenant, run.key) for run in driver.ask("admitted_runs")}
+    assert kept == {("b", "first"), ("a", "second")}
 
 
 TENANTS = {name: {"key_env": name} for name in ("hog", "other")}
@@ -214,9 +271,9 @@ TENANTS = {name: {"key_env": name} for name in ("hog", "other")}
 def test_a_tenants_run_enters_a_cache_that_another_tenant_has_filled(drive):
     driver = drive(pools=CACHED, tenants=TENANTS)
     hogs = [step(driver, f"run {n}", 1000, tenant="hog") for n in range(12)]
-    assert sum(call in driver.running for call in hogs) == 8
+    assert sum(call in driver.running for call in hogs) == 10
     others = [step(driver, f"run {n}", 1000, tenant="other") for n in range(12)]
-    assert sum(call in driver.running for call in others) == 4
+    assert sum(call in driver.running for call in others) == 5
 
 
 def test_growing_runs_do_not_evict_another_tenants_run(drive):
@@ -226,7 +283,7 @@ def test_growing_runs_do_not_evict_another_tenants_run(drive):
     for call in calls:
         answer(driver, call)
     step(driver, "a", 6000, tenant="hog")
-    assert {run.key for run in driver.ask("admitted_runs")} == {"a", "c"}
+    assert admitted(driver) == {"a", "c"}
 
 
 @pytest.mark.parametrize(("tenant", "lines"), [("hog", 2), ("other", 4)])
