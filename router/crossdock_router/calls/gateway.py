@@ -126,6 +126,9 @@ class Gateway:
                 self._traces.end(span, request, claim, history, outcome)
         return reply
 
+    def is_at_limit(self, tenant: str) -> bool:
+        return self._slots.limit_error(tenant) is not None
+
     def check_limits(
         self,
         caller: Caller,
@@ -136,7 +139,7 @@ class Gateway:
         path: str,
     ) -> None:
         """Refuses a call whose tenant is at a limit, before its edge spends time translating it."""
-        if self._slots.limit_error(caller.tenant):
+        if self.is_at_limit(caller.tenant):
             request = parse_request(
                 request_id, route, body, self._sender(caller, headers, None, path)
             )

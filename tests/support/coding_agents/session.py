@@ -97,7 +97,9 @@ async def _session(agent, kills_engine, packages):
         work.mkdir(parents=True)
         (work / "notes.txt").write_text("port: ?\nships: ?\n")
         for n in range(_LOGS):
-            (work / f"log{n}.txt").write_text(f"Ship {n} lay at anchor for the whole night.\n" * 450)
+            (work / f"log{n}.txt").write_text(
+                f"Ship {n} lay at anchor for the whole night.\n" * 450
+            )
         steps, events = [], []
         engines = [await stack.engine(ScriptedCoder, steps=steps, events=events) for _ in range(2)]
         # Codex offers its custom tools and its tool search only to a model that it knows.

@@ -1,5 +1,6 @@
 """Anthropic's Messages API. Each request is served as a chat call."""
 
+import asyncio
 import contextlib
 import secrets
 from collections.abc import Iterator
@@ -33,6 +34,8 @@ from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
 from crossdock_router.errors import CONTEXT_EXCEEDED, RouterError
 
 _PATH = "/v1/messages"
+_COUNT_SECONDS = 5.0
+"""How long a count may wait in a full lane, before an estimate serves the caller better."""
 
 
 class _MessageEvents(TranslatedStream):
@@ -111,7 +114,7 @@ class MessageRoutes:
         fields = read_body(body)
         prompt, more_tokens = fields.prompt_json("chat"), 0
         features = self._gateway.abilities(request.caller.tenant, fields.model or "").features
-        if "tokenize" in features:
+        if "tokenize" in features and not self._gateway.is_at_limit(request.caller.tenant):
             if "tokenize_chat" in features:
                 asked = prompt_fields(body)
             else:
@@ -119,10 +122,12 @@ class MessageRoutes:
                 asked = {"prompt": text + bytes(fields.tools).decode()}
             body = msgspec.json.encode({"model": fields.model, **asked})
             hints = msgspec.structs.replace(hints, run=None)  # a count needs no KV cache
-            with contextlib.suppress(RouterError):
-                reply = await self._gateway.serve(
-                    request.caller, request.id, "tokenize", body, request.http.headers, None, hints
-                )
+            caller, headers = request.caller, request.http.headers
+            with contextlib.suppress(RouterError, TimeoutError):
+                async with asyncio.timeout(_COUNT_SECONDS):
+                    reply = await self._gateway.serve(
+                        caller, request.id, "tokenize", body, headers, None, hints
+                    )
                 if reply.error is None:
                     return more_tokens + tokens_in(reply.answer)
         return fields.prompt_tokens("chat", prompt)

@@ -35,7 +35,7 @@ def create(client, text, previous=None, **fields):
 
 def unanswered(text):
     """Returns an input whose text the engine does not repeat."""
-    return [{"role": "user", "content": text}, {"role": "user", "content": "hi"}]
+    return [{"role": "developer", "content": text}, {"role": "user", "content": "hi"}]
 
 
 async def texts(client, response):

@@ -37,7 +37,7 @@ def test_a_tool_loop_with_reasoning_images_and_a_schema():
             "store": True,
             "top_k": 3,
         }
-    )
+    ).fields
     function = {"type": "function", "function": {"name": "look", "arguments": "{}"}}
     assert chat == {
         "model": "m",
@@ -67,6 +67,37 @@ def test_a_tool_loop_with_reasoning_images_and_a_schema():
     }
     adapter = TypeAdapter(CompletionCreateParamsNonStreaming)
     assert len(list(adapter.validate_python(chat)["messages"])) == 6
+
+
+def test_namespaces_custom_tools_and_found_tools_become_functions():
+    found = {"type": "function", "name": "wind"}
+    chat = to_chat(
+        {
+            "instructions": "Be brief.",
+            "input": [
+                {"role": "developer", "content": "Be kind."},
+                {"role": "user", "content": "Go."},
+                {"type": "custom_tool_call", "call_id": "a", "name": "patch", "input": "+x"},
+                {"type": "custom_tool_call_output", "call_id": "a", "output": "done"},
+                {"type": "tool_search_call", "call_id": "b", "arguments": {"query": "wind"}},
+                {"type": "tool_search_output", "call_id": "b", "tools": [found]},
+            ],
+            "tools": [
+                {"type": "namespace", "name": "sea", "tools": [{"type": "function", "name": "go"}]},
+                {"type": "custom", "name": "patch"},
+                {"type": "tool_search", "execution": "client"},
+                {"type": "web_search"},
+            ],
+        }
+    )
+    names = [tool["function"]["name"] for tool in chat.fields["tools"]]
+    assert (names, [*chat.omitted_tools]) == (
+        ["sea__go", "patch", "tool_search", "wind"],
+        ["web_search"],
+    )
+    system, _, patch, *_ = chat.fields["messages"]
+    assert system == {"role": "system", "content": "Be brief.\n\nBe kind."}
+    assert patch["tool_calls"][0]["function"] == {"name": "patch", "arguments": '{"input":"+x"}'}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +131,7 @@ _VALUES = st.recursive(
 @given(st.dictionaries(_KEYS, _VALUES, max_size=3))
 def test_any_shape_is_translated_or_gets_a_400(fields):
     try:
-        outcome = bool(to_chat({"input": "hi"} | fields)["messages"])
+        outcome = bool(to_chat({"input": "hi"} | fields).fields["messages"])
     except RouterError as error:
         outcome = error.status.http == 400
     assert outcome

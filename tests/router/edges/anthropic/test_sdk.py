@@ -2,6 +2,7 @@ import asyncio
 
 import anthropic
 import pytest
+from aiohttp import web
 from anthropic.types import ErrorResponse
 
 from crossdock.v1 import admin_pb2
@@ -74,6 +75,59 @@ async def test_answers_whole_and_streamed(stack, sdk, path):
         assert (warm.stop_reason, warm.usage.output_tokens) == ("max_tokens", 3)
         assert (cold.usage.cache_read_input_tokens, warm.usage.cache_read_input_tokens) == (0, 32)
         assert warm.usage.input_tokens == cold.usage.input_tokens - 32
+
+
+async def test_thinking_that_is_not_shown_comes_back_in_the_next_turn(stack, sdk):
+    writer = await stack.engine(Writer)
+    client = sdk(await stack.router(policy(writer)))
+    hidden = {"thinking": {"type": "adaptive", "display": "omitted"}}
+    for ask in (whole, streamed):
+        first = asking("[think]Hm é.[/think]Yes.", **hidden)
+        thought, said = (await ask(client, **first)).content
+        assert thought.thinking == ""
+        first["messages"] += [
+            {"role": "assistant", "content": [thought, {"type": "text", "text": said.text}]},
+            {"role": "user", "content": "More."},
+        ]
+        await ask(client, **first)
+        assert writer.seen[-1].body["messages"][1]["reasoning_content"] == "Hm é."
+
+
+async def test_a_model_thinks_only_if_it_is_asked_to(stack, sdk, engine):
+    client = sdk(await stack.router(policy(engine)))
+    await whole(client, **asking("a"))
+    await whole(client, **asking("a", thinking={"type": "adaptive"}))
+    plain, thinking = (seen.body.get("chat_template_kwargs", {}) for seen in engine.seen)
+    assert (plain["enable_thinking"], thinking) == (False, {})
+
+
+async def test_the_engine_counts_tokens_and_the_sdk_lists_models(stack, sdk, engine):
+    client = sdk(await stack.router(policy(engine)))
+    turns = asking("antidisestablishmentarianism " * 7)["messages"]
+    assert (await client.messages.count_tokens(model=MODEL, messages=turns)).input_tokens == 7
+    assert [model.id for model in await collect(client.models.list())] == [MODEL]
+
+
+async def test_a_subagent_is_a_run_of_its_own(stack, sdk, engine):
+    front = await stack.router(policy(engine))
+    session = {"x-claude-code-session-id": "s1"}
+    for headers in (session, session | {"x-claude-code-agent-id": "a1"}):
+        await whole(sdk(front, "/batch"), **asking("a"), extra_headers=headers)
+    assert len({call.run for call in await recorded(front)}) == 2
+
+
+async def test_max_tokens_is_required_but_may_exceed_the_context(stack, sdk, engine):
+    async def counts_max_tokens(request, body):
+        if body.get("max_tokens", 0) > 1000:
+            error = {"message": "This model's maximum context length is 1000 tokens."}
+            return web.json_response({"error": error}, status=400)
+        return None
+
+    engine.script, front = counts_max_tokens, await stack.router(policy(engine))
+    message = await streamed(sdk(front), **asking("hi", max_tokens=32000))
+    assert message.content[0].text == "hi"
+    reply = await front.post(asking("hi", max_tokens=None), "/v1/messages")
+    assert (reply.status, b"max_tokens is required" in reply.content_bytes) == (400, True)
 
 
 async def test_lanes_runs_limits_and_the_ledger_apply(stack, sdk, engine, tpu, monkeypatch):

@@ -72,6 +72,7 @@ def test_a_conversation_becomes_chat_messages():
         {
             "role": "assistant",
             "content": "",
+            "reasoning": "Hm.",
             "reasoning_content": "Hm.",
             "tool_calls": [{"id": "t1", "type": "function", "function": function}],
         },
@@ -79,6 +80,25 @@ def test_a_conversation_becomes_chat_messages():
         {"role": "user", "content": [picture, text("See?")]},
     ]
     TypeAdapter(list[ChatCompletionMessageParam]).validate_python(messages)
+
+
+def test_system_turns_in_the_middle_leave_one_system_message_at_the_start():
+    later = {"role": "system", "content": "Mind the tide."}
+    turns = [user(text("a")), {"role": "assistant", "content": "b"}, user(text("c")), later]
+    messages = translated(system="Be brief.", messages=turns)["messages"]
+    assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
+    assert "Mind the tide." in json.dumps(messages)
+
+
+def test_a_deferred_tool_is_offered_once_a_search_has_found_it():
+    def offered(*turns):
+        tools = [TOOL, TOOL | {"name": "wind", "defer_loading": True}]
+        body = translated(tools=tools, messages=[user(text("hi")), *turns])
+        return [tool["function"]["name"] for tool in body["tools"]]
+
+    found = result([{"type": "tool_reference", "tool_name": "wind"}])
+    assert offered() == ["tide"]
+    assert offered({"role": "assistant", "content": [USE]}, user(found)) == ["tide", "wind"]
 
 
 FORMAT = {"type": "json_schema", "schema": {"type": "object"}}
@@ -122,18 +142,19 @@ def test_options(asked, sent):
 
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf"}}
 FILE = {"type": "image", "source": {"type": "file", "file_id": "f"}}
+SEARCH = {"type": "web_search_20250305", "name": "web"}
 SEARCHED = {"type": "web_search_tool_result", "content": {"error_code": "unavailable"}}
 
 
 @pytest.mark.parametrize(
     ("asked", "message"),
     [
-        ({"tools": [TOOL, {"type": "web_search_20250305"}]}, r"tools\[1\].*web_search_20250305"),
+        ({"tools": [TOOL, {"type": "bash_20250124"}]}, r"tools\[1\].*bash_20250124"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web"}}, "hosted tool"),
         ({"messages": [user(text("a"), PDF)]}, r"messages\[0\].content\[1\].source: a PDF"),
         ({"messages": [user(result([FILE]))]}, r"content\[0\].content\[0\].source: a file id"),
         ({"messages": [{"role": "assistant", "content": [SEARCHED]}]}, "web_search_tool_result"),
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers"),
-        ({"max_tokens": None}, "max_tokens is required"),
         ({"messages": []}, "messages"),
         ({"messages": [user({"type": "text"})]}, r"content\[0\].text is required"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "x"}}, "tool_choice.name"),
@@ -179,7 +200,7 @@ def test_calls_written_by_turns_stream_as_one_block_after_another(turns):
     pieces = [iter(['{"a"', ":", "1}"]), iter(['{"b"', ":", "2}"])]
     chunks = [chunk(reasoning="Hm."), chunk(content="So"), call(0, "", "f"), call(1, "", "g")]
     chunks += [*(call(n, next(pieces[n])) for n in turns), chunk("stop")]
-    answer, reader, events = Answer("msg_1", "m", [], True), EventReader(), []
+    answer, reader, events = Answer("msg_1", "m", [], "text", None), EventReader(), []
     for each in chunks:
         answer.feed(reader.read_stream(each))
         events += answer.events()
@@ -194,14 +215,14 @@ def test_calls_written_by_turns_stream_as_one_block_after_another(turns):
         assert event.index == current
         if event.type == "content_block_stop":
             current = None
-        else:
+        elif event.delta.type != "signature_delta":
             texts[-1] += "".join(event.delta.model_dump(exclude={"type"}).values())
     assert (texts, current) == (["Hm.", "So", '{"a":1}', '{"b":2}'], None)
     assert events[-2].delta.stop_reason == "tool_use"
 
 
 def test_broken_arguments_are_shown_and_not_dropped():
-    answer, reader = Answer("msg_1", "m", [], False), EventReader()
+    answer, reader = Answer("msg_1", "m", [], "none", None), EventReader()
     for each in (call(0, "", "f"), call(1, '{"a', "g"), chunk("length")):
         answer.feed(reader.read_stream(each))
     message = Message.model_validate(answer.message(Tokens()))

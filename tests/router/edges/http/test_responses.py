@@ -60,16 +60,44 @@ async def test_a_stream_adds_up_to_the_whole_answer_even_when_it_is_resumed(stac
     assert events[-1].response.incomplete_details.reason == "max_output_tokens"
 
 
-async def test_a_hosted_tool_goes_to_a_pool_with_the_route_or_is_refused_by_name(stack):
+async def test_a_hosted_tool_goes_to_a_pool_with_the_route_or_is_left_out_by_name(stack):
     gpu, tpu = await stack.engine(), await stack.engine()
     asked = {"model": MODEL, "input": "hi", "tools": [TOOL, {"type": "web_search"}]}
     front = await stack.router(policy(gpu, chat_only(tpu)))
     batch = front.openai_for("none", "/batch/v1")
-    for background in (False, True):
-        with pytest.raises(openai.BadRequestError, match=r"web_search.*tools\[1\]"):
-            await batch.responses.create(**asked, background=background)
     await front.openai.responses.create(**asked)
     assert ([seen.path for seen in gpu.seen], tpu.seen) == (["/v1/responses"], [])
+
+    reply = await batch.responses.with_raw_response.create(**asked)
+    assert reply.headers["x-crossdock-omitted-tools"] == "web_search"
+    assert [tool["function"]["name"] for tool in tpu.seen[0].body["tools"]] == ["tool"]
+    with pytest.raises(openai.BadRequestError, match="tool_choice"):
+        await batch.responses.create(**asked, tool_choice={"type": "web_search_preview"})
+    # Nobody reads the headers of a job's line, so there the tool cannot be left out.
+    with pytest.raises(openai.BadRequestError, match=r"web_search.*tools\[1\]"):
+        await batch.responses.create(**asked, background=True)
+
+
+async def test_an_item_reference_stands_for_an_item_of_a_stored_response(stack):
+    engine = await stack.engine()
+    client = (await stack.router(policy(chat_only(engine)))).openai
+    first = await client.responses.create(model=MODEL, input="a")
+    a, b = ({"role": "user", "content": text} for text in "ab")
+    turns = [a, {"type": "item_reference", "id": first.output[0].id}, b]
+    await client.responses.create(model=MODEL, input=turns)
+    assert said(engine.seen[-1]) == [("user", "a"), ("assistant", "a"), ("user", "b")]
+
+    await client.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError, match=r"input\[1\]"):
+        await client.responses.create(model=MODEL, input=turns)
+
+
+async def test_a_full_context_fails_a_stream_with_the_code_on_which_codex_compacts(stack):
+    front = await stack.router(policy(chat_only(await stack.engine())))
+    reply = await front.post({"model": MODEL, "input": "reject", "stream": True}, "/v1/responses")
+    last = json.loads(reply.content_bytes.rpartition(b"data: ")[2])
+    assert (reply.status, last["type"]) == (200, "response.failed")
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
 
 
 async def test_a_conversation_goes_on_across_replicas_pools_and_the_background(stack):
