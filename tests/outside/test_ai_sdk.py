@@ -32,7 +32,8 @@ const openai = createOpenAI({
   baseURL,
   apiKey: "none",
   fetch(url, request) {
-    references.push(JSON.parse(request.body).input.filter((i) => i.type == "item_reference").length);
+    const { input } = JSON.parse(request.body);
+    references.push(input.filter((item) => item.type == "item_reference").length);
     return fetch(url, request);
   },
 });
