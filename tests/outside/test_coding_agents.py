@@ -1,7 +1,7 @@
 import pytest
 
 from support.coding_agents.model import LAST_WORDS
-from support.coding_agents.session import AGENTS, EDITED, run_session
+from support.coding_agents.session import AGENTS, CONTEXT_ERROR, EDITED, run_session
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
@@ -14,5 +14,5 @@ async def test_an_agent_edits_a_file_on_a_chat_only_pool(agent, kills_engine):
     assert (session["file"], session["said"]) == (EDITED, LAST_WORDS), session
     happened = {event for event in session["events"] if isinstance(event, str)}
     assert happened == {"subagent", "compacted"} | ({"killed"} if kills_engine else set())
-    assert all("prompt is too long: " in error for error in session["errors"]), session["errors"]
+    assert all(CONTEXT_ERROR in error for error in session["errors"]), session["errors"]
     assert session["runs"] == 2, "the subagent is a run of its own"

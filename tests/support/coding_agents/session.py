@@ -1,6 +1,8 @@
 """Runs Claude Code or Codex with a home folder of its own, in a network that has only loopback."""
 
 import asyncio
+import contextlib
+import itertools
 import json
 import re
 import subprocess
@@ -11,15 +13,17 @@ from unittest import mock
 import uvloop
 
 from crossdock_router.edges.http.exchange import HttpExchange
-from support.coding_agents.model import SUBTASK, ScriptedCoder
+from support.coding_agents.model import CONTEXT, SUBTASK, ScriptedCoder
 from support.engine import MODEL
 from support.python_tools import python_tool
 from support.real_engines import temporary_stack
 from support.stack import policy, pool
 
-AGENTS = ("Claude Code", "Codex", "Codex with custom tools")
+AGENTS = ("Claude Code", "Codex", "Codex with custom tools", "Codex with a context window")
 EDITED = "port: Cork\nships: 10\n"
+CONTEXT_ERROR = "prompt is too long: "
 _LOGS = 7  # together they overflow the model's context
+_CODEX_READS = 17
 
 
 async def run_session(agent, kills_engine):
@@ -55,10 +59,15 @@ def _claude_code(url, work, packages):
     program = packages / "claude_agent_sdk/_bundled/claude"
     environment = {"ANTHROPIC_BASE_URL": f"{url}/batch", "ANTHROPIC_AUTH_TOKEN": "none"}
     environment |= {"ANTHROPIC_MODEL": MODEL, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
-    return steps, [[program, "--permission-mode", "acceptEdits", "-p", "Edit."]], environment
+    command = [program, "--permission-mode", "acceptEdits", "-p", "Edit."]
+    return steps, _one_turn(command, work, environment)
 
 
-def _codex(url, work, packages, model):
+def _codex(url, work, packages, agent):
+    # Codex offers its custom tools and its tool search only to a model that it knows.
+    model = "gpt-5.5" if agent.endswith("custom tools") else MODEL
+    knows_window = agent.endswith("context window")
+
     def shell(command):
         return "exec_command", {"cmd": command}
 
@@ -76,18 +85,20 @@ def _codex(url, work, packages, model):
         ("multi_agent_v1__spawn_agent", {"message": SUBTASK}),
         ("multi_agent_v1__wait_agent", spawned),
         edit("port: ?", "port: Cork"),
-        *(shell(f"cat log{n}.txt") for n in range(_LOGS)),
+        # Codex cuts a tool's output to 10 kB for a model that it does not know.
+        *(shell(f"head -c 9000 log{n % _LOGS}.txt") for n in range(_CODEX_READS)),
         edit("ships: ?", "ships: 10"),
     ]
     (work.parent / ".codex").mkdir()
     (work.parent / ".codex/config.toml").write_text(
         f'model = "{model}"\nmodel_provider = "crossdock"\nsandbox_mode = "workspace-write"\n'
         f'model_providers.crossdock = {{name = "Crossdock", base_url = "{url}/batch/v1"}}\n'
-        "analytics.enabled = false\n"
+        "analytics.enabled = false\n" + f"model_context_window = {CONTEXT}\n" * knows_window
     )
-    command = [packages / "codex_cli_bin/bin/codex", "exec", "--skip-git-repo-check"]
-    # A full context ends Codex's turn, and Codex compacts at the start of the next.
-    return steps, [[*command, "Edit."], [*command, "resume", "--last", "Go on."]], {}
+    program = packages / "codex_cli_bin/bin/codex"
+    if knows_window:
+        return steps, _one_turn([program, "exec", "--skip-git-repo-check", "Edit."], work, {})
+    return steps, _interactive_codex(program, work)
 
 
 async def _session(agent, kills_engine, packages):
@@ -102,44 +113,103 @@ async def _session(agent, kills_engine, packages):
             )
         steps, events = [], []
         engines = [await stack.engine(ScriptedCoder, steps=steps, events=events) for _ in range(2)]
-        # Codex offers its custom tools and its tool search only to a model that it knows.
-        model = "gpt-5.5" if agent.endswith("custom tools") else MODEL
         rules = policy(pool(*engines, features=["-responses"]), aliases={"gpt-5.5": MODEL})
         front = await stack.router(rules)
-        script, commands, environment = (
-            _codex(front.url, work, packages, model)
+        script, conversation = (
+            _codex(front.url, work, packages, agent)
             if agent.startswith("Codex")
             else _claude_code(front.url, work, packages)
         )
         steps += script
         for engine in engines if kills_engine else ():
             engine.dies_at = 1 + next(n for n, step in enumerate(steps) if "Cork" in str(step))
-        environment |= {"HOME": str(work.parent), "PATH": "/usr/bin:/bin"}
         with mock.patch.object(
             HttpExchange, "respond", autospec=True, side_effect=HttpExchange.respond
         ) as respond:
-            said = [await _run(command, work, environment) for command in commands]
+            said = await conversation
         replies = [call.args for call in respond.call_args_list]
         front.router._recorder.fold()
         return {
             "file": (work / "notes.txt").read_text(),
-            "said": said[-1],
+            "said": said,
             "events": events,
             "errors": [body.decode() for _, status, body, *_ in replies if 400 <= status < 500],
             "runs": len((await front.cli("runs", "--json")).json),
         }
 
 
-async def _run(command, folder, environment):
+@contextlib.asynccontextmanager
+async def _running(command, work, environment):
     child = await asyncio.create_subprocess_exec(
-        *command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+        *command,
+        cwd=work,
+        env=environment | {"HOME": str(work.parent), "PATH": "/usr/bin:/bin"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        limit=2**22,
     )
     try:
-        async with asyncio.timeout(90):
-            return (await child.communicate())[0].decode().strip()
+        async with asyncio.timeout(180):
+            yield child
     finally:
         if child.returncode is None:
             child.kill()
+        await child.wait()
+
+
+async def _one_turn(command, work, environment):
+    async with _running(command, work, environment) as child:
+        child.stdin.close()
+        return (await child.communicate())[0].decode().strip()
+
+
+async def _interactive_codex(program, work):
+    """Returns Codex's last message after a user types a task, then `/compact`, then "Go on."
+
+    Codex assumes a context far larger than the model's, so the router's context error ends its
+    turn. It does not then compact by itself: it takes the tokens of all its calls so far from the
+    size that it assumes, and treats the remainder as the size of the conversation.
+    """
+    async with _running([program, "app-server"], work, {}) as child:
+        ids = itertools.count()
+
+        def send(**message):
+            child.stdin.write(json.dumps(message).encode() + b"\n")
+
+        async def receive():
+            return json.loads(await child.stdout.readline())
+
+        async def call(method, **params):
+            send(id=(call_id := next(ids)), method=method, params=params)
+            while (reply := await receive()).get("id") != call_id:
+                pass
+            assert "result" in reply, reply
+            return reply["result"]
+
+        async def turn(thread, text):
+            if text == "/compact":
+                await call("thread/compact/start", threadId=thread)
+            else:
+                await call("turn/start", threadId=thread, input=[{"type": "text", "text": text}])
+            said = None
+            while True:
+                match await receive():
+                    case {"params": {"threadId": other}} if other != thread:
+                        pass  # The subagent reports on the same stream.
+                    case {"params": {"item": {"type": "agentMessage", "text": words}}}:
+                        said = words
+                    case {"method": "turn/completed", "params": {"turn": ended}}:
+                        return said, ended.get("error")
+
+        await call("initialize", clientInfo={"name": "crossdock_tests", "version": "1"})
+        send(method="initialized")
+        thread = (await call("thread/start", cwd=str(work)))["thread"]["id"]
+        _, error = await turn(thread, "Edit.")
+        assert error and error["codexErrorInfo"] == "contextWindowExceeded", error
+        _, error = await turn(thread, "/compact")
+        assert not error, error
+        said, error = await turn(thread, "Go on.")
+        return error or said
 
 
 if __name__ == "__main__":
