@@ -39,7 +39,7 @@ class ResponseEvents(TranslatedStream):
 
     def is_whole(self, reply: Reply) -> bool:
         if reply.request.stream and reply.error and reply.error.code == CONTEXT_EXCEEDED:
-            # As at OpenAI, this error comes in the stream. Codex compacts only after such a one.
+            # As at OpenAI, this error comes in the stream. Codex recognises it only there.
             self.begin_without_engine(reply)
             return False
         self._note_route(reply.request.route)

@@ -92,7 +92,7 @@ async def test_an_item_reference_stands_for_an_item_of_a_stored_response(stack):
         await client.responses.create(model=MODEL, input=turns)
 
 
-async def test_a_full_context_fails_a_stream_with_the_code_on_which_codex_compacts(stack):
+async def test_a_full_context_fails_a_stream_with_the_code_that_codex_recognises(stack):
     front = await stack.router(policy(chat_only(await stack.engine())))
     reply = await front.post({"model": MODEL, "input": "reject", "stream": True}, "/v1/responses")
     last = json.loads(reply.content_bytes.rpartition(b"data: ")[2])
