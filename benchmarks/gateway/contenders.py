@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import fcntl
 import signal
 import statistics
 import subprocess
@@ -62,10 +63,13 @@ http {{
 
 def _peer_program(name: str) -> Path:
     installed, wanted = _PEERS / "complete", " ".join(_PEER_PACKAGES)
-    if not installed.exists() or installed.read_text() != wanted:
-        subprocess.run([sys.executable, "-m", "venv", _PEERS], check=True)
-        subprocess.run([_PEERS / "bin" / "pip", "install", "-q", *_PEER_PACKAGES], check=True)
-        installed.write_text(wanted)
+    _PEERS.mkdir(parents=True, exist_ok=True)
+    with (_PEERS / "lock").open("w") as lock:  # Cases that run side by side all come here at once.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not installed.exists() or installed.read_text() != wanted:
+            subprocess.run([sys.executable, "-m", "venv", _PEERS], check=True)
+            subprocess.run([_PEERS / "bin" / "pip", "install", "-q", *_PEER_PACKAGES], check=True)
+            installed.write_text(wanted)
     return _PEERS / "bin" / name
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 
 import openai
 import psutil
@@ -352,8 +353,10 @@ async def test_a_response_that_ends_badly_ends_in_a_numbered_error(front, engine
     delta = {"type": "response.output_text.delta", "delta": "Hel", "sequence_number": 4}
     engine.script = sends(event(delta), event(last | {"sequence_number": 5}))
     response = await front.post({"model": MODEL, "input": "hi", "stream": True}, "/v1/responses")
-    error = ResponseErrorEvent.model_validate_json(response.content_bytes.split(b"data: ")[-1])
+    *_, error, failed = re.findall(rb"data: (.*)", response.content_bytes)
+    error, failed = ResponseErrorEvent.model_validate_json(error), json.loads(failed)
     assert (error.sequence_number, error.code) == (5, code)
+    assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", code)
 
 
 @pytest.mark.parametrize(

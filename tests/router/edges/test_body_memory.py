@@ -77,7 +77,7 @@ async def test_unread_replies_count_against_their_tenant_until_they_are_gone(sta
         engine.script = answers(200, {"choices": [choice]})
         request = "POST /v1/chat/completions", json.dumps(chat("hi")).encode()
     else:
-        items = [{"role": "user", "content": text} for text in (large, "hi")]
+        items = [{"role": "developer", "content": large}, {"role": "user", "content": "hi"}]
         asked = {"input": "hi", "instructions": large} if route == "retrieve" else {"input": items}
         made = await post(front, "a", {"model": MODEL} | asked, "/v1/responses")
         path = f"/v1/responses/{json.loads(made.content_bytes)['id']}"

@@ -67,12 +67,20 @@ async def test_a_body_that_is_no_json_object_is_refused(worker, body):
     assert "JSON" in (await refusal(worker, "/v1/completions", data=body))["message"]
 
 
-@pytest.mark.parametrize(("length", "max_tokens"), [(321, 0), (300, 21), (20_000, 1)])
-async def test_prompt_and_answer_must_fit_the_context(worker, length, max_tokens):
+@pytest.mark.parametrize(("length", "max_tokens"), [(321, 0), (320, 1), (20_000, 1)])
+async def test_the_prompt_and_one_token_must_fit_the_context(worker, length, max_tokens):
     body = {"model": "tiny", "prompt": "x" * length, "max_tokens": max_tokens}
     error = await refusal(worker, "/v1/completions", json=body)
     assert error["code"] == "context_length_exceeded"
     assert f"320 tokens, but 'prompt' has {length}" in error["message"]
+
+
+async def test_an_answer_ends_where_the_context_does(worker):
+    body = {"model": "tiny", "prompt": "x" * 300, "max_tokens": 32_000, "ignore_eos": True}
+    async with worker.http.post("/v1/completions", json=body) as reply:
+        answer = await reply.json()
+    assert answer["usage"]["total_tokens"] == 320
+    assert answer["choices"][0]["finish_reason"] == "length"
 
 
 async def test_harmless_fields_nulls_and_no_ops_are_accepted(worker):

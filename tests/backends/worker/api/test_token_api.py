@@ -206,7 +206,6 @@ async def test_bad_input_is_refused_by_the_name_of_its_field(worker, model):
     sound = to_derender(body, rendered, {"token_ids": [5]})
     for path, request, param in [
         (RENDER, chat(min_tokens=3), "min_tokens"),
-        (RENDER, chat(max_tokens=5000), "messages"),
         (GENERATE, {"token_ids": [5]}, "sampling_params"),
         (GENERATE, rendered | {"token_ids": []}, "token_ids"),
         (GENERATE, rendered | {"token_ids": [5]}, "token_ids"),
@@ -214,7 +213,7 @@ async def test_bad_input_is_refused_by_the_name_of_its_field(worker, model):
         (GENERATE, resumed(rendered, [model.vocab_size]), "token_ids"),
         (GENERATE, resumed(rendered, broken), "token_ids"),
         (GENERATE, resumed(rendered, encode(parrot.END)), "token_ids"),
-        (GENERATE, resumed(rendered, [], max_tokens=5000), "token_ids"),
+        (GENERATE, rendered | {"token_ids": [5] * 5000}, "token_ids"),
         (GENERATE, resumed(rendered, [], temperature="hot"), "temperature"),
         (GENERATE, resumed(rendered, [], structured_outputs={"regex": "a"}), "structured_outputs"),
         (DERENDER, sound | {"chat_request": None}, "chat_request"),

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import hashlib
+import re
 
 import pytest
 
@@ -30,7 +31,8 @@ async def test_callers_with_no_key_make_way_and_tenants_stay(stack, engine, limi
         return reader, writer
 
     reader, writer = await connect(MODELS)
-    await reader.readuntil(b"]}}]}")
+    head = await reader.readuntil(b"\r\n\r\n")
+    await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
     strangers = [await connect(sent) for _ in range(40)]
     with contextlib.suppress(ConnectionResetError):
         assert await asyncio.wait_for(strangers[0][0].read(), 5) == b""
