@@ -76,6 +76,7 @@ async def shell_with_own_router(page, engine, tpu, tmp_path):
     )
 
 
+@pytest.mark.full
 async def test_the_operators_guide_goes_from_two_urls_to_a_full_move(engine, tpu, tmp_path):
     printed = await shell_with_own_router("operating.md", engine, tpu, tmp_path)
     on_gpu, on_tpu = ([s.prompt for s in e.seen if "logprobs" not in s.body] for e in (engine, tpu))

@@ -236,6 +236,7 @@ async def test_a_line_that_the_engine_rejects_fails_alone(front, tpu):
     assert len(tpu.seen) == 3
 
 
+@pytest.mark.full
 async def test_a_job_killed_at_line_27_of_64_ends_with_each_result_once(stack, engine):
     front = await stack.router_process(policy(engine))
     prompts = [f"line {n}" if n < 27 else f"hold {n}" for n in range(64)]

@@ -33,8 +33,8 @@ def expected(name):
 @pytest.mark.parametrize(
     ("framework", "name", "routes"),
     [
-        ("torch", SMOL, ["chat", "completions"]),
-        ("jax", SMOL, ["chat", "completions"]),
+        pytest.param("torch", SMOL, ["chat", "completions"], marks=pytest.mark.full),
+        pytest.param("jax", SMOL, ["chat", "completions"], marks=pytest.mark.full),
         ("torch", "distilbert/distilgpt2", ["completions"]),
     ],
 )
@@ -67,6 +67,7 @@ def test_a_missing_weight_is_an_error_and_not_random_numbers(framework, tiny, tm
         load_model(Settings(framework, str(folder), "cpu"))
 
 
+@pytest.mark.full
 def test_the_fingerprint_follows_the_weights_and_dtype_and_not_the_framework(tiny, tmp_path):
     def fingerprint(framework, folder, dtype="float32"):
         settings = Settings(framework, str(folder), "cpu", dtype, max_batch=1, step_tokens=8)

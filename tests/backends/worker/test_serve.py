@@ -72,6 +72,7 @@ async def test_torch_serves_without_jax_and_sigterm_lets_a_stream_finish(tiny):
         assert (await ending(process))[0] == 0
 
 
+@pytest.mark.full
 async def test_jax_serves_without_torch_caches_on_disk_and_sigint_ends_a_stream(tiny, tmp_path):
     env = {"XDG_CACHE_HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": ""}
     async with command("jax", tiny("llama"), env=env) as process, await client_of(process) as http:

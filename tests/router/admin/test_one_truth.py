@@ -26,6 +26,7 @@ async def pair(stack, redis, engine, tpu):
     return [await stack.router(policy(engine, tpu), redis) for _ in range(2)]
 
 
+@pytest.mark.full
 async def test_a_replica_whose_calls_all_fail_shows_on_the_other(stack, redis):
     engine, fronts = await stack.engine(key="right"), []
     rules = policy(pool(engine, key_env="ENGINE_KEY"))

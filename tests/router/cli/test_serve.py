@@ -30,6 +30,7 @@ async def test_a_port_in_use_is_one_clear_message(stack, engine, tmp_path, flag)
     assert not (tmp_path / "state" / "redis").exists()
 
 
+@pytest.mark.full
 async def test_bad_settings_each_get_one_clear_message(stack, engine, tmp_path):
     (tmp_path / "bad.yaml").write_text("version: 1\npools: 5\n")
     usual = ("--policy", stack.write_policy(policy(engine)), "--state-dir", tmp_path / "state")

@@ -20,6 +20,7 @@ def model(load):
     return load("jax", "mistral-window", step_tokens=32)
 
 
+@pytest.mark.full
 def test_steps_of_many_tiles_match_transformers(model, tiny):
     assert_scores_match(model, tiny("mistral-window"))
 

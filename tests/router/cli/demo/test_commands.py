@@ -4,6 +4,7 @@ import subprocess
 import psutil
 import pytest
 
+from backends.worker.tiny_models import save_tiny
 from support.stack import CROSSDOCK, run_cli
 from support.waiting import until
 
@@ -25,8 +26,9 @@ async def test_chat_preempts_backfill_the_eval_stays_put_and_an_answer_outlives_
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-async def test_no_child_outlives_the_demo(number):
-    with psutil.Popen([*CROSSDOCK, "demo"], stderr=subprocess.PIPE) as demo:
+async def test_no_child_outlives_the_demo(number, tmp_path):
+    save_tiny("llama", tmp_path)
+    with psutil.Popen([*CROSSDOCK, "demo", "--model", tmp_path], stderr=subprocess.PIPE) as demo:
         try:
             await until(lambda: len(demo.children()) >= 2 or demo.poll() is not None, 240)
             children = demo.children(recursive=True)
