@@ -84,7 +84,7 @@ async def measure(url: str, count: int, steps: int, named: bool) -> None:
     async with temporary_stack() as stack:
         front = await stack.router(policy(pool(url, max_concurrency=32)))
         (endpoint,) = front.router.endpoints.all()
-        size = await until(lambda: endpoint.status(False).cache_tokens)
+        size = await until(lambda: endpoint.status().cache_tokens)
         agents = await asyncio.gather(*(run_agent(front, steps, named) for _ in range(count)))
     held = size / statistics.mean(agent.prompts[-1] for agent in agents)
     share = sum(agent.cached for agent in agents) / sum(sum(agent.prompts) for agent in agents)

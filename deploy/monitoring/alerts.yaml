@@ -99,6 +99,20 @@ groups:
         annotations:
           summary: Endpoints that were asked for have not come
           description: *next
+      - alert: CrossdockEndpointsUnavailable
+        expr: max(crossdock_problems{kind="endpoints_unavailable"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods of a pool cannot be scheduled or created
+          description: *next
+      - alert: CrossdockKubernetesFailing
+        expr: max(crossdock_problems{kind="kubernetes_failing"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A pool cannot be followed or scaled through Kubernetes
+          description: *next
       - alert: CrossdockBudgetSpent
         expr: max(crossdock_problems{kind="budget_spent"}) > 0
         for: 2m

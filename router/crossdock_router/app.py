@@ -47,7 +47,7 @@ from crossdock_router.edges.http.status import StatusRoutes
 from crossdock_router.edges.ports import bind_ports
 from crossdock_router.edges.sockets import EVICT_SECONDS
 from crossdock_router.errors import StartupError, StoreUnavailable
-from crossdock_router.fleet import drains, replicas, slots
+from crossdock_router.fleet import drains, replicas, scaler, slots
 from crossdock_router.fleet import endpoints as discovery
 from crossdock_router.jobs.intake.checker import Checker
 from crossdock_router.jobs.intake.submitter import Submitter
@@ -176,6 +176,13 @@ class Router:
             self._drains,
             self._heard_of_version,
         )
+        self._scaler = scaler.Scaler(
+            lambda: self.live.current.policy,
+            self.slots,
+            self.endpoints,
+            self.replicas,
+            lambda: self.redis.up and self._dispatcher.has_followed and not self._not_ready(),
+        )
 
     def _build_policy(self, first: policy_file.FirstRead) -> None:
         settings, endpoints = self.settings, self.endpoints
@@ -295,6 +302,7 @@ class Router:
             self._metrics,
             self.timeline,
             self._policy_file,
+            self._scaler,
         )
         memory = BodyMemory(self.settings.body_memory * limits.MIB)
         self.grpc = GrpcServer(
@@ -368,6 +376,8 @@ class Router:
         repeat(self.slots.tick, slots.TICK_SECONDS)
         repeat(self.endpoints.sweep, 0.5)
         repeat(self.endpoints.follow_dns, self.settings.timings.dns_interval)
+        repeat(self.endpoints.follow_cluster, 1, self.endpoints.cluster_news)
+        repeat(self._scaler.reconcile, scaler.SCALE_SECONDS)
         repeat(self.http.sweep, 2)
         repeat(self.monitor.sweep, 2)
         repeat(self.grpc.keyless.evict, EVICT_SECONDS)
@@ -423,7 +433,7 @@ class Router:
     def _not_ready(self) -> str:
         if self._draining:
             return "The router is stopping."
-        return "" if self.ready.is_set() else "The first probes of the endpoints are under way."
+        return "" if self.ready.is_set() else "The endpoints are being found and probed."
 
     async def drain(self) -> None:
         """Fails the readiness probe, returns the leases, and lets running calls finish."""
@@ -448,7 +458,7 @@ class Router:
         self._dispatcher.stop()
         await self._backlog.flush()
         await self._background.stop()
-        self.endpoints.close()
+        await self.endpoints.close()
         self._recorder.close_books()
         if self.redis.up:
             with contextlib.suppress(StoreUnavailable):

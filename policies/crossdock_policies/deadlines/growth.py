@@ -6,6 +6,16 @@ from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.scaling import Need, PoolScale
 from crossdock_policies.fleet.speed import effort
+from crossdock_policies.policy.durations import format_duration
+
+
+def _first(starting: list[tuple[int, float]], most: int) -> list[tuple[int, float]]:
+    found = []
+    for count, asked_at in starting:
+        if min(count, most) > 0:
+            found.append((min(count, most), asked_at))
+        most -= count
+    return found
 
 
 class Growth:
@@ -14,10 +24,22 @@ class Growth:
     def __init__(self, scale: PoolScale, now: float) -> None:
         self.need = Need()
         self._scale, self._pool, self._now = scale, scale.pool, now
-        self._overdue = scale.overdue(now)
-        self._coming = [] if self._overdue else scale.starting()
+        self._obtainable = scale.obtainable(now)
+        self._coming = _first(scale.starting(), self._obtainable - self._pool.up)
+        """(Endpoints, time of the request), for those that the plan counts on."""
         self._work = 0.0
         """The endpoint-seconds of the lines that have been added."""
+
+    @property
+    def why_no_endpoint(self) -> str | None:
+        """Says what keeps the pool from starting its first endpoint, if anything does."""
+        scale, name = self._scale, self._pool.name
+        if scale.shortage and not scale.shortage.endpoints:
+            return f"pool {name!r} can get no endpoint: {scale.shortage.cause}"
+        if wait := scale.turn.wait_seconds:
+            when = "" if math.isinf(wait) else f" in about {format_duration(max(1, round(wait)))}"
+            return f"pool {name!r} waits for its turn of quota {self._pool.settings.quota!r}{when}"
+        return None
 
     def line_seconds(self, job: JobState, part: int) -> tuple[float, float, bool]:
         """Returns the seconds of a mean line and of a slow line, and whether they were measured."""
@@ -38,12 +60,10 @@ class Growth:
 
     def coming(self, job: JobState) -> list[tuple[float, float]]:
         """Returns (seconds until ready, endpoints) for the endpoints that are starting for jobs."""
-        if self._overdue:
-            return []
         start, found = self._start(job), []
         for_callers = max(0.0, self._scale.callers - self._pool.up)
         for count, asked_at in self._coming:
-            if count > for_callers:
+            if count > for_callers and math.isfinite(asked_at):
                 found.append((max(0.0, asked_at + start - self._now), count - for_callers))
             for_callers = max(0.0, for_callers - count)
         return found
@@ -60,6 +80,7 @@ class Growth:
         window = job.demand.deadline - self._now - (slow - seconds)
         per_line = seconds / slots
         self._work += lines * per_line
+        self.need.deadline = min(self.need.deadline, job.demand.deadline)
         self.need.could_fill += lines / slots
         there = [(0.0, up), *self.coming(job)]
         endpoints = sum(count for _, count in there)
@@ -67,7 +88,8 @@ class Growth:
         used = min(1.0, self._work / (capacity * tuning.SIZE_FOR)) if capacity else 1.0
         self.need.endpoints = max(self.need.endpoints, min(endpoints * used, self.need.could_fill))
         short = self._work - doubtful * per_line - capacity * tuning.GROW_ABOVE
-        more, each = 0, window - start if window - start > seconds else 0.0
+        useful = window - start - self._scale.turn.wait_seconds
+        more, each = 0, useful if useful > seconds else 0.0
         if short > 0 and each:
             # A late endpoint has little time to work, so restoring the margin could take many.
             lacking = min(self._work / tuning.SIZE_FOR - capacity, short * tuning.MAX_OVERSHOOT)
@@ -83,9 +105,11 @@ class Growth:
             elif not endpoints:
                 self.need.grow_to = max(self.need.grow_to, size + 1)
             known = self._pool.up + sum(count for count, _ in self._coming)
-            self._coming.append((size + more - known, self._now))
-            capacity += 0.0 if self._overdue else more * each
+            self._coming.append((size + more - known, self._now + self._scale.turn.wait_seconds))
+            self._coming = _first(self._coming, self._obtainable - self._pool.up)
+            capacity += max(0, min(more, self._obtainable - size)) * each
         left = min(lines, max(0.0, self._work - capacity * tuning.GROW_ABOVE) / per_line)
+        self.need.work += lines * per_line
         self._work -= left * per_line
         return left
 

@@ -164,10 +164,12 @@ class DeadlinePlan:
             outlook.metered_pools[index] = {s.pool.name for s in chosen if s.pool.metered}
         if not chosen:
             if outlook.waiting is None:
-                outlook.waiting, outlook.waiting_part = _why_waiting(reach), index
+                outlook.waiting = self._why_no_endpoint(reach.pools) or _why_waiting(reach)
+                outlook.waiting_part = index
             return
         if not any(supply.endpoints for supply in chosen):
-            outlook.starting = _why_starting(chosen)
+            held_up = self._why_no_endpoint(supply.pool for supply in chosen)
+            outlook.starting = held_up or _why_starting(chosen)
         outlook.pools.update(supply.pool.name for supply in chosen)
         outlook.measured &= any(supply.measured for supply in chosen)
         outlook.seconds_alone += _seconds(lines, chosen, defaultdict(float))
@@ -186,6 +188,10 @@ class DeadlinePlan:
         flowing = seconds - _tail(chosen)
         for supply in chosen:
             self._booked[supply.account] = max(self._booked[supply.account], flowing)
+
+    def _why_no_endpoint(self, pools: Iterable[PoolState]) -> str | None:
+        growths = (self._growth[pool.name] for pool in pools if pool.name in self._growth)
+        return next(filter(None, (growth.why_no_endpoint for growth in growths)), None)
 
     def _note_need(self, job: JobState, index: int, lines: float) -> None:
         """Adds the endpoints that the lane's own pools need for the lines that backfill leaves."""

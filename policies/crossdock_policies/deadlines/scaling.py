@@ -10,10 +10,13 @@ import msgspec
 
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.line_times import LineTimes
+from crossdock_policies.deadlines.quotas import Bid, Turn, take_turns
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import PoolState
+from crossdock_policies.policy.schema import Policy
 
 _STARTS_KEPT = 5  # their median follows a new image within three starts, and ignores one odd node
+_UNLIMITED = 10**6
 _MAX_START_SECONDS = 3600.0  # a longer start waited for something else
 
 
@@ -35,6 +38,17 @@ class Need(msgspec.Struct):
     """The endpoints that the jobs' lines would fill if all ran at once."""
     grow_to: int = 0
     """The size to grow to, if the endpoints that are up or starting are too few."""
+    work: float = 0.0
+    """The endpoint-seconds of the lines that the pool is to run."""
+    deadline: float = math.inf
+    """The earliest deadline of those lines."""
+
+
+class Shortage(NamedTuple):
+    """The cluster can give a pool only so many endpoints for now."""
+
+    endpoints: int
+    cause: str
 
 
 class SharedScale(msgspec.Struct):
@@ -57,6 +71,7 @@ class ScaleStatus(msgspec.Struct, frozen=True):
     """The endpoints that were requested so long ago that the plan no longer counts on them."""
     start_seconds: float | None
     start_measured: bool
+    shortage: Shortage | None = None
 
 
 class PoolScale:
@@ -70,9 +85,14 @@ class PoolScale:
         self.read_at: float | None = None
         self.lines: dict[str, LineTimes] = {}
         """The times of job lines on this pool, by model."""
+        self.ceiling = _UNLIMITED
+        """The endpoints that its `scale` and its quota could ever allow."""
+        self.turn = Turn(_UNLIMITED)
+        self.shortage: Shortage | None = None
         self._is_unread = False
         """No autoscaler read the last rise, so the pool counts as fixed despite a `start_time`."""
-        self._wanted = 0.0
+        self._wanted = self._bid = 0.0
+        """The endpoints that this replica wants, and the most that any replica wants."""
         self._up = pool.up
         self._asks: list[ScaleUp] = []
         """The rises that have not been met yet, oldest and smallest first."""
@@ -83,11 +103,13 @@ class PoolScale:
 
     def is_autoscaled(self, now: float) -> bool:
         """Whether an autoscaler seems to follow this pool's desired replicas."""
-        if any(e.draining for group in self.pool.groups.values() for e in group.members.values()):
+        settings = self.pool.settings
+        # Another autoscaler would count a drained endpoint as one that works.
+        if not settings.scale and any(e.draining == "operator" for e in self.pool.endpoints()):
             return False
         if self.read_at is not None and now - self.read_at < 5 * self._autoscaler_seconds:
             return True
-        return self.pool.settings.start_time is not None and not self._is_unread
+        return bool(settings.scale or settings.start_time) and not self._is_unread
 
     @property
     def start_seconds(self) -> float | None:
@@ -98,6 +120,12 @@ class PoolScale:
     def overdue(self, now: float) -> bool:
         timeout = tuning.GIVE_UP_STARTS * (self.start_seconds or tuning.ASSUMED_START_SECONDS)
         return bool(self._asks) and now - self._asks[0].at > max(timeout, self._autoscaler_seconds)
+
+    def obtainable(self, now: float) -> int:
+        """Returns the most endpoints that the plan may count on. It may ask for more."""
+        if self.overdue(now):
+            return self.pool.up
+        return min(self.ceiling, self.shortage.endpoints if self.shortage else _UNLIMITED)
 
     def starting(self) -> list[tuple[int, float]]:
         """Returns (endpoints, time of the request) for the endpoints that have not come up yet."""
@@ -110,30 +138,55 @@ class PoolScale:
 
     def status(self, now: float) -> ScaleStatus:
         coming = sum(count for count, _ in self.starting())
-        late = coming if self.overdue(now) else 0
+        late = min(coming, max(0, self.pool.up + coming - self.obtainable(now)))
         measured = self.pool.settings.start_time is None and bool(self._starts)
-        return ScaleStatus(self.needed, coming - late, late, self.start_seconds, measured)
+        return ScaleStatus(
+            self.needed, coming - late, late, self.start_seconds, measured, self.shortage
+        )
 
-    def update(self, need: Need, callers: float, now: float) -> None:
+    def bid(self, need: Need, callers: float, now: float) -> Bid:
+        """Works out the endpoints that the pool wants. `settle` then grants some of them."""
         if self._asks and now - self._asks[0].at > self._autoscaler_seconds:
             self._is_unread = (self.read_at or -math.inf) < self._asks[0].at
+        pool = self.pool
         if not self.is_autoscaled(now):
-            self._up, self._asks, self._wanted = self.pool.up, [], 0.0
+            self._up, self._asks, self._wanted = pool.up, [], 0.0
             self._caller_peaks.clear()
-            self.needed, self.callers = callers + need.endpoints, callers
-            return
-        self._note_arrivals(now)
-        self.callers = self._peak(callers, now) + sum(other.callers for other in self._others)
-        # An endpoint that has started does the same work for the same money sooner, so it stays
-        # for as long as lines fill it.
-        kept = min(math.ceil(self._wanted), self.callers + need.could_fill)
-        self._wanted = max(self.callers + need.endpoints, need.grow_to, kept)
+            self._bid, self.callers = callers + need.endpoints, callers
+        else:
+            self._note_arrivals(now)
+            self.callers = self._peak(callers, now) + sum(other.callers for other in self._others)
+            # An endpoint that has started does the same work for the same money sooner, so it
+            # stays for as long as lines fill it.
+            kept = min(math.ceil(self._wanted), self.callers + need.could_fill)
+            self._wanted = max(self.callers + need.endpoints, need.grow_to, kept)
+            self._bid = max([self._wanted, *(other.wanted for other in self._others)])
+        least = pool.settings.min_endpoints
+        self._bid = max(least, min(self._bid, self.ceiling))
+        return Bid(
+            pool.name,
+            pool.up + sum(count for count, _ in self.starting()),
+            min(self.ceiling, max(least, math.ceil(self.callers) if pool.serves_chat else 0)),
+            math.ceil(self._bid),
+            self.ceiling,
+            need.work,
+            # A caller waits for minutes at most, so it goes before any job.
+            0.0 if self.callers else need.deadline - now,
+            self.start_seconds or tuning.ASSUMED_START_SECONDS,
+        )
+
+    def settle(self, turn: Turn, now: float) -> None:
         before = math.ceil(self.needed)
-        self.needed = max([self._wanted, *(other.wanted for other in self._others)])
+        self.turn, self.needed = turn, min(self._bid, turn.endpoints)
+        if not self.is_autoscaled(now):
+            return
         size = math.ceil(self.needed)
-        if self.overdue(now):
-            self._set_asks([a._replace(endpoints=min(a.endpoints, size)) for a in self._asks])
-        self._set_asks([*self._asks, ScaleUp(size, now, size > before)])
+        # A start that is under way is finished, unless it is in vain or others need the quota.
+        most = size if self.overdue(now) else min(turn.endpoints, self.ceiling)
+        coming = self.shortage.endpoints if self.shortage else most
+        asks = [ask._replace(endpoints=min(ask.endpoints, most, coming)) for ask in self._asks]
+        # A pod that is not scheduled has not begun to start, so its ask is always new.
+        self._set_asks([*asks, ScaleUp(size, now, size > before and not self.shortage)])
         if self._asks:
             self.needed = max(self.needed, self._asks[-1].endpoints)
 
@@ -180,12 +233,22 @@ class PoolScale:
         return peaks[0][1]
 
 
+def _ceiling(policy: Policy, name: str) -> int:
+    pool = policy.pools[name]
+    most = pool.scale.max if pool.scale else _UNLIMITED
+    if pool.quota is None:
+        return most
+    others = (p for n, p in policy.pools.items() if p.quota == pool.quota and n != name)
+    return min(most, policy.quotas[pool.quota] - sum(other.min_endpoints for other in others))
+
+
 class Scaling:
     """The `PoolScale` of every pool."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._scales: dict[str, PoolScale] = {}
+        self._policy: Policy | None = None
 
     def of(self, pool: PoolState) -> PoolScale:
         scale = self._scales.get(pool.name)
@@ -196,14 +259,24 @@ class Scaling:
         return scale
 
     def all(self) -> dict[str, PoolScale]:
-        return {name: self.of(pool) for name, pool in self._fleet.pools.items()}
+        scales = {name: self.of(pool) for name, pool in self._fleet.pools.items()}
+        if self._policy is not self._fleet.policy:
+            self._policy = self._fleet.policy
+            for name, scale in scales.items():
+                scale.ceiling = _ceiling(self._policy, name)
+        return scales
 
     def autoscaled(self, now: float) -> dict[str, PoolScale]:
         return {name: scale for name, scale in self.all().items() if scale.is_autoscaled(now)}
 
     def update(self, needs: Mapping[str, Need], callers: Mapping[str, float], now: float) -> None:
-        for name, scale in self.all().items():
-            scale.update(needs.get(name) or Need(), callers[name], now)
+        scales, turns = self.all(), dict[str, Turn]()
+        bids = {n: s.bid(needs.get(n) or Need(), callers[n], now) for n, s in scales.items()}
+        for quota, size in self._fleet.policy.quotas.items():
+            sharing = [bids[n] for n, s in scales.items() if s.pool.settings.quota == quota]
+            turns |= take_turns(size, sharing)
+        for name, scale in scales.items():
+            scale.settle(turns.get(name, Turn(_UNLIMITED)), now)
 
     def shared(self, now: float) -> dict[str, SharedScale]:
         return {name: scale.shared() for name, scale in self.autoscaled(now).items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 ModelInLane = tuple[str, str]
+Drain = Literal["operator", "scale_down", "terminating"]
+"""Why an endpoint gets no new work."""
 
 
 class Outage(NamedTuple):
@@ -121,7 +123,8 @@ class EndpointState:
         self.url = url
         self.up = False
         """It is healthy and not draining."""
-        self.suspect = self.stalled = self.draining = False
+        self.suspect = self.stalled = False
+        self.draining: Drain | None = None
         self.outages: Mapping[ModelInLane, Outage] = {}
         self.weights: Mapping[str, Weights] = {}
         self.cache_tokens: int | None = None

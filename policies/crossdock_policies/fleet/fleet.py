@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from crossdock_backends.dialects import ENGINE_FEATURES, with_changes
-from crossdock_policies.fleet.endpoints import EndpointState, Load, ModelInLane, Outage
+from crossdock_policies.fleet.endpoints import Drain, EndpointState, Load, ModelInLane, Outage
 from crossdock_policies.fleet.pools import Group, PoolState
 from crossdock_policies.fleet.prompt_sizes import PromptSizes
 from crossdock_policies.fleet.runs import Runs
@@ -26,7 +26,7 @@ class EndpointStatus(msgspec.Struct, frozen=True):
     models: frozenset[str] | None
     """The models that it lists, or None until it has answered."""
     features: frozenset[str]
-    draining: bool = False
+    draining: Drain | None = None
     outages: Mapping[ModelInLane, Outage] = {}
     """The models and lanes for which it is ejected."""
     suspect: bool = False

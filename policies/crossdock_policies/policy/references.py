@@ -7,6 +7,7 @@ from crossdock_policies.plugins import PluginError, load_plugin
 from crossdock_policies.policy.document import Path
 from crossdock_policies.policy.findings import Finding
 from crossdock_policies.policy.schema import Lane, Policy
+from crossdock_policies.policy.values import service_of
 from crossdock_policies.suggest import suggest
 
 
@@ -19,6 +20,12 @@ def reference_errors(data: dict[str, Any]) -> Iterator[Finding]:
         for index, name in enumerate(names if isinstance(names, list) else [names]):
             if pools and isinstance(name, str) and name.strip() not in pools:
                 yield Finding((*path, index), f"unknown pool {name!r}; {suggest(name, pools)}")
+    quotas = _section(data, "quotas")
+    for name in pools:
+        quota = _section(pools, name).get("quota")
+        if isinstance(quota, str) and quota.strip() not in quotas:
+            advice = suggest(quota, quotas) if quotas else "give its size under `quotas`"
+            yield Finding(("pools", name, "quota"), f"unknown quota {quota!r}; {advice}")
     if "tenants" in data and not data["tenants"]:
         message = "`tenants` is empty; add a tenant, or remove the key to need no API keys"
         yield Finding(("tenants",), message)
@@ -69,12 +76,28 @@ def repeat_errors(policy: Policy) -> Iterator[Finding]:
         ]:
             message = f"the canary {canary.pool!r} is one of the lane's own pools; name another"
             yield Finding(("lanes", lane, "canary", "pool"), message)
+    yield from _scale_errors(policy)
     owners: dict[object, str] = {}
     for name, tenant in policy.tenants.items():
         for key in tenant.all_keys:
             if (owner := owners.setdefault(key, name)) != name:
                 message = f"tenants {owner!r} and {name!r} have the same key"
                 yield Finding(("tenants", name), message)
+
+
+def _scale_errors(policy: Policy) -> Iterator[Finding]:
+    scalers: dict[tuple[str, str], str] = {}
+    for name, pool in policy.pools.items():
+        if pool.scale:
+            target = pool.scale.deployment, service_of(pool.endpoints[0]).namespace
+            if (other := scalers.setdefault(target, name)) != name:
+                message = f"pools {other!r} and {name!r} scale the same Deployment"
+                yield Finding(("pools", name, "scale", "deployment"), message)
+    for name, size in policy.quotas.items():
+        least = sum(pool.min_endpoints for pool in policy.pools.values() if pool.quota == name)
+        if least > size:
+            message = f"quota {name!r} is {size}, but its pools' `scale.min` add up to {least}"
+            yield Finding(("quotas", name), message)
 
 
 def _section(data: dict[str, Any], key: str) -> dict[str, Any]:

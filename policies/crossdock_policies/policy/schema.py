@@ -21,6 +21,7 @@ from crossdock_policies.policy.values import (
     ModelNames,
     Name,
     Number,
+    ObjectName,
     OneOrMany,
     PositiveCount,
     PositiveNumber,
@@ -70,13 +71,29 @@ class Profile(Section):
     """The size of the KV cache, which also holds reusable prefixes."""
 
 
+class Scale(Section):
+    """The Deployment whose replicas the router sets."""
+
+    deployment: ObjectName
+    """Its name, in the namespace of the pool's Service."""
+    min: Count = 0
+    max: Count
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min is {self.min}, which is more than the max of {self.max}")
+        return self
+
+
 class Pool(Section):
     """Endpoints of one kind of hardware at one price."""
 
     accelerator: Annotated[Word, LowerCase]
     """gpu, tpu, cpu or any other word."""
     endpoints: Annotated[list[Url], OneOrMany]
-    """Base URLs. dns+http://host:port makes every address of the name an endpoint."""
+    """Base URLs. dns+http://HOST:PORT stands for every address of a name, and
+    k8s+http://SERVICE.NAMESPACE:PORT for every pod of a Service."""
     chip: Text | None = None
     """For reports, and to pick the simulator's profile."""
     engine: Annotated[EngineName, LowerCase] = "openai"
@@ -93,6 +110,10 @@ class Pool(Section):
     """Names the weights. An answer resumes only among pools that state the same revision."""
     start_time: Duration | None = None
     """From asking for an endpoint to its first token. Without it, that time is measured."""
+    scale: Scale | None = None
+    """Makes the router set the replicas of the pool's Deployment."""
+    quota: Name | None = None
+    """The entry of `quotas` whose endpoints this pool shares with others."""
     features: Annotated[list[FeatureChange], OneOrMany] = []
     """Added to the dialect's features; -name removes one."""
     key_env: VariableName | None = None
@@ -131,6 +152,16 @@ class Pool(Section):
         if self.usd_per_endpoint_hour is not None and self.usd_per_million_tokens is not None:
             raise ValueError("give usd_per_endpoint_hour or usd_per_million_tokens, not both")
         return self
+
+    @model_validator(mode="after")
+    def _scales_one_service(self) -> Self:
+        if self.scale and [url.startswith("k8s+") for url in self.endpoints] != [True]:
+            raise ValueError("with `scale`, `endpoints` is one k8s+http://SERVICE.NAMESPACE:PORT")
+        return self
+
+    @property
+    def min_endpoints(self) -> int:
+        return self.scale.min if self.scale else 0
 
     def price(self, seconds: float, prompt: float, completion: float) -> float | None:
         """Returns the dollars for work that held a slot for `seconds`, or None with no price."""
@@ -381,6 +412,8 @@ class Policy(Section):
     version: Literal[1]
     pools: Annotated[dict[Name, Pool], Field(min_length=1)]
     lanes: Lanes
+    quotas: dict[Name, Count] = {}
+    """The endpoints that the pools which name a quota may have between them."""
     aliases: dict[Text, Text] = {}
     """Other names for models."""
     classify: list[Rule] = []

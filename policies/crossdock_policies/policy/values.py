@@ -3,14 +3,14 @@
 import json
 import re
 from decimal import Decimal
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from crossdock_policies.policy.durations import parse_duration
 
-_URL_SCHEMES = ("http", "https", "dns+http", "dns+https")
+_URL_SCHEMES = ("http", "https", "dns+http", "dns+https", "k8s+http", "k8s+https")
 _ROUTERS_HEADERS = frozenset(
     {"host", "connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"}
     | {"accept-encoding", "user-agent", "x-request-id", "traceparent", "tracestate"}
@@ -19,6 +19,8 @@ _CALLERS_FIELDS = frozenset(
     {"model", "messages", "prompt", "input", "stream", "stream_options", "n", "stop", "cache_salt"}
     | {"max_tokens", "max_completion_tokens", "max_output_tokens", "tools", "return_token_ids"}
 )
+_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_SERVICE = re.compile(rf"{_LABEL}(\.{_LABEL}(\.svc(\.{_LABEL})*)?)?(:[0-9]+)?")
 _JSON_SCALAR = re.compile(r'-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?|"[^"\\]*"')
 
 
@@ -64,12 +66,32 @@ def _url(text: str) -> str:
     except ValueError as error:
         raise ValueError(f"{text!r} is not a URL: {error}") from None
     if parts.scheme not in _URL_SCHEMES:
-        raise ValueError(f"{text!r} must start with http://, https:// or dns+http://")
+        raise ValueError(f"{text!r} must start with http://, https://, dns+http:// or k8s+http://")
     if not parts.hostname or port == 0:
         raise ValueError(f"{text!r} needs a host, and a port other than 0")
+    if parts.scheme.startswith("k8s+") and not _SERVICE.fullmatch(parts.netloc.lower()):
+        raise ValueError(f"{text!r} must name a Service, as in k8s+http://SERVICE.NAMESPACE:8000")
     # After another version, as in /v2/v1, the /v1 must stay, or that version would take its place.
     path = re.sub(r"(?<!/v[0-9])/v1$", "", parts.path.rstrip("/"))
     return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+
+
+class Service(NamedTuple):
+    """A Kubernetes Service. An empty namespace is the router's own."""
+
+    name: str
+    namespace: str
+
+
+def service_of(url: str) -> Service:
+    """Returns the Service that a `k8s+` URL names."""
+    name, namespace, *_ = f"{urlsplit(url).hostname}.".split(".")
+    return Service(name, namespace)
+
+
+def is_discovered(url: str) -> bool:
+    """Whether the URL stands for any number of endpoints, which the router looks up."""
+    return url.startswith(("dns+", "k8s+"))
 
 
 def _matching(pattern: str, rule: str) -> AfterValidator:
@@ -192,6 +214,13 @@ Name = Annotated[
 ]
 Word = Annotated[
     str, _matching(r"[a-z0-9]([a-z0-9 ._-]{0,62}[a-z0-9])?", "{} is not a word such as gpu or tpu")
+]
+ObjectName = Annotated[
+    str,
+    _matching(
+        rf"(?=.{{,253}}$){_LABEL}(\.{_LABEL})*",
+        "{} is not a Kubernetes name; use lower-case letters, digits, '-' and '.'",
+    ),
 ]
 RuleName = Annotated[
     str,

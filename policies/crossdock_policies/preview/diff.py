@@ -113,7 +113,7 @@ def _endpoints(
     for name, pool in policy.pools.items():
         former = old.pools.get(name)
         peers = [status for status in known if status.pool == name]
-        like = msgspec.structs.replace(peers[0], healthy=True, draining=False) if peers else None
+        like = msgspec.structs.replace(peers[0], healthy=True, draining=None) if peers else None
         for url in pool.endpoints:
             if url in by_url:
                 statuses = [by_url[url]]

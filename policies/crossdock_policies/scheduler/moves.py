@@ -1,10 +1,10 @@
-"""Running batch work that should give up its slot, though no new call needs it.
+"""Running work that should give up its slot, though no new call needs it.
 
 Each function yields one choice at a time, which the scheduler carries out before the next.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from crossdock_policies import capacity, tuning
@@ -15,6 +15,7 @@ from crossdock_policies.deadlines.leasing import usable_groups
 from crossdock_policies.fleet.endpoints import EndpointState, Slot
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import PoolState
+from crossdock_policies.fleet.reach import ReachOf
 from crossdock_policies.scheduler.budgets import Budgets
 from crossdock_policies.scheduler.fairness import FairQueue
 from crossdock_policies.scheduler.flow import Flow
@@ -48,6 +49,26 @@ def better_elsewhere(
         is_late = bool(job and job.urgent and slot.first_token_at is not None)
         if claim.slot is slot and placement.should_move(claim, is_late, now):
             yield slot
+
+
+def movable_streams(
+    endpoint: EndpointState, resumes_with: Callable[[Claim], frozenset[str]], reach_of: ReachOf
+) -> list[Claim]:
+    """Returns the chat streams that could go on at once, in free slots of other endpoints."""
+    found, taken = [], Counter[EndpointState]()
+    for slot in endpoint.slots:
+        claim, weights = slot.claim, endpoint.weights.get(slot.claim.model)
+        if claim.lane == "batch" or claim.eval or not (claim.stream and weights):
+            continue
+        ways = resumes_with(claim)
+        for other in (e for group in reach_of(claim).groups for e in group.members.values()):
+            has_slot = other.up and other.load.interactive + taken[other] < other.limit
+            is_able = ways & other.features and weights.same_model(other.weights.get(claim.model))
+            if has_slot and is_able and not other.suspect:
+                taken[other] += 1
+                found.append(claim)
+                break
+    return found
 
 
 def over_allowance(pool: PoolState, now: float) -> Iterator[Slot]:

@@ -10,7 +10,7 @@ from crossdock_policies.claim import Action, Claim, Priority, Progress, Refuse
 from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.leasing import wanted_lines
-from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
+from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale, Shortage
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.fleet.prefill import learn_prefill
 from crossdock_policies.fleet.reach import Reach, needs_as_chat
@@ -223,7 +223,16 @@ class Scheduler:
 
     def endpoint_changed(self, status: EndpointStatus, now: float) -> Sequence[Action]:
         self._fleet.update(status)
-        return self._fleet_changed(now)
+        actions = self._fleet_changed(now)
+        if status.draining and self.work_on(status.pool, status.url):
+            self._move_work(now, actions)  # a reclaimed spot node has only seconds left
+        return actions
+
+    def shortage_changed(self, pool: str, shortage: Shortage | None) -> None:
+        scale = self._jobs.scaling.of(self._fleet.pools[pool])
+        if scale.shortage != shortage:
+            scale.shortage = shortage
+            self._jobs.outdate()
 
     def endpoint_removed(self, pool: str, url: str, now: float) -> Sequence[Action]:
         self._fleet.remove(pool, url)
@@ -315,6 +324,12 @@ class Scheduler:
         if endpoint := self._fleet.endpoints.get((pool, url)):
             return stalls.judge(endpoint, stall, hung_seconds, self._reach, now)
         return stalls.Verdict(False, [])
+
+    def streams_to_move(
+        self, pool: str, url: str, resumes_with: Callable[[Claim], frozenset[str]]
+    ) -> list[Claim]:
+        endpoint = self._fleet.endpoints.get((pool, url))
+        return moves.movable_streams(endpoint, resumes_with, self._reach) if endpoint else []
 
     def preemptible_on(self, pool: str, url: str) -> int:
         endpoint = self._fleet.endpoints.get((pool, url))
@@ -436,17 +451,20 @@ class Scheduler:
     def _every_second(self, now: float, actions: list[Action]) -> None:
         self._second_at = now
         self._fleet.forget_drained()
+        self._move_work(now, actions)
+        if self._jobs.scaling.autoscaled(now):
+            self._rescale(now)
+        for pool in self._fleet.pools.values():
+            pool.note_second(now)
+            self._transitions.preempt(moves.over_allowance(pool, now), now, actions)
+
+    def _move_work(self, now: float, actions: list[Action]) -> None:
         for slot in moves.better_elsewhere(
             self._fleet, self._jobs, self._batch, self._placement, now
         ):
             self._transitions.preempt([slot], now, actions)
             if flow := slot.claim.flow:  # at once, so that the next line sees which slots are left
                 self._transitions.advance(flow, now, actions)
-        if self._jobs.scaling.autoscaled(now):
-            self._rescale(now)
-        for pool in self._fleet.pools.values():
-            pool.note_second(now)
-            self._transitions.preempt(moves.over_allowance(pool, now), now, actions)
 
     def _rescale(self, now: float) -> None:
         callers = endpoints_for_callers(self._fleet, self._queues)

@@ -215,6 +215,7 @@ class Pool(_message.Message):
     OVERDUE_FIELD_NUMBER: _builtins.int
     START_SECONDS_FIELD_NUMBER: _builtins.int
     START_MEASURED_FIELD_NUMBER: _builtins.int
+    SHORTAGE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     accelerator: _builtins.str
     """What the policy says. Each endpoint's `device` is what the engine says."""
@@ -230,6 +231,8 @@ class Pool(_message.Message):
     start_seconds: _builtins.float
     """The policy's `start_time`, or else the measured time."""
     start_measured: _builtins.bool
+    shortage: _builtins.str
+    """Why Kubernetes cannot give the pool more endpoints."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Such as "interactive" or "batch backfill"."""
@@ -255,10 +258,11 @@ class Pool(_message.Message):
         overdue: _builtins.int = ...,
         start_seconds: _builtins.float | None = ...,
         start_measured: _builtins.bool = ...,
+        shortage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds", "start_seconds", b"start_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds", "accelerator", b"accelerator", "capacity", b"capacity", "chip", b"chip", "draining", b"draining", "endpoints", b"endpoints", "engine", b"engine", "models", b"models", "name", b"name", "overdue", b"overdue", "roles", b"roles", "running", b"running", "start_measured", b"start_measured", "start_seconds", b"start_seconds", "starting", b"starting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds", "accelerator", b"accelerator", "capacity", b"capacity", "chip", b"chip", "draining", b"draining", "endpoints", b"endpoints", "engine", b"engine", "models", b"models", "name", b"name", "overdue", b"overdue", "roles", b"roles", "running", b"running", "shortage", b"shortage", "start_measured", b"start_measured", "start_seconds", b"start_seconds", "starting", b"starting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__start_seconds: _TypeAlias = _typing.Literal["start_seconds"]  # noqa: Y015
     _WhichOneofArgType__start_seconds: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds"]  # noqa: Y015
@@ -318,7 +322,7 @@ class Endpoint(_message.Message):
     why_restarts: _builtins.str
     """Why work that is cut here starts again, where a flag of the engine's would let it resume."""
     draining: _builtins.bool
-    """It has been drained by itself, and not with its pool."""
+    """It has been drained by itself, and not with its pool, or its pod is being removed."""
     why_no_tools: _builtins.str
     """What would let it call tools, if a probe has shown that it cannot."""
     @_builtins.property

@@ -108,6 +108,7 @@ class Operations:
                     overdue=scales[name].overdue,
                     start_seconds=scales[name].start_seconds,
                     start_measured=scales[name].start_measured,
+                    shortage=shortage.cause if (shortage := scales[name].shortage) else "",
                 )
             )
         return pools
@@ -128,7 +129,11 @@ class Operations:
         by_pool: dict[str, list[admin_pb2.Endpoint]] = {}
         for endpoint in self._endpoints.all():
             message = _endpoint_message(endpoint, running[endpoint.name])
-            message.draining = endpoint.name in self._endpoints.drained
+            drain = self._endpoints.why_drained(endpoint)
+            message.draining = endpoint.name in self._endpoints.drained or drain not in (
+                None,
+                "operator",
+            )
             if message.healthy and (theirs := faults.get(endpoint.name)):
                 message.healthy = theirs.is_serving
                 message.problem = (theirs.is_serving and message.problem) or theirs.cause
@@ -256,7 +261,7 @@ class Operations:
 
 
 def _endpoint_message(endpoint: Endpoint, running: int) -> admin_pb2.Endpoint:
-    status, gauges = endpoint.status(False), endpoint.gauges
+    status, gauges = endpoint.status(), endpoint.gauges
     return admin_pb2.Endpoint(
         url=endpoint.url,
         healthy=endpoint.serving,

@@ -22,7 +22,7 @@ from crossdock_router.calls.resuming.forwarded import forward_stream
 from crossdock_router.calls.retries import Outcome
 from crossdock_router.calls.upstream import CannotResume, Upstream
 from crossdock_router.fleet.failures import callers_error, cause_of, kind_of
-from crossdock_router.fleet.slots import Preempted
+from crossdock_router.fleet.slots import Moved, Preempted
 from crossdock_router.store import clock
 
 log = structlog.get_logger()
@@ -42,8 +42,9 @@ async def attempt(upstream: Upstream) -> Outcome:
             answer = await _run_resumably(upstream, upstream.slot.claim.resumes_with)
         else:
             answer = await _send_whole(upstream)
-    except Preempted:
-        row.outcome, outcome = "preempted", Outcome("preempted")
+    except Preempted as cut:
+        row.outcome = "preempted"
+        outcome = Outcome("moved" if isinstance(cut, Moved) else "preempted")
     except EngineFailure as failure:
         # A traceback would hold the request's body in a reference cycle.
         outcome = _judge_failure(upstream, failure.with_traceback(None))

@@ -13,7 +13,10 @@ from crossdock_router.settings import Settings
 class Outcome(msgspec.Struct, gc=False):
     """How one attempt ended."""
 
-    kind: Literal["answered", "preempted", "too_long", "needs_verbatim", "internal"] | FailureKind
+    kind: (
+        Literal["answered", "preempted", "moved", "too_long", "needs_verbatim", "internal"]
+        | FailureKind
+    )
     answer: bytes = b""
     failure: EngineFailure | None = None
     on_canary: bool = False
@@ -74,8 +77,8 @@ def next_step(outcome: Outcome, failures: Sequence[Outcome], limits: RetryLimits
         return Retry("next_slot")  # the scheduler has queued it again
     if kind == "needs_verbatim":
         return Retry("same_slot")
-    if kind == "too_long":
-        return Retry("anywhere")  # the scheduler now looks for a larger context
+    if kind in ("too_long", "moved"):
+        return Retry("anywhere")  # the scheduler no longer offers that endpoint
     if outcome.on_canary:
         return Retry("elsewhere")  # whatever a canary says, the lane's own pools get their turn
     if kind == "rejected":

@@ -30,7 +30,9 @@ def _scaling(pool: admin_pb2.Pool) -> str:
     facts = []
     if pool.starting:
         facts.append(f"{pool.starting:,} starting")
-    if pool.overdue:
+    if pool.shortage:
+        facts.append(pool.shortage)
+    elif pool.overdue:
         facts.append(f"{pool.overdue:,} asked for and overdue, so check the autoscaler's limit")
     if pool.HasField("start_seconds"):
         source = "measured" if pool.start_measured else "start_time"

@@ -15,7 +15,7 @@ from crossdock_backends.dialects import DIALECTS, PLAIN_CHAT, TOKEN_API
 from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, NoRoute, Silent
 from crossdock_backends.probe import Inventory
 from crossdock_backends.routes import PATHS
-from crossdock_policies.fleet.endpoints import ModelInLane, Outage
+from crossdock_policies.fleet.endpoints import Drain, ModelInLane, Outage
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.schema import Lane, Pool
 from crossdock_policies.suggest import list_names
@@ -178,7 +178,7 @@ class Endpoint:
             if self.capabilities.found:
                 self.capabilities.doubt()
 
-    def status(self, draining: bool) -> EndpointStatus:
+    def status(self, draining: Drain | None = None) -> EndpointStatus:
         models = self.inventory.models if self.inventory else None
         outages: dict[ModelInLane, Outage] = {
             (scope.model, lane): outage

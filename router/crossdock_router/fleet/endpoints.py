@@ -1,19 +1,21 @@
-"""The set of endpoints: found from the policy and DNS, and probed in the background."""
+"""The set of endpoints: found from the policy, DNS and Kubernetes, and probed in the background."""
 
 import asyncio
 import contextlib
 import dataclasses
 import random
-import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import structlog
 
-from crossdock_policies.policy.schema import Policy
-from crossdock_router.background import Background
+from crossdock_policies.fleet.endpoints import Drain
+from crossdock_policies.policy.schema import Policy, Pool
+from crossdock_router.background import Alarm, Background
+from crossdock_router.fleet.discovery import dns
+from crossdock_router.fleet.discovery.cluster import Cluster
 from crossdock_router.fleet.endpoint import Endpoint, Fault
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.fleet.stalls import Silence
@@ -25,20 +27,28 @@ log = structlog.get_logger()
 _PROBES_PER_SECOND = 100  # a large fleet is probed less often, so that probing stays cheap
 # A policy edit waits this long for a pool with no healthy endpoint yet, whose calls would fail.
 _NEW_POOL_TIMEOUT_SECONDS = 10.0
-_DNS_TIMEOUT_SECONDS = 3.0
+_FIRST_LIST_SECONDS = 5.0
 _CAPABILITIES_SECONDS = 3.0
 _MAX_SPARE_CONNECTIONS = 32
-_NO_SUCH_NAME = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
 
 _Key = tuple[str, str]
 
 
-async def _addresses_of(host: str, port: int) -> Sequence[tuple[Any, ...]]:
-    return await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+class _Listed(NamedTuple):
+    access: Access
+    drain: Drain | None = None
+
+
+def _chat_pools(policy: Policy) -> list[Pool]:
+    return [policy.pools[name] for name in policy.lanes.interactive.pools]
+
+
+def _urls(policy: Policy) -> list[str]:
+    return [url for pool in policy.pools.values() for url in pool.endpoints]
 
 
 class Endpoints:
-    """All endpoints that the policy names, directly or through DNS."""
+    """All endpoints that the policy names, directly or through DNS or a Service."""
 
     def __init__(self, slots: Slots, background: Background, settings: Settings) -> None:
         self._settings, self._timings = settings, settings.timings
@@ -49,7 +59,11 @@ class Endpoints:
         self._healthy: dict[str, set[str]] = {}
         self._leaving: list[Endpoint] = []
         """Endpoints that are no longer listed. They are watched until their work has ended."""
-        self._addresses: dict[str, list[str]] = {}
+        self._dns = dns.DnsNames()
+        self.cluster_news = Alarm()
+        self.cluster = Cluster(background, self.cluster_news.ring)
+        self._removals: dict[_Key, Drain] = {}
+        """The endpoints whose pods are on their way out."""
         self._policy: tuple[Policy, Mapping[str, Access]] | None = None
         self.drained: frozenset[str] = frozenset()
         """The names of the drained pools, and of the endpoints that are drained by themselves."""
@@ -62,7 +76,8 @@ class Endpoints:
     async def prepare(self, policy: Policy, access: Mapping[str, Access], serving: bool) -> None:
         """Adds a policy's new endpoints and lets them be probed before it takes effect."""
         self._policy = None
-        await self._look_up(policy, self._timings.first_probe_timeout)
+        await self._dns.look_up(_urls(policy), self._timings.first_probe_timeout)
+        await self.cluster.wait_for_lists(policy, _FIRST_LIST_SECONDS)
         self._add(policy, access)
         await self._wait_for_first_probes(self._is_current, self._timings.first_probe_timeout)
         if serving:
@@ -75,10 +90,19 @@ class Endpoints:
         self._match(policy, access)
 
     async def wait_for_probes(self) -> None:
+        """A router that has not found chat's pods would fail every call, so it is not ready."""
+        while not (self._policy and all(map(self.cluster.is_listed, _chat_pools(self._policy[0])))):
+            await asyncio.sleep(0.05)
+        self._match(*self._policy)
         await self._wait_for_first_probes(self._is_current, None)
 
-    def is_drained(self, endpoint: Endpoint) -> bool:
-        return endpoint.pool in self.drained or endpoint.name in self.drained
+    def why_drained(self, endpoint: Endpoint) -> Drain | None:
+        if removal := self._removals.get((endpoint.pool, endpoint.url)):
+            return removal
+        return "operator" if not self.drained.isdisjoint((endpoint.pool, endpoint.name)) else None
+
+    def scaled_in_service(self) -> list[str]:
+        return [e.name for e in self.all() if e.config.scale and not self.why_drained(e)]
 
     def set_drained(self, names: frozenset[str]) -> None:
         changed, self.drained = names ^ self.drained, names
@@ -90,10 +114,18 @@ class Endpoints:
         settled = self._policy
         if (
             settled
-            and await self._look_up(settled[0], _DNS_TIMEOUT_SECONDS)
+            and await self._dns.look_up(_urls(settled[0]), dns.TIMEOUT_SECONDS)
             and self._policy is settled
         ):
             self._match(*settled)
+
+    async def follow_cluster(self) -> None:
+        if self._policy and self.cluster.is_in_use:
+            policy, access = self._policy
+            listed = self._listed(policy, access)
+            removals = {key: found.drain for key, found in listed.items() if found.drain}
+            if listed.keys() != self._current.keys() or removals != self._removals:
+                self._match(policy, access)
 
     async def sweep(self) -> None:
         now = time.monotonic()
@@ -101,6 +133,9 @@ class Endpoints:
             endpoint.sweep(now)
             if endpoint.stalls.silent_seconds or endpoint.name in self.silent_elsewhere:
                 self._watch_for_stall(endpoint)
+        for key, drain in self._removals.items():
+            if drain == "terminating" and key in self._current:
+                self._slots.move_streams(self._current[key])
         for endpoint in self._current.values():
             # Preemption closes a connection, so the call that takes the slot needs another.
             if endpoint.healthy and (victims := self._slots.preemptible_on(endpoint)):
@@ -117,13 +152,15 @@ class Endpoints:
             endpoint.close()
             self._leaving.remove(endpoint)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         for endpoint in self._watched():
             endpoint.close()
+        await self.cluster.api.close()
 
     def faults(self) -> Iterator[tuple[str, Fault]]:
         for endpoint in self._current.values():
-            if endpoint.probed and (cause := endpoint.why_ejected):
+            is_leaving = (endpoint.pool, endpoint.url) in self._removals
+            if endpoint.probed and not is_leaving and (cause := endpoint.why_ejected):
                 yield endpoint.name, Fault(endpoint.serving, cause)
 
     def stalled_streams(self) -> Iterator[tuple[Endpoint, int]]:
@@ -165,28 +202,39 @@ class Endpoints:
 
     def _match(self, policy: Policy, access: Mapping[str, Access]) -> None:
         self._policy = (policy, access)
+        self.cluster.keep_only(policy)
         wanted = self._add(policy, access)
+        self._removals = {key: found.drain for key, found in wanted.items() if found.drain}
         for key, endpoint in list(self._current.items()):
             if key in wanted:
-                endpoint.configure(policy.pools[endpoint.pool], wanted[key])
+                endpoint.configure(policy.pools[endpoint.pool], wanted[key].access)
                 self._report(endpoint)
             else:
                 self._leaving.append(self._current.pop(key))
                 self._healthy.get(endpoint.pool, set()).discard(endpoint.url)
                 self._slots.endpoint_removed(endpoint)
 
-    def _add(self, policy: Policy, access: Mapping[str, Access]) -> dict[_Key, Access]:
-        wanted: dict[_Key, Access] = {}
+    def _listed(self, policy: Policy, access: Mapping[str, Access]) -> dict[_Key, _Listed]:
+        listed: dict[_Key, _Listed] = {}
         for name, pool in policy.pools.items():
             for url in pool.endpoints:
+                by_name = dataclasses.replace(access[name], host_name=urlsplit(url).hostname)
                 if url.startswith("dns+"):
-                    by_name = dataclasses.replace(access[name], host_name=urlsplit(url).hostname)
-                    wanted |= {(name, found): by_name for found in self._addresses.get(url, ())}
+                    addresses = self._dns.addresses.get(url, ())
+                    listed |= {(name, address): _Listed(by_name) for address in addresses}
+                elif url.startswith("k8s+"):
+                    for address, drain in self.cluster.members(pool, url).items():
+                        if drain != "terminating" or (name, address) in self._current:
+                            listed[name, address] = _Listed(by_name, drain)
                 else:
-                    wanted[name, url] = access[name]
+                    listed[name, url] = _Listed(access[name])
+        return listed
+
+    def _add(self, policy: Policy, access: Mapping[str, Access]) -> dict[_Key, _Listed]:
+        wanted = self._listed(policy, access)
         for key in [key for key in wanted if key not in self._current]:
             endpoint = Endpoint(
-                *key, policy.pools[key[0]], wanted[key], self._report, self._settings
+                *key, policy.pools[key[0]], wanted[key].access, self._report, self._settings
             )
             self._current[key] = endpoint
             self._report(endpoint)
@@ -213,7 +261,7 @@ class Endpoints:
         if self._is_current(endpoint):
             healthy = self._healthy.setdefault(endpoint.pool, set())
             (healthy.add if endpoint.healthy else healthy.discard)(endpoint.url)
-            self._slots.endpoint_changed(endpoint, self.is_drained(endpoint))
+            self._slots.endpoint_changed(endpoint, self.why_drained(endpoint))
 
     async def _keep_probing(self, endpoint: Endpoint) -> None:
         while True:
@@ -230,28 +278,3 @@ class Endpoints:
             # Each failed call rings the alarm, so this floor limits the rate of probes.
             await asyncio.sleep(0.2)
             await endpoint.alarm.sleep(seconds * random.uniform(0.6, 1.0))
-
-    async def _look_up(self, policy: Policy, timeout: float) -> bool:
-        """Refreshes the addresses of every `dns+` endpoint, and says whether any changed."""
-        urls = [u for pool in policy.pools.values() for u in pool.endpoints if u.startswith("dns+")]
-        before = dict(self._addresses)
-        await asyncio.gather(*(self._resolve(url, timeout) for url in urls))
-        return self._addresses != before
-
-    async def _resolve(self, url: str, timeout: float) -> None:
-        parts = urlsplit(url.removeprefix("dns+"))
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-        try:
-            # A name with no earlier answer has nothing to fall back on.
-            async with asyncio.timeout(timeout if url in self._addresses else _DNS_TIMEOUT_SECONDS):
-                records = await _addresses_of(parts.hostname or "", port)
-        except (OSError, UnicodeError) as error:
-            # A headless service with no pods has no name. Any other failure keeps what we know.
-            if getattr(error, "errno", None) not in _NO_SUCH_NAME:
-                return
-            records = []
-        # A pod with both kinds of address is still one endpoint.
-        hosts = {str(r[4][0]) for r in records if r[0] == socket.AF_INET} or {
-            f"[{r[4][0]}]" for r in records
-        }
-        self._addresses[url] = sorted(f"{parts.scheme}://{h}:{port}{parts.path}" for h in hosts)

@@ -68,6 +68,14 @@ return {alive, redis.call('HGETALL', key.drains), version, lost}
 """)
 
 
+_LEAD = Script("""
+local leader = redis.call('GET', key.leader)
+if leader and leader ~= arg.replica then return 0 end
+redis.call('SET', key.leader, arg.replica, 'EX', arg.ttl)
+return 1
+""")
+
+
 class ReplicaState(msgspec.Struct):
     """A replica's heartbeat. It names an endpoint "POOL URL", and omits those with a count of 0."""
 
@@ -86,6 +94,8 @@ class ReplicaState(msgspec.Struct):
     silences: dict[str, Silence] = {}
     problems: list[bytes] = []
     """Its own problems, each a serialized `admin_pb2.Problem`."""
+    in_service: list[str] = []
+    """The endpoints of pools with `scale` to which it may give work. Others can be removed."""
 
     def held(self, endpoint: str, capacity: int) -> int:
         share = capacity if self.shares is None else self.shares.get(endpoint, 0)
@@ -183,6 +193,14 @@ class Replicas:
         self.announced_version = int(version)
         self._on_policy_version(self.announced_version)
 
+    async def try_to_lead(self) -> bool:
+        """Whether this replica does the work that only one may do. It must ask again to go on."""
+        # After an outage of Redis, the others' work is unknown until they have reported.
+        if self._left or time.monotonic() - self._back_since < _RETURN_SECONDS:
+            return False
+        lease = {"leader": keys.lock("leader")}
+        return bool(await self._redis.run(_LEAD, lease, replica=self._replica, ttl=_TTL_SECONDS))
+
     async def leave(self) -> None:
         self._left = True
         await self._redis.command("HDEL", keys.REPLICAS, self._replica)
@@ -193,6 +211,7 @@ class Replicas:
             demand,
             {f"{e.pool} {e.url}": n for e in view.endpoints if (n := e.interactive + e.batch)},
             {lane: queue.waiting_callers for lane, queue in view.lanes.items()},
+            in_service=self._endpoints.scaled_in_service(),
         )
 
     def _meet(self, alive: dict[str, bytes]) -> None:

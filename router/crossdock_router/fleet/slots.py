@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
+from crossdock_backends.dialects import PLAIN_CHAT, TOKEN_API
 from crossdock_backends.exchange import Exchange
 from crossdock_backends.failures import Stalled
 from crossdock_policies.claim import Abort, Action, Claim, Progress, Start
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
-from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale
-from crossdock_policies.fleet.endpoints import Slot
+from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale, Shortage
+from crossdock_policies.fleet.endpoints import Drain, Slot
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.fleet.runs import SharedRun
 from crossdock_policies.policy.schema import Policy
@@ -38,6 +39,10 @@ def refusal(reason: str, message: str, retry_after: float | None = None) -> Rout
 
 class Preempted(Exception):
     """An interactive call took the slot. The work is back in the queue."""
+
+
+class Moved(Preempted):
+    """The endpoint is terminating. The call keeps its slot until it asks for another."""
 
 
 class Reservation(msgspec.Struct, eq=False):
@@ -142,6 +147,9 @@ class Slots:
     def read_scale(self, pool: str) -> ScaleStatus:
         return self._scheduler.read_scale(pool, clock.now())
 
+    def shortage_changed(self, pool: str, shortage: Shortage | None) -> None:
+        self._scheduler.shortage_changed(pool, shortage)
+
     def set_tenant_usage(self, usage: Mapping[str, Usage]) -> None:
         self._apply(self._scheduler.set_tenant_usage(usage, clock.now()))
 
@@ -149,7 +157,7 @@ class Slots:
         exceeded = self._scheduler.limit_exceeded(tenant, clock.now())
         return refusal("token_limit", *exceeded) if exceeded else None
 
-    def endpoint_changed(self, endpoint: Endpoint, draining: bool) -> None:
+    def endpoint_changed(self, endpoint: Endpoint, draining: Drain | None) -> None:
         self._endpoints[endpoint.pool, endpoint.url] = endpoint
         self._apply(self._scheduler.endpoint_changed(endpoint.status(draining), clock.now()))
 
@@ -189,6 +197,19 @@ class Slots:
                 seconds = stall.silent_seconds
                 exchange.fail(Stalled(f"The engine has given no output for {seconds:.0f} s."))
         return verdict.is_hung
+
+    def move_streams(self, endpoint: Endpoint) -> None:
+        """Moves chat off a terminating endpoint. The scheduler moves batch work by itself."""
+
+        def resumes_with(claim: Claim) -> frozenset[str]:
+            # An answer with reasoning or tools may fail to resume, so it has until the end.
+            is_plain = PLAIN_CHAT in endpoint.features or "chat" not in claim.needs
+            ways = self._reservations[claim].stream_resumes_with() - {TOKEN_API}
+            return ways if is_plain else frozenset()
+
+        for claim in self._scheduler.streams_to_move(endpoint.pool, endpoint.url, resumes_with):
+            if exchange := self._reservations[claim].exchange:
+                exchange.fail(Moved())
 
     def report_kv_usage(self, endpoint: Endpoint) -> None:
         share = endpoint.gauges.get("kv_usage")

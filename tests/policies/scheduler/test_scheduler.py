@@ -33,7 +33,7 @@ def test_a_batch_caller_waits_for_a_pool_to_heal_and_chat_does_not(drive):
 
 def test_a_draining_endpoint_takes_nothing_new(drive):
     driver = drive()
-    driver.endpoint("tpu", draining=True)
+    driver.endpoint("tpu", draining="operator")
     assert driver.pool_of(driver.call("batch")) is None
 
 
@@ -191,7 +191,7 @@ def run_random_schedule(drive, make_policy, tenants, seed, seen):
                 healthy=rng.random() < 0.7,
                 models=models,
                 features=features,
-                draining=rng.random() < 0.2,
+                draining="operator" if rng.random() < 0.2 else None,
             )
         elif roll < 0.93:
             driver.send("endpoint_removed", *rng.choice(addresses))

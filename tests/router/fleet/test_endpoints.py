@@ -94,7 +94,7 @@ async def test_a_dns_name_is_a_pool_that_scales_to_zero_and_back(stack, engine, 
             raise socket.gaierror(socket.EAI_NONAME, "no such name")
         return [(socket.AF_INET, 0, 0, "", (address, port)) for address in addresses]
 
-    monkeypatch.setattr("crossdock_router.fleet.endpoints._addresses_of", look_up)
+    monkeypatch.setattr("crossdock_router.fleet.discovery.dns._addresses_of", look_up)
     stack.use_timings(dns_interval=0.1)
     front = await stack.router(policy(pool(f"dns+http://workers.test:{engine.port}")))
     assert [e.url for e in await endpoints_of(front)] == [engine.url, second.url]

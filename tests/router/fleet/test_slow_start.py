@@ -16,7 +16,7 @@ def addresses(stack, monkeypatch):
     async def look_up(host, port):
         return [(socket.AF_INET, 0, 0, "", (address, port)) for address in found]
 
-    monkeypatch.setattr("crossdock_router.fleet.endpoints._addresses_of", look_up)
+    monkeypatch.setattr("crossdock_router.fleet.discovery.dns._addresses_of", look_up)
     stack.use_timings(dns_interval=0.1)
     return found
 

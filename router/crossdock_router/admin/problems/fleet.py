@@ -8,11 +8,12 @@ from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.suggest import list_names
 from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.fleet.endpoints import Endpoints
+from crossdock_router.fleet.scaler import Scaler
 
 
 def fleet_problems(pools: Iterable[Pool], endpoints: Endpoints) -> Iterator[Problem]:
     """Yields what this replica finds wrong with the endpoints that are not drained."""
-    in_service = [each for each in endpoints.all() if not endpoints.is_drained(each)]
+    in_service = [each for each in endpoints.all() if not endpoints.why_drained(each)]
     for pool in pools:
         if not pool.draining:
             yield from _of_pool(pool, [each for each in in_service if each.pool == pool.name])
@@ -36,8 +37,8 @@ def drained_lanes(policy: Policy, endpoints: Endpoints) -> Iterator[Problem]:
     for lane in get_args(Lane) if endpoints.drained else ():
         pools = policy.lanes.used_pools(lane)
         members = [each for each in endpoints.all() if each.pool in pools]
-        drained = [each for each in members if endpoints.is_drained(each)]
-        left = {m for each in members if not endpoints.is_drained(each) for m in each.models}
+        drained = [each for each in members if endpoints.why_drained(each) == "operator"]
+        left = {m for each in members if not endpoints.why_drained(each) for m in each.models}
         lost = {model for each in drained for model in each.models} - left
         if lost or endpoints.drained.issuperset(pools):
             names = {each.pool for each in drained if each.models & lost} or pools
@@ -52,6 +53,19 @@ def drained_lanes(policy: Policy, endpoints: Endpoints) -> Iterator[Problem]:
                 affects="Its calls get a 503" if is_chat else "Its calls and jobs wait",
                 next_step="Run `crossdock pools undrain POOL`, or add a pool to the lane.",
             )
+
+
+def cluster_problems(scaler: Scaler) -> Iterator[Problem]:
+    for pool, cause in scaler.errors():
+        yield Problem(
+            kind="kubernetes_failing",
+            severity="warning",
+            subject=pool,
+            summary=f"Pool {pool} cannot be followed or scaled through Kubernetes",
+            cause=cause[:500].rstrip("."),
+            affects="Its last known endpoints stay in use",
+            next_step="Check the API server, the names in the policy, and the router's Role.",
+        )
 
 
 def _of_pool(pool: Pool, members: Sequence[Endpoint]) -> Iterator[Problem]:
@@ -74,7 +88,17 @@ def _of_pool(pool: Pool, members: Sequence[Endpoint]) -> Iterator[Problem]:
                 yield _of_ejected(
                     endpoint, f"The pool's {users} has {up} of {len(members)} endpoints"
                 )
-    if pool.overdue:
+    if pool.shortage:
+        yield Problem(
+            kind="endpoints_unavailable",
+            severity="warning",
+            subject=pool.name,
+            summary=f"Kubernetes cannot give pool {pool.name} the endpoints that it asked for",
+            cause=pool.shortage[0].upper() + pool.shortage[1:],
+            affects="Jobs, which may move to a more expensive pool or be late",
+            next_step="Unless a node is on its way, check the node pool and the cloud's quota.",
+        )
+    elif pool.overdue:
         yield Problem(
             kind="endpoints_overdue",
             severity="warning",

@@ -18,11 +18,12 @@ from crossdock_router.admin.problems.calls import (
     callers_giving_up,
     slow_calls,
 )
-from crossdock_router.admin.problems.fleet import drained_lanes, fleet_problems
+from crossdock_router.admin.problems.fleet import cluster_problems, drained_lanes, fleet_problems
 from crossdock_router.admin.problems.jobs import ended_job_problems, job_problems
 from crossdock_router.admin.problems.replicas import lost_replicas, skewed_clock, union
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.replicas import Replicas
+from crossdock_router.fleet.scaler import Scaler
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.jobs.storage.bad_ends import BadEnd, recent_bad_ends
 from crossdock_router.policy.file import PolicyFile
@@ -50,6 +51,8 @@ KINDS = (
     "jobs_waiting",
     "jobs_late",
     "endpoints_overdue",
+    "endpoints_unavailable",
+    "kubernetes_failing",
     "budget_spent",
     "plugin_failing",
     "policy_rejected",
@@ -73,6 +76,7 @@ class Problems:
     _metrics: Metrics
     _timeline: Timeline
     _policy_file: PolicyFile
+    _scaler: Scaler
 
     def __post_init__(self) -> None:
         self._own: list[Problem] = []
@@ -115,6 +119,7 @@ class Problems:
 
     def _find_own(self) -> Iterator[Problem]:
         yield from fleet_problems(self._operations.pools(), self._endpoints)
+        yield from cluster_problems(self._scaler)
         yield from self._failing.problems(self._metrics.outcomes())
         yield from self._of_policy()
         yield from skewed_clock()

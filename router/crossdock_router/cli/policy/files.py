@@ -142,7 +142,7 @@ async def _ask(urls: list[str], wait_seconds: float) -> Inventory:
 
 async def _inventory_of(url: str) -> Inventory:
     """Raises if the engine may be starting. While they load, engines are silent or answer 503."""
-    origin = Origin(url.removeprefix("dns+"))
+    origin = Origin(url.removeprefix("dns+").removeprefix("k8s+"))
     try:
         await find_api_path(origin)
         status, _ = await origin.get("/v1/models", PROBE_SECONDS)

@@ -15,6 +15,7 @@ from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.plugins import PluginError, load_plugin
 from crossdock_policies.policy.load import load_stored_policy
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.policy.values import is_discovered
 from crossdock_policies.preview import diff as replays
 from crossdock_policies.preview.changes import describe_changes
 from crossdock_policies.preview.explain import Explanation
@@ -50,7 +51,7 @@ def _statuses(pools: Sequence[admin_pb2.Pool]) -> list[EndpointStatus]:
             endpoint.healthy,
             frozenset(endpoint.models) or None,
             frozenset(endpoint.features),
-            pool.draining,
+            "operator" if pool.draining else None,
             contexts=dict(endpoint.contexts),
         )
         for pool in pools
@@ -64,10 +65,10 @@ def _fleet(policy: Policy, live: Sequence[EndpointStatus]) -> list[EndpointStatu
     fleet = []
     for name, pool in policy.pools.items():
         for url in pool.endpoints:
-            by_dns = [s for s in live if s.pool == name] if url.startswith("dns+") else []
+            found = [s for s in live if s.pool == name] if is_discovered(url) else []
             features = pool.features_with(pool.engine)
             unknown = EndpointStatus(name, url, True, None, features)
-            for status in by_dns or [known.get(url, unknown)]:
+            for status in found or [known.get(url, unknown)]:
                 features = with_changes(status.features, pool.features)
                 fleet.append(msgspec.structs.replace(status, pool=name, features=features))
     return fleet

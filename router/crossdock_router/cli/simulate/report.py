@@ -11,6 +11,7 @@ from rich.table import Table
 
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.policy.values import is_discovered
 from crossdock_policies.sim.comparison import Comparison, Sizing
 from crossdock_policies.sim.profiles import profile_of
 from crossdock_policies.sim.results import Summary
@@ -123,8 +124,8 @@ def _print_assumptions(console: Console, policy: Policy, sources: Mapping[str, s
     for name in policy.lanes.used_pools():
         pool = policy.pools[name]
         console.print(f"Pool {name}: {sources.get(name) or profile_of(pool)[1]}.")
-        if any(url.startswith("dns+") for url in pool.endpoints):
-            console.print(f"Pool {name}: a DNS name is one endpoint unless --endpoints says more.")
+        if any(map(is_discovered, pool.endpoints)):
+            console.print(f"Pool {name}: a name is one endpoint unless --endpoints says more.")
 
 
 def new_console() -> Console:

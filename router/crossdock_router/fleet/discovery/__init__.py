@@ -1,0 +1,1 @@
+"""Finds the addresses that `dns+` and `k8s+` endpoints stand for."""
