@@ -141,6 +141,22 @@ GIVE_UP_STARTS = 2.0
 STEADY_BATCHES = 16
 """Lines are timed over this many fills of a pool, so that a job's thin end counts for little."""
 
+# Spot capacity.
+
+ASSUMED_SPOT = (0.6, 7200.0)
+"""A spot pool's availability, and its endpoints' lifetime in seconds, until they are measured."""
+SPOT_MEMORY_SECONDS = 86_400.0
+"""What was seen of a spot pool counts for about this much further time of asking for it."""
+STARTS_PER_RENTAL = 4
+"""An endpoint is rented for at least this many start times of work, where deadlines allow."""
+SPOT_LUCK = 1.5
+"""Paid endpoints are given back if this multiple of the expected spot capacity could do the rest.
+A wrong return costs one more start, and a wrong stay costs the whole difference in price."""
+SPOT_COVER = 3.0
+"""Further spot pools are asked until their expected capacity is this multiple of the work."""
+FALLBACK_FOR = 0.97
+"""Paid capacity starts in time to finish in this share of the time that it then has."""
+
 # Estimates of tokens.
 
 PROMPT_TOKEN_EFFORT = 0.05

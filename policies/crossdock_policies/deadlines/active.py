@@ -179,6 +179,7 @@ class ActiveJobs:
         self._planned_at, self._outdated = now, False
         for outlook in plan.outlooks.values():
             outlook.job.urgent, outlook.job.metered_pools = outlook.urgent, outlook.metered_pools
+            outlook.job.is_on_fallback = outlook.is_on_fallback
             if not (outlook.urgent and outlook.at_risk):
                 outlook.job.at_risk_since = None
             elif outlook.job.at_risk_since is None:

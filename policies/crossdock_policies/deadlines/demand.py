@@ -51,6 +51,17 @@ class JobDemand(msgspec.Struct, frozen=True):
         )
 
 
+class PlanStep(msgspec.Struct, frozen=True):
+    """One pool's part in a job's plan."""
+
+    pool: str
+    billing: str
+    endpoints: int
+    """The endpoints that are up or expected. A spot pool with no capacity has none."""
+    starts_at: float | None = None
+    """When it is to be asked for, unless spot capacity has done the work. None if it has been."""
+
+
 class Forecast(msgspec.Struct, frozen=True):
     """The planner's prediction for one job."""
 
@@ -62,6 +73,9 @@ class Forecast(msgspec.Struct, frozen=True):
     waiting_part: int | None = None
     """The part that `waiting` is about, if it is not about the whole job."""
     why_late: str = ""
+    plan: tuple[PlanStep, ...] = ()
+    needs_spot: bool = False
+    """The deadline can be met only if spot capacity stays."""
 
 
 class JobPlan(msgspec.Struct, frozen=True):
@@ -85,6 +99,8 @@ class JobState:
     """Set while the job is urgent for its own deadline, which can still be met."""
     metered_pools: dict[int, set[str]] | None = None
     """By part, the pools that cost money and that its deadline needs. None before a plan."""
+    is_on_fallback: bool = False
+    """It could use spot capacity, but its deadline has made other metered pools start."""
     longest_line: float = 0.0
     """The seconds that the slowest line took, or 0 until a line has ended."""
     times: dict[tuple[int, str], LineTimes] = field(default_factory=dict)
@@ -108,6 +124,12 @@ class JobState:
             and times.lines >= tuning.LINES_TO_TRUST
             and times.seconds / times.lines * times.slow_to_mean <= short_seconds
         )
+
+    def steady_output(self, part: int) -> tuple[float, float]:
+        """Returns the mean answer's tokens on all pools, and the lines that it rests on."""
+        timed = [times for (each, _), times in self.times.items() if each == part]
+        lines = sum(times.lines for times in timed)
+        return sum(times.output_tokens for times in timed) / max(1, lines), lines
 
     def output_tokens(self, part: int) -> float:
         measured = self._output[part].value if part in self._output else None

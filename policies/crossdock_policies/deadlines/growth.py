@@ -5,6 +5,7 @@ import math
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.scaling import Need, PoolScale
+from crossdock_policies.deadlines.spot_history import SpotHistory
 from crossdock_policies.fleet.speed import effort
 from crossdock_policies.policy.durations import format_duration
 
@@ -31,6 +32,55 @@ class Growth:
         """The endpoint-seconds of the lines that have been added."""
 
     @property
+    def history(self) -> SpotHistory:
+        return self._scale.history
+
+    @property
+    def is_short(self) -> bool:
+        return self._scale.shortage is not None or self._scale.overdue(self._now)
+
+    @property
+    def for_callers(self) -> int:
+        return math.ceil(self._scale.callers)
+
+    @property
+    def certain(self) -> int:
+        """The endpoints that jobs can be sure to get. With no known maximum, that is very few."""
+        most = self._obtainable if self._scale.has_ceiling else max(1, self._pool.up)
+        return max(0, min(most, self._obtainable) - self.for_callers)
+
+    @property
+    def rented(self) -> int:
+        return min(self.need.grow_to, self._scale.ceiling)
+
+    def delay(self, job: JobState) -> float:
+        """Returns the time from the planner's decision to a new endpoint's first token."""
+        return self._start(job) + self._scale.reaction_seconds
+
+    def rent(self, job: JobState, could_fill: float, work: float, is_measured: bool) -> None:
+        """Asks for as many spot endpoints as are cheap, whatever the deadline would allow.
+
+        `work` is the endpoint-seconds of this job and those that are due before it.
+        """
+        self.need.could_fill += could_fill
+        start = self._start(job)
+        left = job.demand.deadline - self._now - start
+        if left <= 0:
+            return
+        count = work / min(left, start * tuning.STARTS_PER_RENTAL)
+        # An assumed speed may be wrong many times over, and an unlimited pool would obey it.
+        count = count if is_measured or self._scale.has_ceiling else 1
+        size = self.for_callers + math.ceil(min(count, self.need.could_fill))
+        self.need.grow_to = max(self.need.grow_to, size)
+        known = self._pool.up + sum(count for count, _ in self._coming)
+        self._coming.append((size - known, self._now))
+        self._coming = _first(self._coming, self._obtainable - self._pool.up)
+
+    def sample(self) -> None:
+        """Asks for one endpoint, on which a job's first lines can be timed."""
+        self.need.grow_to = max(self.need.grow_to, 1)
+
+    @property
     def why_no_endpoint(self) -> str | None:
         """Says what keeps the pool from starting its first endpoint, if anything does."""
         scale, name = self._scale, self._pool.name
@@ -49,10 +99,13 @@ class Growth:
             seconds, measured = job.line_seconds(part, self._pool)
             return seconds, seconds, measured
         prompt, output = usual.prompt_tokens / usual.lines, usual.output_tokens / usual.lines
-        size = effort(lines.prompt_tokens, min(output, lines.max_tokens or output))
+        # The first lines to end are the short ones, so the pool's usual length counts too.
+        own_output, own_lines = job.steady_output(part)
+        trust = min(1.0, own_lines / tuning.LINES_TO_TRUST)
+        expected = own_output * trust + min(output, lines.max_tokens or output) * (1 - trust)
+        size = effort(lines.prompt_tokens, expected)
         seconds = usual.seconds / usual.lines * size / effort(prompt, output)
         if own := job.times.get((part, self._pool.name)):
-            # The first lines to end are the short ones, so the pool's usual time counts too.
             weight = min(self._pool.slots, usual.lines)
             seconds = (own.seconds + seconds * weight) / (own.lines + weight)
         seconds = max(seconds, 1e-6)
@@ -101,7 +154,7 @@ class Growth:
             size = max(size, math.ceil(self._scale.callers)) if not endpoints else size
             first_ready = min((ready for ready, count in there if count), default=start)
             if measured or window - first_ready < start * tuning.MEASURE_FIRST_STARTS:
-                self.need.grow_to = size + more
+                self.need.grow_to = max(self.need.grow_to, size + more)
             elif not endpoints:
                 self.need.grow_to = max(self.need.grow_to, size + 1)
             known = self._pool.up + sum(count for count, _ in self._coming)

@@ -25,6 +25,8 @@ class Bid(NamedTuple):
     """The endpoint-seconds of its jobs' lines."""
     due: float
     start: float
+    is_spot: bool = False
+    """It gets only what the others leave, since no deadline may depend on it."""
 
 
 class Turn(NamedTuple):
@@ -36,7 +38,7 @@ class Turn(NamedTuple):
 
 
 def take_turns(size: int, bids: Sequence[Bid]) -> dict[str, Turn]:
-    order = sorted(bids, key=lambda bid: (bid.held <= bid.kept, bid.due, bid.pool))
+    order = sorted(bids, key=lambda bid: (bid.is_spot, bid.held <= bid.kept, bid.due, bid.pool))
     turns = _in_order(size, order)
     for bid in sorted(bids, key=lambda bid: (bid.due, bid.pool)):
         if not turns[bid.pool].is_late:

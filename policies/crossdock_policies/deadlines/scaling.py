@@ -11,6 +11,7 @@ import msgspec
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.line_times import LineTimes
 from crossdock_policies.deadlines.quotas import Bid, Turn, take_turns
+from crossdock_policies.deadlines.spot_history import SpotHistory
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.policy.schema import Policy
@@ -60,6 +61,7 @@ class SharedScale(msgspec.Struct):
     asks: list[ScaleUp] = []
     starts: list[tuple[float, float]] = []
     lines: dict[str, LineTimes] = {}
+    history: SpotHistory | None = None
 
 
 class ScaleStatus(msgspec.Struct, frozen=True):
@@ -78,7 +80,7 @@ class PoolScale:
     """The desired replicas of one pool, and its measured start-up time."""
 
     def __init__(self, pool: PoolState, autoscaler_seconds: float) -> None:
-        self.pool, self._autoscaler_seconds = pool, autoscaler_seconds
+        self.pool, self.reaction_seconds = pool, autoscaler_seconds
         self.needed = 0.0
         self.callers = 0.0
         """The endpoints that callers have lately filled, on all replicas."""
@@ -88,6 +90,9 @@ class PoolScale:
         self.ceiling = _UNLIMITED
         """The endpoints that its `scale` and its quota could ever allow."""
         self.turn = Turn(_UNLIMITED)
+        self.history = SpotHistory()
+        self._held: tuple[float, int] = (0.0, 0)
+        """When a spot pool was last looked at, and the endpoints that it had or was starting."""
         self.shortage: Shortage | None = None
         self._is_unread = False
         """No autoscaler read the last rise, so the pool counts as fixed despite a `start_time`."""
@@ -107,7 +112,7 @@ class PoolScale:
         # Another autoscaler would count a drained endpoint as one that works.
         if not settings.scale and any(e.draining == "operator" for e in self.pool.endpoints()):
             return False
-        if self.read_at is not None and now - self.read_at < 5 * self._autoscaler_seconds:
+        if self.read_at is not None and now - self.read_at < 5 * self.reaction_seconds:
             return True
         return bool(settings.scale or settings.start_time) and not self._is_unread
 
@@ -117,9 +122,13 @@ class PoolScale:
             return given
         return statistics.median_high(seconds for _, seconds in self._starts)
 
+    @property
+    def has_ceiling(self) -> bool:
+        return self.ceiling < _UNLIMITED
+
     def overdue(self, now: float) -> bool:
         timeout = tuning.GIVE_UP_STARTS * (self.start_seconds or tuning.ASSUMED_START_SECONDS)
-        return bool(self._asks) and now - self._asks[0].at > max(timeout, self._autoscaler_seconds)
+        return bool(self._asks) and now - self._asks[0].at > max(timeout, self.reaction_seconds)
 
     def obtainable(self, now: float) -> int:
         """Returns the most endpoints that the plan may count on. It may ask for more."""
@@ -146,7 +155,7 @@ class PoolScale:
 
     def bid(self, need: Need, callers: float, now: float) -> Bid:
         """Works out the endpoints that the pool wants. `settle` then grants some of them."""
-        if self._asks and now - self._asks[0].at > self._autoscaler_seconds:
+        if self._asks and now - self._asks[0].at > self.reaction_seconds:
             self._is_unread = (self.read_at or -math.inf) < self._asks[0].at
         pool = self.pool
         if not self.is_autoscaled(now):
@@ -163,6 +172,10 @@ class PoolScale:
             self._bid = max([self._wanted, *(other.wanted for other in self._others)])
         least = pool.settings.min_endpoints
         self._bid = max(least, min(self._bid, self.ceiling))
+        if pool.settings.is_spot:
+            self._learn_of_spot(now)
+            if pool.settings.quota and self.shortage:  # Pending pods must not fill the quota.
+                self._bid = min(self._bid, max(least, self.shortage.endpoints + 1))
         return Bid(
             pool.name,
             pool.up + sum(count for count, _ in self.starting()),
@@ -173,11 +186,14 @@ class PoolScale:
             # A caller waits for minutes at most, so it goes before any job.
             0.0 if self.callers else need.deadline - now,
             self.start_seconds or tuning.ASSUMED_START_SECONDS,
+            pool.settings.is_spot,
         )
 
     def settle(self, turn: Turn, now: float) -> None:
         before = math.ceil(self.needed)
         self.turn, self.needed = turn, min(self._bid, turn.endpoints)
+        if not before:
+            self._held = now, 0  # Whether spot capacity can be had is yet to be seen.
         if not self.is_autoscaled(now):
             return
         size = math.ceil(self.needed)
@@ -192,8 +208,15 @@ class PoolScale:
 
     def shared(self) -> SharedScale:
         callers = self._caller_peaks[0][1] if self._caller_peaks else 0.0
+        history = self.history if self.pool.settings.is_spot else None
         return SharedScale(
-            self._wanted, callers, self.read_at or 0.0, self._asks, self._starts, self.lines
+            self._wanted,
+            callers,
+            self.read_at or 0.0,
+            self._asks,
+            self._starts,
+            self.lines,
+            history,
         )
 
     def adopt(self, others: Sequence[SharedScale], now: float) -> None:
@@ -205,6 +228,15 @@ class PoolScale:
             self._starts = max(self._starts, other.starts, key=lambda starts: starts[-1:])
             for model, times in other.lines.items():
                 self.lines.setdefault(model, times)
+            if other.history and other.history.asked_seconds > self.history.asked_seconds:
+                self.history = other.history
+
+    def _learn_of_spot(self, now: float) -> None:
+        (then, before), asked = self._held, math.ceil(self.needed)
+        held = min(asked, self.obtainable(now))
+        self._held = now, held
+        if asked and 0 < now - then < _MAX_START_SECONDS:
+            self.history.add(now - then, held / asked, max(0, min(before, asked) - held) / asked)
 
     def _note_arrivals(self, now: float) -> None:
         before, self._up = self._up, self.pool.up

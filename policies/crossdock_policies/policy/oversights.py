@@ -11,6 +11,7 @@ from crossdock_policies.suggest import suggest
 
 def oversights(policy: Policy) -> Iterator[Finding]:
     yield from _of_pools(policy)
+    yield from _of_spot(policy)
     yield from _of_rules(policy)
     yield from _of_tenants(policy)
 
@@ -32,6 +33,23 @@ def _of_pools(policy: Policy) -> Iterator[Finding]:
         if name in chat.pools:
             message = f"spill to {name!r} has no effect: it is one of the lane's own pools"
             yield Finding(("lanes", "interactive", "spill"), message)
+
+
+def _of_spot(policy: Policy) -> Iterator[Finding]:
+    chat = policy.lanes.interactive.pools
+    if all(policy.pools[name].is_spot for name in chat):
+        message = "chat fails whenever spot capacity is reclaimed; add a pool that is not spot"
+        yield Finding(("lanes", "interactive", "pools"), message)
+    batch = {name: policy.pools[name] for name in policy.lanes.used_pools("batch")}
+    if not any(pool.is_spot for pool in batch.values()):
+        return
+    if all(pool.is_spot for pool in batch.values()):
+        message = "no deadline is safe on spot capacity alone; add a pool to fall back on"
+        yield Finding(("lanes", "batch", "pools"), message)
+    for name, pool in batch.items():
+        if pool.billing == "on_demand" and pool.start_time and not (pool.scale or pool.quota):
+            message = f"pool {name!r} starts early, since its maximum is unknown; give it a `quota`"
+            yield Finding(("pools", name), message)
 
 
 def _of_rules(policy: Policy) -> Iterator[Finding]:

@@ -35,6 +35,7 @@ from crossdock_policies.policy.values import (
 )
 
 Lane = Literal["interactive", "batch"]
+Billing = Literal["reserved", "on_demand", "spot"]
 PoolNames = Annotated[list[str], OneOrMany]
 SomePools = Annotated[list[str], Field(min_length=1), OneOrMany]
 
@@ -136,8 +137,8 @@ class Pool(Section):
     """The price of one endpoint for one hour."""
     usd_per_million_tokens: TokenPrice | None = None
     """The price of a pool that bills by the token."""
-    billing: Annotated[Literal["reserved", "on_demand"], LowerCase] = "reserved"
-    """on_demand endpoints are paid for only while they are up."""
+    billing: Annotated[Billing, LowerCase] = "reserved"
+    """on_demand and spot endpoints are paid for only while they are up. Spot ones may vanish."""
     profile: Profile | None = None
     """Speed figures for the simulator, in place of the chip's."""
 
@@ -158,6 +159,10 @@ class Pool(Section):
         if self.scale and [url.startswith("k8s+") for url in self.endpoints] != [True]:
             raise ValueError("with `scale`, `endpoints` is one k8s+http://SERVICE.NAMESPACE:PORT")
         return self
+
+    @property
+    def is_spot(self) -> bool:
+        return self.billing == "spot"
 
     @property
     def min_endpoints(self) -> int:
@@ -182,7 +187,7 @@ class Pool(Section):
         price = self.usd_per_million_tokens
         if price is not None:
             return price.input > 0 or price.output > 0
-        return self.billing == "on_demand"
+        return self.billing != "reserved"
 
 
 class Rule(Section):

@@ -2,16 +2,20 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
 
 import msgspec
 
+from crossdock_policies import tuning
 from crossdock_policies.claim import Action
+from crossdock_policies.deadlines.scaling import Shortage
 from crossdock_policies.fleet.fleet import EndpointStatus
+from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.results import SimulatedEndpoint
+from crossdock_policies.sim.spot import Availability, generate
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,27 @@ class Autoscaled:
     min_endpoints: int = 0
     max_endpoints: int = 1000
     poll_seconds: float = 15.0
+    spot: Availability | None = None
+    notice_seconds: float = 15.0
+    """How long a reclaimed endpoint goes on working."""
+
+
+def autoscaled_pools(
+    policy: Policy, seconds: float, traces: Mapping[str, Availability] | None = None, seed: int = 1
+) -> dict[str, Autoscaled]:
+    """Returns the pools that have `scale`. A spot pool with no trace gets a generated one."""
+    return {
+        name: Autoscaled(
+            pool.start_time or tuning.ASSUMED_START_SECONDS,
+            pool.scale.min,
+            pool.scale.max,
+            spot=((traces or {}).get(name) or generate(f"{seed} {name}", seconds))
+            if pool.is_spot
+            else None,
+        )
+        for name, pool in policy.pools.items()
+        if pool.scale
+    }
 
 
 class Autoscaler:
@@ -37,9 +62,11 @@ class Autoscaler:
         up: list[tuple[EndpointStatus, SimulatedEndpoint]],
         scheduler: Scheduler,
         create: Callable[[EndpointStatus], SimulatedEndpoint],
+        destroy: Callable[[EndpointStatus], None],
     ) -> None:
         self._settings, self._like, self._up = settings, like, up
-        self._scheduler, self._create = scheduler, create
+        self._scheduler, self._create, self._destroy = scheduler, create, destroy
+        self._reclaimed: deque[tuple[EndpointStatus, SimulatedEndpoint]] = deque()
         self._starting: deque[tuple[EndpointStatus, SimulatedEndpoint]] = deque()
         self._numbers = count()
         self._poll_at = 0.0
@@ -48,9 +75,25 @@ class Autoscaler:
 
     @property
     def at_rest(self) -> bool:
-        return not self._starting and len(self._up) <= self._settings.min_endpoints
+        is_changing = self._starting or self._reclaimed
+        return not is_changing and len(self._up) <= self._settings.min_endpoints
+
+    def reclaim(self, now: float) -> list[Action]:
+        """Gives notice to the endpoints that the spot market no longer has room for."""
+        actions: list[Action] = []
+        while len(self._up) + len(self._starting) > self._available(now):
+            was_up = not self._starting
+            status, endpoint = (self._starting or self._up).pop()
+            endpoint.given_up_at = now + was_up * self._settings.notice_seconds
+            if was_up:
+                self._reclaimed.append((status, endpoint))
+                ending = msgspec.structs.replace(status, draining="terminating")
+                actions += self._scheduler.endpoint_changed(ending, now)
+        return actions
 
     def tick(self, now: float) -> list[Action]:
+        while self._reclaimed and self._reclaimed[0][1].given_up_at <= now:
+            self._destroy(self._reclaimed.popleft()[0])
         actions: list[Action] = []
         if now >= self._poll_at:
             period = self._settings.poll_seconds
@@ -62,9 +105,19 @@ class Autoscaler:
             actions += self._scheduler.endpoint_changed(self._up[-1][0], now)
         return actions
 
+    def _available(self, now: float) -> float:
+        spot = self._settings.spot
+        return int(spot.at(now) * self._settings.max_endpoints) if spot else math.inf
+
     def _resize(self, now: float) -> list[Action]:
         needed = math.ceil(self._scheduler.read_scale(self._like.pool, now).needed)
         size = max(self._settings.min_endpoints, min(self._settings.max_endpoints, needed))
+        if self._settings.spot:
+            # A pod that finds no spot node stays pending, and costs nothing.
+            got = int(min(size, self._available(now)))
+            shortage = Shortage(got, "there is no spot capacity") if got < size else None
+            self._scheduler.shortage_changed(self._like.pool, shortage)
+            size = got
         while len(self._up) + len(self._starting) < size:
             url = f"{self._like.url}/scaled-{next(self._numbers)}"
             status = msgspec.structs.replace(self._like, url=url)

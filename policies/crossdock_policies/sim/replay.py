@@ -101,6 +101,7 @@ class Replay:
                 [e for e in up if e[0].pool == name],
                 self._scheduler,
                 self._create,
+                self._destroy,
             )
             for name, settings in (autoscaled or {}).items()
         ]
@@ -132,7 +133,7 @@ class Replay:
             elif turn_at == self._now:
                 self._take_turn(heapq.heappop(self._turns)[1])
             else:
-                self._tick(whole_second=ticks % round(1 / self._tick_seconds) == 0)
+                self._tick(whole_second=ticks % max(1, round(1 / self._tick_seconds)) == 0)
                 ticks += 1
                 if max(self._slow_calls, self._slow_answers) > allowed_slow:
                     self._fail("interactive")
@@ -158,6 +159,16 @@ class Replay:
         self._endpoints[status.pool, status.url] = endpoint
         self._record.endpoints.append(endpoint)
         return endpoint
+
+    def _destroy(self, status: EndpointStatus) -> None:
+        """A reclaimed endpoint goes, and its work is cut as a dropped connection would cut it."""
+        self._carry_out(self._scheduler.endpoint_removed(status.pool, status.url, self._now))
+        for claim in self._scheduler.work_on(status.pool, status.url):
+            assert claim.slot is not None
+            self._abort(claim, self._trips[claim], claim.slot.resumable or claim.stream)
+            self._carry_out(self._scheduler.failed(claim, self._now, status.url))
+            self._carry_out(self._scheduler.arrived(claim, self._now))
+        del self._endpoints[status.pool, status.url]
 
     def _arrive(self, call: TraceCall) -> None:
         facts = call.facts or Facts(
@@ -219,6 +230,7 @@ class Replay:
 
     def _tick(self, whole_second: bool) -> None:
         for autoscaler in self._autoscalers:
+            self._carry_out(autoscaler.reclaim(self._now))
             self._carry_out(autoscaler.tick(self._now))
         if whole_second and round(self._now) % _SCRAPE_SECONDS == 0:
             for (pool, url), endpoint in self._endpoints.items():

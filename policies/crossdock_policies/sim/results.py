@@ -204,9 +204,7 @@ class Record:
             return sum(spent) / 1e6
         if pool.usd_per_endpoint_hour is None:
             return None
-        seconds = sum(
-            m.billed_seconds(pool.billing == "on_demand", self.seconds) for m in endpoints
-        )
+        seconds = sum(m.billed_seconds(pool.metered, self.seconds) for m in endpoints)
         return seconds / 3600 * pool.usd_per_endpoint_hour
 
 
