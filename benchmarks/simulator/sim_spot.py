@@ -59,9 +59,15 @@ def spot_policy():
         scale = {"deployment": name, "max": ENDPOINTS}
         profile = {"prefill_tokens_per_second": 1e6, "step_ms": TOKEN_SECONDS * 1000}
         return {
-            "accelerator": "tpu", "engine": "vllm", "endpoints": f"k8s+http://{name}",
-            "scale": scale, "max_concurrency": SLOTS, "start_time": f"{START}s",
-            "billing": billing, "usd_per_endpoint_hour": price, "profile": profile,
+            "accelerator": "tpu",
+            "engine": "vllm",
+            "endpoints": f"k8s+http://{name}",
+            "scale": scale,
+            "max_concurrency": SLOTS,
+            "start_time": f"{START}s",
+            "billing": billing,
+            "usd_per_endpoint_hour": price,
+            "profile": profile,
         }
 
     pools = {name: pool(name, "spot", SPOT_PRICE) for name in ("spot-a", "spot-b")}

@@ -140,6 +140,12 @@ GIVE_UP_STARTS = 2.0
 """An endpoint that takes this many start times is probably beyond a quota or a scaler's limit."""
 STEADY_BATCHES = 16
 """Lines are timed over this many fills of a pool, so that a job's thin end counts for little."""
+LINES_REMEMBERED = 4096
+"""A job's mean line is that of about this many of its latest lines."""
+FORECAST_DAYS = 7
+"""Chat is forecast from this many earlier days, so that each has its own day of the week."""
+FORECAST_HEADROOM = 1.15
+"""An hour's mean concurrency is raised by this, and by its random spread, to give its peak."""
 
 # Spot capacity.
 
@@ -152,8 +158,12 @@ STARTS_PER_RENTAL = 4
 SPOT_LUCK = 1.5
 """Paid endpoints are given back if this multiple of the expected spot capacity could do the rest.
 A wrong return costs one more start, and a wrong stay costs the whole difference in price."""
-SPOT_COVER = 3.0
-"""Further spot pools are asked until their expected capacity is this multiple of the work."""
+SPOT_SHORTFALL_POWER = 4
+"""Spot pools that are expected to do N times the work fall short once in 1 + N to this power."""
+ASSUMED_SPOT_PRICE = 0.3
+"""The spot price as a share of the fallback's, until the fallback has been measured."""
+FALLBACK_DEVIATIONS = 3.5
+"""The fallback allows for this many standard errors in the size of the work."""
 FALLBACK_FOR = 0.97
 """Paid capacity starts in time to finish in this share of the time that it then has."""
 

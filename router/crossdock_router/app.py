@@ -9,6 +9,7 @@ import structlog
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from crossdock_router import limits
+from crossdock_router.accounting.chat_history import FORECAST_SECONDS, ChatHistoryReader
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.usage import TenantUsage
 from crossdock_router.admin.call_search import ANSWER_SECONDS, CallSearch
@@ -396,6 +397,7 @@ class Router:
             self._tenant_usage.sync,
         ):
             repeat(step, FLUSH_SECONDS)
+        repeat(ChatHistoryReader(self._ledger, self.slots).forecast, FORECAST_SECONDS)
         repeat(self._problems.check, CHECK_SECONDS)
         repeat(self._problems.read_stores, READ_SECONDS)
         repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)

@@ -1,12 +1,13 @@
 """Jobs as the scheduler knows them: what is left, by when, and how fast it has been going."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import msgspec
 
 from crossdock_policies import tuning
 from crossdock_policies.claim import Claim, Reason, expected_output
-from crossdock_policies.deadlines.line_times import LineTimes
+from crossdock_policies.deadlines.line_times import LineSizes, LineTimes
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.speed import Ratio, effort
 
@@ -105,6 +106,7 @@ class JobState:
     """The seconds that the slowest line took, or 0 until a line has ended."""
     times: dict[tuple[int, str], LineTimes] = field(default_factory=dict)
     """The lines' times, by part and pool."""
+    sizes: defaultdict[int, LineSizes] = field(default_factory=lambda: defaultdict(LineSizes))
     _seconds: dict[tuple[int, str], Ratio] = field(default_factory=dict)
     _output: dict[int, Ratio] = field(default_factory=dict)
 
@@ -124,12 +126,6 @@ class JobState:
             and times.lines >= tuning.LINES_TO_TRUST
             and times.seconds / times.lines * times.slow_to_mean <= short_seconds
         )
-
-    def steady_output(self, part: int) -> tuple[float, float]:
-        """Returns the mean answer's tokens on all pools, and the lines that it rests on."""
-        timed = [times for (each, _), times in self.times.items() if each == part]
-        lines = sum(times.lines for times in timed)
-        return sum(times.output_tokens for times in timed) / max(1, lines), lines
 
     def output_tokens(self, part: int) -> float:
         measured = self._output[part].value if part in self._output else None

@@ -98,17 +98,13 @@ class Growth:
         if usual is None:
             seconds, measured = job.line_seconds(part, self._pool)
             return seconds, seconds, measured
-        prompt, output = usual.prompt_tokens / usual.lines, usual.output_tokens / usual.lines
-        # The first lines to end are the short ones, so the pool's usual length counts too.
-        own_output, own_lines = job.steady_output(part)
-        trust = min(1.0, own_lines / tuning.LINES_TO_TRUST)
-        expected = own_output * trust + min(output, lines.max_tokens or output) * (1 - trust)
-        size = effort(lines.prompt_tokens, expected)
-        seconds = usual.seconds / usual.lines * size / effort(prompt, output)
-        if own := job.times.get((part, self._pool.name)):
-            weight = min(self._pool.slots, usual.lines)
-            seconds = (own.seconds + seconds * weight) / (own.lines + weight)
-        seconds = max(seconds, 1e-6)
+        output, sizes = usual.output_tokens / usual.lines, job.sizes[part]
+        assumed = effort(lines.prompt_tokens, min(output, lines.max_tokens or output))
+        trust = sizes.trust(self._pool.settings.max_concurrency)
+        size = trust * sizes.total / max(1.0, sizes.lines) + (1 - trust) * assumed
+        own = job.times.get((part, self._pool.name))
+        paced = own if own and own.lines >= tuning.LINES_TO_TRUST else usual
+        seconds = max(size * paced.seconds / paced.effort, 1e-6)
         return seconds, seconds * usual.slow_to_mean, True
 
     def coming(self, job: JobState) -> list[tuple[float, float]]:

@@ -83,7 +83,8 @@ class PoolScale:
         self.pool, self.reaction_seconds = pool, autoscaler_seconds
         self.needed = 0.0
         self.callers = 0.0
-        """The endpoints that callers have lately filled, on all replicas."""
+        """The endpoints that callers have lately filled on all replicas, or are about to fill."""
+        self.forecast = 0.0
         self.read_at: float | None = None
         self.lines: dict[str, LineTimes] = {}
         """The times of job lines on this pool, by model."""
@@ -164,7 +165,8 @@ class PoolScale:
             self._bid, self.callers = callers + need.endpoints, callers
         else:
             self._note_arrivals(now)
-            self.callers = self._peak(callers, now) + sum(other.callers for other in self._others)
+            seen = self._peak(callers, now) + sum(other.callers for other in self._others)
+            self.callers = max(seen, self.forecast)
             # An endpoint that has started does the same work for the same money sooner, so it
             # stays for as long as lines fill it.
             kept = min(math.ceil(self._wanted), self.callers + need.could_fill)

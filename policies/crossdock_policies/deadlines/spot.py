@@ -33,6 +33,8 @@ class _Pace(NamedTuple):
     supply: Supply
     work: float
     """The endpoint-seconds of the lines."""
+    error: float
+    """The standard error of `work`."""
     start: float
     slow_line: float
     is_known: bool
@@ -79,38 +81,60 @@ class SpotPlan:
             else:
                 continue
             slots = supply.pool.settings.max_concurrency
-            # The first lines to end are the short ones, so a few say little.
-            enough = min(tuning.LINES_TO_TRUST, slots, unmet.lines)
-            is_known = is_measured and job.steady_output(part)[1] >= enough
-            return _Pace(unmet, supply, unmet.lines * seconds / slots, start, slow, is_known)
+            is_known = is_measured and job.sizes[part].trust(slots) == 1
+            work = unmet.lines * seconds / slots
+            return _Pace(
+                unmet,
+                supply,
+                work,
+                work * job.sizes[part].error(unmet.lines),
+                start,
+                slow,
+                is_known,
+            )
         return None
 
     def _ask_for_spot(
         self, unmet: Unmet, fallback: _Pace | None, backlog: dict[str, float]
     ) -> list[str]:
-        """Asks the cheapest spot pools, as many as make it likely that they do all the work."""
-        job, chosen, cover = unmet.job, [], 0.0
+        """Asks each spot pool that is cheaper than what its lines would probably cost otherwise.
+
+        Otherwise they would run on a cheaper spot pool or, if those fall short, on the fallback.
+        """
+        job, chosen, cover = unmet.job, list[str](), 0.0
         window = max(job.demand.deadline - self._now, 1e-3)
-        limit = _usd_per_line(fallback.supply) if fallback else None
-        for supply in sorted(unmet.spot, key=lambda each: self._spot_usd(each, job) or 0.0):
-            if cover >= tuning.SPOT_COVER or (self._spot_usd(supply, job) or 0.0) > (
-                limit or math.inf
+        # The spot pool's own price stands in for a fallback's price that is unknown.
+        dearest = _usd_per_line(fallback.supply) if fallback else None
+        for supply in unmet.spot:
+            backlog[supply.pool.name] += unmet.lines / _lines_per_second(supply)
+        offers = [(self._usd_with_starts(s, job, unmet.spot, backlog), s) for s in unmet.spot]
+        # A pool that has not been measured counts as free, so that it is tried.
+        cheapest = min((usd for usd, _ in offers if usd), default=0.0)
+        for usd, supply in sorted(offers, key=lambda offer: offer[0]):
+            risk = 1 / (1 + cover**tuning.SPOT_SHORTFALL_POWER)
+            if usd > cheapest + risk * (
+                (dearest or cheapest / tuning.ASSUMED_SPOT_PRICE) - cheapest
             ):
                 break
-            name, slots = supply.pool.name, supply.pool.settings.max_concurrency
+            name = supply.pool.name
             chosen.append(name)
-            backlog[name] += unmet.lines * supply.line_seconds / slots
             if growth := self._growth.get(name) if supply.own else None:
-                growth.rent(job, unmet.lines / slots, backlog[name], supply.measured)
-            # A pool that has no capacity now is asked all the same, since pending pods are free.
-            if not (growth and growth.is_short):
-                cover += self._expected_seconds(supply, job, window) / backlog[name]
+                lines = unmet.lines / supply.pool.settings.max_concurrency
+                growth.rent(job, lines, backlog[name], supply.measured)
+            cover += self._expected_seconds(supply, job, window) / backlog[name]
         return chosen
 
-    def _spot_usd(self, supply: Supply, job: JobState) -> float | None:
-        """Returns the price of a line, with the starts that reclaimed endpoints have to repeat."""
-        usd, growth = _usd_per_line(supply), self._growth.get(supply.pool.name)
-        return (usd and growth and usd / growth.history.useful_share(growth.delay(job))) or usd
+    def _usd_with_starts(
+        self, supply: Supply, job: JobState, spot: list[Supply], backlog: Mapping[str, float]
+    ) -> float:
+        """Returns a line's price on a spot pool, with the starts that are yet to be paid for."""
+        growth, usd = self._growth.get(supply.pool.name), _usd_per_line(supply) or 0.0
+        if growth is None or supply.endpoints or growth.coming(job):
+            return usd
+        # New endpoints are of use only until the running ones would have ended the work.
+        others = sum(each.endpoints / backlog[each.pool.name] for each in spot)
+        start = growth.delay(job)
+        return usd / growth.history.useful_share(start) / max(1e-6, 1 - 2 * start * others)
 
     def _expected_seconds(self, supply: Supply, job: JobState, window: float) -> float:
         """Returns the endpoint-seconds that a spot pool is likely to give within `window`."""
@@ -120,8 +144,8 @@ class SpotPlan:
         history = growth.history
         usual = history.availability * history.useful_share(growth.delay(job)) * growth.rented
         # The pool's present state lasts for about one lifetime, and then gives way to the usual.
-        lasting = history.lifetime_seconds * (1 - history.availability)
-        present = lasting * -math.expm1(-window / max(lasting, 1e-3))
+        lasting = max(1e-3, history.lifetime_seconds * (1 - history.availability))
+        present = lasting * -math.expm1(-window / lasting)
         here = supply.endpoints + sum(count for _, count in growth.coming(job))
         return here * present + usual * (window - present)
 
@@ -141,18 +165,24 @@ class SpotPlan:
             if not (has_spot or is_coming):
                 # Fewer endpoints that start earlier pay for fewer starts.
                 count = min(count, math.ceil(total / (first.start * tuning.STARTS_PER_RENTAL)))
-        slack = self._slack(paces, first, count)
+        slack = self._slack(paces, first, count, tuning.FALLBACK_DEVIATIONS)
+        doubt = self._slack(paces, first, count, 0) - slack
         if any(pace.unmet.job.is_on_fallback for pace in hedged):
             window = max(last.unmet.job.demand.deadline - self._now, 1e-3)
+            left = first.unmet.job.demand.deadline - self._now
             share = sum(
-                self._expected_seconds(each, first.unmet.job, window)
-                * each.pool.settings.max_concurrency
-                / each.line_seconds
+                self._expected_seconds(each, first.unmet.job, window) * _lines_per_second(each)
                 for each in spot
             ) / sum(pace.unmet.lines for pace in hedged)
             # Giving endpoints back is worth a new start only if spot might do all that is left.
-            if share * tuning.SPOT_LUCK < 1 or slack < first.start * (0 if has_spot else 2):
+            # With no spot endpoint up, a little slack may be no more than a change of estimate.
+            noise = 0.0 if has_spot else 2 * first.start + left * (1 - tuning.PAY_ABOVE)
+            if share * tuning.SPOT_LUCK < 1 or slack < noise:
                 slack = 0.0
+        job = first.unmet.job
+        patience = (job.demand.deadline - job.known_since) * tuning.MEASURE_FIRST_BELOW
+        if not (first.is_known or job.is_on_fallback):
+            slack = max(slack, job.known_since + patience - self._now)
         if slack <= 0:
             if growth and all(pace.is_known for pace in paces):
                 growth.need.grow_to = max(
@@ -162,17 +192,19 @@ class SpotPlan:
         for pace in hedged:
             is_timed_elsewhere = pace.supply.measured and (has_spot or is_coming)
             supply = pace.supply._replace(endpoints=0.0, coming=[(slack + pace.start, count)])
-            is_sampled = not (pace.is_known or is_timed_elsewhere)
+            # More lines shrink the margin, and so put off the start of the whole pool.
+            is_in_doubt = doubt > max(slack, 2 * pace.start) and pace is first
+            is_sampled = (is_in_doubt or not pace.is_known) and not is_timed_elsewhere
             self.deferrals[pace.unmet[:2]] = Deferral(supply, slack, is_sampled)
 
-    def _slack(self, paces: list[_Pace], first: _Pace, count: float) -> float:
+    def _slack(self, paces: list[_Pace], first: _Pace, count: float, deviations: float) -> float:
         """Returns how long the fallback may wait before it is asked for `count` endpoints."""
-        total, work, slack = sum(pace.work for pace in paces), 0.0, math.inf
+        work, error, slack = 0.0, 0.0, math.inf
         starts: dict[str, float] = {}
         for pace in paces:
             work, starts[pace.supply.pool.name] = work + pace.work, pace.start
-            # Jobs with later deadlines get some of the slots all along.
-            due = min(total, work / (1 - 1 / tuning.FAIR_START_EVERY))
+            error = math.hypot(error, pace.error)
+            due = work + deviations * error
             needed = sum(starts.values()) + pace.slow_line + due / count / tuning.FALLBACK_FOR
             if pace.unmet.job.demand.deadline >= first.unmet.job.demand.deadline:
                 slack = min(slack, pace.unmet.job.demand.deadline - self._now - needed)
@@ -180,6 +212,11 @@ class SpotPlan:
 
     def _growths(self, supplies: list[Supply]) -> list[Growth]:
         return [self._growth[s.pool.name] for s in supplies if s.pool.name in self._growth]
+
+
+def _lines_per_second(supply: Supply) -> float:
+    """Returns the speed of one endpoint."""
+    return supply.pool.settings.max_concurrency / supply.line_seconds
 
 
 def _usd_per_line(supply: Supply) -> float | None:

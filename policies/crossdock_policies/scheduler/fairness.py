@@ -99,7 +99,9 @@ class FairQueue:
         return self._rank(job.demand.tenant, level, job)
 
     def _rank(self, tenant: str, level: Priority, job: JobState | None) -> tuple[float, ...]:
-        deadline = job.demand.deadline if job and level == Priority.URGENT_JOB else 0.0
+        # A fallback starts so late that the jobs on it have no turns to spare for each other.
+        is_due = job and (level == Priority.URGENT_JOB or job.is_on_fallback)
+        deadline = job.demand.deadline if job and is_due else 0.0
         served = self._jobs[tenant].served(job.demand.id) if job else 0.0
         return self._tenants.served(tenant), level, deadline, served
 

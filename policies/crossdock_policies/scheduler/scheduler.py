@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from crossdock_policies.claim import Action, Claim, Priority, Progress, Refuse
 from crossdock_policies.deadlines.active import ActiveJobs
+from crossdock_policies.deadlines.chat_forecast import ChatHistory, endpoints_ahead
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.leasing import wanted_lines
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale, Shortage
@@ -272,6 +273,14 @@ class Scheduler:
         self._rescale(now)
         return scale.status(now)
 
+    def forecast_chat(self, history: ChatHistory, now: float) -> None:
+        """Sizes chat's scalable pools for the coming minutes. Call it about once a minute."""
+        scales = self._jobs.scaling.all()
+        own = (scales[name] for name in self._fleet.lanes.interactive.pools)
+        needed = endpoints_ahead(history, own, now)
+        for name, scale in scales.items():
+            scale.forecast = needed.get(name, 0.0)
+
     def set_tenant_usage(self, usage: Mapping[str, Usage], now: float) -> Sequence[Action]:
         self._budgets.set_usage(usage, now)
         return self._transitions.dispatch(now, [])
@@ -367,6 +376,9 @@ class Scheduler:
     def needed_endpoints(self, now: float) -> dict[str, float]:
         self._rescale(now)
         return {name: scale.needed for name, scale in self._jobs.scaling.all().items()}
+
+    def can_rent_for_chat(self, now: float) -> bool:
+        return any(scale.pool.serves_chat for scale in self._jobs.scaling.autoscaled(now).values())
 
     def shared_scales(self, now: float) -> dict[str, SharedScale]:
         return self._jobs.scaling.shared(now)
@@ -467,7 +479,8 @@ class Scheduler:
                 self._transitions.advance(flow, now, actions)
 
     def _rescale(self, now: float) -> None:
-        callers = endpoints_for_callers(self._fleet, self._queues)
+        scalable = self._jobs.scaling.autoscaled(now).keys()
+        callers = endpoints_for_callers(self._fleet, self._queues, scalable)
         self._jobs.scaling.update(self._jobs.plan(now).needs, callers, now)
 
     def _waiting_lines(self, job_id: str, state: JobState | None) -> list[tuple[Claim, Flow]]:

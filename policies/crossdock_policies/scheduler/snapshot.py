@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import msgspec
 
@@ -10,7 +10,7 @@ from crossdock_policies.deadlines.demand import JobState
 from crossdock_policies.deadlines.leasing import usable_groups
 from crossdock_policies.deadlines.scaling import ScaleStatus
 from crossdock_policies.fleet.fleet import Fleet
-from crossdock_policies.fleet.pools import Group
+from crossdock_policies.fleet.pools import Group, PoolState
 from crossdock_policies.fleet.reach import ReachOf
 from crossdock_policies.policy.schema import Lane
 from crossdock_policies.scheduler.fairness import FairQueue
@@ -119,16 +119,29 @@ def slot_demand(
     return demand
 
 
-def endpoints_for_callers(fleet: Fleet, queues: Mapping[Lane, FairQueue]) -> dict[str, float]:
+def endpoints_for_callers(
+    fleet: Fleet, queues: Mapping[Lane, FairQueue], scalable: Collection[str]
+) -> dict[str, float]:
     """The endpoints that running and waiting callers fill."""
-    callers = {
-        name: sum(slot.size for slot in pool.running_work() if slot.claim.job is None)
-        for name, pool in fleet.pools.items()
-    }
-    for queue in queues.values():
+
+    def to_grow(pools: list[PoolState], lane: Lane) -> str:
+        """Chat that finds its pools full rents more, but never depends on spot capacity."""
+        if lane == "interactive":
+            pools = sorted(pools, key=lambda p: (p.settings.is_spot, p.name not in scalable))
+        return pools[0].name
+
+    callers, chat_pools = dict.fromkeys(fleet.pools, 0), fleet.lanes.interactive.pools
+    for name, pool in fleet.pools.items():
+        callers[name] += sum(slot.size for slot in pool.running_work() if slot.claim.job is None)
+        if pool.settings.is_spot and pool.load.interactive and name in chat_pools:
+            peers = [fleet.pools[each] for each in chat_pools]
+            peers = [p for p in peers if not (p.models and p.models.isdisjoint(pool.models or ()))]
+            callers[name] -= pool.load.interactive
+            callers[to_grow(peers or [pool], "interactive")] += pool.load.interactive
+    for lane, queue in queues.items():
         for flow in queue.flows.values():
             if flow.job is None and flow.reach.own_pools:
-                callers[flow.reach.own_pools[0].name] += len(flow.claims)
+                callers[to_grow(flow.reach.own_pools, lane)] += len(flow.claims)
             elif len(flow.reach.contexts) > 1 and not any(g.up for g in flow.reach.groups):
                 # Lines that proved longer than their job's plan thought.
                 callers[flow.reach.pools[0].name] += len(flow.claims)

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from itertools import count, islice
 
@@ -10,6 +11,7 @@ import msgspec
 from crossdock_backends.dialects import DIALECTS, MERGED_TOKENS
 from crossdock_policies.claim import Abort, Action, Claim, Progress, Start
 from crossdock_policies.classify import Classifier
+from crossdock_policies.deadlines.chat_forecast import HOUR
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.policy.schema import Lane, Policy, Pool
@@ -31,6 +33,7 @@ from crossdock_policies.sim.workload import Workload
 _LINES_BETWEEN_LEASES = 8
 _SAMPLES = 240
 _SCRAPE_SECONDS = 3
+_FORECAST_SECONDS = 60
 
 
 class _Trip(msgspec.Struct):
@@ -110,6 +113,8 @@ class Replay:
         self._now = self._sampled_at = 0.0
         self._open_calls = self._running = self._lines_since_lease = self._slow_calls = 0
         self._slow_answers = 0
+        self._chat_history: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._forecast_at = 0.0
         self._turns = [(run.at, (number, 0)) for number, run in enumerate(workload.runs)]
         heapq.heapify(self._turns)
 
@@ -147,6 +152,8 @@ class Replay:
                     if call is None and submit_at is None and not self._turns:
                         break
                     wake_at = min(call_at, turn_at, math.inf if submit_at is None else submit_at)
+                    if self._autoscalers and self._chat_history:
+                        wake_at = min(wake_at, self._forecast_at)
                     ticks = max(
                         ticks, int(wake_at / self._tick_seconds)
                     )  # nothing happens until then
@@ -229,13 +236,16 @@ class Replay:
         self._record.failed_lane = self._record.failed_lane or lane
 
     def _tick(self, whole_second: bool) -> None:
+        self._feeder.tick(self._now, report_progress=whole_second)
+        if self._autoscalers and self._now >= self._forecast_at:
+            self._forecast_at = self._now + _FORECAST_SECONDS
+            self._scheduler.forecast_chat(self._chat_history, self._now)
         for autoscaler in self._autoscalers:
             self._carry_out(autoscaler.reclaim(self._now))
             self._carry_out(autoscaler.tick(self._now))
         if whole_second and round(self._now) % _SCRAPE_SECONDS == 0:
             for (pool, url), endpoint in self._endpoints.items():
                 self._scheduler.kv_usage_reported(pool, url, endpoint.engine.kv_usage)
-        self._feeder.tick(self._now, report_progress=whole_second)
         self._carry_out(self._scheduler.tick(self._now))
         self._lease()
         if self._now - self._sampled_at >= max(self._workload.seconds, self._now / 4) / _SAMPLES:
@@ -290,6 +300,8 @@ class Replay:
         if (outcome := trip.outcome) is not None:
             self._open_calls -= 1
             endpoint.calls += 1
+            if claim.lane == "interactive":
+                self._chat_history[int(now // HOUR)][claim.model] += (now - trip.started_at) / HOUR
             outcome.seconds = now - outcome.at
             if call.output_tokens > 1:
                 decoding = outcome.seconds - (outcome.first_token_seconds or 0.0)

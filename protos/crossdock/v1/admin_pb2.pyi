@@ -216,6 +216,7 @@ class Pool(_message.Message):
     START_SECONDS_FIELD_NUMBER: _builtins.int
     START_MEASURED_FIELD_NUMBER: _builtins.int
     SHORTAGE_FIELD_NUMBER: _builtins.int
+    BILLING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     accelerator: _builtins.str
     """What the policy says. Each endpoint's `device` is what the engine says."""
@@ -233,6 +234,8 @@ class Pool(_message.Message):
     start_measured: _builtins.bool
     shortage: _builtins.str
     """Why Kubernetes cannot give the pool more endpoints."""
+    billing: _builtins.str
+    """"reserved", "on_demand" or "spot"."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Such as "interactive" or "batch backfill"."""
@@ -259,10 +262,11 @@ class Pool(_message.Message):
         start_seconds: _builtins.float | None = ...,
         start_measured: _builtins.bool = ...,
         shortage: _builtins.str = ...,
+        billing: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds", "start_seconds", b"start_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds", "accelerator", b"accelerator", "capacity", b"capacity", "chip", b"chip", "draining", b"draining", "endpoints", b"endpoints", "engine", b"engine", "models", b"models", "name", b"name", "overdue", b"overdue", "roles", b"roles", "running", b"running", "shortage", b"shortage", "start_measured", b"start_measured", "start_seconds", b"start_seconds", "starting", b"starting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds", "accelerator", b"accelerator", "billing", b"billing", "capacity", b"capacity", "chip", b"chip", "draining", b"draining", "endpoints", b"endpoints", "engine", b"engine", "models", b"models", "name", b"name", "overdue", b"overdue", "roles", b"roles", "running", b"running", "shortage", b"shortage", "start_measured", b"start_measured", "start_seconds", b"start_seconds", "starting", b"starting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__start_seconds: _TypeAlias = _typing.Literal["start_seconds"]  # noqa: Y015
     _WhichOneofArgType__start_seconds: _TypeAlias = _typing.Literal["_start_seconds", b"_start_seconds"]  # noqa: Y015

@@ -379,6 +379,7 @@ class Job(_message.Message):
     SAMPLED_FROM_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     WHY_LATE_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     status: _builtins.str
     """OpenAI's statuses: validating, in_progress, finalizing or cancelling, and at the end
@@ -435,6 +436,10 @@ class Job(_message.Message):
     def failures(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Failed lines, by their error's code."""
 
+    @_builtins.property
+    def plan(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlanStep]:
+        """The pools on which its remaining lines are planned."""
+
     def __init__(
         self,
         *,
@@ -468,10 +473,11 @@ class Job(_message.Message):
         sampled_from: _builtins.int = ...,
         slots: _builtins.int = ...,
         why_late: _builtins.str = ...,
+        plan: _abc.Iterable[Global___PlanStep] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "estimated_finish_at", b"estimated_finish_at", "estimated_usd", b"estimated_usd", "usage", b"usage", "usd", b"usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "models", b"models", "paused", b"paused", "pool", b"pool", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_late", b"why_late", "why_no_price", b"why_no_price"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "models", b"models", "paused", b"paused", "plan", b"plan", "pool", b"pool", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_late", b"why_late", "why_no_price", b"why_no_price"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__estimated_finish_at: _TypeAlias = _typing.Literal["estimated_finish_at"]  # noqa: Y015
     _WhichOneofArgType__estimated_finish_at: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at"]  # noqa: Y015
@@ -487,6 +493,39 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__usd) -> _WhichOneofReturnType__usd | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class PlanStep(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    BILLING_FIELD_NUMBER: _builtins.int
+    ENDPOINTS_FIELD_NUMBER: _builtins.int
+    STARTS_AT_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    billing: _builtins.str
+    """"reserved", "spot", "on_demand" or "per_token"."""
+    endpoints: _builtins.int
+    """Those that are up or expected. A spot pool that has no capacity now has none."""
+    starts_at: _builtins.float
+    """When the pool will be asked for them, unless spot capacity has done the work by then."""
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        billing: _builtins.str = ...,
+        endpoints: _builtins.int = ...,
+        starts_at: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_starts_at", b"_starts_at", "starts_at", b"starts_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_starts_at", b"_starts_at", "billing", b"billing", "endpoints", b"endpoints", "pool", b"pool", "starts_at", b"starts_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__starts_at: _TypeAlias = _typing.Literal["starts_at"]  # noqa: Y015
+    _WhichOneofArgType__starts_at: _TypeAlias = _typing.Literal["_starts_at", b"_starts_at"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__starts_at) -> _WhichOneofReturnType__starts_at | None: ...
+
+Global___PlanStep: _TypeAlias = PlanStep  # noqa: Y015
 
 @_typing.final
 class Results(_message.Message):

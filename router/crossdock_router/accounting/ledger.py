@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -173,10 +173,19 @@ class Ledger:
         await self._totals.restore(periods)
         for start in range(0, len(periods), 8):  # Small steps keep the event loop responsive.
             for table in await self._totals.read(periods[start : start + 8]):
-                period = {
-                    msgspec.json.decode(field, type=Account): msgspec.convert(values, Sums)
-                    for field, values in table.items()
-                }
-                for account, sums in choose(period).items():
+                for account, sums in choose(_entries_of(table)).items():
                     entries.setdefault(account, Sums()).add(sums)
         return began, entries
+
+    async def read_hour(self, hour: int) -> Entries:
+        """Returns the sums of one hour, which is counted from 1970."""
+        periods = [keys.ledger("hour", hour)]
+        await self._totals.restore(periods)
+        return _entries_of((await self._totals.read(periods))[0])
+
+
+def _entries_of(table: Mapping[str, Sequence[float]]) -> Entries:
+    return {
+        msgspec.json.decode(field, type=Account): msgspec.convert(values, Sums)
+        for field, values in table.items()
+    }

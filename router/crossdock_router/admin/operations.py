@@ -96,6 +96,7 @@ class Operations:
                     accelerator=pool.accelerator,
                     chip=pool.chip or "",
                     engine=pool.engine,
+                    billing=pool.billing,
                     roles=[role for role, names in roles.items() if name in names],
                     models=list(pool.models or ())
                     or sorted({m for member in members for m in member.models}),

@@ -9,6 +9,7 @@ from crossdock_backends.dialects import PLAIN_CHAT, TOKEN_API
 from crossdock_backends.exchange import Exchange
 from crossdock_backends.failures import Stalled
 from crossdock_policies.claim import Abort, Action, Claim, Progress, Start
+from crossdock_policies.deadlines.chat_forecast import ChatHistory
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale, Shortage
 from crossdock_policies.fleet.endpoints import Drain, Slot
@@ -149,6 +150,12 @@ class Slots:
 
     def shortage_changed(self, pool: str, shortage: Shortage | None) -> None:
         self._scheduler.shortage_changed(pool, shortage)
+
+    def can_rent_for_chat(self) -> bool:
+        return self._scheduler.can_rent_for_chat(clock.now())
+
+    def forecast_chat(self, history: ChatHistory) -> None:
+        self._scheduler.forecast_chat(history, clock.now())
 
     def set_tenant_usage(self, usage: Mapping[str, Usage]) -> None:
         self._apply(self._scheduler.set_tenant_usage(usage, clock.now()))

@@ -28,6 +28,7 @@ def _ours(job: Job, forecast: Forecast) -> dict[str, Any]:
         "waiting": None if job.end else forecast.waiting,
         "why_late": (running and forecast.why_late) or None,
         "estimated_finish_at": forecast.finish_at if running else None,
+        "plan": msgspec.to_builtins(list(forecast.plan)) if running else [],
         "warnings": plan.warnings if plan else [],
         "lines_by_pool": named(job.totals, "pool"),
         "estimated_prompt_tokens": sum(part.prompt_tokens for part in plan.parts) if plan else 0,

@@ -220,7 +220,8 @@ def _affordable(claim: Claim, reach: Reach, now: float) -> list[Tier]:
     if (job := claim.job_state) and job.metered_pools is not None:
         allowed = job.metered_pools.get(claim.part, ())
         planned = [tier for tier in metered if tier.groups and tier.pools[0].name in allowed]
-        if planned or paid:
+        waits_for_spot = any(p.settings.is_spot and p.name in allowed for p in reach.pools)
+        if planned or paid or waits_for_spot:
             return paid + planned
     if now - claim.arrived_at > claim.expires_at - now:  # half of its queue timeout is gone
         return tiers

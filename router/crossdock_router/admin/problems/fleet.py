@@ -14,10 +14,14 @@ from crossdock_router.fleet.scaler import Scaler
 def fleet_problems(pools: Iterable[Pool], endpoints: Endpoints) -> Iterator[Problem]:
     """Yields what this replica finds wrong with the endpoints that are not drained."""
     in_service = [each for each in endpoints.all() if not endpoints.why_drained(each)]
+    # Spot endpoints come and go. A job that suffers for it has a problem of its own.
+    in_service = [each for each in in_service if each.healthy or not each.config.is_spot]
     for pool in pools:
         if not pool.draining:
             yield from _of_pool(pool, [each for each in in_service if each.pool == pool.name])
     for endpoint, streams in endpoints.stalled_streams():
+        if endpoint.config.is_spot and not endpoint.healthy:
+            continue
         seconds = "for longer than a prefill takes"
         yield Problem(
             kind="endpoint_stalled",
@@ -88,6 +92,8 @@ def _of_pool(pool: Pool, members: Sequence[Endpoint]) -> Iterator[Problem]:
                 yield _of_ejected(
                     endpoint, f"The pool's {users} has {up} of {len(members)} endpoints"
                 )
+    if pool.billing == "spot":
+        return
     if pool.shortage:
         yield Problem(
             kind="endpoints_unavailable",

@@ -6,6 +6,7 @@ import json
 import click
 
 from crossdock import Client, Job
+from crossdock.v1 import jobs_pb2
 from crossdock_router.cli import options
 from crossdock_router.cli.batch.ending import failures, finish, max_failed, summarize
 from crossdock_router.cli.batch.progress import cost, time_left, wait_for
@@ -31,6 +32,13 @@ def _state(job: Job) -> str:
     return f"{job.status}, paused" if job.paused else job.status
 
 
+def _step(step: jobs_pb2.PlanStep) -> str:
+    pool = f"{step.pool} ({step.billing.replace('_', ' ')})"
+    if step.HasField("starts_at"):
+        return f"{step.endpoints:,} of {pool} from {moment(step.starts_at)}, if still needed"
+    return f"{step.endpoints:,} of {pool}" if step.endpoints else f"{pool} when it has capacity"
+
+
 def _show(job: Job, as_json: bool) -> None:
     if as_json:
         print_json(json.loads(job.batch_json))
@@ -46,6 +54,7 @@ def _show(job: Job, as_json: bool) -> None:
             "waiting": job.waiting,
             "time left": time_left(job),
             "late because": job.why_late,
+            "plan": "; ".join(map(_step, job.plan)),
             "models": ", ".join(job.models),
             "eval": f"pinned to pool {job.pool}" if job.eval else "",
             "ran on": ", ".join(f"{p} ({n:,})" for p, n in sorted(job.lines_by_pool.items())),

@@ -201,6 +201,10 @@ class Checker:
                 f"The deadline of {format_duration(submission.window)} cannot be met: the job "
                 f"needs about {format_duration(needed)}. Lines that have not run by then expire."
             )
+        elif forecast.needs_spot:
+            warnings.append(
+                "The deadline depends on spot capacity: the other pools could not meet it alone."
+            )
         plan = msgspec.structs.replace(plan, pool=verdict.pool, warnings=warnings)
         return self._with_slots(submission, plan) if plan.sample else plan
 
