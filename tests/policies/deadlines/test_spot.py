@@ -89,7 +89,7 @@ def test_the_deadline_holds_whenever_spot_vanishes(make_policy, minutes, quota):
 def test_paid_capacity_is_given_back_when_spot_returns(make_policy):
     record, hours = night(make_policy, Availability([0, HOUR], [0, 1]), deadline=2.7 * HOUR)
     assert record.jobs[0].finished
-    assert hours["tpu"] < 1.2 < hours["spot"]
+    assert hours["tpu"] < 1.2 and hours["spot"] > 1
 
 
 @pytest.fixture

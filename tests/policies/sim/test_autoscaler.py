@@ -18,7 +18,7 @@ LINES = [TraceCall(0, 10, 256)] * 100
 def replay(make_policy, **settings):
     policy = make_policy(pools={"tpu": POOL})
     autoscaled = {"tpu": Autoscaled(60, poll_seconds=1, **settings)}
-    workload = Workload((), [TraceJob(0, 150, LINES)])
+    workload = Workload((), [TraceJob(0, 148, LINES)])
     return Replay(policy, workload, [], autoscaled=autoscaled).run().summary(policy)
 
 
