@@ -162,8 +162,8 @@ SPOT_SHORTFALL_POWER = 4
 """Spot pools that are expected to do N times the work fall short once in 1 + N to this power."""
 ASSUMED_SPOT_PRICE = 0.3
 """The spot price as a share of the fallback's, until the fallback has been measured."""
-FALLBACK_DEVIATIONS = 3.5
-"""The fallback allows for this many standard errors in the size of the work."""
+FALLBACK_DEVIATIONS = (1.0, 3.5)
+"""The fallback allows for so many standard errors in the work's size: while spot runs, and else."""
 FALLBACK_FOR = 0.97
 """Paid capacity starts in time to finish in this share of the time that it then has."""
 

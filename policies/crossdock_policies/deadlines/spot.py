@@ -150,68 +150,68 @@ class SpotPlan:
         return here * present + usual * (window - present)
 
     def _time_fallback(self, paces: list[_Pace], hedged: list[_Pace]) -> None:
-        first, last = hedged[0], hedged[-1]
+        """`hedged` are the parts that rent spot. The other parts only take the pool's time."""
+        first = hedged[0]
         growth = self._growth.get(first.supply.pool.name) if first.start else None
         spot = [s for s in first.unmet.spot if s.pool.name in self.pools[first.unmet[:2]]]
         has_spot = any(each.endpoints for each in spot)
-        is_coming = any(g.coming(first.unmet.job) for g in self._growths(spot))
-        total = sum(pace.work for pace in paces)
-        count: float = first.supply.endpoints
-        if growth:
-            lines = sum(pace.unmet.lines for pace in paces)
-            count = min(
-                growth.certain, math.ceil(lines / first.supply.pool.settings.max_concurrency)
-            )
-            if not (has_spot or is_coming):
-                # Fewer endpoints that start earlier pay for fewer starts.
-                count = min(count, math.ceil(total / (first.start * tuning.STARTS_PER_RENTAL)))
-        slack = self._slack(paces, first, count, tuning.FALLBACK_DEVIATIONS)
-        doubt = self._slack(paces, first, count, 0) - slack
-        if any(pace.unmet.job.is_on_fallback for pace in hedged):
-            window = max(last.unmet.job.demand.deadline - self._now, 1e-3)
-            left = first.unmet.job.demand.deadline - self._now
-            share = sum(
-                self._expected_seconds(each, first.unmet.job, window) * _lines_per_second(each)
-                for each in spot
-            ) / sum(pace.unmet.lines for pace in hedged)
-            # Giving endpoints back is worth a new start only if spot might do all that is left.
-            # With no spot endpoint up, a little slack may be no more than a change of estimate.
-            noise = 0.0 if has_spot else 2 * first.start + left * (1 - tuning.PAY_ABOVE)
-            if share * tuning.SPOT_LUCK < 1 or slack < noise:
-                slack = 0.0
-        job = first.unmet.job
-        patience = (job.demand.deadline - job.known_since) * tuning.MEASURE_FIRST_BELOW
-        if not (first.is_known or job.is_on_fallback):
-            slack = max(slack, job.known_since + patience - self._now)
-        if slack <= 0:
-            if growth and all(pace.is_known for pace in paces):
-                growth.need.grow_to = max(
-                    growth.need.grow_to, growth.for_callers + math.ceil(count)
-                )
+        expects_spot = has_spot or any(g.coming(first.unmet.job) for g in self._growths(spot))
+        count = _size(paces, first, growth, expects_spot) if growth else first.supply.endpoints
+        # Running lines shrink the error by the minute, so it matters most when none runs.
+        deviations = tuning.FALLBACK_DEVIATIONS[0 if has_spot else 1]
+        slack = self._slack(paces, first, count, deviations)
+        is_paying = any(pace.unmet.job.is_on_fallback for pace in hedged)
+        if slack <= 0 or (is_paying and not self._should_give_back(hedged, spot, slack)):
+            if growth and first.is_known:
+                growth.need.grow_to = max(growth.need.grow_to, growth.for_callers + int(count))
             return
+        # More lines would shrink the margin, and so put off the start of the whole pool.
+        is_in_doubt = self._slack(paces, first, count, 0) - slack > max(slack, 2 * first.start)
         for pace in hedged:
-            is_timed_elsewhere = pace.supply.measured and (has_spot or is_coming)
             supply = pace.supply._replace(endpoints=0.0, coming=[(slack + pace.start, count)])
-            # More lines shrink the margin, and so put off the start of the whole pool.
-            is_in_doubt = doubt > max(slack, 2 * pace.start) and pace is first
-            is_sampled = (is_in_doubt or not pace.is_known) and not is_timed_elsewhere
+            needs_timing = not pace.is_known or (is_in_doubt and pace is first)
+            is_sampled = needs_timing and not (pace.supply.measured and expects_spot)
             self.deferrals[pace.unmet[:2]] = Deferral(supply, slack, is_sampled)
+
+    def _should_give_back(self, hedged: list[_Pace], spot: list[Supply], slack: float) -> bool:
+        """Stopping the fallback is worth a new start only if spot might do all that is left."""
+        job, start = hedged[0].unmet.job, hedged[0].start
+        window = max(hedged[-1].unmet.job.demand.deadline - self._now, 1e-3)
+        expected = sum(self._expected_seconds(s, job, window) * _lines_per_second(s) for s in spot)
+        # A little slack may be no more than a change of estimate.
+        noise = start / 2
+        if not any(each.endpoints for each in spot):
+            noise = 2 * start + (job.demand.deadline - self._now) * (1 - tuning.PAY_ABOVE)
+        return slack > noise and expected * tuning.SPOT_LUCK >= sum(p.unmet.lines for p in hedged)
 
     def _slack(self, paces: list[_Pace], first: _Pace, count: float, deviations: float) -> float:
         """Returns how long the fallback may wait before it is asked for `count` endpoints."""
-        work, error, slack = 0.0, 0.0, math.inf
+        work, error, slack, timed_by = 0.0, 0.0, math.inf, -math.inf
         starts: dict[str, float] = {}
         for pace in paces:
-            work, starts[pace.supply.pool.name] = work + pace.work, pace.start
-            error = math.hypot(error, pace.error)
-            due = work + deviations * error
-            needed = sum(starts.values()) + pace.slow_line + due / count / tuning.FALLBACK_FOR
-            if pace.unmet.job.demand.deadline >= first.unmet.job.demand.deadline:
-                slack = min(slack, pace.unmet.job.demand.deadline - self._now - needed)
+            job = pace.unmet.job
+            work, error = work + pace.work, math.hypot(error, pace.error)
+            starts[pace.supply.pool.name] = pace.start
+            if not pace.is_known:  # No money is spent on a guess while the first lines are timed.
+                patience = (job.demand.deadline - job.known_since) * tuning.MEASURE_FIRST_BELOW
+                timed_by = max(timed_by, job.known_since + patience)
+            running = (work + deviations * error) / count / tuning.FALLBACK_FOR
+            latest = job.demand.deadline - sum(starts.values()) - pace.slow_line - running
+            if job.demand.deadline >= first.unmet.job.demand.deadline:
+                slack = min(slack, max(latest, timed_by) - self._now)
         return slack
 
     def _growths(self, supplies: list[Supply]) -> list[Growth]:
         return [self._growth[s.pool.name] for s in supplies if s.pool.name in self._growth]
+
+
+def _size(paces: list[_Pace], first: _Pace, growth: Growth, expects_spot: bool) -> int:
+    """Returns the endpoints that the fallback would be asked for."""
+    lines, work = sum(pace.unmet.lines for pace in paces), sum(pace.work for pace in paces)
+    count = min(growth.certain, math.ceil(lines / first.supply.pool.settings.max_concurrency))
+    # Once the fallback is likely to run, fewer endpoints that start earlier pay for fewer starts.
+    frugal = math.ceil(work / (first.start * tuning.STARTS_PER_RENTAL))
+    return count if expects_spot else min(count, frugal)
 
 
 def _lines_per_second(supply: Supply) -> float:
