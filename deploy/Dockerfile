@@ -12,7 +12,7 @@ WORKDIR /src
 
 FROM base AS router
 COPY . .
-RUN pip install '.[otel]'
+RUN pip install '.[kubernetes,otel]'
 USER 10001
 ENV CROSSDOCK_POLICY=/etc/crossdock/policy.yaml CROSSDOCK_GRPC=0.0.0.0:50051 CROSSDOCK_HTTP=0.0.0.0:8080
 EXPOSE 50051 8080

@@ -1,6 +1,6 @@
 # vLLM on GKE: chat on GPUs, and jobs on TPUs that scale from zero. Pass it with --values, before
 # a file of your own. It is written for Qwen/Qwen3-8B: a model of another family needs other
-# parsers, which docs/deployment.md lists.
+# parsers, which docs/kubernetes.md lists.
 
 poolDefaults:
   engine: vllm
@@ -14,6 +14,9 @@ poolDefaults:
 
 pools:
   gpu:
+    # This image is built on CUDA 13.0, which needs NVIDIA driver 580 or later. If GKE's default
+    # is older, create the node pool with gpu-driver-version=latest, or on Autopilot add
+    # `cloud.google.com/gke-gpu-driver-version: latest` to the nodeSelector.
     image: vllm/vllm-openai:v0.35.0
     nodeSelector: {cloud.google.com/gke-accelerator: nvidia-h100-80gb}
     args:
@@ -44,5 +47,5 @@ pools:
       - --tool-call-parser=hermes
       - --reasoning-parser=qwen3
     policy: {chip: v6e, start_time: 10m}
-    # No shorter than a start, which is what coming back costs.
+    # With KEDA, the cooldown is no shorter than a start, which is what coming back costs.
     autoscale: {cooldownSeconds: 600}

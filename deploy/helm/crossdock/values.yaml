@@ -22,15 +22,15 @@ images:
 
 router:
   replicas: 3
-  # One process uses one core.
+  # One process uses one core. The storage is for uploads: twice the job files that arrive at once.
   resources:
-    requests: {cpu: 1, memory: 512Mi}
+    requests: {cpu: 1, memory: 512Mi, ephemeral-storage: 10Gi}
     limits: {memory: 2Gi}
   # After SIGTERM: how long to keep accepting calls, and then how long they may take.
   drainDelaySeconds: 10
   drainTimeoutSeconds: 120
   retention: 30d
-  # Uploads are checked here before they go to the blob store.
+  # Uploads are checked here before they go to the blob store. A pod that uses more is evicted.
   spoolSize: 40Gi
   # A kubernetes.io/tls Secret turns TLS on for both ports.
   tlsSecret: ""
@@ -43,6 +43,7 @@ router:
   tolerations: []
 
 # The policy file. The chart adds `version` and the pools below; outside engines go under `pools`.
+# The routers' Role covers those that use k8s+http:// or `scale` in this namespace.
 policy:
   lanes:
     interactive: {pools: [gpu], ttft_p95: 500ms}
@@ -86,21 +87,31 @@ poolDefaults:
     requests: {cpu: 2, memory: 8Gi}
   # A claim that keeps weights and compiled programs between starts. Several pods need ReadWriteMany.
   cacheClaim: ""
+  # Without a claim they are on the node's disk, and the pod requests this much ephemeral storage.
+  cacheSize: 30Gi
   # How long a pod may take to become healthy before it is restarted.
   startupSeconds: 1800
   # For vllm: its --shutdown-timeout, the time that running requests get after SIGTERM. With 0, for
-  # a release that lacks the flag, SIGTERM is put off for 90 s.
+  # a release that lacks the flag, SIGTERM is put off for a minute.
   shutdownSeconds: 0
   nodeSelector: {}
   tolerations: []
-  # Needs KEDA. The pool follows the work that deadlines still need, and is billed on demand.
+  # gke, eks (managed node groups) or karpenter (on AWS): pods run on that provider's spot nodes,
+  # and their grace period and shutdownSeconds are cut to fit its notice.
+  spot: ""
+  # An entry of policy.quotas. Autoscaled pools that name the same one take turns with its pods.
+  quota: ""
+  # The pool follows the work that deadlines still need, and is billed on demand.
   autoscale:
     enabled: false
+    # router, or keda for a ScaledObject, which needs KEDA.
+    by: router
     min: 0
     max: 8
-    # How long an unneeded pool stays before it goes to zero.
+    # For keda: how long an unneeded pool stays before it goes to zero.
     cooldownSeconds: 300
 
+# Pods in this namespace may read /scale on the routers' port 9090.
 keda:
   namespace: keda
 

@@ -1,5 +1,5 @@
 {{- range $name, $pool := include "crossdock.pools" . | fromJson }}
-{{- if $pool.autoscale.enabled }}
+{{- if eq $pool.scaledBy "keda" }}
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject

@@ -1,13 +1,22 @@
 {{- range $name, $pool := include "crossdock.pools" . | fromJson }}
 {{- $selector := include "crossdock.selector" (list $ $pool.component) }}
 {{- $ours := eq $pool.engine "crossdock" }}
-{{- $shutdown := ternary 0 (int $pool.shutdownSeconds) $ours }}
+{{- $shutdown := include "crossdock.shutdown" $pool | fromJson }}
 {{- $chip := get (dict "gpu" "nvidia.com/gpu" "tpu" "google.com/tpu") $pool.accelerator }}
 {{- $resources := $pool.resources }}
 {{- $tolerations := $pool.tolerations }}
 {{- if $chip }}
 {{- $resources = mergeOverwrite (dict "limits" (dict $chip $pool.chips)) $resources }}
 {{- $tolerations = append $tolerations (dict "key" $chip "operator" "Exists" "effect" "NoSchedule") }}
+{{- end }}
+{{- if and $pool.cacheSize (not $pool.cacheClaim) }}
+{{- $resources = mergeOverwrite (dict "requests" (dict "ephemeral-storage" $pool.cacheSize)) $resources }}
+{{- end }}
+{{- $nodeSelector := $pool.nodeSelector }}
+{{- with $pool.spot }}
+{{- $nodes := get (include "crossdock.spotNodes" . | fromYaml) . }}
+{{- $nodeSelector = mergeOverwrite (dict $nodes.label $nodes.value) $nodeSelector }}
+{{- $tolerations = append $tolerations (dict "key" $nodes.label "operator" "Equal" "value" $nodes.value "effect" "NoSchedule") }}
 {{- end }}
 ---
 apiVersion: v1
@@ -28,7 +37,8 @@ metadata:
   name: {{ $pool.service }}
   labels: {{- $selector | nindent 4 }}
 spec:
-  {{- if not $pool.autoscale.enabled }}
+  {{- /* Helm would put back any count given here, and would reset one that it gave only at the install. */}}
+  {{- if not $pool.scaledBy }}
   replicas: {{ int $pool.replicas }}
   {{- end }}
   {{- /* By default a rollout counts as failed after ten minutes. */}}
@@ -44,12 +54,12 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ if $shutdown }}{{ add $shutdown 60 }}{{ else }}120{{ end }}
+      terminationGracePeriodSeconds: {{ $shutdown.grace }}
       {{- if $ours }}
       securityContext: {{- include "crossdock.podSecurity" $ | nindent 8 }}
       {{- end }}
       imagePullSecrets: {{ toJson $.Values.images.pullSecrets }}
-      nodeSelector: {{ toJson $pool.nodeSelector }}
+      nodeSelector: {{ toJson $nodeSelector }}
       tolerations: {{ toJson $tolerations }}
       containers:
         - name: engine
@@ -64,8 +74,7 @@ spec:
           image: {{ $pool.image | quote }}
           securityContext: {allowPrivilegeEscalation: false}
           lifecycle:
-            {{- /* Routers see the pod leave DNS before SIGTERM. With no timeout, its calls must end by then too. */}}
-            preStop: {exec: {command: [sleep, {{ if $shutdown }}"30"{{ else }}"90"{{ end }}]}}
+            preStop: {exec: {command: [sleep, {{ quote $shutdown.sleep }}]}}
           command: [vllm, serve]
           args:
             - {{ $pool.model | quote }}
@@ -75,8 +84,8 @@ spec:
             {{- $halved := eq (get $pool.nodeSelector "cloud.google.com/gke-tpu-accelerator") "tpu7x" }}
             - --tensor-parallel-size={{ mul $pool.chips (ternary 2 1 $halved) }}
             - --scheduling-policy=priority
-            {{- if $shutdown }}
-            - --shutdown-timeout={{ $shutdown }}
+            {{- with $shutdown.timeout }}
+            - --shutdown-timeout={{ . }}
             {{- end }}
           {{- end }}
             {{- range $pool.args }}

@@ -7,6 +7,7 @@ kind: ServiceAccount
 metadata:
   name: {{ $name }}-router
   annotations: {{ toJson $router.serviceAccountAnnotations }}
+automountServiceAccountToken: false
 ---
 apiVersion: v1
 kind: Service
@@ -51,7 +52,7 @@ spec:
       annotations: {{ merge (dict "checksum/secrets" (toJson .Values.secrets | sha256sum)) $router.podAnnotations | toJson }}
     spec:
       serviceAccountName: {{ $name }}-router
-      automountServiceAccountToken: false
+      automountServiceAccountToken: true
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add $router.drainDelaySeconds $router.drainTimeoutSeconds 10 }}
       securityContext: {{- include "crossdock.podSecurity" . | nindent 8 }}
