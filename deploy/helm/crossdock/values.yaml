@@ -101,7 +101,8 @@ poolDefaults:
   spot: ""
   # An entry of policy.quotas. Autoscaled pools that name the same one take turns with its pods.
   quota: ""
-  # The pool follows the work that deadlines still need, and is billed on demand.
+  # The pool follows the work that deadlines still need, and is billed on demand. When this is
+  # turned on, Kubernetes sets the Deployment to one pod, until the autoscaler corrects that.
   autoscale:
     enabled: false
     # router, or keda for a ScaledObject, which needs KEDA.

@@ -1,3 +1,4 @@
+{{- $policy := include "crossdock.policy" . | fromJson }}
 {{- range $name, $pool := include "crossdock.pools" . | fromJson }}
 {{- $selector := include "crossdock.selector" (list $ $pool.component) }}
 {{- $ours := eq $pool.engine "crossdock" }}
@@ -38,7 +39,7 @@ metadata:
   labels: {{- $selector | nindent 4 }}
 spec:
   {{- /* Helm would put back any count given here, and would reset one that it gave only at the install. */}}
-  {{- if not $pool.scaledBy }}
+  {{- if not (or $pool.scaledBy (get $policy.pools $name).scale) }}
   replicas: {{ int $pool.replicas }}
   {{- end }}
   {{- /* By default a rollout counts as failed after ten minutes. */}}
