@@ -1,5 +1,7 @@
 import base64
 import json
+import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -45,15 +47,17 @@ MOST = {
     },
     "networkPolicy": {"scrapers": [{"namespaceSelector": {"matchLabels": {"role": "metrics"}}}]},
 }
+KEDA = {"pools": {"tpu": {"autoscale": {"by": "keda"}}}}
+GUIDE = (images.ROOT / "docs" / "kubernetes.md").read_text()
 
 
-async def helm(values, *words):
-    command = [await tool("helm", "kubernetes-helm"), *words, CHART, "-n", "ml", "--values", "-"]
+async def helm(values, *words, chart=CHART):
+    command = [await tool("helm", "kubernetes-helm"), *words, chart, "-n", "ml", "--values", "-"]
     return subprocess.run(command, input=yaml.safe_dump(values), capture_output=True, text=True)
 
 
-async def render(values):
-    made = await helm(values, "template", "cd")
+async def render(values, *flags, chart=CHART):
+    made = await helm(values, "template", "cd", *flags, chart=chart)
     assert made.returncode == 0, made.stderr
     found = [thing for thing in yaml.safe_load_all(made.stdout) if thing]
     return {(thing["kind"], thing["metadata"]["name"]): thing for thing in found}
@@ -68,6 +72,19 @@ def pod_of(objects, name):
     return pod, pod["containers"][0]
 
 
+def grants_of(objects):
+    rules = objects["Role", "cd-router"]["rules"]
+    return {name: (r["verbs"], r.get("resourceNames")) for r in rules for name in r["resources"]}
+
+
+def shutdown_of(objects, name):
+    """A vLLM pod's grace period, preStop sleep and --shutdown-timeout, in seconds."""
+    pod, engine = pod_of(objects, name)
+    flags = dict(word.split("=") for word in engine["args"] if "=" in word)
+    sleep = int(engine["lifecycle"]["preStop"]["exec"]["command"][1])
+    return pod["terminationGracePeriodSeconds"], sleep, int(flags.get("--shutdown-timeout", 0))
+
+
 def parsed(cli, target, container):
     """The options that the image's command gets, as the real command line reads them."""
     words = images.command(target, container["args"])
@@ -80,9 +97,8 @@ async def test_it_passes_lint_and_kubernetes_schemas(values):
     linted = await helm(values, "lint", "--strict")
     assert linted.returncode == 0, linted.stdout
     objects = await render(values)
-    for (kind, _), thing in objects.items():
-        if kind != "ScaledObject":
-            kubernetes_validate.validate(thing, kubernetes_validate.utils.latest_version(), True)
+    for thing in objects.values():
+        kubernetes_validate.validate(thing, kubernetes_validate.utils.latest_version(), True)
     pods = [o["spec"]["template"]["metadata"] for (k, _), o in objects.items() if k == "Deployment"]
     for kind, field in [("PodDisruptionBudget", "selector"), ("NetworkPolicy", "podSelector")]:
         chosen = [o["spec"][field]["matchLabels"] for (k, _), o in objects.items() if k == kind]
@@ -93,7 +109,7 @@ async def test_the_policy_names_each_pools_service_and_keeps_what_the_values_say
     objects = await render(MOST)
     policy = policy_of(objects)
     for name in ("gpu", "tpu", "embed"):
-        assert list(policy.pools[name].endpoints) == [f"dns+http://cd-pool-{name}.ml.svc:8000"]
+        assert list(policy.pools[name].endpoints) == [f"k8s+http://cd-pool-{name}.ml:8000"]
         assert objects["Service", f"cd-pool-{name}"]["spec"]["clusterIP"] == "None"
     assert list(policy.pools["embed"].models) == ["org/embedder"]
     assert (policy.pools["gpu"].usd_per_endpoint_hour, policy.pools["hosted"].engine) == (
@@ -149,11 +165,11 @@ async def test_vllm_spreads_over_both_devices_of_each_tpu7x_chip():
 @pytest.mark.parametrize(("name", "image"), [("gpu", "vllm-openai"), ("tpu", "vllm-tpu")])
 async def test_the_ready_values_give_vllm_time_to_start_and_to_finish(name, image):
     objects = await render(READY)
-    pod, engine = pod_of(objects, f"cd-pool-{name}")
+    _, engine = pod_of(objects, f"cd-pool-{name}")
     assert engine["image"].startswith(f"vllm/{image}:v")
     flags = dict(word.split("=") for word in engine["args"] if "=" in word)
-    delay = int(engine["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert 0 < int(flags["--shutdown-timeout"]) < pod["terminationGracePeriodSeconds"] - delay
+    grace, sleep, timeout = shutdown_of(objects, f"cd-pool-{name}")
+    assert 0 < timeout < grace - sleep
     assert (flags["--tool-call-parser"], flags["--reasoning-parser"]) == ("hermes", "qwen3")
     assert {"--enable-auto-tool-choice", "--enable-prompt-tokens-details"} <= set(engine["args"])
     probe = engine["startupProbe"]
@@ -175,13 +191,119 @@ async def test_only_the_ready_values_turn_on_the_token_api_since_other_images_ma
 async def test_values_for_the_first_release_give_the_engines_that_it_gave(case):
     then, objects = RELEASED[case], await render(RELEASED[case]["values"])
     pools = yaml.safe_load(objects["ConfigMap", "cd-policy"]["data"]["policy.yaml"])["pools"]
-    assert pools == then["pools"]
+    del pools["tpu"]["scale"]
+    for name, pool in then["pools"].items():
+        assert pools.pop(name) == pool | {"endpoints": [f"k8s+http://cd-pool-{name}.ml:8000"]}
+    assert not pools
     for name, spec in then["deployments"].items():
+        # Only the storage request and the length of the preStop sleep have changed since.
+        _, engine = pod_of(objects, name)
+        engine["resources"]["requests"].pop("ephemeral-storage", None)
+        if "lifecycle" in engine:
+            engine["lifecycle"]["preStop"]["exec"]["command"][1] = "90"
         assert objects["Deployment", name]["spec"].items() >= spec.items()
 
 
+async def test_reused_values_need_none_of_the_newer_defaults(tmp_path):
+    """`helm upgrade --reuse-values` puts the installed release's defaults in place of ours."""
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+    for key in ("cacheSize", "quota", "spot"):
+        del defaults["poolDefaults"][key]
+    del defaults["poolDefaults"]["autoscale"]["by"]
+    defaults["keda"]["verifyTls"] = True
+    (chart / "values.yaml").write_text(yaml.safe_dump(defaults))
+    reused, fresh = await render(READY, chart=chart), await render(READY)
+    assert reused.keys() == fresh.keys() and policy_of(reused) == policy_of(fresh)
+
+
+async def test_the_routers_may_scale_only_the_autoscaled_pool_and_helm_leaves_its_replicas():
+    objects = await render(LEAST)
+    scale = policy_of(objects).pools["tpu"].scale
+    assert (scale.deployment, scale.min, scale.max) == ("cd-pool-tpu", 0, 8)
+    assert "replicas" not in objects["Deployment", "cd-pool-tpu"]["spec"]
+    assert grants_of(objects) == {
+        "endpointslices": (["list", "watch"], None),
+        "deployments": (["list", "watch"], ["cd-pool-tpu"]),
+        "deployments/scale": (["patch"], ["cd-pool-tpu"]),
+        "pods": (["list", "watch", "patch"], None),
+    }
+    for name in ("cd-router", "cd-pool-gpu", "cd-pool-tpu"):
+        assert pod_of(objects, name)[0]["automountServiceAccountToken"] == (name == "cd-router")
+
+
+@pytest.mark.parametrize("autoscale", [{"by": "keda"}, {"enabled": False}])
+async def test_routers_that_scale_nothing_may_only_read_endpoints(autoscale):
+    objects = await render(LEAST | {"pools": {"tpu": {"autoscale": autoscale}}})
+    assert policy_of(objects).pools["tpu"].scale is None
+    assert list(grants_of(objects)) == ["endpointslices"]
+
+
+async def test_a_scale_written_in_the_policy_gets_its_rights_in_this_namespace_only():
+    def own(name, host):
+        scale = {"deployment": name, "max": 2}
+        return {"accelerator": "gpu", "endpoints": [f"k8s+http://{host}:8000"], "scale": scale}
+
+    pools = {"a": own("a", "a"), "b": own("b", "b.ml.svc"), "c": own("c", "c.elsewhere")}
+    pools["gpu"] = {"scale": {"deployment": "cd-pool-gpu", "max": 2}}
+    objects = await render(LEAST | KEDA | {"policy": {"pools": pools}})
+    assert grants_of(objects)["deployments/scale"] == (["patch"], ["a", "b", "cd-pool-gpu"])
+    assert "replicas" not in objects["Deployment", "cd-pool-gpu"]["spec"]
+
+
+@pytest.mark.parametrize("timeout", [0, 5, 600])
+@pytest.mark.parametrize(
+    ("spot", "label", "value", "notice"),
+    [
+        ("gke", "cloud.google.com/gke-spot", "true", 15),
+        ("eks", "eks.amazonaws.com/capacityType", "SPOT", 120),
+        ("karpenter", "karpenter.sh/capacity-type", "spot", 120),
+    ],
+)
+async def test_a_spot_pod_stops_within_its_nodes_notice(spot, label, value, notice, timeout):
+    defaults = {"spot": spot, "shutdownSeconds": timeout}
+    objects = await render(LEAST | {"poolDefaults": defaults, "pools": {"tpu": VLLM}})
+    for name in ("cd-pool-gpu", "cd-pool-tpu"):
+        pod, _ = pod_of(objects, name)
+        assert pod["nodeSelector"][label] == value
+        assert (label, value) in [(each["key"], each.get("value")) for each in pod["tolerations"]]
+        assert pod["terminationGracePeriodSeconds"] <= notice
+    grace, sleep, given = shutdown_of(objects, "cd-pool-tpu")
+    assert sleep > 1 and sleep + given < grace
+    assert bool(given) == bool(timeout) and given <= timeout
+
+
+async def test_vllm_without_a_shutdown_timeout_gets_a_minute_before_sigterm():
+    grace, sleep, timeout = shutdown_of(await render(MOST), "cd-pool-tpu")
+    assert not timeout and 60 < sleep < grace
+
+
+async def test_pods_request_the_disk_that_they_write_to():
+    own = {"accelerator": "cpu", "resources": {"requests": {"ephemeral-storage": "1Gi"}}}
+    objects = await render(MOST | {"pools": MOST["pools"] | {"embed": own}})
+    sizes = {"router": "10Gi", "pool-tpu": "30Gi", "pool-embed": "1Gi", "pool-gpu": None}
+    for name, size in sizes.items():
+        requests = pod_of(objects, f"cd-{name}")[1]["resources"]["requests"]
+        assert requests.get("ephemeral-storage") == size
+
+
+async def test_the_guides_examples_give_what_it_says():
+    prices, own, quota = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", GUIDE, re.DOTALL))
+    ready = f"--values={CHART / 'values-vllm.yaml'}"
+    assert policy_of(await render(LEAST | prices, ready)).pools["tpu"].chip == "tpu7x"
+    assert policy_of(await render(LEAST | {"policy": own})).pools["qwen"].scale.max == 4
+    policy = policy_of(await render(LEAST | quota, ready))
+    assert policy.quotas == {"h100": 2}
+    assert all(policy.pools[n].quota and policy.pools[n].scale for n in ("small", "large"))
+    for spot, cell in [("", "unset"), ("gke", "`gke`"), ("karpenter", "`karpenter`")]:
+        objects = await render(LEAST | {"pools": {"tpu": {"spot": spot}}}, ready)
+        assert (
+            "{} | {} s | {} s | {} s |".format(cell, *shutdown_of(objects, "cd-pool-tpu")) in GUIDE
+        )
+
+
 async def test_keda_reads_zero_until_a_job_needs_the_pool(stack, engine):
-    objects = await render(LEAST | {"policy": {"tenants": None}})
+    objects = await render(LEAST | KEDA | {"policy": {"tenants": None}})
     scaled = objects["ScaledObject", "cd-pool-tpu"]["spec"]
     assert scaled["minReplicaCount"] == 0
     assert "replicas" not in objects["Deployment", scaled["scaleTargetRef"]["name"]]["spec"]
@@ -227,6 +349,10 @@ async def test_a_pool_can_be_left_out():
         ({"pools": {"gpu": {"chips": 2}}}, "pools.gpu.chips"),
         ({"pools": {"gpu": {"engine": "vllm"}}}, "pools.gpu.image"),
         ({"pools": {"gpu": {"replica": 2}}}, "replica"),
+        ({"pools": {"tpu": {"quota": "v6e"}}}, "policy.quotas"),
+        ({"pools": {"tpu": {"spot": True}}}, "spot"),
+        ({"pools": {"tpu": {"autoscale": {"by": "hpa"}}}}, "keda"),
+        ({"pools": {"tpu": {"autoscale": {"min": 9}}}}, "pools.tpu.autoscale"),
         ({"pools": {"My_Pool": {"accelerator": "gpu"}}}, "My_Pool"),
         ({"pools": {"tpu": None}}, "policy.lanes.batch"),
         ({"policy": {"lanes": {"batch": {"canary": {"pool": "new"}}}}}, "the pool new"),
