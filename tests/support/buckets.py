@@ -5,6 +5,7 @@ Each gives static credentials and its own address, so that obstore asks no metad
 
 import asyncio
 import json
+import re
 import socket
 from datetime import UTC, datetime
 from email.utils import format_datetime
@@ -85,17 +86,26 @@ class MockBucket:
         self._conditional = conditional
         self._written = datetime.now(UTC)
 
-    async def start(self, stack):
+    async def start(self, stack, host="127.0.0.1"):
         app = web.Application()
         app.router.add_get(f"/{BUCKET}", self._list)
+        app.router.add_post(f"/{BUCKET}", self._delete_many)
         app.router.add_route("*", f"/{BUCKET}/{{path:.+}}", self._blob)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
         await runner.setup()
         stack.cleanup.push_async_callback(runner.cleanup)
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = socket.create_server((host, 0))
         await web.SockSite(runner, listener).start()
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.url = f"http://{host}:{listener.getsockname()[1]}"
         return self
+
+    async def _delete_many(self, request):
+        await self.awake.wait()
+        paths = re.findall("<Key>(.*?)</Key>", await request.text())
+        for path in paths:
+            self.blobs.pop(path, None)
+        deleted = "".join(f"<Deleted><Key>{path}</Key></Deleted>" for path in paths)
+        return web.Response(text=f"<DeleteResult>{deleted}</DeleteResult>")
 
     async def _blob(self, request):
         await self.awake.wait()

@@ -34,6 +34,11 @@ def command(target, arguments=None):
     return entrypoint + (usual if arguments is None else arguments)
 
 
+def environment(target):
+    pairs = (pair for word, rest in steps(target) if word == "ENV" for pair in shlex.split(rest))
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
 class Image:
     def __init__(self, target, root):
         self.target, self.root = target, root
