@@ -42,10 +42,18 @@ def _errors() -> Iterator[None]:
     try:
         yield
     except lightkube.ApiError as error:
-        raise KubernetesError(str(error.status.message), error.status.code) from None
+        status = error.status
+        lead = "The API server refuses the router's token: " if status.code == 401 else ""
+        raise KubernetesError(f"{lead}{status.message}", status.code) from None
+    except httpx2.HTTPStatusError as error:
+        # lightkube does not read the server's explanation when a watch is refused.
+        reply, resource = error.response, error.request.url.path.rpartition("/")[2]
+        cause = f'The router cannot watch resource "{resource}": {reply.reason_phrase}'
+        raise KubernetesError(cause, reply.status_code) from None
     except lightkube.ConfigError as error:
         raise KubernetesError(f"There is no service account or kubeconfig: {error}") from None
-    except (httpx2.HTTPError, OSError, ValueError) as error:
+    except Exception as error:
+        # Not every failure is an HTTP error: a reset while connecting breaks anyio on uvloop.
         cause = str(error) or type(error).__name__
         raise KubernetesError(f"The API server does not answer: {cause}") from None
 
