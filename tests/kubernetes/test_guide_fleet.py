@@ -64,7 +64,7 @@ async def test_routers_take_up_new_tokens_and_learn_what_changed_while_they_had_
 
         async def is_refused():
             problem = (await cluster.problems()).get("kubernetes_failing")
-            return problem and "Unauthorized" in problem.cause
+            return problem and "refuses the router's token" in problem.cause
 
         await until(is_refused)
         await node.delete(old := node.ready("gpu")[0])

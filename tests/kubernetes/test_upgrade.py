@@ -63,7 +63,7 @@ async def test_an_upgrade_hands_scaling_to_the_router_and_resets_no_replicas(clu
     assert await ask_over_http(cluster.front, MODEL, "hello there") == "hello there"
 
     await until(lambda: not node.present("tpu"), 60)
-    job = await Job(cluster, MODEL, [3000] * 60).submit(deadline=600, pool="tpu")
+    job = await Job(cluster, MODEL, [100] * 3000).submit(deadline=600, pool="tpu")
     await cluster.routers_use("tpu", 3)
     await cluster.helm("upgrade", {}, "--reuse-values")
     assert [pod.is_terminating for pod in node.present("tpu")] == [False] * 3

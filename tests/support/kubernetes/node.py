@@ -84,7 +84,8 @@ class Node:
             if task.done():
                 task.result()
         for pod in self.history("router"):
-            assert "Traceback" not in (log := _log_of(pod)), log[log.find("Traceback") :][:3000]
+            crashes = [line for line in _log_of(pod).splitlines() if "Traceback" in line]
+            assert not crashes, crashes[0].replace("\\n", "\n")
 
     def describe(self):
         errors = [task.exception() for task in self._tasks if task.done()]
