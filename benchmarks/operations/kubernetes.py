@@ -10,20 +10,14 @@ from itertools import chain
 
 from benchmarks.report import print_table
 from support.kubernetes import scenarios
-from support.kubernetes.cluster import Cluster
 from support.kubernetes.sandbox import Sandbox
 
 Row = tuple[str, str]
 
 
-async def install(cluster: Cluster) -> None:
-    await cluster.follow_guide()
-    await cluster.routers_use("gpu", 2)
-
-
 def measure_fixed_pools(options: argparse.Namespace) -> Iterator[Row]:
     with Sandbox() as sandbox:
-        sandbox.run(install)
+        sandbox.run(scenarios.install_by_the_guide)
         runs = [sandbox.run(scenarios.replace_a_busy_pod) for _ in range(options.pods)]
         for measure, figure in (
             ("From a pod's Ready until all three routers use it", "ready_seconds"),

@@ -9,11 +9,7 @@ from support.kubernetes.traffic import Job, ask_over_http, chatting
 from support.waiting import until
 
 pytestmark = pytest.mark.full
-
-
-async def install(cluster):
-    await cluster.follow_guide()
-    await cluster.routers_use("gpu", 2)
+install = scenarios.install_by_the_guide
 
 
 @in_cluster

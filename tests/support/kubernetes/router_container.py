@@ -13,7 +13,7 @@ from support.kubernetes.network import NODE_ADDRESS, ip
 from support.stack import CROSSDOCK
 
 _HOST = "host"
-_INHERITED = ("PATH", "PYTHONPATH", "JAX_PLATFORMS", "AWS_EC2_METADATA_DISABLED")
+_INHERITED = ("PYTHONPATH", "JAX_PLATFORMS", "AWS_EC2_METADATA_DISABLED")
 # The script says that its namespaces exist, and waits for the node to put a link in them.
 _ENTER = f"""
 set -e; root=$1 address=$2; shift 2
@@ -45,6 +45,7 @@ class RouterContainer:
         await self.sync_volumes()
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= images.environment("router") | {"PATH": os.environ["PATH"]}
+        environment["HOME"] = "/data"  # A router with no token must not find the user's kubeconfig.
         environment |= self._identity | await pod_files.environment(self._api, self._spec)
         program, *arguments = images.command("router", self._spec["args"])
         assert program == "crossdock" and "command" not in self._spec

@@ -13,6 +13,11 @@ QUOTA = 2
 _FIXED = {"router", "gpu"}
 
 
+async def install_by_the_guide(cluster):
+    await cluster.follow_guide()
+    await cluster.routers_use("gpu", 2)
+
+
 async def install_for_scaling(cluster):
     """Installs two routers, a pool for chat, and pools at zero: `tpu`, and one for each eval."""
     scaled = {"autoscale": {"enabled": True, "max": 3}, "policy": {"start_time": "5s"}}
