@@ -1,4 +1,4 @@
-"""The chart on a real control plane: pod changes, a rolling update, scaling and an API outage.
+"""The chart on a real control plane: pod changes, a rollout, scaling, spot and an API outage.
 
 The routers are real processes. The scheduler, the kubelet and the engines are stand-ins.
 """
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from benchmarks.report import print_table
-from support.kubernetes import scenarios
+from support.kubernetes import scenarios, spot
 from support.kubernetes.sandbox import Sandbox
 
 Row = tuple[str, str]
@@ -50,6 +50,21 @@ def measure_scaled_pools() -> Iterator[Row]:
         yield "Six evals of six models on a quota of two", f"{_outcome(found)}, {loads}"
 
 
+def measure_spot() -> Iterator[Row]:
+    with Sandbox() as sandbox:
+        sandbox.run(spot.install)
+        for notice in (15, 0):
+            found = sandbox.run(spot.lose_spot, notice)
+            twice = f"{found['generated_twice']:.1%} of tokens generated twice"
+            bill = (
+                f"the bill is {found['usd'] / found['simulated_usd']:.2f} times the simulated one"
+            )
+            yield (
+                f"Spot is reclaimed with {notice} s of notice",
+                f"{_outcome(found)}, {twice}, {bill}",
+            )
+
+
 def _outcome(found: dict) -> str:
     return f"{found['spare_seconds']:.0f} s to spare, {len(found['failures'])} lines failed"
 
@@ -60,5 +75,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    rows = chain(measure_fixed_pools(options), measure_scaled_pools())
+    rows = chain(measure_fixed_pools(options), measure_scaled_pools(), measure_spot())
     print_table(["measure", "result"], rows)

@@ -123,11 +123,10 @@ class DeadlinePlan:
                 outlook.waiting = self._why_no_endpoint(reach.pools) or why_waiting(reach)
                 outlook.waiting_part = index
             return
-        deferral = self._spot.deferrals.get((job, index))
-        # To wait for spot capacity, with time to spare, is the plan and not a delay.
-        if not (deferral or any(supply.endpoints for supply in chosen)):
-            held_up = self._why_no_endpoint(supply.pool for supply in chosen)
-            outlook.starting = held_up or why_starting(chosen)
+        if not any(supply.endpoints for supply in chosen):
+            held_up = self._why_no_endpoint(supply.pool for supply in certain)
+            # To wait for spot capacity, or for the fallback, is the plan and not a delay.
+            outlook.starting = held_up or (None if spot else why_starting(chosen))
         outlook.pools.update(supply.pool.name for supply in chosen)
         outlook.measured &= any(supply.measured for supply in chosen)
         outlook.seconds_alone += seconds_for(lines, chosen, defaultdict(float))

@@ -18,6 +18,7 @@ from crossdock_policies.policy.schema import Policy
 
 _STARTS_KEPT = 5  # their median follows a new image within three starts, and ignores one odd node
 _UNLIMITED = 10**6
+_NEW_LEADER_SECONDS = 10.0  # another replica takes over the scaling within this time
 _MAX_START_SECONDS = 3600.0  # a longer start waited for something else
 
 
@@ -80,7 +81,8 @@ class PoolScale:
     """The desired replicas of one pool, and its measured start-up time."""
 
     def __init__(self, pool: PoolState, autoscaler_seconds: float) -> None:
-        self.pool, self.reaction_seconds = pool, autoscaler_seconds
+        self.pool, self._autoscaler_seconds = pool, autoscaler_seconds
+        self._read_gap = math.inf
         self.needed = 0.0
         self.callers = 0.0
         """The endpoints that callers have lately filled on all replicas, or are about to fill."""
@@ -113,7 +115,7 @@ class PoolScale:
         # Another autoscaler would count a drained endpoint as one that works.
         if not settings.scale and any(e.draining == "operator" for e in self.pool.endpoints()):
             return False
-        if self.read_at is not None and now - self.read_at < 5 * self.reaction_seconds:
+        if self.read_at is not None and now - self.read_at < 5 * self._autoscaler_seconds:
             return True
         return bool(settings.scale or settings.start_time) and not self._is_unread
 
@@ -124,12 +126,24 @@ class PoolScale:
         return statistics.median_high(seconds for _, seconds in self._starts)
 
     @property
+    def reaction_seconds(self) -> float:
+        """How long a new count may take to be acted on. The router's own scaler is quick."""
+        if self.pool.settings.scale is None:
+            return self._autoscaler_seconds
+        return min(self._autoscaler_seconds, max(2 * self._read_gap, _NEW_LEADER_SECONDS))
+
+    def note_read(self, at: float) -> None:
+        if self.read_at is not None and at > self.read_at:
+            self._read_gap = at - self.read_at
+        self.read_at = max(at, self.read_at or at)
+
+    @property
     def has_ceiling(self) -> bool:
         return self.ceiling < _UNLIMITED
 
     def overdue(self, now: float) -> bool:
         timeout = tuning.GIVE_UP_STARTS * (self.start_seconds or tuning.ASSUMED_START_SECONDS)
-        return bool(self._asks) and now - self._asks[0].at > max(timeout, self.reaction_seconds)
+        return bool(self._asks) and now - self._asks[0].at > max(timeout, self._autoscaler_seconds)
 
     def obtainable(self, now: float) -> int:
         """Returns the most endpoints that the plan may count on. It may ask for more."""
@@ -156,7 +170,7 @@ class PoolScale:
 
     def bid(self, need: Need, callers: float, now: float) -> Bid:
         """Works out the endpoints that the pool wants. `settle` then grants some of them."""
-        if self._asks and now - self._asks[0].at > self.reaction_seconds:
+        if self._asks and now - self._asks[0].at > self._autoscaler_seconds:
             self._is_unread = (self.read_at or -math.inf) < self._asks[0].at
         pool = self.pool
         if not self.is_autoscaled(now):
@@ -225,7 +239,8 @@ class PoolScale:
         self._note_arrivals(now)
         self._others = others
         for other in others:
-            self.read_at = max(self.read_at or 0.0, other.read_at) or None
+            if other.read_at:
+                self.note_read(other.read_at)
             self._set_asks([*self._asks, *other.asks])
             self._starts = max(self._starts, other.starts, key=lambda starts: starts[-1:])
             for model, times in other.lines.items():

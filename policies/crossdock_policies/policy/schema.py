@@ -52,6 +52,8 @@ class TokenPrice(Section):
     """Dollars per million tokens."""
 
     input: Dollars
+    cached_input: Dollars | None = None
+    """The price of the prompt tokens that the engine reports as cached. The default is `input`."""
     output: Dollars
 
 
@@ -168,12 +170,18 @@ class Pool(Section):
     def min_endpoints(self) -> int:
         return self.scale.min if self.scale else 0
 
-    def price(self, seconds: float, prompt: float, completion: float) -> float | None:
-        """Returns the dollars for work that held a slot for `seconds`, or None with no price."""
+    def price(
+        self, seconds: float, prompt: float, completion: float, cached: float = 0
+    ) -> float | None:
+        """Returns the dollars for work that held a slot for `seconds`, or None with no price.
+
+        `cached` is the part of the prompt's tokens that the engine had cached.
+        """
         if self.usd_per_endpoint_hour is not None:
             return self.usd_per_endpoint_hour / 3600 * seconds / self.max_concurrency
         if (rate := self.usd_per_million_tokens) is not None:
-            return (prompt * rate.input + completion * rate.output) / 1e6
+            discount = 0.0 if rate.cached_input is None else rate.input - rate.cached_input
+            return (prompt * rate.input - cached * discount + completion * rate.output) / 1e6
         return None
 
     def features_with(self, engine: str) -> frozenset[str]:

@@ -269,7 +269,7 @@ class Scheduler:
         scale = self._jobs.scaling.of(self._fleet.pools[pool])
         if not scale.is_autoscaled(now):
             self._jobs.outdate()
-        scale.read_at = now
+        scale.note_read(now)
         self._rescale(now)
         return scale.status(now)
 

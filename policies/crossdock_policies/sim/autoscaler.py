@@ -29,6 +29,8 @@ class Autoscaled:
     spot: Availability | None = None
     notice_seconds: float = 15.0
     """How long a reclaimed endpoint goes on working."""
+    stop_seconds: float = 0.0
+    """How long an endpoint that is given back is still paid for."""
 
 
 def autoscaled_pools(
@@ -127,6 +129,6 @@ class Autoscaler:
         actions: list[Action] = []
         while len(self._up) + len(self._starting) > size:
             status, endpoint = (self._starting or self._up).pop()
-            endpoint.given_up_at = now
+            endpoint.given_up_at = now + self._settings.stop_seconds
             actions += self._scheduler.endpoint_removed(status.pool, status.url, now)
         return actions

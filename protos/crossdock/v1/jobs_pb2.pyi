@@ -380,6 +380,7 @@ class Job(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     WHY_LATE_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
+    ADDED_USD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     status: _builtins.str
     """OpenAI's statuses: validating, in_progress, finalizing or cancelling, and at the end
@@ -416,6 +417,8 @@ class Job(_message.Message):
     slots: _builtins.int
     why_late: _builtins.str
     """Set if it is forecast to miss its deadline."""
+    added_usd: _builtins.float
+    """The part of `usd` that adds to the bill. The rest is a share of capacity already paid for."""
     @_builtins.property
     def usage(self) -> _inference_pb2.Usage: ...
     @_builtins.property
@@ -474,17 +477,22 @@ class Job(_message.Message):
         slots: _builtins.int = ...,
         why_late: _builtins.str = ...,
         plan: _abc.Iterable[Global___PlanStep] | None = ...,
+        added_usd: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "estimated_finish_at", b"estimated_finish_at", "estimated_usd", b"estimated_usd", "usage", b"usage", "usd", b"usd"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "added_usd", b"added_usd", "estimated_finish_at", b"estimated_finish_at", "estimated_usd", b"estimated_usd", "usage", b"usage", "usd", b"usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "models", b"models", "paused", b"paused", "plan", b"plan", "pool", b"pool", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_late", b"why_late", "why_no_price", b"why_no_price"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "added_usd", b"added_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "models", b"models", "paused", b"paused", "plan", b"plan", "pool", b"pool", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_late", b"why_late", "why_no_price", b"why_no_price"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__added_usd: _TypeAlias = _typing.Literal["added_usd"]  # noqa: Y015
+    _WhichOneofArgType__added_usd: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd"]  # noqa: Y015
     _WhichOneofReturnType__estimated_finish_at: _TypeAlias = _typing.Literal["estimated_finish_at"]  # noqa: Y015
     _WhichOneofArgType__estimated_finish_at: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at"]  # noqa: Y015
     _WhichOneofReturnType__estimated_usd: _TypeAlias = _typing.Literal["estimated_usd"]  # noqa: Y015
     _WhichOneofArgType__estimated_usd: _TypeAlias = _typing.Literal["_estimated_usd", b"_estimated_usd"]  # noqa: Y015
     _WhichOneofReturnType__usd: _TypeAlias = _typing.Literal["usd"]  # noqa: Y015
     _WhichOneofArgType__usd: _TypeAlias = _typing.Literal["_usd", b"_usd"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__added_usd) -> _WhichOneofReturnType__added_usd | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__estimated_finish_at) -> _WhichOneofReturnType__estimated_finish_at | None: ...
     @_typing.overload

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
+from crossdock_policies.policy.schema import Pool
 from crossdock_router.accounting.labels import LabelLimiter
-from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.store import clock, keys
 from crossdock_router.store.keys import (
     DAY,
@@ -128,17 +128,17 @@ class Ledger:
         if attempt.price is None:
             sums.unpriced += 1
         else:
-            sums.usd += attempt.price.of(seconds, prompt_tokens, output_tokens)
+            cached = 0 if attempt.kept else min(prompt_tokens, row.cached_tokens)
+            sums.usd += attempt.price.of(seconds, prompt_tokens, output_tokens, cached)
         return sums
 
-    def record_uptime(self, endpoints: Iterable[Endpoint], replicas: int) -> None:
-        """Records this replica's share of what the endpoints have cost since the last call."""
+    def record_uptime(self, pools: Iterable[tuple[str, Pool, int]], replicas: int) -> None:
+        """Records this replica's share of what so many endpoints have cost since the last call."""
         now = time.monotonic()
-        seconds, self._billed_until = (now - self._billed_until) / replicas, now
-        for endpoint in endpoints:
-            pool = endpoint.config
-            if pool.usd_per_million_tokens is None and (endpoint.healthy or not pool.metered):
-                sums = self._open[Account("uptime", endpoint.pool)]
+        elapsed, self._billed_until = (now - self._billed_until) / replicas, now
+        for name, pool, endpoints in pools:
+            if pool.usd_per_million_tokens is None and (seconds := elapsed * endpoints):
+                sums = self._open[Account("uptime", name)]
                 sums.slot_seconds += seconds * pool.max_concurrency
                 if pool.usd_per_endpoint_hour is None:
                     sums.unpriced += seconds

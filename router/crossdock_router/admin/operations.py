@@ -23,6 +23,7 @@ from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.fleet.endpoint import Endpoint, Fault
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.replicas import Replicas
+from crossdock_router.fleet.scale_steps import is_scheduled, unfinished_pods
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.policy.live import LivePolicy
@@ -173,7 +174,14 @@ class Operations:
             raise RouterError("unknown_pool", message)
 
     async def bill_uptime(self) -> None:
-        self._ledger.record_uptime(self._endpoints.all(), self._replicas.count)
+        billed = Counter(e.pool for e in self._endpoints.all() if e.healthy or not e.config.metered)
+        pools = self._live.current.policy.pools
+        for name, pool in pools.items():
+            # A pod is paid for from when it has a node, also while it loads its model.
+            if workload := self._endpoints.cluster.workload(pool):
+                billed[name] = sum(map(is_scheduled, unfinished_pods(workload)))
+        uptime = [(name, pool, billed[name]) for name, pool in pools.items()]
+        self._ledger.record_uptime(uptime, self._replicas.count)
 
     async def report(self, since: float, by: Sequence[str]) -> admin_pb2.Report:
         groups, now = check_groups(by), clock.now()

@@ -41,7 +41,6 @@ _JUST_NOW_SECONDS = 0.001
 """Output is timed by sweeps, so any tiny span means since the last sweep."""
 _UNPROBED = Capabilities()
 _LANES: tuple[Lane, ...] = get_args(Lane)
-_PRICE_UNITS = ((1, 0, 0), (0, 1, 0), (0, 0, 1))
 
 
 def _header_lines(headers: Mapping[str, str]) -> str:
@@ -159,8 +158,7 @@ class Endpoint:
         return self._access.key
 
     def configure(self, config: Pool, access: Access) -> None:
-        self.config, rates = config, [config.price(*unit) for unit in _PRICE_UNITS]
-        self.price = None if rates[0] is None else Price._make(rates)
+        self.config, self.price = config, Price.of_pool(config)
         if access != self._access:
             self._old_origins += (self.origin, self._probe_origin)
             self._connect(access)

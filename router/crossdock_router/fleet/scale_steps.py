@@ -45,7 +45,7 @@ def next_step(workload: Workload, desired: int, work: PoolWork) -> Step:
 
     def reluctance(pod: Pod) -> tuple[bool, bool, bool, int]:
         is_new = DRAINING not in pod.metadata.annotations
-        return _is_ready(pod), _is_scheduled(pod), is_new, work.running[pod.status.pod_ip]
+        return _is_ready(pod), is_scheduled(pod), is_new, work.running[pod.status.pod_ip]
 
     pods.sort(key=reluctance)
     annotate, gone, is_blocked = [], 0, False
@@ -97,5 +97,5 @@ def _is_ready(pod: Pod) -> bool:
     return pod.status.condition("Ready", "True") is not None
 
 
-def _is_scheduled(pod: Pod) -> bool:
+def is_scheduled(pod: Pod) -> bool:
     return pod.status.condition("PodScheduled", "True") is not None

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import msgspec
 
 from crossdock_backends.usage import Tokens
+from crossdock_policies.policy.schema import Pool
 
 _NOT_FAILURES = frozenset({"ok", "preempted", "cancelled", "resent"})
+_UNITS = ((1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1))
 _GAVE_UP_SECONDS = 1.0
 """A caller who hangs up sooner than this has changed its mind, and was not kept waiting."""
 
@@ -18,9 +20,18 @@ class Price(NamedTuple):
     slot_second: float
     prompt_token: float
     output_token: float
+    cached_token: float = 0.0
+    """What a prompt token costs more if it is cached, which is not above zero as a rule."""
+    is_paid_for: bool = False
+    """The pool is reserved, so this is a share of a bill to which the work adds nothing."""
 
-    def of(self, seconds: float, prompt_tokens: float, output_tokens: float) -> float:
-        return seconds * self[0] + prompt_tokens * self[1] + output_tokens * self[2]
+    @classmethod
+    def of_pool(cls, pool: Pool) -> "Price | None":
+        rates = [pool.price(*unit) for unit in _UNITS]
+        return None if rates[0] is None else cls._make([*rates, not pool.metered])
+
+    def of(self, seconds: float, prompt: float, output: float, cached: float) -> float:
+        return seconds * self[0] + prompt * self[1] + output * self[2] + cached * self[3]
 
 
 class Attempt(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -66,7 +77,8 @@ class Attempt(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
         if self.price is None:
             return None
         prompt = self.tokens.prompt + self.kept if self.tokens else 0
-        return self.price.of(self.seconds, prompt, self.written)
+        cached = min(self.tokens.cached, prompt) if self.tokens and not self.kept else 0
+        return self.price.of(self.seconds, prompt, self.written, cached)
 
 
 def usd_of(attempts: Iterable[Attempt]) -> float | None:
@@ -76,6 +88,11 @@ def usd_of(attempts: Iterable[Attempt]) -> float | None:
             return None
         total += usd
     return total
+
+
+def added_usd_of(attempts: Iterable[Attempt]) -> float:
+    """Returns what the attempts add to the bill, which is nothing on pools that are paid for."""
+    return sum([each.usd or 0.0 for each in attempts if each.price and not each.price.is_paid_for])
 
 
 class Completion(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):

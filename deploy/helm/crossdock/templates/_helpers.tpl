@@ -67,6 +67,7 @@ with the installed release's, so the templates must work without any key that a 
 {{- /* A pool at zero has no endpoint to ask for its models, so they are named. */}}
 {{- $entry := dict "accelerator" $pool.accelerator "engine" $pool.engine "endpoints" (list $url) "models" (list $pool.model) "max_concurrency" $pool.maxConcurrency }}
 {{- if $pool.scaledBy }}{{ $_ := set $entry "billing" "on_demand" }}{{ end }}
+{{- if $pool.spot }}{{ $_ := set $entry "billing" "spot" }}{{ end }}
 {{- if eq $pool.scaledBy "router" }}
 {{- $_ := set $entry "scale" (dict "deployment" $pool.service "min" (int $pool.autoscale.min) "max" (int $pool.autoscale.max)) }}
 {{- end }}

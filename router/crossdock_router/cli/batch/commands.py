@@ -9,7 +9,7 @@ from crossdock import Client, Job
 from crossdock.v1 import jobs_pb2
 from crossdock_router.cli import options
 from crossdock_router.cli.batch.ending import failures, finish, max_failed, summarize
-from crossdock_router.cli.batch.progress import cost, time_left, wait_for
+from crossdock_router.cli.batch.progress import added_cost, cost, time_left, wait_for
 from crossdock_router.cli.batch.results import Output, with_output
 from crossdock_router.cli.batch.submit import submit
 from crossdock_router.cli.output import moment, note, print_fields, print_json, print_table
@@ -51,6 +51,7 @@ def _show(job: Job, as_json: bool) -> None:
             "failures": failures(job),
             "cut short": f"{job.truncated_lines:,} by max_tokens" if job.truncated_lines else "",
             "cost": cost(job),
+            "added to the bill": added_cost(job),
             "waiting": job.waiting,
             "time left": time_left(job),
             "late because": job.why_late,

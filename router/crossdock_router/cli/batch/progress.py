@@ -32,6 +32,14 @@ def cost(job: Job) -> str:
     return f"{dollars(job.usd)} so far, of about {dollars(job.estimated_usd)}"
 
 
+def added_cost(job: Job) -> str:
+    if not (job.HasField("added_usd") and job.usd):
+        return ""
+    paid_for = job.usd - job.added_usd
+    share = f"; the other {dollars(paid_for)} is capacity that is already paid for"
+    return dollars(job.added_usd) + (share if paid_for > job.usd / 1e6 else "")
+
+
 def wait_for(client: Client, job_id: str) -> Job:
     columns = (
         TextColumn("{task.description}"),

@@ -22,7 +22,14 @@ _BACKFILL_TIMEOUT_SECONDS = 5.0
 _HEAD_START = 0.5
 _BULK_TOKENS = 40
 _PIECES_BEFORE_KILL = 12
-_WORK = {"": "chat", "quiz": "eval job", "catalogue": "bulk job", "kill": "killed answer"}
+_DUE_LINES = 4
+_WORK = {
+    "": "chat",
+    "quiz": "eval job",
+    "catalogue": "bulk job",
+    "kill": "killed answer",
+    "due": "job on spot",
+}
 
 
 @click.command()
@@ -30,7 +37,7 @@ _WORK = {"": "chat", "quiz": "eval job", "catalogue": "bulk job", "kill": "kille
 @click.option("--keep", is_flag=True, help="Leave everything running until Ctrl-C.")
 @options.as_json
 def demo(model: str, keep: bool, as_json: bool) -> None:
-    """Start Redis, both workers and the router, run chat beside jobs, and kill a worker."""
+    """Start Redis, both workers and the router, run chat beside jobs, and reclaim a worker."""
     needed = [*FRAMEWORKS.values(), "transformers"]
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise click.ClickException(
@@ -98,12 +105,13 @@ def _run_traffic(client: Client, processes: Processes, model: str) -> dict[str, 
         for (_, word), answer in zip(EVAL_QUESTIONS, answers, strict=True)
     )
     lines = list(client.results(bulk))
+    _rent_the_pools(client, processes)
     return {
         "chats": chats,
         "bulk": {
             key: sum(r["crossdock"][key] for r in lines) for key in ("preemptions", "resumes")
         },
-        "kill": _kill_in_mid_answer(client, processes, model, lines),
+        "kill": _reclaim_in_mid_answer(client, processes, model, lines),
         "eval": {"lines": len(answers), "right": right, "pools": dict(jobs[0].lines_by_pool)},
         "report": fetch_report(client, 3600, ["label:job", "lane", "pool", "via", "device"]),
     }
@@ -132,7 +140,29 @@ def _chat(client: Client, model: str, prompt: str) -> dict[str, Any]:
     return {"text": text, "pool": route.pool, "first_token_seconds": first_token}
 
 
-def _kill_in_mid_answer(
+def _rent_the_pools(client: Client, processes: Processes) -> None:
+    note("\nEditing the policy: pool tpu is now spot capacity, and pool gpu is rented on demand.")
+    processes.write_policy("on_demand", "spot")
+    while not any(pool.billing == "spot" for pool in client.list_pools()):
+        processes.check()
+        time.sleep(0.1)
+
+
+def _start_due_job(client: Client, model: str, lines: list[dict[str, Any]]) -> str:
+    """Submits a job that pool gpu alone could finish in time, and waits until its lines run."""
+    slowest = max(line["crossdock"]["slot_seconds"] for line in lines)
+    deadline = max(30, round(slowest * _DUE_LINES * 4))
+    prompts, labels = BULK_PROMPTS[:_DUE_LINES], {"job": "due"}
+    job = _submit(
+        client, model, prompts, max_tokens=2 * _BULK_TOKENS, deadline=deadline, labels=labels
+    )
+    note(f"Queued a job of {_DUE_LINES} lines that is due in {deadline} s.")
+    while not (any(pool.running for pool in client.list_pools()) or client.get_job(job).ended):
+        time.sleep(0.02)
+    return job
+
+
+def _reclaim_in_mid_answer(
     client: Client, processes: Processes, model: str, lines: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """Asks again what a line of the bulk job has answered in one piece, and compares the two."""
@@ -140,6 +170,7 @@ def _kill_in_mid_answer(
         zip(BULK_PROMPTS, lines, strict=True),
         key=lambda pair: (pair[1]["crossdock"]["resumes"], -_whole(pair[1])[2]),
     )
+    due = _start_due_job(client, model, lines)
     note(f"\n> {prompt}")
     pieces: list[str] = []
     first_pool, killed = "", False
@@ -158,11 +189,19 @@ def _kill_in_mid_answer(
         if len(pieces) == _PIECES_BEFORE_KILL:
             processes.kill_worker(first_pool)
             killed = True
-            mark = click.style(f" [kill -9 the {FRAMEWORKS[first_pool]} worker]", fg="red")
+            mark = click.style(
+                f" [reclaimed: kill -9 the {FRAMEWORKS[first_pool]} worker]", fg="red"
+            )
             click.echo(mark, nl=False, err=True)
     last_pool, text, usage = reply.route.pool, "".join(pieces), reply.usage
     note(f"\n  [began on pool {first_pool}, ended on pool {last_pool}]")
+    job = wait_for(client, due)
     return {
+        "due_job": {
+            "status": job.status,
+            "resumes": sum(each["crossdock"]["resumes"] for each in client.results(due)),
+            "spare_seconds": job.deadline_at - time.time(),
+        },
         "text": text,
         "unbroken_text": _whole(line)[0],
         "pools": [first_pool, last_pool],
@@ -208,6 +247,11 @@ def _print_report(processes: Processes, outcome: dict[str, Any]) -> None:
     )
     say(f"The eval stayed on {', '.join(quiz['pools'])}: {quiz['right']}/{quiz['lines']} right.")
     say(_about_kill(outcome["kill"]))
+    due = outcome["kill"]["due_job"]
+    say(
+        f"The job on spot capacity {due['status']} with {due['spare_seconds']:.0f} s to spare, "
+        f"and {due['resumes']} of its answers went on from where the reclaim cut them."
+    )
     for pool, worker in processes.workers.items():
         if worker["device"] != pool:
             device = worker["device"].upper()
@@ -218,7 +262,7 @@ def _about_kill(kill: dict[str, Any]) -> str:
     if not kill["resumed"]:
         return "The last answer ended before its worker could be killed."
     first, last = (FRAMEWORKS[pool] for pool in kill["pools"])
-    said = f"The {first} worker was killed in mid-answer, and the {last} worker finished it.\n"
+    said = f"The {first} worker was reclaimed in mid-answer, and the {last} worker finished it.\n"
     if kill["same_as_unbroken"]:
         return said + "Its text and usage equal those of the same request, unbroken."
     return said + (

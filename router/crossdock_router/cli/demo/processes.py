@@ -29,12 +29,14 @@ pools:
     endpoints: [{gpu[url]}]
     max_concurrency: 2
     usd_per_endpoint_hour: 6.00 # an example price
+    billing: {billing[0]}
   tpu:
     accelerator: {tpu[device]}
     engine: crossdock
     endpoints: [{tpu[url]}]
     max_concurrency: 8
     usd_per_endpoint_hour: 2.70 # an example price
+    billing: {billing[1]}
 lanes:
   interactive: {{pools: [gpu], ttft_p95: 2s}}
   batch: {{pools: [tpu], backfill: [gpu]}}
@@ -89,8 +91,12 @@ class Processes:
         self._processes[name].kill()
         self._processes.pop(name).wait()
 
+    def write_policy(self, gpu_billing: str = "reserved", tpu_billing: str = "reserved") -> None:
+        billing = gpu_billing, tpu_billing
+        self.policy_file.write_text(_POLICY.format(**self.workers, billing=billing))
+
     def start_router(self) -> None:
-        self.policy_file.write_text(_POLICY.format(**self.workers))
+        self.write_policy()
         self._start(
             "router",
             *("serve", "--policy", str(self.policy_file), "--state-dir", str(self._folder)),

@@ -12,6 +12,7 @@ from crossdock_router.errors import RouterError
 from crossdock_router.jobs.run.schemas import Verdict
 from crossdock_router.jobs.storage.records import Job, Line
 from crossdock_router.jobs.storage.segments import LineResult, Result, line_id, output_line
+from crossdock_router.telemetry.completion import added_usd_of
 
 # Inside a JSON string these quotes would be escaped, so no answer's text can match.
 _CUT_SHORT = re.compile(rb'"finish_reason": ?"length"|"reason": ?"max_output_tokens"')
@@ -58,6 +59,7 @@ def result_of(
         last.pool if last else "",
         tokens,
         usd,
+        part * added_usd_of(row.attempts),
         unpriced,
         bool(_CUT_SHORT.search(reply.answer)),
         code,
@@ -67,7 +69,7 @@ def result_of(
 def result_without_attempt(job: Job, line: Line, model: str, error: RouterError) -> LineResult:
     counts = dict.fromkeys(("attempts", "preemptions", "resumes", "slot_seconds", "usd"), 0)
     result = _stored(job, line, error, {"lane": "batch", "model": model, **counts})
-    return LineResult(result, line.custom_id, "", Tokens(), 0.0, "", False, error.code)
+    return LineResult(result, line.custom_id, "", Tokens(), 0.0, 0.0, "", False, error.code)
 
 
 def _stored(

@@ -28,11 +28,13 @@ def costs_of(job: Job) -> dict[str, Any]:
             expected = usd
         elif recorded:
             expected = usd * (sample.of_lines if sample else job.total) / recorded
+    is_split = usd is not None and totals.get("split", 0) >= recorded
     failures = named(totals, "error")
     if job.end and job.total > recorded:
         failures[f"batch_{job.end.status}"] = job.total - recorded
     return {
         "usd": usd,
+        "added_usd": totals.get("nano_added", 0) / NANO if is_split else None,
         "estimated_usd": expected,
         "why_no_price": why or None,
         "truncated_lines": totals.get("truncated", 0),

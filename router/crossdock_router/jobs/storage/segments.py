@@ -46,6 +46,7 @@ class LineResult(msgspec.Struct, gc=False):
     pool: str
     tokens: Tokens
     usd: float | None
+    added_usd: float
     unpriced_pool: str
     """The pool whose missing price leaves `usd` unknown."""
     truncated: bool
@@ -86,6 +87,9 @@ def _totals(part: int, results: Sequence[LineResult]) -> dict[str, int]:
         totals[f"{kind}_tokens"] = sum(column)
     if prices := [each.usd for each in results if each.usd is not None]:
         totals["priced"], totals["nano_usd"] = len(prices), round(sum(prices) * NANO)
+        # Earlier releases did not tell the two kinds of cost apart, so these lines are counted.
+        totals["split"] = len(prices)
+        totals["nano_added"] = round(sum([each.added_usd for each in results]) * NANO)
     if truncated := sum(each.truncated for each in results):
         totals["truncated"] = truncated
     totals["id_bytes"] = sum(id_bytes(each.custom_id) for each in results)

@@ -21,6 +21,8 @@ async def test_chat_preempts_backfill_the_eval_stays_put_and_an_answer_outlives_
     assert stops >= bulk["preemptions"] > 0
     assert (kill["pools"], kill["text"]) == (["tpu", "gpu"], kill["unbroken_text"])
     assert kill["resumed"] and kill["same_as_unbroken"]
+    due = kill["due_job"]
+    assert due["status"] == "completed" and due["spare_seconds"] > 0 < due["resumes"]
     ours = [row for row in rows if (row["group"]["label:job"], row["kind"]) == ("kill", "work")]
     assert {row["group"]["pool"] for row in ours if row["completion_tokens"]} == {"tpu", "gpu"}
 
