@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from crossdock_policies.policy.load import load_policy
+from crossdock_policies.policy.oversights import oversights
 from crossdock_router.cli.serve import serve
 from crossdock_router.cli.worker import worker
 from crossdock_router.settings import Address
@@ -300,6 +301,15 @@ async def test_the_guides_examples_give_what_it_says():
         assert (
             "{} | {} s | {} s | {} s |".format(cell, *shutdown_of(objects, "cd-pool-tpu")) in GUIDE
         )
+
+
+async def test_the_spot_guide_gives_reserved_gpus_spot_tpus_and_a_fallback():
+    guide = (CHART.parents[2] / "docs/spot.md").read_text()
+    values = yaml.safe_load(re.search(r"```yaml\n(.*?)```", guide, re.DOTALL)[1])
+    policy = policy_of(await render(LEAST | values, f"--values={CHART / 'values-vllm.yaml'}"))
+    billing = {name: pool.billing for name, pool in policy.pools.items()}
+    assert billing == {"gpu": "reserved", "tpu": "on_demand", "tpu-spot": "spot"}
+    assert policy.pools["tpu-spot"].scale.max == 8 and not list(oversights(policy))
 
 
 async def test_keda_reads_zero_until_a_job_needs_the_pool(stack, engine):
