@@ -25,6 +25,11 @@ _NOT_MODELLED = (
     "block_configs",
     "compress_ratios",
 )
+_INTEGER_OR_OTHER = r"(?<![a-z0-9])(awq|gptq|gguf|bnb|nf4|int[2-8]|w[2-8]a\d+|[2-8]bit|q[2-8]_\w+)"
+_WAY_OUT = (
+    "which is not modelled. Measure an endpoint with `crossdock simulate --fit URL`, and give the "
+    "result as the pool's profile, with the unquantised model as --model"
+)
 
 
 class ModelError(ValueError):
@@ -105,6 +110,7 @@ def model_named(text: str) -> Model:
     written = text.strip().lower().rpartition("/")[2].removeprefix("meta-")
     name = re.sub(r"(-(instruct|thinking|v0\.1|\d{4}|bf16|fp8|(nv)?fp4))+$", "", written)
     if name not in _NAMED:
+        refuse_unmodelled(written, text)
         raise ModelError(
             f"unknown model {text!r}: give the path of its config.json, or {suggest(name, _NAMED)}"
         )
@@ -125,7 +131,25 @@ def model_from_config(text: str, name: str) -> Model:
         raise ModelError(f"{name} has no intermediate_size")
     if config.num_experts and not 0 < config.num_experts_per_tok <= config.num_experts:
         raise ModelError(f"{name} needs num_experts_per_tok, from 1 to {config.num_experts}")
-    return _model(name, _precision(str(given.get("quantization_config", "")).lower()), config)
+    keys = ("quantization_config", "compression_config", "quantization")
+    described = "".join(str(given.get(key) or "") for key in keys).lower()
+    precision = _precision(described)
+    # Integer weights may come with an FP8 cache or activations, and bitsandbytes has its own FP4.
+    is_other = re.search(
+        r"'type': 'int'|awq|gptq|bitsandbytes|load_in_|int[2-8]\b|w4a(fp)?8", described
+    )
+    if is_other or (described and precision == "bf16"):
+        methods = re.findall(r"'quant_(?:method|algo)': '([\w-]+)", described)
+        method = " ".join(methods) or "an unnamed method"
+        integers = " to integers" * ("'type': 'int'" in described)
+        raise ModelError(f"{name} is quantised{integers} with {method}, {_WAY_OUT}")
+    return _model(name, precision, config)
+
+
+def refuse_unmodelled(text: str, subject: str) -> None:
+    """Raises if a model's name or a precision names a quantisation that is not modelled."""
+    if found := re.search(_INTEGER_OR_OTHER, text):
+        raise ModelError(f"{subject} means {found[0].upper()} quantisation, {_WAY_OUT}")
 
 
 def _precision(text: str) -> str:

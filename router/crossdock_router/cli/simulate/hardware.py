@@ -17,6 +17,7 @@ from crossdock_policies.sim.hardware.models import (
     ModelError,
     model_from_config,
     model_named,
+    refuse_unmodelled,
 )
 from crossdock_policies.sim.profiles import Serving, profile_of
 from crossdock_policies.sim.workload import Workload
@@ -56,6 +57,7 @@ def servings(
     for pool, written in chips.items():
         chip, precision = _chip(pool, written), precisions.get(pool, model.precision)
         if precision not in WEIGHT_BYTES:
+            refuse_unmodelled(precision, f"--precision {precision}")
             raise click.BadParameter(suggest(precision, WEIGHT_BYTES), param_hint="--precision")
         if roomy and pool not in counts:
             found[pool] = Serving.roomy(model, chip, precision)

@@ -61,3 +61,18 @@ def test_reads_experts_latent_attention_and_precision(config):
 def test_a_config_that_cannot_be_used_gets_its_cause(config, cause):
     with pytest.raises(ModelError, match=f"config.json.*{cause}"):
         model_from_config(json.dumps(config), "config.json")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "named"),
+    [
+        ({"quant_method": "gptq", "bits": 4}, "with gptq"),
+        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, "with bitsandbytes"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ", "kv": "FP8"}, "w4a8_awq"),
+        ({"quant_method": "compressed-tensors", "weights": {"type": "int"}}, "to integers"),
+        ({"quant_method": "novel"}, "with novel"),
+    ],
+)
+def test_a_quantisation_that_is_not_modelled_is_refused_by_name(scheme, named):
+    with pytest.raises(ModelError, match=f"{named}.*not modelled.*--fit"):
+        model_from_config(json.dumps(DEEPSEEK_V3 | {"quantization_config": scheme}), "it")
