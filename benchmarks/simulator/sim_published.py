@@ -8,17 +8,19 @@ import argparse
 import math
 import random
 import sys
+from collections import defaultdict
 from statistics import median
 from typing import NamedTuple
 
 from benchmarks.report import print_header
 from crossdock_policies.sim.engine import BatchingEngine, Sequence
-from crossdock_policies.sim.hardware.chips import EFFICIENCIES, Efficiency
+from crossdock_policies.sim.hardware.chips import CHIPS, EFFICIENCIES, Efficiency
 from crossdock_policies.sim.hardware.models import model_named
 from crossdock_policies.sim.profiles import Serving
 from crossdock_policies.sim.traces import TraceCall
 
 FIT, ASIDE = True, False
+MIN_RUNS_FOR_SPAN = 5
 # Few runs cannot settle five numbers, so each is drawn weakly toward these.
 PRIOR, PULL = Efficiency(0.5, 0.7, 0.6, 200, 30), 0.05
 
@@ -163,7 +165,25 @@ def report(runs: list[Run]) -> bool:
             f"| {chip} | {len(own) - len(aside)} | {len(aside)} | {near} "
             f"| {median(map(abs, aside)):.0%} | {max(aside, key=abs):+.0%} |"
         )
+    print_spans(runs, errors)
     return near == len(aside)
+
+
+def print_spans(runs: list[Run], errors: dict[int, float]) -> None:
+    """Prints `ERRORS` of chips.py: the span of the errors of each chip and kind of model."""
+    found: dict[tuple[str, bool], list[float]] = defaultdict(list)
+    for index, run in enumerate(runs):
+        chip, is_sparse = run.serving.chip, bool(run.serving.model.expert_parameters)
+        if not run.fitted:
+            for group in (chip, "any", "borrowed"):
+                found[group, is_sparse].append(errors[index])
+        lender = "h100" if CHIPS[chip].accelerator == "gpu" else "v6e"
+        if chip != lender:
+            found["borrowed", is_sparse].append(error(run, EFFICIENCIES[lender]))
+    print()
+    for (group, is_sparse), own in sorted(found.items()):
+        if len(own) >= MIN_RUNS_FOR_SPAN:
+            print(f'    ("{group}", {is_sparse}): ({min(0, *own):.2f}, {max(0, *own):.2f}),')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

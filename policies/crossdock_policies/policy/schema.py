@@ -70,6 +70,10 @@ class Profile(Section):
     """The most prompt tokens in one step."""
     cache_tokens: PositiveCount = 400_000
     """The size of the KV cache, which also holds reusable prefixes."""
+    min_speed: Annotated[PositiveNumber, Field(le=1)] = 0.9
+    """The min real speed, as a multiple of this profile's. The default suits a fitted profile."""
+    max_speed: Annotated[PositiveNumber, Field(ge=1)] = 1.1
+    """The max real speed, as a multiple of this profile's."""
 
 
 class Scale(Section):

@@ -7,7 +7,13 @@ bandwidth. How much of each peak an engine reaches is fitted to published runs.
 from dataclasses import dataclass
 
 from crossdock_policies.policy.schema import Pool, Profile
-from crossdock_policies.sim.hardware.chips import CHIPS, EFFICIENCIES, Efficiency, chip_named
+from crossdock_policies.sim.hardware.chips import (
+    CHIPS,
+    EFFICIENCIES,
+    ERRORS,
+    Efficiency,
+    chip_named,
+)
 from crossdock_policies.sim.hardware.models import WEIGHT_BYTES, Model, ModelError, model_named
 
 _USABLE_MEMORY = 0.9
@@ -78,12 +84,17 @@ class Serving:
         chosen = 1 - (1 - model.expert_share) ** _USUAL_BATCH
         weights = model.common_parameters + chosen * model.expert_parameters
         fixed_ms = model.layers * reached.layer_microseconds / 1000
+        group = self.chip if chip.efficiency_of == self.chip else "borrowed"
+        is_sparse = bool(model.expert_parameters)
+        too_slow, too_fast = ERRORS.get((group, is_sparse), ERRORS["any", is_sparse])
         return Profile(
             prefill_tokens_per_second=1 / (token + attending),
             step_ms=weights * WEIGHT_BYTES[self.precision] / bytes_per_ms + fixed_ms,
             sequence_ms=token * 1000,
             context_ms=1000 * self._cache_bytes / bytes_per_ms,
             cache_tokens=self._cache_tokens,
+            min_speed=round(1 / (1 + too_fast), 2),
+            max_speed=round(1 / (1 + too_slow), 2),
         )
 
     @property

@@ -48,3 +48,11 @@ def test_a_precision_that_the_chip_lacks_is_refused():
 def test_a_mixture_of_experts_comes_with_a_warning():
     assert "use --fit" in Serving(model_named("qwen3-30b-a3b"), "h100", 1, "fp8").basis
     assert "use --fit" not in Serving(LLAMA, "h100", 2, "fp8").basis
+
+
+def test_a_profile_is_less_sure_with_fewer_runs_a_borrowed_efficiency_or_experts():
+    dense, sparse = model_named("qwen3-8b"), model_named("qwen3-30b-a3b")
+    kinds = [(dense, "h100"), (dense, "v6e"), (dense, "a100"), (sparse, "h100")]
+    profiles = [Serving(model, chip, 2, "bf16").profile() for model, chip in kinds]
+    widths = [profile.max_speed / profile.min_speed for profile in profiles]
+    assert widths == sorted(set(widths))

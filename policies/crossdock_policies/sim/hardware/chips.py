@@ -41,6 +41,21 @@ EFFICIENCIES = {
     "v6e": Efficiency(0.406, 0.884, 0.6, 180.0, 28.9),
     "tpu7x": Efficiency(0.315, 0.95, 0.136, 174.0, 12.6),
 }
+ERRORS = {
+    ("any", False): (-0.13, 0.71),
+    ("any", True): (-0.43, 1.33),
+    ("b200", False): (-0.06, 0.22),
+    ("b200", True): (0.00, 1.33),
+    ("borrowed", False): (-0.16, 0.71),
+    ("borrowed", True): (-0.45, 1.44),
+    ("h100", False): (-0.12, 0.35),
+    ("h200", False): (-0.13, 0.60),
+}
+"""The min and max error in throughput, by chip and by whether the model is a mixture of experts.
+
+`sim-published` prints these from the runs that were not fitted. A chip with too few runs takes the
+span of "any" chip. "borrowed" adds the runs as repeated with another chip's efficiency.
+"""
 CHIPS = {
     "l4": Chip("gpu", {"bf16": 121, "fp8": 242}, 24, 300, "h100"),
     "l40s": Chip("gpu", {"bf16": 362, "fp8": 733}, 45, 864, "h100"),

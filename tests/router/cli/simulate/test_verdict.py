@@ -20,7 +20,7 @@ def test_ends_with_a_verdict_and_leaves_a_policy_and_a_drawing(tmp_path):
         "Buy TPUs. Crossdock's cheapest fleet is 1 v6e chip, at $1,971 a month.",
         "55% less than GPUs only ($4,380 a month), and the same as the best baseline",
         "costs under $6.00 an hour",
-        "The answer survives",
+        "GPUs alone: $4,380 a month, at 114% to 74% of the GPU profile's speed.",
     ):
         assert words in result.stdout
     policy = load_policy((tmp_path / "fleet.yaml").read_text(), "fleet.yaml")
@@ -35,12 +35,22 @@ def test_the_answer_flips_at_the_price_that_it_names(price, buys):
     assert (verdict["buy_tpus"], verdict["flip_usd_per_chip_hour"]) == (buys, pytest.approx(3))
 
 
-def test_a_tpu_that_barely_meets_the_goal_does_not_survive_the_doubt(tmp_path):
-    (tmp_path / "tpu.yaml").write_text("profile: {prefill_tokens_per_second: 90000, step_ms: 41}")
+def test_a_tpu_that_barely_meets_the_goal_is_too_close_to_call(tmp_path):
+    (tmp_path / "tpu.yaml").write_text("profile: {prefill_tokens_per_second: 90000, step_ms: 47}")
     words = ask("--profile", "tpu", tmp_path / "tpu.yaml").stdout
-    assert "Buy TPUs" in words
-    assert "does not survive" in words
-    assert "with TPUs 25% slower, 1 h100 chip" in words
+    assert "Too close to call" in words
+    assert "Buy TPUs" not in words
+    assert "a month to no fleet that meets the goals, at 110% to 90%" in words
+    assert "crossdock simulate --fit-pool tpu > tpu.yaml" in words
+
+
+def test_the_measurement_that_it_asks_for_decides_a_close_call(tmp_path):
+    close = json.loads(ask("--tpot", "16ms", "--json").stdout)
+    assert close["too_close_to_call"]
+    assert close["measure"] == "crossdock simulate --fit $TPU_URL > tpu.yaml"
+    assert close["usd_per_month_ranges"]["tpu"] == [pytest.approx(1971), None]
+    (tmp_path / "tpu.yaml").write_text("profile: {prefill_tokens_per_second: 20000, step_ms: 12}")
+    assert "Buy TPUs" in ask("--tpot", "16ms", "--profile", "tpu", tmp_path / "tpu.yaml").stdout
 
 
 @pytest.mark.parametrize(
