@@ -1,6 +1,7 @@
 """The simulator against a live run of the same load, on our worker or on a running vLLM.
 
     python -m benchmarks sim-against-live
+    python -m benchmarks sim-against-live --model distilbert/distilgpt2 --calls 60
     vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8001 --max-model-len 2048 \\
         --max-num-batched-tokens 256 --max-num-seqs 8 --no-enable-prefix-caching
     python -m benchmarks sim-against-live --vllm http://127.0.0.1:8001
@@ -15,12 +16,14 @@ import json
 import os
 import random
 import time
+from pathlib import Path
 
 import aiohttp
 
 from benchmarks.report import print_header
 from benchmarks.workers.timed_chat import chat
 from benchmarks.workers.workload import MODEL, Request
+from crossdock_backends.worker.download import fetch_model
 from crossdock_policies.policy.load import load_policy
 from crossdock_policies.policy.schema import Profile
 from crossdock_policies.sim.replay import Replay, imagined_endpoints
@@ -30,7 +33,8 @@ from crossdock_policies.sim.workload import Workload
 from crossdock_router.cli.simulate.fit import measure_profile
 from support.real_engines import start_engine, temporary_stack, worker_command
 
-SLOTS, STEP_TOKENS, CALLS = 8, 256, 200
+SLOTS, STEP_TOKENS = 8, 256
+PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content }} {% endfor %}Once upon a time there"
 NOUNS = ["harbour", "crane", "ledger", "storm", "pilot", "cargo", "lantern", "tide", "signal"]
 
 
@@ -78,11 +82,27 @@ async def compare(session, url: str, rules: dict, name: str, times: list[float])
     return max(ends)
 
 
-async def measure(framework: str, threads: int, vllm: str | None) -> None:
+def chat_model(name: str, folder: Path) -> Path:
+    """Links a model's files into `folder`, with a plain chat template if the model has none."""
+    folder.mkdir()
+    for file in fetch_model(name).iterdir():
+        (folder / file.name).symlink_to(file.resolve())
+    settings = "".join(file.read_text() for file in folder.glob("tokenizer_config.json"))
+    if "chat_template" not in settings and not any(folder.glob("chat_template.*")):
+        (folder / "chat_template.jinja").write_text(PLAIN_TEMPLATE)
+    return folder
+
+
+async def measure(framework: str, threads: int, vllm: str | None, model: str, calls: int) -> None:
     # The trace has no prefixes, so the worker must not reuse the chat template's.
-    flags = f"--threads={threads}", f"--step-tokens={STEP_TOKENS}", "--no-prefix-cache"
+    flags = [f"--threads={threads}", f"--step-tokens={STEP_TOKENS}", "--no-prefix-cache"]
     async with temporary_stack() as stack:
-        url = vllm or (await start_engine(stack, worker_command(framework, *flags))).url
+        if not (url := vllm):
+            flags += (
+                f"--model={chat_model(model, stack.folder / 'model')}",
+                f"--served-name={MODEL}",
+            )
+            url = (await start_engine(stack, worker_command(framework, *flags))).url
         profile = await asyncio.to_thread(measure_profile, url, MODEL, SLOTS, STEP_TOKENS, None)
         print(profile.model_dump(exclude_unset=True), f"at a load of {os.getloadavg()[0]:.1f}")
         rules = policy_for(url, profile)
@@ -92,17 +112,21 @@ async def measure(framework: str, threads: int, vllm: str | None) -> None:
         timeout = aiohttp.ClientTimeout(total=3600)
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-            busy = await compare(session, front.url, rules, f"{CALLS} at once", [0.0] * CALLS)
+            busy = await compare(session, front.url, rules, f"{calls} at once", [0.0] * calls)
             rng = random.Random(1)
-            steady = sorted(rng.uniform(0, busy / 0.6) for _ in range(CALLS))
-            await compare(session, front.url, rules, f"{CALLS} at 60% of that rate", steady)
+            steady = sorted(rng.uniform(0, busy / 0.6) for _ in range(calls))
+            await compare(session, front.url, rules, f"{calls} at 60% of that rate", steady)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--framework", choices=["torch", "jax"], default="torch")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--model", default=MODEL, help="The model that our worker loads.")
+    parser.add_argument("--calls", type=int, default=200)
     parser.add_argument("--vllm", metavar="URL", help="A running vLLM, in place of our worker.")
 
 
 def main(options: argparse.Namespace) -> None:
-    asyncio.run(measure(options.framework, options.threads, options.vllm))
+    asyncio.run(
+        measure(options.framework, options.threads, options.vllm, options.model, options.calls)
+    )

@@ -54,9 +54,13 @@ class PrefixCache:
 
 
 class BatchingEngine:
-    """A simulated engine. The replay calls `advance` at `next_event`."""
+    """A simulated engine. The replay calls `advance` at `next_event`.
 
-    def __init__(self, profile: Profile, honours_priority: bool) -> None:
+    An engine that `runs_ahead` schedules each step while the one before it runs, as vLLM's
+    asynchronous scheduling does. A request that finds it busy therefore waits one more step.
+    """
+
+    def __init__(self, profile: Profile, honours_priority: bool, runs_ahead: bool = False) -> None:
         self.next_event = math.inf
         self.working_seconds = 0.0
         """Time spent on tokens, which leaves out each step's fixed time."""
@@ -66,6 +70,9 @@ class BatchingEngine:
         self._cache = PrefixCache(profile.cache_tokens)
         self._urgent: deque[Sequence] = deque()
         self._deferrable: deque[Sequence] = deque() if honours_priority else self._urgent
+        self._runs_ahead = runs_ahead
+        self._unseen: deque[tuple[int, Sequence]] = deque()
+        """Arrivals, each with the first step that may hold it."""
         self._prefilling: Sequence | None = None
         self._is_full = False
         self._prefilled: list[Sequence] = []
@@ -80,7 +87,10 @@ class BatchingEngine:
         return self._memory / self._profile.cache_tokens
 
     def submit(self, sequence: Sequence, now: float) -> None:
-        (self._urgent if sequence.urgent else self._deferrable).append(sequence)
+        step = self._step
+        if self._runs_ahead and self._steps:
+            step += min(self._steps, math.ceil((now - self._began) / self._step_seconds)) + 1
+        self._unseen.append((step, sequence))
         self._interrupt(now)
 
     def abort(self, sequence: Sequence, now: float) -> int:
@@ -130,11 +140,15 @@ class BatchingEngine:
 
     def _begin(self, now: float) -> None:
         profile = self._profile
+        is_busy = self._decoding or self._prefilling
+        while self._unseen and (self._unseen[0][0] <= self._step or not is_busy):
+            sequence = self._unseen.popleft()[1]
+            (self._urgent if sequence.urgent else self._deferrable).append(sequence)
         tokens = self._prefill() if self._prefilling or self._urgent or self._deferrable else 0
         if not tokens and not self._decoding:
             self.next_event, self._steps = math.inf, 0
             return
-        self._steps = 1 if tokens else max(1, self._endings[0][0] - self._step)
+        self._steps = 1 if tokens or self._unseen else max(1, self._endings[0][0] - self._step)
         milliseconds = (
             self._decoding * profile.sequence_ms + self._context * profile.context_ms / 1e3
         )
@@ -187,4 +201,5 @@ class BatchingEngine:
 
 def engine_for(pool: Pool) -> BatchingEngine:
     sends_priority = bool(DIALECTS[pool.engine].priorities(pool.priority))
-    return BatchingEngine(profile_of(pool)[0], sends_priority)
+    # A CPU has no device work to overlap the scheduler with.
+    return BatchingEngine(profile_of(pool)[0], sends_priority, pool.accelerator != "cpu")

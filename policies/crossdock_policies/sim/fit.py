@@ -32,17 +32,17 @@ class Served(NamedTuple):
 
 
 class DecodeSample(NamedTuple):
-    """The measured time of one decode step under a known load."""
+    """The mean time of a decode step, and the mean load during those steps."""
 
-    sequences: int
-    context_tokens: int
+    sequences: float
+    context_tokens: float
     """The sum of all the sequences' context lengths."""
     step_seconds: float
 
 
 def fit_profile(
     prefills: Sequence[tuple[int, float]],
-    alone: DecodeSample,
+    few: DecodeSample,
     crowd: DecodeSample,
     long_crowd: DecodeSample,
     chunk: int,
@@ -50,9 +50,9 @@ def fit_profile(
     """A profile from the (prompt tokens, TTFT) of lone calls, and three decode samples."""
     more_context = max(1, long_crowd.context_tokens - crowd.context_tokens)
     context = max(0.0, long_crowd.step_seconds - crowd.step_seconds) / more_context
-    lone, crowded = (s.step_seconds - s.context_tokens * context for s in (alone, crowd))
-    sequence = max(0.0, crowded - lone) / max(1, crowd.sequences - alone.sequences)
-    step = max(lone - sequence * alone.sequences, _MIN_SECONDS)
+    light, crowded = (s.step_seconds - s.context_tokens * context for s in (few, crowd))
+    sequence = max(0.0, crowded - light) / max(1, crowd.sequences - few.sequences)
+    step = max(light - sequence * few.sequences, _MIN_SECONDS)
     sizes = sorted({size for size, _ in prefills})
     # A prompt pays for one step per chunk, which is no part of the prefill rate.
     prefill = [

@@ -91,3 +91,14 @@ def test_a_preempted_prompt_stays_cached_only_if_nothing_needs_its_room(waiting_
     while engine.next_event < math.inf:
         engine.advance(engine.next_event)
     assert engine.cached_tokens == cached
+
+
+@pytest.mark.parametrize(("accelerator", "first_token"), [("cpu", 0.24), ("gpu", 0.255)])
+def test_an_arrival_misses_the_step_that_an_accelerator_has_queued(accelerator, first_token):
+    engine = engine_for(Pool(accelerator=accelerator, endpoints=[], profile=PROFILE))
+    engine.submit(sequence(100, 50), 0.0)
+    engine.advance(engine.next_event)
+    engine.submit(sequence(100, 1), 0.115)
+    while not engine.advance(now := engine.next_event)[0]:
+        pass
+    assert now == pytest.approx(first_token)

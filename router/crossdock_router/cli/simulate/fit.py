@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
-from statistics import median
+from statistics import mean
 from typing import Any, NamedTuple
 
 import click
@@ -41,7 +41,9 @@ def measure_profile(
     click.echo(f"Measuring {endpoint.model}; keep other traffic off the endpoint.", err=True)
     endpoint.stream(_LONG_WORDS, 2)  # the first call may compile or allocate
     prefills: list[tuple[int, float]] = []
-    kinds = [(1, _SHORT_WORDS), (concurrency, _SHORT_WORDS), (concurrency, _LONG_WORDS // 2)]
+    # A batch of one takes faster kernels, so a line through it is too fast at part load.
+    few = 2 if concurrency > 3 else 1
+    kinds = [(few, _SHORT_WORDS), (concurrency, _SHORT_WORDS), (concurrency, _LONG_WORDS // 2)]
     rounds = []
     for _ in range(_ROUNDS):  # taking turns, so that a slow spell does not fall on one kind
         lone = [endpoint.stream(words, 2) for words in (_SHORT_WORDS, 100, 200, _LONG_WORDS)]
@@ -49,11 +51,11 @@ def measure_profile(
         rounds.append([_decode(endpoint, *kind) for kind in kinds])
     if len({tokens for tokens, _ in prefills}) == 1:
         raise click.ClickException(f"{url} reports the same prompt_tokens for every prompt")
-    alone, crowd, long_crowd = (
+    light, crowd, long_crowd = (
         sorted(samples, key=lambda sample: sample.step_seconds)[_ROUNDS // 2]
         for samples in zip(*rounds, strict=True)
     )
-    return fit_profile(prefills, alone, crowd, long_crowd, chunk)
+    return fit_profile(prefills, light, crowd, long_crowd, chunk)
 
 
 def recorded_profile(calls: list[dict[str, Any]], pool: str, chunk: int) -> Profile:
@@ -75,7 +77,10 @@ def recorded_profile(calls: list[dict[str, Any]], pool: str, chunk: int) -> Prof
 
 
 def _decode(endpoint: "_Endpoint", sequences: int, words: int) -> DecodeSample:
-    """The time between tokens while all of the sequences are decoding."""
+    """The mean time between tokens once every prefill has ended.
+
+    A median would drop the slow steps, and those are the ones that arrivals queue behind.
+    """
     with ThreadPoolExecutor(sequences) as threads:
         streams = list(threads.map(lambda _: endpoint.stream(words, _NEW_TOKENS), range(sequences)))
     start = max(stream.chunk_times[0] for stream in streams)
@@ -84,10 +89,10 @@ def _decode(endpoint: "_Endpoint", sequences: int, words: int) -> DecodeSample:
         raise click.ClickException(
             "the answers were too short, or did not run together; try a lower --concurrency"
         )
-    middle = median(a for a, _ in steps)
-    running = [stream for stream in streams if stream.chunk_times[-1] > middle]
-    context = sum(stream.prompt_tokens + _NEW_TOKENS // 2 for stream in running)
-    return DecodeSample(len(running), context, median(b - a for a, b in steps))
+    # Answers end at different times, so each step counts the sequences that were still running.
+    batches = [[s for s in streams if s.chunk_times[-1] > (a + b) / 2] for a, b in steps]
+    contexts = (sum(s.prompt_tokens + _NEW_TOKENS / 2 for s in batch) for batch in batches)
+    return DecodeSample(mean(map(len, batches)), mean(contexts), mean(b - a for a, b in steps))
 
 
 class _Endpoint:
