@@ -27,7 +27,7 @@ class Case:
 
     @property
     def buys_tpus(self) -> bool | None:
-        return self.fleet and bool(self.fleet.endpoints["tpu"])
+        return bool(self.fleet.endpoints["tpu"]) if self.fleet else None
 
 
 @dataclass(frozen=True, slots=True)
