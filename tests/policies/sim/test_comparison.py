@@ -21,7 +21,7 @@ def ignore(strategy, counts):
 
 @pytest.fixture
 def policy(make_policy):
-    return make_policy(pools=POOLS, interactive={"ttft_p95": "200ms"}, batch={"backfill": ["gpu"]})
+    return make_policy(pools=POOLS, interactive={"ttft_p95": "240ms"}, batch={"backfill": ["gpu"]})
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_sizing_finds_each_strategy_its_cheapest_fleet(policy, workload):
         "crossdock": 10,
         "gpu-only": 18,
         "static-split": 14,
-        "saturation-gate": 14,
+        "saturation-gate": 12,
         "shared-pool": 8,
         "restart": 10,
     }
