@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 import msgspec
@@ -31,21 +31,31 @@ class Autoscaled:
     """How long a reclaimed endpoint goes on working."""
 
 
+@dataclass(frozen=True, slots=True)
+class SpotMarket:
+    """What the spot pools can get. A pool with no trace gets a generated one."""
+
+    traces: Mapping[str, Availability] = field(default_factory=dict)
+    notice_seconds: float = 15.0
+    seed: int = 1
+
+
 def autoscaled_pools(
-    policy: Policy, seconds: float, traces: Mapping[str, Availability] | None = None, seed: int = 1
+    policy: Policy, counts: Mapping[str, int], seconds: float, market: SpotMarket
 ) -> dict[str, Autoscaled]:
-    """Returns the pools that have `scale`. A spot pool with no trace gets a generated one."""
+    """Returns the pools that have `scale` or are spot. `counts` gives each pool's maximum."""
     return {
         name: Autoscaled(
             pool.start_time or tuning.ASSUMED_START_SECONDS,
-            pool.scale.min,
-            pool.scale.max,
-            spot=((traces or {}).get(name) or generate(f"{seed} {name}", seconds))
+            min(pool.scale.min, counts[name]) if pool.scale else counts[name],
+            counts[name],
+            spot=(market.traces.get(name) or generate(f"{market.seed} {name}", seconds))
             if pool.is_spot
             else None,
+            notice_seconds=market.notice_seconds,
         )
         for name, pool in policy.pools.items()
-        if pool.scale
+        if pool.scale or pool.is_spot
     }
 
 

@@ -3,11 +3,19 @@
 import msgspec
 
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.sim.autoscaler import SpotMarket, autoscaled_pools
 from crossdock_policies.sim.baselines import Strategy, strategies
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.replay import Replay, imagined_endpoints
 from crossdock_policies.sim.results import Record, Summary
-from crossdock_policies.sim.sizing import Counts, OnReplay, SizedFleet, cheapest_fleet, lower_bound
+from crossdock_policies.sim.sizing import (
+    Counts,
+    OnReplay,
+    SizedFleet,
+    SizingError,
+    cheapest_fleet,
+    lower_bound,
+)
 from crossdock_policies.sim.workload import Workload
 
 
@@ -31,18 +39,23 @@ class Sizing(msgspec.Struct):
 
 
 def compare(
-    policy: Policy, workload: Workload, counts: Counts, baselines: bool, on_replay: OnReplay
+    policy: Policy,
+    workload: Workload,
+    counts: Counts,
+    baselines: bool,
+    on_replay: OnReplay,
+    market: SpotMarket | None = None,
 ) -> tuple[Comparison, dict[str, Record]]:
-    comparison = Comparison({}, {}, Hindsight(policy, workload).least_usd_per_hour())
+    """For a pool that has `scale`, `counts` gives the maximum."""
+    # The bound is for a fleet of one size, which a rented fleet can beat.
+    bound = None if rented_pools(policy) else Hindsight(policy, workload).least_usd_per_hour()
+    comparison = Comparison({}, {}, bound)
     records = {}
     for name, variants in _chosen(policy, baselines).items():
         runs = []
         for strategy in variants:
             on_replay(strategy, counts)
-            endpoints = imagined_endpoints(strategy.policy, counts)
-            record = Replay(
-                strategy.policy, workload, endpoints, placement=strategy.placement
-            ).run()
+            record = replay_on(strategy, counts, workload, market or SpotMarket()).run()
             runs.append((record.summary(strategy.policy), strategy.setting, record))
             if runs[-1][0].meets_goals:
                 break
@@ -51,7 +64,38 @@ def compare(
     return comparison, records
 
 
+def replay_on(
+    strategy: Strategy,
+    counts: Counts,
+    workload: Workload,
+    market: SpotMarket,
+    tick_seconds: float = 0.1,
+) -> Replay:
+    """A replay in which the pools follow their `scale`, their quota and the spot market."""
+    seconds = max([workload.seconds, *(job.deadline for job in workload.jobs)])
+    autoscaled = autoscaled_pools(strategy.policy, counts, seconds, market)
+    at_first = counts | {name: each.min_endpoints for name, each in autoscaled.items()}
+    endpoints = imagined_endpoints(strategy.policy, at_first)
+    return Replay(
+        strategy.policy,
+        workload,
+        endpoints,
+        placement=strategy.placement,
+        autoscaled=autoscaled,
+        tick_seconds=tick_seconds,
+    )
+
+
+def rented_pools(policy: Policy) -> list[str]:
+    return [name for name, pool in policy.pools.items() if pool.scale or pool.is_spot]
+
+
 def size_all(policy: Policy, workload: Workload, baselines: bool, on_replay: OnReplay) -> Sizing:
+    if rented := rented_pools(policy):
+        raise SizingError(
+            f"sizing is for pools of a fixed size, and {rented[0]!r} has `scale` or is spot; "
+            "`crossdock advise` sizes a fleet that rents"
+        )
     fleets = {
         name: cheapest_fleet(variants, workload, on_replay)
         for name, variants in _chosen(policy, baselines).items()

@@ -81,6 +81,7 @@ class Feeder:
                     model=SIMULATED_MODEL,
                     tenant=fed.trace.tenant,
                     needs=fed.decision.needs,
+                    pool=fed.trace.pool_pin,
                     allowed=fed.decision.pools,
                     eval=fed.decision.eval,
                     prompt_tokens=line.prompt_tokens,
@@ -112,7 +113,9 @@ class Feeder:
             fed.decision.pools,
         )
         job = fed.trace
-        demand = JobDemand(name, job.tenant, job.deadline, fed.decision.eval, None, False, (part,))
+        demand = JobDemand(
+            name, job.tenant, job.deadline, fed.decision.eval, job.pool_pin, False, (part,)
+        )
         self._carry_out(self._scheduler.job_changed(demand, now))
 
     def _end(self, name: str, now: float) -> None:

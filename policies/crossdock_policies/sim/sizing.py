@@ -1,12 +1,14 @@
 """The search for the cheapest fleet that meets the goals.
 
-`smallest_fleet` sizes one pool while the others stay fixed. Traces and days differ only in which
-sizes of the other pools they try, and in how they judge a replay.
+`smallest_fleet` sizes one pool while the others stay fixed, and `search` does so beside each mix of
+the others. Traces, days and advice differ in the mixes that they try, and how they judge one.
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
+from typing import Protocol, TypeVar
 
 import msgspec
 
@@ -31,7 +33,15 @@ _MAX_REPLAYS = 150
 _BURST_ENDPOINTS = 64
 """A trace may need this many endpoints more, for the bursts that hindsight ignores."""
 
+
+class _HasPrice(Protocol):
+    @property
+    def usd_per_hour(self) -> float: ...
+
+
 _Fleet = TypeVar("_Fleet")
+_Setting = TypeVar("_Setting")
+_Priced = TypeVar("_Priced", bound=_HasPrice)
 
 
 class SizingError(ValueError):
@@ -47,9 +57,30 @@ class SizedFleet(msgspec.Struct):
     result: Summary | None = None
 
 
+def search(
+    bounds: Iterable[tuple[float, Counts]],
+    pool: str,
+    size_pool: Callable[[float, Counts, float], _Priced | None],
+) -> _Priced | None:
+    """The cheapest fleet, found by sizing `pool` beside each mix of the other pools.
+
+    `bounds` gives the least that each mix can cost, in rising order. `size_pool` takes one of them
+    and the price to beat. The search ends when no mix can beat the best fleet so far.
+    """
+    best, to_beat, tried = None, math.inf, set()
+    for usd, counts in bounds:
+        if usd >= to_beat:
+            break
+        if (mix := tuple((counts | {pool: 0}).items())) not in tried:
+            tried.add(mix)
+            if (found := size_pool(usd, counts, to_beat)) and found.usd_per_hour < to_beat:
+                best, to_beat = found, found.usd_per_hour
+    return best
+
+
 def smallest_fleet(
-    replay: Callable[[Strategy, Counts], _Fleet | Lane],
-    ladders: Iterable[Ladder],
+    replay: Callable[[_Setting, Counts], _Fleet | Lane],
+    ladders: Iterable[Sequence[_Setting]],
     others: Counts,
     pool: str,
     sizes: range,
@@ -76,7 +107,7 @@ def smallest_fleet(
 
 
 def _tuned(
-    replay: Callable[[Strategy, Counts], _Fleet | Lane], ladder: Ladder, counts: Counts
+    replay: Callable[[_Setting, Counts], _Fleet | Lane], ladder: Sequence[_Setting], counts: Counts
 ) -> _Fleet | None:
     """Bisects the settings: slow chat needs less batch work admitted, and late jobs need more."""
     while ladder:
@@ -101,12 +132,17 @@ def fleets_by_price(policy: Policy) -> Iterator[tuple[float, Counts]]:
             prices[name] = pool.usd_per_endpoint_hour
         else:
             raise SizingError(f"sizing needs a price; give pool {name!r} a usd_per_endpoint_hour")
+    return ((usd, counts | fixed) for usd, counts in by_price(prices))
+
+
+def by_price(prices: Mapping[str, float]) -> Iterator[tuple[float, Counts]]:
+    """Every mix of endpoints at these hourly prices, from the cheapest up."""
     heap = [(0.0, (0,) * len(prices), 0)]
     for _ in range(_MAX_FLEETS):
         if not heap:
             return
         usd, sizes, first = heapq.heappop(heap)
-        yield round(usd, 6), dict(zip(prices, sizes, strict=True)) | fixed
+        yield round(usd, 6), dict(zip(prices, sizes, strict=True))
         # Growing only pools from `first` on reaches each fleet once.
         for index, price in list(enumerate(prices.values()))[first:]:
             grown = (*sizes[:index], sizes[index] + 1, *sizes[index + 1 :])
@@ -119,11 +155,7 @@ def lower_bound(policy: Policy, workload: Workload) -> SizedFleet | None:
 
 
 def cheapest_fleet(ladder: Ladder, workload: Workload, on_replay: OnReplay) -> SizedFleet | None:
-    """The cheapest fleet that the search finds for a trace within its limit of replays.
-
-    It sizes chat's pool beside each mix of the other pools, starting with the mix that hindsight
-    rates cheapest, until no mix can beat the best fleet so far.
-    """
+    """The cheapest fleet that the search finds for a trace within its limit of replays."""
     policy = ladder[0].policy
     check_goal_is_reachable(policy, workload)
     hourly = {n: p for n, p in policy.pools.items() if p.usd_per_million_tokens is None}
@@ -143,23 +175,20 @@ def cheapest_fleet(ladder: Ladder, workload: Workload, on_replay: OnReplay) -> S
         usd = sum(price * counts[name] for name, price in prices.items())
         return SizedFleet(counts, round(usd, 6), strategy.setting, result)
 
-    best: SizedFleet | None = None
-    tried: list[Counts] = []
-    for bound in _possible_fleets(policy, workload):
-        if replays > _MAX_REPLAYS or (best and bound.usd_per_hour >= best.usd_per_hour):
-            break
-        if (others := bound.endpoints | {pool: 0}) in tried:
-            continue
-        tried.append(others)
-        low = high = bound.endpoints[pool]
-        if best:  # Only a fleet that is strictly cheaper is worth a replay.
-            high += int((best.usd_per_hour - bound.usd_per_hour - 1e-7) / prices[pool])
+    def size_pool(usd: float, bound: Counts, to_beat: float) -> SizedFleet | None:
+        low = high = bound[pool]
+        if to_beat < math.inf:  # Only a fleet that is strictly cheaper is worth a replay.
+            high += int((to_beat - usd - 1e-7) / prices[pool])
         elif pool in hourly:
             high = MAX_OVER_BOUND * low + _BURST_ENDPOINTS
         # The largest size goes first, since its failure rules out this whole mix.
-        if largest := _tuned(replay, ladder, others | {pool: high}):
-            best = smallest_fleet(replay, [ladder], others, pool, range(low, high), low) or largest
-    return best
+        largest = _tuned(replay, ladder, bound | {pool: high})
+        return largest and (
+            smallest_fleet(replay, [ladder], bound, pool, range(low, high), low) or largest
+        )
+
+    bounds = takewhile(lambda _: replays <= _MAX_REPLAYS, _possible_fleets(policy, workload))
+    return search(((each.usd_per_hour, each.endpoints) for each in bounds), pool, size_pool)
 
 
 def _possible_fleets(policy: Policy, workload: Workload) -> Iterator[SizedFleet]:

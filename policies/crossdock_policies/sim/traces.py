@@ -20,7 +20,7 @@ from crossdock_policies.sim.cells import (
     read_time,
     read_tokens,
 )
-from crossdock_policies.sim.recorded import RecordedCall
+from crossdock_policies.sim.recorded import LineOf, RecordedCall
 
 BLOCK_TOKENS = 512
 MAX_TRACE_BYTES = 1024**3
@@ -59,12 +59,14 @@ class TraceCall(msgspec.Struct, frozen=True, gc=False):
     """The call's routing facts, which are only in traces that Crossdock exported."""
     needs: frozenset[str] = frozenset()
     pool_pin: str | None = None
+    job: LineOf | None = None
 
 
 class _Extras(msgspec.Struct):
     facts: Facts | None = None
     needs: frozenset[str] = frozenset()
     pool_pin: str | None = None
+    job: LineOf | None = None
 
 
 class _MooncakeLine(msgspec.Struct):
@@ -92,6 +94,12 @@ def trace_line(call: RecordedCall, start: float) -> dict[str, Any]:
             "pool_pin": call.pool_pin,
         },
     }
+
+
+def job_line(at: float, prompt: int, output: int, job: LineOf, pin: str | None) -> dict[str, Any]:
+    """One line of a Mooncake trace that runs as part of a job."""
+    line = _MooncakeLine(round(at * 1000), prompt, output, (), _Extras(pool_pin=pin, job=job))
+    return dict(msgspec.to_builtins(line))
 
 
 def read_trace(data: bytes, source: str) -> list[TraceCall]:

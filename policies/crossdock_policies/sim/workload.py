@@ -7,6 +7,7 @@ from itertools import groupby
 
 import msgspec
 
+from crossdock_policies.sim.recorded import LineOf
 from crossdock_policies.sim.traces import TraceCall
 
 
@@ -18,6 +19,7 @@ class TraceJob:
     deadline: float
     lines: Sequence[TraceCall]
     tenant: str = ""
+    pool_pin: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,13 +56,22 @@ def build_workload(
     """Cut `lines` into one job for each `job_every` seconds, submitted when that period starts.
 
     `load` plays the traces that many times faster. With `keep_up`, no job is due after its traces
-    end, so a fleet cannot look big enough by using the quiet time that follows them.
+    end, so a fleet cannot look big enough by using the quiet time that follows them. A line that
+    names its job, as an exported one does, keeps that job and its deadline.
     """
     if load != 1:
         calls = [msgspec.structs.replace(call, at=call.at / load) for call in calls]
         lines = [msgspec.structs.replace(line, at=line.at / load) for line in lines]
     seconds = max((trace[-1].at for trace in (calls, lines) if trace), default=0.0)
-    jobs = []
+    named: dict[LineOf, list[TraceCall]] = {}
+    for line in (*calls, *lines):
+        if line.job:
+            named.setdefault(line.job, []).append(line)
+    jobs = [
+        TraceJob(own[0].at, own[0].at + job.deadline_seconds / load, own, "", own[0].pool_pin)
+        for job, own in named.items()
+    ]
+    calls, lines = ([each for each in trace if not each.job] for trace in (calls, lines))
     for period, members in groupby(lines, key=lambda line: line.at // job_every):
         submitted = period * job_every
         due = submitted + deadline

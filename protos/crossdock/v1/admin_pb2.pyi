@@ -380,6 +380,9 @@ class GetReportRequest(_message.Message):
 
     SINCE_FIELD_NUMBER: _builtins.int
     BY_FIELD_NUMBER: _builtins.int
+    HOUR_FIELD_NUMBER: _builtins.int
+    hour: _builtins.int
+    """In place of `since`: one hour of the last eight days, counted from 1970."""
     @_builtins.property
     def since(self) -> _duration_pb2.Duration:
         """Rounded out to five minutes if it is two hours or less, to hours if it is a week or less, and
@@ -395,12 +398,15 @@ class GetReportRequest(_message.Message):
         *,
         since: _duration_pb2.Duration | None = ...,
         by: _abc.Iterable[_builtins.str] | None = ...,
+        hour: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_hour", b"_hour", "hour", b"hour", "since", b"since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "since", b"since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hour", b"_hour", "by", b"by", "hour", b"hour", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__hour: _TypeAlias = _typing.Literal["hour"]  # noqa: Y015
+    _WhichOneofArgType__hour: _TypeAlias = _typing.Literal["_hour", b"_hour"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hour) -> _WhichOneofReturnType__hour | None: ...
 
 Global___GetReportRequest: _TypeAlias = GetReportRequest  # noqa: Y015
 

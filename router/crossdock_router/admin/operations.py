@@ -19,7 +19,7 @@ from crossdock_router.accounting.canary import beside_a_canary, compare_canaries
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.accounting.report import build_report, check_groups
 from crossdock_router.calls.recorder import Recorder
-from crossdock_router.errors import RouterError, StoreUnavailable
+from crossdock_router.errors import RouterError, StoreUnavailable, invalid
 from crossdock_router.fleet.endpoint import Endpoint, Fault
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.replicas import Replicas
@@ -27,6 +27,7 @@ from crossdock_router.fleet.slots import Slots
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store import clock
+from crossdock_router.store.keys import HOUR, LEDGER_HOURS
 from crossdock_router.store.redis import Redis
 from crossdock_router.telemetry.metrics import Metrics, counter, gauge
 from crossdock_router.telemetry.timeline import Timeline
@@ -177,15 +178,27 @@ class Operations:
 
     async def report(self, since: float, by: Sequence[str]) -> admin_pb2.Report:
         groups, now = check_groups(by), clock.now()
-        await self._recorder.catch_up()
-        await self.bill_uptime()
-        await self._recorder.flush()
+        await self._catch_up()
         start, entries = await self._ledger.read(since, now)
         report = build_report(entries, groups, self._live.current.policy, start, now)
         if any(account.via == "canary" for account in entries):
             _, beside = await self._ledger.read(since, now, beside_a_canary)
             report.canaries.extend(compare_canaries(beside))
         return report
+
+    async def report_hour(self, hour: int, by: Sequence[str]) -> admin_pb2.Report:
+        groups, now = check_groups(by), clock.now()
+        if not 0 <= now // HOUR - hour <= LEDGER_HOURS:
+            raise invalid("hour must be within the last eight days, counted from 1970.", "hour")
+        if hour == now // HOUR:
+            await self._catch_up()
+        entries, policy = await self._ledger.read_hour(hour), self._live.current.policy
+        return build_report(entries, groups, policy, hour * HOUR, min(now, (hour + 1) * HOUR))
+
+    async def _catch_up(self) -> None:
+        await self._recorder.catch_up()
+        await self.bill_uptime()
+        await self._recorder.flush()
 
     def queue_depths(self) -> tuple[int, int, int]:
         """Returns the fleet's waiting calls in each lane, and its job lines with no result."""

@@ -1,18 +1,24 @@
 """`crossdock calls`."""
 
 import json
+import sys
+from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import repeat, takewhile
 from typing import Any
 
 import click
 
 from crossdock import Client
 from crossdock.v1 import admin_pb2
+from crossdock.v1.jobs_pb2 import Job
 from crossdock_policies.facts import Facts
-from crossdock_policies.sim.recorded import RecordedCall
+from crossdock_policies.sim.recorded import LineOf, RecordedCall
 from crossdock_router.admin.messages import plain
+from crossdock_router.admin.parity import CHECK_LABEL
 from crossdock_router.cli import options
 from crossdock_router.cli.output import moment, print_fields, print_json, print_table, say, seconds
+from crossdock_router.store.keys import DAY
 
 
 def fetch_calls(
@@ -39,6 +45,36 @@ def as_recorded(call: dict[str, Any]) -> RecordedCall:
         call["seconds"],
         tuple(call["prefix"]),
     )
+
+
+def is_check(labels: Mapping[str, str]) -> bool:
+    """Whether these labels mark one of the router's own checks."""
+    return CHECK_LABEL in labels.items()
+
+
+def _print_trace(found: list[dict[str, Any]], jobs: Iterable[Job]) -> None:
+    from crossdock_policies.sim.traces import job_line, trace_line
+
+    recorded = [as_recorded(call) for call in found if not is_check(call["labels"])]
+    # Jobs are kept for far longer than calls, and the older ones would replay with no chat.
+    since = min((call.at for call in recorded), default=0) - DAY
+    ran = [job for job in takewhile(lambda job: job.created_at >= since, jobs) if job.completed]
+    start = min([call.at for call in recorded] + [job.created_at for job in ran], default=0)
+    lines = [(trace_line(call, start), 1) for call in recorded]
+    for job in ran:
+        sizes = (job.usage.prompt_tokens, job.usage.completion_tokens)
+        prompt, output = (round(tokens / job.completed) for tokens in sizes)
+        of = LineOf(job.id, max(1.0, job.deadline_at - job.created_at))
+        line = job_line(job.created_at - start, prompt, output, of, job.pool or None)
+        lines.append((line, lines_to_serve(job)))
+    for line, count in sorted(lines, key=lambda pair: pair[0]["timestamp"]):
+        sys.stdout.writelines(repeat(json.dumps(line) + "\n", count))
+
+
+def lines_to_serve(job: Job) -> int:
+    """The job's lines that count as demand. Lines that expired were wanted, so they do."""
+    is_wanted = job.status == "expired" or not job.ended
+    return job.total if is_wanted else job.completed
 
 
 def _pool(call: dict[str, Any]) -> str:
@@ -91,7 +127,7 @@ def _print_list(found: list[dict[str, Any]], with_messages: bool) -> None:
 @click.command()
 @click.argument("request_id", required=False)
 @click.option("--limit", type=click.IntRange(1, 2**31 - 1), help="[default: 20; a trace has all]")
-@click.option("--trace", is_flag=True, help="Print the record as a trace for `simulate`.")
+@click.option("--trace", is_flag=True, help="Print calls and job lines as a trace for `simulate`.")
 @click.option("--failed", is_flag=True, help="Only calls that the fleet failed, or kept waiting.")
 @click.option("--rejected", is_flag=True, help="Only errors that callers caused.")
 @options.as_json
@@ -124,11 +160,8 @@ def calls(
     if request_id and not found:
         raise click.ClickException(f"No call {request_id} is running, or among the recent calls.")
     if trace:
-        from crossdock_policies.sim.traces import trace_line
-
-        recorded = sorted(map(as_recorded, found), key=lambda call: call.at)
-        for call in recorded:
-            click.echo(json.dumps(trace_line(call, recorded[0].at)))
+        is_whole = not (request_id or limit) and name == "all"
+        _print_trace(found, client.list_jobs() if is_whole else ())
     elif as_json:
         print_json(found)
     elif request_id:

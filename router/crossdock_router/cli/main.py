@@ -20,6 +20,7 @@ _COMMANDS = {
     "report": "Show tokens, time and dollars.",
     "policy": "Write, check, preview, apply and undo the policy.",
     "simulate": "Find the cheapest fleet of GPUs and TPUs, or replay traces through a policy.",
+    "advise": "Say what to reserve and what to rent, from the router's own history.",
     "parity": "Compare the answers of two pools.",
 }
 

@@ -8,17 +8,21 @@ import click
 from click.core import ParameterSource
 
 from crossdock import CrossdockError
+from crossdock_policies.encoding import decode_text
 from crossdock_policies.policy.schema import Policy
+from crossdock_policies.sim.autoscaler import SpotMarket
+from crossdock_policies.sim.baselines import with_pools
 from crossdock_policies.sim.comparison import compare, size_all
 from crossdock_policies.sim.day.sizing import DaySizer
 from crossdock_policies.sim.day.verdict import reach_verdict
 from crossdock_policies.sim.hardware.models import ModelError
 from crossdock_policies.sim.sizing import SizingError
+from crossdock_policies.sim.spot import read_availability
 from crossdock_policies.sim.traces import TraceCall, TraceError, read_trace
 from crossdock_policies.sim.workload import Workload, build_workload
 from crossdock_policies.suggest import suggest
 from crossdock_router.cli.calls import fetch_calls
-from crossdock_router.cli.options import DURATION, as_json, connect, server
+from crossdock_router.cli.options import DURATION, as_json, connect, pairs, server
 from crossdock_router.cli.policy.files import read_policy
 from crossdock_router.cli.simulate import day_options, plot, report, verdict, written_policy
 from crossdock_router.cli.simulate.fit import measure_profile, recorded_profile
@@ -99,8 +103,24 @@ Examples:
     "counts",
     multiple=True,
     metavar="POOL=N",
-    help="Give a pool N endpoints in place of those that the policy lists.",
+    help="Give a pool N endpoints in place of those that the policy lists, or of scale.max.",
 )
+@click.option(
+    "--spot-trace",
+    "spot_traces",
+    multiple=True,
+    metavar="POOL=FILE",
+    callback=pairs,
+    help="A spot pool's availability, in SkyPilot's format.  [default: generated]",
+)
+@click.option(
+    "--spot-notice",
+    default="15s",
+    show_default=True,
+    type=DURATION,
+    help="How long a reclaimed endpoint goes on working.",
+)
+@click.option("--spot-seed", default=1, show_default=True, help="Draws the generated availability.")
 @click.option("--size", is_flag=True, help="Search for the cheapest fleet that meets the goals.")
 @click.option("--baselines/--no-baselines", default=True, help="Compare with simpler strategies.")
 @click.option(
@@ -140,7 +160,17 @@ def simulate(**options: Any) -> None:
 
 
 def _simulate(options: dict[str, Any]) -> None:
-    traced = _given("policy_file", "interactive", "batch", "job_every", "load", "counts")
+    traced = _given(
+        "policy_file",
+        "interactive",
+        "batch",
+        "job_every",
+        "load",
+        "counts",
+        "spot_traces",
+        "spot_notice",
+        "spot_seed",
+    )
     described = _given(*day_options.NAMES)
     if traced and described:
         raise click.UsageError(
@@ -200,12 +230,18 @@ def _replay(
     policy: Policy, workload: Workload, sources: dict[str, str], options: dict[str, Any]
 ) -> None:
 
-    counts = _counts(policy, options["counts"])
+    counts, market = _counts(policy, options["counts"]), _market(policy, options)
+    scales = {n: p.scale for n, p in policy.pools.items() if p.scale}
+    limits = {
+        n: {"scale": s.model_copy(update={"max": counts[n], "min": min(s.min, counts[n])})}
+        for n, s in scales.items()
+    }
+    policy = with_pools(policy, limits)
     if options["plot"]:
         plot.check_can_draw(options["plot"])
     with Progress() as progress:
         comparison, records = compare(
-            policy, workload, counts, options["baselines"], progress.on_replay
+            policy, workload, counts, options["baselines"], progress.on_replay, market
         )
     report.print_comparison(policy, comparison, sources, options["as_json"])
     if options["plot"]:
@@ -267,9 +303,23 @@ def _workload(policy: Policy, options: dict[str, Any]) -> Workload:
     )
 
 
-def _counts(policy: Policy, given: tuple[str, ...]) -> dict[str, int]:
+def _market(policy: Policy, options: dict[str, Any]) -> SpotMarket:
+    spot, traces = [name for name, pool in policy.pools.items() if pool.is_spot], {}
+    for name, path in options["spot_traces"].items():
+        if name not in spot:
+            cause = suggest(name, spot) if spot else "no pool has `billing: spot`"
+            raise click.BadParameter(
+                f"{name!r} is no spot pool; {cause}", param_hint="--spot-trace"
+            )
+        try:
+            traces[name] = read_availability(decode_text(Path(path).read_bytes()), path)
+        except (OSError, UnicodeDecodeError) as error:
+            raise TraceError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    return SpotMarket(traces, options["spot_notice"], options["spot_seed"])
 
-    counts = {name: len(pool.endpoints) for name, pool in policy.pools.items()}
+
+def _counts(policy: Policy, given: tuple[str, ...]) -> dict[str, int]:
+    counts = {n: p.scale.max if p.scale else len(p.endpoints) for n, p in policy.pools.items()}
     for item in (part for text in given for part in text.split(",")):
         name, _, number = (word.strip() for word in item.partition("="))
         if name not in counts:

@@ -41,7 +41,7 @@ def draw(policy: Policy, records: Mapping[str, Record], path: Path) -> None:
     from matplotlib.figure import Figure
 
     samples = records["crossdock"].samples
-    pools = list(samples[0].slots) if samples else []
+    pools = list(dict.fromkeys(pool for sample in samples for pool in sample.slots))
     figure = Figure(figsize=(9, 2.2 * (2 + len(pools))), layout="constrained")
     figure.suptitle("Simulated replay")
     waits, backlog, *slots = figure.subplots(2 + len(pools), sharex=True)
@@ -55,13 +55,13 @@ def draw(policy: Policy, records: Mapping[str, Record], path: Path) -> None:
     waits.legend(ncols=5, loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
     backlog.set(ylabel="job lines left")
     for axes, pool in zip(slots, pools, strict=True):
-        lanes = zip(*(sample.slots[pool] for sample in samples), strict=True)
+        lanes = zip(*(sample.slots.get(pool, (0, 0)) for sample in samples), strict=True)
         minutes = [sample.at / 60 for sample in samples]
         axes.stackplot(minutes, *lanes, labels=["interactive", "batch"], colors=["#333", "#bbb"])
         axes.set(ylabel=f"{pool} slots (crossdock)")
         axes.legend(ncols=2, loc="upper right")
     figure.axes[-1].set(xlabel="minutes")
-    _save(figure, path)
+    save(figure, path)
 
 
 def draw_verdict(question: Question, sizer: DaySizer, verdict: Verdict, path: Path) -> None:
@@ -83,7 +83,7 @@ def draw_verdict(question: Question, sizer: DaySizer, verdict: Verdict, path: Pa
         axes.set(xlim=(0, 24), ylim=(0, fleet.endpoints[pool] * 1.3))
         axes.set(ylabel=f"{pool.upper()} endpoints' slots in use")
         axes.legend(ncols=3, loc="upper right", frameon=False)
-    _save(figure, path)
+    save(figure, path)
 
 
 def _draw_costs(axes: Axes, question: Question, sizer: DaySizer, verdict: Verdict) -> None:
@@ -108,7 +108,7 @@ def _draw_costs(axes: Axes, question: Question, sizer: DaySizer, verdict: Verdic
     axes.legend(loc="lower right")
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     try:
         figure.savefig(path, dpi=130)
     except OSError as error:

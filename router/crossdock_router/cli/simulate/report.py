@@ -124,7 +124,10 @@ def _print_assumptions(console: Console, policy: Policy, sources: Mapping[str, s
     for name in policy.lanes.used_pools():
         pool = policy.pools[name]
         console.print(f"Pool {name}: {sources.get(name) or profile_of(pool)[1]}.")
-        if any(map(is_discovered, pool.endpoints)):
+        if pool.scale:
+            sizes = f"{pool.scale.min} to {pool.scale.max} endpoints"
+            console.print(f"Pool {name}: scales from {sizes}, and the table counts each start.")
+        elif any(map(is_discovered, pool.endpoints)):
             console.print(f"Pool {name}: a name is one endpoint unless --endpoints says more.")
 
 

@@ -88,6 +88,8 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     @method
     async def GetReport(self, request: pb.GetReportRequest, context: Context) -> pb.Report:
         self._admin(context)
+        if request.HasField("hour"):
+            return await self._operations.report_hour(request.hour, request.by)
         return await self._operations.report(seconds_of(request, "since") or DAY, request.by)
 
     @method
