@@ -28,10 +28,10 @@ from crossdock_policies.sim.sizing import smallest_fleet
 from crossdock_policies.sim.traces import TraceCall
 from crossdock_policies.sim.workload import TraceJob, Workload
 
-HOUR, DAY, TICK = 3600, 86_400, 5
+HOUR, DAY, TICK = 3600, 86_400, 15
 RENTED = {"on-demand": 1.0, "spot": 0.3}
 COMMITTED = {"1y": 0.7, "3y": 0.45}
-CALLS_PER_SECOND = 0.15
+CALLS_PER_SECOND = 0.1
 POOL = {
     "accelerator": "tpu",
     "engine": "vllm",
@@ -127,7 +127,7 @@ def rows(term: str, job_lines: int, seed: int):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--term", choices=list(COMMITTED), default="1y", help="the commitment")
-    parser.add_argument("--job-lines", type=int, default=6000, help="the mean lines of a job")
+    parser.add_argument("--job-lines", type=int, default=4000, help="the mean lines of a job")
     parser.add_argument("--seed", type=int, default=1, help="draws both weeks and the spot zone")
 
 

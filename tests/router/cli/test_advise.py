@@ -51,7 +51,6 @@ async def test_a_week_of_history_gives_a_fleet_a_bill_and_a_plot(front, tmp_path
                 totals.add(keys.ledger("hour", hour), field, sums, now)
     prices = ("--price", "h100:on-demand=8,3y=3.6", "--price", "tpu:on-demand=2.7,spot=0.8")
     done = await front.cli("advise", *prices, "--plot", tmp_path / "day.png")
-    print(done.out, done.err)
     assert done.out.startswith("Simulated, from 7 d of history") and "jobs: 7)" in done.out
     for words in ("3y", "spot", "Today's costs $5,840 a month", "With reserved only"):
         assert words in done.out
