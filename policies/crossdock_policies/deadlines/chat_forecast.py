@@ -1,9 +1,12 @@
-"""Forecasts chat from the same hours of earlier days, so that its peak can be rented in time."""
+"""Forecasts chat from the same hours of earlier days, so that its peak can be rented in time.
+
+The forecast also tells jobs how many of chat's idle slots will still be idle when they need them.
+"""
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from crossdock_policies import tuning
 from crossdock_policies.deadlines.scaling import PoolScale
@@ -13,10 +16,9 @@ ChatHistory = Mapping[int, Mapping[str, float]]
 """The mean number of interactive calls at once, by the hour since 1970 and by model."""
 
 
-def hours_to_know(now: float) -> list[int]:
-    """Returns the past hours that a forecast reads, for a start-up of up to an hour."""
-    days = range(1, tuning.FORECAST_DAYS + 1)
-    return [int(now // HOUR) + ahead - 24 * back for back in days for ahead in range(3)]
+def hours_to_know(now: float) -> range:
+    """Returns the past hours that a forecast reads."""
+    return range(int(now // HOUR) - 24 * tuning.FORECAST_DAYS, int(now // HOUR))
 
 
 def usual_calls(history: ChatHistory, hour: int) -> dict[str, float]:
@@ -41,26 +43,33 @@ def peak_calls(history: ChatHistory, begin: float, end: float) -> dict[str, floa
     return peaks
 
 
-def endpoints_ahead(
-    history: ChatHistory, scales: Iterable[PoolScale], now: float
-) -> dict[str, float]:
-    """Returns the endpoints that chat's own pools need, from now until a new one could start.
-
-    Pools that are paid for come first. Spot pools do not count, since they may vanish.
-    """
+def forecast_chat(history: ChatHistory, scales: Iterable[PoolScale], now: float) -> None:
+    """Gives each of chat's own pools its forecast. Spot pools do not count, as they may vanish."""
     pools = sorted((s for s in scales if not s.pool.settings.is_spot), key=lambda s: s.pool.metered)
-    growing = [scale for scale in pools if scale.is_autoscaled(now)]
-    if not (history and growing):
-        return {}
-    lead = max(
-        (s.start_seconds or tuning.ASSUMED_START_SECONDS) + s.reaction_seconds for s in growing
+    starts = [
+        s.start_seconds or tuning.ASSUMED_START_SECONDS for s in pools if s.is_autoscaled(now)
+    ]
+    lead = max(starts, default=0.0) + max((s.reaction_seconds for s in pools), default=0.0)
+    hours = [(now // HOUR + ahead) * HOUR for ahead in range(24)]
+    soon, *later = (
+        _fill(peak_calls(history, *span), pools, now)
+        for span in [(now, now + lead), *zip(hours, hours, strict=True)]
     )
-    calls, needed = peak_calls(history, now, now + lead), dict[str, float]()
+    for number, scale in enumerate(pools):
+        scale.forecast = soon[number] if scale.is_autoscaled(now) else 0.0
+        scale.chat_ahead = [
+            (begin + HOUR, each[number]) for begin, each in zip(hours, later, strict=True)
+        ]
+
+
+def _fill(calls: dict[str, float], pools: Sequence[PoolScale], now: float) -> list[float]:
+    """Returns the endpoints of each pool that the calls take, if they fill the pools in order."""
+    endpoints = []
     for scale in pools:
         pool, slots = scale.pool, scale.pool.settings.max_concurrency
-        room = capacity = float(slots * (scale.ceiling if scale in growing else pool.up))
+        room = capacity = float(slots * (scale.ceiling if scale.is_autoscaled(now) else pool.up))
         for model in [model for model in calls if pool.models is None or model in pool.models]:
             taken = min(calls[model], room)
             calls[model], room = calls[model] - taken, room - taken
-        needed[pool.name] = (capacity - room) / slots if scale in growing else 0.0
-    return needed
+        endpoints.append((capacity - room) / slots)
+    return endpoints

@@ -45,7 +45,7 @@ class DeadlinePlan:
     ) -> None:
         self._growth = {name: Growth(scale, now) for name, scale in scaling.autoscaled(now).items()}
         self.needs = defaultdict(Need, {name: g.need for name, g in self._growth.items()})
-        self._reach_of, self._limits, self._now = reach_of, limits, now
+        self._reach_of, self._limits, self._scaling, self._now = reach_of, limits, scaling, now
         self._booked: dict[Account, float] = defaultdict(float)
         """For each pool, the seconds that earlier deadlines take."""
         self._booked_with_spot: dict[Account, float] = defaultdict(float)
@@ -238,6 +238,10 @@ class DeadlinePlan:
         model = job.demand.parts[index].model
         for pool in sorted(reach.pools, key=lambda p: p.cost_rank(model)):
             spare = pool.spare
+            if pool.serves_chat and pool.up and not pool.metered:
+                # Slots that are idle tonight are not those that a job has in the morning.
+                chat = self._scaling.of(pool).chat_until(job.demand.deadline, self._now)
+                spare = min(spare, 1 - chat / pool.up)
             if job.demand.eval and pool.slots:
                 spare = min(spare, pool.batch_allowance(protected=True) / pool.slots)
             up = sum(group.up for group in reach.groups if group.pool is pool) * max(spare, 1e-4)

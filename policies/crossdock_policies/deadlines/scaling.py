@@ -87,6 +87,8 @@ class PoolScale:
         self.callers = 0.0
         """The endpoints that callers have lately filled on all replicas, or are about to fill."""
         self.forecast = 0.0
+        self.chat_ahead: list[tuple[float, float]] = []
+        """The end of each coming hour, and the endpoints that chat is likely to take in it."""
         self.read_at: float | None = None
         self.lines: dict[str, LineTimes] = {}
         """The times of job lines on this pool, by model."""
@@ -131,6 +133,14 @@ class PoolScale:
         if self.pool.settings.scale is None:
             return self._autoscaler_seconds
         return min(self._autoscaler_seconds, max(2 * self._read_gap, _NEW_LEADER_SECONDS))
+
+    def chat_until(self, deadline: float, now: float) -> float:
+        """Returns the endpoints that chat is likely to take, on average, before a deadline."""
+        total, begin = 0.0, now
+        for end, endpoints in self.chat_ahead:
+            if (end := min(end, deadline)) > begin:
+                total, begin = total + endpoints * (end - begin), end
+        return total / (begin - now) if total else 0.0
 
     def note_read(self, at: float) -> None:
         if self.read_at is not None and at > self.read_at:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from crossdock_policies.claim import Action, Claim, Priority, Progress, Refuse
 from crossdock_policies.deadlines.active import ActiveJobs
-from crossdock_policies.deadlines.chat_forecast import ChatHistory, endpoints_ahead
+from crossdock_policies.deadlines.chat_forecast import ChatHistory, forecast_chat
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.leasing import wanted_lines
 from crossdock_policies.deadlines.scaling import ScaleStatus, SharedScale, Shortage
@@ -274,12 +274,12 @@ class Scheduler:
         return scale.status(now)
 
     def forecast_chat(self, history: ChatHistory, now: float) -> None:
-        """Sizes chat's scalable pools for the coming minutes. Call it about once a minute."""
+        """Tells the planner what chat did on earlier days. Call it about once a minute."""
         scales = self._jobs.scaling.all()
-        own = (scales[name] for name in self._fleet.lanes.interactive.pools)
-        needed = endpoints_ahead(history, own, now)
-        for name, scale in scales.items():
-            scale.forecast = needed.get(name, 0.0)
+        for scale in scales.values():
+            scale.forecast, scale.chat_ahead = 0.0, []
+        if history:
+            forecast_chat(history, [scales[n] for n in self._fleet.lanes.interactive.pools], now)
 
     def set_tenant_usage(self, usage: Mapping[str, Usage], now: float) -> Sequence[Action]:
         self._budgets.set_usage(usage, now)
@@ -377,8 +377,8 @@ class Scheduler:
         self._rescale(now)
         return {name: scale.needed for name, scale in self._jobs.scaling.all().items()}
 
-    def can_rent_for_chat(self, now: float) -> bool:
-        return any(scale.pool.serves_chat for scale in self._jobs.scaling.autoscaled(now).values())
+    def can_rent(self, now: float) -> bool:
+        return bool(self._jobs.scaling.autoscaled(now))
 
     def shared_scales(self, now: float) -> dict[str, SharedScale]:
         return self._jobs.scaling.shared(now)

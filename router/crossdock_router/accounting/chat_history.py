@@ -20,7 +20,7 @@ class ChatHistoryReader:
     _hours: dict[int, dict[str, float]] = field(default_factory=dict)
 
     async def forecast(self) -> None:
-        wanted = hours_to_know(clock.now()) if self._slots.can_rent_for_chat() else []
+        wanted = hours_to_know(clock.now()) if self._slots.can_rent() else ()
         self._hours = {hour: self._hours[hour] for hour in wanted if hour in self._hours}
         try:
             for hour in (hour for hour in wanted if hour not in self._hours):

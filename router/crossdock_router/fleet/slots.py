@@ -151,8 +151,8 @@ class Slots:
     def shortage_changed(self, pool: str, shortage: Shortage | None) -> None:
         self._scheduler.shortage_changed(pool, shortage)
 
-    def can_rent_for_chat(self) -> bool:
-        return self._scheduler.can_rent_for_chat(clock.now())
+    def can_rent(self) -> bool:
+        return self._scheduler.can_rent(clock.now())
 
     def forecast_chat(self, history: ChatHistory) -> None:
         self._scheduler.forecast_chat(history, clock.now())

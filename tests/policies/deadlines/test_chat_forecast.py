@@ -39,6 +39,15 @@ def test_the_peak_is_rented_one_start_ahead_and_given_back_after_it(driver):
     assert found == [[0, 0], [0, 8], [0, 8], [0, 0]]
 
 
+def test_a_job_does_not_count_on_slots_that_chat_will_take(drive):
+    driver = drive(batch={"pools": ["gpu"]})
+    driver.measure("batch", seconds=1)
+    job = driver.demand(lines=10_000, due_in=2 * HOUR)
+    assert driver.ask("check_job", job).forecast.on_time
+    driver.send("forecast_chat", {int(driver.now // HOUR) - 23: {"m": 2.0}})
+    assert not driver.ask("check_job", job).forecast.on_time
+
+
 def test_a_weekend_lowers_neither_monday_nor_is_one_odd_day_repeated():
     def week(*days):
         return {1000 - 24 * back: {"m": calls} for back, calls in enumerate(days, 1)}
