@@ -163,3 +163,19 @@ def _check_other_route(answer: Answer, route: str, vectors: int | None) -> None:
 
 def _incomplete() -> EngineFailure:
     return EngineFailure("The engine's answer is incomplete: it has no finish reason.")
+
+
+_VERSIONS = re.compile(rb'(?<="weight_versions":) ?\[(?:"(?:[^"\\]|\\.)*+"|[^\]"])*+\]')
+
+
+def weight_versions(answer: bytes) -> list[str]:
+    """The weight versions that wrote an answer or a stream's last chunk, if vLLM names them."""
+    try:
+        spans = (span for found in _VERSIONS.findall(answer) for span in msgspec.json.decode(found))
+        return [str(span["version"]) for span in spans]
+    except (ValueError, LookupError, TypeError):
+        return []
+
+
+def without_weight_versions(answer: bytes) -> bytes:
+    return _VERSIONS.sub(b"null", answer)

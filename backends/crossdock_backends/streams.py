@@ -14,8 +14,10 @@ from crossdock_backends.answers import (
     aborted,
     read_answer,
     split_prompt_ids,
+    weight_versions,
     with_model,
     with_usage,
+    without_weight_versions,
 )
 from crossdock_backends.events import ToolCallIndexes
 from crossdock_backends.failures import EngineFailure, read_error
@@ -115,6 +117,9 @@ class StreamJudge:
         self._last_chunk = b"{}"
         self.prompt_ids: memoryview | None = None
         """The prompt's token ids, as the JSON text between the list's brackets."""
+        self.versions: list[str] = []
+        """The weight versions that the engine has named."""
+        self.hides_versions = False
         self.has_reasoning = False
         """Whether the answer opens with reasoning."""
         self.chunks = 0
@@ -220,6 +225,9 @@ class StreamJudge:
             return b""
         ours = self._for_caller(chunk, _TOKEN_IDS.sub(b"null", data) if self._hides_ids else given)
         out = event + b"\n\n"
+        if b'"weight_versions"' in data:
+            self.versions += weight_versions(data)
+            ours = without_weight_versions(ours) if self.hides_versions else ours
         if ours != given:
             line = b"data: %b\n\n" % ours.replace(b"\n", b" ")
             out = b"event: %b\n%b" % (name, line) if name else line

@@ -113,6 +113,13 @@ groups:
         annotations:
           summary: A pool cannot be followed or scaled through Kubernetes
           description: *next
+      - alert: CrossdockWebhookFailing
+        expr: max(crossdock_problems{kind="webhook_failing"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A tenant's webhook keeps failing
+          description: *next
       - alert: CrossdockBudgetSpent
         expr: max(crossdock_problems{kind="budget_spent"}) > 0
         for: 2m

@@ -59,6 +59,8 @@ class Claim(msgspec.Struct, kw_only=True, eq=False):
     needs: frozenset[str] = frozenset()
     pool: str | None = None
     """A pin to one of the lane's pools."""
+    revision: str | None = None
+    """The only weights that may answer: a pool's `revision`, or an engine's weight version."""
     allowed: frozenset[str] | None = None
     """The only pools that the matching rules allow."""
     eval: bool = False

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+DEFAULT_VERSION = "default"
+"""The weight version of an engine whose weights have never been given one."""
+
 
 class Weights(NamedTuple):
     """The model that an endpoint runs under one name, as far as can be told from outside."""
@@ -15,6 +18,11 @@ class Weights(NamedTuple):
     """The engine's weight version."""
     fingerprint: str
     """It covers the engine's whole configuration, so it differs between a GPU and a TPU."""
+
+    @property
+    def named_version(self) -> str | None:
+        """The engine's weight version, unless it has none or the pool states a `revision`."""
+        return None if self.revision or self.version == DEFAULT_VERSION else self.version
 
     def same_model(self, other: "Weights | None") -> bool:
         if other is None or self.revision != other.revision:

@@ -4,20 +4,24 @@ import json
 import math
 import os
 import reprlib
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from numbers import Integral
 from typing import IO, Any, Literal, Protocol, TypedDict, TypeVar
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
+from crossdock._moments import read_moment
 from crossdock._tables.sources import Source
 from crossdock.errors import CrossdockError
 from crossdock.v1 import inference_pb2, jobs_pb2
 
 Seconds = float | timedelta
+Deadline = Seconds | datetime | str
+"""From now, or a moment. Text is a time of day or a timestamp, by default in the local zone."""
 Messages = str | Sequence[Mapping[str, Any] | inference_pb2.Message]
 Prompts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 Tools = Sequence[Mapping[str, Any] | inference_pb2.Tool]
@@ -79,6 +83,7 @@ class GenerateOptions(RoutingOptions, total=False):
     prompt_logprobs: int | None
     reasoning_effort: str | None
     resume: bool | None
+    revision: str | None
     return_json: bool
 
 
@@ -86,7 +91,9 @@ class JobOptions(TypedDict, total=False):
     """The keyword arguments of `submit_job`."""
 
     model: str | None
-    deadline: Seconds | None
+    deadline: Deadline | None
+    reuse: str | None
+    max_usd: float | None
     eval: bool
     pool: str | None
     labels: Mapping[str, str] | None
@@ -106,6 +113,7 @@ class JobOptions(TypedDict, total=False):
     sample: int | None
     seed: int | None
     resume: bool | None
+    revision: str | None
 
 
 def build(kind: type[_Request], **arguments: Any) -> _Request:
@@ -130,6 +138,10 @@ def _fields(kind: type[Message], given: dict[str, Any]) -> dict[str, Any]:
         if fields["lane"] not in _LANES:
             raise ValueError("a lane is 'interactive' or 'batch'")
         fields["lane"] = _LANES[fields["lane"]]
+    if isinstance(fields.get("deadline"), str):
+        fields["deadline"] = read_moment(fields["deadline"], time.time())
+    if isinstance(fields.get("deadline"), datetime):
+        fields["deadline_at"] = fields.pop("deadline").timestamp()
     if isinstance(fields.get("deadline"), int | float):
         fields["deadline"] = timedelta(seconds=fields["deadline"])
     for name in ("stop", "input", "documents"):

@@ -209,12 +209,18 @@ class AsyncClient:
     async def resume_job(self, job_id: str) -> Job:
         return await self.call(self._jobs.ResumeJob, build(JobRequest, id=job_id))
 
-    async def retry_job(self, job_id: str, *, deadline: _requests.Seconds | None = None) -> Job:
+    async def retry_job(self, job_id: str, *, deadline: _requests.Deadline | None = None) -> Job:
         request = build(jobs_pb2.RetryJobRequest, id=job_id, deadline=deadline)
         return await self.call(self._jobs.RetryJob, request)
 
-    async def update_job(self, job_id: str, *, deadline: _requests.Seconds) -> Job:
-        request = build(jobs_pb2.UpdateJobRequest, id=job_id, deadline=deadline)
+    async def update_job(
+        self,
+        job_id: str,
+        *,
+        deadline: _requests.Deadline | None = None,
+        max_usd: float | None = None,
+    ) -> Job:
+        request = build(jobs_pb2.UpdateJobRequest, id=job_id, deadline=deadline, max_usd=max_usd)
         return await self.call(self._jobs.UpdateJob, request)
 
     async def result_lines(self, job_id: str) -> AsyncIterator[str]:

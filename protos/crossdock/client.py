@@ -208,12 +208,18 @@ class Client:
     def resume_job(self, job_id: str) -> Job:
         return self.call(self._jobs.ResumeJob, build(JobRequest, id=job_id))
 
-    def retry_job(self, job_id: str, *, deadline: _requests.Seconds | None = None) -> Job:
+    def retry_job(self, job_id: str, *, deadline: _requests.Deadline | None = None) -> Job:
         request = build(jobs_pb2.RetryJobRequest, id=job_id, deadline=deadline)
         return self.call(self._jobs.RetryJob, request)
 
-    def update_job(self, job_id: str, *, deadline: _requests.Seconds) -> Job:
-        request = build(jobs_pb2.UpdateJobRequest, id=job_id, deadline=deadline)
+    def update_job(
+        self,
+        job_id: str,
+        *,
+        deadline: _requests.Deadline | None = None,
+        max_usd: float | None = None,
+    ) -> Job:
+        request = build(jobs_pb2.UpdateJobRequest, id=job_id, deadline=deadline, max_usd=max_usd)
         return self.call(self._jobs.UpdateJob, request)
 
     def result_lines(self, job_id: str) -> Iterator[str]:

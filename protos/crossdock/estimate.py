@@ -70,6 +70,7 @@ def estimate_of(job: Job, result_lines: Iterable[str]) -> Estimate:
     lines, whole = job.sampled_from, json.loads(job.batch_json)["crossdock"].get("whole_file", {})
     skew = 1.0
     if whole.get("estimated_prompt_tokens") and job.estimated_prompt_tokens:
+        # Neither count includes reused lines, which cost nothing.
         skew = whole["estimated_prompt_tokens"] / lines / (job.estimated_prompt_tokens / job.total)
     growth = _UNLIMITED_GROWTH
     if whole.get("max_tokens") is not None:
@@ -94,6 +95,8 @@ def estimate_of(job: Job, result_lines: Iterable[str]) -> Estimate:
 
 def _used(result: dict[str, Any]) -> tuple[float, float, float, float]:
     usage, ours = result["response"]["body"].get("usage") or {}, result["crossdock"]
+    if ours.get("reused"):
+        return 0, 0, 0, 0
     return (
         usage.get("prompt_tokens") or usage.get("input_tokens") or 0,
         usage.get("completion_tokens") or usage.get("output_tokens") or 0,

@@ -51,10 +51,12 @@ from crossdock_router.errors import StartupError, StoreUnavailable
 from crossdock_router.fleet import drains, replicas, scaler, slots
 from crossdock_router.fleet import endpoints as discovery
 from crossdock_router.jobs.intake.checker import Checker
+from crossdock_router.jobs.intake.earlier import EarlierJobs
 from crossdock_router.jobs.intake.submitter import Submitter
 from crossdock_router.jobs.run import dispatcher
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.run.schemas import Schemas
+from crossdock_router.jobs.run.spending import Spending
 from crossdock_router.jobs.service import Jobs
 from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import Files
@@ -67,6 +69,7 @@ from crossdock_router.jobs.storage.spool import Spool
 from crossdock_router.jobs.upkeep import recovery
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.jobs.upkeep.retention import Retention
+from crossdock_router.jobs.upkeep.webhooks import DELIVER_SECONDS, Webhooks
 from crossdock_router.migrations import MIGRATION_SECONDS, Migration, OldResponses, migrated_policy
 from crossdock_router.policy import file as policy_file
 from crossdock_router.policy import guard
@@ -230,8 +233,13 @@ class Router:
         self._results = results = Results(
             queue, segments, blobs, archive, self.settings.timings.job_end_wait
         )
-        closer = Closer(redis, blobs, archive, queue, segments, files)
-        checker = Checker(live, self.slots, self.endpoints, redis, blobs, files, spool, closer)
+        problem_after = self.settings.timings.webhook_problem
+        self._webhooks = Webhooks(live, redis, blobs, archive, self._background, problem_after)
+        closer = Closer(redis, blobs, archive, queue, segments, files, self._webhooks)
+        earlier = EarlierJobs(archive, results)
+        checker = Checker(
+            live, self.slots, self.endpoints, redis, blobs, files, spool, closer, earlier
+        )
         schemas = Schemas(self._background)
         lines = Lines(live, self.slots, self._relay, line_retry_limits(self.settings), schemas)
         self._dispatcher = dispatcher.Dispatcher(
@@ -245,6 +253,7 @@ class Router:
             checker,
             closer,
             self.slots,
+            Spending(redis),
             self._background,
             self.settings,
         )
@@ -304,6 +313,7 @@ class Router:
             self.timeline,
             self._policy_file,
             self._scaler,
+            self._webhooks,
         )
         memory = BodyMemory(self.settings.body_memory * limits.MIB)
         self.grpc = GrpcServer(
@@ -403,6 +413,7 @@ class Router:
         repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)
         repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
         repeat(self._dispatcher.renew, self.settings.timings.lease / 4)
+        repeat(self._webhooks.deliver, DELIVER_SECONDS)
         repeat(self._totals.save, SAVE_SECONDS)
         repeat(self.migration.then(self._compact_totals), COMPACT_SECONDS)
         repeat(self._drains.sync, drains.SYNC_SECONDS)

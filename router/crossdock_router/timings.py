@@ -44,4 +44,6 @@ class Timings:
     """The time between two saves of a range's partial answers."""
     job_end_wait: float = 3.0
     """How long a reader of results waits for a job that is ending."""
+    webhook_problem: float = 60.0
+    """A webhook that has failed for this long is a problem."""
     scheduler: SchedulerTimings = DEFAULT_TIMINGS

@@ -301,11 +301,12 @@ class Writer(Engine):
         if generation.body.get("return_weight_versions") or type(generation) is TokenGeneration:
             for choice in piece["choices"]:
                 if choice["finish_reason"]:
-                    choice["weight_versions"] = [{"version": self.version}]
+                    wrote = dict.fromkeys((generation.first_version, self.version))
+                    choice["weight_versions"] = [{"version": version} for version in wrote]
         return piece
 
     async def write(self, request, generation):
-        body = generation.body
+        body, generation.first_version = generation.body, self.version
         head = {"id": uuid.uuid4().hex, "created": random.randrange(10**9), "model": body["model"]}
         generation.cached = cached = (
             0 if is_test(request) else await self.read_prompt(generation.prompt)

@@ -36,6 +36,7 @@ class JobDemand(msgspec.Struct, frozen=True):
     pool: str | None
     paused: bool
     parts: tuple[JobPart, ...]
+    revision: str | None = None
 
     def kind_of(self, part: JobPart) -> Claim:
         return Claim(
@@ -44,6 +45,7 @@ class JobDemand(msgspec.Struct, frozen=True):
             tenant=self.tenant,
             needs=part.needs,
             pool=self.pool,
+            revision=self.revision,
             allowed=part.allowed,
             eval=self.eval,
             prompt_tokens=int(part.prompt_tokens),
@@ -86,6 +88,8 @@ class JobPlan(msgspec.Struct, frozen=True):
     pool: str | None
     """The pool that the job is pinned to."""
     forecast: Forecast
+    over_budget: str | None = None
+    """Set if the job would use more than its tenant has left this month."""
 
 
 @dataclass(slots=True, eq=False)

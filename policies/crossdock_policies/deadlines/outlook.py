@@ -81,6 +81,8 @@ def why_waiting(reach: Reach) -> str:
     for pool in reach.pools:
         if outage := pool.outage(reach.kind):
             return f"pool {pool.name!r} is ejected for {reach.kind.model!r}: {outage.cause}"
+    if reach.missing_revision:
+        return reach.missing_revision
     pool = reach.pools[0]
     if not pool.groups:
         return f"pool {pool.name!r} has no endpoints"

@@ -225,11 +225,13 @@ class DeadlinePlan:
         return lines, doubtful
 
     def _growth_for(self, pool: PoolState, reach: Reach) -> Growth | None:
-        """More endpoints do not help a job whose model fails on the pool."""
+        """More endpoints do not help a job whose model or revision the pool fails to serve."""
         growth = self._growth.get(pool.name)
         if growth is None or pool not in reach.own_pools:
             return None
-        failing = pool.outage(reach.kind) and not any(g.pool is pool for g in reach.groups)
+        lacks_revision = reach.kind.revision and (pool.up or not pool.may_have(reach.kind.revision))
+        is_out = pool.outage(reach.kind) or lacks_revision
+        failing = is_out and not any(group.pool is pool for group in reach.groups)
         return None if failing else growth
 
     def _supplies(self, job: JobState, index: int, reach: Reach) -> list[Supply]:

@@ -163,11 +163,13 @@ class Fleet:
         if status and pool:
             listed = pool.settings.models
             models = status.models if listed is None else frozenset(listed)
+            versions = ((model, each.named_version) for model, each in status.weights.items())
             kind = (
                 models,
                 status.features,
                 frozenset(status.outages),
                 frozenset(status.contexts.items()),
+                frozenset(pair for pair in versions if pair[1]),
             )
             if kind not in pool.groups:
                 pool.groups[kind] = Group(pool, *kind)

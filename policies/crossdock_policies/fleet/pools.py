@@ -24,7 +24,7 @@ from crossdock_policies.policy.schema import Pool
 
 
 class Group:
-    """A pool's endpoints that serve the same models with the same features and contexts."""
+    """A pool's endpoints that have the same models, features, contexts and weight versions."""
 
     def __init__(
         self,
@@ -33,9 +33,10 @@ class Group:
         features: frozenset[str],
         out_for: frozenset[ModelInLane],
         contexts: frozenset[tuple[str, int]],
+        versions: frozenset[tuple[str, str | None]] = frozenset(),
     ) -> None:
-        self.kind = models, features, out_for, contexts
-        self._contexts = dict(contexts)
+        self.kind = models, features, out_for, contexts, versions
+        self._contexts, self._versions = dict(contexts), dict(versions)
         self.pool = pool
         self.models = models
         self.features = features
@@ -49,7 +50,13 @@ class Group:
     def context(self, model: str) -> int | None:
         return self.pool.settings.context or self._contexts.get(model)
 
+    def has_revision(self, claim: Claim) -> bool:
+        revision = self.pool.settings.revision or self._versions.get(claim.model)
+        return claim.revision in (None, revision)
+
     def can_resume(self, claim: Claim) -> bool:
+        if claim.revision and not self.pool.settings.revision:
+            return False  # An attempt that is cut never says which weight version wrote it.
         return not claim.resumes_with.isdisjoint(self.features)
 
     def must_protect(self, claim: Claim) -> bool:
@@ -91,6 +98,9 @@ class PoolState:
         self.deadline_at_risk = False
         self._spare = Ratio()
         self.speeds: dict[str, Speed] = {}
+
+    def may_have(self, revision: str | None) -> bool:
+        return revision is None or self.settings.revision in (None, revision)
 
     @property
     def metered(self) -> bool:

@@ -50,6 +50,13 @@ class Reach(msgspec.Struct, eq=False):
     """The context lengths, smallest first. `by_size` narrows the reach to those that fit."""
     by_size: dict[Hashable, "Reach"] = {}
 
+    @property
+    def missing_revision(self) -> str | None:
+        """Says so if the work waits for an endpoint with its revision."""
+        if self.kind.revision is None or self.groups:
+            return None
+        return f"no endpoint has revision {self.kind.revision!r} of {self.kind.model!r}"
+
 
 ReachOf = Callable[[Claim], Reach]
 

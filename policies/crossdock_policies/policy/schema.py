@@ -31,6 +31,7 @@ from crossdock_policies.policy.values import (
     Text,
     Url,
     VariableName,
+    WebhookUrl,
     Word,
 )
 
@@ -338,6 +339,14 @@ class Key(Section):
         return self
 
 
+class Webhook(Section):
+    """Where a tenant is told that a job or a background response has ended."""
+
+    url: WebhookUrl
+    secret_env: VariableName
+    """The variable that holds the secret with which events are signed."""
+
+
 class Tenant(Key):
     """A team with its own key, or several."""
 
@@ -363,6 +372,7 @@ class Tenant(Key):
     """A limit like tokens_per_minute, for each UTC calendar month."""
     usd_per_month: Annotated[Dollars, Field(gt=0)] | None = None
     """A limit like tokens_per_month, in dollars at the pools' prices."""
+    webhook: Webhook | None = None
 
     @model_validator(mode="after")
     def _one_role(self) -> Self:

@@ -76,6 +76,13 @@ def _url(text: str) -> str:
     return f"{parts.scheme}://{parts.netloc.lower()}{path}"
 
 
+def _webhook_url(text: str) -> str:
+    # The URL is not repeated, since its path may be a secret.
+    if not re.fullmatch(r"https?://[^/?#@\s]+([/?][!-~]*)?", text) or not urlsplit(text).hostname:
+        raise ValueError("expected an http:// or https:// URL with no login in it")
+    return text
+
+
 class Service(NamedTuple):
     """A Kubernetes Service. An empty namespace is the router's own."""
 
@@ -203,6 +210,7 @@ ModelNames = Annotated[
     BeforeValidator(_model_names, json_schema_input_type=list[Text] | dict[Text, Text]),
 ]
 Url = Annotated[str, AfterValidator(_url)]
+WebhookUrl = Annotated[str, AfterValidator(_webhook_url)]
 
 # Names travel in HTTP headers, metric labels and storage keys.
 Name = Annotated[

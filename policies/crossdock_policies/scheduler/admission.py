@@ -55,7 +55,7 @@ def hopeless(claim: Claim, reach: Reach, chain: Chain, now: float) -> Refuse | N
     if not any(group.up for group in reach.groups):
         outage = first_to_end(filter(None, (pool.outage(claim) for pool in reach.pools)))
         back_in_time = outage is None or outage.until < claim.expires_at
-        if claim.lane == "batch" or (claim.kept_tokens and back_in_time):
+        if claim.lane == "batch" or claim.revision or (claim.kept_tokens and back_in_time):
             return None
         pools = list_names(pool.name for pool in reach.pools)
         message = f"no healthy endpoint serves {claim.model[:200]!r}; pools tried: {pools}"
@@ -120,6 +120,7 @@ def overloaded(claim: Claim, cause: str, wait: float | None) -> Refuse:
 
 def timed_out(claim: Claim, cause: str | None, now: float) -> Refuse:
     message = f"waited {format_duration(round(now - claim.arrived_at, 1))} in the {claim.lane} lane"
+    cause = cause or (claim.flow.reach.missing_revision if claim.flow else None)
     if cause is None:
         up = claim.flow is not None and any(group.up for group in claim.flow.reach.groups)
         cause = "no slot came free" if up else "no endpoint was healthy"

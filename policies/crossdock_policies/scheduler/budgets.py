@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from crossdock_policies.claim import Claim, expected_output
+from crossdock_policies.deadlines.demand import JobDemand, JobState
+from crossdock_policies.fleet.reach import ReachOf
 from crossdock_policies.fleet.speed import effort
 from crossdock_policies.policy.schema import Policy
 
@@ -75,6 +77,27 @@ class Budgets:
         if budget.per_minute and budget.minute + budget.in_flight >= budget.per_minute:
             message = f"tenant {tenant!r} is at its limit of {budget.per_minute:,} tokens a minute"
             return message, self._minute_end - now
+        return None
+
+    def too_little_for(self, demand: JobDemand, reach_of: ReachOf) -> str | None:
+        """Says which monthly limit a new job would pass, on the first pool that it would use."""
+        if (budget := self.limited.get(demand.tenant)) is None:
+            return None
+        job, usd, tokens = JobState(demand), 0.0, 0.0
+        for number, part in enumerate(demand.parts):
+            for pool in reach_of(demand.kind_of(part)).pools[:1]:
+                speed = pool.speeds.get(part.model)
+                output = (speed and speed.line_output.value) or job.output_tokens(number)
+                sizes = part.prompt_tokens, min(output, part.max_tokens or output)
+                each = pool.settings.price(job.line_seconds(number, pool)[0], *sizes)
+                usd, tokens = (
+                    usd + part.lines_left * (each or 0),
+                    tokens + part.lines_left * sum(sizes),
+                )
+        if budget.usd_per_month and usd > (left := max(0.0, budget.usd_per_month - budget.usd)):
+            return f"the job costs ${usd:,.2f}, and its tenant has ${left:,.2f} left this month"
+        if budget.per_month and tokens > (left := max(0.0, budget.per_month - budget.month)):
+            return f"the job takes {tokens:,.0f} tokens, and {left:,.0f} are left this month"
         return None
 
     def per_minute(self, tenant: str) -> int | None:

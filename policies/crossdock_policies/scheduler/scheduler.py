@@ -6,6 +6,8 @@ Events go in, and the actions that come out must be carried out in order.
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import msgspec
+
 from crossdock_policies.claim import Action, Claim, Priority, Progress, Refuse
 from crossdock_policies.deadlines.active import ActiveJobs
 from crossdock_policies.deadlines.chat_forecast import ChatHistory, forecast_chat
@@ -357,8 +359,18 @@ class Scheduler:
         wanted = wanted_lines(jobs, self._reach, waiting, self._batch.rank_job)
         return list(self._jobs.unbundled(wanted))
 
+    def awaited_revisions(self) -> set[tuple[str, str]]:
+        """Returns each pool that work would use if it had a revision, with that revision."""
+        reaches = [flow.reach for queue in self._queues.values() for flow in queue.flows.values()]
+        for demand in (job.demand for job in self._jobs.active.values()):
+            if demand.revision and not demand.paused:
+                reaches += (self._reach(demand.kind_of(part)) for part in demand.parts)
+        return {(p.name, r.kind.revision) for r in reaches if r.kind.revision for p in r.pools}
+
     def check_job(self, demand: JobDemand, now: float, forecast: bool = True) -> JobPlan:
-        return self._jobs.check(demand, now, forecast)
+        plan = self._jobs.check(demand, now, forecast)
+        over_budget = self._budgets.too_little_for(demand, self._reach) if forecast else None
+        return msgspec.structs.replace(plan, over_budget=over_budget)
 
     def forecasts(self, now: float) -> dict[str, Forecast]:
         """Returns each job's forecast, under the name that `planned_as` gives."""

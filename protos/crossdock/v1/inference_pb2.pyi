@@ -92,6 +92,7 @@ class GenerateRequest(_message.Message):
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     RETURN_JSON_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """May be empty when the fleet serves one model that generates text."""
     prompt: _builtins.str
@@ -129,6 +130,8 @@ class GenerateRequest(_message.Message):
     """If false, an answer that is cut is never resumed."""
     return_json: _builtins.bool
     """Asks for the reply's `json`."""
+    revision: _builtins.str
+    """Only these weights may answer: a pool's `revision`, or an engine's weight version."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """Give one of `messages`, `prompt` and `prompts`."""
@@ -186,10 +189,11 @@ class GenerateRequest(_message.Message):
         reasoning_effort: _builtins.str = ...,
         resume: _builtins.bool | None = ...,
         return_json: _builtins.bool = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_resume", b"_resume", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "deadline", b"deadline", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "options", b"options", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "resume", b"resume", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_resume", b"_resume", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "deadline", b"deadline", "echo", b"echo", "eval", b"eval", "frequency_penalty", b"frequency_penalty", "labels", b"labels", "lane", b"lane", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "model", b"model", "n", b"n", "options", b"options", "options_json", b"options_json", "pool", b"pool", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "resume", b"resume", "return_json", b"return_json", "return_token_ids", b"return_token_ids", "run", b"run", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_resume", b"_resume", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "deadline", b"deadline", "echo", b"echo", "eval", b"eval", "frequency_penalty", b"frequency_penalty", "labels", b"labels", "lane", b"lane", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "model", b"model", "n", b"n", "options", b"options", "options_json", b"options_json", "pool", b"pool", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "resume", b"resume", "return_json", b"return_json", "return_token_ids", b"return_token_ids", "revision", b"revision", "run", b"run", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -721,6 +725,7 @@ class Route(_message.Message):
     EVAL_FIELD_NUMBER: _builtins.int
     VIA_FIELD_NUMBER: _builtins.int
     RESUMES_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     lane: Global___Lane.ValueType
     pool: _builtins.str
     rule: _builtins.str
@@ -735,6 +740,8 @@ class Route(_message.Message):
     """"own", "spill", "backfill" or "canary"."""
     resumes: _builtins.int
     """How many times the answer was resumed after an attempt was cut."""
+    revision: _builtins.str
+    """The weights that wrote the answer, where the pool or the engine names them."""
     def __init__(
         self,
         *,
@@ -749,10 +756,11 @@ class Route(_message.Message):
         eval: _builtins.bool = ...,
         via: _builtins.str = ...,
         resumes: _builtins.int = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "engine", b"engine", "eval", b"eval", "lane", b"lane", "model", b"model", "pool", b"pool", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "resumes", b"resumes", "rule", b"rule", "via", b"via"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "engine", b"engine", "eval", b"eval", "lane", b"lane", "model", b"model", "pool", b"pool", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "resumes", b"resumes", "revision", b"revision", "rule", b"rule", "via", b"via"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -87,6 +87,10 @@ class JobOptions(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     TABLE_BYTES_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    DEADLINE_AT_FIELD_NUMBER: _builtins.int
+    REUSE_FIELD_NUMBER: _builtins.int
+    MAX_USD_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Replaces every line's model."""
     eval: _builtins.bool
@@ -117,6 +121,16 @@ class JobOptions(_message.Message):
     """The upload ends with this many bytes of Parquet, with one row for each line before them."""
     resume: _builtins.bool
     """If false, a line that is cut restarts instead of resuming. Unset means true."""
+    deadline_at: _builtins.float
+    """In place of `deadline`: Unix seconds."""
+    reuse: _builtins.str
+    """A job of the caller's, whose successful results are copied for identical requests. "latest" is
+    the newest job that has the same labels, if there is one.
+    """
+    max_usd: _builtins.float
+    """The job pauses when its `usd` reaches this."""
+    revision: _builtins.str
+    """Only these weights may answer, and the job waits for an endpoint that has them."""
     @_builtins.property
     def deadline(self) -> _duration_pb2.Duration:
         """From now. Unset means the batch lane's `deadline`."""
@@ -146,19 +160,31 @@ class JobOptions(_message.Message):
         seed: _builtins.int = ...,
         table_bytes: _builtins.int = ...,
         resume: _builtins.bool | None = ...,
+        deadline_at: _builtins.float | None = ...,
+        reuse: _builtins.str = ...,
+        max_usd: _builtins.float | None = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_resume", b"_resume", "_temperature", b"_temperature", "deadline", b"deadline", "max_tokens", b"max_tokens", "resume", b"resume", "temperature", b"temperature"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_at", b"_deadline_at", "_max_tokens", b"_max_tokens", "_max_usd", b"_max_usd", "_resume", b"_resume", "_temperature", b"_temperature", "deadline", b"deadline", "deadline_at", b"deadline_at", "max_tokens", b"max_tokens", "max_usd", b"max_usd", "resume", b"resume", "temperature", b"temperature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_resume", b"_resume", "_temperature", b"_temperature", "body_json", b"body_json", "deadline", b"deadline", "dry_run", b"dry_run", "eval", b"eval", "filename", b"filename", "id_field", b"id_field", "idempotency_key", b"idempotency_key", "labels", b"labels", "max_tokens", b"max_tokens", "model", b"model", "pool", b"pool", "prompt_field", b"prompt_field", "resume", b"resume", "route", b"route", "sample", b"sample", "seed", b"seed", "system", b"system", "table_bytes", b"table_bytes", "temperature", b"temperature", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_at", b"_deadline_at", "_max_tokens", b"_max_tokens", "_max_usd", b"_max_usd", "_resume", b"_resume", "_temperature", b"_temperature", "body_json", b"body_json", "deadline", b"deadline", "deadline_at", b"deadline_at", "dry_run", b"dry_run", "eval", b"eval", "filename", b"filename", "id_field", b"id_field", "idempotency_key", b"idempotency_key", "labels", b"labels", "max_tokens", b"max_tokens", "max_usd", b"max_usd", "model", b"model", "pool", b"pool", "prompt_field", b"prompt_field", "resume", b"resume", "reuse", b"reuse", "revision", b"revision", "route", b"route", "sample", b"sample", "seed", b"seed", "system", b"system", "table_bytes", b"table_bytes", "temperature", b"temperature", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__deadline_at: _TypeAlias = _typing.Literal["deadline_at"]  # noqa: Y015
+    _WhichOneofArgType__deadline_at: _TypeAlias = _typing.Literal["_deadline_at", b"_deadline_at"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__max_usd: _TypeAlias = _typing.Literal["max_usd"]  # noqa: Y015
+    _WhichOneofArgType__max_usd: _TypeAlias = _typing.Literal["_max_usd", b"_max_usd"]  # noqa: Y015
     _WhichOneofReturnType__resume: _TypeAlias = _typing.Literal["resume"]  # noqa: Y015
     _WhichOneofArgType__resume: _TypeAlias = _typing.Literal["_resume", b"_resume"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_at) -> _WhichOneofReturnType__deadline_at | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_usd) -> _WhichOneofReturnType__max_usd | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__resume) -> _WhichOneofReturnType__resume | None: ...
     @_typing.overload
@@ -192,7 +218,9 @@ class RetryJobRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
+    DEADLINE_AT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    deadline_at: _builtins.float
     @_builtins.property
     def deadline(self) -> _duration_pb2.Duration: ...
     def __init__(
@@ -200,12 +228,15 @@ class RetryJobRequest(_message.Message):
         *,
         id: _builtins.str = ...,
         deadline: _duration_pb2.Duration | None = ...,
+        deadline_at: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_at", b"_deadline_at", "deadline", b"deadline", "deadline_at", b"deadline_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_at", b"_deadline_at", "deadline", b"deadline", "deadline_at", b"deadline_at", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__deadline_at: _TypeAlias = _typing.Literal["deadline_at"]  # noqa: Y015
+    _WhichOneofArgType__deadline_at: _TypeAlias = _typing.Literal["_deadline_at", b"_deadline_at"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_at) -> _WhichOneofReturnType__deadline_at | None: ...
 
 Global___RetryJobRequest: _TypeAlias = RetryJobRequest  # noqa: Y015
 
@@ -215,22 +246,35 @@ class UpdateJobRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
+    DEADLINE_AT_FIELD_NUMBER: _builtins.int
+    MAX_USD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    deadline_at: _builtins.float
+    max_usd: _builtins.float
     @_builtins.property
     def deadline(self) -> _duration_pb2.Duration:
-        """From now."""
+        """From now, or else as Unix seconds."""
 
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         deadline: _duration_pb2.Duration | None = ...,
+        deadline_at: _builtins.float | None = ...,
+        max_usd: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_at", b"_deadline_at", "_max_usd", b"_max_usd", "deadline", b"deadline", "deadline_at", b"deadline_at", "max_usd", b"max_usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_at", b"_deadline_at", "_max_usd", b"_max_usd", "deadline", b"deadline", "deadline_at", b"deadline_at", "id", b"id", "max_usd", b"max_usd"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__deadline_at: _TypeAlias = _typing.Literal["deadline_at"]  # noqa: Y015
+    _WhichOneofArgType__deadline_at: _TypeAlias = _typing.Literal["_deadline_at", b"_deadline_at"]  # noqa: Y015
+    _WhichOneofReturnType__max_usd: _TypeAlias = _typing.Literal["max_usd"]  # noqa: Y015
+    _WhichOneofArgType__max_usd: _TypeAlias = _typing.Literal["_max_usd", b"_max_usd"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_at) -> _WhichOneofReturnType__deadline_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_usd) -> _WhichOneofReturnType__max_usd | None: ...
 
 Global___UpdateJobRequest: _TypeAlias = UpdateJobRequest  # noqa: Y015
 
@@ -381,6 +425,8 @@ class Job(_message.Message):
     WHY_LATE_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     ADDED_USD_FIELD_NUMBER: _builtins.int
+    REUSED_LINES_FIELD_NUMBER: _builtins.int
+    MAX_USD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     status: _builtins.str
     """OpenAI's statuses: validating, in_progress, finalizing or cancelling, and at the end
@@ -419,6 +465,9 @@ class Job(_message.Message):
     """Set if it is forecast to miss its deadline."""
     added_usd: _builtins.float
     """The part of `usd` that adds to the bill. The rest is a share of capacity already paid for."""
+    reused_lines: _builtins.int
+    """The lines whose results are copied from an earlier job. For a sample, those of the whole file."""
+    max_usd: _builtins.float
     @_builtins.property
     def usage(self) -> _inference_pb2.Usage: ...
     @_builtins.property
@@ -478,10 +527,12 @@ class Job(_message.Message):
         why_late: _builtins.str = ...,
         plan: _abc.Iterable[Global___PlanStep] | None = ...,
         added_usd: _builtins.float | None = ...,
+        reused_lines: _builtins.int = ...,
+        max_usd: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "added_usd", b"added_usd", "estimated_finish_at", b"estimated_finish_at", "estimated_usd", b"estimated_usd", "usage", b"usage", "usd", b"usd"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_max_usd", b"_max_usd", "_usd", b"_usd", "added_usd", b"added_usd", "estimated_finish_at", b"estimated_finish_at", "estimated_usd", b"estimated_usd", "max_usd", b"max_usd", "usage", b"usage", "usd", b"usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_usd", b"_usd", "added_usd", b"added_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "models", b"models", "paused", b"paused", "plan", b"plan", "pool", b"pool", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_late", b"why_late", "why_no_price", b"why_no_price"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_max_usd", b"_max_usd", "_usd", b"_usd", "added_usd", b"added_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "max_usd", b"max_usd", "models", b"models", "paused", b"paused", "plan", b"plan", "pool", b"pool", "reused_lines", b"reused_lines", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_late", b"why_late", "why_no_price", b"why_no_price"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__added_usd: _TypeAlias = _typing.Literal["added_usd"]  # noqa: Y015
     _WhichOneofArgType__added_usd: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd"]  # noqa: Y015
@@ -489,6 +540,8 @@ class Job(_message.Message):
     _WhichOneofArgType__estimated_finish_at: _TypeAlias = _typing.Literal["_estimated_finish_at", b"_estimated_finish_at"]  # noqa: Y015
     _WhichOneofReturnType__estimated_usd: _TypeAlias = _typing.Literal["estimated_usd"]  # noqa: Y015
     _WhichOneofArgType__estimated_usd: _TypeAlias = _typing.Literal["_estimated_usd", b"_estimated_usd"]  # noqa: Y015
+    _WhichOneofReturnType__max_usd: _TypeAlias = _typing.Literal["max_usd"]  # noqa: Y015
+    _WhichOneofArgType__max_usd: _TypeAlias = _typing.Literal["_max_usd", b"_max_usd"]  # noqa: Y015
     _WhichOneofReturnType__usd: _TypeAlias = _typing.Literal["usd"]  # noqa: Y015
     _WhichOneofArgType__usd: _TypeAlias = _typing.Literal["_usd", b"_usd"]  # noqa: Y015
     @_typing.overload
@@ -497,6 +550,8 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__estimated_finish_at) -> _WhichOneofReturnType__estimated_finish_at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__estimated_usd) -> _WhichOneofReturnType__estimated_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_usd) -> _WhichOneofReturnType__max_usd | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__usd) -> _WhichOneofReturnType__usd | None: ...
 

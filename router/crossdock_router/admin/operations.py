@@ -16,7 +16,7 @@ from crossdock_policies.deadlines.scaling import ScaleStatus
 from crossdock_policies.policy.schema import Lane
 from crossdock_policies.suggest import list_names
 from crossdock_router.accounting.canary import beside_a_canary, compare_canaries
-from crossdock_router.accounting.ledger import Ledger
+from crossdock_router.accounting.ledger import Entries, Ledger
 from crossdock_router.accounting.report import build_report, check_groups
 from crossdock_router.calls.recorder import Recorder
 from crossdock_router.errors import RouterError, StoreUnavailable, invalid
@@ -192,6 +192,24 @@ class Operations:
         if any(account.via == "canary" for account in entries):
             _, beside = await self._ledger.read(since, now, beside_a_canary)
             report.canaries.extend(compare_canaries(beside))
+        return report
+
+    async def tenants_report(
+        self, tenant: str, since: float, by: Sequence[str]
+    ) -> admin_pb2.Report:
+        """Leaves out all that rests on other tenants' work: idle time, savings and canaries."""
+
+        def own(entries: Entries) -> Entries:
+            return {account: sums for account, sums in entries.items() if account.tenant == tenant}
+
+        groups, now = check_groups(by), clock.now()
+        await self._catch_up()
+        start, entries = await self._ledger.read(since, now, own)
+        report = build_report(entries, groups, self._live.current.policy, start, now)
+        for part in (report, *report.rows):
+            part.ClearField("savings_usd")
+        report.method = "These are your own calls and lines, priced by slot time or by tokens."
+        report.notes[:] = ["Some pools have no price."] * (not report.HasField("total_usd"))
         return report
 
     async def report_hour(self, hour: int, by: Sequence[str]) -> admin_pb2.Report:

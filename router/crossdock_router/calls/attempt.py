@@ -20,6 +20,7 @@ from crossdock_router.calls.resuming.by_tokens import run_as_tokens
 from crossdock_router.calls.resuming.eligibility import ways_to_resume
 from crossdock_router.calls.resuming.forwarded import forward_stream
 from crossdock_router.calls.retries import Outcome
+from crossdock_router.calls.revisions import OtherRevision, check_revision
 from crossdock_router.calls.upstream import CannotResume, Upstream
 from crossdock_router.fleet.failures import callers_error, cause_of, kind_of
 from crossdock_router.fleet.slots import Moved, Preempted
@@ -42,6 +43,14 @@ async def attempt(upstream: Upstream) -> Outcome:
             answer = await _run_resumably(upstream, upstream.slot.claim.resumes_with)
         else:
             answer = await _send_whole(upstream)
+        if upstream.named_version:
+            await check_revision(upstream)
+    except OtherRevision as failure:
+        row.outcome, history.partial = "preempted", None
+        outcome = Outcome("moved")
+        if history.has_sent:
+            row.outcome, row.message = "engine_failed", str(failure)
+            outcome.failure = failure.with_traceback(None)
     except Preempted as cut:
         row.outcome = "preempted"
         outcome = Outcome("moved" if isinstance(cut, Moved) else "preempted")
@@ -113,7 +122,8 @@ async def _resume(upstream: Upstream) -> bytes:
     # New weights at the same path cannot be seen, so an eval needs the very same process.
     is_same_process = (history.partial.url, history.partial.epoch) == (endpoint.url, endpoint.epoch)
     is_same_model = weights is not None and weights.same_model(history.partial.weights)
-    if ways and is_same_model and (is_same_process or not claim.eval):
+    is_unproven = claim.revision and not endpoint.config.revision
+    if ways and is_same_model and not is_unproven and (is_same_process or not claim.eval):
         return await _run_resumably(upstream, ways)
     if history.has_sent:
         raise CannotResume("The endpoint does not run the model that began the answer.")

@@ -123,9 +123,8 @@ class Relay:
             if step == "fail" or step.is_failure:
                 history.failures.append(outcome)
             if step == "fail":
-                raise (
-                    await _error_of(failed) if outcome.failure else _error_without_failure(outcome)
-                )
+                is_failure = outcome.kind in FAILURE_KINDS
+                raise await _error_of(failed) if is_failure else _error_without_failure(outcome)
             await _prepare_retry(step, upstream)
 
     async def _wait_for_slot(
@@ -198,7 +197,8 @@ async def _error_of(failed: list[_Failed]) -> RouterError:
 def _error_without_failure(outcome: Outcome) -> RouterError:
     if outcome.kind == "internal":
         return internal_error()
-    return RouterError("engine_failed", "The stream was preempted, and cannot be resumed.")
+    cause = outcome.failure or "The stream was preempted, and cannot be resumed."
+    return RouterError("engine_failed", str(cause))
 
 
 def _connect(
@@ -218,8 +218,11 @@ def _connect(
         clock.now(),
         queued,
     )
+    row.revision = endpoint.config.revision or claim.revision or ""
     history.attempts.append(row)
-    return Upstream(request, history, reservation, claim.slot, endpoint, row, sink)
+    # A probe may have found other weights since the slot was given, and the check must still run.
+    version = None if endpoint.config.revision else claim.revision or endpoint.named_version
+    return Upstream(request, history, reservation, claim.slot, endpoint, row, sink, version)
 
 
 async def _prepare_retry(step: Retry, upstream: Upstream) -> None:

@@ -112,6 +112,7 @@ def claim_for(
         tenant=request.tenant,
         needs=request.needs | decision.needs if decision.needs else request.needs,
         pool=request.hints.pool,
+        revision=request.hints.revision,
         allowed=decision.pools,
         eval=decision.eval,
         stream=request.stream,

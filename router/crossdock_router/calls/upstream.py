@@ -1,11 +1,16 @@
 """One attempt's requests to its endpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import msgspec
 
-from crossdock_backends.answers import judge_answer, with_model
+from crossdock_backends.answers import (
+    judge_answer,
+    weight_versions,
+    with_model,
+    without_weight_versions,
+)
 from crossdock_backends.exchange import Exchange, OnStream
 from crossdock_backends.failures import Disconnected, EngineFailure, read_error
 from crossdock_backends.routes import PATHS
@@ -50,8 +55,19 @@ class Upstream(msgspec.Struct, eq=False):
     endpoint: Endpoint
     attempt: Attempt
     sink: Sink | None
+    named_version: str | None = None
+    """The engine's weight version when the attempt began, by the last probe."""
     is_modified: bool = False
     """The router has added to the request, so a rejection may not be the caller's fault."""
+    versions: Sequence[str] = ()
+    """The weight versions that the engine says wrote this attempt's tokens."""
+
+    @property
+    def _adds_versions(self) -> bool:
+        """Whether the router, and not the caller, asks which weights wrote the answer."""
+        request = self.request
+        is_asked = request.fields.return_weight_versions
+        return request.route in ("chat", "completions") and not is_asked
 
     @property
     def callers_model(self) -> str | None:
@@ -80,6 +96,8 @@ class Upstream(msgspec.Struct, eq=False):
             priority = priority_to_send(fields.priority, lane, priorities, endpoint.dialect)
             if priority != fields.priority:
                 edits["priority"] = priority
+        if self.named_version and self._adds_versions:
+            edits["return_weight_versions"] = True
         if request.hints.skips_thinking and endpoint.dialect.takes_template_kwargs:
             edits |= WITHOUT_THINKING
         if endpoint.config.body:
@@ -112,7 +130,10 @@ class Upstream(msgspec.Struct, eq=False):
             exchange.close()
         if exchange.status != 200:
             raise read_error(exchange.body, exchange.status, exchange.retry_after)
-        return exchange.body
+        if not self.named_version:
+            return exchange.body
+        self.versions = weight_versions(exchange.body)
+        return without_weight_versions(exchange.body) if self._adds_versions else exchange.body
 
     async def ask(self, path: str, body: object) -> bytes:
         """Calls a route that runs no model, and so needs no slot, on behalf of resuming."""
@@ -134,7 +155,8 @@ class Upstream(msgspec.Struct, eq=False):
 
         An engine may ignore `stream`. Its body is then returned, if that can stand as the answer.
         """
-        reader = _StreamReader(self, judge, send)
+        reader, self.versions = _StreamReader(self, judge, send), judge.versions
+        judge.hides_versions = self._adds_versions
         headers = "connection: close\r\n" if self.endpoint.dialect.closes_after_stream else ""
         exchange = self._start(path, body, headers, reader.feed)
         try:

@@ -1,11 +1,13 @@
 """Options and argument types that several commands share."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from crossdock._moments import is_moment, read_moment
 from crossdock_policies.policy.durations import parse_duration
 from crossdock_router.settings import Address
 
@@ -27,9 +29,15 @@ class Parsed(click.ParamType[Any]):
 
 
 DURATION = Parsed("duration", parse_duration)
+DEADLINE = Parsed(
+    "time", lambda t: read_moment(t, time.time()) if is_moment(t) else parse_duration(t)
+)
 ADDRESS = Parsed("host:port", Address.parse, ", such as 127.0.0.1:8080.")
 LANE = click.Choice(["interactive", "batch"])
 
+max_usd = click.option(
+    "--max-usd", type=click.FloatRange(0, min_open=True), metavar="N", help="Pause at this cost."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -106,7 +106,8 @@ def _print_table(found: dict[str, Any]) -> None:
         ),
     )
     say(f"\nTotal cost: {dollars_or_part(found['total_usd'], found['known_usd'])}")
-    say(f"Saved against running all on the interactive pool: {dollars(found['savings_usd'])}")
+    if found["savings_usd"] is not None or found["notes"]:
+        say(f"Saved against running all on the interactive pool: {dollars(found['savings_usd'])}")
     say("\n".join([f"Method: {found['method']} Times are means.", *found["notes"]]))
     for comparison in found["canaries"]:
         _print_canary(comparison)

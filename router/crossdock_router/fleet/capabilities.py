@@ -65,6 +65,11 @@ class CapabilityWatch:
         elif has_weights_in_use and self._confirmed_at < self._fresh_since(_WEIGHTS_SECONDS):
             self._task = asyncio.create_task(self._probe(everything=False))
 
+    def watch_weights(self) -> None:
+        is_due = self._confirmed_at < self._fresh_since(_CONFIRMED_SECONDS)
+        if self.found and is_due and not self.is_probing:
+            self._task = asyncio.create_task(self._probe(everything=False))
+
     async def confirm_weights(self) -> bool:
         """Returns whether `found` names the weights that the endpoint has run within a second."""
         since = self._fresh_since(_CONFIRMED_SECONDS)

@@ -256,6 +256,20 @@ class Endpoint:
             self._saw_reasoning = True
             self._reidentify()
 
+    def watch_weights(self) -> None:
+        """Work waits for a revision, which this engine may load at any moment."""
+        if self.healthy and self._has_versions:
+            self.capabilities.watch_weights()
+
+    async def refresh_weights(self) -> None:
+        if self.healthy and self._has_versions:
+            await self.capabilities.confirm_weights()
+
+    @property
+    def _has_versions(self) -> bool:
+        resumes = "resume" in self.config.features_with(self.dialect_name)
+        return resumes and self.dialect.resumes_by_ids and not self.config.revision
+
     async def confirm_weights(self) -> None:
         """Makes `weights` current, since the engine may have been replaced a moment ago."""
         if self.config.revision is None and not await self.capabilities.confirm_weights():
@@ -374,10 +388,9 @@ class Endpoint:
         sends_priority = bool(self.dialect.priorities(self.config.priority))
         is_used = self.origin.in_use or self.health.answers != self._answers_at_last_probe
         self._answers_at_last_probe = self.health.answers
-        has_versions = resumes and self.dialect.resumes_by_ids and not self.config.revision
         self.capabilities.keep_fresh(
             resumes or sends_priority or may_lack_tools or bool(self._unlisted),
-            is_used and has_versions,
+            is_used and self._has_versions,
         )
 
     def _prober(self) -> Prober | None:
@@ -418,6 +431,7 @@ class Endpoint:
         if self.why_no_tools:
             self.features -= {"tools"}
         self._name_models()
+        self.named_version = next((each.named_version for each in self.weights.values()), None)
         self.priorities = self.dialect.priorities(self.config.priority) if found.priority else {}
         self.reports_stream_usage = found.stream_options
         framework = self.inventory and self.inventory.framework

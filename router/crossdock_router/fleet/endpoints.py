@@ -133,6 +133,10 @@ class Endpoints:
             endpoint.sweep(now)
             if endpoint.stalls.silent_seconds or endpoint.name in self.silent_elsewhere:
                 self._watch_for_stall(endpoint)
+        for pool, revision in self._slots.awaited_revisions():
+            for endpoint in self._current.values():
+                if endpoint.pool == pool and endpoint.named_version != revision:
+                    endpoint.watch_weights()
         for key, drain in self._removals.items():
             if drain == "terminating" and key in self._current:
                 self._slots.move_streams(self._current[key])

@@ -237,6 +237,9 @@ class Slots:
     def wanted_lines(self) -> list[tuple[str, int, int]]:
         return self._scheduler.wanted_lines(clock.now())
 
+    def awaited_revisions(self) -> set[tuple[str, str]]:
+        return self._scheduler.awaited_revisions()
+
     def check_job(self, demand: JobDemand, forecast: bool) -> JobPlan:
         return self._scheduler.check_job(demand, clock.now(), forecast)
 

@@ -85,7 +85,7 @@ def demand_of(job: Job, live: CompiledPolicy) -> JobDemand:
     assert job.plan is not None
     parts = []
     for number, part in enumerate(job.plan.parts):
-        left = part.lines - job.totals.get(f"done:{number}", 0)
+        left = 0 if part.is_reused else part.lines - job.totals.get(f"done:{number}", 0)
         free = job.ranges[number][0] if job.ranges else part.ranges
         parts.append(
             JobPart(
@@ -100,5 +100,12 @@ def demand_of(job: Job, live: CompiledPolicy) -> JobDemand:
         )
     tenant, plan = job.submission.tenant, job.plan
     return JobDemand(
-        job.id, tenant, job.deadline_at, plan.eval, plan.pool, job.paused, tuple(parts)
+        job.id,
+        tenant,
+        job.deadline_at,
+        plan.eval,
+        plan.pool,
+        job.paused,
+        tuple(parts),
+        job.submission.revision,
     )

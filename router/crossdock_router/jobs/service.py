@@ -10,11 +10,10 @@ import msgspec
 from crossdock_backends.routes import PATHS
 from crossdock_router.background import Alarm
 from crossdock_router.calls.hints import Hints
-from crossdock_router.errors import RouterError, StoreUnavailable, invalid
-from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
+from crossdock_router.errors import RouterError, invalid
+from crossdock_router.jobs.intake.submitter import JobSpec, Submitter, check_max_usd
 from crossdock_router.jobs.storage.archive import Archive
 from crossdock_router.jobs.storage.files import page_of_ids
-from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import Control, Job, Reading, escape_separators
 from crossdock_router.jobs.storage.results import Results
@@ -123,20 +122,53 @@ class Jobs:
             self._news.ring()
         return await self.get(caller, job.public_id, kind)
 
-    async def control(
-        self, caller: Caller, public_id: str, paused: bool | None, deadline: float | None
+    async def with_source(self, spec: JobSpec) -> JobSpec:
+        """Finds the job that a submit wants to reuse. Even an admin may reuse only its own."""
+        if not spec.reuse:
+            return spec
+        owner = Caller(spec.tenant, False, False)
+        if spec.reuse != "latest":
+            job = await self.get(owner, spec.reuse)
+            if job.end is None:
+                raise RouterError(
+                    "conflict", f"{job.public_id} is {job.status}; wait or cancel it."
+                )
+            return replace(spec, source=job)
+        after, has_more = "", True
+        while has_more:
+            jobs, has_more = await self.page(owner, after, 100)
+            for job in jobs:
+                is_whole = job.end and job.completed and job.plan and not job.plan.sample
+                is_like = job.submission.labels == spec.hints.labels and not job.submission.retry_of
+                if is_whole and is_like:
+                    return replace(spec, source=job)
+            after, has_more = jobs[-1].id if jobs else "", has_more and bool(jobs)
+        return spec
+
+    async def pause(self, caller: Caller, public_id: str, paused: bool) -> Job:
+        return await self._control(caller, public_id, paused=paused)
+
+    async def update(
+        self, caller: Caller, public_id: str, deadline: float | None, max_usd: float | None
     ) -> Job:
+        changes: dict[str, float] = {}
+        if deadline is not None:
+            changes["deadline_at"] = clock.now() + deadline
+        if max_usd is not None:
+            changes["max_usd"] = check_max_usd(max_usd)
+        if not changes:
+            raise invalid("Give the new deadline or max_usd.", "deadline")
+        return await self._control(caller, public_id, **changes)
+
+    async def _control(self, caller: Caller, public_id: str, **changes: object) -> Job:
         known = await self.get(caller, public_id)
         await self._pairing.check()
         while True:
             job = await self._archive.read(known.id, known) or known
             if job.end or job.stop:
                 raise RouterError("conflict", f"{job.public_id} is {job.status} and cannot change.")
-            control = Control(
-                job.control.revision + 1 if job.control else 1,
-                job.deadline_at if deadline is None else clock.now() + deadline,
-                job.paused if paused is None else paused,
-            )
+            last = job.control or Control(0, job.deadline_at, False, job.max_usd)
+            control = msgspec.structs.replace(last, revision=last.revision + 1, **changes)
             if await self._archive.add_control(job.id, control):
                 break
         await self._queue.update(replace(job, control=control))
@@ -153,6 +185,7 @@ class Jobs:
         hints = Hints(
             None, job.plan.pool, first.labels, job.plan.eval, deadline or first.window, first.resume
         )
+        hints.revision = first.revision
         spec = JobSpec(
             first.tenant,
             hints,
@@ -166,27 +199,18 @@ class Jobs:
             retry_of=job.id,
             output_seconds=first.output_seconds,
             headers=first.headers,
+            max_usd=job.max_usd,
         )
         return await self._submitter.submit(spec, self._failed_lines(job))
 
     async def _failed_lines(self, job: Job) -> AsyncIterator[bytes]:
         """Yields a job file of the lines that did not succeed, in their original order."""
-        assert job.plan is not None
-        source = Input(self._blobs, job)
-        spans = [part.spans() for part in job.plan.parts]
-        loaded: list[dict[int, bytes]] = [{} for _ in spans]
-        async for results in self._results.read(job):
-            for result in results:
-                # Every line comes by in order, so each part needs only its next span.
-                for part, lines, coming in zip(job.plan.parts, loaded, spans, strict=True):
-                    for number in () if lines else next(coming, ()):
-                        for line in await source.lines(number):
-                            url = PATHS[part.route]
-                            entry = {"custom_id": line.custom_id, "url": url, "body": line.body}
-                            lines[line.number] = msgspec.json.encode({"method": "POST"} | entry)
-                    if text := lines.pop(result.number, None):
-                        break
-                else:
-                    raise StoreUnavailable(f"The input of {job.public_id} lacks a line.")
+        async for paired in self._results.with_lines(job):
+            for part, line, result in paired:
                 if not result.ok:
-                    yield escape_separators(text) + b"\n"
+                    entry = {
+                        "custom_id": line.custom_id,
+                        "url": PATHS[part.route],
+                        "body": line.body,
+                    }
+                    yield escape_separators(msgspec.json.encode({"method": "POST"} | entry)) + b"\n"

@@ -15,6 +15,12 @@ def _file(file_id: str | None) -> str | None:
     return f"file-{file_id}" if file_id else None
 
 
+def _why_waiting(job: Job, forecast: Forecast) -> str | None:
+    if job.is_at_max_usd:
+        return f"it has reached its max_usd of ${job.max_usd:,.10g}; an update can raise that"
+    return forecast.waiting
+
+
 def _ours(job: Job, forecast: Forecast) -> dict[str, Any]:
     plan = job.plan
     sample = plan and plan.sample
@@ -25,13 +31,16 @@ def _ours(job: Job, forecast: Forecast) -> dict[str, Any]:
         "pool": plan.pool if plan else job.submission.pool,
         "models": list(dict.fromkeys(part.model for part in plan.parts)) if plan else [],
         "paused": job.paused,
-        "waiting": None if job.end else forecast.waiting,
+        "waiting": None if job.end else _why_waiting(job, forecast),
+        "revision": job.submission.revision,
+        "max_usd": job.max_usd,
+        "reused_lines": (sample or plan).reused_lines if plan else 0,
         "why_late": (running and forecast.why_late) or None,
         "estimated_finish_at": forecast.finish_at if running else None,
         "plan": msgspec.to_builtins(list(forecast.plan)) if running else [],
         "warnings": plan.warnings if plan else [],
         "lines_by_pool": named(job.totals, "pool"),
-        "estimated_prompt_tokens": sum(part.prompt_tokens for part in plan.parts) if plan else 0,
+        "estimated_prompt_tokens": plan.prompt_tokens if plan else 0,
         **costs_of(job),
         **({"sampled_from": sample.of_lines, "slots": sample.slots} if sample else {}),
     }
@@ -60,6 +69,7 @@ def batch_object(job: Job, forecast: Forecast) -> dict[str, Any]:
         for problem in (end.problems if end else ())
     ]
     prompt, completion = (job.totals.get(f"{kind}_tokens", 0) for kind in ("prompt", "completion"))
+    earlier = {"retry_of": submission.retry_of, "reuse_of": submission.reuse_of}
     hours, rest = divmod(submission.window, 3600)
     return {
         "id": job.public_id,
@@ -83,7 +93,8 @@ def batch_object(job: Job, forecast: Forecast) -> dict[str, Any]:
             "total_tokens": prompt + completion,
         },
         "metadata": submission.labels or None,
-        "crossdock": ours | {"retry_of": submission.retry_of and f"batch_{submission.retry_of}"},
+        "crossdock": ours
+        | {name: job_id and f"batch_{job_id}" for name, job_id in earlier.items()},
     }
 
 

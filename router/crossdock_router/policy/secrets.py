@@ -1,12 +1,13 @@
 """Reads the keys and certificates that a policy names but never holds."""
 
+import base64
 import os
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from crossdock_policies.encoding import decode_text
-from crossdock_policies.policy.schema import Key, Policy
+from crossdock_policies.policy.schema import Key, Policy, Webhook
 from crossdock_router.policy.tenants import Caller, Keyring, digest
 
 
@@ -50,6 +51,11 @@ class SecretReader:
                     continue
                 if caller.tenant != name:
                     problems.append(f"tenants.{name}: has the same key as {caller.tenant}")
+            try:
+                if tenant.webhook:
+                    signing_key(tenant.webhook)
+            except ValueError as error:
+                problems.append(f"tenants.{name}.webhook: {error}")
         access = {}
         for name, pool in policy.pools.items():
             try:
@@ -85,6 +91,17 @@ class SecretReader:
 
     def _path(self, name: str) -> Path:
         return self._folder / Path(name).expanduser()
+
+
+def signing_key(webhook: Webhook) -> bytes:
+    """As in OpenAI's SDK, a secret that starts with `whsec_` is in Base64."""
+    secret = _from_environment(webhook.secret_env)
+    if not secret.startswith("whsec_"):
+        return secret.encode()
+    try:
+        return base64.b64decode(secret.removeprefix("whsec_"), validate=True)
+    except ValueError:
+        raise ValueError(f"{webhook.secret_env} must hold Base64 after whsec_") from None
 
 
 def _from_environment(variable: str) -> str:

@@ -106,6 +106,10 @@ def job_progress(job_id: str) -> str:
     return f"{job(job_id)}:progress"
 
 
+def job_spent(job_id: str) -> str:
+    return f"{job(job_id)}:spent"
+
+
 def job_leases(job_id: str) -> str:
     return f"{job(job_id)}:leases"
 
@@ -129,6 +133,11 @@ def response_record(owner: str, response_id: str) -> str:
 
 def conversation(owner: str, conversation_id: str) -> str:
     return f"{CONVERSATION_BLOBS}/{owner}/{conversation_id}"
+
+
+def webhooks(tenant: str) -> str:
+    """The folder of the tenant's events that are yet to be delivered."""
+    return f"webhooks/{_hashed(tenant)}"
 
 
 def call_answers(question: str) -> str:

@@ -58,6 +58,8 @@ class Attempt(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """The attempt's tokens are not part of the answer that the caller got."""
     message: str = ""
     """Why a call's attempt failed, with no prompt text and no secret."""
+    revision: str = ""
+    """The pool's `revision`, or the weight versions that wrote the answer, joined by commas."""
 
     def summary(self) -> dict[str, object]:
         """The fields that operators are shown."""

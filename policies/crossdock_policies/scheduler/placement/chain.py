@@ -91,16 +91,18 @@ class Chain:
     def reach_at_any_size(self, claim: Claim) -> Reach:
         """Where such work could run at any size. The answer is cached until groups change."""
         tenant = claim.tenant if claim.tenant in self._bound_tenants else ""
-        key = (claim.lane, claim.model, claim.needs, claim.pool, claim.eval, claim.allowed, tenant)
+        where = claim.pool, claim.revision, claim.allowed
+        key = (claim.lane, claim.model, claim.needs, claim.eval, where, tenant)
         reach = self._reaches.get(key)
         if reach is None:
-            lane, model, needs, pool, is_eval, allowed, _ = key
+            lane, model, needs, is_eval, (pool, revision, allowed), _ = key
             kind = Claim(
                 lane=lane,
                 model=model,
                 tenant=tenant,
                 needs=needs,
                 pool=pool,
+                revision=revision,
                 allowed=allowed,
                 eval=is_eval,
             )
@@ -171,6 +173,7 @@ class Chain:
                     group
                     for group in able
                     if group.members and (kind.model, kind.lane) not in group.out_for
+                    if group.has_revision(kind)
                 ]
 
         def refusal() -> tuple[Reason, str]:
@@ -179,6 +182,8 @@ class Chain:
 
         if not groups:
             return Reach(kind, refusal=refusal())
+        # Work waits for its revision, so pools stay in reach even if none of them has it yet.
+        groups = {p: able for p, able in groups.items() if p.may_have(kind.revision)} or groups
         known = [pool for pool in groups if pool.models is not None]
         pools = (known or list(groups))[:1] if kind.eval else list(groups)
         own_names = own_pools(kind, fleet.policy)

@@ -7,6 +7,7 @@ from crossdock.v1.admin_pb2 import Problem
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.jobs.storage.bad_ends import BadEnd
 from crossdock_router.jobs.storage.records import Job
+from crossdock_router.jobs.upkeep.webhooks import Webhooks
 
 _NAMED = 3
 
@@ -76,3 +77,16 @@ def _named(job: Job) -> tuple[str, str]:
 def _names(some: Sequence[tuple[str, str]], count: int) -> str:
     names = [job_id + (f" of {tenant}" if tenant else "") for job_id, tenant in some]
     return ", ".join(names) + (f" and {count - len(some):,} more" if count > len(some) else "")
+
+
+def webhook_problems(webhooks: Webhooks) -> Iterator[Problem]:
+    for tenant, cause in webhooks.failures():
+        yield Problem(
+            kind="webhook_failing",
+            severity="warning",
+            subject=tenant,
+            summary=f"The webhook of tenant {tenant} keeps failing",
+            cause=cause,
+            affects="Its events, which are tried again for three days",
+            next_step="Repair the receiver, or correct the tenant's `webhook` in the policy.",
+        )

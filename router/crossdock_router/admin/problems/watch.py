@@ -19,13 +19,14 @@ from crossdock_router.admin.problems.calls import (
     slow_calls,
 )
 from crossdock_router.admin.problems.fleet import cluster_problems, drained_lanes, fleet_problems
-from crossdock_router.admin.problems.jobs import ended_job_problems, job_problems
+from crossdock_router.admin.problems.jobs import ended_job_problems, job_problems, webhook_problems
 from crossdock_router.admin.problems.replicas import lost_replicas, skewed_clock, union
 from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.replicas import Replicas
 from crossdock_router.fleet.scaler import Scaler
 from crossdock_router.jobs.run.dispatcher import Dispatcher
 from crossdock_router.jobs.storage.bad_ends import BadEnd, recent_bad_ends
+from crossdock_router.jobs.upkeep.webhooks import Webhooks
 from crossdock_router.policy.file import PolicyFile
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.store import clock
@@ -54,6 +55,7 @@ KINDS = (
     "endpoints_unavailable",
     "kubernetes_failing",
     "budget_spent",
+    "webhook_failing",
     "plugin_failing",
     "policy_rejected",
     "policy_behind",
@@ -77,6 +79,7 @@ class Problems:
     _timeline: Timeline
     _policy_file: PolicyFile
     _scaler: Scaler
+    _webhooks: Webhooks
 
     def __post_init__(self) -> None:
         self._own: list[Problem] = []
@@ -120,6 +123,7 @@ class Problems:
     def _find_own(self) -> Iterator[Problem]:
         yield from fleet_problems(self._operations.pools(), self._endpoints)
         yield from cluster_problems(self._scaler)
+        yield from webhook_problems(self._webhooks)
         yield from self._failing.problems(self._metrics.outcomes())
         yield from self._of_policy()
         yield from skewed_clock()

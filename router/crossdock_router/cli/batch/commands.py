@@ -2,6 +2,8 @@
 
 import itertools
 import json
+from datetime import datetime
+from typing import Any
 
 import click
 
@@ -48,6 +50,7 @@ def _show(job: Job, as_json: bool) -> None:
             "id": job.id,
             "status": _state(job),
             "lines": f"{job.completed:,} succeeded and {job.failed:,} failed of {job.total:,}",
+            "reused": f"{job.reused_lines:,} lines" if job.reused_lines else "",
             "failures": failures(job),
             "cut short": f"{job.truncated_lines:,} by max_tokens" if job.truncated_lines else "",
             "cost": cost(job),
@@ -166,17 +169,20 @@ def resume(client: Client, job_id: str, as_json: bool) -> None:
 
 @batch.command()
 @_job_id
-@click.option("--deadline", type=options.DURATION, required=True, help="From now, such as 2h.")
+@click.option("--deadline", type=options.DEADLINE, help="Such as 2h, 08:00 or a timestamp.")
+@options.max_usd
 @options.as_json
 @options.with_client
-def update(client: Client, job_id: str, deadline: float, as_json: bool) -> None:
-    """Change a job's deadline."""
-    _show(client.update_job(job_id, deadline=deadline), as_json)
+def update(client: Client, job_id: str, as_json: bool, **changes: Any) -> None:
+    """Change a job's deadline or its limit of cost."""
+    if not any(value is not None for value in changes.values()):
+        raise click.UsageError("Give --deadline or --max-usd.")
+    _show(client.update_job(job_id, **changes), as_json)
 
 
 @batch.command()
 @_job_id
-@click.option("--deadline", type=options.DURATION, help="[default: as long as the first job had]")
+@click.option("--deadline", type=options.DEADLINE, help="[default: as long as the first job had]")
 @_wait
 @max_failed
 @_output
@@ -185,7 +191,7 @@ def update(client: Client, job_id: str, deadline: float, as_json: bool) -> None:
 def retry(
     client: Client,
     job_id: str,
-    deadline: float | None,
+    deadline: float | datetime | None,
     wait: bool,
     max_failed: float | None,
     output: Output,

@@ -47,7 +47,14 @@ def _json_object(context: click.Context, option: click.Parameter, given: str | N
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, allow_dash=True))
 @click.option("--model", help="Replaces every line's model.")
-@click.option("--deadline", type=options.DURATION, help="Such as 2h.  [default: the policy's]")
+@click.option(
+    "--deadline",
+    type=options.DEADLINE,
+    help="Such as 2h, 08:00 or a timestamp.  [default: the policy's]",
+)
+@click.option("--reuse", metavar="JOB|latest", help="Copy its results for identical requests.")
+@options.max_usd
+@click.option("--revision", help="Run only on these weights, and wait for them.")
 @click.option("--eval", is_flag=True, help="Keep every line on one pool.")
 @click.option("--pool", help="Pin the job to one of the batch lane's pools.")
 @click.option(
@@ -122,6 +129,8 @@ def submit(
     if settings["dry_run"]:
         _print_check(job, as_json)
     elif settings["sample"]:
+        if job.reused_lines:
+            note(f"{job.reused_lines:,} of {job.sampled_from:,} lines will be reused, at no cost.")
         summarize(job := wait_through(client, job), max_failed)
         if output.place:
             output.write(client, job.id)
@@ -165,6 +174,8 @@ def _check_here(place: str, name: str, settings: Any) -> Job:
         raise click.ClickException(
             source.in_its_words("\n  ".join([f"{name} was refused:", *problems]))
         )
+    if settings["reuse"]:
+        checked.warnings.append("Without a router, the lines to reuse cannot be counted.")
     job = Job(
         total=sum(part.lines for part in checked.parts),
         models=list(dict.fromkeys(part.model for part in checked.parts)),
@@ -180,10 +191,12 @@ def _print_check(job: Job, as_json: bool) -> None:
         print_json(
             {
                 "lines": job.total,
+                "reused_lines": job.reused_lines,
                 "estimated_prompt_tokens": tokens,
                 "models": models,
                 "warnings": list(job.warnings),
             }
         )
     else:
-        say(f"{job.total:,} lines, about {tokens:,} prompt tokens, for {', '.join(models)}")
+        reused = f" ({job.reused_lines:,} reused)" if job.reused_lines else ""
+        say(f"{job.total:,} lines{reused}, about {tokens:,} prompt tokens, for {', '.join(models)}")

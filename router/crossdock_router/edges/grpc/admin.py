@@ -54,7 +54,7 @@ def _edit(
 
 @dataclass(eq=False)
 class AdminService(admin_pb2_grpc.AdminServicer):
-    """Implements `crossdock.v1.Admin`. Every method needs an admin key."""
+    """Implements `crossdock.v1.Admin`. Every method but `GetReport` needs an admin key."""
 
     _operations: Operations
     _editor: PolicyEditor
@@ -87,10 +87,13 @@ class AdminService(admin_pb2_grpc.AdminServicer):
 
     @method
     async def GetReport(self, request: pb.GetReportRequest, context: Context) -> pb.Report:
-        self._admin(context)
+        caller, since = ADMITTED.get()[0], seconds_of(request, "since") or DAY
         if request.HasField("hour"):
+            self._admin(context)
             return await self._operations.report_hour(request.hour, request.by)
-        return await self._operations.report(seconds_of(request, "since") or DAY, request.by)
+        if not caller.admin:
+            return await self._operations.tenants_report(caller.tenant, since, request.by)
+        return await self._operations.report(since, request.by)
 
     @method
     async def ListCalls(self, request: pb.ListCallsRequest, context: Context) -> None:

@@ -12,7 +12,7 @@ from crossdock_policies.claim import Claim
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
 from crossdock_router.calls.gateway import Gateway
-from crossdock_router.calls.hints import read_hints, read_request_id
+from crossdock_router.calls.hints import check_revision_name, read_hints, read_request_id
 from crossdock_router.calls.relay import Reply
 from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.grpc import replies, requests
@@ -80,7 +80,7 @@ def _describe_route(route: pb.Route, placed: Claim | Completion, attempt: Attemp
     route.lane = pb.LANE_BATCH if placed.lane == "batch" else pb.LANE_INTERACTIVE
     route.rule, route.model, route.eval = placed.rule, placed.model, placed.eval
     route.pool, route.via = attempt.pool, attempt.via
-    route.device, route.engine = attempt.device, attempt.engine
+    route.device, route.engine, route.revision = attempt.device, attempt.engine, attempt.revision
 
 
 def _describe_last_route(route: pb.Route, row: Completion) -> None:
@@ -193,6 +193,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         hints.eval |= request.eval
         if isinstance(request, pb.GenerateRequest):
             hints.run = request.run[: limits.RUN_CHARS] or hints.run
+            hints.revision = check_revision_name(request.revision) or hints.revision
             hints.resume = request.resume if request.HasField("resume") else hints.resume
         request_id = read_request_id(headers)
         try:

@@ -8,7 +8,7 @@ from crossdock.v1 import jobs_pb2 as pb
 from crossdock.v1 import jobs_pb2_grpc
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
-from crossdock_router.calls.hints import Hints, read_hints
+from crossdock_router.calls.hints import Hints, check_revision_name, read_hints, seconds_until
 from crossdock_router.edges.grpc.calls import ADMITTED, HOLD, Context, method, seconds_of
 from crossdock_router.errors import invalid
 from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
@@ -27,6 +27,14 @@ def _caller() -> Caller:
     return ADMITTED.get()[0]
 
 
+def _deadline_of(request: pb.JobOptions | pb.RetryJobRequest | pb.UpdateJobRequest) -> float | None:
+    if not request.HasField("deadline_at"):
+        return seconds_of(request, "deadline")
+    if request.HasField("deadline"):
+        raise invalid("Give deadline or deadline_at, not both.", "deadline_at")
+    return seconds_until(request.deadline_at, "The deadline")
+
+
 def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSpec:
     if not math.isfinite(options.temperature) or options.max_tokens < 0:
         raise invalid("temperature must be a finite number, and max_tokens not negative.")
@@ -37,8 +45,9 @@ def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSp
             pool=options.pool or None,
             labels=check_labels(options.labels, "labels"),
             eval=options.eval,
-            deadline=seconds_of(options, "deadline"),
+            deadline=_deadline_of(options),
             resume=read_hints(headers).resume and given.get("resume", True),
+            revision=check_revision_name(options.revision) or read_hints(headers).revision,
         ),
         Reading(**{name: given[name] for name in Reading.__struct_fields__ if name in given}),
         options.filename,
@@ -46,6 +55,8 @@ def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSp
         options.dry_run,
         table_bytes=options.table_bytes,
         headers=headers,
+        reuse=options.reuse,
+        max_usd=given.get("max_usd"),
     )
 
 
@@ -72,6 +83,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 yield message.chunk
 
         spec = _spec(caller.tenant, first.options, ADMITTED.get()[1])
+        spec = await self._jobs.with_source(spec)
         reply = self._message(await self._submitter.submit(spec, chunks()))
         if spec.dry_run:
             reply.id, reply.status, reply.batch_json = "", "checked", ""
@@ -102,23 +114,21 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     @method
     async def PauseJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        return self._message(await self._jobs.control(_caller(), request.id, True, None))
+        return self._message(await self._jobs.pause(_caller(), request.id, True))
 
     @method
     async def ResumeJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        caller = _caller()
-        return self._message(await self._jobs.control(caller, request.id, False, None))
+        return self._message(await self._jobs.pause(_caller(), request.id, False))
 
     @method
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
-        caller, deadline = _caller(), seconds_of(request, "deadline")
-        if deadline is None:
-            raise invalid("Give the new deadline.", "deadline")
-        return self._message(await self._jobs.control(caller, request.id, None, deadline))
+        max_usd = request.max_usd if request.HasField("max_usd") else None
+        job = await self._jobs.update(_caller(), request.id, _deadline_of(request), max_usd)
+        return self._message(job)
 
     @method
     async def RetryJob(self, request: pb.RetryJobRequest, context: Context) -> pb.Job:
-        caller, deadline = _caller(), seconds_of(request, "deadline")
+        caller, deadline = _caller(), _deadline_of(request)
         return self._message(await self._jobs.retry(caller, request.id, deadline))
 
     @method

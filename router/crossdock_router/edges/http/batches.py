@@ -8,7 +8,7 @@ import msgspec
 
 from crossdock_backends.routes import JOB_PATHS
 from crossdock_router.calls.bodies import check_labels
-from crossdock_router.calls.hints import read_deadline, read_hints
+from crossdock_router.calls.hints import check_revision_name, read_deadline, read_hints
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
 from crossdock_router.errors import invalid
 from crossdock_router.jobs.intake.formats import route_of
@@ -24,6 +24,14 @@ class _Ours(Reading, frozen=True, kw_only=True, forbid_unknown_fields=True):
     eval: bool = False
     pool: str | None = None
     resume: bool = True
+    reuse: str = ""
+    revision: str = ""
+    max_usd: float | None = None
+
+
+class _Update(msgspec.Struct, forbid_unknown_fields=True):
+    completion_window: str | None = None
+    max_usd: float | None = None
 
 
 class _Expiry(msgspec.Struct):
@@ -53,6 +61,7 @@ class BatchRoutes:
         yield ApiRoute("POST", "/v1/batches", self._create)
         yield ApiRoute("GET", "/v1/batches", self._list)
         yield ApiRoute("GET", "/v1/batches/{}", self._retrieve)
+        yield ApiRoute("POST", "/v1/batches/{}", self._update)
         yield ApiRoute("POST", "/v1/batches/{}/cancel", self._cancel)
 
     async def _create(self, request: ApiRequest) -> None:
@@ -64,6 +73,7 @@ class BatchRoutes:
         hints.labels = check_labels(asked.metadata or {}, "metadata") | hints.labels
         hints.eval |= asked.crossdock.eval
         hints.resume &= asked.crossdock.resume
+        hints.revision = check_revision_name(asked.crossdock.revision) or hints.revision
         hints.pool = asked.crossdock.pool or hints.pool
         if asked.completion_window and hints.deadline is None:
             hints.deadline = read_deadline(asked.completion_window, "completion_window")
@@ -77,7 +87,10 @@ class BatchRoutes:
             headers.get("idempotency-key", ""),
             output_seconds=expiry.seconds if (expiry := asked.output_expires_after) else None,
             headers=headers,
+            reuse=asked.crossdock.reuse,
+            max_usd=asked.crossdock.max_usd,
         )
+        spec = await self._jobs.with_source(spec)
         self._respond(request, await self._submitter.submit_stored(spec, file, JOB_PATHS[route]))
 
     async def _list(self, request: ApiRequest) -> None:
@@ -87,6 +100,13 @@ class BatchRoutes:
 
     async def _retrieve(self, request: ApiRequest) -> None:
         self._respond(request, await self._jobs.get(request.caller, request.argument))
+
+    async def _update(self, request: ApiRequest) -> None:
+        asked = await request.json(_Update)
+        window = asked.completion_window
+        deadline = read_deadline(window, "completion_window") if window else None
+        job = await self._jobs.update(request.caller, request.argument, deadline, asked.max_usd)
+        self._respond(request, job)
 
     async def _cancel(self, request: ApiRequest) -> None:
         self._respond(request, await self._jobs.cancel(request.caller, request.argument))

@@ -21,15 +21,16 @@ _PLAIN = string.punctuation.replace("%", "") + " "
 
 
 @lru_cache(maxsize=1024)
-def _header_lines(lane: str, rule: str, pool: str, device: str) -> str:
-    named = {"lane": lane, "rule": rule, "pool": pool, "device": device}
+def _header_lines(lane: str, rule: str, pool: str, device: str, revision: str) -> str:
+    named = {"lane": lane, "rule": rule, "pool": pool, "device": device, "revision": revision}
     return "".join(f"x-crossdock-{k}: {quote(v, _PLAIN)}\r\n" for k, v in named.items() if v)
 
 
 def placement_headers(row: Completion) -> str:
     if not row.attempts:
-        return _header_lines(row.lane, row.rule, "", "")
-    lines = _header_lines(row.lane, row.rule, row.attempts[-1].pool, row.attempts[-1].device)
+        return _header_lines(row.lane, row.rule, "", "", "")
+    last = row.attempts[-1]
+    lines = _header_lines(row.lane, row.rule, last.pool, last.device, last.revision)
     return f"{lines}x-crossdock-resumes: {row.resumes}\r\n" if row.resumes else lines
 
 
@@ -73,7 +74,9 @@ class EventStream:
             return
         self._http.stream_type = _EVENTS
         claim, attempt = upstream.slot.claim, upstream.attempt
-        placement = _header_lines(claim.lane, claim.rule, attempt.pool, attempt.device)
+        placement = _header_lines(
+            claim.lane, claim.rule, attempt.pool, attempt.device, attempt.revision
+        )
         self._http.response_headers += (
             f"{placement}cache-control: no-cache\r\nx-accel-buffering: no\r\n"
         )

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,8 @@ from crossdock_router.fleet.endpoints import Endpoints
 from crossdock_router.fleet.slots import Slots, refusal
 from crossdock_router.jobs.bounds import demand_of, facts_of_part
 from crossdock_router.jobs.intake import ingest
+from crossdock_router.jobs.intake.earlier import EarlierJobs
+from crossdock_router.jobs.intake.reuse import Source
 from crossdock_router.jobs.storage.files import Files
 from crossdock_router.jobs.storage.records import Job, Part, Plan, Problem, Submission
 from crossdock_router.jobs.storage.spool import Spool, Upload
@@ -64,6 +67,7 @@ class Checker:
     _files: Files
     _spool: Spool
     _closer: Closer
+    _earlier: EarlierJobs
 
     async def check(self, submission: Submission, upload: Upload) -> Plan:
         """Returns the plan, and leaves the packed lines beside the upload for `store`."""
@@ -75,6 +79,9 @@ class Checker:
             raise JobRefused("invalid_request", submission.filename, checked.problems)
         tenant = self._live.current.policy.tenants.get(submission.tenant)
         evals = [self._classify(submission, part) for part in checked.parts]
+        if any(evals) and submission.reuse_of and not submission.pool:
+            problem = Problem(None, "an eval can reuse only an eval, or else must name its pool")
+            raise JobRefused("invalid_request", submission.filename, [problem])
         table_format, table = _table_of(upload)
         plan = Plan(
             at=clock.now(),
@@ -130,8 +137,9 @@ class Checker:
             await self._blobs.put(keys.job_blob(job_id, "table"), table)
 
     async def _ingest(self, submission: Submission, upload: Upload) -> ingest.Checked:
-        source, options = upload.path, (submission.reading, self._contexts(), submission.filename)
-        if upload.small:
+        source, reuse = upload.path, await self._reusable(submission, upload)
+        options = submission.reading, self._contexts(), submission.filename, reuse
+        if upload.small and reuse is None:
             return await asyncio.to_thread(ingest.ingest, source, source.parent, *options)
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", ingest.__name__),
@@ -149,6 +157,35 @@ class Checker:
         if process.returncode:
             raise StoreUnavailable(f"The check of the file died with status {process.returncode}.")
         return msgspec.json.decode(output, type=ingest.Checked)
+
+    async def _reusable(self, submission: Submission, upload: Upload) -> Source | None:
+        if submission.reuse_of is None:
+            return None
+        # An engine that has been idle since the earlier job may have loaded other weights unseen.
+        await asyncio.gather(*(e.refresh_weights() for e in self._endpoints.all()))
+
+        @cache
+        def is_current(model: str, pool: str | None, revision: str | None) -> bool:
+            wanted = {submission.revision} if submission.revision else self._revisions(model)
+            return submission.pool in (None, pool) and revision in wanted
+
+        path = upload.path.with_name("earlier")
+        try:
+            await self._earlier.write(await self._earlier.find(submission), path, is_current)
+        except RouterError as error:
+            if error.kind != "not_found":
+                raise
+            raise JobRefused(error.kind, submission.filename, [Problem(None, str(error))]) from None
+        return Source(str(path), self._live.current.policy.aliases)
+
+    def _revisions(self, model: str) -> set[str | None]:
+        """Returns the revisions on which the batch lane could run the model now."""
+        policy, serving = self._live.current.policy, self._slots.models().get(model, ())
+        revisions: set[str | None] = set()
+        for name in set(serving).intersection(policy.lanes.used_pools("batch")):
+            versions = {e.named_version for e in self._endpoints.all() if e.pool == name}
+            revisions |= {key} if (key := policy.pools[name].revision) else versions or {None}
+        return revisions
 
     def _contexts(self) -> list[int]:
         stated = {pool.context for pool in self._live.current.policy.pools.values()}
@@ -205,8 +242,20 @@ class Checker:
             warnings.append(
                 "The deadline depends on spot capacity: the other pools could not meet it alone."
             )
+        if verdict.over_budget:
+            warnings.append(
+                f"By estimate, {verdict.over_budget}. Its calls are refused at that limit."
+            )
+        if submission.max_usd and (unpriced := self._unpriced_pools(demand)):
+            warnings.append(f"max_usd does not count pools that have no price: {unpriced}.")
         plan = msgspec.structs.replace(plan, pool=verdict.pool, warnings=warnings)
         return self._with_slots(submission, plan) if plan.sample else plan
+
+    def _unpriced_pools(self, demand: JobDemand) -> str:
+        pools = {
+            pool for part in demand.parts for pool in self._slots.reach(demand.kind_of(part)).pools
+        }
+        return ", ".join(sorted(p.name for p in pools if p.settings.price(0, 0, 0) is None))
 
     def _with_slots(self, submission: Submission, plan: Plan) -> Plan:
         """Notes the healthy slots of the lane's own pools, or of all pools if it has none."""

@@ -3,14 +3,17 @@
 A large file takes seconds of CPU, so the router runs this module as a process of its own.
 """
 
+import contextlib
 import os
 import random
 import re
 import signal
+import sqlite3
 import sys
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -22,13 +25,13 @@ from crossdock_router.calls.responses.to_chat import whole_chat_body
 from crossdock_router.errors import RouterError
 from crossdock_router.jobs.intake.formats import Entry, read_entries
 from crossdock_router.jobs.intake.oddities import Oddities
+from crossdock_router.jobs.intake.reuse import EarlierResults, Source
 from crossdock_router.jobs.intake.text import BadFile, find_encoding
 from crossdock_router.jobs.storage.prefixes import LONG_BYTES, families
 from crossdock_router.jobs.storage.records import (
     INDEX_ENTRY,
     RANGE_BYTES,
     RANGE_LINES,
-    Line,
     Part,
     Problem,
     Reading,
@@ -81,9 +84,9 @@ class _Packer:
         self._packed, self._contexts = packed, [0, *contexts]
         self.size = self._buffered = self.lines = self.id_bytes = 0
         self.max_tokens: int | None = 0
-        self._open: dict[tuple[str, frozenset[str], bool, int], _OpenPart] = {}
+        self._open: dict[tuple[str, frozenset[str], bool, int, bool], _OpenPart] = {}
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, earlier: msgspec.Raw | None) -> None:
         body, model = entry.body, entry.body.model or ""
         prompt = body.prompt_json(entry.route)
         needs = body.needs(entry.route, prompt)
@@ -92,8 +95,8 @@ class _Packer:
         longest = body.longest_prompt(entry.route, prompt)
         needed = (tokens if longest is None else longest) + (limit or 0)
         # Lines that need another pool must not hold up those beside them.
-        above = self._contexts[max(0, bisect_left(self._contexts, needed) - 1)]
-        kind = model, needs, bool(obstacle), above
+        above = 0 if earlier else self._contexts[max(0, bisect_left(self._contexts, needed) - 1)]
+        kind = model, needs, bool(obstacle), above, bool(earlier)
         if kind not in self._open:
             if len(self._open) >= limits.JOB_PARTS:
                 raise BadFile(
@@ -102,7 +105,7 @@ class _Packer:
                 )
             part = Part(named_model=model, model=model, route=entry.route, needs=sorted(needs))
             part.first_line, part.no_chat_form, part.above_context = entry.line, obstacle, above
-            part.single_inputs = True
+            part.single_inputs, part.is_reused = True, bool(earlier)
             self._open[kind] = _OpenPart(part)
         current = self._open[kind]
         part = current.part
@@ -121,8 +124,9 @@ class _Packer:
             self.max_tokens = None if most is None else max(self.max_tokens, most)
         # In JSON a raw line break can only be white space.
         data = msgspec.Raw(entry.data.replace(b"\n", b" "))
-        line = msgspec.json.encode(Line(self.lines, entry.custom_id, data)) + b"\n"
-        current.window.append((prompt if len(prompt) >= LONG_BYTES else b"", line))
+        fields = (self.lines, entry.custom_id, data, *([earlier] if earlier else ()))
+        is_sorted = len(prompt) >= LONG_BYTES and not earlier
+        current.window.append((prompt if is_sorted else b"", msgspec.json.encode(fields) + b"\n"))
         self.lines += 1
         self.id_bytes += id_bytes(entry.custom_id)
         self._buffered += sum(map(len, current.window[-1]))
@@ -200,35 +204,48 @@ def ingest(
     reading: Reading,
     contexts: Sequence[int] = (),
     filename: str = "",
+    reuse: Source | None = None,
 ) -> Checked:
     """Writes `input`, `index` and `rows` into the folder. With no folder, only checks.
 
     `contexts` are the fleet's context lengths, smallest first.
     """
-    if not reading.sample:
-        return _ingest(source, folder, reading, contexts, filename, None)
-    if not 2 <= reading.sample <= limits.SAMPLE_LINES:
+    if reading.sample and not 2 <= reading.sample <= limits.SAMPLE_LINES:
         return Checked(problems=[Problem(None, f"a sample has 2 to {limits.SAMPLE_LINES:,} lines")])
-    whole = _ingest(source, None, reading, contexts, filename, None)
-    if whole.problems or whole.failure:
-        return whole
-    total = sum(part.lines for part in whole.parts)
-    rows = sorted(random.Random(reading.seed).sample(range(total), min(total, reading.sample)))
-    checked = _ingest(source, folder, reading, contexts, filename, set(rows))
-    prompt_tokens = sum(part.prompt_tokens for part in whole.parts)
-    checked.sample = Sample(total, rows, prompt_tokens=prompt_tokens, max_tokens=whole.max_tokens)
+    try:
+        with EarlierResults(reuse) if reuse else contextlib.nullcontext() as earlier:
+            one_pass = partial(_ingest, source, reading, contexts, filename, earlier)
+            whole = one_pass(None if reading.sample else folder, None)
+            if not reading.sample or whole.problems or whole.failure:
+                return whole
+            total = sum(part.lines for part in whole.parts)
+            chance = random.Random(reading.seed)
+            rows = sorted(chance.sample(range(total), min(total, reading.sample)))
+            checked = one_pass(folder, set(rows))
+    except sqlite3.OperationalError as error:
+        return Checked(failure=str(error))
+    checked.sample = Sample(
+        total,
+        rows,
+        prompt_tokens=sum(part.prompt_tokens for part in whole.parts if not part.is_reused),
+        max_tokens=whole.max_tokens,
+        reused_lines=sum(part.lines for part in whole.parts if part.is_reused),
+    )
     return checked
 
 
 def _ingest(
     source: Path,
-    folder: Path | None,
     reading: Reading,
     contexts: Sequence[int],
     filename: str,
+    earlier: EarlierResults | None,
+    folder: Path | None,
     only: set[int] | None,
 ) -> Checked:
     checked, ids, oddities = Checked(), _IdHashes(), Oddities()
+    if earlier:
+        earlier.put_back()
 
     def output(name: str) -> IO[bytes]:
         return (folder / name if folder else Path(os.devnull)).open("wb")
@@ -252,9 +269,11 @@ def _ingest(
                     continue
                 if packer.lines >= limits.FILE_LINES:
                     raise BadFile(entry.line, f"a job may have {limits.FILE_LINES:,} lines")
+                named = entry.body.model or ""
+                result = earlier.take(entry.route, named, entry.data) if earlier else None
                 if only is None or number in only:
                     ids.add(entry.custom_id)
-                    packer.add(entry)
+                    packer.add(entry, result)
                     rows.write(entry.row and escape_separators(entry.row) + b"\n")
             checked.parts, index = packer.finish()
         checked.warnings += oddities.warnings()
@@ -282,8 +301,8 @@ if __name__ == "__main__":
     # The router may be killed before it has asked, or before it has read the answer.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if order := sys.stdin.buffer.read():
-        source, folder, reading, contexts, filename = msgspec.json.decode(
-            order, type=tuple[str, str, Reading, list[int], str]
+        source, folder, reading, contexts, name, reuse = msgspec.json.decode(
+            order, type=tuple[str, str, Reading, list[int], str, Source | None]
         )
-        checked = ingest(Path(source), Path(folder), reading, contexts, filename)
+        checked = ingest(Path(source), Path(folder), reading, contexts, name, reuse)
         sys.stdout.buffer.write(msgspec.json.encode(checked))

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 from collections.abc import AsyncIterable, Mapping
 from dataclasses import dataclass, field
 
@@ -42,6 +43,16 @@ class JobSpec:
     output_seconds: int | None = None
     table_bytes: int = 0
     headers: Mapping[str, str] = field(default_factory=dict)
+    max_usd: float | None = None
+    reuse: str = ""
+    """As the caller named it. `source` is that job, once it has been found."""
+    source: Job | None = None
+
+
+def check_max_usd(usd: float) -> float:
+    if not (math.isfinite(usd) and usd > 0):
+        raise invalid("max_usd must be a number above zero.", "max_usd")
+    return usd
 
 
 @dataclass(eq=False)
@@ -108,7 +119,9 @@ class Submitter:
             return await self._add(submission, None)
 
     def _submission(self, spec: JobSpec, job_id: str) -> Submission:
-        key, live = spec.idempotency_key, self._live.current
+        key, live, source = spec.idempotency_key, self._live.current, spec.source
+        # An eval's answers come from one pool, so the new lines go where the reused ones ran.
+        pool = source.plan.pool if source and source.plan and source.plan.eval else None
         return Submission(
             id=job_id,
             kind=spec.kind,
@@ -121,8 +134,11 @@ class Submitter:
             reading=spec.reading,
             labels=spec.hints.labels,
             eval=spec.hints.eval,
-            pool=spec.hints.pool,
+            pool=spec.hints.pool or pool,
+            reuse_of=source.id if source else None,
+            max_usd=None if spec.max_usd is None else check_max_usd(spec.max_usd),
             resume=spec.hints.resume,
+            revision=spec.hints.revision,
             retry_of=spec.retry_of,
             idempotency_blob=keys.idempotency_blob(spec.tenant, key) if key else None,
             output_seconds=spec.output_seconds,
@@ -171,6 +187,8 @@ def _fingerprint(spec: JobSpec, content: str) -> str:
     asked = [content, spec.reading, hints.labels, hints.eval, hints.pool]
     if spec.output_seconds:  # only if set, so that stored fingerprints still match
         asked.append(spec.output_seconds)
+    if spec.reuse or spec.max_usd or hints.revision:
+        asked += [spec.reuse, spec.max_usd, hints.revision]
     return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
 
 

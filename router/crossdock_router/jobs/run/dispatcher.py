@@ -20,11 +20,12 @@ from crossdock_router.jobs.run.holds import Holds
 from crossdock_router.jobs.run.lease import Lease, LeaseContext
 from crossdock_router.jobs.run.lines import Lines
 from crossdock_router.jobs.run.open_jobs import OpenJobs
+from crossdock_router.jobs.run.spending import Spending
 from crossdock_router.jobs.storage.inputs import Input
 from crossdock_router.jobs.storage.partials import Partials
 from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import RANGE_LINES, Job, Part
-from crossdock_router.jobs.storage.segments import Segments
+from crossdock_router.jobs.storage.segments import LineResult, Segments
 from crossdock_router.jobs.upkeep.closer import Closer
 from crossdock_router.policy.live import LivePolicy
 from crossdock_router.settings import Settings
@@ -40,6 +41,8 @@ _RANGES_AT_ONCE = 8
 _JOBS_AT_ONCE = 128
 _GATHER_SECONDS = 0.05  # With many jobs, a pause lets their changes be read together.
 _LINES_PER_FEED = 8
+_SAME_MOMENT_SECONDS = 0.001
+_COPIES_AT_ONCE = 16  # Ranges of reused results, of each job.
 # The longest that other jobs wait for one job's input to be read.
 _TURN_SECONDS = 0.25
 
@@ -61,6 +64,7 @@ class Dispatcher:
     _checker: Checker
     _closer: Closer
     _slots: Slots
+    _spending: Spending
     _background: Background
     _settings: Settings
 
@@ -91,6 +95,8 @@ class Dispatcher:
         )
         self._forecasts: tuple[float, dict[str, Forecast]] = (0.0, {})
         self._finished_lines = 0
+        self._copying: set[str] = set()
+        """The jobs that have reused results yet to record. Those need no slot."""
         self._stopping = False
         self._policy = self._live.current
 
@@ -152,7 +158,7 @@ class Dispatcher:
     async def feed(self) -> None:
         """Leases the lines that the scheduler wants next."""
         self._follow_policy()
-        for job_id in self._holds.review(self.jobs, self._leases):
+        for job_id in (*self._holds.review(self.jobs, self._leases), *self._spending.lapsed()):
             if job := self.jobs.get(job_id):
                 self._update(job)
                 self._forecasts = 0.0, {}
@@ -185,6 +191,10 @@ class Dispatcher:
                 yield [ask]
         if together:
             yield together
+        for job in filter(None, map(self.jobs.get, list(self._copying))):
+            room = _COPIES_AT_ONCE - sum(lease.is_copy for lease in self._leases_of.get(job.id, ()))
+            if room >= _COPIES_AT_ONCE // 2 and (parts := _parts_to_copy(job)):
+                yield [(job, parts[0], room)]
 
     def stop(self) -> None:
         """Starts no more leases or chores."""
@@ -218,7 +228,9 @@ class Dispatcher:
             self._withdraw(job.id)
         elif job.plan:
             # To the scheduler a held job is paused, so that its slots go to other jobs.
-            paused = job.paused or job.id in self._holds.held
+            paused = job.paused or job.id in self._holds.held or self._spending.holds(job)
+            is_copying = not paused and _parts_to_copy(job)
+            (self._copying.add if is_copying else self._copying.discard)(job.id)
             self._slots.job_changed(
                 msgspec.structs.replace(demand_of(job, self._live.current), paused=paused)
             )
@@ -227,6 +239,7 @@ class Dispatcher:
 
     def _withdraw(self, job_id: str) -> None:
         self._inputs.pop(job_id, None)
+        self._copying.discard(job_id)
         for lease in self._leases_of.get(job_id, ()):
             lease.abandon()
         self._slots.job_removed(job_id)
@@ -269,6 +282,8 @@ class Dispatcher:
             self._leases_of[job.id].remove(lease)
             if not self._leases_of[job.id]:
                 del self._leases_of[job.id]
+            if lease.is_copy:
+                self.feed_alarm.ring()
 
     async def _open(self, job: Job, lease: Lease) -> None:
         source = self._inputs.get(job.id) or Input(self._blobs, job)
@@ -289,10 +304,25 @@ class Dispatcher:
                 with contextlib.suppress(StoreUnavailable):
                     self._job_changed(await self._queue.release(lease.grant))
 
-    def _line_finished(self) -> None:
+    async def _count_spending(self, job: Job, usd: float, ended_at: float) -> None:
+        if await self._spending.add(job, usd) and (latest := self.jobs.get(job.id)):
+            self._update(latest)
+            # The line that took this one's slot has only just begun.
+            for lease in self._leases_of.get(job.id, ()):
+                lease.wind_down(ended_at - _SAME_MOMENT_SECONDS)
+
+    def _line_finished(self, job_id: str, result: LineResult) -> None:
+        job = self.jobs.get(job_id)
+        if job and result.usd and job.max_usd is not None:
+            self._background.start(self._count_spending(job, result.usd, result.ended_at))
         self._finished_lines += 1
         if self._finished_lines % _LINES_PER_FEED == 0:
             self.feed_alarm.ring()
+
+
+def _parts_to_copy(job: Job) -> list[int]:
+    parts = enumerate(job.plan.parts if job.plan else ())
+    return [n for n, part in parts if part.is_reused and (not job.ranges or job.ranges[n][0])]
 
 
 def _lines_wait(part: Part) -> str:

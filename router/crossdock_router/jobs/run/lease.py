@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import enum
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ class LeaseContext:
     partials: Partials
     lines: Lines
     timings: Timings
-    on_line_finished: Callable[[], None]
+    on_line_finished: Callable[[str, LineResult], None]
     on_job_changed: Callable[[Job | None], None]
 
 
@@ -64,6 +65,7 @@ class Lease:
     def __init__(self, job: Job, grant: Grant, context: LeaseContext) -> None:
         self.job_id, self.grant = job.id, grant
         self.is_open = False
+        self.is_copy = bool(job.plan and job.plan.parts[grant.part].is_reused)
         self._job, self._context = job, context
         self._lines: dict[int, _HeldLine] = {}
         """The lines that have no recorded result, by number."""
@@ -133,10 +135,11 @@ class Lease:
         if not await self._context.queue.renew(self.grant, seconds=self._context.timings.lease):
             self.abort()
 
-    def wind_down(self) -> None:
-        """Lets the lines that have a slot finish, and returns the others."""
+    def wind_down(self, started_by: float = math.inf) -> None:
+        """Lets the lines finish that had a slot by that time, and returns the others."""
         self._winding_down = True
-        self._return([each for each in self._requests(_State.RUNNING) if not each.claim.slot])
+        slots = ((each, each.claim.slot) for each in self._requests(_State.RUNNING))
+        self._return([each for each, slot in slots if not slot or slot.started_at > started_by])
 
     def abort(self) -> None:
         """Returns every running line, with its partial answer."""
@@ -170,6 +173,8 @@ class Lease:
         ready, refused = lines.prepare(self._job, grant.part, grouped, saved, grant.attempts)
         for each in refused:
             self._lines[each.result.number] = _HeldLine(_State.FINISHED, result=each)
+        if not ready:
+            self._alarm.ring()
         for prepared in ready:
             task = asyncio.create_task(self._run(prepared))
             for line in prepared.lines:
@@ -185,7 +190,7 @@ class Lease:
         for each in results or ():
             if each.result.number in self._lines:
                 self._lines[each.result.number] = _HeldLine(_State.FINISHED, result=each)
-                self._context.on_line_finished()
+                self._context.on_line_finished(self.job_id, each)
         self._active_at = time.monotonic()
         if not self._has(_State.RUNNING):
             self._alarm.ring()

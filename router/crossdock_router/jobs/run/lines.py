@@ -22,7 +22,7 @@ from crossdock_router.errors import RouterError, internal_error
 from crossdock_router.fleet.slots import Slots, refusal
 from crossdock_router.jobs.bounds import allowed_pools
 from crossdock_router.jobs.run import groups
-from crossdock_router.jobs.run.results import result_of, result_without_attempt
+from crossdock_router.jobs.run.results import result_of, result_without_attempt, reused_result
 from crossdock_router.jobs.run.schemas import Schemas
 from crossdock_router.jobs.storage.prefixes import LONG_BYTES, families
 from crossdock_router.jobs.storage.records import Job, Line
@@ -69,10 +69,17 @@ class Lines:
         saved: Mapping[int, Partial],
         failures: Mapping[int, int],
     ) -> tuple[list[Prepared], list[LineResult]]:
-        """Returns the requests to run, and the results of lines that cannot even be sent."""
+        """Returns the requests to run, and the results of the lines that need no engine."""
         assert job.plan is not None
         live, submission, part = self._live.current, job.submission, job.plan.parts[part_number]
-        hints = Hints(pool=job.plan.pool, labels=submission.labels, resume=submission.resume)
+        if part.is_reused:
+            return [], [reused_result(job, line) for group in grouped for line in group]
+        hints = Hints(
+            pool=job.plan.pool,
+            labels=submission.labels,
+            resume=submission.resume,
+            revision=submission.revision,
+        )
         is_private, models = (
             live.policy.has_private_caches,
             {part.named_model: part.model},

@@ -16,6 +16,7 @@ from crossdock_router.telemetry.completion import added_usd_of
 
 # Inside a JSON string these quotes would be escaped, so no answer's text can match.
 _CUT_SHORT = re.compile(rb'"finish_reason": ?"length"|"reason": ?"max_output_tokens"')
+_NO_WORK = dict.fromkeys(("attempts", "preemptions", "resumes", "slot_seconds", "usd"), 0)
 
 
 def result_of(
@@ -38,6 +39,8 @@ def result_of(
     ours: dict[str, object] = {"lane": "batch"}
     if last is not None:
         ours |= {"pool": last.pool, "via": last.via, "device": last.device, "engine": last.engine}
+        if last.revision:
+            ours["revision"] = last.revision
     ours |= {
         "model": row.model,
         "attempts": tries,
@@ -63,12 +66,31 @@ def result_of(
         unpriced,
         bool(_CUT_SHORT.search(reply.answer)),
         code,
+        row.at + row.seconds,
+    )
+
+
+class _Response(msgspec.Struct, gc=False):
+    body: msgspec.Raw
+
+
+class _Earlier(msgspec.Struct, gc=False):
+    response: _Response
+    crossdock: dict[str, object]
+
+
+def reused_result(job: Job, line: Line) -> LineResult:
+    """The answer keeps its `usage`, but adds nothing to this job's tokens or cost."""
+    earlier = msgspec.json.decode(line.earlier, type=_Earlier)
+    answer, ours = bytes(earlier.response.body), earlier.crossdock | _NO_WORK | {"reused": True}
+    result, is_cut = _stored(job, line, answer, ours), bool(_CUT_SHORT.search(answer))
+    return LineResult(
+        result, line.custom_id, "", Tokens(), 0.0, 0.0, "", is_cut, "", is_reused=True
     )
 
 
 def result_without_attempt(job: Job, line: Line, model: str, error: RouterError) -> LineResult:
-    counts = dict.fromkeys(("attempts", "preemptions", "resumes", "slot_seconds", "usd"), 0)
-    result = _stored(job, line, error, {"lane": "batch", "model": model, **counts})
+    result = _stored(job, line, error, {"lane": "batch", "model": model, **_NO_WORK})
     return LineResult(result, line.custom_id, "", Tokens(), 0.0, 0.0, "", False, error.code)
 
 

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from crossdock_router.jobs.storage.records import Job
-
-NANO = 1e9
+from crossdock_router.jobs.storage.records import NANO, Job
 
 
 def named(totals: Mapping[str, int], kind: str) -> dict[str, int]:
@@ -26,8 +24,9 @@ def costs_of(job: Job) -> dict[str, Any]:
         sample = job.plan.sample if job.plan else None
         if job.end and not sample:
             expected = usd
-        elif recorded:
-            expected = usd * (sample.of_lines if sample else job.total) / recorded
+        elif ran := recorded - totals.get("reused", 0):
+            to_run = job.total - (job.plan.reused_lines if job.plan else 0)
+            expected = usd * (sample.of_lines - sample.reused_lines if sample else to_run) / ran
     is_split = usd is not None and totals.get("split", 0) >= recorded
     failures = named(totals, "error")
     if job.end and job.total > recorded:

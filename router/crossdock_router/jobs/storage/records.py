@@ -10,6 +10,7 @@ import msgspec
 from crossdock_router.store import clock
 from crossdock_router.store.keys import FORMAT
 
+NANO = 1e9
 RANGE_LINES = 64
 RANGE_BYTES = 1024 * 1024
 INDEX_ENTRY = struct.Struct("<QI")  # where a range starts in the input blob, and its length
@@ -64,6 +65,7 @@ class Line(msgspec.Struct, array_like=True, gc=False):
     number: int
     custom_id: str
     body: msgspec.Raw
+    earlier: msgspec.Raw = msgspec.Raw()  # In a part that is reused, the result to copy.
 
 
 class Part(msgspec.Struct, kw_only=True):
@@ -87,6 +89,7 @@ class Part(msgspec.Struct, kw_only=True):
     first_lines: list[int] = []  # A few line numbers, for a warning about the context length.
     above_context: int = 0  # by estimate, every line needs more than this
     single_inputs: bool = False  # True only if no line embeds a list of inputs.
+    is_reused: bool = False  # Its lines hold earlier results, and go to no engine.
 
     def spans(self) -> Iterator[range]:
         """Yields the ranges in the smallest groups whose lines all precede the next group's."""
@@ -119,6 +122,9 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     resume: bool = True
     previous_response: str | None = None
     headers: dict[str, str] = {}  # The headers that rules read or pools forward.
+    revision: str | None = None
+    reuse_of: str | None = None
+    max_usd: float | None = None
 
 
 class Sample(msgspec.Struct, frozen=True):
@@ -130,6 +136,7 @@ class Sample(msgspec.Struct, frozen=True):
     prompt_tokens: int = 0  # Estimated for the whole file.
     max_tokens: int | None = None  # The most that any line may write, if all have a limit.
     priced_by_time: bool = False
+    reused_lines: int = 0
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -157,13 +164,23 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     def total(self) -> int:
         return sum(part.lines for part in self.parts)
 
+    @property
+    def prompt_tokens(self) -> int:
+        """The estimate for the lines that go to an engine."""
+        return sum(part.prompt_tokens for part in self.parts if not part.is_reused)
+
+    @property
+    def reused_lines(self) -> int:
+        return sum(part.lines for part in self.parts if part.is_reused)
+
 
 class Control(msgspec.Struct, frozen=True):
-    """A job's deadline and pause flag. Each change is a new revision, counted from 1."""
+    """A job's deadline, pause flag and `max_usd`. Each change is a new revision, from 1."""
 
     revision: int
     deadline_at: float
     paused: bool = False
+    max_usd: float | None = None
 
 
 class Stop(msgspec.Struct, frozen=True):
@@ -237,7 +254,17 @@ class Job:
 
     @property
     def paused(self) -> bool:
-        return bool(self.control and self.control.paused and not self.end)
+        return bool((self.control and self.control.paused) or self.is_at_max_usd) and not self.end
+
+    @property
+    def max_usd(self) -> float | None:
+        return self.control.max_usd if self.control else self.submission.max_usd
+
+    @property
+    def is_at_max_usd(self) -> bool:
+        most = self.max_usd
+        is_reached = most is not None and self.totals.get("nano_usd", 0) >= most * NANO
+        return is_reached and self.lines_left > 0
 
     @property
     def total(self) -> int:

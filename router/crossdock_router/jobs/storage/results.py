@@ -101,6 +101,25 @@ class Results:
                 del results[:count]
             yield sorted(ready)
 
+    async def with_lines(self, job: Job) -> AsyncIterator[list[tuple[Part, Line, Result]]]:
+        """Yields the results of a job that has ended, each with its request."""
+        parts, source = job.plan.parts if job.plan else [], Input(self._blobs, job)
+        spans = [part.spans() for part in parts]
+        loaded: list[dict[int, Line]] = [{} for _ in parts]
+        async for results in self.read(job):
+            paired = []
+            for result in results:
+                # Every line comes by in order, so each part needs only its next span.
+                for part, lines, coming in zip(parts, loaded, spans, strict=True):
+                    for number in () if lines else next(coming, ()):
+                        lines |= {line.number: line for line in await source.lines(number)}
+                    if line := lines.pop(result.number, None):
+                        paired.append((part, line, result))
+                        break
+                else:
+                    raise StoreUnavailable(f"The input of {job.public_id} lacks a line.")
+            yield paired
+
     async def content(self, job: Job, file: File) -> AsyncIterator[bytes]:
         """Yields the bytes of the job's output file or error file."""
         async for results in self.read(job):

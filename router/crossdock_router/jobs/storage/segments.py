@@ -14,9 +14,9 @@ import msgspec
 
 from crossdock_backends.usage import Tokens
 from crossdock_router.background import for_each
-from crossdock_router.jobs.storage.costs import NANO
 from crossdock_router.jobs.storage.queue import Grant, Queue
 from crossdock_router.jobs.storage.records import (
+    NANO,
     RANGE_COMPLETE,
     Job,
     Line,
@@ -51,6 +51,8 @@ class LineResult(msgspec.Struct, gc=False):
     """The pool whose missing price leaves `usd` unknown."""
     truncated: bool
     error_code: str
+    ended_at: float = 0.0
+    is_reused: bool = False
 
 
 class Segment(NamedTuple):
@@ -92,6 +94,8 @@ def _totals(part: int, results: Sequence[LineResult]) -> dict[str, int]:
         totals["nano_added"] = round(sum([each.added_usd for each in results]) * NANO)
     if truncated := sum(each.truncated for each in results):
         totals["truncated"] = truncated
+    if reused := sum([each.is_reused for each in results]):
+        totals["reused"] = reused
     totals["id_bytes"] = sum(id_bytes(each.custom_id) for each in results)
     totals[f"done:{part}"] = len(results)
     return totals

@@ -10,6 +10,7 @@ from crossdock_router.jobs.storage.queue import Queue
 from crossdock_router.jobs.storage.records import End, Job, Plan, Stop
 from crossdock_router.jobs.storage.results import result_files
 from crossdock_router.jobs.storage.segments import Segments
+from crossdock_router.jobs.upkeep.webhooks import Webhooks
 from crossdock_router.store import clock, keys
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.store.locks import try_lock
@@ -26,6 +27,7 @@ class Closer:
     _queue: Queue
     _segments: Segments
     _files: Files
+    _webhooks: Webhooks
 
     @staticmethod
     def is_due(job: Job) -> bool:
@@ -97,6 +99,7 @@ class Closer:
     async def _end(self, job: Job, end: End) -> None:
         if job.lines_left or job.total > 1:  # the holder of a lone line has removed its own
             await self._blobs.delete_folder(keys.job_partials(job.id))
+        await self._webhooks.expect(job)
         await self.publish(job, await self._blobs.settle(keys.job_end(job.id), end))
 
     @staticmethod
