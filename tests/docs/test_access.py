@@ -41,7 +41,8 @@ async def owners_things(front):
 
 async def check(name, call, things):
     """`call` gives a status as HTTP has it, and all that was said."""
-    (row,) = {tuple(row) for pattern, row in TABLE.items() if fnmatchcase(name, pattern)}
+    patterns = [name] if name in TABLE else [each for each in TABLE if fnmatchcase(name, each)]
+    (row,) = {tuple(TABLE[pattern]) for pattern in patterns}
     is_list = name in ("GET /v1/files", "GET /v1/batches", "Jobs.ListJobs")
     may_monitor = row[0] == "yes" or name in ("GET /metrics", "GET /scale/{}")
     assert ((await call("monitor"))[0] != 403) == may_monitor, name

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pandas
 import pytest
+import yaml
 
 from crossdock_policies.policy.load import load_policy
 from support.engine import MODEL
-from support.stack import policy
+from support.receiver import SECRET
+from support.stack import Process, policy
 from support.tools import tool
 from support.waiting import free_port, until
 
@@ -112,6 +114,30 @@ async def test_the_eval_guide_compares_two_pools(stack, engine, tpu, tmp_path):
     (tmp_path / "questions.csv").write_text("question,expected\nOslo,Oslo\nBergen,Rome\n")
     printed = await shell("evals.md", tmp_path, CROSSDOCK_SERVER=front.grpc)
     assert "gpu accuracy: 0.5\ntpu accuracy: 0.5\nanswers that differ: 0" in printed
+
+
+async def test_the_nightly_guide_runs_for_two_nights(stack, engine, tmp_path, monkeypatch):
+    port, (entry,) = free_port(), blocks("nightly.md", "yaml")
+    tenants = yaml.safe_load(entry.replace("reports.internal:8400", f"127.0.0.1:{port}"))
+    for name, value in (("REVIEWS_KEY", "key"), ("REVIEWS_WEBHOOK_SECRET", SECRET)):
+        monkeypatch.setenv(name, value)
+    front = await stack.router(policy(engine, **tenants))
+    variables = {"CROSSDOCK_SERVER": front.grpc, "CROSSDOCK_API_KEY": "key"}
+    monkeypatch.chdir(tmp_path)
+    own = {"OPENAI_WEBHOOK_SECRET": SECRET, "HOST": "127.0.0.1", "PORT": str(port)}
+    command = [sys.executable, "-c", *blocks("nightly.md", "python")]
+    receiver = Process(command, tmp_path / "events", **variables, **own)
+    receiver.spawn()
+    stack.cleanup.callback(receiver.kill)
+    await receiver.listening(port)
+    line = blocks("nightly.md", "cron")[0].split(maxsplit=5)[5]
+    for rows in (12, 32):
+        reviews = [f"review {number}" for number in reversed(range(rows))]
+        (tmp_path / "reviews.csv").write_text("\n".join(["review", *reviews]))
+        job_id = re.search(r"batch_\w+", await run(["sh", "-c", line], tmp_path, **variables))[0]
+        await until(lambda id_=job_id: f"batch.completed {id_}" in receiver.log.read_text(), 60)
+        assert list(pandas.read_parquet(f"{job_id}.parquet")["answer"]) == reviews
+        assert len(engine.seen) == rows
 
 
 async def test_the_grpc_guide_calls_with_grpcurl(front, tmp_path):

@@ -427,6 +427,7 @@ class Job(_message.Message):
     ADDED_USD_FIELD_NUMBER: _builtins.int
     REUSED_LINES_FIELD_NUMBER: _builtins.int
     MAX_USD_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     status: _builtins.str
     """OpenAI's statuses: validating, in_progress, finalizing or cancelling, and at the end
@@ -468,6 +469,8 @@ class Job(_message.Message):
     reused_lines: _builtins.int
     """The lines whose results are copied from an earlier job. For a sample, those of the whole file."""
     max_usd: _builtins.float
+    revision: _builtins.str
+    """The revision that the job requires."""
     @_builtins.property
     def usage(self) -> _inference_pb2.Usage: ...
     @_builtins.property
@@ -529,10 +532,11 @@ class Job(_message.Message):
         added_usd: _builtins.float | None = ...,
         reused_lines: _builtins.int = ...,
         max_usd: _builtins.float | None = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_max_usd", b"_max_usd", "_usd", b"_usd", "added_usd", b"added_usd", "estimated_finish_at", b"estimated_finish_at", "estimated_usd", b"estimated_usd", "max_usd", b"max_usd", "usage", b"usage", "usd", b"usd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_max_usd", b"_max_usd", "_usd", b"_usd", "added_usd", b"added_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "max_usd", b"max_usd", "models", b"models", "paused", b"paused", "plan", b"plan", "pool", b"pool", "reused_lines", b"reused_lines", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_late", b"why_late", "why_no_price", b"why_no_price"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd", "_estimated_finish_at", b"_estimated_finish_at", "_estimated_usd", b"_estimated_usd", "_max_usd", b"_max_usd", "_usd", b"_usd", "added_usd", b"added_usd", "batch_json", b"batch_json", "completed", b"completed", "created_at", b"created_at", "deadline_at", b"deadline_at", "ended", b"ended", "errors", b"errors", "estimated_finish_at", b"estimated_finish_at", "estimated_prompt_tokens", b"estimated_prompt_tokens", "estimated_usd", b"estimated_usd", "eval", b"eval", "failed", b"failed", "failures", b"failures", "id", b"id", "labels", b"labels", "lines_by_pool", b"lines_by_pool", "max_usd", b"max_usd", "models", b"models", "paused", b"paused", "plan", b"plan", "pool", b"pool", "reused_lines", b"reused_lines", "revision", b"revision", "sampled_from", b"sampled_from", "slots", b"slots", "status", b"status", "tenant", b"tenant", "total", b"total", "truncated_lines", b"truncated_lines", "usage", b"usage", "usd", b"usd", "waiting", b"waiting", "warnings", b"warnings", "why_late", b"why_late", "why_no_price", b"why_no_price"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__added_usd: _TypeAlias = _typing.Literal["added_usd"]  # noqa: Y015
     _WhichOneofArgType__added_usd: _TypeAlias = _typing.Literal["_added_usd", b"_added_usd"]  # noqa: Y015

@@ -56,6 +56,7 @@ async def test_a_request_that_differs_or_that_failed_runs(front, engine):
     async def fails_on_b(request, body):
         if body["messages"][-1]["content"] == "b":
             return await answers(400, {"error": {"message": "no"}})(request, body)
+        return None
 
     engine.script = fails_on_b
     first, _ = await front.run_job(job_file(["a", "b", "c"], temperature=0))

@@ -4,7 +4,6 @@ import hashlib
 
 import pytest
 
-from crossdock import CrossdockError
 from support.stack import collect, job_file, policy, pool
 from support.waiting import until
 
@@ -29,8 +28,7 @@ async def test_a_job_pauses_at_its_limit_and_goes_on_when_that_is_raised(stack, 
 
     job = await until(is_quiet)
     assert 40 <= job.usd <= 40 + 6 and "max_usd" in job.waiting
-    with pytest.raises(CrossdockError, match="max_usd"):
-        await front.client.resume_job(job.id)
+    assert (await front.client.resume_job(job.id)).paused
     engine.prefill = 0
     assert (await front.cli("batch", "update", job.id, "--max-usd", 1000)).code == 0
     job = await front.client.wait_for_job(job.id, timeout=60)
