@@ -14,6 +14,7 @@ _REQUIREMENTS = {
     "inspect": ["inspect-ai>=0.3,<0.4"],
     "transformers": ["transformers[serving]"],
     "gguf": ["gguf"],
+    "triton": ["triton==3.6.0", "numpy<2.4"],  # Its interpreter fails with later NumPy.
     "agents": ["openai-agents>=0.28,<0.29", "pydantic-ai-slim[openai]>=2.82,<3", "anthropic"],
     "coding-agents": ["claude-agent-sdk==0.2.205", "openai-codex-cli-bin==0.173.0"],
 }

@@ -11,7 +11,6 @@ from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.errors import WorkerError
 from crossdock_backends.worker.runner import Decoder, Encoder, Hardware
 from crossdock_backends.worker.settings import Settings
-from crossdock_backends.worker.torch_backend.attention.flash import FlashPages, has_flash
 from crossdock_backends.worker.torch_backend.eager_decoder import EagerDecoder
 from crossdock_backends.worker.torch_backend.encoder import TorchEncoder
 from crossdock_backends.worker.torch_backend.packed_linear import pack_linears
@@ -91,10 +90,7 @@ class Backend:
             self._settings, self._kind, checkpoint.max_positions, model.token_bytes, free
         )
         model.allocate(limits.kv_pages)
-        if self._static:
-            return StaticDecoder(model, limits)
-        flash = all(has_flash(size, model.dtype, model.device) for size in model.head_sizes)
-        return EagerDecoder(model, limits, flash=FlashPages() if flash else None)
+        return (StaticDecoder if self._static else EagerDecoder)(model, limits)
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
         scores = checkpoint.is_classifier

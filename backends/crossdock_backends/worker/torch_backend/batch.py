@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from crossdock_backends.worker.runner import PAGE_TOKENS, SCRATCH_PAGE, Chunk, Ints
@@ -16,6 +17,11 @@ class Batch(NamedTuple):
     pages: Tensor  # Where each token's keys and values go: the page,
     places: Tensor  # and the place in it.
     wanted: Tensor  # The tokens whose logits are needed, in the order of `Picks`.
+
+    def known_tokens(self, last: Tensor) -> Tensor:
+        """A negative token stands for a row of `last`, which holds the previous step's samples."""
+        picked = last[(~self.tokens).clamp(min=0)].clamp(min=0)
+        return torch.where(self.tokens < 0, picked, self.tokens)
 
 
 def padding(tokens: int = 1) -> Chunk:

@@ -58,6 +58,7 @@ class _Probe:
 
     def __init__(self) -> None:
         self.shapes: dict[int, tuple[int, int]] = {}
+        self.group = 1
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
@@ -65,6 +66,7 @@ class _Probe:
         if key.shape != value.shape or layer in self.shapes:
             raise WorkerError("This model's form of attention is not supported.")
         self.shapes[layer] = key.shape[1], key.shape[3]
+        self.group = max(self.group, query.shape[1] // key.shape[1])
         return query.transpose(1, 2)
 
 
@@ -72,9 +74,9 @@ class PagedModel:
     """A transformers model with a paged KV cache."""
 
     def __init__(self, model: Any, windows: list[int | None]) -> None:
-        self._model = model
-        self._windows = windows
-        self._caches: list[Tensor] = []
+        self.module = model
+        self.windows = windows
+        self.caches: list[Tensor] = []
         embedding = model.get_input_embeddings().weight
         self.device: torch.device = embedding.device
         self.dtype: torch.dtype = embedding.dtype
@@ -92,18 +94,17 @@ class PagedModel:
                 "model on transformers' attention interface, or a sentence-transformers model."
             )
         self._shapes = [probe.shapes[layer] for layer in range(len(windows))]
+        self.group = probe.group
+        """The most query heads that share one KV head."""
+        self.head_size = max(size for _, size in self._shapes)
 
     @property
     def token_bytes(self) -> int:
         return sum(2 * heads * size * self.dtype.itemsize for heads, size in self._shapes)
 
-    @property
-    def head_sizes(self) -> set[int]:
-        return {size for _, size in self._shapes}
-
     def allocate(self, pages: int) -> None:
         """Allocates each layer's KV cache, as [pages, tokens, 2, KV heads, head size]."""
-        self._caches = [
+        self.caches = [
             torch.zeros(pages + 1, PAGE_TOKENS, 2, *shape, dtype=self.dtype, device=self.device)
             for shape in self._shapes
         ]
@@ -115,19 +116,14 @@ class PagedModel:
         attention: Attend,
         interrupted: Callable[[], bool] | None = None,
     ) -> Tensor:
-        """The logits of the batch's wanted tokens.
-
-        A negative token stands for a row of `last`, which holds the previous step's samples.
-        """
-        picked = last[(~batch.tokens).clamp(min=0)].clamp(min=0)
-        tokens = torch.where(batch.tokens < 0, picked, batch.tokens)
-        step = _Step(batch, attention, self._caches, self._windows, interrupted)
-        return self._call(tokens, batch.positions, batch.wanted, step)
+        """The logits of the batch's wanted tokens."""
+        step = _Step(batch, attention, self.caches, self.windows, interrupted)
+        return self._call(batch.known_tokens(last), batch.positions, batch.wanted, step)
 
     def _call(
         self, tokens: Tensor, positions: Tensor, wanted: Tensor, step: _Step | _Probe
     ) -> Tensor:
-        output = self._model(
+        output = self.module(
             input_ids=tokens[None],
             position_ids=positions[None],
             logits_to_keep=wanted,

@@ -1,4 +1,4 @@
-"""Attention for a CPU, and for a GPU without FlashAttention: one call for chunks of like length."""
+"""Plain attention, for a CPU and to check a GPU's kernels: one call for chunks of like length."""
 
 from typing import NamedTuple
 
