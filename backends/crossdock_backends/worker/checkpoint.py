@@ -12,6 +12,9 @@ from crossdock_backends.worker.errors import WorkerError
 
 _ROBERTAS = ("roberta", "xlm-roberta")
 _SAMPLE_BYTES = 4096
+# Given only text, these multimodal models compute exactly what their text model does.
+_TEXT_MODEL_INSIDE = ("gemma3", "llava", "mistral3")
+_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Checkpoint:
@@ -19,7 +22,38 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        try:
+            whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except (ValueError, OSError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise WorkerError(f"transformers cannot read this model's config: {cause}") from None
+        self._whole: Any = whole
+        self.is_multimodal = whole.model_type in _TEXT_MODEL_INSIDE
+        self.config: Any = whole.get_text_config() if self.is_multimodal else whole
+        if self.is_multimodal:
+            self.config.tie_word_embeddings |= bool(getattr(whole, "tie_word_embeddings", False))
+
+    def check(self) -> None:
+        """Refuses what neither framework can run. It reads no weights."""
+        for config in (self._whole, self.config):
+            if quantization := getattr(config, "quantization_config", None):
+                raise WorkerError(
+                    f"This model is quantized with {quantization.get('quant_method', 'a method')}, "
+                    "which the workers lack. Use its unquantized weights, or vLLM or SGLang."
+                )
+        if self.is_classifier:
+            self._check_reranks()
+        elif self.generates:
+            if self.config.get_text_config() is not self.config:
+                raise WorkerError(
+                    f"The workers serve the text model of {', '.join(_TEXT_MODEL_INSIDE)} "
+                    f"checkpoints, but not of '{self.config.model_type}'."
+                )
+            self.windows()
+
+    @property
+    def generates(self) -> bool:
+        return not (self.is_classifier or self.is_embedder)
 
     @property
     def is_embedder(self) -> bool:
@@ -32,7 +66,7 @@ class Checkpoint:
         has_head = any(name.endswith("ForSequenceClassification") for name in names)
         return has_head and not any(self.folder.glob("*_Pooling"))
 
-    def check_reranks(self) -> None:
+    def _check_reranks(self) -> None:
         kind, labels = self.config.model_type, self.config.num_labels
         if kind not in ("bert", *_ROBERTAS) or labels != 1:
             raise WorkerError(
@@ -42,7 +76,7 @@ class Checkpoint:
 
     @property
     def stored_dtype(self) -> str:
-        return str(self.config.dtype or "float32").removeprefix("torch.")
+        return str(self._whole.dtype or self.config.dtype or "float32").removeprefix("torch.")
 
     @property
     def max_positions(self) -> int:
@@ -59,16 +93,29 @@ class Checkpoint:
         found: set[int] = set()
         for ids in (
             getattr(self.config, "eos_token_id", None),
+            getattr(self._whole, "eos_token_id", None),
             self.read("generation_config.json").get("eos_token_id"),
         ):
             if ids is not None:
                 found.update(ids if isinstance(ids, list) else [ids])
         return found
 
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The request fields that vLLM takes from the model. It ignores `do_sample` too."""
+        given = self.read("generation_config.json")
+        found = {name: given.get(name) for name in _SAMPLING_DEFAULTS}
+        found["max_tokens"] = given.get("max_new_tokens")
+        return {name: value for name, value in found.items() if value is not None}
+
     def windows(self) -> list[int | None]:
         """Each layer's sliding window, or None where the layer sees the whole sequence."""
-        window = getattr(self.config, "sliding_window", None) or None
-        kinds = getattr(self.config, "layer_types", None)
+        # A config keeps any key of its file, but a model reads only those that its class declares.
+        blank = type(self.config)()
+        window, kinds = (
+            getattr(self.config, name) or None if hasattr(blank, name) else None
+            for name in ("sliding_window", "layer_types")
+        )
         if kinds is None:
             return [window] * int(self.config.num_hidden_layers)
         if others := set(kinds) - {"full_attention", "sliding_attention"}:

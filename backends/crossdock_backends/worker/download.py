@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the Hugging Face hub. Imports no framework."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub
@@ -8,9 +9,10 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 
 from crossdock_backends.worker.errors import WorkerError
 
+_CONFIGS = ["config.json", "modules.json", "*_Pooling/config.json"]
 # Repositories often hold the same weights again as ONNX, TensorFlow or a `consolidated` file.
 _NEEDED = [
-    "config.json",
+    *_CONFIGS,
     "generation_config.json",
     "model.safetensors",
     "model-*.safetensors",
@@ -21,17 +23,21 @@ _NEEDED = [
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
-    "modules.json",
     "sentence_bert_config.json",
-    "*_Pooling/config.json",
 ]
 
 
-def fetch_model(name: str) -> Path:
-    """The folder of a model. A model that is already cached needs no request to the hub."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        folder = _cached(name) or _download(name)
+def fetch_model(name: str, check: Callable[[Path], None] = lambda folder: None) -> Path:
+    """The folder of a model. A model that is already cached needs no request to the hub.
+
+    `check` gets a folder with the model's configs, and may refuse it before its weights arrive.
+    """
+    local = Path(name).expanduser()
+    whole = local if local.is_dir() else _cached(name)
+    folder = whole or _download(name, _CONFIGS)
+    if (folder / "config.json").is_file():
+        check(folder)
+        folder = whole or _download(name, _NEEDED)
     if missing := _missing_file(folder):
         raise WorkerError(
             f"Model '{name}' has no {missing}. "
@@ -73,9 +79,9 @@ def _cached(name: str) -> Path | None:
     return folder if says_its_kind or classifies else None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, patterns: list[str]) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_NEEDED))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except GatedRepoError:
         raise WorkerError(
             f"Model '{name}' is gated. Accept its terms on the hub and set HF_TOKEN."

@@ -29,6 +29,8 @@ _COLUMNS = (
     np.float32,
     np.float32,
     np.int32,
+    np.float32,
+    np.float32,
 )
 
 
@@ -111,7 +113,9 @@ class Generator:
             taken = set(self._seats.values())
             seat = self._seats[sequence] = min(set(range(1, len(taken) + 2)) - taken)
             written = sequence.tokens[len(sequence.prompt) :]
-            self._decoder.take_seat(seat, *sequence.sampler.seat(written, self._decoder.vocab_size))
+            self._decoder.take_seat(
+                seat, *sequence.sampler.seat(sequence.prompt, written, self._decoder.vocab_size)
+            )
         return self._seats[sequence]
 
     def _collect(self, step: _Step) -> list[Outcome[Sequence, Delta]]:

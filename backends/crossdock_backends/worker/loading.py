@@ -3,7 +3,8 @@
 import importlib
 import os
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.download import fetch_model
@@ -19,6 +20,9 @@ from crossdock_backends.worker.tokenizer import Tokenizer
 
 class Backend(Protocol):
     """A framework that has found its device."""
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Refuses a model that this framework cannot run. It reads no weights."""
 
     def hardware(self, checkpoint: Checkpoint) -> Hardware: ...
 
@@ -40,6 +44,7 @@ class Model:
     vocab_size: int
     width: int
     end_tokens: frozenset[int]
+    sampling_defaults: dict[str, Any]
     tokenizer: Tokenizer
     stepper: Generator | Embedder
     grammars: Grammars
@@ -55,14 +60,19 @@ def open_backend(settings: Settings) -> Backend:
 
 def load_model(settings: Settings) -> Model:
     backend = open_backend(settings)  # First, so that an absent device costs no download.
-    checkpoint = Checkpoint(fetch_model(settings.model))
+
+    def check(folder: Path) -> None:
+        configs = Checkpoint(folder)
+        configs.check()
+        backend.check(configs)
+
+    checkpoint = Checkpoint(fetch_model(settings.model, check))
     hardware = backend.hardware(checkpoint)
     tokenizer = Tokenizer(checkpoint.folder)
     stepper: Generator | Embedder
-    if checkpoint.is_classifier or checkpoint.is_embedder:
+    if not checkpoint.generates:
         pooling: Pooling | Scoring
         if checkpoint.is_classifier:
-            checkpoint.check_reranks()
             routes, pooling = ["rerank"], Scoring.of(checkpoint)
         else:
             routes, pooling = ["embeddings"], Pooling.of(checkpoint)
@@ -86,6 +96,7 @@ def load_model(settings: Settings) -> Model:
         vocab_size=checkpoint.config.vocab_size,
         width=checkpoint.config.hidden_size,
         end_tokens=end_tokens,
+        sampling_defaults=checkpoint.sampling_defaults,
         tokenizer=tokenizer,
         stepper=stepper,
         grammars=Grammars(tokenizer, checkpoint.config.vocab_size, end_tokens),

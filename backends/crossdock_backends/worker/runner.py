@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
+Seen = NDArray[np.int8]  # For each token of the vocabulary: 0, `IN_ANSWER` or else `IN_PROMPT`.
+IN_ANSWER, IN_PROMPT = 1, 2
 
 PAGE_TOKENS = 16
 SCRATCH_PAGE = 0  # Padding reads and writes this page, which no sequence ever holds.
@@ -63,10 +65,12 @@ class Chunk:
 class Picks(NamedTuple):
     """The sampling settings for each row of logits. The rows are the chunks' outputs, in order.
 
-    A row adds its seat's offsets, drops what its mask forbids, and divides by its temperature. Of
-    its `top_k` likeliest tokens it keeps the fewest that hold `top_p` of their mass, and any that
-    tie with the last. It picks the first, in order of id, at which their running sum passes `draw`
-    times their total. Its seat's offset for that token then falls by the penalties.
+    A row applies its repetition penalty to the tokens that its seat has seen, adds the seat's
+    offsets, drops what its mask forbids, and divides by its temperature. It drops tokens that are
+    less than `min_p` times as likely as the likeliest. Of its `top_k` likeliest tokens it keeps the
+    fewest that hold `top_p` of their mass, and any that tie with the last. It picks the first, in
+    order of id, at which their running sum passes `draw` times their total. Its seat's offset for
+    that token then falls by the frequency and presence penalties.
     """
 
     temperature: Floats  # 0 picks the likeliest token.
@@ -76,8 +80,10 @@ class Picks(NamedTuple):
     # The row of per-sequence logit offsets to use. Seat 0 has no offsets and no penalties.
     seat: Ints
     frequency_penalty: Floats
-    presence_penalty: Floats  # Only for a token that the seat has not seen.
+    presence_penalty: Floats  # Only for a token that is not in the answer yet.
     given: Ints  # A prompt's token to score in place of a pick, or -1.
+    repetition_penalty: Floats  # It divides a positive logit and multiplies a negative one.
+    min_p: Floats
     masks: Ints | None  # [rows, vocabulary / 32]. Bit t % 32 of word t // 32 allows token t.
     # The max top logprobs that any row wants, or None if no row wants logprobs.
     alternatives: int | None
@@ -108,7 +114,7 @@ class Decoder(Protocol):
 
     def warm_up(self) -> None: ...
 
-    def take_seat(self, seat: int, offsets: Floats, seen: NDArray[np.bool_]) -> None:
+    def take_seat(self, seat: int, offsets: Floats, seen: Seen) -> None:
         """Sets the logit offsets of a seat, from 1 to `max_batch`, for all later steps."""
 
     def launch(

@@ -4,11 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
-from crossdock_backends.worker.runner import Floats
+from crossdock_backends.worker.runner import IN_ANSWER, IN_PROMPT, Floats, Seen
 
-Row = tuple[float, int, float, float, int, float, float, int]
+Row = tuple[float, int, float, float, int, float, float, int, float, float]
 """One row of the columns of `Picks`."""
 
 _GREEDY_BELOW = 1e-5
@@ -25,6 +24,8 @@ class Sampling:
     seed: int | None = None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_p: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
 
 
@@ -38,7 +39,7 @@ class Score:
 
 
 def given_row(token: int) -> Row:
-    return 0.0, 0, 1.0, 0.0, 0, 0.0, 0.0, token
+    return 0.0, 0, 1.0, 0.0, 0, 0.0, 0.0, token, 1.0, 0.0
 
 
 class Sampler:
@@ -56,20 +57,24 @@ class Sampler:
             else (sampling.temperature, min(max(0, sampling.top_k), 2**24), sampling.top_p)
         )
         self._penalties = sampling.frequency_penalty, sampling.presence_penalty
-        self.needs_seat = bool(sampling.logit_bias or any(self._penalties))
+        self.needs_seat = bool(
+            sampling.logit_bias or any(self._penalties) or sampling.repetition_penalty != 1
+        )
 
     def row(self, index: int, seat: int) -> Row:
         """The settings for the answer's token `index`. A repeated step gets the same draw."""
         while index >= len(self._draws):
             self._draws += self._random.random(_DRAWS_AT_ONCE, np.float32).tolist()
-        return *self._shape, self._draws[index], seat, *self._penalties, -1
+        rest = self._sampling.repetition_penalty, self._sampling.min_p
+        return *self._shape, self._draws[index], seat, *self._penalties, -1, *rest
 
-    def seat(self, written: list[int], vocab_size: int) -> tuple[Floats, NDArray[np.bool_]]:
+    def seat(self, prompt: list[int], written: list[int], vocab_size: int) -> tuple[Floats, Seen]:
         """The logit offsets after these tokens, and which tokens have been seen."""
-        offsets, seen = np.zeros(vocab_size, np.float32), np.zeros(vocab_size, np.bool_)
+        offsets, seen = np.zeros(vocab_size, np.float32), np.zeros(vocab_size, np.int8)
+        seen[prompt] = IN_PROMPT
         bias, (frequency, presence) = self._sampling.logit_bias, self._penalties
         offsets[list(bias)] = list(bias.values())
         for token, count in Counter(written).items():
             offsets[token] -= count * frequency + presence
-            seen[token] = True
+            seen[token] = IN_ANSWER
         return offsets, seen

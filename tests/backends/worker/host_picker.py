@@ -1,16 +1,15 @@
 """`Picks` in plain NumPy: the rule that each device's own code is checked against."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from crossdock_backends.worker.runner import LOWEST_LOGPROB, Floats, Picked, Picks
+from crossdock_backends.worker.runner import IN_ANSWER, LOWEST_LOGPROB, Floats, Picked, Picks, Seen
 
 
 class HostPicker:
     def __init__(self) -> None:
-        self._seats: dict[int, tuple[Floats, NDArray[np.bool_]]] = {}
+        self._seats: dict[int, tuple[Floats, Seen]] = {}
 
-    def take_seat(self, seat: int, offsets: Floats, seen: NDArray[np.bool_]) -> None:
+    def take_seat(self, seat: int, offsets: Floats, seen: Seen) -> None:
         self._seats[seat] = offsets.copy(), seen.copy()
 
     def pick(self, logits: Floats, picks: Picks) -> Picked:
@@ -32,21 +31,23 @@ class HostPicker:
             return int(picks.given[row])
         seat = self._seats.get(picks.seat[row])
         if seat:
-            logits = logits + seat[0]
+            scale = np.where(seat[1], picks.repetition_penalty[row], np.float32(1))
+            logits = np.where(logits > 0, logits / scale, logits * scale) + seat[0]
         if picks.masks is not None:
             bits = np.unpackbits(picks.masks[row].view(np.uint8), bitorder="little")
             logits = np.where(bits[: len(logits)], logits, -np.inf)
         token = _draw(logits, picks, row) if picks.temperature[row] else int(logits.argmax())
         if seat:
             offsets, seen = seat
-            presence = 0 if seen[token] else picks.presence_penalty[row]
+            presence = 0 if seen[token] == IN_ANSWER else picks.presence_penalty[row]
             offsets[token] -= picks.frequency_penalty[row] + presence
-            seen[token] = True
+            seen[token] = IN_ANSWER
         return token
 
 
 def _draw(logits: Floats, picks: Picks, row: int) -> int:
     weights = np.exp((logits - logits.max()) / picks.temperature[row], dtype=np.float64)
+    weights[weights < picks.min_p[row]] = 0
     if picks.top_k[row] or picks.top_p[row] < 1:
         ranked = np.sort(weights)[::-1][: picks.top_k[row] or None]
         totals = np.cumsum(ranked)

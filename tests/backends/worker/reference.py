@@ -54,7 +54,7 @@ def mixed_answers(model) -> list[list[int]]:
         {"temperature": 0.8},
         {"top_k": 5, "top_p": 0.8},
         {"temperature": 0, "frequency_penalty": 1, "logit_bias": {7: 3}},
-        {"presence_penalty": 2},
+        {"presence_penalty": 2, "repetition_penalty": 1.5, "min_p": 0.1},
     ]
     sequences = [greedy(range(n, 2 + 9 * n), 24 - 4 * n) for n in range(len(settings))]
     for sequence, own in zip(sequences, settings, strict=True):

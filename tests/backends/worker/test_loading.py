@@ -1,6 +1,7 @@
 """Real models, loaded as a worker loads them."""
 
 import functools
+import json
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from backends.worker.reference import generate, greedy_answers
+from backends.worker.tiny_models import save_multimodal
 from crossdock_backends.worker.download import fetch_model
 from crossdock_backends.worker.errors import WorkerError
 from crossdock_backends.worker.loading import load_model
@@ -81,3 +83,47 @@ def test_the_fingerprint_follows_the_weights_and_dtype_and_not_the_framework(tin
     weights["model.layers.1.mlp.up_proj.weight"] *= 1.01
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     assert fingerprint("torch", folder) != before
+
+
+@pytest.mark.parametrize(
+    ("framework", "kind", "text"),
+    [
+        ("torch", "gemma3", "gemma3"),
+        ("torch", "mistral3", "mistral-window"),
+        ("torch", "llava", "llama3-rope"),
+        pytest.param("jax", "mistral3", "mistral-window", marks=pytest.mark.full),
+    ],
+)
+def test_a_multimodal_checkpoint_serves_its_text_model(framework, kind, text, tmp_path):
+    whole, prompt = save_multimodal(kind, text, tmp_path), list(range(20, 60))
+    model = load_model(Settings(framework, str(tmp_path), "cpu", max_batch=4, step_tokens=4))
+    assert greedy_answers(model, [prompt], 8) == [generate(whole, prompt, 8)]
+
+
+@pytest.mark.parametrize(
+    ("framework", "config", "cause"),
+    [
+        ("torch", {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ("jax", {"model_type": "qwen3", "quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("torch", {"model_type": "qwen3_next"}, "linear_attention"),
+        ("torch", {"model_type": "gemma2"}, "soft-capped"),
+        ("torch", {"model_type": "gpt_oss"}, "sinks"),
+        ("torch", {"model_type": "mamba"}, "(?i)mamba|linear_attention"),
+        ("torch", {"model_type": "t5"}, "t5"),
+        ("torch", {"model_type": "paligemma"}, "not of 'paligemma'"),
+        ("torch", {"model_type": "unheard_of"}, "unheard_of"),
+        ("jax", {"model_type": "gemma3"}, "gemma3_text"),
+        ("jax", {"model_type": "roberta", "architectures": ["RobertaModel"]}, "roberta"),
+    ],
+)
+def test_a_model_is_refused_by_name_before_its_weights_are_downloaded(
+    framework, config, cause, tmp_path, monkeypatch
+):
+    def snapshot(name, allow_patterns, local_files_only=False):
+        assert local_files_only or not any("safetensors" in each for each in allow_patterns)
+        return tmp_path
+
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    with pytest.raises(WorkerError, match=cause):
+        load_model(Settings(framework, "crossdock/refused", "cpu"))

@@ -44,6 +44,7 @@ LLAMA_FAMILY = {
             | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
         },
     ),
+    "llama-stray-window": ("llama", {"sliding_window": 12}),
     "mistral-window": ("mistral", {"sliding_window": 20}),
     "qwen2-one-window": (
         "qwen2",
@@ -83,6 +84,23 @@ def save_tiny(name: str, folder: Path) -> None:
     save_tokenizer(folder, chat=kind != "gpt2")
     if kind == "bert":
         _save_pooling(folder)
+
+
+def save_multimodal(kind: str, text_name: str, folder: Path):
+    """Returns the whole model, whose text model is like `text_name`."""
+    text_kind, options = (LLAMA_FAMILY | TORCH_ONLY)[text_name]
+    text = _SIZES | {"model_type": text_kind, "num_key_value_heads": 2} | options
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return model
 
 
 def save_tokenizer(folder: Path, *, chat: bool = True) -> None:

@@ -33,10 +33,8 @@ _NO_OPS: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "min_p": (0,),
     "min_tokens": (0,),
     "modalities": (["text"],),
-    "repetition_penalty": (1,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
@@ -84,6 +82,8 @@ class GenerationBody(Body, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     ignore_eos: bool = False
     stream: bool = False

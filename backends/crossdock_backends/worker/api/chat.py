@@ -25,7 +25,7 @@ class ChatCall:
 
     def __init__(self, model: "Model", fields: Json, prompt: list[int] | None = None) -> None:
         self._model, self._tokenizer = model, model.tokenizer
-        self.body = body = bodies.parse(fields, bodies.ChatBody)
+        self.body = body = bodies.parse(model.sampling_defaults | fields, bodies.ChatBody)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self.envelope = openai_envelope(model, "chatcmpl", kind)
         if body.top_logprobs and not body.logprobs:

@@ -26,7 +26,9 @@ class CompletionCall:
     def __init__(self, model: "Model", fields: Json) -> None:
         self._model, self._tokenizer = model, model.tokenizer
         self.envelope = openai_envelope(model, "cmpl", "text_completion")
-        self.body = body = bodies.parse(fields, bodies.CompletionBody)
+        # As on vLLM, this route's own limit comes before the model's.
+        defaults = model.sampling_defaults | {"max_tokens": _DEFAULT_MAX_TOKENS}
+        self.body = body = bodies.parse(defaults | fields, bodies.CompletionBody)
         self._prompts = prompts.split_texts(body.prompt, "prompt")
         self.sequences = make_sequences(
             model,
@@ -34,7 +36,7 @@ class CompletionCall:
             [prompts.tokenize(model, prompt, "prompt") for prompt in self._prompts],
             Structure(model, body),
             param="prompt",
-            max_tokens=_DEFAULT_MAX_TOKENS if body.token_limit is None else body.token_limit,
+            max_tokens=body.token_limit,
             logprobs=body.logprobs,
             continues_prompt=True,
             by_ids=not any(isinstance(prompt, str) for prompt in self._prompts),

@@ -71,6 +71,8 @@ def make_sequences(
         seed=body.seed,
         frequency_penalty=body.frequency_penalty,
         presence_penalty=body.presence_penalty,
+        repetition_penalty=body.repetition_penalty,
+        min_p=body.min_p,
         logit_bias=body.logit_bias,
     )
     matcher, limit = structure.matcher, model.max_model_len if max_tokens is None else max_tokens

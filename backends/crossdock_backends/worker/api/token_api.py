@@ -25,6 +25,7 @@ _GRAMMAR_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_form
 _SAMPLING_FIELDS = (
     *("n", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty"),
     *("logit_bias", "stop", "include_stop_str_in_output", "ignore_eos", "stream_interval"),
+    *("repetition_penalty", "min_p"),
 )
 
 
@@ -133,7 +134,9 @@ class GenerateCall:
             raise RequestError("'token_ids' is shorter than its prompt.", param="token_ids")
         written = tokens[len(prompt) :]
         room = model.max_model_len - len(tokens)
-        max_tokens = max(1, room) if body.token_limit is None else body.token_limit
+        # As on vLLM, only this default applies here. Render writes the others into the request.
+        default = model.sampling_defaults.get("max_tokens", max(1, room))
+        max_tokens = default if body.token_limit is None else body.token_limit
         self.sequences = make_sequences(
             model,
             body,

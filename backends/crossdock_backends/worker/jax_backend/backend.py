@@ -14,7 +14,7 @@ from crossdock_backends.worker import sizing
 from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.errors import WorkerError
 from crossdock_backends.worker.jax_backend.attention import PlainAttention
-from crossdock_backends.worker.jax_backend.bert import BertEncoder
+from crossdock_backends.worker.jax_backend.bert import BertEncoder, check_bert
 from crossdock_backends.worker.jax_backend.decoder import JaxDecoder
 from crossdock_backends.worker.jax_backend.kernel_attention import KernelAttention
 from crossdock_backends.worker.jax_backend.llama import Llama
@@ -72,6 +72,12 @@ class Backend:
             jax.config.update("jax_platforms", "cpu")  # Or JAX would claim any chip it finds.
         self._chip = find_chip(settings.device)
         self._device = self._chip[0]
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.generates:
+            Llama(checkpoint, jnp.dtype("float32"), 1)
+        else:
+            check_bert(checkpoint.config)
 
     def hardware(self, checkpoint: Checkpoint) -> Hardware:
         kind = self._device.platform

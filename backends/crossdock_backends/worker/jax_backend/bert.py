@@ -27,17 +27,20 @@ class _Layer(NamedTuple):
     mlp_norm: _Norm
 
 
+def check_bert(config: Any) -> None:
+    if config.model_type != "bert" or config.hidden_act != "gelu":
+        raise WorkerError(
+            f"The JAX worker embeds and reranks with BERT models, not '{config.model_type}'. "
+            "Try --framework torch."
+        )
+
+
 class BertEncoder:
     """A BERT model's weights and compiled forward pass."""
 
     static_shapes = True
 
     def __init__(self, config: Any, weights: Weights, *, scores: bool) -> None:
-        if config.model_type != "bert" or config.hidden_act != "gelu":
-            raise WorkerError(
-                f"The JAX worker embeds and reranks with BERT models, not '{config.model_type}'. "
-                "Try --framework torch."
-            )
         self._config = config
         self._counter = CompilationCounter()
         self._words, self._positions, self._segments = (

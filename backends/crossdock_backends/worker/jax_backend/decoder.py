@@ -9,14 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from crossdock_backends.worker import buckets
 from crossdock_backends.worker.jax_backend.compilations import CompilationCounter
 from crossdock_backends.worker.jax_backend.parameters import Parameters
 from crossdock_backends.worker.jax_backend.picking import Results, Seats
 from crossdock_backends.worker.jax_backend.step import Batch, Step
-from crossdock_backends.worker.runner import Chunk, Floats, Picked, Picks, StepInterruptedError
+from crossdock_backends.worker.runner import (
+    Chunk,
+    Floats,
+    Picked,
+    Picks,
+    Seen,
+    StepInterruptedError,
+)
 
 _COMPILERS = 4
 
@@ -53,12 +59,12 @@ class JaxDecoder:
                 for count, shapes in self._shapes.items()
             }
         self._programs = {count: each.result() for count, each in compiling.items()}
-        self.take_seat(0, np.zeros(self.vocab_size, np.float32), np.zeros(self.vocab_size, bool))
+        self.take_seat(0, np.zeros(self.vocab_size, np.float32), np.zeros(self.vocab_size, np.int8))
         for count, (masks, hidden) in self._blanks.items():
             self._call(self._step.batch([], None, count), masks, hidden, (0, 1, 0))
         jax.block_until_ready(self._state)
 
-    def take_seat(self, seat: int, offsets: Floats, seen: NDArray[np.bool_]) -> None:
+    def take_seat(self, seat: int, offsets: Floats, seen: Seen) -> None:
         seats = self._seat(self._state.seats, np.int32(seat), offsets, seen)
         self._state = self._state._replace(seats=seats)
 

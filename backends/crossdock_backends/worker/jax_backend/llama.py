@@ -31,8 +31,8 @@ class Llama:
                 f"The JAX worker runs {', '.join(_FAMILY)} and BERT sentence-transformers models, "
                 f"not '{config.model_type}'. Try --framework torch."
             )
-        if config.hidden_act != "silu" or getattr(config, "quantization_config", None):
-            raise WorkerError("The JAX worker needs unquantized weights and the silu activation.")
+        if config.hidden_act != "silu":
+            raise WorkerError(f"The JAX worker lacks the '{config.hidden_act}' activation.")
         uneven = config.num_key_value_heads % devices or config.intermediate_size % devices
         self.shares = 1 if uneven else devices
         self.dtype = dtype

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from crossdock_backends.worker.runner import LOWEST_LOGPROB, MAX_ALTERNATIVES
+from crossdock_backends.worker.runner import IN_ANSWER, LOWEST_LOGPROB, MAX_ALTERNATIVES
 
 _BLOCK = 256  # A search along a whole vocabulary is slow, so a pick first finds its block.
 _BITS = 30  # The bits of a float32 from 0 to 1. Read as an integer, they sort as the float does.
@@ -25,6 +25,8 @@ class Rows(NamedTuple):
     frequency_penalty: Array
     presence_penalty: Array
     given: Array
+    repetition_penalty: Array
+    min_p: Array
     mask: Array  # The row's place among the masks, or -1.
     alternatives: Array  # -1 for no score.
 
@@ -56,18 +58,18 @@ class Results(NamedTuple):
 def pick(logits: Array, rows: Rows, masks: Array, seats: Seats) -> tuple[Seats, Results]:
     adjusted = lax.cond(
         ((rows.seat > 0) | (rows.mask >= 0)).any(),
-        lambda: _allowed(logits + seats.offsets[rows.seat], masks, rows.mask),
+        lambda: _allowed(_penalized(logits, rows, seats), masks, rows.mask),
         lambda: logits,
     )
     tokens = lax.cond((rows.temperature > 0).any(), _draw, _likeliest, adjusted, rows)
     tokens = jnp.where(rows.given >= 0, rows.given, tokens)
 
     place = rows.seat, tokens
-    penalty = rows.frequency_penalty + jnp.where(seats.seen[place], 0, rows.presence_penalty)
+    is_repeat = seats.seen[place] == IN_ANSWER
+    penalty = rows.frequency_penalty + jnp.where(is_repeat, 0, rows.presence_penalty)
     # The second write waits for the first's read of `seen`. Otherwise XLA copies the whole table.
-    seats = Seats(
-        seats.offsets.at[place].add(-penalty), seats.seen.at[place].set(~jnp.isnan(penalty))
-    )
+    mark = jnp.where(jnp.isnan(penalty), 0, IN_ANSWER).astype(seats.seen.dtype)
+    seats = Seats(seats.offsets.at[place].add(-penalty), seats.seen.at[place].set(mark))
 
     blank = Results.blank(*logits.shape)
     scores = lax.cond(
@@ -78,6 +80,11 @@ def pick(logits: Array, rows: Rows, masks: Array, seats: Seats) -> tuple[Seats, 
     # XLA's maximum may pass over a NaN, but its sum does not.
     sound = jnp.isfinite(logits.max(axis=1)) & ~jnp.isnan(logits.sum(axis=1))
     return seats, scores._replace(tokens=jnp.where(sound, tokens, -1))
+
+
+def _penalized(logits: Array, rows: Rows, seats: Seats) -> Array:
+    scale = jnp.where(seats.seen[rows.seat] > 0, rows.repetition_penalty[:, None], 1)
+    return jnp.where(logits > 0, logits / scale, logits * scale) + seats.offsets[rows.seat]
 
 
 def _allowed(logits: Array, masks: Array, chosen: Array) -> Array:
@@ -102,6 +109,7 @@ def _draw(logits: Array, rows: Rows) -> Array:
     warm = rows.temperature > 0
     shifted = logits - logits.max(axis=1, keepdims=True)
     weights = jnp.exp(shifted / jnp.where(warm, rows.temperature, 1)[:, None])
+    weights = jnp.where(weights >= rows.min_p[:, None], weights, 0)
     # A greedy row keeps only its peak, and its draw of 0 takes the first of a tie.
     weights = jnp.where(warm[:, None], weights, shifted == 0)
     floor = lax.cond(

@@ -28,7 +28,7 @@ from crossdock_backends.worker.runner import (
 Attention = PlainAttention | KernelAttention
 
 _WHOLE_NUMBERS = ("top_k", "seat", "given", "mask", "alternatives")
-_IDLE_ROW = {"top_p": 1, "given": -1, "mask": -1, "alternatives": -1}
+_IDLE_ROW = {"top_p": 1, "repetition_penalty": 1, "given": -1, "mask": -1, "alternatives": -1}
 
 
 class State(NamedTuple):
@@ -105,7 +105,7 @@ class Step:
             parameters,
             State(
                 shaped((model.shares * first, *rest), self._attention.cache_dtype, CHIP),
-                Seats(shaped(seats, np.float32), shaped(seats, np.bool_)),
+                Seats(shaped(seats, np.float32), shaped(seats, np.int8)),
             ),
             jax.tree.map(lambda each: shaped(each.shape, each.dtype), self.batch([], None, count)),
             masks=shaped((min(count, limits.max_batch), -(-model.vocab_size // 32)), np.int32),

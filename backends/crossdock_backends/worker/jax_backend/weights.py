@@ -1,5 +1,6 @@
 """Reads safetensors files onto a JAX device."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,7 +50,8 @@ class Weights:
             file = safe_open(path, framework="numpy")
             for stored in file.keys():  # noqa: SIM118 (it is not a dict)
                 # The prefix depends on which class saved the model.
-                self._files[stored.removeprefix("model.").removeprefix("bert.")] = file, stored
+                name = re.sub(r"^((model|language_model|bert)\.)+", "", stored)
+                self._files[name] = file, stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

@@ -1,9 +1,16 @@
 """Finds torch's device and loads models onto it."""
 
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
 from transformers.utils.logging import disable_progress_bar
 
 from crossdock_backends.worker import sizing
@@ -18,6 +25,8 @@ from crossdock_backends.worker.torch_backend.paged_model import PagedModel
 from crossdock_backends.worker.torch_backend.static_decoder import StaticDecoder
 
 _KINDS = {"cuda": "gpu", "tpu": "tpu", "cpu": "cpu"}
+# A multimodal checkpoint names its text model's weights in one of these two ways.
+_TEXT_WEIGHTS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 
 
 def find_device(asked: str) -> torch.device:
@@ -71,6 +80,21 @@ class Backend:
         if settings.threads:
             torch.set_num_threads(settings.threads)
 
+    def check(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.config
+        if not checkpoint.generates:
+            return
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise WorkerError(
+                f"The torch worker cannot run '{config.model_type}', which is neither a causal "
+                "language model nor a sentence-transformers model."
+            )
+        with torch.device("meta"):
+            empty = AutoModelForCausalLM.from_config(deepcopy(config))  # type: ignore[no-untyped-call]
+        # A model that branches on a value cannot run without weights. Loading checks it again.
+        with suppress(RuntimeError):
+            PagedModel(empty, checkpoint.windows())
+
     def hardware(self, checkpoint: Checkpoint) -> Hardware:
         has_bfloat16 = self._kind != "gpu" or torch.cuda.is_bf16_supported(
             including_emulation=False
@@ -101,7 +125,12 @@ class Backend:
         disable_progress_bar()  # Any download is over, and this bar would only clutter the log.
         dtype = getattr(torch, self.hardware(checkpoint).dtype)
         model, report = auto_class.from_pretrained(
-            checkpoint.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            checkpoint.folder,
+            config=deepcopy(checkpoint.config),
+            key_mapping=_TEXT_WEIGHTS if checkpoint.is_multimodal else None,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
         # transformers fills a missing weight with random numbers. No embedding uses the pooler.
         if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crossdock_backends.worker.runner import (
+    IN_ANSWER,
     LOWEST_LOGPROB,
     SCORED_TOKENS_PER_STEP,
     Floats,
     Ints,
     Picked,
     Picks,
+    Seen,
 )
 from crossdock_backends.worker.torch_backend.transfer import upload
 
@@ -26,12 +28,14 @@ class Needs(NamedTuple):
     seats: bool = False
     ranks: int = 0  # How many of the likeliest tokens `top_k` and `top_p` look at.
     alternatives: int | None = None
+    min_p: bool = False
 
     @classmethod
     def of(cls, picks: Picks, vocab_size: int) -> "Needs":
         cutting = picks.top_k[(picks.top_k > 0) | (picks.top_p < 1)]
         ranks = min(int(np.where(cutting, cutting, vocab_size).max(initial=0)), vocab_size)
-        return cls(bool(picks.temperature.any()), bool(picks.seat.any()), ranks, picks.alternatives)
+        draws, seats = bool(picks.temperature.any()), bool(picks.seat.any())
+        return cls(draws, seats, ranks, picks.alternatives, bool(picks.min_p.any()))
 
 
 def settings_of(picks: Picks) -> Floats:
@@ -39,7 +43,7 @@ def settings_of(picks: Picks) -> Floats:
 
     Its integers are at most 2**24, which float32 holds exactly.
     """
-    return np.array(picks[:8], np.float32)
+    return np.array(picks[:-2], np.float32)
 
 
 def as_picked(arrays: list[NDArray[Any]]) -> Picked:
@@ -51,12 +55,12 @@ class Picker:
 
     def __init__(self, max_batch: int, vocab_size: int, device: torch.device) -> None:
         self._offsets = torch.zeros(max_batch + 1, vocab_size, device=device)
-        self._seen = torch.zeros_like(self._offsets, dtype=torch.bool)
+        self._seen = torch.zeros_like(self._offsets, dtype=torch.int8)
         # The newest step's tokens, by row. One more row takes what padding picks.
         rows = max_batch + SCORED_TOKENS_PER_STEP + 1
         self.last = torch.zeros(rows, dtype=torch.int32, device=device)
 
-    def take_seat(self, seat: int, offsets: Floats, seen: NDArray[np.bool_]) -> None:
+    def take_seat(self, seat: int, offsets: Floats, seen: Seen) -> None:
         device = self.last.device
         row: Ints = np.array([seat], np.int32)  # As data, since a TPU compiles for each constant.
         self._offsets.index_put_((upload(row, device),), upload(offsets, device))
@@ -66,9 +70,12 @@ class Picker:
         self, logits: Tensor, settings: Tensor, masks: Tensor | None, needs: Needs
     ) -> list[Tensor]:
         """The fields of `Picked`, as far as they are needed."""
-        temperature, top_k, top_p, draw, seat, frequency, presence, given = settings.unbind()
-        seat = seat.long()
-        changed = logits + self._offsets[seat] if needs.seats else logits
+        temperature, top_k, top_p, draw, seat, *rest = settings.unbind()
+        frequency, presence, given, repetition, min_p = rest
+        seat, changed = seat.long(), logits
+        if needs.seats:
+            scale = torch.where(self._seen[seat] > 0, repetition[:, None], 1)
+            changed = torch.where(logits > 0, logits / scale, logits * scale) + self._offsets[seat]
         if masks is not None:
             bits = 1 << torch.arange(32, dtype=torch.int32, device=masks.device)
             allowed = ((masks[:, :, None] & bits) != 0).flatten(1)[:, : logits.shape[1]]
@@ -78,15 +85,19 @@ class Picker:
         if needs.draws:
             heat = torch.where(temperature > 0, temperature, 1)
             weights = (changed - highest[:, None]).div_(heat[:, None]).exp_()
+            if needs.min_p:
+                weights = torch.where(weights >= min_p[:, None], weights, 0)
             if needs.ranks:
                 weights = _cut(weights, top_k, top_p, needs.ranks)
             tokens = torch.where(temperature > 0, _drawn(weights, draw), tokens)
         tokens = torch.where(given >= 0, given.long(), tokens)
 
         if needs.seats:
-            penalty = frequency + torch.where(self._seen[seat, tokens], 0, presence)
+            penalty = frequency + torch.where(self._seen[seat, tokens] == IN_ANSWER, 0, presence)
             self._offsets.index_put_((seat, tokens), self._offsets[seat, tokens] - penalty)
-            self._seen.index_put_((seat, tokens), torch.ones_like(seat, dtype=torch.bool))
+            self._seen.index_put_(
+                (seat, tokens), torch.full_like(seat, IN_ANSWER, dtype=torch.int8)
+            )
         sound = (highest if changed is logits else logits.amax(1)).isfinite()
         picked = [torch.where(sound, tokens, -1).int()]
         if needs.alternatives is not None:

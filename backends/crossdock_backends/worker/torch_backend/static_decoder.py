@@ -72,7 +72,7 @@ class StaticDecoder:
         return self._forward.compilations + self._again.compilations
 
     def warm_up(self) -> None:
-        self.take_seat(1, np.zeros(self.vocab_size, np.float32), np.zeros(self.vocab_size, bool))
+        self.take_seat(1, np.zeros(self.vocab_size, np.float32), np.zeros(self.vocab_size, np.int8))
         nothing = np.zeros((len(given_row(0)), 0), np.float32)
         shapes = [(rows, 1) for rows in self._rows] + [(1, queries) for queries in self._queries]
         every = list(product(shapes, reversed(self._rounds)))
@@ -150,7 +150,7 @@ class StaticDecoder:
         if masks is not None:
             own[: len(rows)] = masks[rows]
         alternatives = None if needs.alternatives is None else MAX_ALTERNATIVES
-        needs = Needs(True, True, self.vocab_size if needs.ranks else 0, alternatives)
+        needs = Needs(True, True, self.vocab_size if needs.ranks else 0, alternatives, True)
         allowed = upload(own, self._model.device)
         picked: list[Tensor] = self._again(done.logits, done.settings, done.targets, allowed, needs)
         return picked

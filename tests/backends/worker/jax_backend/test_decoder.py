@@ -29,10 +29,10 @@ def varied():
     """Every feature, in prompts of many lengths."""
     samplings = [
         Sampling(0),
-        Sampling(0.8, seed=1),
+        Sampling(0.8, seed=1, min_p=0.2),
         Sampling(1, top_k=9, seed=2, frequency_penalty=1),
         Sampling(1.5, top_p=0.7, seed=3, presence_penalty=2, logit_bias={7: 4}),
-        Sampling(0, frequency_penalty=0.5),
+        Sampling(0, frequency_penalty=0.5, repetition_penalty=1.3),
     ]
     sequences = []
     for length in range(1, 70, 3):

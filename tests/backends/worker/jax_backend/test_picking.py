@@ -26,6 +26,8 @@ def random_picks(chance) -> Picks:
         column(np.float32, 0, 0.5, -1) * (seat > 0).astype(np.float32),
         column(np.float32, 0, 2) * (seat > 0).astype(np.float32),
         given,
+        np.where(seat > 0, column(np.float32, 1, 0.5, 2), np.float32(1)),
+        column(np.float32, 0, 0.07, 1),
         masks if chance.random() < 0.4 else None,
         [None, 0, 20][chance.integers(3)],
     )
@@ -34,7 +36,7 @@ def random_picks(chance) -> Picks:
 def on_device(logits, picks, seats):
     masked = picks.masks is not None
     rows = Rows(
-        *picks[:8],
+        *picks[:-2],
         np.arange(ROWS) if masked else np.full(ROWS, -1),
         np.full(ROWS, -1 if picks.alternatives is None else picks.alternatives),
     )
@@ -43,7 +45,7 @@ def on_device(logits, picks, seats):
 
 
 def empty_seats():
-    return Seats(*(np.zeros((ROWS + 1, VOCABULARY), kind) for kind in (np.float32, bool)))
+    return Seats(*(np.zeros((ROWS + 1, VOCABULARY), kind) for kind in (np.float32, np.int8)))
 
 
 @pytest.mark.parametrize("ties", [False, True])
@@ -51,6 +53,7 @@ def test_every_mix_of_features_follows_the_rule(ties):
     chance, host, seats = np.random.default_rng(0), HostPicker(), empty_seats()
     for seat in range(1, ROWS + 1):
         seats.offsets[seat, chance.integers(VOCABULARY, size=9)] = 4
+        seats.seen[seat] = chance.integers(3, size=VOCABULARY)
         host.take_seat(seat, seats.offsets[seat], seats.seen[seat])
     for _ in range(200):
         logits = 3 * chance.standard_normal((ROWS, VOCABULARY), np.float32)
@@ -74,6 +77,7 @@ def test_the_extreme_draws_keep_to_the_mask_and_overflow_fails_its_own_row(draw)
     masks = np.zeros((ROWS, 22), np.int32)
     masks[:, 7:10] = -1
     ones, zeros = np.ones(ROWS, np.float32), np.zeros(ROWS, np.int32)
-    picks = Picks(ones, zeros, ones, ones * draw, zeros, 0 * ones, 0 * ones, zeros - 1, masks, None)
+    idle = zeros, 0 * ones, 0 * ones, zeros - 1, ones, 0 * ones
+    picks = Picks(ones, zeros, ones, ones * draw, *idle, masks, None)
     _, found = on_device(logits, picks, empty_seats())
     assert found.tokens.tolist() == [-1, -1, *[319 if draw else 224] * 4]

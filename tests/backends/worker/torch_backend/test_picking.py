@@ -13,7 +13,11 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def picks_of(masks=None, alternatives=None, **columns):
-    plain = dict.fromkeys(Picks._fields[:8], 0) | {"top_p": 1, "given": -1}
+    plain = dict.fromkeys(Picks._fields[:-2], 0) | {
+        "repetition_penalty": 1,
+        "top_p": 1,
+        "given": -1,
+    }
     whole = ("top_k", "seat", "given")
     arrays = [
         np.resize(value, ROWS).astype(np.int32 if name in whole else np.float32)
@@ -36,7 +40,8 @@ def test_every_setting_follows_the_plain_rule(device, vocabulary, top_p):
     chance = np.random.default_rng(0)
     picker, plain = Picker(ROWS, vocabulary, torch.device(device)), HostPicker()
     for seat in range(1, ROWS):
-        state = chance.normal(size=vocabulary).astype(np.float32), chance.random(vocabulary) < 0.3
+        offsets = chance.normal(size=vocabulary).astype(np.float32)
+        state = offsets, chance.integers(3, size=vocabulary, dtype=np.int8)
         picker.take_seat(seat, *state)
         plain.take_seat(seat, *state)
     logits = 3 * chance.normal(size=(ROWS, vocabulary)).astype(np.float32)
@@ -52,6 +57,8 @@ def test_every_setting_follows_the_plain_rule(device, vocabulary, top_p):
             seat=range(ROWS),
             frequency_penalty=[0, *chance.random(ROWS - 1)],
             presence_penalty=[0, *chance.random(ROWS - 1)],
+            repetition_penalty=[1, *chance.choice([1, 0.8, 1.5], ROWS - 1)],
+            min_p=chance.choice([0, 0.05, 1], ROWS),
             given=[5 if step % 4 else -1] + [-1] * (ROWS - 1),
         )
         found = as_picked(download(on_device(picker, logits, picks))())
