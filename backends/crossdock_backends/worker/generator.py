@@ -1,5 +1,10 @@
-"""One step of text generation: schedule, launch, collect. A step can start before the last ends."""
+"""One step of text generation: schedule, launch, sample, collect.
 
+A step's forward pass is launched while the step before it runs. Only its sampling waits for that
+step's tokens, since a grammar's mask depends on them.
+"""
+
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +19,7 @@ from crossdock_backends.worker.runner import (
     Ints,
     Picked,
     Picks,
+    Sample,
     StepInterruptedError,
 )
 from crossdock_backends.worker.sampling import Score
@@ -36,7 +42,8 @@ _COLUMNS = (
 
 class _Step(NamedTuple):
     chunks: dict[Sequence, Chunk]
-    result: Callable[[], Picked]
+    masks: Ints | None
+    sample: Sample
 
 
 class Generator:
@@ -47,12 +54,16 @@ class Generator:
         self._scheduler = Scheduler(decoder.limits, prefix_cache=prefix_cache)
         self._cache_tokens = decoder.limits.kv_pages * PAGE_TOKENS if prefix_cache else 0
         self._ahead: _Step | None = None
-        self._seats: dict[Sequence, int] = {}
+        self._most_urgent_since_launch = math.inf
+        # Each seat is kept with its sequence's pages. Preemption replaces the pages and may discard
+        # a token that the seat has counted, so the seat is then set again.
+        self._seats: dict[Sequence, tuple[list[int], int]] = {}
         decoder.warm_up()
         self._warm_compilations = decoder.compilations
 
     def add(self, work: Sequence) -> None:
         self._scheduler.add(work)
+        self._most_urgent_since_launch = min(self._most_urgent_since_launch, work.priority)
 
     def remove(self, work: Sequence) -> None:
         self._scheduler.remove(work)
@@ -68,63 +79,67 @@ class Generator:
         )
 
     def step(self, outranked: Callable[[int], bool]) -> list[Outcome[Sequence, Delta]]:
-        current = self._ahead or self._launch(self._scheduler.schedule(), outranked)
+        current, self._ahead = self._ahead or self._launch({}, outranked), None
         if current is None:
             return []
+        _fill_masks(current)
+        try:
+            wait = current.sample()
+        except StepInterruptedError:
+            return []
         if self._decoder.runs_ahead:
-            self._ahead = self._launch(self._scheduler.schedule_after(current.chunks), outranked)
-        return self._collect(current)
+            self._ahead = self._launch(current.chunks, outranked)
+        return self._collect(current, wait())
 
     def _launch(
-        self, chunks: dict[Sequence, Chunk], outranked: Callable[[int], bool]
+        self, before: dict[Sequence, Chunk], outranked: Callable[[int], bool]
     ) -> _Step | None:
-        if not chunks:
+        if not (chunks := self._scheduler.schedule(before)):
             return None
-        least_urgent = max([sequence.priority for sequence in chunks])
+        least_urgent, picks = max([sequence.priority for sequence in chunks]), self._picks(chunks)
+        self._most_urgent_since_launch = math.inf
+
+        def interrupted() -> bool:
+            return self._most_urgent_since_launch < least_urgent or outranked(least_urgent)
+
         try:
-            result = self._decoder.launch(
-                list(chunks.values()), self._picks(chunks), lambda: outranked(least_urgent)
-            )
+            sample = self._decoder.launch(list(chunks.values()), picks, interrupted)
         except StepInterruptedError:
             return None
-        return _Step(chunks, result)
+        return _Step(chunks, picks.masks, sample)
 
     def _picks(self, chunks: dict[Sequence, Chunk]) -> Picks:
-        rows, grammars, alternatives = [], {}, None
+        rows, has_grammar, alternatives = [], False, None
         for sequence, chunk in chunks.items():
             if not chunk.outputs:
                 continue
             rows += sequence.rows(chunk, self._seat(sequence) if sequence.sampler.needs_seat else 0)
-            if sequence.grammar and chunk.end == len(sequence.tokens):
-                grammars[len(rows) - 1] = sequence.grammar
+            has_grammar |= bool(sequence.grammar) and chunk.end >= len(sequence.tokens)
             if sequence.logprobs is not None:
                 alternatives = max(alternatives or 0, sequence.logprobs)
-        masks: Ints | None = None
-        if grammars:
-            masks = np.full((len(rows), -(-self._decoder.vocab_size // 32)), -1, np.int32)
-            for row, grammar in grammars.items():
-                grammar.fill(masks, row)
+        words = -(-self._decoder.vocab_size // 32)
+        masks = np.full((len(rows), words), -1, np.int32) if has_grammar else None
         table = np.array(rows, np.float64).reshape(-1, len(_COLUMNS)).T
         return Picks._make([*map(np.ndarray.astype, table, _COLUMNS), masks, alternatives])
 
     def _seat(self, sequence: Sequence) -> int:
-        if sequence not in self._seats:
-            self._seats = {other: seat for other, seat in self._seats.items() if other.pages}
-            taken = set(self._seats.values())
-            seat = self._seats[sequence] = min(set(range(1, len(taken) + 2)) - taken)
+        pages, seat = self._seats.get(sequence, (None, 0))
+        if pages is not sequence.pages:
+            self._seats = {it: held for it, held in self._seats.items() if held[0] is it.pages}
+            taken = {number for _, number in self._seats.values()}
+            seat = min(set(range(1, len(taken) + 2)) - taken)
+            self._seats[sequence] = sequence.pages, seat
             written = sequence.tokens[len(sequence.prompt) :]
-            self._decoder.take_seat(
-                seat, *sequence.sampler.seat(sequence.prompt, written, self._decoder.vocab_size)
-            )
-        return self._seats[sequence]
+            state = sequence.sampler.seat(sequence.prompt, written, self._decoder.vocab_size)
+            self._decoder.take_seat(seat, *state)
+        return seat
 
-    def _collect(self, step: _Step) -> list[Outcome[Sequence, Delta]]:
-        picked = step.result()
+    def _collect(self, step: _Step, picked: Picked) -> list[Outcome[Sequence, Delta]]:
         tokens, end = picked.tokens.tolist(), 0
         outcomes: list[Outcome[Sequence, Delta]] = []
         for sequence, chunk in step.chunks.items():
             rows = range(end, end := end + chunk.outputs)
-            if sequence.pages is not chunk.pages:  # it ended while this step ran
+            if sequence.pages is not chunk.pages:  # It ended or was preempted while this step ran.
                 continue
             try:
                 own = [(tokens[row], _score(picked, row, sequence.logprobs)) for row in rows]
@@ -142,6 +157,16 @@ class Generator:
                 if delta.finish_reason:
                     self.remove(sequence)
         return outcomes
+
+
+def _fill_masks(step: _Step) -> None:
+    if step.masks is None:
+        return
+    row = -1
+    for sequence, chunk in step.chunks.items():
+        row += chunk.outputs
+        if sequence.grammar and sequence.pages is chunk.pages and chunk.end == len(sequence.tokens):
+            sequence.grammar.fill(step.masks, row)
 
 
 def _score(picked: Picked, row: int, alternatives: int | None) -> Score | None:

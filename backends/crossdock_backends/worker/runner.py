@@ -84,7 +84,9 @@ class Picks(NamedTuple):
     given: Ints  # A prompt's token to score in place of a pick, or -1.
     repetition_penalty: Floats  # It divides a positive logit and multiplies a negative one.
     min_p: Floats
-    masks: Ints | None  # [rows, vocabulary / 32]. Bit t % 32 of word t // 32 allows token t.
+    # [rows, vocabulary / 32]. Bit t % 32 of word t // 32 allows token t. A mask depends on the
+    # previous step's token, so the array is filled only after `launch`, before `Sample` is called.
+    masks: Ints | None
     # The max top logprobs that any row wants, or None if no row wants logprobs.
     alternatives: int | None
 
@@ -96,6 +98,10 @@ class Picked(NamedTuple):
     logprobs: Floats | None
     top_tokens: Ints | None  # [rows, at least `alternatives`], likeliest first.
     top_logprobs: Floats | None
+
+
+Sample = Callable[[], Callable[[], Picked]]
+"""Launches the rest of a step, and returns a function that waits for the step."""
 
 
 class StepInterruptedError(Exception):
@@ -117,12 +123,10 @@ class Decoder(Protocol):
     def take_seat(self, seat: int, offsets: Floats, seen: Seen) -> None:
         """Sets the logit offsets of a seat, from 1 to `max_batch`, for all later steps."""
 
-    def launch(
-        self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]
-    ) -> Callable[[], Picked]:
-        """Starts a step, and returns a function that waits for it.
+    def launch(self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]) -> Sample:
+        """Starts a step's forward pass. The previous step has been sampled, but may still run.
 
-        The step may call `interrupted` at any time before it samples.
+        Both this and `Sample` may call `interrupted` at any time before the step samples.
         """
 
 

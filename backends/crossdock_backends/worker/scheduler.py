@@ -2,7 +2,6 @@
 
 import itertools
 from bisect import insort
-from dataclasses import dataclass, field
 from operator import attrgetter
 
 from crossdock_backends.worker.pages import PagePool
@@ -16,20 +15,47 @@ from crossdock_backends.worker.runner import (
 from crossdock_backends.worker.sequence import Sequence
 
 
-@dataclass
 class _Step:
-    budget: int
-    scoring_budget: int = SCORED_TOKENS_PER_STEP
-    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+    """A step that is being filled. `before` is the step that the device still runs, if any."""
+
+    def __init__(self, budget: int, before: dict[Sequence, Chunk]) -> None:
+        self.budget, self.before = budget, before
+        self.chunks: dict[Sequence, Chunk] = {}
+        self._scoring_budget = SCORED_TOKENS_PER_STEP
+        ends = itertools.accumulate(chunk.outputs for chunk in before.values())
+        self._last_rows = {sequence: end - 1 for sequence, end in zip(before, ends, strict=True)}
+
+    def start(self, sequence: Sequence) -> int:
+        """The position of the sequence's next chunk."""
+        chunk = self.before.get(sequence)
+        return chunk.end if chunk and chunk.pages is sequence.pages else sequence.computed
+
+    def unlaunched(self, sequence: Sequence) -> int:
+        """The tokens left to run. With none, the step before is sampling the next one."""
+        return len(sequence.tokens) - self.start(sequence)
 
     def add(self, sequence: Sequence) -> None:
-        size = min(sequence.uncomputed, self.budget)
+        start = self.start(sequence)
+        if start == len(sequence.tokens):
+            self.chunks[sequence] = Chunk([~self._last_rows[sequence]], start, sequence.pages, 1)
+            self.budget -= 1
+            return
+        size = min(len(sequence.tokens) - start, self.budget)
         if sequence.scoring:
-            size = min(size, self.scoring_budget)
-            self.scoring_budget -= size
+            size = min(size, self._scoring_budget)
+            self._scoring_budget -= size
         if size:
-            self.chunks[sequence] = sequence.next_chunk(size)
+            self.chunks[sequence] = sequence.next_chunk(start, size)
             self.budget -= size
+
+    def computes(self, sequence: Sequence, page: int) -> bool:
+        """Whether another sequence computes this page now, as happens with `n` above 1."""
+        return any(
+            # A page whose last token is still on the device has no key yet.
+            chunk.start // PAGE_TOKENS <= page < min(chunk.end, len(other.tokens)) // PAGE_TOKENS
+            and other.key(page) == sequence.key(page)
+            for other, chunk in itertools.chain(self.before.items(), self.chunks.items())
+        )
 
 
 class Scheduler:
@@ -56,17 +82,17 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> dict[Sequence, Chunk]:
-        """Fills a step one priority at a time, the most urgent first."""
+    def schedule(self, before: dict[Sequence, Chunk]) -> dict[Sequence, Chunk]:
+        """Fills the step after the unfinished `before`, one priority at a time, urgent first."""
         full = self._limits.step_tokens
-        step = _Step(full)
+        step = _Step(full, before)
         priority = self._priority_after(None)
         if priority is not None and priority > 0:
-            # Keep the step short, since urgent work may arrive at any time.
-            step.budget = max(full // 2, self._limits.max_batch)
+            # Urgent work may arrive at any time, and waits for every step that has been launched.
+            step.budget = max(full // (4 if before else 2), self._limits.max_batch)
         while priority is not None:
             self._fill(step, priority)
-            if any(not sequence.generated for sequence in step.chunks):
+            if any(not it.generated and step.unlaunched(it) for it in step.chunks):
                 break  # A first token is due, and less urgent work would only delay it.
             if step.chunks:
                 # Less urgent work shares the step, but prefills only in small chunks.
@@ -74,26 +100,6 @@ class Scheduler:
                 step.budget = min(step.budget, riders + max(full // 8, 1))
             priority = self._priority_after(priority)
         return step.chunks
-
-    def schedule_after(self, running: dict[Sequence, Chunk]) -> dict[Sequence, Chunk]:
-        """The step after an unfinished one, if both only decode and nothing else is due."""
-        staying = [sequence for sequence, chunk in running.items() if sequence.pages is chunk.pages]
-        if self.waiting or len(staying) < len(self.running) or self.pool.free < len(staying):
-            return {}
-        chunks = {}
-        for row, (sequence, chunk) in enumerate(running.items()):
-            # A grammar's next mask depends on the token that is being picked.
-            if sequence.grammar or (len(chunk.tokens), chunk.outputs) != (1, 1):
-                return {}
-            if sequence.pages is not chunk.pages or sequence.generated + 1 >= sequence.max_tokens:
-                continue
-            if chunk.end < len(sequence.tokens):
-                return {}
-            chunks[sequence] = Chunk([~row], chunk.end, sequence.pages, 1)
-        for sequence, chunk in chunks.items():
-            if len(sequence.pages) < pages_for(chunk.end):
-                sequence.pages += self.pool.take([], 1) or []
-        return chunks
 
     def advance(self, sequence: Sequence, chunk: Chunk) -> None:
         """Records that a chunk has run."""
@@ -108,8 +114,8 @@ class Scheduler:
 
     def _fill(self, step: _Step, priority: int) -> None:
         peers = [sequence for sequence in self.running if sequence.priority == priority]
-        for sequence in sorted(peers, key=lambda peer: peer.uncomputed > 1):
-            if step.budget and sequence.pages and self._grow(sequence):
+        for sequence in sorted(peers, key=lambda peer: step.unlaunched(peer) > 1):
+            if step.budget and sequence.pages and self._grow(sequence, step):
                 step.add(sequence)
         while step.budget and self.waiting and self.waiting[0].priority == priority:
             sequence = self.waiting[0]
@@ -117,11 +123,16 @@ class Scheduler:
                 return
             step.add(sequence)
 
-    def _grow(self, sequence: Sequence) -> bool:
+    def _grow(self, sequence: Sequence, step: _Step) -> bool:
         """Allocates a page for the next token, preempting the lowest rank, even this sequence."""
-        while len(sequence.pages) < pages_for(len(sequence.tokens)):
+        is_sampling = not step.unlaunched(sequence)
+        if is_sampling and sequence.generated + 1 >= sequence.max_tokens:
+            return False
+        while len(sequence.pages) < pages_for(len(sequence.tokens) + is_sampling):
             if page := self.pool.take([], 1):
                 sequence.pages += page
+            elif is_sampling and self.running[-1] is sequence:
+                return False  # Preempting it now would discard the same token again and again.
             elif self._preempt_last() is sequence:
                 return False
         return True
@@ -129,7 +140,7 @@ class Scheduler:
     def _admit(self, sequence: Sequence, step: _Step) -> bool:
         reusable = sequence.reusable_pages if self._prefix_cache else 0
         shared = self.pool.find(map(sequence.key, range(reusable)))
-        if len(shared) < reusable and _is_being_computed(sequence, len(shared), step):
+        if len(shared) < reusable and step.computes(sequence, len(shared)):
             return False
         fresh = pages_for(len(sequence.tokens)) - len(shared)
         while not (pages := self._has_slot() and self.pool.take(shared, fresh)):
@@ -154,12 +165,3 @@ class Scheduler:
         self.remove(sequence)
         insort(self.waiting, sequence, key=attrgetter("rank"))
         return sequence
-
-
-def _is_being_computed(sequence: Sequence, page: int, step: _Step) -> bool:
-    """Whether another sequence computes this page now, as happens with `n` above 1."""
-    return any(
-        chunk.start // PAGE_TOKENS <= page < chunk.end // PAGE_TOKENS
-        and other.key(page) == sequence.key(page)
-        for other, chunk in step.chunks.items()
-    )

@@ -77,13 +77,13 @@ class Sequence:
             self._keys.append(page_key(previous, self.tokens[start : start + PAGE_TOKENS]))
         return self._keys[page]
 
-    def next_chunk(self, size: int) -> Chunk:
-        end = self.computed + size
-        if self.scoring:
-            outputs = max(0, end - len(self.prompt_scores))
+    def next_chunk(self, start: int, size: int) -> Chunk:
+        end = start + size
+        if self.scoring:  # The scores before `start` may still be on the device.
+            outputs = max(0, end - max(start, len(self.prompt_scores)))
         else:
             outputs = int(end == len(self.tokens))
-        return Chunk(self.tokens[self.computed : end], self.computed, self.pages, outputs)
+        return Chunk(self.tokens[start:end], start, self.pages, outputs)
 
     def rows(self, chunk: Chunk, seat: int) -> list[Row]:
         """For each output: the prompt's next token to score, or the answer's to pick."""

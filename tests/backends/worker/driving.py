@@ -56,6 +56,8 @@ class PaperDecoder(HostPicker):
         self.limits = Limits(kv_pages * PAGE_TOKENS, max_batch, step_tokens, kv_pages)
         self._cache = np.zeros((kv_pages + 1, PAGE_TOKENS), int)
         self.steps = []
+        self.overlaps = []  # For each step, whether it began before the last was waited for.
+        self._unfinished = 0
         self.unpaused = threading.Event()
         self.unpaused.set()
         self.entered = threading.Event()
@@ -75,9 +77,23 @@ class PaperDecoder(HostPicker):
         if interrupted():
             raise StepInterruptedError
         self.steps.append(chunks)
-        picked = self.pick(np.concatenate([self._logits(chunk) for chunk in chunks]), picks)
-        self._last = picked.tokens
-        return lambda: picked
+        self.overlaps.append(self._unfinished > 0)
+        logits = np.concatenate([self._logits(chunk) for chunk in chunks])
+
+        def sample():
+            if interrupted():
+                raise StepInterruptedError
+            picked = self.pick(logits, picks)
+            self._last = picked.tokens
+            self._unfinished += 1
+
+            def wait():
+                self._unfinished -= 1
+                return picked
+
+            return wait
+
+        return sample
 
     def _logits(self, chunk):
         seen = self._cache[chunk.pages].ravel()

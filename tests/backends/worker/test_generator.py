@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,19 @@ from crossdock_backends.worker.engine import Load
 from crossdock_backends.worker.errors import RequestError
 from crossdock_backends.worker.generator import Generator
 from crossdock_backends.worker.sampling import Sampler, Sampling
+
+
+class OtherParity:
+    """A grammar whose mask depends on the last token: odd and even tokens take turns."""
+
+    last = 0
+
+    def fill(self, masks, row):
+        masks[row] = 0x55555555 if self.last % 2 else ~0x55555555
+
+    def consume(self, token):
+        self.last = token
+
 
 ARRIVAL = st.fixed_dictionaries(
     {
@@ -80,27 +94,57 @@ def test_overflowed_logits_fail_their_own_sequence_alone():
 
 
 @settings(max_examples=60)
-@given(st.integers(1, 3), st.integers(3, 12), st.booleans())
-def test_seeds_penalties_and_endings_survive_preemption_and_running_ahead(max_batch, pages, ahead):
+@given(st.integers(1, 3), st.integers(3, 12), st.booleans(), st.integers(0, 9))
+def test_seeds_penalties_grammars_and_endings_survive_preemption_and_running_ahead(
+    max_batch, pages, ahead, gap
+):
     def sequences():
         made = [greedy([n, 1], 40, end_tokens=frozenset({n})) for n in range(5)]
         for n, sequence in enumerate(made):
             penalties = {"frequency_penalty": n % 2, "presence_penalty": n % 3}
             sequence.sampler = Sampler(Sampling(0.3, seed=n, logit_bias={n: -1}, **penalties))
+            sequence.priority, sequence.grammar = -(n // 2), OtherParity() if n % 3 else None
         return made
 
     alone, together = sequences(), sequences()
     for sequence in alone:
         run_all(Generator(PaperDecoder()), [sequence])
-    run_all(Generator(PaperDecoder(max_batch, 8, pages, ahead)), together)
+    generator = Generator(PaperDecoder(max_batch, 8, pages, ahead))
+    for sequence in together:
+        generator.add(sequence)
+        for _ in range(gap):
+            generator.step(lambda priority: False)
+    run_all(generator)
     assert list(map(answer_of, together)) == list(map(answer_of, alone))
 
 
 def test_the_next_step_starts_before_the_last_ones_token_is_known():
     decoder = PaperDecoder(runs_ahead=True)
     run_all(Generator(decoder), [sequence := greedy([1, 2], 5)])
-    assert [chunks[0].tokens[0] < 0 for chunks in decoder.steps] == [False, False, True, True, True]
+    assert [chunks[0].tokens[0] < 0 for chunks in decoder.steps] == [False, True, True, True, True]
     assert answer_of(sequence) == paper_answer([1, 2], 5)
+
+
+@pytest.mark.parametrize("pages", [64, 12])
+def test_steps_overlap_while_requests_wait_and_prefill_and_grammars_run(pages):
+    decoder = PaperDecoder(kv_pages=pages, runs_ahead=True)
+    sequences = [
+        greedy([n % 26] * (5 + 7 * n % 60), 5 + n % 20, priority=n % 2, grammar=OtherParity())
+        for n in range(40)
+    ]
+    run_all(Generator(decoder), sequences)
+    assert np.mean(decoder.overlaps) > 0.97
+    for sequence in sequences:
+        assert [it % 2 for it in answer_of(sequence)] == ([1, 0] * 20)[: sequence.max_tokens]
+
+
+def test_a_page_whose_last_token_is_on_the_device_is_cached_under_its_true_key():
+    generator = Generator(PaperDecoder(runs_ahead=True))
+    generator.add(first := greedy(range(14), 9))
+    generator.step(lambda priority: False)
+    run_all(generator, [greedy(range(1, 30), 1)])
+    run_all(generator, [again := greedy(first.tokens, 1)])
+    assert again.cached_tokens == 16
 
 
 def test_only_the_same_salt_finds_a_cached_prefix():

@@ -48,6 +48,16 @@ def test_steps_of_batch_work_alone_are_half_as_long():
     assert sizes(decoder.steps[0]) == [16]
 
 
+def test_running_ahead_puts_no_more_batch_work_before_an_urgent_prompt():
+    decoder = PaperDecoder(step_tokens=32, runs_ahead=True)
+    generator = started(decoder, [greedy([1] * 200, 1, priority=100)], steps=3)
+    assert [sizes(chunks) for chunks in decoder.steps[-2:]] == [[8], [8]]
+    generator.add(urgent := greedy(range(10), 9))
+    step(generator, 2)
+    assert urgent.generated == 1
+    assert [sizes(chunks) for chunks in decoder.steps[4:]] == [[10], [1, 5]]
+
+
 def test_urgent_work_takes_the_slot_of_the_newest_batch_work():
     older, newer = (greedy([n], 9, priority=100) for n in (1, 2))
     generator = started(PaperDecoder(max_batch=2), [older, newer])

@@ -20,6 +20,7 @@ from crossdock_backends.worker.runner import (
     Floats,
     Picked,
     Picks,
+    Sample,
     Seen,
     StepInterruptedError,
 )
@@ -68,30 +69,43 @@ class JaxDecoder:
         seats = self._seat(self._state.seats, np.int32(seat), offsets, seen)
         self._state = self._state._replace(seats=seats)
 
-    def launch(
-        self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]
-    ) -> Callable[[], Picked]:
+    def launch(self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]) -> Sample:
         tokens, rows = sum(len(chunk.tokens) for chunk in chunks), len(picks.given)
         count, layers = buckets.fit(self._token_counts, tokens), self._step.model.layers
         batch = self._step.batch(chunks, picks, count)
         masks, hidden = self._blanks[count]
         # A running program cannot be interrupted, so a long prefill step runs in several legs.
         stride = layers if tokens == len(chunks) else -(-layers * self._leg_tokens // count)
-        *early, last = range(0, layers, stride)
-        if early:
-            batch = jax.device_put(batch, hidden.sharding)
-        for first in early:
-            before = hidden
-            hidden, _ = self._call(batch, masks, hidden, (first, first + stride, 0))
-            before.block_until_ready()  # Staying one leg ahead keeps the device busy.
+        if stride >= layers and picks.masks is None:
             if interrupted():
                 raise StepInterruptedError
-        if interrupted():
-            raise StepInterruptedError
+            wait = self._finish(batch, masks, hidden, 0, picks)
+            return lambda: wait
+        batch = jax.device_put(batch, hidden.sharding)
+        begun, _ = self._call(batch, masks, hidden, (0, min(stride, layers), 0))
+
+        # The later legs block the host, so they wait until the previous step's tokens are out.
+        def sample() -> Callable[[], Picked]:
+            hidden, first = begun, min(stride, layers)
+            while first + stride < layers and not interrupted():
+                before = hidden
+                hidden, _ = self._call(batch, masks, hidden, (first, first := first + stride, 0))
+                before.block_until_ready()  # Staying one leg ahead keeps the device busy.
+            if first < layers and interrupted():
+                raise StepInterruptedError
+            return self._finish(batch, masks, hidden, first, picks)
+
+        return sample
+
+    def _finish(
+        self, batch: Batch, masks: Any, hidden: Array, first: int, picks: Picks
+    ) -> Callable[[], Picked]:
+        """Launches the layers from `first` on, if any are left, and the sampling."""
+        rows = len(picks.given)
         if picks.masks is not None:
             own = picks.masks[picks.given < 0]
             masks = np.pad(own, ((0, len(masks) - len(own)), (0, 0)))
-        _, results = self._call(batch, masks, hidden, (last, layers, rows))
+        _, results = self._call(batch, masks, hidden, (first, self._step.model.layers, rows))
         self._picked = results.tokens
         wanted = results[: 1 if picks.alternatives is None else 4 if picks.alternatives else 2]
         for each in wanted:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from crossdock_backends.worker.runner import Chunk, Limits, Picked, Picks
+from crossdock_backends.worker.runner import Chunk, Limits, Picked, Picks, Sample
 from crossdock_backends.worker.torch_backend.attention.grouped import GroupedAttention
 from crossdock_backends.worker.torch_backend.batch import Batch, lay_out, padding
 from crossdock_backends.worker.torch_backend.gpu.paths import Steps, fastest_steps
@@ -42,20 +42,23 @@ class EagerDecoder:
         self.path, self._steps = found
 
     @torch.inference_mode()
-    def launch(
-        self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]
-    ) -> Callable[[], Picked]:
+    def launch(self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]) -> Sample:
         device, rows = self._model.device, len(picks.draw)
         logits = self._steps(chunks, interrupted)
-        picked = self._picker.pick(
-            logits[:rows],
-            upload(settings_of(picks), device),
-            None if picks.masks is None else upload(picks.masks, device),
-            Needs.of(picks, self.vocab_size),
-        )
-        self._picker.last[:rows] = picked[0]
-        wait = download(picked)
-        return lambda: as_picked(wait())
+
+        @torch.inference_mode()
+        def sample() -> Callable[[], Picked]:
+            picked = self._picker.pick(
+                logits[:rows],
+                upload(settings_of(picks), device),
+                None if picks.masks is None else upload(picks.masks, device),
+                Needs.of(picks, self.vocab_size),
+            )
+            self._picker.last[:rows] = picked[0]
+            wait = download(picked)
+            return lambda: as_picked(wait())
+
+        return sample
 
     def _plain_step(self, chunks: list[Chunk], interrupted: Callable[[], bool] | None) -> Tensor:
         device = self._model.device

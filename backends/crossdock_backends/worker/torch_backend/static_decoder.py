@@ -1,6 +1,7 @@
 """Runs a step as compiled passes of fixed shapes, as XLA needs on a TPU."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from crossdock_backends.worker.runner import (
     Limits,
     Picked,
     Picks,
+    Sample,
     StepInterruptedError,
 )
 from crossdock_backends.worker.sampling import given_row
@@ -83,15 +85,17 @@ class StaticDecoder:
                 needs = Needs(ranks=ranks, alternatives=alternatives)
                 download(self._pick_again(done, None, [], needs))()
 
-    def launch(
-        self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]
-    ) -> Callable[[], Picked]:
-        settings, needs = settings_of(picks), Needs.of(picks, self.vocab_size)
+    def launch(self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]) -> Sample:
+        settings = settings_of(picks)
         passes = []
         for own, shape, rows in self._plan(chunks):
             if shape.queries > 1 and interrupted():
                 raise StepInterruptedError
             passes.append((self._pass(own, shape, settings, rows), rows))
+        return partial(self._sample, passes, picks)
+
+    def _sample(self, passes: list[tuple[_Pass, list[int]]], picks: Picks) -> Callable[[], Picked]:
+        needs = Needs.of(picks, self.vocab_size)
         plain = picks.masks is None and needs._replace(draws=False) == Needs()
         waits = [
             download([done.tokens] if plain else self._pick_again(done, picks.masks, rows, needs))
