@@ -13,7 +13,7 @@ from crossdock_backends.worker.jax_backend.llama import Llama
 from crossdock_backends.worker.jax_backend.weights import multiply
 from crossdock_backends.worker.runner import PAGE_TOKENS, Chunk, Limits
 
-_NO_PEAK = -1e30  # Finite, so that a query with nothing to see gives zeros and not NaN.
+NO_PEAK = -1e30  # Finite, so that a query with nothing to see gives zeros and not NaN.
 
 
 class _Round(NamedTuple):
@@ -77,9 +77,15 @@ class PlainAttention:
 
         window = jnp.array([each or np.iinfo(np.int32).max for each in model.windows])[layer]
         queries = queries.reshape(count, model.kv_heads, -1, model.head_size)
-        queries *= model.head_size**-0.5
+        return cache, self._mix(cache, plan, first_pages, window, queries * model.head_size**-0.5)
+
+    def _mix(
+        self, cache: Array, plan: Any, first_pages: Array, window: Array, queries: Array
+    ) -> Array:
+        """`first_pages` is where the layer's keys begin for each KV head, and then its values."""
+        model, count = self._model, len(queries)
         heads = queries.shape[:-1]
-        state = _Softmax(jnp.full(heads, _NO_PEAK), jnp.zeros(heads), jnp.zeros_like(queries))
+        state = _Softmax(jnp.full(heads, NO_PEAK), jnp.zeros(heads), jnp.zeros_like(queries))
         for shape, (table, rounds) in zip((self._singles, self._prompts), plan, strict=True):
             unpack = partial(_unpack, first_pages, count, window, shape, table)
 
@@ -91,7 +97,7 @@ class PlainAttention:
                 return unpack(index + 1), _absorb(queries, cache, model.dtype, *carried)
 
             _, state = lax.fori_loop(0, rounds, turn, (unpack(0), state))
-        return cache, state.mixed / jnp.maximum(state.total, 1e-30)[..., None]
+        return state.mixed / jnp.maximum(state.total, 1e-30)[..., None]
 
 
 def _unpack(

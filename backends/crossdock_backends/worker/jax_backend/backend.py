@@ -16,6 +16,7 @@ from crossdock_backends.worker.errors import WorkerError
 from crossdock_backends.worker.jax_backend.attention import PlainAttention
 from crossdock_backends.worker.jax_backend.bert import BertEncoder, check_bert
 from crossdock_backends.worker.jax_backend.decoder import JaxDecoder
+from crossdock_backends.worker.jax_backend.gpu_attention import GpuAttention, checked
 from crossdock_backends.worker.jax_backend.kernel_attention import KernelAttention
 from crossdock_backends.worker.jax_backend.llama import Llama
 from crossdock_backends.worker.jax_backend.parameters import CHIP, read_parameters
@@ -46,7 +47,10 @@ def find_chip(asked: str) -> list[Any]:
 def choose_attention(model: Llama, platform: str, *, plain: bool = False) -> Attention:
     if platform == "tpu" and not plain and model.dtype != jnp.float16:  # The kernel has no float16.
         return KernelAttention(model)
-    return PlainAttention(model, on_cpu=platform == "cpu")
+    fallback = PlainAttention(model, on_cpu=platform == "cpu")
+    if platform == "gpu" and not plain:
+        return checked(GpuAttention(model), fallback, model)
+    return fallback
 
 
 def token_bytes(attention: Attention) -> int:
@@ -93,7 +97,8 @@ class Backend:
         mesh = Mesh(self._chip[: model.shares], (CHIP,))
         parameters = read_parameters(weights, checkpoint.config, mesh, stacked=kind == "tpu")
         jax.block_until_ready(parameters)
-        attention = choose_attention(model, kind, plain=self._plain_attention)
+        with jax.default_device(self._device):
+            attention = choose_attention(model, kind, plain=self._plain_attention)
         memory = self._device.memory_stats() or {}
         free = memory["bytes_limit"] - memory["bytes_in_use"] if "bytes_limit" in memory else None
         limits = sizing.choose_limits(

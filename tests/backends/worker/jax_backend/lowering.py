@@ -1,4 +1,4 @@
-"""Lowers a step for a TPU from shapes alone, with no chip, no weights and no libtpu."""
+"""Lowers a step for a TPU or a GPU from shapes alone, with no chip, no weights and no libtpu."""
 
 import math
 import tempfile
@@ -13,6 +13,7 @@ from transformers import LlamaConfig
 from crossdock_backends.worker import sizing
 from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.jax_backend.backend import choose_attention, token_bytes
+from crossdock_backends.worker.jax_backend.gpu_attention import GpuAttention
 from crossdock_backends.worker.jax_backend.llama import Llama
 from crossdock_backends.worker.jax_backend.parameters import CHIP, Parameters, Projection
 from crossdock_backends.worker.jax_backend.step import Step
@@ -23,10 +24,12 @@ class Chip(NamedTuple):
     kind: str
     devices: int
     device_bytes: int
+    platform: str = "tpu"
 
 
 V6E = Chip("TPU v6 lite", 1, 32 * 10**9)
 TPU7X = Chip("TPU7x", 2, 96 * 10**9)
+H100 = Chip("NVIDIA H100 80GB HBM3", 1, 80 * 10**9, "cuda")
 
 LLAMA_8B = {
     "vocab_size": 128_256,
@@ -52,10 +55,10 @@ def shaped_step(chip: Chip, sizes=LLAMA_8B) -> tuple[Step, Parameters]:
         LlamaConfig(**sizes).save_pretrained(folder)
         checkpoint = Checkpoint(Path(folder))
     model = Llama(checkpoint, jnp.dtype("bfloat16"), chip.devices)
-    device = AbstractDevice(device_kind=chip.kind, num_cores=1, platform="tpu")
+    device = AbstractDevice(device_kind=chip.kind, num_cores=1, platform=chip.platform)
     mesh = AbstractMesh((model.shares,), (CHIP,), abstract_device=device)
     parameters = parameter_shapes(checkpoint.config, mesh)
-    attention = choose_attention(model, "tpu")
+    attention = GpuAttention(model) if chip.platform == "cuda" else choose_attention(model, "tpu")
     free = chip.device_bytes - device_bytes(parameters)
     limits = sizing.choose_limits(
         Settings("jax", "shapes"), "tpu", checkpoint.max_positions, token_bytes(attention), free
@@ -66,7 +69,8 @@ def shaped_step(chip: Chip, sizes=LLAMA_8B) -> tuple[Step, Parameters]:
 def lowered(step: Step, parameters: Parameters, count: int) -> str:
     shapes = step.shapes(parameters, count)
     with jax.sharding.use_abstract_mesh(step.mesh):
-        return jax.export.export(step.program(shapes), platforms=["tpu"])(*shapes).mlir_module()
+        platforms = (step.mesh.abstract_device.platform,)
+        return step.program(shapes).trace(*shapes).lower(lowering_platforms=platforms).as_text()
 
 
 def parameter_shapes(config, mesh) -> Parameters:

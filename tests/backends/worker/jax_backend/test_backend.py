@@ -63,10 +63,10 @@ def test_devices_with_the_same_coordinates_are_one_chip(monkeypatch):
         ("tpu", "bfloat16", False, "KernelAttention"),
         ("tpu", "bfloat16", True, "PlainAttention"),
         ("tpu", "float16", False, "PlainAttention"),
-        ("gpu", "bfloat16", False, "PlainAttention"),
+        ("gpu", "bfloat16", True, "PlainAttention"),
     ],
 )
-def test_only_a_tpu_gets_the_kernel(platform, dtype, plain, chosen):
+def test_a_tpu_gets_its_kernel_unless_plain_attention_is_asked_for(platform, dtype, plain, chosen):
     model = SimpleNamespace(dtype=jax.numpy.dtype(dtype), kv_heads=2, head_size=64)
     assert type(choose_attention(model, platform, plain=plain)).__name__ == chosen
 
