@@ -13,6 +13,18 @@ from crossdock_backends.worker.text_stream import TextStream
 PAPER_VOCABULARY = 26
 
 
+class OtherParity:
+    """A grammar whose mask depends on the last token: odd and even tokens take turns."""
+
+    last = 0
+
+    def fill(self, masks, row):
+        masks[row] = 0x55555555 if self.last % 2 else ~0x55555555
+
+    def consume(self, token):
+        self.last = token
+
+
 def greedy(prompt, max_tokens, **options) -> Sequence:
     text = TextStream(lambda tokens: "." * len(tokens))
     return Sequence(list(prompt), max_tokens, Sampler(Sampling(temperature=0)), text, **options)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from backends.worker.driving import answer_of, greedy, run_all
+from backends.worker.driving import OtherParity, answer_of, greedy, run_all
 from crossdock_backends.worker.sampling import Sampler, Sampling
 
 
@@ -59,5 +59,6 @@ def mixed_answers(model) -> list[list[int]]:
     sequences = [greedy(range(n, 2 + 9 * n), 24 - 4 * n) for n in range(len(settings))]
     for sequence, own in zip(sequences, settings, strict=True):
         sequence.sampler = Sampler(Sampling(seed=1, **own))
+    sequences[3].grammar = OtherParity()
     run_all(model.stepper, sequences)
     return [answer_of(sequence) for sequence in sequences]

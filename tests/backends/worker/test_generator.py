@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.worker.driving import (
+    OtherParity,
     PaperDecoder,
     answer_of,
     greedy,
@@ -15,19 +16,6 @@ from crossdock_backends.worker.engine import Load
 from crossdock_backends.worker.errors import RequestError
 from crossdock_backends.worker.generator import Generator
 from crossdock_backends.worker.sampling import Sampler, Sampling
-
-
-class OtherParity:
-    """A grammar whose mask depends on the last token: odd and even tokens take turns."""
-
-    last = 0
-
-    def fill(self, masks, row):
-        masks[row] = 0x55555555 if self.last % 2 else ~0x55555555
-
-    def consume(self, token):
-        self.last = token
-
 
 ARRIVAL = st.fixed_dictionaries(
     {

@@ -70,7 +70,7 @@ class JaxDecoder:
         self._state = self._state._replace(seats=seats)
 
     def launch(self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]) -> Sample:
-        tokens, rows = sum(len(chunk.tokens) for chunk in chunks), len(picks.given)
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
         count, layers = buckets.fit(self._token_counts, tokens), self._step.model.layers
         batch = self._step.batch(chunks, picks, count)
         masks, hidden = self._blanks[count]

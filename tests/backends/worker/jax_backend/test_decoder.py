@@ -1,18 +1,10 @@
 import jax
 import pytest
 
-from backends.worker.driving import answer_of, greedy, run_all
+from backends.worker.driving import OtherParity, answer_of, greedy, run_all
 from backends.worker.jax_backend.counting import compiled_calls
 from backends.worker.reference import assert_scores_match
 from crossdock_backends.worker.sampling import Sampler, Sampling
-
-
-class OnlyEven:
-    def fill(self, masks, row):
-        masks[row] = 0x55555555
-
-    def consume(self, token):
-        pass
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +32,7 @@ def varied():
         scored = logprobs is not None and length % 7 < 3
         sequences.append(greedy([length] * length, 9, logprobs=logprobs, score_prompt=scored))
         sequences[-1].sampler = Sampler(samplings[length % 5])
+        sequences[-1].grammar = OtherParity() if length % 11 < 4 else None
     return sequences
 
 
@@ -52,10 +45,10 @@ def test_seeded_answers_equal_the_torch_workers(model, load):
 
 def test_no_step_compiles_after_warm_up_and_the_counter_would_notice(model):
     before = model.stepper.load().compilations
-    bound = greedy([1], 5, grammar=OnlyEven())
+    bound = greedy([1], 5, grammar=OtherParity())
     run_all(model.stepper, [*varied()[:3], bound, *varied()])
     run_all(model.stepper, [greedy([token] * 310, 10) for token in range(5)])
-    assert [token % 2 for token in answer_of(bound)] == [0] * 5
+    assert [token % 2 for token in answer_of(bound)] == [1, 0, 1, 0, 1]
     assert model.stepper.load().compilations == before
     jax.jit(lambda value: value + 1)(1.0)
     assert model.stepper.load().compilations == before + 1

@@ -17,14 +17,10 @@ def sizes(heads=2, kv_heads=1, dtype="float32", windows=(None,)):
     return SimpleNamespace(dtype=jnp.dtype(dtype), windows=windows, **shape)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "model",
-    [
-        sizes(4, 2, windows=(20,)),
-        pytest.param(sizes(8, 2, windows=(None, 100)), marks=pytest.mark.full),
-        pytest.param(sizes(7, 1, "bfloat16"), marks=pytest.mark.full),
-        pytest.param(sizes(3, 3, "float16", (64,)), marks=pytest.mark.full),
-    ],
+    [sizes(8, 2, windows=(None, 20, 100)), sizes(7, 1, "bfloat16"), sizes(3, 3, "float16", (64,))],
 )
 def test_the_kernel_agrees_with_plain_attention(model):
     kernel = GpuAttention(model, interpret=True)
