@@ -90,7 +90,7 @@ class Backend:
                 "language model nor a sentence-transformers model."
             )
         with torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(deepcopy(config))  # type: ignore[no-untyped-call]
+            empty = AutoModelForCausalLM.from_config(deepcopy(config))
         # A model that branches on a value cannot run without weights. Loading checks it again.
         with suppress(RuntimeError):
             PagedModel(empty, checkpoint.windows())
