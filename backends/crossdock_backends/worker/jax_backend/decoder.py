@@ -9,14 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from crossdock_backends.worker import buckets
 from crossdock_backends.worker.jax_backend.compilations import CompilationCounter
 from crossdock_backends.worker.jax_backend.parameters import Parameters
 from crossdock_backends.worker.jax_backend.picking import Results, Seats
 from crossdock_backends.worker.jax_backend.step import Batch, Step
-from crossdock_backends.worker.runner import Chunk, Floats, Picked, Picks, StepInterruptedError
+from crossdock_backends.worker.runner import (
+    Chunk,
+    Floats,
+    Picked,
+    Picks,
+    Sample,
+    Seen,
+    StepInterruptedError,
+)
 
 _COMPILERS = 4
 
@@ -53,39 +60,52 @@ class JaxDecoder:
                 for count, shapes in self._shapes.items()
             }
         self._programs = {count: each.result() for count, each in compiling.items()}
-        self.take_seat(0, np.zeros(self.vocab_size, np.float32), np.zeros(self.vocab_size, bool))
+        self.take_seat(0, np.zeros(self.vocab_size, np.float32), np.zeros(self.vocab_size, np.int8))
         for count, (masks, hidden) in self._blanks.items():
             self._call(self._step.batch([], None, count), masks, hidden, (0, 1, 0))
         jax.block_until_ready(self._state)
 
-    def take_seat(self, seat: int, offsets: Floats, seen: NDArray[np.bool_]) -> None:
+    def take_seat(self, seat: int, offsets: Floats, seen: Seen) -> None:
         seats = self._seat(self._state.seats, np.int32(seat), offsets, seen)
         self._state = self._state._replace(seats=seats)
 
-    def launch(
-        self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]
-    ) -> Callable[[], Picked]:
-        tokens, rows = sum(len(chunk.tokens) for chunk in chunks), len(picks.given)
+    def launch(self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]) -> Sample:
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
         count, layers = buckets.fit(self._token_counts, tokens), self._step.model.layers
         batch = self._step.batch(chunks, picks, count)
         masks, hidden = self._blanks[count]
         # A running program cannot be interrupted, so a long prefill step runs in several legs.
         stride = layers if tokens == len(chunks) else -(-layers * self._leg_tokens // count)
-        *early, last = range(0, layers, stride)
-        if early:
-            batch = jax.device_put(batch, hidden.sharding)
-        for first in early:
-            before = hidden
-            hidden, _ = self._call(batch, masks, hidden, (first, first + stride, 0))
-            before.block_until_ready()  # Staying one leg ahead keeps the device busy.
+        if stride >= layers and picks.masks is None:
             if interrupted():
                 raise StepInterruptedError
-        if interrupted():
-            raise StepInterruptedError
+            wait = self._finish(batch, masks, hidden, 0, picks)
+            return lambda: wait
+        batch = jax.device_put(batch, hidden.sharding)
+        begun, _ = self._call(batch, masks, hidden, (0, min(stride, layers), 0))
+
+        # The later legs block the host, so they wait until the previous step's tokens are out.
+        def sample() -> Callable[[], Picked]:
+            hidden, first = begun, min(stride, layers)
+            while first + stride < layers and not interrupted():
+                before = hidden
+                hidden, _ = self._call(batch, masks, hidden, (first, first := first + stride, 0))
+                before.block_until_ready()  # Staying one leg ahead keeps the device busy.
+            if first < layers and interrupted():
+                raise StepInterruptedError
+            return self._finish(batch, masks, hidden, first, picks)
+
+        return sample
+
+    def _finish(
+        self, batch: Batch, masks: Any, hidden: Array, first: int, picks: Picks
+    ) -> Callable[[], Picked]:
+        """Launches the layers from `first` on, if any are left, and the sampling."""
+        rows = len(picks.given)
         if picks.masks is not None:
             own = picks.masks[picks.given < 0]
             masks = np.pad(own, ((0, len(masks) - len(own)), (0, 0)))
-        _, results = self._call(batch, masks, hidden, (last, layers, rows))
+        _, results = self._call(batch, masks, hidden, (first, self._step.model.layers, rows))
         self._picked = results.tokens
         wanted = results[: 1 if picks.alternatives is None else 4 if picks.alternatives else 2]
         for each in wanted:
