@@ -75,7 +75,7 @@ class Dialect:
 DIALECTS = {
     "crossdock": Dialect(
         _GENERATE.union(_UTILITIES, _SAMPLES, _SCORING, _OPENAI_SAMPLING, _STRUCTURE)
-        | {"embeddings", "tokenize_chat", "cache_salt", "resume"},
+        | {"embeddings", "tokenize_chat", "cache_salt", "resume", "repetition_penalty", "min_p"},
         priority="low_first",
         runs_low_priority_first=True,
         resumes_by_ids=True,

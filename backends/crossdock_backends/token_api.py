@@ -10,11 +10,11 @@ from crossdock_backends.failures import EngineFailure
 Json = dict[str, Any]
 
 # Sampling parameters whose state an engine cannot rebuild from a prompt, with their idle values.
+# A repetition penalty is not one: it counts the prompt's tokens as it does the answer's.
 _STATEFUL: dict[str, tuple[object, ...]] = {
     "seed": (None,),
     "presence_penalty": (None, 0),
     "frequency_penalty": (None, 0),
-    "repetition_penalty": (None, 1),
     "structured_outputs": (None,),
     "thinking_token_budget": (None,),
     "bad_words": (None, []),

@@ -79,6 +79,9 @@ class GenerationBody(Body, kw_only=True):
     top_k: Annotated[int, Meta(ge=-1)] = 0
     seed: int | None = None
     stop: str | Annotated[list[str], Meta(max_length=256)] = []
+    stop_token_ids: Annotated[frozenset[Annotated[int, Meta(ge=0)]], Meta(max_length=256)] = (
+        frozenset()
+    )
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0

@@ -76,6 +76,7 @@ def make_sequences(
         logit_bias=body.logit_bias,
     )
     matcher, limit = structure.matcher, model.max_model_len if max_tokens is None else max_tokens
+    end_tokens = () if body.ignore_eos and not matcher else model.end_tokens
     return [
         Sequence(
             prompt=prompt,
@@ -89,7 +90,7 @@ def make_sequences(
                 carries=by_ids and max_tokens != 0,
                 keeps_stop=body.include_stop_str_in_output,
             ),
-            end_tokens=frozenset() if body.ignore_eos and not matcher else model.end_tokens,
+            end_tokens=body.stop_token_ids.union(end_tokens),
             priority=body.priority,
             logprobs=logprobs,
             score_prompt=score_prompt,

@@ -25,7 +25,7 @@ _GRAMMAR_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_form
 _SAMPLING_FIELDS = (
     *("n", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty"),
     *("logit_bias", "stop", "include_stop_str_in_output", "ignore_eos", "stream_interval"),
-    *("repetition_penalty", "min_p"),
+    *("repetition_penalty", "min_p", "stop_token_ids"),
 )
 
 

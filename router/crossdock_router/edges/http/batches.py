@@ -102,6 +102,7 @@ class BatchRoutes:
         self._respond(request, await self._jobs.get(request.caller, request.argument))
 
     async def _update(self, request: ApiRequest) -> None:
+        await self._jobs.get(request.caller, request.argument)
         asked = await request.json(_Update)
         window = asked.completion_window
         deadline = read_deadline(window, "completion_window") if window else None

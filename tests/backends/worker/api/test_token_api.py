@@ -198,6 +198,16 @@ async def test_only_an_end_token_other_than_the_tokenizers_is_a_stop_reason(mode
         assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", reason)
 
 
+async def test_stop_token_ids_end_an_answer_on_both_routes(worker):
+    (whole,) = (await post(worker, CHAT, chat(return_token_ids=True)))["choices"]
+    stop = whole["token_ids"][2]
+    body = chat(stop_token_ids=[stop], ignore_eos=True, return_token_ids=True)
+    (choice,) = (await post(worker, CHAT, body))["choices"]
+    assert (choice["token_ids"], choice["stop_reason"]) == (whole["token_ids"][:3], stop)
+    (generated,) = (await post(worker, GENERATE, await post(worker, RENDER, body)))["choices"]
+    assert (generated["token_ids"], generated["finish_reason"]) == (choice["token_ids"], "stop")
+
+
 async def test_bad_input_is_refused_by_the_name_of_its_field(worker, model):
     body = CHATS["tools"] | {"logprobs": True}
     rendered, encode = await post(worker, RENDER, body), model.tokenizer.encode
