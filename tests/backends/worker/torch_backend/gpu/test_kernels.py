@@ -10,6 +10,7 @@ import torch
 from backends.worker.reference import assert_scores_match, mixed_answers
 from backends.worker.tiny_models import LLAMA_FAMILY
 from crossdock_backends.worker.runner import PAGE_TOKENS, Chunk, pages_for
+from crossdock_backends.worker.torch_backend import backend
 from crossdock_backends.worker.torch_backend.attention.grouped import GroupedAttention
 from crossdock_backends.worker.torch_backend.transfer import upload_all
 from support.triton_kernels import decode_step_counts
@@ -32,6 +33,7 @@ def on_kernels(load, monkeypatch):
             return run
 
     if IS_INTERPRETED:
+        monkeypatch.setattr(backend, "pack_linears", lambda model, dtype: None)
         monkeypatch.setattr(steps, "Recorder", Rerun)
         monkeypatch.setattr(steps, "waits_for_device", lambda run: False)
         # The interpreter is slow, so it gets few programs and a short check.
@@ -51,7 +53,8 @@ def on_kernels(load, monkeypatch):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 4, 8), (14, 2, 24), (32, 1, 64)])
 @pytest.mark.parametrize("window", [None, 1, 70])
-def test_the_kernel_agrees_with_plain_attention(heads, kv_heads, size, window):
+def test_the_kernel_agrees_with_plain_attention(heads, kv_heads, size, window, monkeypatch):
+    monkeypatch.setattr(attention, "_SPLITS", (8, 8))
     spans = [(0, 1), (700, 1), (16, 1), (0, 5), (130, 41)]
     pages = random.Random(0).sample(range(1, 80), 79)
     chunks = [
