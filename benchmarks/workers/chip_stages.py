@@ -1,93 +1,152 @@
-"""The stages of worker-chip. Each imports its framework only in its own process."""
+"""The stages of worker-chip. Each imports its framework only in its own process.
 
+A stage yields `(key, value)` as soon as it has a result, so a later failure cannot lose the result.
+"""
+
+import asyncio
+import gc
 import json
+import multiprocessing
 import os
 import random
+import socket
+import statistics
+import threading
 import time
+import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
-# Llama 3.1 8B, Llama 3.2 1B with its own head, SmolLM2 likewise, and one for tests.
-SIZES = {
-    "8b": (128_256, 4096, 14_336, 32, 32, 8),
-    "1b": (128_256, 2048, 8192, 16, 32, 8),
-    "135m": (49_152, 576, 1536, 30, 9, 3),
-    "tiny": (512, 64, 96, 2, 4, 2),
-}
+from benchmarks.workers import random_model
+from benchmarks.workers.random_model import SIZES
+
+_DECODE_STEPS = 96
 _CHECKED_ROWS = 4
-_STEP_TOKENS = 512
 
 
-class Run(NamedTuple):
-    """One worker's speed and output on the chip."""
+class Case(NamedTuple):
+    """One measurement. Its `kind` is decode, prefill, ttft or logprobs."""
+
+    kind: str
+    sequences: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}, {self.sequences} x {self.tokens:,} tokens"
+
+
+class Sample(NamedTuple):
+    """A greedy answer, which transformers will check."""
+
+    prompt: list[int]
+    answer: list[int]
+    logprobs: list[float]
+
+
+class Figure(NamedTuple):
+    """A case's result, in tokens a second or, for TTFT, in milliseconds."""
+
+    value: float
+    context_tokens: float = 0
+    samples: tuple[Sample, ...] = ()
+
+
+class Loaded(NamedTuple):
+    """What a worker runs on, once it is warm."""
 
     device_name: str
-    rate: float
-    timed: list[list[int]]  # Each has a prompt and its answer.
-    scored: list[tuple[list[int], list[float]]]  # The same, and the answer's log-probabilities.
+    path: str
 
 
 class Errors(NamedTuple):
-    """How far a run's tokens and logprobs are from a plain forward pass."""
+    """How far a worker's log-probabilities and tokens are from transformers'."""
 
     drifts: list[float]
     shortfalls: list[float]
 
 
-def prompts_for(options, seed):
-    chance, vocabulary = random.Random(seed), range(SIZES[options.size][0])
-    return [chance.choices(vocabulary, k=options.tokens) for _ in range(options.batch)]
+def end_with_parent():
+    """Ends this process when its parent ends, since an orphan would keep the chip's memory."""
+
+    def watch():
+        multiprocessing.parent_process().join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
-def decode_rate(times):
-    """Tokens a second while every sequence is writing, from the times of each one's tokens."""
+def decode_figure(times, prompt_tokens):
+    """The rate and the mean context while every sequence decodes, from each token's time."""
     start, end = max(own[0] for own in times), min(own[-1] for own in times)
-    assert start < end, "the batch never ran at once"
-    return sum(start < at <= end for own in times for at in own) / (end - start)
+    if start >= end:
+        raise RuntimeError("The sequences never all decoded at once.")
+    places = [place for own in times for place, at in enumerate(own) if start < at <= end]
+    return Figure(len(places) / (end - start), prompt_tokens + statistics.mean(places))
 
 
-def write_model(folder, options):
-    """Returns the bytes that a decode step must read."""
-    import torch
-    import transformers
-    from safetensors.torch import save_file
-    from tokenizers import Tokenizer, models
+def _step_tokens(options):
+    return 256 if options.device == "cpu" else 2048  # These are the worker's defaults.
 
-    vocabulary, width, inner, layers, heads, kv_heads = SIZES[options.size]
-    config = transformers.LlamaConfig(
-        vocab_size=vocabulary,
-        hidden_size=width,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        architectures=["LlamaForCausalLM"],
-        dtype=options.dtype,
+
+def _lengths(case, options):
+    """The tokens in each prompt and in each answer."""
+    if case.kind != "decode":
+        return case.tokens, 8 if case.kind == "logprobs" else 1
+    # The first sequence decodes while the others prefill, and must outlast them.
+    prefill_steps = case.sequences * case.tokens // (_step_tokens(options) - case.sequences)
+    answer = prefill_steps + max(16, _DECODE_STEPS // options.shrink)
+    return max(case.tokens - answer // 2, case.tokens // 2), answer
+
+
+def _settings(folder, framework, cases, options):
+    from crossdock_backends.worker.settings import Settings
+
+    # Each sequence has room for the unused end of its last page.
+    lengths = {case: sum(_lengths(case, options)) + 32 for case in cases}
+    return Settings(
+        framework,
+        folder,
+        options.device,
+        options.dtype,
+        served_name=random_model.NAME,
+        max_batch=max(case.sequences for case in cases),
+        max_model_len=max(lengths.values()),
+        step_tokens=_step_tokens(options),
+        kv_tokens=max(case.sequences * length for case, length in lengths.items()),
+        threads=options.threads,
     )
-    config.save_pretrained(folder)
-    words = Tokenizer(models.BPE({f"w{token}": token for token in range(vocabulary)}, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    with torch.device("meta"):
-        shapes = transformers.LlamaForCausalLM(config).state_dict()
-
-    # Drawing billions of numbers takes minutes, so each matrix is cut from the same ones.
-    chance, dtype = random.Random(0), getattr(torch, options.dtype)
-    noise = torch.randn(max(vocabulary, inner) * width + 2**20, generator=torch.manual_seed(0))
-    noise, files, read = noise.to(dtype), {}, 0
-    for at, (name, like) in enumerate(shapes.items()):
-        weight = noise[chance.randrange(2**20) :][: like.numel()].view(like.shape)
-        if "embed" not in name:
-            weight = weight * like.shape[1] ** -0.5 if like.ndim == 2 else 1 + weight / 10
-            read += weight.nbytes
-        files[name] = f"model-{at}.safetensors"
-        save_file({name: weight}, Path(folder, files[name]), {"format": "pt"})
-    index = {"metadata": {}, "weight_map": files}
-    Path(folder, "model.safetensors.index.json").write_text(json.dumps(index))
-    token_bytes = 2 * layers * kv_heads * (width // heads) * dtype.itemsize
-    return read + options.batch * 1.5 * options.tokens * token_bytes
 
 
-def run_worker(folder, framework, options):
+def _measure(case, answer, options):
+    """Runs a case through `answer(prompts, length, logprobs)`, which gives times and samples."""
+    chance, vocabulary = random.Random(str(case)), range(SIZES[options.size].vocabulary)
+    prompt_tokens, length = _lengths(case, options)
+
+    def run():
+        # Every prompt is new, so the prefix cache saves nothing.
+        prompts = [chance.choices(vocabulary, k=prompt_tokens) for _ in range(case.sequences)]
+        started = time.perf_counter()
+        times, samples = answer(prompts, length, case.kind == "logprobs")
+        checked = tuple(samples[:: max(1, case.sequences // _CHECKED_ROWS)])
+        return [[at - started for at in own] for own in times], checked
+
+    times, samples = run()
+    if case.kind == "logprobs":
+        return Figure(0, samples=samples)
+    if case.kind == "decode":
+        return decode_figure(times, prompt_tokens)._replace(samples=samples)
+    # The run above is not timed, because a library may tune itself for a new shape.
+    seconds = statistics.median(run()[0][0][0] for _ in range(3 if case.kind == "prefill" else 15))
+    return Figure(case.tokens / seconds if case.kind == "prefill" else 1000 * seconds, 0, samples)
+
+
+def write_weights(folder, options):
+    random_model.write_model(folder, options.size, options.dtype)
+    yield "written", True
+
+
+def run_engine(folder, framework, options, cases):
+    """Steps a worker's generator, with no server."""
     if framework == "jax":
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # Or TorchTPU might claim the chip.
     from crossdock_backends.worker.checkpoint import Checkpoint
@@ -95,100 +154,133 @@ def run_worker(folder, framework, options):
     from crossdock_backends.worker.loading import open_backend
     from crossdock_backends.worker.sampling import Sampler, Sampling
     from crossdock_backends.worker.sequence import Sequence
-    from crossdock_backends.worker.settings import Settings
     from crossdock_backends.worker.text_stream import TextStream
     from crossdock_backends.worker.tokenizer import Tokenizer
 
-    settings = Settings(
-        framework,
-        folder,
-        options.device,
-        options.dtype,
-        max_batch=options.batch,
-        max_model_len=2 * options.tokens,
-        step_tokens=_STEP_TOKENS,
-        kv_tokens=(options.batch + 1) * 2 * options.tokens,
-    )
-    backend, checkpoint = open_backend(settings), Checkpoint(Path(folder))
-    generator, tokenizer = Generator(backend.decoder(checkpoint)), Tokenizer(Path(folder))
+    backend = open_backend(_settings(folder, framework, cases, options))
+    checkpoint, tokenizer = Checkpoint(Path(folder)), Tokenizer(Path(folder))
+    decoder = backend.decoder(checkpoint)
+    generator = Generator(decoder)
+    gc.freeze()  # A serving worker does so too, since a full collection would stall a step.
+    yield "loaded", Loaded(backend.hardware(checkpoint).device_name, _path_of(decoder))
 
-    def answer(seed, length, logprobs):
-        greedy = Sampling(temperature=0)
-        deltas = {
-            Sequence(
-                it, length, Sampler(greedy), TextStream(tokenizer.decode), logprobs=logprobs
-            ): []
-            for it in prompts_for(options, seed)
-        }
-        for sequence in deltas:
+    def answer(prompts, length, logprobs):
+        times, samples = {}, {}
+        for prompt in prompts:
+            greedy, text = Sampler(Sampling(temperature=0)), TextStream(tokenizer.decode)
+            sequence = Sequence(prompt, length, greedy, text, logprobs=0 if logprobs else None)
+            times[sequence], samples[sequence] = [], Sample(prompt, [], [])
             generator.add(sequence)
         while (load := generator.load()).running or load.waiting:
             outcomes, now = generator.step(lambda priority: False), time.perf_counter()
             for outcome in outcomes:
                 if isinstance(outcome.result, Exception):
                     raise outcome.result
-                deltas[outcome.work].append((now, outcome.result))
-        return list(deltas.items())
+                times[outcome.work].append(now)
+                samples[outcome.work].answer.append(outcome.result.token)
+                if logprobs:
+                    samples[outcome.work].logprobs.append(outcome.result.score.logprob)
+        return list(times.values()), list(samples.values())
 
-    scored, timed = answer(0, 8, 0), answer(1, options.tokens, None)
-    checked = slice(None, None, max(1, options.batch // _CHECKED_ROWS))
-    return Run(
-        backend.hardware(checkpoint).device_name,
-        decode_rate([[at for at, _ in own] for _, own in timed]),
-        [sequence.tokens for sequence, _ in timed[checked]],
-        [(it.tokens, [delta.score.logprob for _, delta in own]) for it, own in scored[checked]],
-    )
+    for case in cases:
+        yield case, _measure(case, answer, options)
 
 
-def run_plain(folder, runs, options):
-    """Each run's errors against transformers with no cache, and the GB/s that a sum reads."""
+def _path_of(decoder):
+    if hasattr(decoder, "path"):
+        return decoder.path
+    attention = getattr(getattr(decoder, "_step", None), "_attention", None)
+    return type(attention or decoder).__name__
+
+
+def _serve(settings, port):
+    from crossdock_backends.worker.serve import serve
+
+    end_with_parent()
+    try:
+        from uvloop import run
+    except ImportError:
+        run = asyncio.run
+    run(serve(settings, "127.0.0.1", port))
+
+
+def run_server(folder, framework, options, cases):
+    """Streams sampled completions from a worker, whose process does not share this one's GIL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, settings = f"http://127.0.0.1:{port}", _settings(folder, framework, cases, options)
+    server = multiprocessing.get_context("spawn").Process(target=_serve, args=(settings, port))
+    server.start()
+
+    def answer(prompts, length, logprobs):
+        return asyncio.run(_stream_all(url, prompts, length)), []
+
+    try:
+        device_name = _card_when_ready(url, server)["crossdock"]["device_name"]
+        yield "loaded", Loaded(device_name, "")
+        for case in cases:
+            yield case, _measure(case, answer, options)
+    finally:
+        server.kill()
+        server.join()
+
+
+def _card_when_ready(url, server):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while server.is_alive():
+        try:
+            with direct.open(f"{url}/v1/models") as reply:
+                return json.load(reply)["data"][0]
+        except OSError:
+            time.sleep(0.2)
+    raise RuntimeError("The worker ended before it was ready.")
+
+
+async def _stream_all(url, prompts, length):
+    import aiohttp
+
+    body = {"model": random_model.NAME, "max_tokens": length, "ignore_eos": True, "stream": True}
+    body |= {"temperature": 0.8, "top_p": 0.95}
+
+    async def token_times(session, prompt):
+        times = []
+        async with session.post(f"{url}/v1/completions", json=body | {"prompt": prompt}) as reply:
+            reply.raise_for_status()
+            async for line in reply.content:
+                if line.startswith(b"data: {"):
+                    # An event may hold several tokens, and each token is one word.
+                    text = json.loads(line[6:])["choices"][0]["text"]
+                    times += [time.perf_counter()] * len(text.split())
+        if len(times) != length:
+            raise RuntimeError(f"A stream had {len(times)} tokens, and not {length}.")
+        return times
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        return await asyncio.gather(*(token_times(session, prompt) for prompt in prompts))
+
+
+def run_reference(folder, options, samples):
+    """Yields the errors of each key's samples against transformers with no cache."""
     import torch
     from transformers import AutoModelForCausalLM
 
     device = "cuda" if options.device == "gpu" and torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(device)
-
-    @torch.inference_mode()
-    def scores(rows):
-        """Each answer token's logprob, and how far it is below the best token's."""
-        tokens = torch.tensor(rows, device=device)
-        logprobs = model(tokens).logits[:, options.tokens - 1 : -1].float().log_softmax(2)
-        own = logprobs.gather(2, tokens[:, options.tokens :, None])[..., 0]
-        return own.cpu(), (logprobs.amax(2) - own).cpu()
-
-    errors = {}
-    for name, run in runs.items():
-        rows, logprobs = zip(*run.scored, strict=True)
-        drifts = (scores(rows)[0] - torch.tensor(logprobs)).abs()
-        errors[name] = Errors(drifts.flatten().tolist(), scores(run.timed)[1].flatten().tolist())
-    if options.bandwidth or (device == "cpu") != (options.device == "cpu"):
-        return errors, None
-    values, seconds = torch.ones(2**28, device=device), []
-    for _ in range(5):
-        started = time.perf_counter()
-        values.sum().item()
-        seconds.append(time.perf_counter() - started)
-    return errors, values.nbytes / min(seconds) / 1e9
-
-
-def run_continuous(folder, options):
-    from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
-
-    model = AutoModelForCausalLM.from_pretrained(folder)
-    model.to("cuda" if options.device == "gpu" else options.device)
-    # Unless it is told a size, it takes most of the memory.
-    sizes = ContinuousBatchingConfig(
-        page_size=2 * options.tokens, num_blocks=2 * options.batch, max_batch_tokens=_STEP_TOKENS
-    )
-    with model.continuous_batching_context_manager(
-        GenerationConfig(do_sample=False, eos_token_id=-1),
-        continuous_batching_config=sizes if options.device != "gpu" else None,
-    ) as manager:
-        print(f"transformers attends with {model.config._attn_implementation}", flush=True)
-        for seed, length in enumerate((8, options.tokens)):
-            prompts = prompts_for(options, seed)
-            for prompt in prompts:
-                manager.add_request(prompt, max_new_tokens=length, record_timestamps=True)
-            results = [manager.get_result(timeout=options.seconds) for _ in prompts]
-            assert all(len(result.generated_tokens) == length for result in results)
-    return decode_rate([result.timestamps for result in results])
+    if (device == "cpu") == (options.device == "cpu"):
+        values, seconds = torch.ones(2**26 if device == "cpu" else 2**30, device=device), []
+        for _ in range(5):
+            started = time.perf_counter()
+            values.sum().item()
+            seconds.append(time.perf_counter() - started)
+        yield "bandwidth", values.nbytes / min(seconds) / 1e9
+    model = AutoModelForCausalLM.from_pretrained(folder).to(device).requires_grad_(False)
+    for key, own in samples.items():
+        errors = Errors([], [])
+        for prompt, answer, logprobs in own:
+            tokens = torch.tensor([prompt + answer[:-1]], device=device)
+            logits = model(tokens, use_cache=False, logits_to_keep=len(answer)).logits[0]
+            expected = logits.float().log_softmax(1).cpu()
+            picked = expected[torch.arange(len(answer)), torch.tensor(answer)]
+            errors.shortfalls.extend((expected.amax(1) - picked).tolist())
+            if logprobs:
+                errors.drifts.extend((picked - torch.tensor(logprobs)).abs().tolist())
+        yield key, errors
