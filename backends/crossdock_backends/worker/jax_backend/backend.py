@@ -15,7 +15,7 @@ from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.errors import WorkerError
 from crossdock_backends.worker.jax_backend.attention import PlainAttention
 from crossdock_backends.worker.jax_backend.bert import BertEncoder, check_bert
-from crossdock_backends.worker.jax_backend.decoder import JaxDecoder
+from crossdock_backends.worker.jax_backend.decoder import WHOLE_STEP_TOKENS, JaxDecoder
 from crossdock_backends.worker.jax_backend.gpu_attention import GpuAttention, checked
 from crossdock_backends.worker.jax_backend.kernel_attention import KernelAttention
 from crossdock_backends.worker.jax_backend.llama import Llama
@@ -104,7 +104,8 @@ class Backend:
         limits = sizing.choose_limits(
             self._settings, kind, checkpoint.max_positions, token_bytes(attention), free
         )
-        return JaxDecoder(Step(model, attention, limits, mesh), parameters, on_cpu=kind == "cpu")
+        step = Step(model, attention, limits, mesh, WHOLE_STEP_TOKENS if kind == "gpu" else 0)
+        return JaxDecoder(step, parameters, on_cpu=kind == "cpu")
 
     def encoder(self, checkpoint: Checkpoint) -> Encoder:
         return BertEncoder(

@@ -26,6 +26,8 @@ from crossdock_backends.worker.runner import (
 )
 
 _COMPILERS = 4
+WHOLE_STEP_TOKENS = 256
+"""On an accelerator, a step of up to this many tokens is never split into legs."""
 
 
 class JaxDecoder:
@@ -38,7 +40,7 @@ class JaxDecoder:
         self.limits, self.vocab_size = step.limits, step.model.vocab_size
         self._counter = CompilationCounter()
         # Each leg (a range of layers) of a long step costs about as much as this many whole tokens.
-        self._leg_tokens = 8 if on_cpu else 256
+        self._leg_tokens = 8 if on_cpu else WHOLE_STEP_TOKENS
         self._token_counts = token_counts(self.limits.step_tokens)
         self._shapes = {count: step.shapes(parameters, count) for count in self._token_counts}
         self._programs: dict[int, Any] = {}

@@ -24,9 +24,13 @@ class Projection(NamedTuple):
     weights: Array | tuple[Array, ...]
     biases: Array | None
 
-    def __call__(self, layer: Array, inputs: Array, *, partial_sum: bool = False) -> Array:
+    def __call__(
+        self, layer: Array | np.int32, inputs: Array, *, partial_sum: bool = False
+    ) -> Array:
         outputs: Array
-        if isinstance(self.weights, tuple):
+        if isinstance(self.weights, tuple) and isinstance(layer, np.integer):
+            outputs = multiply("ti,oi->to", inputs, self.weights[layer])
+        elif isinstance(self.weights, tuple):
             # With the weights on the left, a CPU repacks only the few inputs at each product.
             products = [partial(multiply, "it,oi->ot", right=weight) for weight in self.weights]
             outputs = lax.switch(layer, products, inputs.T).T

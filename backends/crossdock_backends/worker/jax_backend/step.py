@@ -61,9 +61,17 @@ class Arguments(NamedTuple):
 class Step:
     """The builder of a step's inputs, and the program that runs on them."""
 
-    def __init__(self, model: Llama, attention: Attention, limits: Limits, mesh: Any) -> None:
+    def __init__(
+        self,
+        model: Llama,
+        attention: Attention,
+        limits: Limits,
+        mesh: Any,
+        unrolled_tokens: int = 0,
+    ) -> None:
+        """A step of up to `unrolled_tokens` runs all of its layers or none."""
         self.model, self.limits, self.mesh = model, limits, mesh
-        self._attention = attention
+        self._attention, self._unrolled_tokens = attention, unrolled_tokens
 
     def batch(self, chunks: list[Chunk], picks: Picks | None, count: int) -> Batch:
         """The host's inputs for a step, padded to `count` tokens."""
@@ -142,12 +150,24 @@ class Step:
         ids = jnp.where(ids < 0, picked[~ids], ids)
         hidden = jnp.where(first == 0, own.embedding[ids], hidden)
         rotation = model.rope.at(positions)
+        attention = jax.jit(self._attention.attend)  # Unrolled layers then share one trace.
 
-        def run_layer(layer: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
-            attend = partial(self._attention.attend, carried[0], batch.plan, slots, layer)
+        def run_layer(layer: Any, carried: tuple[Array, Array]) -> tuple[Array, Array]:
+            attend = partial(attention, carried[0], batch.plan, slots, layer)
             return model.run_layer(own, layer, carried[1], rotation, attend)
 
-        cache, hidden = lax.fori_loop(first, stop, run_layer, (state.cache, hidden))
+        def run_all(_: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
+            for layer in range(model.layers):
+                carried = run_layer(np.int32(layer), carried)
+            return carried
+
+        # A GPU waits for the host at each turn of a loop and at each choice of a layer's weights.
+        # A loop of one turn updates the cache in place, which a conditional might not.
+        if len(ids) <= self._unrolled_tokens:
+            turns = (first < stop).astype(jnp.int32)
+            cache, hidden = lax.fori_loop(0, turns, run_all, (state.cache, hidden))
+        else:
+            cache, hidden = lax.fori_loop(first, stop, run_layer, (state.cache, hidden))
         together = self._rows_together(len(ids))
 
         def pick_some(turn: Array, carried: tuple[Seats, Results]) -> tuple[Seats, Results]:

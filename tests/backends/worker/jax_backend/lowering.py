@@ -13,6 +13,7 @@ from transformers import LlamaConfig
 from crossdock_backends.worker import sizing
 from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.jax_backend.backend import choose_attention, token_bytes
+from crossdock_backends.worker.jax_backend.decoder import WHOLE_STEP_TOKENS
 from crossdock_backends.worker.jax_backend.gpu_attention import GpuAttention
 from crossdock_backends.worker.jax_backend.llama import Llama
 from crossdock_backends.worker.jax_backend.parameters import CHIP, Parameters, Projection
@@ -63,7 +64,8 @@ def shaped_step(chip: Chip, sizes=LLAMA_8B) -> tuple[Step, Parameters]:
     limits = sizing.choose_limits(
         Settings("jax", "shapes"), "tpu", checkpoint.max_positions, token_bytes(attention), free
     )
-    return Step(model, attention, limits, mesh), parameters
+    unrolled_tokens = WHOLE_STEP_TOKENS if chip.platform == "cuda" else 0
+    return Step(model, attention, limits, mesh, unrolled_tokens), parameters
 
 
 def lowered(step: Step, parameters: Parameters, count: int) -> str:
@@ -83,6 +85,8 @@ def parameter_shapes(config, mesh) -> Parameters:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
     def projection(inputs, outputs, *split):
+        if mesh.abstract_device.platform == "cuda":
+            return Projection((shaped((outputs, inputs), *split[::-1]),) * layers, None)
         return Projection(shaped((layers, inputs, outputs), None, *split), None)
 
     norms = shaped((layers, width), None, None, dtype=jnp.float32)

@@ -5,7 +5,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from backends.worker.jax_backend.lowering import H100, lowered, shaped_step
-from crossdock_backends.worker.jax_backend import backend
+from crossdock_backends.worker.jax_backend import backend, step
 from crossdock_backends.worker.jax_backend.attention import PlainAttention
 from crossdock_backends.worker.jax_backend.gpu_attention import GpuAttention, checked
 
@@ -49,9 +49,13 @@ def test_a_model_with_the_kernel_matches_transformers(load, tiny, monkeypatch):
     monkeypatch.setattr(
         backend, "choose_attention", lambda model, kind, plain: GpuAttention(model, interpret=True)
     )
+    # As on a GPU, short steps have their layers unrolled and long ones do not.
+    monkeypatch.setattr(backend, "Step", lambda *given: step.Step(*given[:4], unrolled_tokens=4))
     assert_scores_match(load("jax", "qwen2-one-window"), tiny("qwen2-one-window"))
 
 
-@pytest.mark.parametrize("count", [4, 2048])
-def test_a_llama_8b_step_lowers_for_cuda(count):
-    assert lowered(*shaped_step(H100), count).count("triton") >= 2
+def test_a_llama_8b_step_lowers_for_cuda():
+    decode, prefill = (lowered(*shaped_step(H100), count) for count in (4, 2048))
+    assert decode.count("triton") >= 2 and prefill.count("triton") >= 2
+    # In decode, none of the four projections chooses among the layers' weights at run time.
+    assert decode.count("stablehlo.case") == prefill.count("stablehlo.case") - 4
