@@ -58,7 +58,7 @@ def shaped_step(chip: Chip, sizes=LLAMA_8B) -> tuple[Step, Parameters]:
     model = Llama(checkpoint, jnp.dtype("bfloat16"), chip.devices)
     device = AbstractDevice(device_kind=chip.kind, num_cores=1, platform=chip.platform)
     mesh = AbstractMesh((model.shares,), (CHIP,), abstract_device=device)
-    parameters = parameter_shapes(checkpoint.config, mesh)
+    parameters = parameter_shapes(checkpoint.config, mesh, stacked=chip.platform == "tpu")
     attention = GpuAttention(model) if chip.platform == "cuda" else choose_attention(model, "tpu")
     free = chip.device_bytes - device_bytes(parameters)
     limits = sizing.choose_limits(
@@ -75,7 +75,7 @@ def lowered(step: Step, parameters: Parameters, count: int) -> str:
         return step.program(shapes).trace(*shapes).lower(lowering_platforms=platforms).as_text()
 
 
-def parameter_shapes(config, mesh) -> Parameters:
+def parameter_shapes(config, mesh, stacked=True) -> Parameters:
     layers, width, inner = config.num_hidden_layers, config.hidden_size, config.intermediate_size
     mixed = config.num_attention_heads * config.head_dim
     projected = mixed + 2 * config.num_key_value_heads * config.head_dim
@@ -85,7 +85,7 @@ def parameter_shapes(config, mesh) -> Parameters:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
     def projection(inputs, outputs, *split):
-        if mesh.abstract_device.platform == "cuda":
+        if not stacked:
             return Projection((shaped((outputs, inputs), *split[::-1]),) * layers, None)
         return Projection(shaped((layers, inputs, outputs), None, *split), None)
 
