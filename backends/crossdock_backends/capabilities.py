@@ -1,12 +1,12 @@
 """Finds out what an engine supports by sending it small requests."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from crossdock_backends import probe
+from crossdock_backends.answers import weight_versions
 from crossdock_backends.client import Origin
 from crossdock_backends.dialects import Dialect
 from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, Unreachable
@@ -94,8 +94,9 @@ class Prober:
         await self.reread_models()
         asked = {"return_weight_versions": True} if self.dialect.resumes_by_ids else {}
         answer = await _if_supported(self._ask(route, **asked)) or await self._ask(route)
+        versions = weight_versions(msgspec.json.encode(answer["choices"][0]))
         return {
-            "version": next(iter(versions_in(answer["choices"][0])), DEFAULT_VERSION),
+            "version": versions[-1] if versions else DEFAULT_VERSION,
             "fingerprint": str(answer.get("system_fingerprint") or ""),
         }
 
@@ -161,11 +162,6 @@ class Prober:
         if not is_same:
             return {"no_token_api": "its token API answers otherwise than its chat route"}
         return {"token_api": True}
-
-
-def versions_in(choice: Mapping[str, Any]) -> set[str]:
-    """The weight versions that generated a finished choice, where the engine names them."""
-    return {str(span["version"]) for span in choice.get("weight_versions") or ()}
 
 
 async def _if_supported(request: Awaitable[Json]) -> Json | None:

@@ -36,10 +36,6 @@ class Growth:
         return self._scale.history
 
     @property
-    def is_short(self) -> bool:
-        return self._scale.shortage is not None or self._scale.overdue(self._now)
-
-    @property
     def for_callers(self) -> int:
         return math.ceil(self._scale.callers)
 

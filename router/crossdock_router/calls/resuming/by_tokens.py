@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from crossdock_backends.answers import judge_answer
-from crossdock_backends.capabilities import versions_in
 from crossdock_backends.dialects import MERGED_TOKENS
 from crossdock_backends.failures import EngineFailure
 from crossdock_backends.routes import DERENDER_PATH, GENERATE_PATH, RENDER_PATH
@@ -32,7 +31,6 @@ class _Choice(msgspec.Struct, gc=False):
     logprobs: dict[str, list[Json] | None] | None = None
     finish_reason: str | None = None
     stop_reason: Any = None
-    weight_versions: list[Json] | None = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -112,7 +110,7 @@ class _Generation:
             if self._has_written:
                 upstream.attempt.tokens = Tokens(rendered.prompt_tokens, partial.tokens)
         assert self._last is not None
-        self._check_weights(self._last)
+        self._check_weights()
         usage = unbroken(judge.usage, self._kept).as_usage() if judge.usage else {}
         answer, tokens = judge_answer(await self._derender(self._chat, self._last, usage), "chat")
         upstream.attempt.tokens = tokens
@@ -138,10 +136,9 @@ class _Generation:
                 self._partial.tokens += len(choice.token_ids)
                 self._partial.scores += _scores(choice)
 
-    def _check_weights(self, last: _Choice) -> None:
+    def _check_weights(self) -> None:
         """The engine's weights may have been replaced between two attempts, or two probes."""
-        weights = self._partial.weights
-        versions = versions_in({"weight_versions": last.weight_versions})
+        weights, versions = self._partial.weights, set(self._upstream.versions)
         if weights and weights.revision is None and not versions <= {weights.version}:
             self._upstream.endpoint.capabilities.doubt_weights()
             if self._kept:
