@@ -105,10 +105,14 @@ class Load(msgspec.Struct):
             self.call_tokens += prompt_tokens
             total.call_tokens += prompt_tokens
         else:
-            for load in (self, total):
-                load.batch += size
-                load.protected += size * slot.protected
-                load.line_tokens += sign * slot.line_tokens
+            self.batch += size
+            total.batch += size
+            if slot.protected:
+                self.protected += size
+                total.protected += size
+            if line_tokens := sign * slot.line_tokens:
+                self.line_tokens += line_tokens
+                total.line_tokens += line_tokens
         if claim.stream and slot.first_token_at is None:
             self.prefill_tokens += prompt_tokens
             total.prefill_tokens += prompt_tokens

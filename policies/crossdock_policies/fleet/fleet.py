@@ -144,6 +144,8 @@ class Fleet:
             assert load == endpoint.load
         for pool, load in pool_loads.items():
             assert load == pool.load and +calls[pool] == +Counter(pool.calls_of)
+            assert pool.up == sum(group.up for group in pool.groups.values())
+            assert pool.slots == sum(group.slots for group in pool.groups.values())
             for group in pool.groups.values():
                 up = [endpoint for endpoint in group.members.values() if endpoint.up]
                 assert (group.up, group.slots) == (len(up), sum(e.limit for e in up))

@@ -67,15 +67,17 @@ class Group:
         endpoint.group, endpoint.up, endpoint.limit = self, up, limit
         self.members[endpoint.url] = endpoint
         if up:
-            self.up += 1
-            self.slots += limit
+            for total in (self, self.pool):
+                total.up += 1
+                total.slots += limit
             self.with_free_slots.add(endpoint, endpoint.running, limit)
 
     def remove(self, endpoint: EndpointState) -> None:
         del self.members[endpoint.url]
         if endpoint.up:
-            self.up -= 1
-            self.slots -= endpoint.limit
+            for total in (self, self.pool):
+                total.up -= 1
+                total.slots -= endpoint.limit
             self.with_free_slots.remove(endpoint, endpoint.running, endpoint.limit)
         endpoint.up = False
 
@@ -89,6 +91,8 @@ class PoolState:
         self.serves_chat = self.serves_batch = False
         """Whether it is one of that lane's own pools, or for chat its canary."""
         self.groups: dict[tuple[object, ...], Group] = {}
+        self.up = self.slots = 0
+        """The totals of its groups."""
         self.load = Load()
         self.calls_of: defaultdict[str, int] = defaultdict(int)
         """The interactive slots of each tenant."""
@@ -105,14 +109,6 @@ class PoolState:
     @property
     def metered(self) -> bool:
         return self.settings.metered
-
-    @property
-    def up(self) -> int:
-        return sum([group.up for group in self.groups.values()])
-
-    @property
-    def slots(self) -> int:
-        return sum([group.slots for group in self.groups.values()])
 
     @property
     def spare(self) -> float:

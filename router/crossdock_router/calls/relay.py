@@ -218,10 +218,11 @@ def _connect(
         clock.now(),
         queued,
     )
-    row.revision = endpoint.config.revision or claim.revision or ""
     history.attempts.append(row)
-    # A probe may have found other weights since the slot was given, and the check must still run.
-    version = None if endpoint.config.revision else claim.revision or endpoint.named_version
+    version = endpoint.named_version
+    if revision := endpoint.config.revision or claim.revision:
+        # A probe may have found other weights since the slot was given. The check must still run.
+        row.revision, version = revision, None if endpoint.config.revision else revision
     return Upstream(request, history, reservation, claim.slot, endpoint, row, sink, version)
 
 

@@ -110,7 +110,7 @@ async def test_a_spoilt_checkpoint_gets_one_message(tmp_path):
     async with command("jax", tmp_path) as process:
         status, log = await ending(process)
     assert status == 1
-    assert re.match(r"Error: Cannot load model .*config\.json", log.splitlines()[-1])
+    assert re.match(r"Error: transformers cannot read .*config\.json", log.splitlines()[-1])
 
 
 async def test_a_missing_extra_says_what_to_install():

@@ -85,11 +85,17 @@ async def test_a_tenant_sees_only_its_own_jobs_and_files(front):
 
 
 @pytest.mark.parametrize(
-    "name", ["ListPools", "DrainPool", "GetReport", "GetPolicy", "ApplyPolicy", "RollbackPolicy"]
+    "name", ["ListPools", "DrainPool", "GetPolicy", "ApplyPolicy", "RollbackPolicy"]
 )
 async def test_admin_calls_need_an_admin_key(front, name):
     with pytest.raises(CrossdockError) as error:
         await front.admin(name, key="sk-search")
+    assert error.value.status is grpc.StatusCode.PERMISSION_DENIED
+
+
+async def test_the_fleets_hourly_report_needs_an_admin_key(front):
+    with pytest.raises(CrossdockError) as error:
+        await front.admin("GetReport", key="sk-search", hour=1)
     assert error.value.status is grpc.StatusCode.PERMISSION_DENIED
 
 

@@ -6,8 +6,9 @@ holder wakes up. Redis counts the segments, and readers take those that it has c
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -78,25 +79,27 @@ def line_id(job_id: str, number: int) -> str:
 
 
 def _totals(part: int, results: Sequence[LineResult]) -> dict[str, int]:
-    totals = Counter(f"pool:{each.pool}" for each in results if each.pool)
-    totals.update(f"error:{each.error_code}" for each in results if each.error_code)
-    totals.update(f"unpriced:{each.unpriced_pool}" for each in results if each.usd is None)
+    def column(field: str) -> Iterator[Any]:
+        return map(attrgetter(field), results)
+
+    totals = Counter[str]()
+    for kind, field in (("pool", "pool"), ("error", "error_code"), ("unpriced", "unpriced_pool")):
+        totals.update({f"{kind}:{name}": n for name, n in Counter(column(field)).items() if name})
     for kind, ok in (("completed", True), ("failed", False)):
         if sizes := [len(each.result.text) + 1 for each in results if each.result.ok is ok]:
             totals[kind], totals[f"{kind}_bytes"] = len(sizes), sum(sizes)
-    counts = zip(*(each.tokens for each in results), strict=True)
-    for kind, column in zip(Tokens._fields, counts, strict=True):
-        totals[f"{kind}_tokens"] = sum(column)
+    for kind in Tokens._fields:
+        totals[f"{kind}_tokens"] = sum(column(f"tokens.{kind}"))
     if prices := [each.usd for each in results if each.usd is not None]:
         totals["priced"], totals["nano_usd"] = len(prices), round(sum(prices) * NANO)
         # Earlier releases did not tell the two kinds of cost apart, so these lines are counted.
         totals["split"] = len(prices)
-        totals["nano_added"] = round(sum([each.added_usd for each in results]) * NANO)
-    if truncated := sum(each.truncated for each in results):
+        totals["nano_added"] = round(sum(column("added_usd")) * NANO)
+    if truncated := sum(column("truncated")):
         totals["truncated"] = truncated
-    if reused := sum([each.is_reused for each in results]):
+    if reused := sum(column("is_reused")):
         totals["reused"] = reused
-    totals["id_bytes"] = sum(id_bytes(each.custom_id) for each in results)
+    totals["id_bytes"] = sum(map(id_bytes, column("custom_id")))
     totals[f"done:{part}"] = len(results)
     return totals
 

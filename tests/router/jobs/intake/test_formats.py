@@ -179,7 +179,9 @@ def test_a_check_whose_router_was_killed_ends_quietly(tmp_path, asked):
         [sys.executable, "-m", "crossdock_router.jobs.intake.ingest"], **pipes
     ) as check:
         check.stdout.close()
-        check.stdin.write(json.dumps([str(source), str(tmp_path), {}, [], ""]).encode() * asked)
+        check.stdin.write(
+            json.dumps([str(source), str(tmp_path), {}, [], "", None]).encode() * asked
+        )
         check.stdin.close()
         assert check.stderr.read() == b""
     assert (tmp_path / "index").exists() == asked
