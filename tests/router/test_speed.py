@@ -11,6 +11,8 @@ from support.writer import Generation, Writer
 TOOLS = [{"type": "function", "function": {"name": "tool"}}]
 RULES = [{"name": "long", "when": "prompt_tokens > 300000 && !stream", "lane": "batch"}]
 KEY = {"authorization": "Bearer key"}
+# A call uses none of these, but they poll, and so do more while a slow machine runs the test.
+POLLING = ("/jobs/", "/store/redis.py", "/batcher.py", "/totals.py")
 
 
 class CallingGeneration(Generation):
@@ -39,11 +41,11 @@ async def front(stack):
     return await stack.router(policy(priced, classify=RULES, tenants=tenants))
 
 
-async def cost(front, work):
+async def cost(front, work, idle=()):
     """Bytecodes and JSON operations, with those of recording the requests."""
     fold = front.router._recorder.fold
     fold()
-    with Counts(always=fold) as counts:
+    with Counts(fold, idle) as counts:
         await work
         fold()
     return counts.bytecodes, counts.json_operations
@@ -56,8 +58,8 @@ async def calls(front, count, body):
 
 async def test_a_plain_call(front):
     await calls(front, 1, chat("hi"))
-    bytecodes, json_operations = await cost(front, calls(front, 100, chat("hi")))
-    assert bytecodes / 100 <= 5200
+    bytecodes, json_operations = await cost(front, calls(front, 100, chat("hi")), POLLING)
+    assert bytecodes / 100 <= 5150
     assert json_operations / 100 <= 2.1
 
 
@@ -68,7 +70,8 @@ async def test_a_stream(front, fields):
     """Chunks that arrive together cost less, so a busy machine can only lower these figures."""
 
     async def cost_of(words):
-        return await cost(front, calls(front, 1, chat(f"write {words}", stream=True, **fields)))
+        body = chat(f"write {words}", stream=True, **fields)
+        return await cost(front, calls(front, 1, body), POLLING)
 
     await cost_of(5)
     (short, short_json), (long, long_json) = await cost_of(20), await cost_of(320)

@@ -11,10 +11,11 @@ _JSON_NAMES = {"decode", "decode_lines", "encode", "convert", "loads", "dumps"}
 class Counts:
     """Counts while it is entered. Code outside the product, such as a fake engine, is left out.
 
-    So is periodic work, apart from the function `always`.
+    So is periodic work, apart from the function `always`, and so are the paths in `idle`.
     """
 
-    def __init__(self, always):
+    def __init__(self, always, idle=()):
+        self._idle = idle
         self._always, self._interrupted = always.__code__, None
         self.bytecodes = 0
         self.json_operations = 0
@@ -30,7 +31,9 @@ class Counts:
         sys.settrace(None)
 
     def _is_counted(self, frame):
-        return self._periodic is None and any(name in frame.f_code.co_filename for name in _OURS)
+        path = frame.f_code.co_filename
+        is_ours = self._periodic is None and any(name in path for name in _OURS)
+        return is_ours and not any(name in path for name in self._idle)
 
     def _enter_frame(self, frame, event, argument):
         if frame.f_code is self._always:
