@@ -14,8 +14,9 @@ import yaml
 
 from crossdock_policies.policy.load import load_policy
 from support.engine import MODEL
+from support.real_engines import start_engine, worker_command
 from support.receiver import SECRET
-from support.stack import Process, policy
+from support.stack import Process, policy, pool
 from support.tools import tool
 from support.waiting import free_port, until
 
@@ -138,6 +139,16 @@ async def test_the_nightly_guide_runs_for_two_nights(stack, engine, tmp_path, mo
         await until(lambda id_=job_id: f"batch.completed {id_}" in receiver.log.read_text(), 60)
         assert list(pandas.read_parquet(f"{job_id}.parquet")["answer"]) == reviews
         assert len(engine.seen) == rows
+
+
+async def test_the_rollouts_guide_samples_from_a_real_worker(stack, tmp_path):
+    from backends.worker.tiny_models import save_tiny
+
+    save_tiny("llama", tmp_path / "model")
+    flags = f"--model={tmp_path / 'model'}", f"--served-name={MODEL}", "--threads=1"
+    worker = await start_engine(stack, worker_command("torch", *flags))
+    front = await stack.router(policy(pool(worker.url, engine="crossdock", revision="step-1")))
+    assert await python(*blocks("rollouts.md", "python"), front, tmp_path) == "8 samples\n"
 
 
 async def test_the_grpc_guide_calls_with_grpcurl(front, tmp_path):
