@@ -28,6 +28,7 @@ async def test_every_kind_of_fault_leaves_every_line_with_one_lasting_result(sta
     assert outcome.checker.resumed() > 0
 
 
+@pytest.mark.full
 async def test_a_router_that_cannot_write_its_log_still_works(stack, engine):
     front = await stack.router_process(policy(engine), redis=await stack.redis())
     front.process.kill()

@@ -141,6 +141,7 @@ async def test_the_nightly_guide_runs_for_two_nights(stack, engine, tmp_path, mo
         assert len(engine.seen) == rows
 
 
+@pytest.mark.full
 async def test_the_rollouts_guide_samples_from_a_real_worker(stack, tmp_path):
     from backends.worker.tiny_models import save_tiny
 

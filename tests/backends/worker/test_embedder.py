@@ -33,6 +33,7 @@ def test_minilm_vectors_equal_those_of_transformers(framework):
 
 
 @pytest.mark.parametrize(("framework", "static"), [("torch", True), ("jax", False)])
+@pytest.mark.full
 def test_padding_to_fixed_shapes_changes_no_vector(load, tiny, framework, static):
     model = load(framework, "bert", static_shapes=static, step_tokens=48)
     texts = [[1, 2, 3], [4] * 16, list(range(30))]

@@ -121,6 +121,7 @@ async def test_a_bad_or_unlocking_edit_is_refused(stack, engine):
 
 
 @pytest.mark.parametrize("fault", ["errors", "first-token time"])
+@pytest.mark.full
 async def test_a_guarded_edit_that_does_harm_rolls_itself_back(stack, engine, fault):
     bad = await stack.engine(prefill=0.4)
     if fault == "errors":

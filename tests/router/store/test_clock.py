@@ -24,6 +24,7 @@ async def skewed_replica(stack, rules, redis, seconds, *flags):
 
 
 @pytest.mark.parametrize("seconds", [32 * DAY, pytest.param(-32 * DAY, marks=pytest.mark.full)])
+@pytest.mark.full
 async def test_a_skewed_replica_is_a_problem_and_harms_nothing(stack, engine, seconds):
     key = hashlib.sha256(b"k").hexdigest()
     tenants = {"a": {"key_sha256": key, "admin": True, "tokens_per_month": 1000}}

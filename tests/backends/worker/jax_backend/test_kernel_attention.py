@@ -74,6 +74,7 @@ def mixtures(attention, model):
     ("name", "dtype", "tolerance"),
     [("qwen2-one-window", "float32", 1e-5), ("llama", "bfloat16", 0.03)],
 )
+@pytest.mark.full
 def test_the_kernel_agrees_with_plain_attention(interpreted, tiny, name, dtype, tolerance):
     checkpoint = Checkpoint(tiny(name))
     if dtype == "bfloat16":  # Three KV heads need padding.

@@ -11,6 +11,7 @@ def test_each_architecture_matches_transformers(load, tiny, name):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.full
 def test_sixteen_bits_stay_close(load, tiny, dtype):
     model = load("jax", "llama", dtype=dtype, step_tokens=4)
     assert_scores_match(model, tiny("llama"), tolerance=0.25)

@@ -9,6 +9,7 @@ from crossdock_backends.worker.torch_backend.compiler import Compiled
     ("name", "length"),
     [pytest.param("qwen2-one-window", 320, marks=pytest.mark.full), ("gpt2", 256)],
 )
+@pytest.mark.full
 def test_static_shapes_give_the_same_tokens_and_meet_no_new_shape(load, tiny, name, length):
     static = load("torch", name, static_shapes=True, step_tokens=32, max_model_len=length)
     static.stepper._decoder.runs_ahead = True

@@ -43,6 +43,7 @@ def test_a_job_runs_on_spot_if_the_trace_has_any_and_else_on_demand(simulate, co
     assert {each["name"]: each["lines"] for each in result["pools"]}[pool] > 150
 
 
+@pytest.mark.full
 def test_baselines_and_the_plot_follow_the_scale_too(simulate, tmp_path):
     result = simulate([1], "--endpoints", "spot=1", "--plot", tmp_path / "replay.png")
     assert "Pool spot: scales from 0 to 1 endpoints" in result.stdout

@@ -115,6 +115,7 @@ async def test_a_large_body_passes_and_an_endless_one_is_refused(stack, engine):
 
 
 @pytest.mark.parametrize("sent", [b"POST /v1/chat", head(length=50) + b"{"])
+@pytest.mark.full
 async def test_a_client_that_stalls_mid_request_is_told_so(stack, engine, sent):
     stack.use_timings(slow_client=0.1)
     front = await stack.router(policy(engine))
