@@ -128,12 +128,7 @@ class Jobs:
             return spec
         owner = Caller(spec.tenant, False, False)
         if spec.reuse != "latest":
-            job = await self.get(owner, spec.reuse)
-            if job.end is None:
-                raise RouterError(
-                    "conflict", f"{job.public_id} is {job.status}; wait or cancel it."
-                )
-            return replace(spec, source=job)
+            return replace(spec, source=await self._get_ended(owner, spec.reuse))
         after, has_more = "", True
         while has_more:
             jobs, has_more = await self.page(owner, after, 100)
@@ -176,16 +171,18 @@ class Jobs:
         return await self.get(caller, job.public_id)
 
     async def retry(self, caller: Caller, public_id: str, deadline: float | None) -> Job:
-        job = await self.get(caller, public_id)
-        if job.end is None:
-            raise RouterError("conflict", f"{job.public_id} is {job.status}; wait or cancel it.")
+        job = await self._get_ended(caller, public_id)
         if job.plan is None or not job.failed:
             raise RouterError("conflict", f"{job.public_id} has no failed line to retry.")
         first, asked = job.submission, job.submission.reading
         hints = Hints(
-            None, job.plan.pool, first.labels, job.plan.eval, deadline or first.window, first.resume
+            pool=job.plan.pool,
+            labels=first.labels,
+            eval=job.plan.eval,
+            deadline=deadline or first.window,
+            resume=first.resume,
+            revision=first.revision,
         )
-        hints.revision = first.revision
         spec = JobSpec(
             first.tenant,
             hints,
@@ -202,6 +199,12 @@ class Jobs:
             max_usd=job.max_usd,
         )
         return await self._submitter.submit(spec, self._failed_lines(job))
+
+    async def _get_ended(self, caller: Caller, public_id: str) -> Job:
+        job = await self.get(caller, public_id)
+        if job.end is None:
+            raise RouterError("conflict", f"{job.public_id} is {job.status}; wait or cancel it.")
+        return job
 
     async def _failed_lines(self, job: Job) -> AsyncIterator[bytes]:
         """Yields a job file of the lines that did not succeed, in their original order."""

@@ -39,6 +39,7 @@ def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSp
     if not math.isfinite(options.temperature) or options.max_tokens < 0:
         raise invalid("temperature must be a finite number, and max_tokens not negative.")
     given = {field.name: value for field, value in options.ListFields()}
+    from_headers = read_hints(headers)
     return JobSpec(
         tenant,
         Hints(
@@ -46,8 +47,8 @@ def _spec(tenant: str, options: pb.JobOptions, headers: dict[str, str]) -> JobSp
             labels=check_labels(options.labels, "labels"),
             eval=options.eval,
             deadline=_deadline_of(options),
-            resume=read_hints(headers).resume and given.get("resume", True),
-            revision=check_revision_name(options.revision) or read_hints(headers).revision,
+            resume=from_headers.resume and given.get("resume", True),
+            revision=check_revision_name(options.revision) or from_headers.revision,
         ),
         Reading(**{name: given[name] for name in Reading.__struct_fields__ if name in given}),
         options.filename,
