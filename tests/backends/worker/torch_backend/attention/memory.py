@@ -1,5 +1,6 @@
 """Measures what attention in blocks allocates."""
 
+import gc
 from itertools import accumulate
 
 import torch
@@ -26,6 +27,7 @@ def peak_bytes(lengths, queries, *, heads, kv_heads, size):
     attention = attention_for([Chunk([0] * queries, end - queries, pages, 1) for end in lengths])
     cache = torch.ones(len(pages) + 1, PAGE_TOKENS, 2, kv_heads, size, dtype=torch.bfloat16)
     asking = torch.ones(len(lengths) * queries, heads, size, dtype=torch.bfloat16)
+    gc.collect()  # An earlier test's tensors, if freed meanwhile, would count against the peak.
     with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
         attention(asking, cache, None, 1.0)
     events = [it for it in profile.profiler.kineto_results.events() if it.name() == "[memory]"]
