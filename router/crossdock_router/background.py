@@ -32,6 +32,14 @@ async def for_each(
             worker.cancel()
 
 
+async def wait_until(condition: Callable[[], bool], seconds: float | None) -> None:
+    """Returns once the condition holds, or after so many seconds."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():
+                await asyncio.sleep(0.005)
+
+
 class Alarm:
     """A sleep that can be cut short."""
 

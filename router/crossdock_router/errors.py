@@ -1,6 +1,8 @@
 """Every error that a caller can get, with its HTTP and gRPC status."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 
@@ -96,3 +98,17 @@ def invalid(message: str, param: str | None = None) -> RouterError:
 
 def internal_error() -> RouterError:
     return RouterError("internal", "The router failed on this call. Its log has the cause.")
+
+
+def model_not_found(model: str) -> RouterError:
+    return RouterError("model_not_found", f"No pool serves the model {model[:200]!r}.")
+
+
+@contextmanager
+def reading_an_answer() -> Iterator[None]:
+    """Blames the engine for any error that comes of translating its answer."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        message = f"The engine's answer has a shape that cannot be read: {error!r}"
+        raise RouterError("engine_failed", message) from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import os
 import signal
@@ -27,6 +28,11 @@ from support.waiting import free_port, until
 
 CROSSDOCK = (sys.executable, "-m", "crossdock_router")
 _TESTS = Path(__file__).parent.parent
+
+
+def keyed(key, **settings):
+    """A tenant's entry in the policy."""
+    return {"key_sha256": hashlib.sha256(key.encode()).hexdigest()} | settings
 
 
 def pool(*engines, accelerator="cpu", **settings):

@@ -83,9 +83,8 @@ async def _send_whole(upstream: Upstream) -> bytes:
     if claim.lane == "batch" and not slot.endpoint.group.can_resume(claim):
         # The pool's timeout limits silence, and a long answer is silent until its last token.
         most = slot.endpoint.group.context(claim.model) or _ASSUMED_CONTEXT
-        decode_seconds = slot.pace * min(
-            most, most if claim.max_tokens is None else claim.max_tokens
-        )
+        tokens_to_write = most if claim.max_tokens is None else min(most, claim.max_tokens)
+        decode_seconds = slot.pace * tokens_to_write
     answer = await upstream.post(PATHS[route], upstream.body(), decode_seconds)
     vectors = request.fields.vectors() if route == "embeddings" else None
     per_prompt = request.fields.per_prompt if request.sequences > 1 else 1

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import astuple
@@ -32,6 +32,7 @@ PROMPT_FIELDS = {
 
 TOO_DEEP = "The body's JSON is nested too deeply."
 
+_Shape = TypeVar("_Shape")
 _ROUTE_NEEDS = {route: frozenset({route}) for route in PATHS}
 _PROMPT_LIST = re.compile(rb'\[\s*["\[]')
 _FORMAT_TYPE = re.compile(rb'"type"\s*:\s*"(?:json_|structural_tag)')
@@ -282,6 +283,16 @@ def read_body(data: bytes) -> Body:
         raise invalid(f"The body is wrong: {error}.", field[1] if field else None) from None
     except ValueError as error:
         raise invalid(f"The body is not valid JSON: {error}.") from None
+
+
+def decode_as(shape: type[_Shape], data: bytes) -> _Shape:
+    """Decodes a caller's JSON, or raises a 400."""
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except RecursionError:
+        raise invalid(TOO_DEEP) from None
+    except ValueError as error:
+        raise invalid(f"The body is wrong: {error}.") from None
 
 
 def edit_body(data: bytes, changes: Mapping[str, Any]) -> bytes:

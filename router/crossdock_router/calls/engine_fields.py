@@ -27,12 +27,9 @@ def edits_of_callers_fields(body: Body) -> dict[str, Any]:
     """Returns the edits that remove what a caller may not set. None removes a field."""
     edits: dict[str, Any] = {name: None for name in _ROUTERS_OWN if getattr(body, name) is not None}
     # vLLM merges these into the same dictionary as the transfer fields.
-    if isinstance(body.vllm_xargs, dict) and not body.vllm_xargs.keys().isdisjoint(
-        _TRANSFER_FIELDS
-    ):
-        edits["vllm_xargs"] = {
-            k: v for k, v in body.vllm_xargs.items() if k not in _TRANSFER_FIELDS
-        }
+    extra = body.vllm_xargs
+    if isinstance(extra, dict) and not extra.keys().isdisjoint(_TRANSFER_FIELDS):
+        edits["vllm_xargs"] = {k: v for k, v in extra.items() if k not in _TRANSFER_FIELDS}
     return edits
 
 

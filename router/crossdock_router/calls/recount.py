@@ -15,34 +15,17 @@ from crossdock_backends.routes import PATHS
 from crossdock_backends.usage import MAX_BELIEVED_TOKENS, Tokens
 from crossdock_router import limits
 from crossdock_router.background import Background
-from crossdock_router.calls.bodies import edited_fields
 from crossdock_router.calls.history import Estimate
 from crossdock_router.calls.prompt_size import text_and_media_tokens
 from crossdock_router.calls.recorder import Recorder
 from crossdock_router.calls.request import Request
+from crossdock_router.calls.tokenizing import count_ids, ids_in, prompt_fields, text_fields
+from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.telemetry.completion import Completion, usd_of
 
 _TIMEOUT_SECONDS = 10.0
 _PENDING_BYTES_PER_TENANT = 32 * limits.MIB
 _BYTES_PER_CALL = 64 * 1024  # so that a tenant has at most 512 calls waiting here
-_CHAT_FIELDS = (
-    *("messages", "tools", "documents", "chat_template", "chat_template_kwargs"),
-    *("add_generation_prompt", "continue_final_message", "reasoning_effort"),
-)
-
-
-class _Tokenized(msgspec.Struct):
-    tokens: msgspec.Raw
-
-
-def prompt_fields(chat: bytes) -> dict[str, Any]:
-    """Returns the fields of a chat request that /tokenize needs to make the same prompt."""
-    fields = edited_fields(chat, {})
-    return {name: fields[name] for name in _CHAT_FIELDS if name in fields}
-
-
-def tokens_in(tokenized: bytes) -> int:
-    return bytes(msgspec.json.decode(tokenized, type=_Tokenized).tokens).count(b",") + 1
 
 
 class Recounter:
@@ -98,28 +81,25 @@ async def _count_prompt(request: Request, estimate: Estimate) -> int:
         return request.prompt_tokens  # which is exact
     fields = request.fields
     text, media_tokens = text_and_media_tokens(fields.prompt_json(request.route))
+    endpoint = estimate.endpoint
     # To tokenize a chat with media, the engine would fetch and decode the media again.
-    if (
-        request.route == "chat"
-        and "tokenize_chat" in estimate.endpoint.features
-        and not media_tokens
-    ):
-        return await _count(request, estimate, prompt_fields(request.body))
+    if request.route == "chat" and "tokenize_chat" in endpoint.features and not media_tokens:
+        model = endpoint.names.get(request.model, request.model)
+        return await _count(request, endpoint, prompt_fields(request.body, {"model": model}))
     others = fields.tools, fields.functions, fields.instructions, fields.chat_template_kwargs
     text += b" ".join(others).decode(errors="replace")
     return media_tokens + await _count_text(request, estimate, text)
 
 
 async def _count_text(request: Request, estimate: Estimate, text: str) -> int:
-    field = estimate.endpoint.dialect.tokenize_field
-    return await _count(request, estimate, {field: text, "add_special_tokens": False})
-
-
-async def _count(request: Request, estimate: Estimate, fields: dict[str, Any]) -> int:
     endpoint = estimate.endpoint
-    body = msgspec.json.encode({"model": endpoint.names.get(request.model, request.model)} | fields)
+    return await _count(request, endpoint, text_fields(endpoint, request.model, text))
+
+
+async def _count(request: Request, endpoint: Endpoint, fields: dict[str, Any]) -> int:
+    body = msgspec.json.encode(fields)
     headers = f"x-request-id: {request.id}\r\n{endpoint.origin.probe_headers}"
     exchange = await endpoint.origin.fetch(PATHS["tokenize"], body, headers, _TIMEOUT_SECONDS)
     if exchange.status != 200:
         raise EngineFailure(f"The engine answered {exchange.status}.")
-    return tokens_in(exchange.body)
+    return count_ids(ids_in(exchange.body))

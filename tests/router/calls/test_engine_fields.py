@@ -1,14 +1,13 @@
 """A caller cannot steer an engine's scheduling, its connections or another tenant's cache."""
 
-import hashlib
 import json
 
 import pytest
 
 from support.engine import MODEL
-from support.stack import chat, job_file, policy, pool
+from support.stack import chat, job_file, keyed, policy, pool
 
-TENANTS = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in "ab"}
+TENANTS = {name: keyed(name) for name in "ab"}
 REMOTE = {"remote_host": "127.0.0.1", "do_remote_prefill": True}
 
 

@@ -42,6 +42,7 @@ async def test_a_pools_key_chooses_the_pool_and_is_named(stack):
         assert reply.headers["x-crossdock-revision"] == "old"
     reply = await front.client.generate("a", model=MODEL, lane="batch", revision="new")
     assert (reply.route.pool, reply.route.revision) == ("tpu", "new")
+    assert not any("revision" in seen.body for seen in new.seen)
 
 
 async def test_a_job_waits_until_the_policy_has_its_revision(stack, engine):

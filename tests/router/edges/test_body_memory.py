@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import gc
-import hashlib
 import io
 import json
 import socket
@@ -15,10 +14,10 @@ from crossdock_router.edges.body_memory import BodyMemory, Hold
 from crossdock_router.errors import RouterError
 from crossdock_router.limits import MIB
 from support.engine import MODEL, answers, is_test
-from support.stack import chat, collect, job_file, policy, pool
+from support.stack import chat, collect, job_file, keyed, policy, pool
 from support.waiting import until
 
-TENANTS = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in "ab"}
+TENANTS = {name: keyed(name) for name in "ab"}
 LARGE = "x" * 2 * MIB
 
 

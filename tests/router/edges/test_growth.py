@@ -1,7 +1,6 @@
 """The router's CPU and memory grow no faster than the request, on every route."""
 
 import gc
-import hashlib
 import io
 import json
 import time
@@ -12,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from support.engine import MODEL, chunk
-from support.stack import chat, policy, pool
+from support.stack import chat, keyed, policy, pool
 
 USUAL = 400
 WORD = "word " * 40
@@ -198,7 +197,7 @@ async def test_a_list_over_its_limit_is_refused_by_name(front):
 async def test_a_tenant_at_its_limit_is_refused_before_its_body_is_translated(
     stack, engine, path, field
 ):
-    team = {"key_sha256": hashlib.sha256(b"k").hexdigest(), "tokens_per_month": 1}
+    team = keyed("k", tokens_per_month=1)
     front = await stack.router(
         policy(pool(engine, features=["-responses"]), tenants={"team": team})
     )

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import hashlib
 import resource
 
-from support.stack import policy
+from support.stack import keyed, policy
 from support.waiting import until
 
-ADMIN = {"admin": {"key_sha256": hashlib.sha256(b"admin").hexdigest(), "admin": True}}
+ADMIN = {"admin": keyed("admin", admin=True)}
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
 

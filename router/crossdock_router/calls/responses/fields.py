@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import msgspec
-
+from crossdock_router.calls.bodies import decode_as
 from crossdock_router.errors import RouterError, invalid
 
 Json = dict[str, Any]
@@ -12,10 +11,7 @@ _NOUNS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 
 
 def read_request(data: bytes) -> Json:
-    try:
-        return msgspec.json.decode(data, type=Json)
-    except (ValueError, RecursionError) as error:
-        raise invalid(f"The body is wrong: {error}.") from None
+    return decode_as(Json, data)
 
 
 def input_items(request: Json) -> list[Json]:

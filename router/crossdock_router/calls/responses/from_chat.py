@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from functools import cached_property
 
 from crossdock_backends.events import (
@@ -17,7 +16,7 @@ from crossdock_backends.events import (
 from crossdock_backends.usage import Tokens
 from crossdock_router.calls.responses.fields import Json
 from crossdock_router.calls.responses.tools import Tool, Toolbox
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import reading_an_answer
 from crossdock_router.store import clock
 
 _ECHOED = ("instructions", "metadata", "max_output_tokens", "temperature", "top_p", "text", "user")
@@ -35,15 +34,6 @@ _PARTS = {
     "output_text": ("message", "text"),
     "refusal": ("message", "refusal"),
 }
-
-
-@contextmanager
-def reading_an_answer() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        message = f"The engine's answer has a shape that cannot be read: {error!r}"
-        raise RouterError("engine_failed", message) from None
 
 
 @reading_an_answer()

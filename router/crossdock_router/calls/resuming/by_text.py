@@ -11,22 +11,12 @@ from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
 from crossdock_backends.token_api import compact_ids, joined_ids
 from crossdock_backends.usage import Tokens
-from crossdock_router.calls.bodies import edited_fields
 from crossdock_router.calls.partial import Json, Partial, digest
 from crossdock_router.calls.resuming.eligibility import has_media, stops_of
 from crossdock_router.calls.resuming.seams import before_stop, new_partial, safe_seam, unbroken
 from crossdock_router.calls.resuming.splice import Seam, Splice
+from crossdock_router.calls.tokenizing import count_ids, ids_in, prompt_fields, text_fields
 from crossdock_router.calls.upstream import CannotResume, Upstream
-
-# What /tokenize needs of a request to give the ids of its prompt.
-_PROMPT_FIELDS = (
-    *("model", "prompt", "messages", "add_special_tokens", "chat_template", "chat_template_kwargs"),
-    *("add_generation_prompt", "continue_final_message"),
-)
-
-
-class _Tokenized(msgspec.Struct):
-    tokens: msgspec.Raw
 
 
 class _Turn(msgspec.Struct):
@@ -90,8 +80,7 @@ async def _seam_of_ids(upstream: Upstream, partial: Partial) -> Seam | None:
     if bytes(request.fields.prompt).startswith(b"["):
         prompt_ids = compact_ids(msgspec.json.format(request.fields.prompt, indent=-1)[1:-1])
     else:
-        asked = edited_fields(request.body, upstream.edits())
-        prompt_ids = await _tokenize(upstream, {n: asked[n] for n in _PROMPT_FIELDS if n in asked})
+        prompt_ids = await _tokenize(upstream, prompt_fields(request.body, upstream.edits()))
     if digest(prompt_ids) != partial.prompt_digest:
         return None
     count, raw = await safe_seam(upstream, partial.output_ids, stops_of(request) or ())
@@ -127,14 +116,12 @@ async def _seam_of_text(upstream: Upstream, partial: Partial) -> Seam:
         return Seam({}, "", 0, False)
     if "tokenize" in upstream.endpoint.features:
         # A chunk may hold several tokens, so only the engine's own count keeps `max_tokens`.
-        model = upstream.endpoint.names.get(request.model, request.model)
-        asked = {"model": model, dialect.tokenize_field: text, "add_special_tokens": False}
-        return Seam(fields, text, (await _tokenize(upstream, asked)).count(b",") + 1, False)
+        ids = await _tokenize(upstream, text_fields(upstream.endpoint, request.model, text))
+        return Seam(fields, text, count_ids(ids), False)
     if request.max_tokens is not None:
         raise CannotResume("The endpoint cannot count the answer's tokens.")
     return Seam(fields, text, partial.tokens, False)
 
 
 async def _tokenize(upstream: Upstream, body: Json) -> bytes:
-    answer = msgspec.json.decode(await upstream.ask(PATHS["tokenize"], body), type=_Tokenized)
-    return compact_ids(bytes(answer.tokens)[1:-1])
+    return ids_in(await upstream.ask(PATHS["tokenize"], body))

@@ -86,12 +86,8 @@ class _Generation:
     def __init__(
         self, upstream: Upstream, rendered: Rendered, chat: Json, partial: Partial
     ) -> None:
-        self._upstream, self._rendered, self._chat, self._partial = (
-            upstream,
-            rendered,
-            chat,
-            partial,
-        )
+        self._upstream, self._rendered = upstream, rendered
+        self._chat, self._partial = chat, partial
         self._kept = upstream.attempt.kept = partial.tokens
         self._has_written = False
         # The last ids stay out of the partial answer, which must never hold an end token.
@@ -176,10 +172,8 @@ class _Generation:
                     sink.send(event(chunk))
                 else:
                     sink.keep_alive()
-                before, pause = (
-                    message,
-                    max(pause, (time.monotonic() - started) * _PREVIEW_IDLE_TIMES),
-                )
+                before = message
+                pause = max(pause, (time.monotonic() - started) * _PREVIEW_IDLE_TIMES)
 
 
 def _scores(choice: _Choice) -> list[Json]:

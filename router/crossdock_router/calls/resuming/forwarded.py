@@ -87,10 +87,8 @@ def _estimate(upstream: Upstream, judge: StreamJudge, kept: _KeptChunks) -> Toke
     prompt_ids = judge.prompt_ids if request.sequences == 1 else None
     prompt = request.prompt_tokens if prompt_ids is None else bytes(prompt_ids).count(b",") + 1
     if not output:
-        output, text = (
-            judge.chunks,
-            "".join(decode_strings(output_strings(b"".join(kept.blocks())))),
-        )
+        output = judge.chunks
+        text = "".join(decode_strings(output_strings(b"".join(kept.blocks()))))
     if request.fields.include_reasoning is False:  # the engine sends nothing while it reasons
         output = max(output, upstream.slot.estimated_output(clock.now()))
     if text or prompt_ids is None:

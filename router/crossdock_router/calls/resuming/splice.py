@@ -75,10 +75,9 @@ class Splice:
             message = {"role": "assistant", "content": ""} | (choice.pop("delta", None) or {})
             choice["message"], answer["object"] = message, "chat.completion"
         if request.fields.return_token_ids and self.judge.prompt_ids is not None:
-            prompt_ids = msgspec.json.decode(b"[%b]" % bytes(self.judge.prompt_ids))[
-                : tokens.prompt
-            ]
-            (answer if request.route == "chat" else choice)["prompt_token_ids"] = prompt_ids
+            given = msgspec.json.decode(b"[%b]" % bytes(self.judge.prompt_ids))
+            holder = answer if request.route == "chat" else choice
+            holder["prompt_token_ids"] = given[: tokens.prompt]
             choice["token_ids"] = partial.output_ids
         if model := self._upstream.callers_model:
             answer["model"] = model

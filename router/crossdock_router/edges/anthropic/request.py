@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from crossdock_router.edges.anthropic.shapes import OutputConfig, Request, refusing_deep_json
+from crossdock_router.calls.bodies import TOO_DEEP
+from crossdock_router.edges.anthropic.shapes import OutputConfig, Request
 from crossdock_router.edges.anthropic.tools import tool_fields
 from crossdock_router.edges.anthropic.turns import chat_messages, no_chat_form
 from crossdock_router.errors import RouterError, invalid
@@ -13,8 +14,10 @@ _MEDIUM_BUDGET, _HIGH_BUDGET = 4096, 16384
 
 
 def chat_body(request: Request) -> bytes:
-    with refusing_deep_json():
+    try:
         return msgspec.json.encode(_fields(request))
+    except RecursionError:
+        raise invalid(TOO_DEEP) from None
 
 
 def _fields(request: Request) -> dict[str, Any]:

@@ -1,14 +1,11 @@
 """The fields of a Messages request that have a meaning here. Others are ignored."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from crossdock_router.calls.bodies import check_conversation
-from crossdock_router.errors import invalid
+from crossdock_router.calls.bodies import check_conversation, decode_as
 
 Display = Literal["text", "signature", "none"]
 """Where in a reply the model's thinking goes."""
@@ -153,24 +150,8 @@ class _Lists(Struct):
     tools: msgspec.Raw = msgspec.Raw()
 
 
-_decode = msgspec.json.Decoder(Request).decode
-_decode_lists = msgspec.json.Decoder(_Lists).decode
-
-
-@contextmanager
-def refusing_deep_json() -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise invalid("The body's JSON is nested too deeply.") from None
-
-
 def read_request(data: bytes) -> Request:
-    try:
-        with refusing_deep_json():
-            lists = _decode_lists(data)
-            check_conversation("messages", lists.messages, lists.tools)
-            check_conversation("system", lists.system, msgspec.Raw())
-            return _decode(data)
-    except ValueError as error:
-        raise invalid(f"The body is wrong: {error}.") from None
+    lists = decode_as(_Lists, data)
+    check_conversation("messages", lists.messages, lists.tools)
+    check_conversation("system", lists.system, msgspec.Raw())
+    return decode_as(Request, data)

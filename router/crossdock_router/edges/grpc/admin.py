@@ -8,10 +8,9 @@ from crossdock_router import limits
 from crossdock_router.admin.call_search import CallSearch
 from crossdock_router.admin.operations import Operations
 from crossdock_router.admin.problems.watch import Problems
-from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
+from crossdock_router.edges.grpc.calls import Context, caller, method, seconds_of
 from crossdock_router.errors import invalid
 from crossdock_router.policy.editor import Edit, PolicyEditor
-from crossdock_router.policy.tenants import Caller
 from crossdock_router.policy.versions import PolicyVersion
 from crossdock_router.store.keys import DAY
 from crossdock_router.telemetry.completion import Completion
@@ -40,13 +39,12 @@ def _call_message(record: Completion) -> pb.Call:
 
 def _edit(
     source: str,
-    caller: Caller,
     request: pb.ApplyPolicyRequest | pb.RollbackPolicyRequest,
     guard: float | None = None,
 ) -> Edit:
     # The key proves the tenant. The name is only what the client says.
-    name = request.author[: limits.NAME_CHARS]
-    author = f"{name} ({caller.tenant})" if name and caller.tenant else name or caller.tenant
+    name, tenant = request.author[: limits.NAME_CHARS], caller().tenant
+    author = f"{name} ({tenant})" if name and tenant else name or tenant
     seen = request.if_version if request.HasField("if_version") else None
     note = request.note[: limits.NAME_CHARS]
     return Edit(source, author or "anonymous", note, seen, request.force, guard)
@@ -64,7 +62,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
 
     @method
     async def ListPools(self, _: pb.ListPoolsRequest, context: Context) -> pb.ListPoolsResponse:
-        self._admin(context)
+        caller().require_admin()
         return pb.ListPoolsResponse(
             pools=self._operations.pools(), plugin_errors=self._operations.plugin_errors()
         )
@@ -73,7 +71,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     async def DrainPool(
         self, request: pb.DrainPoolRequest, context: Context
     ) -> pb.ListPoolsResponse:
-        self._admin(context)
+        caller().require_admin()
         await self._operations.drain(request.pool, request.endpoint, request.drain)
         return pb.ListPoolsResponse(pools=self._operations.pools())
 
@@ -81,23 +79,23 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     async def ListProblems(
         self, _: pb.ListProblemsRequest, context: Context
     ) -> pb.ListProblemsResponse:
-        self._admin(context)
+        caller().require_admin()
         await self._problems.check()
         return pb.ListProblemsResponse(problems=self._problems.current)
 
     @method
     async def GetReport(self, request: pb.GetReportRequest, context: Context) -> pb.Report:
-        caller, since = ADMITTED.get()[0], seconds_of(request, "since") or DAY
+        since = seconds_of(request, "since") or DAY
         if request.HasField("hour"):
-            self._admin(context)
+            caller().require_admin()
             return await self._operations.report_hour(request.hour, request.by)
-        if not caller.admin:
-            return await self._operations.tenants_report(caller.tenant, since, request.by)
+        if not caller().admin:
+            return await self._operations.tenants_report(caller().tenant, since, request.by)
         return await self._operations.report(since, request.by)
 
     @method
     async def ListCalls(self, request: pb.ListCallsRequest, context: Context) -> None:
-        self._admin(context)
+        caller().require_admin()
         left = request.limit if request.limit > 0 else None
         prefix, name = request.request_id or request.request_id_prefix, request.list or "all"
         if name not in self._traffic.lists:
@@ -116,14 +114,14 @@ class AdminService(admin_pb2_grpc.AdminServicer):
 
     @method
     async def GetPolicy(self, request: pb.GetPolicyRequest, context: Context) -> pb.PolicyVersion:
-        self._admin(context)
+        caller().require_admin()
         return _version_message(await self._editor.get(request.version))
 
     @method
     async def ListPolicyVersions(
         self, request: pb.ListPolicyVersionsRequest, context: Context
     ) -> pb.ListPolicyVersionsResponse:
-        self._admin(context)
+        caller().require_admin()
         history = await self._editor.history(min(request.limit or 20, 1000))
         versions = [_version_message(record, with_text=False) for record in history]
         return pb.ListPolicyVersionsResponse(versions=versions)
@@ -132,7 +130,8 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     async def ApplyPolicy(
         self, request: pb.ApplyPolicyRequest, context: Context
     ) -> pb.PolicyVersion:
-        edit = _edit("apply", self._admin(context), request, seconds_of(request, "guard"))
+        caller().require_admin()
+        edit = _edit("apply", request, seconds_of(request, "guard"))
         record, is_new = await self._editor.apply(request.text, request.filename or "policy", edit)
         reply = _version_message(record)
         reply.already_live = not is_new
@@ -142,10 +141,6 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     async def RollbackPolicy(
         self, request: pb.RollbackPolicyRequest, context: Context
     ) -> pb.PolicyVersion:
-        edit = _edit("rollback", self._admin(context), request)
+        caller().require_admin()
+        edit = _edit("rollback", request)
         return _version_message(await self._editor.roll_back(request.to_version, edit))
-
-    def _admin(self, context: Context) -> Caller:
-        caller = ADMITTED.get()[0]
-        caller.require_admin()
-        return caller

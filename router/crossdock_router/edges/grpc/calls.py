@@ -28,6 +28,10 @@ HOLD: ContextVar[Hold] = ContextVar("hold")
 """The memory that the running method counts against its caller."""
 
 
+def caller() -> Caller:
+    return ADMITTED.get()[0]
+
+
 def headers_of(context: Context) -> dict[str, str]:
     metadata: Any = context.invocation_metadata() or ()
     return {name: value for name, value in metadata if isinstance(value, str)}

@@ -16,7 +16,7 @@ from crossdock_router.calls.hints import check_revision_name, read_hints, read_r
 from crossdock_router.calls.relay import Reply
 from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.grpc import replies, requests
-from crossdock_router.edges.grpc.calls import ADMITTED, Context, method, seconds_of
+from crossdock_router.edges.grpc.calls import ADMITTED, Context, caller, method, seconds_of
 from crossdock_router.errors import RouterError
 from crossdock_router.telemetry.completion import Attempt, Completion
 
@@ -37,10 +37,8 @@ class _Backlog:
 
     def open(self, upstream: Upstream, set_paused: Callable[[bool], None]) -> None:
         if self._set_paused is None:
-            self.route, attempts = (
-                pb.Route(request_id=upstream.request.id),
-                upstream.history.attempts,
-            )
+            attempts = upstream.history.attempts
+            self.route = pb.Route(request_id=upstream.request.id)
             _describe_route(self.route, upstream.slot.claim, attempts[-1])
             self.route.queue_seconds = sum(attempt.queue_seconds for attempt in attempts)
         self._set_paused = set_paused
@@ -136,7 +134,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> pb.ListModelsResponse:
-        served = sorted(self._gateway.models(ADMITTED.get()[0].tenant).items())
+        served = sorted(self._gateway.models(caller().tenant).items())
         return pb.ListModelsResponse(models=[pb.Model(id=id, pools=pools) for id, pools in served])
 
     @method
@@ -182,7 +180,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     ) -> Reply:
         data = msgspec.json.encode(body)
         body.clear()  # It would be one more copy of the request for as long as the call runs.
-        caller, headers = ADMITTED.get()
+        _, headers = ADMITTED.get()
         hints = read_hints(headers)
         if request.lane:
             hints.lane = "batch" if request.lane == pb.LANE_BATCH else "interactive"
@@ -198,7 +196,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         request_id = read_request_id(headers)
         try:
             reply = await self._gateway.serve(
-                caller, request_id, route, data, headers, stream, hints
+                caller(), request_id, route, data, headers, stream, hints
             )
             if reply.error:
                 raise reply.error

@@ -9,7 +9,7 @@ from crossdock.v1 import jobs_pb2_grpc
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_labels
 from crossdock_router.calls.hints import Hints, check_revision_name, read_hints, seconds_until
-from crossdock_router.edges.grpc.calls import ADMITTED, HOLD, Context, method, seconds_of
+from crossdock_router.edges.grpc.calls import ADMITTED, HOLD, Context, caller, method, seconds_of
 from crossdock_router.errors import invalid
 from crossdock_router.jobs.intake.submitter import JobSpec, Submitter
 from crossdock_router.jobs.run.dispatcher import Dispatcher
@@ -18,13 +18,8 @@ from crossdock_router.jobs.storage.records import Job, Reading
 from crossdock_router.jobs.storage.results import Results, reading_bytes
 from crossdock_router.jobs.views import job_message
 from crossdock_router.limits import MIB
-from crossdock_router.policy.tenants import Caller
 
 _RESULT_BYTES_PER_MESSAGE = limits.MIB
-
-
-def _caller() -> Caller:
-    return ADMITTED.get()[0]
 
 
 def _deadline_of(request: pb.JobOptions | pb.RetryJobRequest | pb.UpdateJobRequest) -> float | None:
@@ -74,7 +69,6 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def SubmitJob(
         self, requests: AsyncIterator[pb.SubmitJobRequest], context: Context
     ) -> pb.Job:
-        caller = _caller()
         messages = aiter(requests)
         first = await anext(messages, pb.SubmitJobRequest())
 
@@ -83,7 +77,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             async for message in messages:
                 yield message.chunk
 
-        spec = _spec(caller.tenant, first.options, ADMITTED.get()[1])
+        spec = _spec(caller().tenant, first.options, ADMITTED.get()[1])
         spec = await self._jobs.with_source(spec)
         reply = self._message(await self._submitter.submit(spec, chunks()))
         if spec.dry_run:
@@ -92,49 +86,47 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     @method
     async def GetJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        return self._message(await self._jobs.get(_caller(), request.id))
+        return self._message(await self._jobs.get(caller(), request.id))
 
     @method
     async def WatchJob(self, request: pb.JobRequest, context: Context) -> None:
         last = None
-        async for job in self._jobs.watch(_caller(), request.id):
+        async for job in self._jobs.watch(caller(), request.id):
             if (message := self._message(job)) != last:
                 await context.write(last := message)
 
     @method
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
-        caller = _caller()
         if not 0 <= request.limit <= 100:
             raise invalid("limit must be from 1 to 100.", "limit")
-        jobs, has_more = await self._jobs.page(caller, request.after, request.limit or 20)
+        jobs, has_more = await self._jobs.page(caller(), request.after, request.limit or 20)
         return pb.ListJobsResponse(jobs=map(self._message, jobs), has_more=has_more)
 
     @method
     async def CancelJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        return self._message(await self._jobs.cancel(_caller(), request.id))
+        return self._message(await self._jobs.cancel(caller(), request.id))
 
     @method
     async def PauseJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        return self._message(await self._jobs.pause(_caller(), request.id, True))
+        return self._message(await self._jobs.pause(caller(), request.id, True))
 
     @method
     async def ResumeJob(self, request: pb.JobRequest, context: Context) -> pb.Job:
-        return self._message(await self._jobs.pause(_caller(), request.id, False))
+        return self._message(await self._jobs.pause(caller(), request.id, False))
 
     @method
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
         max_usd = request.max_usd if request.HasField("max_usd") else None
-        job = await self._jobs.update(_caller(), request.id, _deadline_of(request), max_usd)
+        job = await self._jobs.update(caller(), request.id, _deadline_of(request), max_usd)
         return self._message(job)
 
     @method
     async def RetryJob(self, request: pb.RetryJobRequest, context: Context) -> pb.Job:
-        caller, deadline = _caller(), _deadline_of(request)
-        return self._message(await self._jobs.retry(caller, request.id, deadline))
+        return self._message(await self._jobs.retry(caller(), request.id, _deadline_of(request)))
 
     @method
     async def StreamResults(self, request: pb.JobRequest, context: Context) -> None:
-        job = await self._jobs.get(_caller(), request.id)
+        job = await self._jobs.get(caller(), request.id)
         HOLD.get().add_reply(reading_bytes(job))
         lines: list[str] = []
         size = 0
@@ -150,7 +142,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     @method
     async def StreamTable(self, request: pb.JobRequest, context: Context) -> None:
-        job = await self._jobs.get(_caller(), request.id)
+        job = await self._jobs.get(caller(), request.id)
         header = pb.TableHeader(body_json=job.submission.reading.body_json)
         if plan := job.plan:
             header.format = plan.table_format

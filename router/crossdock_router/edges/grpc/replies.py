@@ -1,8 +1,7 @@
 """Turns an engine's JSON answers into gRPC's replies."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -11,7 +10,7 @@ from msgspec import Struct
 from crossdock.v1 import inference_pb2 as pb
 from crossdock_backends.events import Event, EventReader, Finish, Logprob, Reasoning, Text, ToolCall
 from crossdock_backends.sse import parse_event
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import reading_an_answer
 
 _Answer = pb.GenerateResponse | pb.Choice
 
@@ -64,7 +63,7 @@ class AnswerReader:
     def read(self, data: bytes, whole: bool = False) -> pb.GenerateResponse:
         """The reply for a `whole` answer, or for the next server-sent events of a stream."""
         reply = pb.GenerateResponse()
-        with _expected_shape():
+        with reading_an_answer():
             if self._has_details:
                 chunks = [data] if whole else [parse_event(e)[1] for e in data.split(b"\n\n")]
                 self._read_details(reply, [c for c in chunks if c and c != b"[DONE]"], whole)
@@ -148,7 +147,7 @@ def _add_details(answer: _Answer, own: _Details, shared: _Details) -> None:
 
 
 def embed_reply(data: bytes) -> pb.EmbedResponse:
-    with _expected_shape():
+    with reading_an_answer():
         items = msgspec.json.decode(data, type=_Embeddings).data
     ordered = sorted(items, key=lambda item: item.index)
     return pb.EmbedResponse(embeddings=[pb.Embedding(values=item.embedding) for item in ordered])
@@ -156,7 +155,7 @@ def embed_reply(data: bytes) -> pb.EmbedResponse:
 
 def rerank_reply(data: bytes) -> pb.RerankResponse:
     reply = pb.RerankResponse()
-    with _expected_shape():
+    with reading_an_answer():
         for result in msgspec.json.decode(data)["results"]:
             index, score = result["index"], result["relevance_score"]
             document = result.get("document")
@@ -166,19 +165,10 @@ def rerank_reply(data: bytes) -> pb.RerankResponse:
 
 
 def tokenize_reply(data: bytes) -> pb.TokenizeResponse:
-    with _expected_shape():
+    with reading_an_answer():
         found = msgspec.json.decode(data, type=_Tokens)
         return pb.TokenizeResponse(
             token_ids=found.tokens,
             token_strs=found.token_strs,
             max_model_len=found.max_model_len or 0,
         )
-
-
-@contextmanager
-def _expected_shape() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        message = f"The engine's answer has an unexpected shape: {error}"
-        raise RouterError("engine_failed", message) from None

@@ -15,14 +15,15 @@ from google.protobuf.struct_pb2 import Struct
 from crossdock.v1 import inference_pb2 as pb
 from crossdock_router import limits
 from crossdock_router.calls.bodies import check_count
+from crossdock_router.calls.chat_turns import with_reasoning
 from crossdock_router.errors import invalid
 
 Request = pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest | pb.TokenizeRequest
 Json = dict[str, Any]
 
 _NOT_IN_THE_BODY = frozenset(
-    {"lane", "labels", "pool", "deadline", "eval", "run", "resume", "return_json"}
-    | {"options", "options_json"}
+    {"lane", "labels", "pool", "deadline", "eval", "run", "resume", "revision"}
+    | {"options", "options_json", "return_json"}
 )
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav"}
 
@@ -126,8 +127,8 @@ def _message(message: pb.Message) -> Json:
     for name in ("name", "tool_call_id", "refusal"):
         if value := getattr(message, name):
             entry[name] = value
-    if message.reasoning:  # vLLM reads the first name, and SGLang and llama.cpp the second.
-        entry["reasoning"] = entry["reasoning_content"] = message.reasoning
+    if message.reasoning:
+        entry |= with_reasoning(message.reasoning)
     if message.tool_calls:
         entry["tool_calls"] = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from crossdock_backends.routes import JOB_PATHS
-from crossdock_router.calls.bodies import check_labels
+from crossdock_router.calls.bodies import check_labels, decode_as
 from crossdock_router.calls.hints import check_revision_name, read_deadline, read_hints
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
 from crossdock_router.errors import invalid
@@ -65,7 +65,7 @@ class BatchRoutes:
         yield ApiRoute("POST", "/v1/batches/{}/cancel", self._cancel)
 
     async def _create(self, request: ApiRequest) -> None:
-        asked, headers = await request.json(_Create), request.http.headers
+        asked, headers = decode_as(_Create, await request.body(decoded=True)), request.http.headers
         route = route_of(asked.endpoint)
         if route is None:
             raise invalid(f"endpoint must be one of {', '.join(JOB_PATHS.values())}.", "endpoint")
@@ -103,7 +103,7 @@ class BatchRoutes:
 
     async def _update(self, request: ApiRequest) -> None:
         await self._jobs.get(request.caller, request.argument)
-        asked = await request.json(_Update)
+        asked = decode_as(_Update, await request.body(decoded=True))
         window = asked.completion_window
         deadline = read_deadline(window, "completion_window") if window else None
         job = await self._jobs.update(request.caller, request.argument, deadline, asked.max_usd)

@@ -10,10 +10,9 @@ from urllib.parse import quote
 import msgspec
 
 from crossdock_router.calls.relay import Reply
-from crossdock_router.calls.responses.from_chat import reading_an_answer
 from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.http.exchange import HttpExchange
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import RouterError, reading_an_answer
 from crossdock_router.telemetry.completion import Completion
 
 _EVENTS = "text/event-stream; charset=utf-8"

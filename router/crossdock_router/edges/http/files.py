@@ -71,15 +71,11 @@ class FileRoutes:
 
     async def _list(self, request: ApiRequest) -> None:
         query, limit, now = request.http.query, request.limit(10_000, 10_000), clock.now()
-        if query.get("order", "desc") not in ("asc", "desc"):
-            raise invalid("order is 'asc' or 'desc'.", "order")
         after = file_id(query["after"]) if "after" in query else None
         found = []
-        async for file in self._files.each(request.caller, after, query.get("order") != "asc"):
-            if (
-                query.get("purpose", file.purpose) == file.purpose
-                and (file.expires_at or now) >= now
-            ):
+        async for file in self._files.each(request.caller, after, request.is_newest_first):
+            has_expired = file.expires_at is not None and file.expires_at < now
+            if query.get("purpose", file.purpose) == file.purpose and not has_expired:
                 request.hold.add_reply(_LISTED_FILE_BYTES)
                 found.append(_file_object(file))
             if len(found) > limit:

@@ -9,7 +9,7 @@ from crossdock_backends.routes import PATHS
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.edges.http.events import EventStream
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute, page
-from crossdock_router.errors import RouterError
+from crossdock_router.errors import model_not_found
 from crossdock_router.store import clock
 
 
@@ -61,5 +61,5 @@ class InferenceRoutes:
         tenant, name = request.caller.tenant, request.argument
         pools = self._gateway.models(tenant).get(name)
         if pools is None:
-            raise RouterError("model_not_found", f"No pool serves the model {name[:200]!r}.")
+            raise model_not_found(name)
         request.http.respond_json(self._model(tenant, name, pools))

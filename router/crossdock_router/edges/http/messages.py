@@ -14,9 +14,8 @@ from crossdock_router.calls.bodies import edit_body, read_body
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import Hints, read_hints
 from crossdock_router.calls.prompt_size import text_and_media_tokens
-from crossdock_router.calls.recount import prompt_fields, tokens_in
 from crossdock_router.calls.relay import Reply
-from crossdock_router.calls.responses.from_chat import reading_an_answer
+from crossdock_router.calls.tokenizing import count_ids, ids_in, prompt_fields
 from crossdock_router.edges.anthropic.answer import Answer
 from crossdock_router.edges.anthropic.errors import as_anthropic, prompt_too_long
 from crossdock_router.edges.anthropic.request import chat_body
@@ -31,7 +30,12 @@ from crossdock_router.edges.http.events import (
 )
 from crossdock_router.edges.http.exchange import HttpExchange
 from crossdock_router.edges.http.routes import ApiRequest, ApiRoute
-from crossdock_router.errors import CONTEXT_EXCEEDED, RouterError
+from crossdock_router.errors import (
+    CONTEXT_EXCEEDED,
+    RouterError,
+    model_not_found,
+    reading_an_answer,
+)
 
 _PATH = "/v1/messages"
 _COUNT_SECONDS = 5.0
@@ -105,7 +109,7 @@ class MessageRoutes:
         body, models = chat_body(asked), self._gateway.models(request.caller.tenant)
         # With no model known, the fleet is down, and an estimate needs no engine.
         if models and asked.model not in models:
-            raise RouterError("model_not_found", f"No pool serves the model {asked.model[:200]!r}.")
+            raise model_not_found(asked.model)
         tokens = await self._count(request, body, _hints(request.http, asked))
         request.http.respond_json({"input_tokens": tokens})
 
@@ -129,7 +133,7 @@ class MessageRoutes:
                         caller, request.id, "tokenize", body, headers, None, hints
                     )
                 if reply.error is None:
-                    return more_tokens + tokens_in(reply.answer)
+                    return more_tokens + count_ids(ids_in(reply.answer))
         return fields.prompt_tokens("chat", prompt)
 
 

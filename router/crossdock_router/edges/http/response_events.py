@@ -7,7 +7,7 @@ import msgspec
 from crossdock_backends.sse import parse_event
 from crossdock_router.calls.relay import Reply
 from crossdock_router.calls.responses.fields import Json
-from crossdock_router.calls.responses.from_chat import ResponseBuilder, reading_an_answer
+from crossdock_router.calls.responses.from_chat import ResponseBuilder
 from crossdock_router.calls.responses.item_ids import located_event, located_response
 from crossdock_router.calls.upstream import Upstream
 from crossdock_router.edges.http.events import (
@@ -17,7 +17,7 @@ from crossdock_router.edges.http.events import (
     resumes_of,
 )
 from crossdock_router.edges.http.exchange import HttpExchange
-from crossdock_router.errors import CONTEXT_EXCEEDED, RouterError
+from crossdock_router.errors import CONTEXT_EXCEEDED, RouterError, reading_an_answer
 
 _LAST_EVENTS = ("response.completed", "response.incomplete")
 
@@ -50,9 +50,9 @@ class ResponseEvents(TranslatedStream):
             if self._is_chat:
                 self._builder.feed(reply.answer, whole=True)
                 self._builder.end(reply.completion.tokens)
-            response = (
-                self._builder.response if self._is_chat else msgspec.json.decode(reply.answer)
-            )
+                response = self._builder.response
+            else:
+                response = msgspec.json.decode(reply.answer)
             response |= self._ours
         return located_response(response) if self._ours.get("store") else response
 

@@ -162,13 +162,11 @@ class ResponseRoutes:
         request.http.respond_json({"id": request.argument, "object": "response", "deleted": True})
 
     async def _input_items(self, request: ApiRequest) -> None:
-        limit, query = request.limit(20, 100), request.http.query
-        if (order := query.get("order", "desc")) not in ("asc", "desc"):
-            raise invalid("order is 'asc' or 'desc'.", "order")
+        limit, is_newest_first = request.limit(20, 100), request.is_newest_first
         stored = await self._find(request.caller, request.argument, request.hold.add_json_reply)
         items = [_listed(item, f"{stored.run} {n}") for n, item in enumerate(stored.input)]
-        items = items if order == "asc" else items[::-1]
-        if after := query.get("after"):
+        items = items[::-1] if is_newest_first else items
+        if after := request.http.query.get("after"):
             ids = [item["id"] for item in items]
             if after not in ids:
                 raise invalid(f"This response has no item {after[:80]!r}.", "after")

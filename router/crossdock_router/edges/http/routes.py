@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
 import msgspec
@@ -22,7 +22,6 @@ from crossdock_router.settings import Settings
 
 log = structlog.get_logger()
 
-_Shape = TypeVar("_Shape")
 _NOBODY = Caller("", admin=False)
 _ESCAPED_PLAIN = re.compile(r"%(2[de]|3[0-9]|[46][1-9a-f]|[57][0-9a]|5f|7e)", re.IGNORECASE)
 _UNCOUNTED_BYTES = 2048  # the connection itself takes more memory than such a body
@@ -59,11 +58,11 @@ class ApiRequest(msgspec.Struct):
                 body.write(chunk)
             return body.getvalue()
 
-    async def json(self, shape: type[_Shape]) -> _Shape:
-        try:
-            return msgspec.json.decode(await self.body(decoded=True), type=shape)
-        except (ValueError, RecursionError) as error:
-            raise invalid(f"The body is wrong: {error}.") from None
+    @property
+    def is_newest_first(self) -> bool:
+        if (order := self.http.query.get("order", "desc")) not in ("asc", "desc"):
+            raise invalid("order is 'asc' or 'desc'.", "order")
+        return order == "desc"
 
     def limit(self, default: int, most: int) -> int:
         text = self.http.query.get("limit", str(default)).lstrip("0")

@@ -1,7 +1,6 @@
 """Where a stored response's text is, and is not, after deletes, outages and limits."""
 
 import asyncio
-import hashlib
 import os
 
 import openai
@@ -12,10 +11,10 @@ from crossdock_router.errors import StoreUnavailable
 from crossdock_router.limits import MIB
 from crossdock_router.store import keys
 from support.engine import MODEL
-from support.stack import collect, job_file, policy, pool
+from support.stack import collect, job_file, keyed, policy, pool
 from support.waiting import until
 
-TENANTS = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in "ab"}
+TENANTS = {name: keyed(name) for name in "ab"}
 
 
 @pytest.fixture

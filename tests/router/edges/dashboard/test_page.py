@@ -1,7 +1,6 @@
 """The dashboard in real Chromium, which must be on PATH."""
 
 import asyncio
-import hashlib
 import os
 
 import aiohttp
@@ -11,7 +10,7 @@ from playwright.async_api import expect
 
 from support.browser import browser_page
 from support.engine import answers, chunk, event, is_test, sends
-from support.stack import chat, job_file, policy, pool
+from support.stack import chat, job_file, keyed, policy, pool
 from support.waiting import free_port, until
 
 pytestmark = pytest.mark.full
@@ -72,10 +71,7 @@ async def test_it_fits_a_phone_and_has_a_dark_theme(page, front):
 
 
 async def test_with_tenants_it_asks_for_an_admin_key(page, stack, engine):
-    tenants = {
-        name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest(), "admin": name == "infra"}
-        for name in ("infra", "search")
-    }
+    tenants = {name: keyed(name, admin=name == "infra") for name in ("infra", "search")}
     front = await stack.router(policy(engine, tenants=tenants))
     await page.goto(front.url)
     for key, message in (("wrong", "matches no tenant"), ("search", "needs an admin key")):
@@ -199,7 +195,7 @@ async def test_a_canary_stands_beside_its_lane_and_a_pool_is_starting(page, stac
 
 async def test_spend_adds_up_and_all_pools_and_versions_are_reached(page, stack, engine):
     price = {"usd_per_million_tokens": {"input": 1e6, "output": 1e6}}
-    team = {"key_sha256": hashlib.sha256(b"k").hexdigest(), "admin": True, "usd_per_month": 50}
+    team = keyed("k", admin=True, usd_per_month=50)
     rules = policy(pool(engine, **price), tenants={"search": team})
     names = [f"europe-west4-reserved-h100-inference-{n}" for n in range(29)]
     many = {name: pool(engine, **price) for name in names}

@@ -1,14 +1,13 @@
 import asyncio
 import contextlib
-import hashlib
 import re
 
 import pytest
 
-from support.stack import chat, policy
+from support.stack import chat, keyed, policy
 from support.waiting import until
 
-TENANTS = {"a": {"key_sha256": hashlib.sha256(b"a").hexdigest()}}
+TENANTS = {"a": keyed("a")}
 MODELS = b"GET /v1/models HTTP/1.1\r\nhost: x\r\nauthorization: Bearer a\r\n\r\n"
 
 
