@@ -133,10 +133,8 @@ class Operations:
         for endpoint in self._endpoints.all():
             message = _endpoint_message(endpoint, running[endpoint.name])
             drain = self._endpoints.why_drained(endpoint)
-            message.draining = endpoint.name in self._endpoints.drained or drain not in (
-                None,
-                "operator",
-            )
+            is_leaving = drain is not None and drain != "operator"
+            message.draining = is_leaving or endpoint.name in self._endpoints.drained
             if message.healthy and (theirs := faults.get(endpoint.name)):
                 message.healthy = theirs.is_serving
                 message.problem = (theirs.is_serving and message.problem) or theirs.cause

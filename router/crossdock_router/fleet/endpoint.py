@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple, get_args
 
-import structlog
-
 from crossdock_backends import probe
 from crossdock_backends.capabilities import Capabilities, Prober
 from crossdock_backends.client import Origin
@@ -30,8 +28,7 @@ from crossdock_router.policy.secrets import Access
 from crossdock_router.settings import Settings
 from crossdock_router.telemetry.completion import Price
 
-log = structlog.get_logger()
-
+NOT_PROBED = "not probed yet"
 _SILENT_CHECKS = 2
 """After this many unanswered health checks in a row, running work moves elsewhere."""
 _BALANCED_FAILED_CHECKS = 4
@@ -75,7 +72,7 @@ class Endpoint:
         self.pool = pool
         self.url = url
         self.name = f"{pool} {url}"
-        self.problem = "not probed yet"
+        self.problem = NOT_PROBED
         self.inventory: Inventory | None = None
         self.gauges: dict[str, float] = {}
         self.probed = False
@@ -169,9 +166,8 @@ class Endpoint:
         for origin in (self.origin, self._probe_origin):
             origin.probe_headers = self.lane_headers["interactive"]
         self._identify()
-        if (
-            asked := (config.priority, config.features, config.models, config.revision)
-        ) != self._probed_for:
+        asked = config.priority, config.features, config.models, config.revision
+        if asked != self._probed_for:
             self._probed_for = asked
             if self.capabilities.found:
                 self.capabilities.doubt()
@@ -304,14 +300,11 @@ class Endpoint:
         self.probed = True
 
     def _check_failed(self, failure: EngineFailure, has_healthy_peer: bool) -> None:
-        is_balanced, is_silent = (
-            self.config.load_balanced,
-            isinstance(failure, Disconnected | NoRoute),
-        )
+        is_balanced = self.config.load_balanced
+        is_silent = isinstance(failure, Disconnected | NoRoute)
         self._failed_checks = self._failed_checks + 1 if is_balanced or is_silent else 0
-        is_sure = self._failed_checks >= (
-            _BALANCED_FAILED_CHECKS if is_balanced else _SILENT_CHECKS
-        )
+        max_failures = _BALANCED_FAILED_CHECKS if is_balanced else _SILENT_CHECKS
+        is_sure = self._failed_checks >= max_failures
         # A pool's last endpoint gets longer, because a slow answer is better than none.
         is_enough = not is_balanced and (has_healthy_peer or not is_silent)
         if is_sure or is_enough or not self.healthy:
@@ -481,19 +474,10 @@ class Endpoint:
         if self.inventory and inventory and changed:
             gone = self.inventory.models - inventory.models
             self._missed_models = dict.fromkeys(gone, time.monotonic()) or self._missed_models
-        if (
-            changed
-            and not problem
-            and (news or (self.inventory and self.inventory.is_other(inventory)))
-        ):
+        is_other = self.inventory is not None and self.inventory.is_other(inventory)
+        if changed and not problem and (news or is_other):
             self.capabilities.forget()
             self.epoch, self._saw_reasoning = self.epoch + 1, False
         self.problem, self.inventory = problem, inventory
         if changed:
-            self._identify()
-        if news and problem:
-            log.warning("endpoint_down", pool=self.pool, endpoint=self.url, cause=problem)
-        elif news:
-            log.info("endpoint_up", pool=self.pool, endpoint=self.url, device=self.device)
-        if changed:
-            self._changed(self)
+            self._reidentify()

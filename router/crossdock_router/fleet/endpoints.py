@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 import structlog
 
 from crossdock_policies.fleet.endpoints import Drain
-from crossdock_policies.policy.schema import Policy, Pool
-from crossdock_router.background import Alarm, Background
+from crossdock_policies.policy.schema import Policy
+from crossdock_router.background import Alarm, Background, wait_until
 from crossdock_router.fleet.discovery import dns
 from crossdock_router.fleet.discovery.cluster import Cluster
-from crossdock_router.fleet.endpoint import Endpoint, Fault
+from crossdock_router.fleet.endpoint import NOT_PROBED, Endpoint, Fault
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.fleet.stalls import Silence
 from crossdock_router.policy.secrets import Access
@@ -39,10 +39,6 @@ class _Listed(NamedTuple):
     drain: Drain | None = None
 
 
-def _chat_pools(policy: Policy) -> list[Pool]:
-    return [policy.pools[name] for name in policy.lanes.interactive.pools]
-
-
 def _urls(policy: Policy) -> list[str]:
     return [url for pool in policy.pools.values() for url in pool.endpoints]
 
@@ -57,6 +53,7 @@ class Endpoints:
         self._current: dict[_Key, Endpoint] = {}
         self._probers: dict[Endpoint, asyncio.Task[None]] = {}
         self._healthy: dict[str, set[str]] = {}
+        self._logged_health: dict[_Key, bool] = {}
         self._leaving: list[Endpoint] = []
         """Endpoints that are no longer listed. They are watched until their work has ended."""
         self._dns = dns.DnsNames()
@@ -91,8 +88,8 @@ class Endpoints:
 
     async def wait_for_probes(self) -> None:
         """A router that has not found chat's pods would fail every call, so it is not ready."""
-        while not (self._policy and all(map(self.cluster.is_listed, _chat_pools(self._policy[0])))):
-            await asyncio.sleep(0.05)
+        await wait_until(self._has_found_chat_pods, None)
+        assert self._policy is not None
         self._match(*self._policy)
         await self._wait_for_first_probes(self._is_current, None)
 
@@ -112,11 +109,8 @@ class Endpoints:
 
     async def follow_dns(self) -> None:
         settled = self._policy
-        if (
-            settled
-            and await self._dns.look_up(_urls(settled[0]), dns.TIMEOUT_SECONDS)
-            and self._policy is settled
-        ):
+        has_changed = settled and await self._dns.look_up(_urls(settled[0]), dns.TIMEOUT_SECONDS)
+        if settled and has_changed and self._policy is settled:
             self._match(*settled)
 
     async def follow_cluster(self) -> None:
@@ -140,18 +134,14 @@ class Endpoints:
         for key, drain in self._removals.items():
             if drain == "terminating" and key in self._current:
                 self._slots.move_streams(self._current[key])
-        for endpoint in self._current.values():
+        for endpoint in self.all():
             # Preemption closes a connection, so the call that takes the slot needs another.
             if endpoint.healthy and (victims := self._slots.preemptible_on(endpoint)):
                 endpoint.origin.keep_spare(min(victims, _MAX_SPARE_CONNECTIONS))
-        for endpoint in [
-            e for e in self.all() if e.health.fails_often and not e.config.load_balanced
-        ]:
-            others = (e for e in self._current.values() if e.pool == endpoint.pool and e.healthy)
-            endpoint.health.eject_if_outlier([e.health for e in others if e is not endpoint])
-        for endpoint in [
-            endpoint for endpoint in self._leaving if not self._slots.holds_work(endpoint)
-        ]:
+            if endpoint.health.fails_often and not endpoint.config.load_balanced:
+                others = (e for e in self.all() if e.pool == endpoint.pool and e.healthy)
+                endpoint.health.eject_if_outlier([e.health for e in others if e is not endpoint])
+        for endpoint in [e for e in self._leaving if not self._slots.holds_work(e)]:
             self._probers.pop(endpoint).cancel()
             endpoint.close()
             self._leaving.remove(endpoint)
@@ -185,6 +175,12 @@ class Endpoints:
             if (stalls := endpoint.stalls).silent_seconds and endpoint.origin.in_use
         }
 
+    def _has_found_chat_pods(self) -> bool:
+        if self._policy is None:
+            return False
+        policy, _ = self._policy
+        return all(self.cluster.is_listed(policy.pools[n]) for n in policy.lanes.interactive.pools)
+
     def _watched(self) -> list[Endpoint]:
         return [*self._current.values(), *self._leaving]
 
@@ -216,6 +212,7 @@ class Endpoints:
             else:
                 self._leaving.append(self._current.pop(key))
                 self._healthy.get(endpoint.pool, set()).discard(endpoint.url)
+                self._logged_health.pop(key, None)
                 self._slots.endpoint_removed(endpoint)
 
     def _listed(self, policy: Policy, access: Mapping[str, Access]) -> dict[_Key, _Listed]:
@@ -265,7 +262,18 @@ class Endpoints:
         if self._is_current(endpoint):
             healthy = self._healthy.setdefault(endpoint.pool, set())
             (healthy.add if endpoint.healthy else healthy.discard)(endpoint.url)
+            self._log_health(endpoint)
             self._slots.endpoint_changed(endpoint, self.why_drained(endpoint))
+
+    def _log_health(self, endpoint: Endpoint) -> None:
+        key = pool, url = endpoint.pool, endpoint.url
+        if endpoint.problem == NOT_PROBED or self._logged_health.get(key) == endpoint.healthy:
+            return
+        self._logged_health[key] = endpoint.healthy
+        if endpoint.healthy:
+            log.info("endpoint_up", pool=pool, endpoint=url, device=endpoint.device)
+        elif key not in self._removals:  # A pod that is on its way out is meant to stop.
+            log.warning("endpoint_down", pool=pool, endpoint=url, cause=endpoint.problem)
 
     async def _keep_probing(self, endpoint: Endpoint) -> None:
         while True:

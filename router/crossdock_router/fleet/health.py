@@ -112,8 +112,7 @@ class Health:
     def failed_behind_balancer(self) -> bool:
         """Counts a failure. Returns whether so many fail that the whole address may be broken."""
         self._own_failures += 1
-        by_rate = _BALANCED_MAX_FAILURE_RATE * (self._own_failures + self._successes)
-        return self._own_failures >= max(self._outlier_failures, by_rate)
+        return self._fails_at(_BALANCED_MAX_FAILURE_RATE)
 
     def sweep(self, now: float) -> None:
         kept = 0.5 ** ((now - self._swept_at) / _HALF_LIFE_SECONDS)
@@ -125,8 +124,7 @@ class Health:
 
     @property
     def fails_often(self) -> bool:
-        by_rate = _OUTLIER_MIN_RATE * (self._own_failures + self._successes)
-        return self._own_failures >= max(self._outlier_failures, by_rate) and not self.outages
+        return self._fails_at(_OUTLIER_MIN_RATE) and not self.outages
 
     def eject_if_outlier(self, neighbours: Sequence["Health"]) -> None:
         """Ejects at most half of a pool: when all endpoints fail often, some must still serve."""
@@ -144,6 +142,10 @@ class Health:
     def close(self) -> None:
         for prober in self._probers.values():
             prober.cancel()
+
+    def _fails_at(self, rate: float) -> bool:
+        tries = self._own_failures + self._successes
+        return self._own_failures >= max(self._outlier_failures, rate * tries)
 
     def _start_probing(self, scope: Scope, route: str) -> None:
         self._probers[scope] = asyncio.create_task(self._keep_probing(scope, route))

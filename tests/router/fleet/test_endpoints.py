@@ -1,6 +1,8 @@
 import socket
 
+import pytest
 from aiohttp import web
+from structlog.testing import capture_logs
 
 from support.certificates import Certificates
 from support.engine import MODEL, Engine, hangs_up_once
@@ -43,6 +45,21 @@ async def test_an_engine_that_comes_late_or_changes_models_is_found(stack):
         return [model.id async for model in front.openai.models.list()] == [MODEL, "second"]
 
     await until(listed)
+
+
+@pytest.mark.parametrize(("removal", "warnings"), [(None, 1), ("scale_down", 0)])
+async def test_an_endpoint_that_stops_is_logged_unless_its_pod_is_being_removed(
+    stack, removal, warnings
+):
+    engine = await stack.engine()
+    front = await stack.router(policy(engine))
+    (endpoint,) = front.router.endpoints.all()
+    if removal:
+        front.router.endpoints._removals[endpoint.pool, endpoint.url] = removal
+    with capture_logs() as logs:
+        await engine.stop()
+        await until(lambda: not endpoint.healthy)
+    assert [each["event"] for each in logs].count("endpoint_down") == warnings
 
 
 async def test_a_connection_that_the_engine_closed_while_idle_is_replaced(front, engine):

@@ -1,7 +1,6 @@
 """What the cluster has for the policy's pools: Services' pods, and the Deployments to scale."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
@@ -9,7 +8,7 @@ from urllib.parse import urlsplit
 from crossdock_policies.fleet.endpoints import Drain
 from crossdock_policies.policy.schema import Policy, Pool
 from crossdock_policies.policy.values import service_of
-from crossdock_router.background import Background
+from crossdock_router.background import Background, wait_until
 from crossdock_router.fleet.discovery.kubernetes import Kubernetes, Mirror
 from crossdock_router.fleet.discovery.objects import Deployment, EndpointSlice, Pod
 
@@ -44,10 +43,7 @@ class Cluster:
     async def wait_for_lists(self, policy: Policy, timeout: float) -> None:
         """Starts to watch a policy's Services, and waits for the first answer about each."""
         mirrors = [self._slices(url) for pool in policy.pools.values() for url in _services(pool)]
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while not all(mirror.is_listed or mirror.error for mirror in mirrors):
-                    await asyncio.sleep(0.01)
+        await wait_until(lambda: all(each.is_listed or each.error for each in mirrors), timeout)
 
     def keep_only(self, policy: Policy) -> None:
         wanted = {mirror for pool in policy.pools.values() for mirror in self._mirrors_of(pool)}
