@@ -1,6 +1,5 @@
 """Walks every HTTP route and gRPC method against the table in docs/access.md."""
 
-import hashlib
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,7 +10,7 @@ from google.protobuf import descriptor_pool, message_factory
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from support.engine import MODEL
-from support.stack import chat, job_file, policy
+from support.stack import chat, job_file, keyed, policy
 
 PAGE = (Path(__file__).parents[2] / "docs" / "access.md").read_text()
 ROWS = [line.strip("| ").split(" | ") for line in PAGE.splitlines() if line.startswith("| ")][1:]
@@ -23,8 +22,7 @@ GRPC_STATUSES = {"UNAUTHENTICATED": 401, "PERMISSION_DENIED": 403, "NOT_FOUND": 
 @pytest.fixture
 async def front(stack, engine):
     tenants = {
-        name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest(), "admin": name == "admin"}
-        for name in ("owner", "other", "admin", "monitor")
+        name: keyed(name, admin=name == "admin") for name in ("owner", "other", "admin", "monitor")
     }
     tenants["monitor"]["monitor"] = True
     return await stack.router(policy(engine, tenants=tenants))
@@ -157,7 +155,7 @@ async def test_metrics_hold_no_prompt_or_label(front):
 
 async def test_a_tenant_cannot_learn_of_a_model_that_it_may_not_use(stack, engine):
     private = await stack.engine(models=["private"])
-    tenants = {"a": {"key_sha256": hashlib.sha256(b"a").hexdigest(), "pools": ["gpu"]}}
+    tenants = {"a": keyed("a", pools=["gpu"])}
     front = await stack.router(policy(engine, private, tenants=tenants))
     key, asked = {"authorization": "Bearer a"}, chat("hi", model="private")
     assert b"private" not in (await front.request("GET", "/v1/models", headers=key)).content_bytes

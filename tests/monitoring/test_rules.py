@@ -1,6 +1,5 @@
 """The alert rules and the Grafana dashboard, against Prometheus's own tools."""
 
-import hashlib
 import json
 import re
 import subprocess
@@ -11,7 +10,7 @@ import yaml
 
 from crossdock_router.admin.problems.watch import KINDS
 from support.debian import debian_tool
-from support.stack import Process, chat, job_file, policy, pool
+from support.stack import Process, chat, job_file, keyed, policy, pool
 from support.waiting import free_port, until
 
 FOLDER = Path(__file__).parents[2] / "deploy" / "monitoring"
@@ -67,7 +66,7 @@ async def busy(stack, engine):
     priced = pool(engine, usd_per_endpoint_hour=6, max_concurrency=1)
     gone = await stack.engine()
     await gone.stop()
-    team = {"key_sha256": hashlib.sha256(b"key").hexdigest(), "admin": True, "usd_per_month": 100}
+    team = keyed("key", admin=True, usd_per_month=100)
     rules = policy(priced, interactive={"ttft_p95": "1s"}, tenants={"team": team})
     rules["pools"]["gone"] = pool(gone)
     front = await stack.router(rules)

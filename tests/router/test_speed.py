@@ -1,11 +1,9 @@
 """Budgets for the request path. Do not raise one to pass: find what has become slower."""
 
-import hashlib
-
 import pytest
 
 from support.counting import Counts
-from support.stack import chat, job_file, policy, pool
+from support.stack import chat, job_file, keyed, policy, pool
 from support.writer import Generation, Writer
 
 TOOLS = [{"type": "function", "function": {"name": "tool"}}]
@@ -36,7 +34,7 @@ class ToolUser(Writer):
 async def front(stack):
     stack.use_timings(short_seconds=60)  # or a busy machine would make short lines seem long
     engine = await stack.engine(ToolUser, token=0.001)
-    tenants = {"team": {"key_sha256": hashlib.sha256(b"key").hexdigest()}}
+    tenants = {"team": keyed("key")}
     priced = pool(engine, usd_per_endpoint_hour=6)
     return await stack.router(policy(priced, classify=RULES, tenants=tenants))
 

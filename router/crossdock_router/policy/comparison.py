@@ -39,10 +39,8 @@ class Comparison:
     def __init__(self, previous_text: str, live: CompiledPolicy) -> None:
         self.version = live.version
         previous = load_stored_policy(previous_text, "the previous version")
-        self._previous, self._live = (
-            (previous, Classifier(previous)),
-            (live.policy, live.classifier),
-        )
+        self._previous = previous, Classifier(previous)
+        self._live = live.policy, live.classifier
 
     def would_have_failed(self, row: Completion) -> bool:
         old, new = _route(row, *self._previous), _route(row, *self._live)

@@ -20,6 +20,14 @@ from crossdock_router.telemetry.sums import Account, Sums
 
 _BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2, 5, 10, 30, 60, 300)
 _WORK_LABELS = ("kind", "pool", "model", "lane", "via", "tenant")
+_WORK_COUNTERS = {
+    "attempts": "Attempts of calls and job lines on an engine.",
+    "prompt_tokens": "Prompt tokens.",
+    "completion_tokens": "Generated tokens.",
+    "kept_tokens": "Output tokens that resumed attempts did not generate again.",
+    "slot_seconds": "Slot time. The kind uptime is the total, used or idle.",
+    "cost_dollars": "Cost on priced pools. The kind uptime is the whole bill.",
+}
 _HISTOGRAMS = {
     "queue": "Time that a call waited for a slot.",
     "first_token": "Time from a stream's arrival to its first event.",
@@ -101,22 +109,8 @@ class Metrics:
     def families(self) -> Iterator[Metric]:
         labels = ("lane", "pool", "rule", "tenant", "outcome")
         yield counter("calls", "Calls, by how they ended.", labels, self._calls)
-        for name, field, text in (
-            ("attempts", "attempts", "Attempts of calls and job lines on an engine."),
-            ("prompt_tokens", "prompt_tokens", "Prompt tokens."),
-            ("completion_tokens", "completion_tokens", "Generated tokens."),
-            (
-                "kept_tokens",
-                "kept_tokens",
-                "Output tokens that resumed attempts did not generate again.",
-            ),
-            (
-                "slot_seconds",
-                "slot_seconds",
-                "Slot time. The kind uptime is the total, used or idle.",
-            ),
-            ("cost_dollars", "usd", "Cost on priced pools. The kind uptime is the whole bill."),
-        ):
+        for name, text in _WORK_COUNTERS.items():
+            field = "usd" if name == "cost_dollars" else name
             samples = {
                 values: getattr(sums, field)
                 for values, sums in self._work.items()

@@ -114,9 +114,9 @@ class Traffic:
                 yield [call for call in calls if (call.request_id, call.at) not in seen]
                 seen.update((call.request_id, call.at) for call in calls)
 
-    async def newest(self, count: int, name: str = "all", prefix: str = "") -> list[Completion]:
+    async def newest(self, count: int, name: str = "all") -> list[Completion]:
         found: list[Completion] = []
-        async for calls in self.read(name, prefix):
+        async for calls in self.read(name):
             found += calls
             if len(found) >= count:
                 break

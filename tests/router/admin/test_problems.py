@@ -1,11 +1,10 @@
 import asyncio
-import hashlib
 import json
 
 from aiohttp import web
 
 from support.engine import EVENTS, answers, chunk, event, is_test
-from support.stack import chat, job_file, policy, pool
+from support.stack import chat, job_file, keyed, policy, pool
 from support.waiting import problem, until
 
 
@@ -119,7 +118,7 @@ async def test_a_replica_that_cannot_take_up_an_edit_says_so(stack, engine, monk
 
 
 async def test_a_spent_budget_and_a_lost_redis(stack, engine):
-    team = {"key_sha256": hashlib.sha256(b"k").hexdigest(), "admin": True, "tokens_per_month": 1}
+    team = keyed("k", admin=True, tokens_per_month=1)
     redis = await stack.redis()
     front = await stack.router(policy(engine, tenants={"team": team}), redis)
     await front.post(chat("a b"), authorization="Bearer k")

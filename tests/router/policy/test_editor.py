@@ -1,5 +1,4 @@
 import asyncio
-import hashlib
 import itertools
 
 import pytest
@@ -8,7 +7,7 @@ from crossdock import CrossdockError
 from crossdock_router.policy.guard import harm
 from crossdock_router.telemetry.timeline import Health
 from support.engine import answers
-from support.stack import chat, collect, job_file, policy, pool
+from support.stack import chat, collect, job_file, keyed, policy, pool
 from support.waiting import until
 
 
@@ -106,7 +105,7 @@ async def test_only_one_of_two_edits_of_the_same_version_wins(stack, engine):
 
 
 async def test_a_bad_or_unlocking_edit_is_refused(stack, engine):
-    key = {"key_sha256": hashlib.sha256(b"k").hexdigest()}
+    key = keyed("k")
     front = await stack.router(policy(engine, tenants={"infra": key | {"admin": True}}))
     for rules, cause in (
         (policy(engine, tenants={"infra": key}), "removes the last admin"),

@@ -1,5 +1,4 @@
 import asyncio
-import hashlib
 import os
 import time
 
@@ -7,7 +6,7 @@ import pytest
 import yaml
 from structlog.testing import capture_logs
 
-from support.stack import chat, policy
+from support.stack import chat, keyed, policy
 from support.waiting import until
 
 
@@ -72,7 +71,7 @@ async def test_a_valid_half_of_a_file_that_is_still_being_written_is_not_loaded(
 
 
 async def test_a_file_that_lost_its_tenants_does_not_open_the_router(stack, engine):
-    tenants = {"infra": {"key_sha256": hashlib.sha256(b"k").hexdigest(), "admin": True}}
+    tenants = {"infra": keyed("k", admin=True)}
     front = await stack.router(policy(engine, tenants=tenants))
     with capture_logs() as logs:
         front.policy_file.write_text(yaml.safe_dump(policy(engine)))

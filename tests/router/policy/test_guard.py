@@ -1,7 +1,6 @@
 """Callers cannot steer the guard, and a rollback gives no access back."""
 
 import asyncio
-import hashlib
 
 import pytest
 import yaml
@@ -11,17 +10,13 @@ from crossdock import CrossdockError
 from crossdock_policies.policy.load import load_policy
 from crossdock_router.policy.rollback import without_restored_access
 from support.engine import answers, prompt_of
-from support.stack import chat, policy, pool
+from support.stack import chat, keyed, policy, pool
 from support.waiting import until
 
 GUARD = {"guard": {"seconds": 300}, "key": "admin"}
 
 
-def key(text):
-    return {"key_sha256": hashlib.sha256(text.encode()).hexdigest()}
-
-
-ADMIN = {"admin": key("admin") | {"admin": True}}
+ADMIN = {"admin": keyed("admin") | {"admin": True}}
 
 
 async def status(front, who, text="hi", **fields):
@@ -36,9 +31,9 @@ async def judged(front):
 
 
 async def test_no_caller_can_make_the_guard_roll_back(stack, engine):
-    team = {"team": key("team") | {"models": ["parrot", "gone"]}}
-    spent = {"spent": key("spent") | {"tokens_per_month": 1}}
-    front = await stack.router(policy(engine, tenants=ADMIN | team | spent | {"old": key("old")}))
+    team = {"team": keyed("team") | {"models": ["parrot", "gone"]}}
+    spent = {"spent": keyed("spent") | {"tokens_per_month": 1}}
+    front = await stack.router(policy(engine, tenants=ADMIN | team | spent | {"old": keyed("old")}))
     assert [await status(front, "spent"), await status(front, "team")] == [200, 200]
     await front.apply(
         policy(engine, batch={"max_wait": "1m"}, tenants=ADMIN | team | spent), **GUARD
@@ -128,7 +123,7 @@ async def test_an_edit_that_takes_a_model_from_its_callers_is_rolled_back(stack,
 
 async def test_the_guard_undoes_harm_but_not_a_revocation(stack, engine, tpu):
     tpu.script = answers(500, {"error": "broken"})
-    front = await stack.router(policy(engine, tenants=ADMIN | {"old": key("old")}))
+    front = await stack.router(policy(engine, tenants=ADMIN | {"old": keyed("old")}))
     await front.apply(policy(tpu, tenants=ADMIN), **GUARD)
     for _ in range(10):
         await status(front, "admin")
@@ -137,7 +132,7 @@ async def test_the_guard_undoes_harm_but_not_a_revocation(stack, engine, tpu):
 
 
 async def test_only_a_forced_rollback_revives_a_key(stack, engine):
-    front = await stack.router(policy(engine, tenants=ADMIN | {"old": key("old")}))
+    front = await stack.router(policy(engine, tenants=ADMIN | {"old": keyed("old")}))
     await front.apply(policy(engine, tenants=ADMIN), key="admin")
     with pytest.raises(CrossdockError, match="only give back access"):
         await front.admin("RollbackPolicy", key="admin")
@@ -148,11 +143,14 @@ async def test_only_a_forced_rollback_revives_a_key(stack, engine):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ({"keys": [key("a"), key("b")]}, {"keys": [key("b")]}),
-        (key("a"), key("b")),
-        (key("a") | {"admin": True}, key("a")),
-        (key("a"), key("a") | {"pools": ["tpu"], "models": ["m"], "lane": "batch"}),
-        (key("a") | {"usd_per_month": 9}, key("a") | {"usd_per_month": 5, "tokens_per_minute": 7}),
+        ({"keys": [keyed("a"), keyed("b")]}, {"keys": [keyed("b")]}),
+        (keyed("a"), keyed("b")),
+        (keyed("a") | {"admin": True}, keyed("a")),
+        (keyed("a"), keyed("a") | {"pools": ["tpu"], "models": ["m"], "lane": "batch"}),
+        (
+            keyed("a") | {"usd_per_month": 9},
+            keyed("a") | {"usd_per_month": 5, "tokens_per_minute": 7},
+        ),
     ],
 )
 def test_a_rollback_keeps_every_narrowing_and_undoes_every_widening(before, after):
@@ -165,4 +163,4 @@ def test_a_rollback_keeps_every_narrowing_and_undoes_every_widening(before, afte
     live = load_policy(narrow, "")
     assert load_policy(without_restored_access(wide, live), "") == live
     undone = load_policy(without_restored_access(narrow, load_policy(wide, "")), "")
-    assert undone == live or (before, after) == (key("a"), key("b"))
+    assert undone == live or (before, after) == (keyed("a"), keyed("b"))

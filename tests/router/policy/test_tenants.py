@@ -1,5 +1,4 @@
 import asyncio
-import hashlib
 
 import grpc
 import openai
@@ -10,7 +9,7 @@ from crossdock_router.errors import StartupError
 from crossdock_router.settings import Address
 from support.certificates import Certificates
 from support.engine import MODEL
-from support.stack import chat, collect, job_file, policy, pool
+from support.stack import chat, collect, job_file, keyed, policy, pool
 from support.waiting import until
 
 
@@ -21,7 +20,7 @@ def tenants(tmp_path, monkeypatch):
     return {
         "search": {"key_env": "SEARCH_KEY"},
         "evals": {"key_file": "evals.key", "lane": "batch"},
-        "infra": {"key_sha256": hashlib.sha256(b"sk-infra").hexdigest(), "admin": True},
+        "infra": keyed("sk-infra", admin=True),
     }
 
 
@@ -107,7 +106,7 @@ async def test_a_rotated_key_file_takes_effect(front, tmp_path):
 
 
 async def test_a_missing_or_shared_key_stops_the_start(stack, engine, tenants):
-    twin = {"key_sha256": hashlib.sha256(b"sk-search").hexdigest()}
+    twin = keyed("sk-search")
     tenants |= {"twin": twin, "lost": {"key_env": "NOT_SET"}}
     with pytest.raises(StartupError, match=r"(?s)NOT_SET is empty or not set.*same key as search"):
         await stack.router(policy(engine, tenants=tenants))
@@ -246,7 +245,7 @@ async def test_the_ledger_and_limits_outlive_redis_and_the_router(stack, engine,
 
 
 async def test_the_monitor_port_serves_only_status_and_needs_no_key(stack, engine):
-    tenants = {"a": {"key_sha256": hashlib.sha256(b"a").hexdigest()}}
+    tenants = {"a": keyed("a")}
     front = await stack.router(policy(engine, tenants=tenants), monitor=Address("127.0.0.1", 0))
     url = f"http://{front.router.monitor_address}"
 
@@ -267,7 +266,7 @@ async def test_no_error_names_a_model_or_pool_that_the_tenant_may_not_use(stack)
     gpu = await stack.engine(models=["ours", "secret-one"])
     tpu = await stack.engine(models=["secret-two"])
     own = {"models": ["ours", "gone", "secret-two"], "pools": ["gpu"]}
-    tenants = {"a": {"key_sha256": hashlib.sha256(b"a").hexdigest()} | own}
+    tenants = {"a": keyed("a") | own}
     front = await stack.router(policy(gpu, tpu, batch={"backfill": ["gpu"]}, tenants=tenants))
     key, said = {"authorization": "Bearer a"}, b""
     for model, headers in [("gone", {}), ("secret-two", {}), ("ours", {"x_crossdock_pool": "zz"})]:

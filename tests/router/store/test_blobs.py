@@ -1,5 +1,4 @@
 import asyncio
-import hashlib
 import os
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ from crossdock_router.errors import StartupError
 from crossdock_router.store.blobs import Blobs
 from crossdock_router.timings import Timings
 from support.buckets import BUCKET, MockBucket, gcs_environment, s3_environment, seaweedfs
-from support.stack import chat, collect, job_file, policy, text_of
+from support.stack import chat, collect, job_file, keyed, policy, text_of
 from support.waiting import until
 
 S3 = f"s3://{BUCKET}/some/prefix"
@@ -140,7 +139,7 @@ def fill(ballast):
 
 
 async def test_keys_can_be_revoked_on_a_full_disk(stack, engine):
-    tenants = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in "abc"}
+    tenants = {name: keyed(name) for name in "abc"}
     tenants["c"]["admin"] = True
     front, ballast = await on_a_small_disk(stack, policy(engine, tenants=tenants))
     fill(ballast)

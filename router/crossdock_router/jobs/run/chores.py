@@ -45,12 +45,9 @@ class Chores:
     def consider(self, job_id: str) -> None:
         """Starts the chore that the job is due for, if there is one."""
         job = self._jobs.get(job_id)
-        if (
-            job
-            and not self.stopping
-            and job_id not in self._busy
-            and (chore := self._chore_for(job))
-        ):
+        if job is None or self.stopping or job_id in self._busy:
+            return
+        if chore := self._chore_for(job):
             self._busy.add(job_id)
             self._background.start(self._run(job, chore))
 

@@ -45,10 +45,8 @@ class Prepared(msgspec.Struct, eq=False):
 
     @property
     def failures(self) -> int:
-        counted = (
-            counted_failures(self.history.failures, self.limits) if self.history.failures else 0
-        )
-        return self.earlier_failures + counted
+        failures = self.history.failures
+        return self.earlier_failures + (counted_failures(failures, self.limits) if failures else 0)
 
 
 @dataclass(eq=False)
@@ -80,19 +78,15 @@ class Lines:
             resume=submission.resume,
             revision=submission.revision,
         )
-        is_private, models = (
-            live.policy.has_private_caches,
-            {part.named_model: part.model},
-        )
         sender = Sender(
             submission.tenant,
             submission.headers,
             hints,
-            models,
-            is_private,
-            str,
-            PATHS[part.route],
-            True,
+            aliases={part.named_model: part.model},
+            salts_cache=live.policy.has_private_caches,
+            default_model=str,
+            path=PATHS[part.route],
+            job=True,
         )
         as_chat = part.route == "responses" and part.route not in part.needs
         decision = Decision(

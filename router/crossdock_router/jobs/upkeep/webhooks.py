@@ -6,6 +6,7 @@ entry goes only once the receiver has taken the event. So no crash can lose an e
 
 import base64
 import hmac
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -106,12 +107,8 @@ class Webhooks:
     def failures(self) -> Iterator[tuple[str, str]]:
         """Yields the tenants whose deliveries keep failing, each with the last cause."""
         for tenant, box in self._outboxes.items():
-            since = box.failing_since
-            if (
-                since is not None
-                and time.monotonic() - since > self._problem_seconds
-                and self._webhook_of(tenant)
-            ):
+            seconds = time.monotonic() - (box.failing_since or math.inf)
+            if seconds > self._problem_seconds and self._webhook_of(tenant):
                 yield tenant, box.cause
 
     def _webhook_of(self, tenant: str) -> Webhook | None:

@@ -1,17 +1,15 @@
 """A job pauses at `max_usd`, a submit warns of the tenant's budget, and tenants see their spend."""
 
-import hashlib
-
 import pytest
 
-from support.stack import collect, job_file, policy, pool
+from support.stack import collect, job_file, keyed, policy, pool
 from support.waiting import until
 
 DOLLAR_A_LINE = {"usd_per_million_tokens": {"input": 0, "output": 1e6}}
 
 
 def tenant(name, **settings):
-    return {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} | settings}
+    return {name: keyed(name) | settings}
 
 
 @pytest.mark.parametrize("replicas", [1, 3])

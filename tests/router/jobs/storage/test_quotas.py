@@ -1,5 +1,4 @@
 import asyncio
-import hashlib
 
 import openai
 import pytest
@@ -9,10 +8,10 @@ from crossdock.v1 import jobs_pb2
 from crossdock_router.limits import Limits
 from crossdock_router.store import keys
 from support.engine import MODEL
-from support.stack import job_file, policy
+from support.stack import job_file, keyed, policy
 from support.waiting import until
 
-TENANTS = {name: {"key_sha256": hashlib.sha256(name.encode()).hexdigest()} for name in "ab"}
+TENANTS = {name: keyed(name) for name in "ab"}
 HELD = job_file(["hold"])
 
 
@@ -36,11 +35,11 @@ async def counted_again(front, *loss):
 async def test_open_jobs_are_limited_on_every_route_and_replica(stack, engine):
     first, second = await replicas(stack, engine, tenant_open_jobs=3)
     client, sdk = first.client_for("a"), second.openai_for("a")
-    keyed = await client.submit_job(HELD, idempotency_key="k")
+    repeatable = await client.submit_job(HELD, idempotency_key="k")
     burst = (client.submit_job(HELD) for _ in range(6))
     answers = await asyncio.gather(*burst, return_exceptions=True)
     assert sum("may have 3 open jobs" in str(answer) for answer in answers) == 4
-    assert (await client.submit_job(HELD, idempotency_key="k")).id == keyed.id
+    assert (await client.submit_job(HELD, idempotency_key="k")).id == repeatable.id
     await first.client_for("b").submit_job(HELD)
     file = await sdk.files.create(file=("f", HELD), purpose="batch")
     with pytest.raises(openai.RateLimitError, match="3 open jobs"):
@@ -53,8 +52,8 @@ async def test_open_jobs_are_limited_on_every_route_and_replica(stack, engine):
     await counted_again(first, "PING")
     with pytest.raises(CrossdockError, match="3 open jobs"):
         await client.submit_job(HELD)
-    await client.cancel_job(keyed.id)
-    await client.wait_for_job(keyed.id)
+    await client.cancel_job(repeatable.id)
+    await client.wait_for_job(repeatable.id)
     await client.submit_job(HELD)
 
 
