@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from enum import IntEnum
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -169,20 +169,11 @@ class Progress(msgspec.Struct, frozen=True):
     """With `bound_to`: the features that can resume this particular answer."""
 
 
-class Destination(Protocol):
-    """An endpoint, as the scheduler's driver sees it."""
-
-    @property
-    def pool(self) -> str: ...
-    @property
-    def url(self) -> str: ...
-
-
 class Start(msgspec.Struct):
     """The work has a slot, and must now be sent to the endpoint."""
 
     claim: Claim
-    endpoint: Destination
+    endpoint: EndpointState
     via: Via
 
 

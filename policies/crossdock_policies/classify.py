@@ -6,7 +6,7 @@ import msgspec
 
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.conditions import AnyOf, Condition, variables_of
-from crossdock_policies.policy.schema import Lane, Policy
+from crossdock_policies.policy.schema import Lane, Policy, Rule
 
 BATCH_DEADLINE_SECONDS = 15 * 60
 """A stated deadline of this length or more signals the batch lane."""
@@ -18,25 +18,10 @@ class Decision(msgspec.Struct, frozen=True):
     lane: Lane
     rule: str
     eval: bool
-    needs: frozenset[str]
-    pools: frozenset[str] | None = None
-    ttft_p95: float | None = None
-    tpot_p95: float | None = None
-
-
-class _Matched(msgspec.Struct):
-    """The verdict of the policy's rules, before the tenant, hints and signals are considered."""
-
-    lane: Lane | None = None
-    rule: str = ""
-    eval: bool = False
     needs: frozenset[str] = frozenset()
     pools: frozenset[str] | None = None
     ttft_p95: float | None = None
     tpot_p95: float | None = None
-
-
-_NO_MATCH = _Matched()
 
 
 def narrowed(pools: frozenset[str] | None, to: Iterable[str] | None) -> frozenset[str] | None:
@@ -68,13 +53,11 @@ class Classifier:
         """The headers that decide where work may run, each with a rule that reads it."""
 
     def classify(self, facts: Facts) -> Decision:
-        may_match = self._rules and self._any_rule.may_match(variables_of(facts))
-        matched = self._match(facts) if may_match else _NO_MATCH
-        is_eval = matched.eval or facts.eval_hint or facts.scoring or "x-irid" in facts.headers
-        lane, rule = self._lane(facts, matched, is_eval)
-        return Decision(
-            lane, rule, is_eval, matched.needs, matched.pools, matched.ttft_p95, matched.tpot_p95
-        )
+        is_eval = facts.eval_hint or facts.scoring or "x-irid" in facts.headers
+        if self._rules and self._any_rule.may_match(variables_of(facts)):
+            return self._by_rules(facts, is_eval)
+        lane, reason = self._lane(facts, None, is_eval)
+        return Decision(lane, reason, is_eval)
 
     def outcomes(self, facts: Facts) -> list[bool | str | None]:
         """For each rule: whether it matches, why it cannot be evaluated, or None if not tried."""
@@ -88,26 +71,25 @@ class Classifier:
             decided |= outcomes[-1] is True and rule.lane is not None
         return outcomes
 
-    def _match(self, facts: Facts) -> _Matched:
-        matched = _Matched()
+    def _by_rules(self, facts: Facts, is_eval: bool) -> Decision:
+        decider = pools = ttft_p95 = tpot_p95 = None
+        needs = frozenset[str]()
         for (rule, _), outcome in zip(self._rules, self.outcomes(facts), strict=True):
             if outcome is not True:
                 continue
-            matched.pools = narrowed(matched.pools, rule.pools)
-            matched.needs = matched.needs.union(rule.needs)
-            if matched.lane is None or rule.lane is None:
-                matched.ttft_p95 = matched.ttft_p95 or rule.ttft_p95
-                matched.tpot_p95 = matched.tpot_p95 or rule.tpot_p95
-            if matched.lane is None:
-                matched.lane, matched.rule = rule.lane, rule.name
-                matched.eval |= rule.eval
-        return matched
+            pools, needs = narrowed(pools, rule.pools), needs.union(rule.needs)
+            if decider is None or rule.lane is None:
+                ttft_p95, tpot_p95 = ttft_p95 or rule.ttft_p95, tpot_p95 or rule.tpot_p95
+            if decider is None:
+                decider, is_eval = rule if rule.lane else None, is_eval or rule.eval
+        lane, reason = self._lane(facts, decider, is_eval)
+        return Decision(lane, reason, is_eval, needs, pools, ttft_p95, tpot_p95)
 
-    def _lane(self, facts: Facts, matched: _Matched, is_eval: bool) -> tuple[Lane, str]:
+    def _lane(self, facts: Facts, decider: Rule | None, is_eval: bool) -> tuple[Lane, str]:
         if facts.job:
             return "batch", "job"
-        if matched.lane is not None:
-            return matched.lane, matched.rule
+        if decider and decider.lane:
+            return decider.lane, decider.name
         if facts.tenant in self._batch_tenants:
             return "batch", "tenant"
         if facts.lane_hint is not None:

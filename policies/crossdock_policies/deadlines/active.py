@@ -12,7 +12,7 @@ from crossdock_policies.claim import Claim
 from crossdock_policies.deadlines.bundles import Bundle, likeness
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.line_times import LineTimes
-from crossdock_policies.deadlines.planner import DeadlinePlan, TenantLimits
+from crossdock_policies.deadlines.planner import DeadlinePlan, LimitExceeded
 from crossdock_policies.deadlines.scaling import Scaling
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import PoolState
@@ -27,7 +27,7 @@ def _terms(demand: JobDemand) -> tuple[object, ...]:
 class ActiveJobs:
     """The jobs that have not ended, and the deadline plan that was last made for them."""
 
-    def __init__(self, fleet: Fleet, reach_of: ReachOf, limits: TenantLimits) -> None:
+    def __init__(self, fleet: Fleet, reach_of: ReachOf, exceeded: LimitExceeded) -> None:
         self._fleet = fleet
         self._reach_of = reach_of
         self.active: dict[str, JobState] = {}
@@ -37,7 +37,7 @@ class ActiveJobs:
         self._apart: Counter[str] = Counter()
         self._serial = count()
         self.scaling = Scaling(fleet)
-        self._limits = limits
+        self._exceeded = exceeded
         self._plan: DeadlinePlan | None = None
         self._planned_at = -math.inf
         self._outdated = False
@@ -157,7 +157,7 @@ class ActiveJobs:
             return JobPlan(None, demand.pool, Forecast())
         jobs = self.active | {demand.id: JobState(demand, now)}
         plan = self._plan_for(jobs.values(), now)
-        return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast)
+        return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast())
 
     def _pool_for_eval(self, demand: JobDemand, first_choices: list[str]) -> str | None:
         """Returns the first pool that serves all of the job, preferring one whose context fits."""
@@ -174,7 +174,7 @@ class ActiveJobs:
 
     def _plan_for(self, jobs: Iterable[JobState], now: float) -> DeadlinePlan:
         policy = self._fleet.policy
-        return DeadlinePlan(jobs, self._reach_of, self._limits, self.scaling, policy, now)
+        return DeadlinePlan(jobs, self._reach_of, self._exceeded, self.scaling, policy, now)
 
     def _replan(self, now: float) -> DeadlinePlan:
         plan = self._plan = self._plan_for(self.active.values(), now)

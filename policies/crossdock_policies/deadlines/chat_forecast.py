@@ -33,13 +33,18 @@ def usual_calls(history: ChatHistory, hour: int) -> dict[str, float]:
     }
 
 
+def calls_at_peak(mean: float) -> float:
+    """Returns the most calls at once that an hour with this mean is likely to have."""
+    busiest = mean * tuning.FORECAST_HEADROOM
+    return busiest + tuning.P95_DEVIATIONS * math.sqrt(busiest)
+
+
 def peak_calls(history: ChatHistory, begin: float, end: float) -> dict[str, float]:
     """Returns the most calls at once that each model is likely to have between two times."""
     peaks: dict[str, float] = defaultdict(float)
     for hour in range(int(begin // HOUR), int(end // HOUR) + 1):
         for model, mean in usual_calls(history, hour).items():
-            busiest = mean * tuning.FORECAST_HEADROOM
-            peaks[model] = max(peaks[model], busiest + tuning.P95_DEVIATIONS * math.sqrt(busiest))
+            peaks[model] = max(peaks[model], calls_at_peak(mean))
     return peaks
 
 

@@ -67,14 +67,11 @@ class Growth:
         # An assumed speed may be wrong many times over, and an unlimited pool would obey it.
         count = count if is_measured or self._scale.has_ceiling else 1
         size = self.for_callers + math.ceil(min(count, self.need.could_fill))
-        self.need.grow_to = max(self.need.grow_to, size)
-        known = self._pool.up + sum(count for count, _ in self._coming)
-        self._coming.append((size - known, self._now))
-        self._coming = _first(self._coming, self._obtainable - self._pool.up)
+        self.ask_for(size)
+        self._count_on(size, self._now)
 
-    def sample(self) -> None:
-        """Asks for one endpoint, on which a job's first lines can be timed."""
-        self.need.grow_to = max(self.need.grow_to, 1)
+    def ask_for(self, size: int) -> None:
+        self.need.grow_to = max(self.need.grow_to, size)
 
     @property
     def why_no_endpoint(self) -> str | None:
@@ -146,17 +143,20 @@ class Growth:
             size = max(size, math.ceil(self._scale.callers)) if not endpoints else size
             first_ready = min((ready for ready, count in there if count), default=start)
             if measured or window - first_ready < start * tuning.MEASURE_FIRST_STARTS:
-                self.need.grow_to = max(self.need.grow_to, size + more)
+                self.ask_for(size + more)
             elif not endpoints:
-                self.need.grow_to = max(self.need.grow_to, size + 1)
-            known = self._pool.up + sum(count for count, _ in self._coming)
-            self._coming.append((size + more - known, self._now + self._scale.turn.wait_seconds))
-            self._coming = _first(self._coming, self._obtainable - self._pool.up)
+                self.ask_for(size + 1)
+            self._count_on(size + more, self._now + self._scale.turn.wait_seconds)
             capacity += max(0, min(more, self._obtainable - size)) * each
         left = min(lines, max(0.0, self._work - capacity * tuning.GROW_ABOVE) / per_line)
         self.need.work += lines * per_line
         self._work -= left * per_line
         return left
+
+    def _count_on(self, size: int, asked_at: float) -> None:
+        known = self._pool.up + sum(count for count, _ in self._coming)
+        coming = [*self._coming, (size - known, asked_at)]
+        self._coming = _first(coming, self._obtainable - self._pool.up)
 
     def _start(self, job: JobState) -> float:
         """Returns the start-up time.

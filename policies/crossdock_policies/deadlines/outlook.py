@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from crossdock_policies import tuning
 from crossdock_policies.deadlines.demand import Forecast, JobState, PlanStep
 from crossdock_policies.deadlines.supply import Supply
 from crossdock_policies.fleet.reach import Reach
@@ -14,14 +15,16 @@ class Outlook:
     """The plan's result for one job."""
 
     job: JobState
+    planned_at: float
     urgent: bool = False
     metered_pools: dict[int, set[str]] = field(default_factory=dict)
-    forecast: Forecast = field(default_factory=Forecast)
     pools: set[str] = field(default_factory=set)
     seconds_alone: float = 0.0
     """The time that the job would take if no other job of its tenant ran."""
     seconds_in_order: float = 0.0
     """The time that the job would take if jobs ran in deadline order."""
+    seconds_in_turns: float = 0.0
+    """The time that the job would take in equal turns with the jobs that are not urgent."""
     measured: bool = True
     at_risk: bool = False
     hopeless: bool = False
@@ -40,6 +43,20 @@ class Outlook:
     is_on_fallback: bool = False
     needs_spot: bool = False
     """It would be late if all spot capacity vanished."""
+
+    def forecast(self) -> Forecast:
+        plan = tuple(self.steps.values())
+        if self.waiting:
+            return Forecast(None, None, self.waiting, self.waiting_part, "", plan, self.needs_spot)
+        window, finish_at, on_time = self.job.demand.deadline - self.planned_at, None, None
+        if self.measured:
+            seconds = self.seconds_in_order if self.urgent else self.seconds_in_turns
+            finish_at, on_time = self.planned_at + seconds, seconds <= window
+        elif self.seconds_in_order > window * tuning.SURELY_LATE_ABOVE:
+            on_time = False
+        cause = why_late(self, window) if on_time is False else ""
+        needs_spot = self.needs_spot and self.measured
+        return Forecast(finish_at, on_time, self.starting, None, cause, plan, needs_spot)
 
 
 def why_starting(supplies: list[Supply]) -> str:

@@ -8,13 +8,12 @@ of endpoints yet to start. Spot pools are planned apart, in `spot.py`.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable, Iterable
 
 from crossdock_policies import tuning
-from crossdock_policies.deadlines.demand import Forecast, JobState, PlanStep
+from crossdock_policies.deadlines.demand import JobState, PlanStep
 from crossdock_policies.deadlines.growth import Growth
-from crossdock_policies.deadlines.outlook import Outlook, why_late, why_starting, why_waiting
+from crossdock_policies.deadlines.outlook import Outlook, why_starting, why_waiting
 from crossdock_policies.deadlines.rivals import fair_shares
 from crossdock_policies.deadlines.scaling import Need, Scaling
 from crossdock_policies.deadlines.spot import SpotPlan
@@ -23,12 +22,8 @@ from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.reach import Reach, ReachOf
 from crossdock_policies.policy.schema import Policy
 
-
-class TenantLimits(Protocol):
-    """The tenants' token limits, which can delay their jobs."""
-
-    def exceeded(self, tenant: str, now: float) -> tuple[str, float] | None: ...
-    def per_minute(self, tenant: str) -> int | None: ...
+LimitExceeded = Callable[[str, float], tuple[str, float] | None]
+"""For a tenant and a time: the limit that it has reached, and the seconds until that lifts."""
 
 
 class DeadlinePlan:
@@ -38,21 +33,22 @@ class DeadlinePlan:
         self,
         jobs: Iterable[JobState],
         reach_of: ReachOf,
-        limits: TenantLimits,
+        exceeded: LimitExceeded,
         scaling: Scaling,
         policy: Policy,
         now: float,
     ) -> None:
         self._growth = {name: Growth(scale, now) for name, scale in scaling.autoscaled(now).items()}
         self.needs = defaultdict(Need, {name: g.need for name, g in self._growth.items()})
-        self._reach_of, self._limits, self._scaling, self._now = reach_of, limits, scaling, now
+        self._reach_of, self._exceeded, self._scaling, self._now = reach_of, exceeded, scaling, now
+        self._tenants = policy.tenants
         self._booked: dict[Account, float] = defaultdict(float)
         """For each pool, the seconds that earlier deadlines take."""
         self._booked_with_spot: dict[Account, float] = defaultdict(float)
         self._promised_seconds: dict[str, float] = defaultdict(float)
         self._endpoint_seconds: dict[str, float] = defaultdict(float)
         jobs = sorted(jobs, key=lambda job: job.demand.deadline)
-        idle = {name for name in {j.demand.tenant for j in jobs} if limits.exceeded(name, now)}
+        idle = {name for name in {j.demand.tenant for j in jobs} if exceeded(name, now)}
         self._shares = fair_shares(jobs, reach_of, policy, idle)
         # This comes first, because a job also gains from the endpoints that later jobs request.
         left = (
@@ -65,14 +61,14 @@ class DeadlinePlan:
             if deferral is None:
                 self._add_needs(each.job, each.part, each.lines, each.doubtful, each.others)
             elif deferral.is_sampled and (growth := self._growth.get(deferral.supply.pool.name)):
-                growth.sample()
+                growth.ask_for(1)  # The job's first lines are timed on this endpoint.
         outlooks = [self._book(job) for job in jobs]
         _mark_urgent(outlooks)
-        self._forecast(outlooks)
+        _share_turns(outlooks, now)
         self.outlooks = {outlook.job.demand.id: outlook for outlook in outlooks}
 
     def _book(self, job: JobState) -> Outlook:
-        outlook = Outlook(job)
+        outlook = Outlook(job, self._now)
         if job.demand.paused:
             outlook.waiting = "the job is paused"
             return outlook
@@ -80,9 +76,10 @@ class DeadlinePlan:
         for index, part in enumerate(job.demand.parts):
             if part.lines_left > 0:
                 self._book_part(outlook, index, window)
-        if exceeded := self._limits.exceeded(job.demand.tenant, self._now):
+        if exceeded := self._exceeded(job.demand.tenant, self._now):
             outlook.waiting = outlook.waiting or exceeded[0]
-        if per_minute := self._limits.per_minute(job.demand.tenant):
+        tenant = self._tenants.get(job.demand.tenant)
+        if tenant and (per_minute := tenant.tokens_per_minute):
             tokens = sum(
                 part.lines_left * (part.prompt_tokens + job.output_tokens(index))
                 for index, part in enumerate(job.demand.parts)
@@ -254,57 +251,28 @@ class DeadlinePlan:
             supplies.append(Supply(pool, pool in reach.own_pools, up, coming, seconds, measured))
         return supplies
 
-    def _forecast(self, outlooks: list[Outlook]) -> None:
-        by_pools: dict[tuple[str, frozenset[str]], list[Outlook]] = defaultdict(list)
-        for outlook in outlooks:
-            if outlook.waiting:
-                outlook.forecast = Forecast(
-                    None,
-                    None,
-                    outlook.waiting,
-                    outlook.waiting_part,
-                    plan=tuple(outlook.steps.values()),
-                    needs_spot=outlook.needs_spot,
-                )
-            else:
-                by_pools[outlook.job.demand.tenant, frozenset(outlook.pools)].append(outlook)
-        for rivals in by_pools.values():
-            # Jobs that are not urgent share what the urgent ones leave, so the small end first.
-            ahead = sum(outlook.seconds_alone for outlook in rivals if outlook.urgent)
-            sharing = sorted((o for o in rivals if not o.urgent), key=lambda o: o.seconds_alone)
-            for position, outlook in enumerate(sharing):
-                alone = outlook.seconds_alone
-                shared = min(
-                    ahead + alone * (len(sharing) - position),
-                    alone * tuning.FAIR_START_EVERY * len(sharing),
-                )
-                ahead += alone
-                window = outlook.job.demand.deadline - self._now
-                if outlook.seconds_in_order <= window:  # it would turn urgent before it was late
-                    shared = min(shared, window)
-                self._set_forecast(outlook, shared)
-            for outlook in rivals:
-                if outlook.urgent:
-                    self._set_forecast(outlook, outlook.seconds_in_order)
 
-    def _set_forecast(self, outlook: Outlook, seconds: float) -> None:
-        window = outlook.job.demand.deadline - self._now
-        on_time: bool | None
-        if outlook.measured:
-            finish_at, on_time = self._now + seconds, seconds <= window
-        else:
-            is_late = outlook.seconds_in_order > window * tuning.SURELY_LATE_ABOVE
-            finish_at, on_time = None, False if is_late else None
-        cause = why_late(outlook, window) if on_time is False else ""
-        outlook.forecast = Forecast(
-            finish_at,
-            on_time,
-            outlook.starting,
-            None,
-            cause,
-            tuple(outlook.steps.values()),
-            outlook.needs_spot and outlook.measured,
-        )
+def _share_turns(outlooks: list[Outlook], now: float) -> None:
+    """Works out the time that each job takes if it is not urgent, and so takes turns."""
+    by_pools: dict[tuple[str, frozenset[str]], list[Outlook]] = defaultdict(list)
+    for outlook in outlooks:
+        if not outlook.waiting:
+            by_pools[outlook.job.demand.tenant, frozenset(outlook.pools)].append(outlook)
+    for rivals in by_pools.values():
+        # Jobs that are not urgent share what the urgent ones leave, so the small end first.
+        ahead = sum(outlook.seconds_alone for outlook in rivals if outlook.urgent)
+        sharing = sorted((o for o in rivals if not o.urgent), key=lambda o: o.seconds_alone)
+        for position, outlook in enumerate(sharing):
+            alone = outlook.seconds_alone
+            shared = min(
+                ahead + alone * (len(sharing) - position),
+                alone * tuning.FAIR_START_EVERY * len(sharing),
+            )
+            ahead += alone
+            window = outlook.job.demand.deadline - now
+            if outlook.seconds_in_order <= window:  # it would turn urgent before it was late
+                shared = min(shared, window)
+            outlook.seconds_in_turns = shared
 
 
 def _safe_seconds(window: float, supplies: list[Supply]) -> float:

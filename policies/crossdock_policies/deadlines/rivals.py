@@ -22,13 +22,6 @@ class Share(NamedTuple):
     tenants are owed beside them, less what was owed to this tenant beside earlier jobs."""
 
 
-def weight_of(policy: Policy, tenant: str, urgent: bool) -> float:
-    settings = policy.tenants.get(tenant)
-    if settings is None:
-        return 1.0
-    return max(settings.weight, settings.urgent_weight or 0) if urgent else settings.weight
-
-
 def fair_shares(
     jobs: Sequence[JobState], reach_of: ReachOf, policy: Policy, idle: set[str]
 ) -> Mapping[tuple[JobState, int], Share]:
@@ -48,14 +41,14 @@ def fair_shares(
                 loads[pool][job.demand.tenant] += each * part.lines_left
                 sized.append((job, index, pool, each, each * part.lines_left))
     urgent = {job.demand.tenant for job in jobs if job.urgent}
-    weights = {t: weight_of(policy, t, t in urgent) for load in loads.values() for t in load}
+    weights = {t: policy.weight_of(t, t in urgent) for load in loads.values() for t in load}
     own: dict[tuple[PoolState, str], float] = defaultdict(float)
     counted: dict[tuple[PoolState, str], float] = defaultdict(float)
     for job, index, pool, each, seconds in sized:
         if len(loads[pool]) == 1:
             continue
         # A job that needs its urgent weight will get it.
-        tenant, weight = job.demand.tenant, weight_of(policy, job.demand.tenant, True)
+        tenant, weight = job.demand.tenant, policy.weight_of(job.demand.tenant, True)
         before, own[pool, tenant] = own[pool, tenant], own[pool, tenant] + seconds
         beside = due = 0.0
         for name, load in loads[pool].items():

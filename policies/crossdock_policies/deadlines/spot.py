@@ -61,9 +61,7 @@ class SpotPlan:
             if chosen := self._ask_for_spot(each, pace, backlog):
                 self.pools[each.job, each.part] = chosen
         for paces in by_limit.values():
-            if hedged := [
-                pace for pace in paces if (pace.unmet.job, pace.unmet.part) in self.pools
-            ]:
+            if hedged := [pace for pace in paces if pace.unmet[:2] in self.pools]:
                 self._time_fallback(paces, hedged)
 
     def _pace_on_fallback(self, unmet: Unmet) -> _Pace | None:
@@ -71,10 +69,8 @@ class SpotPlan:
         for supply in unmet.others:
             growth = self._growth.get(supply.pool.name) if supply.own else None
             if growth and growth.certain:
-                (seconds, slow, is_measured), start = (
-                    growth.line_seconds(job, part),
-                    growth.delay(job),
-                )
+                seconds, slow, is_measured = growth.line_seconds(job, part)
+                start = growth.delay(job)
             elif supply.endpoints:
                 seconds, is_measured, start = supply.line_seconds, supply.measured, 0.0
                 slow = max(seconds, job.longest_line)
@@ -83,15 +79,8 @@ class SpotPlan:
             slots = supply.pool.settings.max_concurrency
             is_known = is_measured and job.sizes[part].trust(slots) == 1
             work = unmet.lines * seconds / slots
-            return _Pace(
-                unmet,
-                supply,
-                work,
-                work * job.sizes[part].error(unmet.lines),
-                start,
-                slow,
-                is_known,
-            )
+            error = work * job.sizes[part].error(unmet.lines)
+            return _Pace(unmet, supply, work, error, start, slow, is_known)
         return None
 
     def _ask_for_spot(
@@ -103,18 +92,17 @@ class SpotPlan:
         """
         job, chosen, cover = unmet.job, list[str](), 0.0
         window = max(job.demand.deadline - self._now, 1e-3)
-        # The spot pool's own price stands in for a fallback's price that is unknown.
-        dearest = _usd_per_line(fallback.supply) if fallback else None
         for supply in unmet.spot:
             backlog[supply.pool.name] += unmet.lines / _lines_per_second(supply)
         offers = [(self._usd_with_starts(s, job, unmet.spot, backlog), s) for s in unmet.spot]
         # A pool that has not been measured counts as free, so that it is tried.
         cheapest = min((usd for usd, _ in offers if usd), default=0.0)
+        # The spot price stands in for a fallback's price that is unknown.
+        on_fallback = _usd_per_line(fallback.supply) if fallback else None
+        dearest = on_fallback or cheapest / tuning.ASSUMED_SPOT_PRICE
         for usd, supply in sorted(offers, key=lambda offer: offer[0]):
             risk = 1 / (1 + cover**tuning.SPOT_SHORTFALL_POWER)
-            if usd > cheapest + risk * (
-                (dearest or cheapest / tuning.ASSUMED_SPOT_PRICE) - cheapest
-            ):
+            if usd > cheapest + risk * (dearest - cheapest):
                 break
             name = supply.pool.name
             chosen.append(name)
@@ -163,7 +151,7 @@ class SpotPlan:
         is_paying = any(pace.unmet.job.is_on_fallback for pace in hedged)
         if slack <= 0 or (is_paying and not self._should_give_back(hedged, spot, slack)):
             if growth and first.is_known:
-                growth.need.grow_to = max(growth.need.grow_to, growth.for_callers + int(count))
+                growth.ask_for(growth.for_callers + int(count))
             return
         # More lines would shrink the margin, and so put off the start of the whole pool.
         is_in_doubt = self._slack(paces, first, count, 0) - slack > max(slack, 2 * first.start)

@@ -83,7 +83,7 @@ class Slot(msgspec.Struct, eq=False):
 
 
 class Load(msgspec.Struct):
-    """Sums over slots. Only `count` changes them, and `Fleet.check_integrity` adds them up anew."""
+    """Sums over slots. Only `count` changes them, and a property test adds them up anew."""
 
     interactive: int = 0
     batch: int = 0

@@ -1,7 +1,6 @@
 """Keeps pools and endpoints in step with the policy, the probes and this replica's shares."""
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -128,29 +127,6 @@ class Fleet:
                 features = settings.features_with(settings.engine)
             return [EndpointState(Group(pool, pool.models, features, frozenset(), frozenset()), "")]
         return [next(iter(group.members.values())) for group in pool.groups.values()]
-
-    def check_integrity(self) -> None:
-        """Asserts that every running total equals the sum over the slots. Tests call this."""
-        pool_loads: dict[PoolState, Load] = defaultdict(
-            Load, {p: Load() for p in self.pools.values()}
-        )
-        calls: dict[PoolState, Counter[str]] = defaultdict(Counter)
-        for endpoint in self.endpoints.values():
-            load, pool = Load(), endpoint.group.pool
-            for slot in endpoint.slots:
-                assert slot.claim.slot is slot and slot.claim.flow is None
-                load.count(slot, 1, pool_loads[pool])
-                calls[pool][slot.claim.tenant] += slot.size * (slot.claim.lane == "interactive")
-            assert load == endpoint.load
-        for pool, load in pool_loads.items():
-            assert load == pool.load and +calls[pool] == +Counter(pool.calls_of)
-            assert pool.up == sum(group.up for group in pool.groups.values())
-            assert pool.slots == sum(group.slots for group in pool.groups.values())
-            for group in pool.groups.values():
-                up = [endpoint for endpoint in group.members.values() if endpoint.up]
-                assert (group.up, group.slots) == (len(up), sum(e.limit for e in up))
-                assert group.with_free_slots.free == sum(max(0, e.limit - e.running) for e in up)
-        self.runs.check_integrity()
 
     def _limit(self, key: tuple[str, str]) -> int:
         most = math.ceil(self.pools[key[0]].settings.max_concurrency * self._statuses[key].share)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from crossdock_policies.claim import Claim, Reason
+from crossdock_policies.fleet.endpoints import EndpointState
 from crossdock_policies.fleet.pools import Group, PoolState
 
 
@@ -49,6 +50,9 @@ class Reach(msgspec.Struct, eq=False):
     contexts: list[Context] = []
     """The context lengths, smallest first. `by_size` narrows the reach to those that fit."""
     by_size: dict[Hashable, "Reach"] = {}
+
+    def endpoints(self) -> list[EndpointState]:
+        return [endpoint for group in self.groups for endpoint in group.members.values()]
 
     @property
     def missing_revision(self) -> str | None:

@@ -202,14 +202,6 @@ class Runs:
             if run.endpoint is not endpoint:
                 self._admit(run, endpoint)
 
-    def check_integrity(self) -> None:
-        runs = [run for known in self._by_tenant.values() for run in known.values()]
-        for endpoint, cache in self._caches.items():
-            here = [run for run in runs if run.endpoint is endpoint]
-            assert cache.runs.keys() == {run for run in here if not run.of_lines}
-            total = cache.run_tokens + cache.prefix_tokens
-            assert math.isclose(total, sum(run.tokens for run in here), abs_tol=1e-3)
-
     def _find(self, tenant: str, key: str, of_lines: bool, now: float) -> Run:
         known = self._by_tenant[tenant]
         if key in known:

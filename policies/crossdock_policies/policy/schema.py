@@ -472,6 +472,13 @@ class Policy(Section):
     def has_private_caches(self) -> bool:
         return self.prefix_cache == "per_tenant" and bool(self.tenants)
 
+    def weight_of(self, tenant: str, urgent: bool = False) -> float:
+        """The tenant's weight, or with `urgent` the weight of its jobs at risk."""
+        settings = self.tenants.get(tenant)
+        if settings is None:
+            return 1.0
+        return max(settings.weight, settings.urgent_weight or 0) if urgent else settings.weight
+
     def models_of(self, tenant: str) -> frozenset[str] | None:
         """The models that the tenant is held to, after aliases."""
         listed = self.tenants[tenant].models if tenant in self.tenants else None

@@ -4,7 +4,7 @@ import math
 
 from crossdock_policies import tuning
 from crossdock_policies.claim import Claim, Refuse
-from crossdock_policies.fleet.endpoints import EndpointState, first_to_end
+from crossdock_policies.fleet.endpoints import first_to_end
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import BatchLane, InteractiveLane
@@ -34,20 +34,16 @@ def may_wait_longer(claim: Claim) -> bool:
     has_partial_answer = claim.kept_tokens or claim.preemptions > claim.restarts
     if claim.lane != "batch" or claim.flow is None or not has_partial_answer:
         return False
-    return any(e.up and can_finish_stream(claim, e) for e in _members(claim.flow.reach))
-
-
-def _members(reach: Reach) -> list[EndpointState]:
-    return [endpoint for group in reach.groups for endpoint in group.members.values()]
+    return any(e.up and can_finish_stream(claim, e) for e in claim.flow.reach.endpoints())
 
 
 def hopeless(claim: Claim, reach: Reach, chain: Chain, now: float) -> Refuse | None:
     """Returns the refusal for a call that no wait could help, or else None."""
     if refusal := reach.refusal or reach.likely_refusal:
         return Refuse(claim, *refusal)
-    if claim.only_elsewhere and not any(e.up and e.url not in claim.avoid for e in _members(reach)):
+    if claim.only_elsewhere and all(e.url in claim.avoid for e in reach.endpoints() if e.up):
         return Refuse(claim, "unavailable", "every healthy endpoint has failed this call")
-    if claim.bound_to and (members := _members(reach)):
+    if claim.bound_to and (members := reach.endpoints()):
         # An endpoint that is down, or not identified yet, may still turn out to be able.
         known = all(e.up and claim.model in e.weights for e in members)
         if known and not any(can_finish_stream(claim, e) for e in members):
@@ -63,7 +59,7 @@ def hopeless(claim: Claim, reach: Reach, chain: Chain, now: float) -> Refuse | N
             return Refuse(claim, "unavailable", message, 1.0)
         return Refuse(claim, "unavailable", f"{message}; {outage.cause}", outage.until - now)
     if chain.work_filters:
-        usable = [e for e in _members(reach) if e.up or claim.lane == "batch"]
+        usable = [e for e in reach.endpoints() if e.up or claim.lane == "batch"]
         if verdict := last_to_drop(chain.work_filters, claim, usable):
             return Refuse(claim, *verdict[0].refusal(claim, {e.pool: e for e in verdict[1]}))
     return None

@@ -1,7 +1,7 @@
 """Tenants' limits on tokens and dollars by UTC minute and month, enforced from local counters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from crossdock_policies.claim import Claim, expected_output
 from crossdock_policies.deadlines.demand import JobDemand, JobState
 from crossdock_policies.fleet.reach import ReachOf
 from crossdock_policies.fleet.speed import effort
-from crossdock_policies.policy.schema import Policy
+from crossdock_policies.policy.schema import Policy, Tenant
 
 _STALE_SECONDS = 3.0
 """Replicas exchange their usage every second, unless Redis is away."""
@@ -25,12 +25,10 @@ class Usage(NamedTuple):
 
 @dataclass(slots=True)
 class _Budget:
-    per_minute: int | None = None
-    per_month: int | None = None
+    limits: Tenant
     minute: float = 0.0
     month: float = 0.0
     in_flight: float = 0.0
-    usd_per_month: float | None = None
     usd: float = 0.0
     usd_in_flight: float = 0.0
 
@@ -46,13 +44,11 @@ class Budgets:
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
-        before, self.limited = self.limited, {}
-        for name, tenant in policy.tenants.items():
-            if tenant.has_limit:
-                budget = self.limited[name] = before.get(name) or _Budget()
-                budget.per_minute = tenant.tokens_per_minute
-                budget.per_month = tenant.tokens_per_month
-                budget.usd_per_month = tenant.usd_per_month
+        self.limited = {
+            name: replace(self.limited.get(name) or _Budget(tenant), limits=tenant)
+            for name, tenant in policy.tenants.items()
+            if tenant.has_limit
+        }
 
     def set_usage(self, usage: Mapping[str, Usage], now: float) -> None:
         self._roll(now)
@@ -67,16 +63,17 @@ class Budgets:
         if budget is None:
             return None
         self._roll(now)
-        if budget.per_month and budget.month + budget.in_flight >= budget.per_month:
+        limits = budget.limits
+        if (most := limits.tokens_per_month) and budget.month + budget.in_flight >= most:
             # Work in flight may yet use less than its estimate.
-            wait = self._month_end - now if budget.month >= budget.per_month else 1.0
-            return f"tenant {tenant!r} is at its limit of {budget.per_month:,} tokens a month", wait
-        if (most := budget.usd_per_month) and budget.usd + budget.usd_in_flight >= most:
-            wait = self._month_end - now if budget.usd >= most else 1.0
-            return f"tenant {tenant!r} is at its limit of ${most:,.10g} a month", wait
-        if budget.per_minute and budget.minute + budget.in_flight >= budget.per_minute:
-            message = f"tenant {tenant!r} is at its limit of {budget.per_minute:,} tokens a minute"
-            return message, self._minute_end - now
+            wait = self._month_end - now if budget.month >= most else 1.0
+            return f"tenant {tenant!r} is at its limit of {most:,} tokens a month", wait
+        if (usd := limits.usd_per_month) and budget.usd + budget.usd_in_flight >= usd:
+            wait = self._month_end - now if budget.usd >= usd else 1.0
+            return f"tenant {tenant!r} is at its limit of ${usd:,.10g} a month", wait
+        if (most := limits.tokens_per_minute) and budget.minute + budget.in_flight >= most:
+            wait = self._minute_end - now
+            return f"tenant {tenant!r} is at its limit of {most:,} tokens a minute", wait
         return None
 
     def too_little_for(self, demand: JobDemand, reach_of: ReachOf) -> str | None:
@@ -90,18 +87,14 @@ class Budgets:
                 output = (speed and speed.line_output.value) or job.output_tokens(number)
                 sizes = part.prompt_tokens, min(output, part.max_tokens or output)
                 each = pool.settings.price(job.line_seconds(number, pool)[0], *sizes)
-                usd, tokens = (
-                    usd + part.lines_left * (each or 0),
-                    tokens + part.lines_left * sum(sizes),
-                )
-        if budget.usd_per_month and usd > (left := max(0.0, budget.usd_per_month - budget.usd)):
+                usd += part.lines_left * (each or 0)
+                tokens += part.lines_left * sum(sizes)
+        if (most := budget.limits.usd_per_month) and usd > (left := max(0.0, most - budget.usd)):
             return f"the job costs ${usd:,.2f}, and its tenant has ${left:,.2f} left this month"
-        if budget.per_month and tokens > (left := max(0.0, budget.per_month - budget.month)):
+        most = budget.limits.tokens_per_month
+        if most and tokens > (left := max(0.0, most - budget.month)):
             return f"the job takes {tokens:,.0f} tokens, and {left:,.0f} are left this month"
         return None
-
-    def per_minute(self, tenant: str) -> int | None:
-        return self.limited[tenant].per_minute if tenant in self.limited else None
 
     def reserve(self, claim: Claim) -> None:
         slot = claim.slot

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from crossdock_policies import tuning
 from crossdock_policies.claim import Claim, Priority, expected_output, priority
 from crossdock_policies.deadlines.demand import JobState
-from crossdock_policies.deadlines.rivals import weight_of
 from crossdock_policies.fleet.pools import Group
 from crossdock_policies.fleet.reach import Reach
 from crossdock_policies.policy.schema import Policy
@@ -54,8 +53,7 @@ class FairQueue:
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
-        self._policy = policy
-        self._weights = {name: tenant.weight for name, tenant in policy.tenants.items()}
+        self._weight_of = policy.weight_of
         self._max_preemptions = policy.lanes.batch.max_preemptions
 
     def add(self, claim: Claim, reach: Reach) -> Flow:
@@ -110,7 +108,7 @@ class FairQueue:
         job = claim.job_state
         self._starts[claim.tenant] += 1
         claim.charged = 1 + claim.prompt_tokens + expected_output(claim.max_tokens)
-        claim.charged_weight = weight_of(self._policy, claim.tenant, bool(job and job.urgent))
+        claim.charged_weight = self._weight_of(claim.tenant, bool(job and job.urgent))
         self._tenants.charge(claim.tenant, claim.charged / claim.charged_weight)
         if job is not None:
             self._jobs[claim.tenant].charge(job.demand.id, claim.charged)
@@ -163,7 +161,7 @@ class FairQueue:
         waiting = [f for f in self.flows.values() if any(g in groups for g in f.reach.groups)]
         urgent = {flow.tenant for flow in waiting if flow.job and flow.job.urgent}
         names = (*held, *(flow.tenant for flow in waiting))
-        weights = {name: weight_of(self._policy, name, name in urgent) for name in names}
+        weights = {name: self._weight_of(name, name in urgent) for name in names}
         each = sum(held.values()) / sum(weights.values())
         return {name: math.ceil(weight * each - 1e-9) for name, weight in weights.items()}
 
@@ -172,11 +170,10 @@ class FairQueue:
 
         That is the newest call of the tenant that is furthest over its share.
         """
-        counts = self.callers()
-        weight = self._weights.get
-        hog = max(counts, key=lambda name: counts[name] / weight(name, 1.0), default=tenant)
-        mine = (counts[tenant] + 1) / weight(tenant, 1.0)
-        if hog == tenant or (counts[hog] - 1) / weight(hog, 1.0) < mine:
+        counts, weight = self.callers(), self._weight_of
+        hog = max(counts, key=lambda name: counts[name] / weight(name), default=tenant)
+        mine = (counts[tenant] + 1) / weight(tenant)
+        if hog == tenant or (counts[hog] - 1) / weight(hog) < mine:
             return None
         flows = (flow for flow in self.flows.values() if flow.job is None and flow.tenant == hog)
         return max((next(reversed(flow.claims)) for flow in flows), key=lambda c: c.arrived_at)

@@ -61,7 +61,7 @@ def movable_streams(
         if claim.lane == "batch" or claim.eval or not (claim.stream and weights):
             continue
         ways = resumes_with(claim)
-        for other in (e for group in reach_of(claim).groups for e in group.members.values()):
+        for other in reach_of(claim).endpoints():
             has_slot = other.up and other.load.interactive + taken[other] < other.limit
             is_able = ways & other.features and weights.same_model(other.weights.get(claim.model))
             if has_slot and is_able and not other.suspect:

@@ -51,7 +51,7 @@ class Scheduler:
         self._make_placement = placement
         self._placement = placement(policy, self._fleet)
         self._budgets = Budgets(policy, now)
-        self._jobs = ActiveJobs(self._fleet, self._reach, self._budgets)
+        self._jobs = ActiveJobs(self._fleet, self._reach, self._budgets.exceeded)
         self._chat, self._batch = FairQueue(policy), FairQueue(policy)
         self._queues: dict[Lane, FairQueue] = {"interactive": self._chat, "batch": self._batch}
         self._transitions = Transitions(
@@ -77,9 +77,7 @@ class Scheduler:
             self._runs.arrived(claim, now)
             if self._fleet.has_replicas and not (claim.last_url or claim.job) and reach.tiers:
                 members = (e for group in reach.tiers[0].groups for e in group.members.values())
-                agreed = agreed_endpoint(
-                    claim.run, (endpoint for endpoint in members if endpoint.up)
-                )
+                agreed = agreed_endpoint(claim.run, (e for e in members if e.up))
                 claim.last_url = agreed.url if agreed else None
         draw = self._placement.canaries.get(claim.lane)
         if (
@@ -374,7 +372,7 @@ class Scheduler:
 
     def forecasts(self, now: float) -> dict[str, Forecast]:
         """Returns each job's forecast, under the name that `planned_as` gives."""
-        return {name: outlook.forecast for name, outlook in self._jobs.plan(now).outlooks.items()}
+        return {name: each.forecast() for name, each in self._jobs.plan(now).outlooks.items()}
 
     def planned_as(self, job_id: str) -> str:
         """The job's id, or the name of its bundle."""
@@ -416,13 +414,6 @@ class Scheduler:
     def snapshot(self, now: float) -> Snapshot:
         scales = {name: scale.status(now) for name, scale in self._jobs.scaling.all().items()}
         return take_snapshot(self._fleet, self._queues, self._placement.chain.plugin_errors, scales)
-
-    def check_integrity(self) -> None:
-        """Asserts that the scheduler's indexes and totals agree with its claims."""
-        self._fleet.check_integrity()
-        for queue in self._queues.values():
-            for flow in queue.flows.values():
-                assert flow.claims and all(c.flow is flow and not c.slot for c in flow.claims)
 
     def _reach(self, claim: Claim) -> Reach:
         return self._placement.chain.reach(claim)

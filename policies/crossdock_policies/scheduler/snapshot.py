@@ -25,8 +25,6 @@ class EndpointLoad(msgspec.Struct, frozen=True):
     up: bool
     interactive: int
     batch: int
-    backfilling: int
-    """The part of `batch` that runs on a pool that is not one of the batch lane's own."""
     limit: int
 
 
@@ -66,13 +64,10 @@ def take_snapshot(
     plugin_errors: PluginErrors,
     scales: dict[str, ScaleStatus],
 ) -> Snapshot:
-    endpoints = []
-    for e in fleet.endpoints.values():
-        load = e.load
-        backfilling = 0 if e.group.pool.serves_batch else load.batch
-        endpoints.append(
-            EndpointLoad(e.pool, e.url, e.up, load.interactive, load.batch, backfilling, e.limit)
-        )
+    endpoints = [
+        EndpointLoad(e.pool, e.url, e.up, e.load.interactive, e.load.batch, e.limit)
+        for e in fleet.endpoints.values()
+    ]
     return Snapshot(
         endpoints,
         {

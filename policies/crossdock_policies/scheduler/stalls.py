@@ -55,8 +55,8 @@ def judge(
     decoding = [slot for slot in endpoint.slots if stall.may_have_queue and _may_decode(slot, now)]
 
     def should_move(slot: Slot) -> bool:
-        groups, has_begun = reach_of(slot.claim).groups, slot.first_token_at is not None
-        others = [e for group in groups for e in group.members.values() if e.up and not e.stalled]
+        has_begun = slot.first_token_at is not None
+        others = [e for e in reach_of(slot.claim).endpoints() if e.up and not e.stalled]
         if has_begun and slot.claim.stream:
             ways, weights = stall.resumes_with(slot.claim), endpoint.weights.get(slot.claim.model)
             others = [

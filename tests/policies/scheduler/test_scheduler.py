@@ -2,6 +2,7 @@ import random
 from collections import Counter
 
 from crossdock_policies.claim import Progress
+from support.integrity import check_integrity
 
 
 def test_a_waiting_call_takes_the_next_free_slot(drive):
@@ -212,7 +213,7 @@ def run_random_schedule(drive, make_policy, tenants, seed, seen):
             if resumes and work not in driver.running:
                 driver.send("progressed", work, Progress(work.kept_tokens + 5))
                 seen["resumed"] += 1
-        driver.scheduler.check_integrity()
+        check_integrity(driver.scheduler)
         seen["admitted runs"] += bool(driver.ask("admitted_runs"))
         seen["lines in a finite cache"] += any(w.slot.line_tokens for w in driver.running)
         for work, start in driver.running.items():

@@ -124,10 +124,8 @@ class Placement:
         reach = self.chain.reach(claim)
         slot = claim.slot
         assert slot is not None
-        here = slot.endpoint
-        if here.draining:
-            others = (endpoint for group in reach.groups for endpoint in group.members.values())
-            return any(endpoint.can_take_over(slot) for endpoint in others)
+        if slot.endpoint.draining:
+            return any(endpoint.can_take_over(slot) for endpoint in reach.endpoints())
         pace = slot.speed.line_pace.value
         if not is_late or claim.wants_speed or not pace:  # it moves only once
             return False

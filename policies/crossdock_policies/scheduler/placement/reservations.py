@@ -31,9 +31,8 @@ def _is_flooding(claim: Claim, pool: PoolState, fleet: Fleet) -> bool:
     """Whether the tenant is over its share, and the free slots are other tenants' headroom."""
     slots, calls, own = pool.slots, pool.load.interactive, pool.calls_of[claim.tenant]
     headroom = tuning.TENANT_HEADROOM_DEVIATIONS * math.sqrt(calls - own + 1)
-    tenants = fleet.policy.tenants
-    if len(tenants) < 2 or slots - calls > min(headroom, slots * tuning.MINORITY_SHARE):
+    policy = fleet.policy
+    if len(policy.tenants) < 2 or slots - calls > min(headroom, slots * tuning.MINORITY_SHARE):
         return False
-    names = {*pool.recent_callers, claim.tenant}
-    weights = {name: tenants[name].weight if name in tenants else 1.0 for name in names}
-    return own >= slots * weights[claim.tenant] / sum(weights.values())
+    total = sum(map(policy.weight_of, {*pool.recent_callers, claim.tenant}))
+    return own >= slots * policy.weight_of(claim.tenant) / total
