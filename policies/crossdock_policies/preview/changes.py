@@ -20,6 +20,8 @@ _DURATIONS = (
     "guard",
 )
 _SETS = ("endpoints", "models", "features", "needs", "forward_headers")
+_SECTIONS = {"signals": "Signals", "affinity": "Prefix affinity", "responses": "Stored responses"}
+_DESCRIBED_APART = ("pools", "lanes", "classify", "aliases", "tenants")
 _KEYS = ("key_env", "key_file", "key_sha256", "keys")
 
 
@@ -32,14 +34,18 @@ def describe_changes(old: Policy, new: Policy) -> list[str]:
         *_rules(old.classify, new.classify),
         *_aliases(old.aliases, new.aliases),
         *_tenants(old.tenants, new.tenants),
-        *_fields("Signals", old.signals, new.signals),
-        *_fields("Prefix affinity", old.affinity, new.affinity),
-        *_fields("Stored responses", old.responses, new.responses),
-        *_value("The policy", "prefix_cache", old.prefix_cache, new.prefix_cache),
-        *_value("The policy", "guard", old.guard, new.guard),
-        *_value("The policy", "plugins", old.plugins, new.plugins),
+        *_policy_keys(old, new),
         *describe_moves(old, new),
     ]
+
+
+def _policy_keys(old: Policy, new: Policy) -> Iterator[str]:
+    """Covers every other key, so that one which is added to the schema cannot be overlooked."""
+    for key, value in new:
+        if key in _SECTIONS:
+            yield from _fields(_SECTIONS[key], getattr(old, key), value)
+        elif key not in _DESCRIBED_APART:
+            yield from _value("The policy", key, getattr(old, key), value)
 
 
 def _pools(old: Mapping[str, Pool], new: Mapping[str, Pool]) -> Iterator[str]:

@@ -44,6 +44,11 @@ def test_describes_each_change_in_a_sentence(make_policy, tenants):
     assert describe_changes(new, new) == []
 
 
+def test_a_changed_quota_is_described(make_policy):
+    old, new = (make_policy(quotas={"v6e": size}) for size in (16, 8))
+    assert describe_changes(old, new) == ["The policy: quotas changes from {v6e: 16} to {v6e: 8}."]
+
+
 def test_a_changed_key_is_named_but_not_shown(make_policy):
     old, new = (make_policy(tenants={"a": {"key_sha256": digit * 64}}) for digit in "ab")
     assert describe_changes(old, new) == ["Tenant a has another key."]
