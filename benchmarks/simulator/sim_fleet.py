@@ -11,7 +11,6 @@ from pathlib import Path
 from benchmarks.report import print_header
 from crossdock_policies.policy.load import load_policy
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.sim.baselines import with_pools
 from crossdock_policies.sim.day.fleet import DayFleet, replay_day
 from crossdock_policies.sim.day.load import DayLoad, build_day
 from crossdock_policies.sim.day.sizing import BASELINES, DaySizer
@@ -63,7 +62,7 @@ def policy_for(model: str, billing: str) -> Policy:
         }
         for pool, usd in prices(model, RATIOS[1]).items()
     }
-    return with_pools(load_policy(POLICY, "benchmark"), pools)
+    return load_policy(POLICY, "benchmark").with_pools(pools)
 
 
 def cell(fleet: DayFleet | None) -> str:

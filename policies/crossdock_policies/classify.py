@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from crossdock_policies.claim import Claim
 from crossdock_policies.facts import Facts
 from crossdock_policies.policy.conditions import AnyOf, Condition, variables_of
 from crossdock_policies.policy.schema import Lane, Policy, Rule
@@ -22,6 +23,24 @@ class Decision(msgspec.Struct, frozen=True):
     pools: frozenset[str] | None = None
     ttft_p95: float | None = None
     tpot_p95: float | None = None
+
+    def claim_for(self, facts: Facts, needs: frozenset[str], pool_pin: str | None) -> Claim:
+        """A claim for a request of which only these facts are known, as in a replay."""
+        return Claim(
+            lane=self.lane,
+            model=facts.model,
+            tenant=facts.tenant,
+            needs=needs | self.needs,
+            pool=pool_pin,
+            allowed=self.pools,
+            eval=self.eval,
+            ttft_p95=self.ttft_p95,
+            tpot_p95=self.tpot_p95,
+            stream=facts.stream,
+            prompt_tokens=facts.prompt_tokens,
+            max_tokens=facts.max_tokens,
+            max_wait=facts.deadline_seconds,
+        )
 
 
 def narrowed(pools: frozenset[str] | None, to: Iterable[str] | None) -> frozenset[str] | None:

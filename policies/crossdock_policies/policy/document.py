@@ -18,6 +18,7 @@ Path = tuple[str | int, ...]
 Position = tuple[int, int]
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_CURLY_QUOTES = ("\u2018", "\u2019", "\u201c", "\u201d")
 _QUOTE_IT = "put a whole condition in single quotes, as in when: '\"job\" in labels'"
 
 
@@ -67,7 +68,8 @@ class Document:
     """One YAML document. Raises UnreadableError when there is no tree to check."""
 
     def __init__(self, text: str) -> None:
-        self.duplicates: list[tuple[Position, str]] = []
+        self.errors: list[tuple[Position, str]] = []
+        """The mistakes that leave a tree to check."""
         self._anchors: dict[str, Node] = {}
         self._values = 0
         self._lines = text.split("\n")
@@ -103,6 +105,9 @@ class Document:
         values_before = self._values
         self._count(1, depth, position)
         if isinstance(event, yaml.ScalarEvent):
+            # YAML takes curly quotes as part of the value, which is never what was meant.
+            if event.value.startswith(_CURLY_QUOTES):
+                self.errors.append((position, "curly quotes; use straight ones"))
             node = Node(
                 None if event.value in _NULLS and not event.style else event.value, position
             )
@@ -137,7 +142,7 @@ class Document:
                 merged += value.value if isinstance(value.value, list) else [value]
             elif name in entries:
                 message = f"duplicate key {name!r}; it is also on line {positions[name][0]}"
-                self.duplicates.append((key.position, message))
+                self.errors.append((key.position, message))
             else:
                 entries[name], positions[name] = value, key.position
         for source in merged:

@@ -25,13 +25,10 @@ def parse_duration(text: str) -> float:
         raise _not_a_duration(text)
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", rest):
         raise ValueError(f"{rest!r} needs a unit, such as {rest}s, {rest}m or {rest}h")
-    milliseconds = 0.0
-    while rest:
-        term = _TERM.match(rest)
-        if term is None or term[2] not in _UNITS:
-            raise _not_a_duration(text)
-        milliseconds += float(term[1]) * _UNITS[term[2]]
-        rest = rest[term.end() :]
+    terms = _TERM.findall(rest)
+    if _TERM.sub("", rest) or any(unit not in _UNITS for _, unit in terms):
+        raise _not_a_duration(text)
+    milliseconds = sum(float(number) * _UNITS[unit] for number, unit in terms)
     if milliseconds > _LONGEST_SECONDS * 1000:
         raise ValueError(f"{text!r} is too long a duration; the limit is 3650d")
     return milliseconds / 1000

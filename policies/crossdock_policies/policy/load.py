@@ -13,11 +13,7 @@ from crossdock_policies.policy.document import Document, UnreadableError
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.findings import Finding, schema_findings
 from crossdock_policies.policy.oversights import oversights
-from crossdock_policies.policy.references import (
-    plugin_errors,
-    reference_errors,
-    repeat_errors,
-)
+from crossdock_policies.policy.references import plugin_errors, reference_errors, repeat_errors
 from crossdock_policies.policy.schema import Policy
 
 MAX_POLICY_BYTES = 1024 * 1024
@@ -27,7 +23,6 @@ _MAY_BE_BLANK = ("aliases", "classify", "signals", "affinity", "plugins")
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 # What a copy from a web page or a chat message leaves behind.
 _PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None})
-_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -116,7 +111,7 @@ def _load(text: str | bytes, source: str, check_plugins: bool = True) -> tuple[P
     except UnreadableError as error:
         raise PolicyError([PolicyProblem(source, *error.position, str(error))]) from None
     data = document.root.plain()
-    findings = list(_curly_quotes(data, ()))
+    findings: list[Finding] = []
     if isinstance(data, dict):
         data = _sections(data)
         findings += reference_errors(data)
@@ -131,9 +126,7 @@ def _load(text: str | bytes, source: str, check_plugins: bool = True) -> tuple[P
     except ValidationError as error:
         findings += schema_findings(error)
     problems = _located(findings, document, source)
-    problems += [
-        PolicyProblem(source, *position, message) for position, message in document.duplicates
-    ]
+    problems += [PolicyProblem(source, *position, cause) for position, cause in document.errors]
     if problems or policy is None:
         raise PolicyError(sorted(set(problems)))
     return policy, document
@@ -154,23 +147,8 @@ def _tidied(text: str) -> str:
     return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
 
 
-def _curly_quotes(data: object, path: tuple[str | int, ...]) -> Iterable[Finding]:
-    """YAML takes curly quotes as part of the value, which is never what was meant."""
-    if isinstance(data, str) and data.startswith(tuple(_CURLY_QUOTES)):
-        yield Finding(path, "curly quotes; use straight ones")
-    elif isinstance(data, dict):
-        for key, value in data.items():
-            yield from _curly_quotes(key, (*path, key))
-            yield from _curly_quotes(value, (*path, key))
-    elif isinstance(data, list):
-        for index, value in enumerate(data):
-            yield from _curly_quotes(value, (*path, index))
-
-
 def _located(findings: Iterable[Finding], document: Document, source: str) -> list[PolicyProblem]:
     return [
-        PolicyProblem(
-            source, *document.root.locate(finding.path, key=finding.at_key), finding.message
-        )
-        for finding in findings
+        PolicyProblem(source, *document.root.locate(path, key=at_key), message)
+        for path, message, at_key in findings
     ]

@@ -71,9 +71,8 @@ def repeat_errors(policy: Policy) -> Iterator[Finding]:
                 yield Finding(("pools", name, "endpoints", index), f"{url} is listed twice")
             seen.add(url)
     for lane in get_args(Lane):
-        if (canary := policy.lanes.canary_of(lane)) and canary.pool in policy.lanes.pools_of(lane)[
-            0
-        ]:
+        canary, (own, _) = policy.lanes.canary_of(lane), policy.lanes.pools_of(lane)
+        if canary and canary.pool in own:
             message = f"the canary {canary.pool!r} is one of the lane's own pools; name another"
             yield Finding(("lanes", lane, "canary", "pool"), message)
     yield from _scale_errors(policy)

@@ -1,5 +1,6 @@
 """What a policy file may say. `load.py` reads one and checks the names that refer to each other."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -471,6 +472,11 @@ class Policy(Section):
     @property
     def has_private_caches(self) -> bool:
         return self.prefix_cache == "per_tenant" and bool(self.tenants)
+
+    def with_pools(self, changes: Mapping[str, Mapping[str, object]]) -> Self:
+        """A copy in which these pools have other values for some keys. Nothing is validated."""
+        pools = {name: self.pools[name].model_copy(update=keys) for name, keys in changes.items()}
+        return self.model_copy(update={"pools": self.pools | pools})
 
     def weight_of(self, tenant: str, urgent: bool = False) -> float:
         """The tenant's weight, or with `urgent` the weight of its jobs at risk."""

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from crossdock_backends.dialects import with_changes
 from crossdock_policies.fleet.affinity import token_blocks
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.schema import Policy, Profile
+from crossdock_policies.preview.endpoints import endpoints_under
 from crossdock_policies.sim.fit import profile_from_calls
 from crossdock_policies.sim.recorded import RecordedCall
-from crossdock_policies.sim.replay import Replay, imagined_endpoints
+from crossdock_policies.sim.replay import Replay
 from crossdock_policies.sim.results import CallOutcome, Record, percentile
 from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
 from crossdock_policies.sim.workload import Workload
@@ -63,10 +63,7 @@ def replay_change(
         if (profile := profile_from_calls([call for call in calls if call.pool == name]))
     }
     policies = [_with_profiles(policy, old, measured) for policy in (old, new)]
-    before, after = records = [
-        Replay(policy, _workload(calls, policy, old), _endpoints(policy, old, endpoints)).run()
-        for policy in policies
-    ]
+    before, after = records = [_replay(calls, policy, old, endpoints) for policy in policies]
     before.seconds = after.seconds = max(before.seconds, after.seconds)  # bill the same period
     pairs = zip(map(_place, before.calls), map(_place, after.calls), strict=True)
     moves = Counter(pair for pair in pairs if pair[0] != pair[1])
@@ -80,14 +77,17 @@ def replay_change(
 
 
 def _with_profiles(policy: Policy, old: Policy, measured: dict[str, Profile]) -> Policy:
-    pools = dict(policy.pools)
-    for name, pool in policy.pools.items():
-        if pool.profile is None and name in measured and pool.chip == old.pools[name].chip:
-            pools[name] = pool.model_copy(update={"profile": measured[name]})
-    return policy.model_copy(update={"pools": pools})
+    changes = {
+        name: {"profile": measured[name]}
+        for name, pool in policy.pools.items()
+        if pool.profile is None and name in measured and pool.chip == old.pools[name].chip
+    }
+    return policy.with_pools(changes)
 
 
-def _workload(calls: Sequence[RecordedCall], policy: Policy, old: Policy) -> Workload:
+def _replay(
+    calls: Sequence[RecordedCall], policy: Policy, old: Policy, live: Sequence[EndpointStatus]
+) -> Record:
     trace = []
     for call in calls:
         facts = call.facts
@@ -100,36 +100,8 @@ def _workload(calls: Sequence[RecordedCall], policy: Policy, old: Policy) -> Wor
         trace.append(
             TraceCall(call.at - calls[0].at, *sizes, prefix, facts, call.needs, call.pool_pin)
         )
-    return Workload(trace, (), trace[-1].at if trace else 0.0)
-
-
-def _endpoints(
-    policy: Policy, old: Policy, known: Sequence[EndpointStatus]
-) -> list[EndpointStatus]:
-    """The endpoints as they are now. One that the edit adds is taken to be healthy."""
-    by_url = {status.url: status for status in known}
-    imagined = {status.pool: status for status in imagined_endpoints(policy)}
-    endpoints: dict[tuple[str, str], EndpointStatus] = {}
-    for name, pool in policy.pools.items():
-        former = old.pools.get(name)
-        peers = [status for status in known if status.pool == name]
-        like = msgspec.structs.replace(peers[0], healthy=True, draining=None) if peers else None
-        for url in pool.endpoints:
-            if url in by_url:
-                statuses = [by_url[url]]
-            elif former and url in former.endpoints:  # a DNS name: its addresses are not listed
-                statuses = [status for status in peers if status.url not in former.endpoints]
-            else:
-                statuses = []
-            for status in statuses or [msgspec.structs.replace(like or imagined[name], url=url)]:
-                features = status.features
-                if former is None or former.features != pool.features:
-                    before = former.features if former else []
-                    undo = [name[1:] if name[0] == "-" else f"-{name}" for name in before]
-                    features = with_changes(with_changes(features, undo), pool.features)
-                changed = msgspec.structs.replace(status, pool=name, features=features)
-                endpoints[name, status.url] = changed
-    return list(endpoints.values())
+    endpoints = endpoints_under(policy, old, live, like_peers=True)
+    return Replay(policy, Workload(trace, (), trace[-1].at if trace else 0.0), endpoints).run()
 
 
 def _place(call: CallOutcome) -> str:

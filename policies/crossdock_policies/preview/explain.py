@@ -9,7 +9,7 @@ from crossdock_policies.classify import Classifier
 from crossdock_policies.facts import Facts
 from crossdock_policies.fleet.fleet import EndpointStatus, Fleet
 from crossdock_policies.fleet.pools import PoolState
-from crossdock_policies.fleet.reach import Reach, needs_as_chat
+from crossdock_policies.fleet.reach import needs_as_chat
 from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.scheduler.placement import context
 from crossdock_policies.scheduler.placement.chain import Chain, last_to_drop
@@ -71,25 +71,15 @@ def explain(
     fleet = Fleet(policy)
     for status in endpoints:
         fleet.update(status)
-    claim = Claim(
-        lane=decision.lane,
-        model=facts.model,
-        tenant=facts.tenant,
-        needs=needs | decision.needs,
-        pool=pool_pin,
-        allowed=decision.pools,
-        eval=decision.eval,
-        prompt_tokens=facts.prompt_tokens,
-        max_tokens=facts.max_tokens,
-        job="job" if facts.job else None,
-    )
+    claim = decision.claim_for(facts, needs, pool_pin)
+    claim.job = "job" if facts.job else None
     chain = Chain(policy, fleet)
     if "responses" in needs:
-        as_chat = needs_as_chat(claim, chain.reach)
-        claim = msgspec.structs.replace(claim, needs=as_chat or claim.needs)
+        claim.needs = needs_as_chat(claim, chain.reach) or claim.needs
     reach = chain.reach(claim)
+    probed = {status.pool for status in endpoints if status.models is not None}
     pools = [
-        _candidate(chain, claim, reach, pool, describe(tier, claim), number, endpoints)
+        _candidate(chain, claim, pool, describe(tier, claim), number, pool.name in probed)
         for number, tier in enumerate(in_order(reach), 1)
         for pool in tier.pools
     ]
@@ -129,16 +119,9 @@ def _rule_outcome(name: str, outcome: bool | str | None) -> RuleOutcome:
 
 
 def _candidate(
-    chain: Chain,
-    claim: Claim,
-    reach: Reach,
-    pool: PoolState,
-    why: str,
-    tier: int,
-    endpoints: Sequence[EndpointStatus],
+    chain: Chain, claim: Claim, pool: PoolState, why: str, tier: int, probed: bool
 ) -> PoolOutcome:
-    members = [e for group in reach.groups if group.pool is pool for e in group.members.values()]
-    probed = any(status.pool == pool.name and status.models is not None for status in endpoints)
+    members = [each for each in chain.reach(claim).endpoints() if each.pool == pool.name]
     filters = chain.unindexed_filters if probed else chain.work_filters
     if not pool.settings.endpoints:
         return PoolOutcome(pool.name, False, f"{why}; but it has no endpoints")

@@ -12,7 +12,7 @@ from crossdock_policies import tuning
 from crossdock_policies.claim import Action
 from crossdock_policies.deadlines.scaling import Shortage
 from crossdock_policies.fleet.fleet import EndpointStatus
-from crossdock_policies.policy.schema import Policy
+from crossdock_policies.policy.schema import Pool
 from crossdock_policies.scheduler.scheduler import Scheduler
 from crossdock_policies.sim.results import SimulatedEndpoint
 from crossdock_policies.sim.spot import Availability, generate
@@ -41,24 +41,13 @@ class SpotMarket:
     notice_seconds: float = 15.0
     seed: int = 1
 
-
-def autoscaled_pools(
-    policy: Policy, counts: Mapping[str, int], seconds: float, market: SpotMarket
-) -> dict[str, Autoscaled]:
-    """Returns the pools that have `scale` or are spot. `counts` gives each pool's maximum."""
-    return {
-        name: Autoscaled(
-            pool.start_time or tuning.ASSUMED_START_SECONDS,
-            min(pool.scale.min, counts[name]) if pool.scale else counts[name],
-            counts[name],
-            spot=(market.traces.get(name) or generate(f"{market.seed} {name}", seconds))
-            if pool.is_spot
-            else None,
-            notice_seconds=market.notice_seconds,
-        )
-        for name, pool in policy.pools.items()
-        if pool.scale or pool.is_spot
-    }
+    def autoscaled(self, name: str, pool: Pool, size: int, seconds: float) -> Autoscaled:
+        """How a pool that has `scale` or is spot behaves for `seconds`, up to `size` endpoints."""
+        start, spot = pool.start_time or tuning.ASSUMED_START_SECONDS, None
+        if pool.is_spot:
+            spot = self.traces.get(name) or generate(f"{self.seed} {name}", seconds)
+        least = min(pool.scale.min, size) if pool.scale else size
+        return Autoscaled(start, least, size, spot=spot, notice_seconds=self.notice_seconds)
 
 
 class Autoscaler:
@@ -71,18 +60,18 @@ class Autoscaler:
         self,
         settings: Autoscaled,
         like: EndpointStatus,
-        up: list[tuple[EndpointStatus, SimulatedEndpoint]],
+        up: list[SimulatedEndpoint],
         scheduler: Scheduler,
         create: Callable[[EndpointStatus], SimulatedEndpoint],
         destroy: Callable[[EndpointStatus], None],
     ) -> None:
         self._settings, self._like, self._up = settings, like, up
         self._scheduler, self._create, self._destroy = scheduler, create, destroy
-        self._reclaimed: deque[tuple[EndpointStatus, SimulatedEndpoint]] = deque()
-        self._starting: deque[tuple[EndpointStatus, SimulatedEndpoint]] = deque()
+        self._reclaimed: deque[SimulatedEndpoint] = deque()
+        self._starting: deque[SimulatedEndpoint] = deque()
         self._numbers = count()
         self._poll_at = 0.0
-        for _, endpoint in up:
+        for endpoint in up:
             endpoint.asked_at = 0.0
 
     @property
@@ -95,26 +84,26 @@ class Autoscaler:
         actions: list[Action] = []
         while len(self._up) + len(self._starting) > self._available(now):
             was_up = not self._starting
-            status, endpoint = (self._starting or self._up).pop()
+            endpoint = (self._starting or self._up).pop()
             endpoint.given_up_at = now + was_up * self._settings.notice_seconds
             if was_up:
-                self._reclaimed.append((status, endpoint))
-                ending = msgspec.structs.replace(status, draining="terminating")
+                self._reclaimed.append(endpoint)
+                ending = msgspec.structs.replace(endpoint.status, draining="terminating")
                 actions += self._scheduler.endpoint_changed(ending, now)
         return actions
 
     def tick(self, now: float) -> list[Action]:
-        while self._reclaimed and self._reclaimed[0][1].given_up_at <= now:
-            self._destroy(self._reclaimed.popleft()[0])
+        while self._reclaimed and self._reclaimed[0].given_up_at <= now:
+            self._destroy(self._reclaimed.popleft().status)
         actions: list[Action] = []
         if now >= self._poll_at:
             period = self._settings.poll_seconds
             self._poll_at = (now // period + 1) * period
             actions += self._resize(now)
         began_by = now - self._settings.start_seconds
-        while self._starting and (self._starting[0][1].asked_at or 0.0) <= began_by:
+        while self._starting and (self._starting[0].asked_at or 0.0) <= began_by:
             self._up.append(self._starting.popleft())
-            actions += self._scheduler.endpoint_changed(self._up[-1][0], now)
+            actions += self._scheduler.endpoint_changed(self._up[-1].status, now)
         return actions
 
     def _available(self, now: float) -> float:
@@ -132,13 +121,12 @@ class Autoscaler:
             size = got
         while len(self._up) + len(self._starting) < size:
             url = f"{self._like.url}/scaled-{next(self._numbers)}"
-            status = msgspec.structs.replace(self._like, url=url)
-            endpoint = self._create(status)
+            endpoint = self._create(msgspec.structs.replace(self._like, url=url))
             endpoint.asked_at = now
-            self._starting.append((status, endpoint))
+            self._starting.append(endpoint)
         actions: list[Action] = []
         while len(self._up) + len(self._starting) > size:
-            status, endpoint = (self._starting or self._up).pop()
+            endpoint = (self._starting or self._up).pop()
             endpoint.given_up_at = now + self._settings.stop_seconds
-            actions += self._scheduler.endpoint_removed(status.pool, status.url, now)
+            actions += self._scheduler.endpoint_removed(endpoint.pool, endpoint.status.url, now)
         return actions

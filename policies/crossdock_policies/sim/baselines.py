@@ -7,6 +7,7 @@ They differ only in what they are named for, so that a gap in the results is due
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from crossdock_policies.claim import Claim
 from crossdock_policies.fleet.endpoints import EndpointState
@@ -16,6 +17,8 @@ from crossdock_policies.fleet.throttle import Goals, Throttle
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.scheduler.placement.filters import Check
 from crossdock_policies.scheduler.placement.placement import Placement
+from crossdock_policies.sim.replay import Replay, imagined_endpoints
+from crossdock_policies.sim.workload import Workload
 
 THRESHOLDS = (0.125, 0.25, 0.375, 0.5, 0.625, 0.8, 0.9)
 
@@ -28,6 +31,11 @@ class Strategy:
     policy: Policy
     placement: Callable[[Policy, Fleet], Placement] = Placement
     setting: str = ""
+
+    def replay(self, workload: Workload, counts: Mapping[str, int], **options: Any) -> Replay:
+        """A replay that begins with `counts` endpoints. `options` are those of `Replay`."""
+        endpoints = imagined_endpoints(self.policy, counts)
+        return Replay(self.policy, workload, endpoints, placement=self.placement, **options)
 
 
 def strategies(policy: Policy) -> dict[str, list[Strategy]]:
@@ -74,7 +82,7 @@ def shared_pools(policy: Policy) -> list[Strategy]:
 def restart(policy: Policy) -> Strategy:
     """Crossdock, but preempted work starts again."""
     changes = {n: {"features": [*pool.features, "-resume"]} for n, pool in policy.pools.items()}
-    return Strategy("restart", with_pools(policy, changes))
+    return Strategy("restart", policy.with_pools(changes))
 
 
 def with_lanes(
@@ -85,11 +93,6 @@ def with_lanes(
         "batch": policy.lanes.batch.model_copy(update={"pools": batch, "backfill": backfill}),
     }
     return policy.model_copy(update={"lanes": policy.lanes.model_copy(update=lanes)})
-
-
-def with_pools(policy: Policy, changes: Mapping[str, Mapping[str, object]]) -> Policy:
-    pools = {name: policy.pools[name].model_copy(update=keys) for name, keys in changes.items()}
-    return policy.model_copy(update={"pools": policy.pools | pools})
 
 
 class _Gate(Check):

@@ -3,10 +3,10 @@
 import msgspec
 
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.sim.autoscaler import SpotMarket, autoscaled_pools
+from crossdock_policies.sim.autoscaler import SpotMarket
 from crossdock_policies.sim.baselines import Strategy, strategies
 from crossdock_policies.sim.hindsight import Hindsight
-from crossdock_policies.sim.replay import Replay, imagined_endpoints
+from crossdock_policies.sim.replay import Replay
 from crossdock_policies.sim.results import Record, Summary
 from crossdock_policies.sim.sizing import (
     Counts,
@@ -14,7 +14,7 @@ from crossdock_policies.sim.sizing import (
     SizedFleet,
     SizingError,
     cheapest_fleet,
-    lower_bound,
+    possible_fleets,
 )
 from crossdock_policies.sim.workload import Workload
 
@@ -73,17 +73,12 @@ def replay_on(
 ) -> Replay:
     """A replay in which the pools follow their `scale`, their quota and the spot market."""
     seconds = max([workload.seconds, *(job.deadline for job in workload.jobs)])
-    autoscaled = autoscaled_pools(strategy.policy, counts, seconds, market)
+    autoscaled = {
+        name: market.autoscaled(name, strategy.policy.pools[name], counts[name], seconds)
+        for name in rented_pools(strategy.policy)
+    }
     at_first = counts | {name: each.min_endpoints for name, each in autoscaled.items()}
-    endpoints = imagined_endpoints(strategy.policy, at_first)
-    return Replay(
-        strategy.policy,
-        workload,
-        endpoints,
-        placement=strategy.placement,
-        autoscaled=autoscaled,
-        tick_seconds=tick_seconds,
-    )
+    return strategy.replay(workload, at_first, autoscaled=autoscaled, tick_seconds=tick_seconds)
 
 
 def rented_pools(policy: Policy) -> list[str]:
@@ -100,7 +95,7 @@ def size_all(policy: Policy, workload: Workload, baselines: bool, on_replay: OnR
         name: cheapest_fleet(variants, workload, on_replay)
         for name, variants in _chosen(policy, baselines).items()
     }
-    return Sizing(fleets, lower_bound(policy, workload))
+    return Sizing(fleets, next(possible_fleets(policy, workload), None))
 
 
 def _chosen(policy: Policy, baselines: bool) -> dict[str, list[Strategy]]:

@@ -4,8 +4,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from crossdock_policies.claim import Action, Claim
-from crossdock_policies.classify import Classifier, Decision
+from crossdock_policies.classify import Classifier
 from crossdock_policies.deadlines.demand import JobDemand, JobPart
 from crossdock_policies.facts import Facts
 from crossdock_policies.scheduler.scheduler import Scheduler
@@ -23,8 +25,8 @@ _LEASE_LINES = 64
 class _Fed:
     trace: TraceJob
     outcome: JobOutcome
-    decision: Decision
-    mean_prompt: float
+    demand: JobDemand
+    """The job as it was submitted."""
     leased: int = 0
 
 
@@ -39,57 +41,47 @@ class Feeder:
         carry_out: Callable[[Iterable[Action]], None],
     ) -> None:
         self._scheduler, self._carry_out = scheduler, carry_out
-        self._coming: deque[tuple[str, _Fed]] = deque()
+        self._coming: deque[_Fed] = deque()
         for number, job in enumerate(sorted(jobs, key=lambda job: job.submitted)):
             lines = len(job.lines)
             prompt = sum(line.prompt_tokens for line in job.lines) / lines
-            facts = Facts(model=SIMULATED_MODEL, tenant=job.tenant, job=True)
+            rules = classifier.classify(Facts(model=SIMULATED_MODEL, tenant=job.tenant, job=True))
+            # The scheduler is not told the answers' lengths, since a router does not know them.
+            part = JobPart(SIMULATED_MODEL, rules.needs, lines, lines, prompt, None, rules.pools)
+            terms = job.tenant, job.deadline, rules.eval, job.pool_pin
+            demand = JobDemand(f"job-{number}", *terms, paused=False, parts=(part,))
             outcome = JobOutcome(job.submitted, job.deadline, lines, lines)
-            fed = _Fed(job, outcome, classifier.classify(facts), prompt)
-            self._coming.append((f"job-{number}", fed))
-        self.outcomes = [fed.outcome for _, fed in self._coming]
+            self._coming.append(_Fed(job, outcome, demand))
+        self.outcomes = [fed.outcome for fed in self._coming]
         self.active: dict[str, _Fed] = {}
         self.missed = 0
 
     @property
     def next_submit(self) -> float | None:
-        return self._coming[0][1].trace.submitted if self._coming else None
+        return self._coming[0].trace.submitted if self._coming else None
 
     def tick(self, now: float, report_progress: bool) -> None:
-        while self._coming and self._coming[0][1].trace.submitted <= now:
-            name, fed = self._coming.popleft()
-            self.active[name] = fed
-            self._report(name, now)
+        while self._coming and self._coming[0].trace.submitted <= now:
+            fed = self._coming.popleft()
+            self.active[fed.demand.id] = fed
+            self._report(fed, now)
         for name, fed in list(self.active.items()) if report_progress else ():
             if now > fed.trace.deadline:  # it expires, as it would in the router
                 self.missed += 1
                 self._end(name, now)
             else:
-                self._report(name, now)
+                self._report(fed, now)
 
     def lease(self, now: float) -> Iterator[tuple[Claim, TraceCall]]:
         """Yields ranges of lines from the job that the scheduler wants most, while it wants any."""
         while self.active and (wanted := self._scheduler.wanted_lines(now)):
-            name = wanted[0][0]
-            fed = self.active[name]
+            fed = self.active[wanted[0][0]]
             lines = fed.trace.lines[fed.leased : fed.leased + _LEASE_LINES]
             fed.leased += len(lines)
-            self._report(name, now)
+            self._report(fed, now)
+            kind = replace(fed.demand.kind_of(fed.demand.parts[0]), resumes_with=RESUMES)
             for line in lines:
-                claim = Claim(
-                    lane="batch",
-                    model=SIMULATED_MODEL,
-                    tenant=fed.trace.tenant,
-                    needs=fed.decision.needs,
-                    pool=fed.trace.pool_pin,
-                    allowed=fed.decision.pools,
-                    eval=fed.decision.eval,
-                    prompt_tokens=line.prompt_tokens,
-                    prefix=line.prefix,
-                    job=name,
-                    resumes_with=RESUMES,
-                )
-                yield claim, line
+                yield replace(kind, prompt_tokens=line.prompt_tokens, prefix=line.prefix), line
 
     def line_done(self, name: str, now: float) -> None:
         fed = self.active.get(name)
@@ -99,24 +91,10 @@ class Feeder:
                 fed.outcome.finished = now
                 self._end(name, now)
 
-    def _report(self, name: str, now: float) -> None:
-        fed = self.active[name]
+    def _report(self, fed: _Fed, now: float) -> None:
         left, unleased = fed.outcome.lines_left, fed.outcome.lines - fed.leased
-        # The scheduler is not told the answers' lengths, since a router does not know them.
-        part = JobPart(
-            SIMULATED_MODEL,
-            fed.decision.needs,
-            left,
-            unleased,
-            fed.mean_prompt,
-            None,
-            fed.decision.pools,
-        )
-        job = fed.trace
-        demand = JobDemand(
-            name, job.tenant, job.deadline, fed.decision.eval, job.pool_pin, False, (part,)
-        )
-        self._carry_out(self._scheduler.job_changed(demand, now))
+        part = replace(fed.demand.parts[0], lines_left=left, lines_unleased=unleased)
+        self._carry_out(self._scheduler.job_changed(replace(fed.demand, parts=(part,)), now))
 
     def _end(self, name: str, now: float) -> None:
         del self.active[name]

@@ -43,7 +43,6 @@ class _Trip(msgspec.Struct):
     outcome: CallOutcome | None
     endpoint: SimulatedEndpoint | None = None
     sequence: Sequence | None = None
-    url: str = ""
     started_at: float = 0.0
     first_token_at: float | None = None
     rest: TraceCall | None = None
@@ -56,12 +55,16 @@ def imagined_endpoints(
     policy: Policy, counts: Mapping[str, int] | None = None
 ) -> list[EndpointStatus]:
     """Healthy endpoints with their dialect's features: as many as `counts` or the policy says."""
-    endpoints = []
-    for name, pool in policy.pools.items():
-        features = pool.features_with(pool.engine)
-        for index in range((counts or {}).get(name, len(pool.endpoints))):
-            endpoints.append(EndpointStatus(name, f"sim://{name}/{index}", True, None, features))
-    return endpoints
+    return [
+        _imagined(name, pool, number)
+        for name, pool in policy.pools.items()
+        for number in range((counts or {}).get(name, len(pool.endpoints)))
+    ]
+
+
+def _imagined(name: str, pool: Pool, number: int) -> EndpointStatus:
+    features = pool.features_with(pool.engine)
+    return EndpointStatus(name, f"sim://{name}/{number}", True, None, features)
 
 
 class Replay:
@@ -81,10 +84,7 @@ class Replay:
         """The pools in `autoscaled` begin with their `endpoints`, and then follow `/scale`."""
         if workload.jobs or workload.runs or any(call.facts is None for call in workload.calls):
             # These traces name no model, so every pool is taken to serve theirs.
-            pools = {
-                n: pool.model_copy(update={"models": None}) for n, pool in policy.pools.items()
-            }
-            policy = policy.model_copy(update={"pools": pools})
+            policy = policy.with_pools({name: {"models": None} for name in policy.pools})
         self._policy, self._workload = policy, workload
         self._tick_seconds = tick_seconds
         self._classifier = Classifier(policy)
@@ -93,26 +93,15 @@ class Replay:
         self._endpoints: dict[tuple[str, str], SimulatedEndpoint] = {}
         self._feeder = Feeder(workload.jobs, self._scheduler, self._classifier, self._carry_out)
         self._record, self._engine = Record([], jobs=self._feeder.outcomes), engine
-        up = [(status, self._create(status)) for status in endpoints]
-        for status, _ in up:
-            self._scheduler.endpoint_changed(status, 0.0)
-        like = {e.pool: e for e in imagined_endpoints(policy, dict.fromkeys(policy.pools, 1))}
+        for status in endpoints:
+            self._scheduler.endpoint_changed(self._create(status).status, 0.0)
         self._autoscalers = [
-            Autoscaler(
-                settings,
-                like[name],
-                [e for e in up if e[0].pool == name],
-                self._scheduler,
-                self._create,
-                self._destroy,
-            )
-            for name, settings in (autoscaled or {}).items()
+            self._autoscaler(name, settings) for name, settings in (autoscaled or {}).items()
         ]
         self._calendar: list[tuple[float, int, SimulatedEndpoint]] = []
         self._order, self._blocks = count(), count(-1, -1)
         self._now = self._sampled_at = 0.0
-        self._open_calls = self._running = self._lines_since_lease = self._slow_calls = 0
-        self._slow_answers = 0
+        self._lines_since_lease = self._slow_calls = self._slow_answers = 0
         self._chat_history: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._forecast_at = 0.0
         self._turns = [(run.at, (number, 0)) for number, run in enumerate(workload.runs)]
@@ -146,23 +135,30 @@ class Replay:
                     self._fail("batch")
                 if stop_on_failure and self._record.failed_lane:
                     break
-                busy = self._open_calls or self._running or self._feeder.active
-                if not busy and all(autoscaler.at_rest for autoscaler in self._autoscalers):
+                if self._is_idle():
                     submit_at = self._feeder.next_submit
                     if call is None and submit_at is None and not self._turns:
                         break
                     wake_at = min(call_at, turn_at, math.inf if submit_at is None else submit_at)
                     if self._autoscalers and self._chat_history:
                         wake_at = min(wake_at, self._forecast_at)
-                    ticks = max(
-                        ticks, int(wake_at / self._tick_seconds)
-                    )  # nothing happens until then
+                    # Nothing happens until then.
+                    ticks = max(ticks, int(wake_at / self._tick_seconds))
         self._record.seconds = max(self._record.seconds, min(self._now, self._workload.seconds))
         return self._record
 
+    def _is_idle(self) -> bool:
+        # The lines of a job that has expired stay among the trips, but never run.
+        is_busy = self._feeder.active or any(t.outcome or t.sequence for t in self._trips.values())
+        return not is_busy and all(autoscaler.at_rest for autoscaler in self._autoscalers)
+
+    def _autoscaler(self, name: str, settings: Autoscaled) -> Autoscaler:
+        like = _imagined(name, self._policy.pools[name], 0)
+        up = [endpoint for endpoint in self._record.endpoints if endpoint.pool == name]
+        return Autoscaler(settings, like, up, self._scheduler, self._create, self._destroy)
+
     def _create(self, status: EndpointStatus) -> SimulatedEndpoint:
-        engine = self._engine(self._policy.pools[status.pool])
-        endpoint = SimulatedEndpoint(status.pool, status.features, engine)
+        endpoint = SimulatedEndpoint(status, self._engine(self._policy.pools[status.pool]))
         self._endpoints[status.pool, status.url] = endpoint
         self._record.endpoints.append(endpoint)
         return endpoint
@@ -184,44 +180,19 @@ class Replay:
             stream=True,
             prompt_tokens=call.prompt_tokens,
         )
-        decision = self._classifier.classify(facts)
-        outcome = CallOutcome(call.at, decision.lane)
-        self._record.calls.append(outcome)
-        self._open_calls += 1
-        claim = Claim(
-            lane=decision.lane,
-            model=facts.model,
-            tenant=facts.tenant,
-            needs=decision.needs | call.needs,
-            pool=call.pool_pin,
-            allowed=decision.pools,
-            eval=decision.eval,
-            ttft_p95=decision.ttft_p95,
-            tpot_p95=decision.tpot_p95,
-            stream=facts.stream,
-            prompt_tokens=call.prompt_tokens,
-            max_tokens=facts.max_tokens,
-            prefix=call.prefix,
-            max_wait=facts.deadline_seconds,
-            resumes_with=RESUMES if decision.lane == "batch" else frozenset(),
-        )
-        self._trips[claim] = _Trip(call, outcome)
-        self._carry_out(self._scheduler.arrived(claim, self._now))
+        claim = self._classifier.classify(facts).claim_for(facts, call.needs, call.pool_pin)
+        self._submit(claim, call)
 
     def _take_turn(self, turn: tuple[int, int]) -> None:
-        call = self._workload.runs[turn[0]].turns[turn[1]]
-        claim = Claim(
-            lane="batch",
-            model=SIMULATED_MODEL,
-            prompt_tokens=call.prompt_tokens,
-            prefix=call.prefix,
-            run=f"run-{turn[0]}",
-            max_wait=self._workload.seconds,
-            resumes_with=RESUMES,
-        )
-        outcome = CallOutcome(self._now, "batch")
+        (number, place), seconds = turn, self._workload.seconds
+        claim = Claim(lane="batch", model=SIMULATED_MODEL, run=f"run-{number}", max_wait=seconds)
+        self._submit(claim, self._workload.runs[number].turns[place], turn)
+
+    def _submit(self, claim: Claim, call: TraceCall, turn: tuple[int, int] | None = None) -> None:
+        claim.prompt_tokens, claim.prefix = call.prompt_tokens, call.prefix
+        claim.resumes_with = RESUMES if claim.lane == "batch" else frozenset()
+        outcome = CallOutcome(self._now, claim.lane)
         self._record.calls.append(outcome)
-        self._open_calls += 1
         self._trips[claim] = _Trip(call, outcome, turn=turn)
         self._carry_out(self._scheduler.arrived(claim, self._now))
 
@@ -298,7 +269,6 @@ class Replay:
             self._scheduler.finished(claim, now, call.prompt_tokens, call.output_tokens)
         )
         if (outcome := trip.outcome) is not None:
-            self._open_calls -= 1
             endpoint.calls += 1
             if claim.lane == "interactive":
                 self._chat_history[int(now // HOUR)][claim.model] += (now - trip.started_at) / HOUR
@@ -320,25 +290,22 @@ class Replay:
             claim = action.claim
             trip = self._trips[claim]
             if isinstance(action, Start):
-                endpoint = trip.endpoint = self._endpoints[
-                    action.endpoint.pool, action.endpoint.url
-                ]
-                if "resume" not in endpoint.features:
+                place = action.endpoint
+                endpoint = trip.endpoint = self._endpoints[place.pool, place.url]
+                if "resume" not in endpoint.status.features:
                     trip.rest = None
                     self._scheduler.progressed(claim, Progress(), self._now)
                 trip.sequence = Sequence(trip.rest or trip.call, claim.lane == "interactive", claim)
                 trip.started_at, trip.first_token_at = self._now, None
-                trip.url = action.endpoint.url
                 if trip.outcome is not None:
                     trip.outcome.pool, trip.outcome.via = endpoint.pool, action.via
-                self._running += 1
                 endpoint.engine.submit(trip.sequence, self._now)
                 self._schedule(endpoint)
             elif isinstance(action, Abort):
                 self._abort(claim, trip, action.resumable)
             elif trip.outcome is not None:
                 trip.outcome.pool, trip.outcome.refusal = None, action.reason
-                self._open_calls -= 1
+                del self._trips[claim]
                 self._fail(claim.lane)
 
     def _abort(self, claim: Claim, trip: _Trip, resumable: bool) -> None:
@@ -352,11 +319,8 @@ class Replay:
         )
         self._schedule(endpoint)
         kept = max(0, min(written, left.output_tokens - 1)) if resumable else 0
-        if (
-            kept
-            and not claim.stream
-            and DIALECTS[self._policy.pools[endpoint.pool].engine].resumes_by_ids
-        ):
+        dialect = DIALECTS[self._policy.pools[endpoint.pool].engine]
+        if kept and not claim.stream and dialect.resumes_by_ids:
             kept -= (kept - 1) % MERGED_TOKENS
         self._end_attempt(trip, endpoint, kept, kept / max(1, written))
         if kept > 0:
@@ -365,7 +329,7 @@ class Replay:
             blocks = (*known, *islice(self._blocks, prompt // BLOCK_TOKENS - len(known)))
             trip.rest = TraceCall(left.at, prompt, left.output_tokens - kept, blocks)
             endpoint.engine.remember(trip.rest)
-            progress = Progress(claim.kept_tokens + kept, trip.url)
+            progress = Progress(claim.kept_tokens + kept, endpoint.status.url)
             self._scheduler.progressed(claim, progress, self._now)
 
     def _end_attempt(
@@ -374,11 +338,10 @@ class Replay:
         now, prefill_seconds = self._now, (trip.first_token_at or self._now) - trip.started_at
         kept_seconds = (now - trip.started_at - prefill_seconds) * share_kept
         if trip.rest:
-            endpoint.reread_tokens += trip.rest.prompt_tokens
+            endpoint.prompt_tokens += trip.rest.prompt_tokens
         elif share_kept:
             endpoint.prompt_tokens += trip.call.prompt_tokens
             kept_seconds += prefill_seconds
-        self._running -= 1
         endpoint.output_tokens += tokens
         endpoint.busy_until = now
         endpoint.kept_slot_seconds += kept_seconds

@@ -1,12 +1,12 @@
 """What a replay measured."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
+from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.policy.schema import Lane, Policy, Pool
 from crossdock_policies.sim.engine import BatchingEngine
 from crossdock_policies.sim.profiles import profile_of
@@ -51,14 +51,13 @@ class Sample(msgspec.Struct):
 class SimulatedEndpoint:
     """One simulated endpoint."""
 
-    pool: str
-    features: frozenset[str]
+    status: EndpointStatus
     engine: BatchingEngine
     calls: int = 0
     lines: int = 0
     prompt_tokens: int = 0
+    """Includes the prompts that resumed work had prefilled again."""
     output_tokens: int = 0
-    reread_tokens: int = 0
     kept_slot_seconds: float = 0.0
     lost_slot_seconds: float = 0.0
     minutes_up: set[int] = field(default_factory=set)
@@ -68,6 +67,10 @@ class SimulatedEndpoint:
     """When an autoscaler asked for the endpoint, or None for a fixed endpoint."""
     given_up_at: float = math.inf
     busy_until: float = 0.0
+
+    @property
+    def pool(self) -> str:
+        return self.status.pool
 
     def billed_seconds(self, on_demand: bool, seconds: float) -> float:
         """The paid time in a replay of `seconds`. An autoscaled endpoint's start is paid."""
@@ -149,7 +152,8 @@ class Record:
         waits = sorted(c.first_token_seconds for c in chat if c.first_token_seconds is not None)
         paces = sorted(c.token_seconds for c in chat if c.token_seconds is not None)
         goal, pace = policy.lanes.interactive.ttft_p95, policy.lanes.interactive.tpot_p95
-        names = Counter(endpoint.pool for endpoint in self.endpoints)
+        within_pace = 1 - sum(p > pace for p in paces) / len(chat) if pace and chat else None
+        names = dict.fromkeys(endpoint.pool for endpoint in self.endpoints)
         pools = [self._pool(name, policy.pools[name]) for name in names]
         bills = [pool.usd for pool in pools if pool.usd is not None]
         return Summary(
@@ -168,9 +172,7 @@ class Record:
             lines=sum(endpoint.lines for endpoint in self.endpoints),
             preemptions=self.preemptions,
             pools=pools,
-            within_token_goal=1 - sum(p > pace for p in paces) / len(chat)
-            if pace and chat
-            else None,
+            within_token_goal=within_pace,
         )
 
     def _pool(self, name: str, pool: Pool) -> PoolResult:
@@ -178,9 +180,7 @@ class Record:
         endpoint_seconds = max(sum(e.billed_seconds(False, self.seconds) for e in endpoints), 1e-9)
         slot_seconds = endpoint_seconds * pool.max_concurrency
         loads = [endpoint.kept_slot_seconds for endpoint in endpoints]
-        prompt_tokens = sum(
-            endpoint.prompt_tokens + endpoint.reread_tokens for endpoint in endpoints
-        )
+        prompt_tokens = sum(endpoint.prompt_tokens for endpoint in endpoints)
         return PoolResult(
             name=name,
             endpoints=len(endpoints),
@@ -196,14 +196,9 @@ class Record:
         )
 
     def _bill(self, pool: Pool, endpoints: list[SimulatedEndpoint]) -> float | None:
-        if (price := pool.usd_per_million_tokens) is not None:
-            spent = (
-                (m.prompt_tokens + m.reread_tokens) * price.input + m.output_tokens * price.output
-                for m in endpoints
-            )
-            return sum(spent) / 1e6
         if pool.usd_per_endpoint_hour is None:
-            return None
+            prompt_tokens = sum(endpoint.prompt_tokens for endpoint in endpoints)
+            return pool.price(0, prompt_tokens, sum(each.output_tokens for each in endpoints))
         seconds = sum(m.billed_seconds(pool.metered, self.seconds) for m in endpoints)
         return seconds / 3600 * pool.usd_per_endpoint_hour
 

@@ -16,7 +16,6 @@ from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.sim.baselines import Strategy
 from crossdock_policies.sim.hindsight import Hindsight
 from crossdock_policies.sim.profiles import profile_of
-from crossdock_policies.sim.replay import Replay, imagined_endpoints
 from crossdock_policies.sim.results import GOAL_SHARE, Summary
 from crossdock_policies.sim.workload import Workload
 
@@ -149,11 +148,6 @@ def by_price(prices: Mapping[str, float]) -> Iterator[tuple[float, Counts]]:
             heapq.heappush(heap, (usd + price, grown, index))
 
 
-def lower_bound(policy: Policy, workload: Workload) -> SizedFleet | None:
-    """Returns the cheapest fleet on which a scheduler that knew the future might succeed."""
-    return next(_possible_fleets(policy, workload), None)
-
-
 def cheapest_fleet(ladder: Ladder, workload: Workload, on_replay: OnReplay) -> SizedFleet | None:
     """The cheapest fleet that the search finds for a trace within its limit of replays."""
     policy = ladder[0].policy
@@ -167,9 +161,7 @@ def cheapest_fleet(ladder: Ladder, workload: Workload, on_replay: OnReplay) -> S
         nonlocal replays
         replays += 1
         on_replay(strategy, counts)
-        endpoints = imagined_endpoints(strategy.policy, counts)
-        run = Replay(strategy.policy, workload, endpoints, placement=strategy.placement)
-        record = run.run(stop_on_failure=True)
+        record = strategy.replay(workload, counts).run(stop_on_failure=True)
         if record.failed_lane or not (result := record.summary(strategy.policy)).meets_goals:
             return record.failed_lane or "interactive"
         usd = sum(price * counts[name] for name, price in prices.items())
@@ -187,11 +179,11 @@ def cheapest_fleet(ladder: Ladder, workload: Workload, on_replay: OnReplay) -> S
             smallest_fleet(replay, [ladder], bound, pool, range(low, high), low) or largest
         )
 
-    bounds = takewhile(lambda _: replays <= _MAX_REPLAYS, _possible_fleets(policy, workload))
+    bounds = takewhile(lambda _: replays <= _MAX_REPLAYS, possible_fleets(policy, workload))
     return search(((each.usd_per_hour, each.endpoints) for each in bounds), pool, size_pool)
 
 
-def _possible_fleets(policy: Policy, workload: Workload) -> Iterator[SizedFleet]:
+def possible_fleets(policy: Policy, workload: Workload) -> Iterator[SizedFleet]:
     """The fleets that hindsight does not rule out, from the cheapest up."""
     hindsight = Hindsight(policy, workload)
     for usd, counts in fleets_by_price(policy):

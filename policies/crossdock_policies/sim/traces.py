@@ -83,17 +83,10 @@ def trace_line(call: RecordedCall, start: float) -> dict[str, Any]:
     facts = msgspec.structs.replace(
         call.facts, headers={}, labels=dict(call.facts.labels), eval_hint=is_eval
     )
-    return {
-        "timestamp": max(0, round((call.at - start) * 1000)),
-        "input_length": call.facts.prompt_tokens,
-        "output_length": call.completion_tokens,
-        "hash_ids": token_blocks(call.prefix, BLOCK_TOKENS),
-        "crossdock": {
-            "facts": msgspec.to_builtins(facts),
-            "needs": sorted(call.needs),
-            "pool_pin": call.pool_pin,
-        },
-    }
+    at, blocks = max(0, round((call.at - start) * 1000)), token_blocks(call.prefix, BLOCK_TOKENS)
+    extras = _Extras(facts, call.needs, call.pool_pin)
+    line = _MooncakeLine(at, facts.prompt_tokens, call.completion_tokens, tuple(blocks), extras)
+    return dict(msgspec.to_builtins(line, order="deterministic"))
 
 
 def job_line(at: float, prompt: int, output: int, job: LineOf, pin: str | None) -> dict[str, Any]:

@@ -175,14 +175,9 @@ class _Rental:
         return True
 
     def purchases(self) -> list[Purchase]:
+        most = {key: math.ceil(max(needed)) for key, needed in self._needed.items()}
         return [
-            Purchase(
-                name,
-                term,
-                math.ceil(max(self._needed[name, term])),
-                self._chips[name].prices[term],
-                paid,
-            )
+            Purchase(name, term, most[name, term], self._chips[name].prices[term], paid)
             for (name, term), paid in self._paid.items()
         ]
 

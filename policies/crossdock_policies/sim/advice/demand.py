@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crossdock_policies import tuning
-from crossdock_policies.deadlines.chat_forecast import HOUR
-from crossdock_policies.policy.schema import InteractiveLane, Lane, Policy, Pool
-from crossdock_policies.sim.baselines import with_lanes
+from crossdock_policies.deadlines.chat_forecast import HOUR, calls_at_peak
+from crossdock_policies.policy.schema import BatchLane, InteractiveLane, Lane, Lanes, Policy, Pool
 from crossdock_policies.sim.day.load import DayLoad, build_day
 from crossdock_policies.sim.day.slots import slots_for
 from crossdock_policies.sim.profiles import profile_of
@@ -101,30 +100,20 @@ def chat_endpoints(policy: Policy, chip: Chip, chat: Sequence[Work]) -> list[flo
     calls = min(_MAX_REPLAYED_CALLS, max(_REPLAYED_CALLS, _CALL_LENGTHS * max(at_once)))
     load = DayLoad(rate, call.prompt_tokens, call.output_tokens, shape=(1,))
     workload = build_day(load, calls / rate)
-    pools = {
-        "chat": chip.pool.model_copy(
-            update={"max_concurrency": slots, "scale": None, "quota": None, "billing": "reserved"}
-        )
-    }
-    alone = with_lanes(policy, ["chat"], [], ["chat"], [])
-    lanes = {name: lane.model_copy(update={"canary": None}) for name, lane in alone.lanes}
-    alone = alone.model_copy(
-        update={"pools": pools, "classify": [], "lanes": alone.lanes.model_copy(update=lanes)}
-    )
+    fixed = {"max_concurrency": slots, "scale": None, "quota": None, "billing": "reserved"}
+    lane = goals.model_copy(update={"pools": ["chat"], "spill": [], "canary": None})
+    lanes = Lanes(interactive=lane, batch=BatchLane(pools=["chat"]))
+    pools = {"chat": chip.pool.model_copy(update=fixed)}
+    alone = policy.model_copy(update={"pools": pools, "classify": [], "lanes": lanes})
 
     def replay(policy: Policy, counts: Counts) -> Counts | Lane:
         run = Replay(policy, workload, imagined_endpoints(policy, counts), tick_seconds=1)
         return run.run(stop_on_failure=True).failed_lane or counts
 
-    by_rule = _calls_at_peak(max(at_once) * part) / slots
+    by_rule = calls_at_peak(max(at_once) * part) / slots
     low = max(1, math.ceil(by_rule))
     found = smallest_fleet(replay, [[alone]], {}, "chat", range(low, MAX_OVER_BOUND * low + 1), low)
     if found is None:
         return None
     raised = found["chat"] / by_rule if found["chat"] > low else 1.0
-    return [_calls_at_peak(mean) / slots * raised for mean in at_once]
-
-
-def _calls_at_peak(mean: float) -> float:
-    busiest = mean * tuning.FORECAST_HEADROOM
-    return busiest + tuning.P95_DEVIATIONS * math.sqrt(busiest)
+    return [calls_at_peak(mean) / slots * raised for mean in at_once]

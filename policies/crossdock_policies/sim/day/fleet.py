@@ -1,28 +1,19 @@
 """Replays a day on one fleet, and says what it was billed and how it was used."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.autoscaler import Autoscaled
-from crossdock_policies.sim.baselines import Strategy, with_pools
+from crossdock_policies.sim.baselines import Strategy
 from crossdock_policies.sim.day.load import DAY_SECONDS
 from crossdock_policies.sim.replay import Replay, imagined_endpoints
-from crossdock_policies.sim.results import Record, Summary
+from crossdock_policies.sim.results import Record, Sample, Summary
 from crossdock_policies.sim.sizing import Counts
 from crossdock_policies.sim.workload import Workload
 from crossdock_policies.tuning import ASSUMED_START_SECONDS
 
 _TICK_SECONDS = 0.5
 """The scheduler's tick. The router's is five times as fast, which long lines do not notice."""
-
-
-class Use(NamedTuple):
-    """The endpoints' worth of slots that each lane holds, at some hours after the day began."""
-
-    hour: float
-    interactive: float
-    batch: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +27,7 @@ class DayFleet:
     strategy: Strategy
     """Its `policy` has the lanes and slots that were replayed, and its `setting` names them."""
     result: Summary
-    use: dict[str, list[Use]]
+    samples: list[Sample]
     usd_per_hour: float = 0.0
 
 
@@ -55,16 +46,9 @@ def replay_day(
         for name, pool in policy.pools.items()
         if pool.billing == "on_demand" and counts[name]
     }
-    policy = with_pools(policy, {n: {"start_time": a.start_seconds} for n, a in autoscaled.items()})
-    endpoints = imagined_endpoints(policy, counts)
-    replay = Replay(
-        policy,
-        workload,
-        endpoints,
-        placement=strategy.placement,
-        autoscaled=autoscaled,
-        tick_seconds=_TICK_SECONDS,
-    )
+    policy = policy.with_pools({n: {"start_time": a.start_seconds} for n, a in autoscaled.items()})
+    strategy = replace(strategy, policy=policy)
+    replay = strategy.replay(workload, counts, autoscaled=autoscaled, tick_seconds=_TICK_SECONDS)
     return replay.run(stop_on_failure=stop_on_failure)
 
 
@@ -79,13 +63,8 @@ def keeps_up(policy: Policy, counts: Counts, peak: Workload) -> bool:
 
 
 def fleet_of(strategy: Strategy, counts: Counts, record: Record, workload: Workload) -> DayFleet:
-    seconds, billed, use = workload.seconds, {}, {}
-    for name, pool in strategy.policy.pools.items():
-        endpoints = (endpoint for endpoint in record.endpoints if endpoint.pool == name)
-        billed[name] = sum(e.billed_seconds(False, seconds) / seconds for e in endpoints)
-        use[name] = [
-            Use(s.at / seconds * 24, *(n / pool.max_concurrency for n in s.slots.get(name, (0, 0))))
-            for s in record.samples
-            if s.at <= seconds
-        ]
-    return DayFleet(counts, billed, strategy, record.summary(strategy.policy), use)
+    seconds, billed = workload.seconds, dict.fromkeys(strategy.policy.pools, 0.0)
+    for endpoint in record.endpoints:
+        billed[endpoint.pool] += endpoint.billed_seconds(False, seconds) / seconds
+    samples = [sample for sample in record.samples if sample.at <= seconds]
+    return DayFleet(counts, billed, strategy, record.summary(strategy.policy), samples)

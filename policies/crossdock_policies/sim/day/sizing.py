@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from crossdock_policies.policy.schema import Lane, Policy
 from crossdock_policies.sim import baselines
-from crossdock_policies.sim.baselines import Strategy, with_lanes, with_pools
+from crossdock_policies.sim.baselines import Strategy, with_lanes
 from crossdock_policies.sim.day.fleet import DayFleet, fleet_of, keeps_up, replay_day
 from crossdock_policies.sim.day.load import DayLoad, build_day, build_peak
 from crossdock_policies.sim.day.slots import slots_for
@@ -97,7 +97,7 @@ class DaySizer:
             rate = {"prefill_tokens_per_second": profile.prefill_tokens_per_second * speed}
             changes[name] = {"profile": profile.model_copy(update=times | rate)}
         other = copy.copy(self)
-        other._adopt(with_pools(self._policy, changes))
+        other._adopt(self._policy.with_pools(changes))
         return other
 
     def size(
@@ -105,7 +105,7 @@ class DaySizer:
     ) -> DaySizing:
         """The cheapest fleets. `prices` replaces some pools' hourly prices, at no extra replay."""
         changes = {name: {"usd_per_endpoint_hour": usd} for name, usd in (prices or {}).items()}
-        policy = with_pools(self._pooled(self._policy, [self._gpu, self._tpu]), changes)
+        policy = self._pooled(self._policy, [self._gpu, self._tpu]).with_pools(changes)
         usd = {name: pool.usd_per_endpoint_hour or 0.0 for name, pool in policy.pools.items()}
         fleets = {}
         for name in ("crossdock", *against):
@@ -126,7 +126,7 @@ class DaySizer:
         self._lines: list[_Line] = []
         unlimited = {name: {"max_concurrency": 1_000_000} for name in policy.pools}
         self._bounds = [
-            Hindsight(with_pools(both, unlimited), work) for work in (self.workload, self._peak)
+            Hindsight(both.with_pools(unlimited), work) for work in (self.workload, self._peak)
         ]
 
     def _could_serve(self, counts: Counts) -> bool:
@@ -218,7 +218,7 @@ class DaySizer:
             else:
                 slots = slots_for(profile, self.workload.calls[:2000], goal)
             changes[name] = {"max_concurrency": slots, "cache_tokens": profile.cache_tokens}
-        return with_pools(self._policy, changes)
+        return self._policy.with_pools(changes)
 
     @staticmethod
     def _pooled(policy: Policy, pools: list[str]) -> Policy:

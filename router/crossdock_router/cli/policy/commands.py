@@ -2,7 +2,9 @@
 
 import getpass
 import socket
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import click
 
@@ -15,13 +17,18 @@ from crossdock_router.cli.policy import files as policy_files
 from crossdock_router.cli.policy import preview as policy_preview
 
 _VERSION = click.IntRange(1, 10**8)
-_if_version = click.option("--if-version", type=_VERSION, help="Refuse unless this one is live.")
-_force = click.option(
-    "--force",
-    is_flag=True,
-    help="Allow removing tenants or the last admin, or a rollback that gives access back.",
-)
-_note = click.option("--note", "-m", default="", help="Why, for the history.")
+
+
+def _edit_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that every edit has. Each is a field of the edit's request."""
+    allows = "removing tenants or the last admin, or a rollback that gives access back"
+    for option in (
+        click.option("--note", "-m", default="", help="Why, for the history."),
+        click.option("--force", is_flag=True, help=f"Allow {allows}."),
+        click.option("--if-version", type=_VERSION, help="Refuse unless this one is live."),
+    ):
+        command = option(command)
+    return command
 
 
 @click.group()
@@ -63,34 +70,18 @@ def _print_live(version: admin_pb2.PolicyVersion, as_json: bool) -> None:
 
 @policy.command()
 @click.argument("file")
-@_if_version
 @click.option(
     "--guard",
     type=options.DURATION,
     help="Watch errors and first-token time for this long, and roll back if they get worse.",
 )
-@_force
-@_note
+@_edit_options
 @options.as_json
 @options.with_client
-def apply(
-    client: Client,
-    file: str,
-    if_version: int | None,
-    guard: float | None,
-    force: bool,
-    note: str,
-    as_json: bool,
-) -> None:
+def apply(client: Client, file: str, guard: float | None, as_json: bool, **edit: Any) -> None:
     """Make FILE the live policy on every replica."""
-    request = admin_pb2.ApplyPolicyRequest(
-        text=policy_files.read_policy(file)[0],
-        filename=file,
-        if_version=if_version,
-        force=force,
-        author=_author(),
-        note=note,
-    )
+    text = policy_files.read_policy(file)[0]
+    request = admin_pb2.ApplyPolicyRequest(text=text, filename=file, author=_author(), **edit)
     if guard is not None:
         request.guard.FromTimedelta(timedelta(seconds=guard))
     _print_live(client.call(client.admin.ApplyPolicy, request), as_json)
@@ -98,23 +89,12 @@ def apply(
 
 @policy.command()
 @click.argument("version", type=_VERSION, required=False)
-@_if_version
-@_force
-@_note
+@_edit_options
 @options.as_json
 @options.with_client
-def rollback(
-    client: Client,
-    version: int | None,
-    if_version: int | None,
-    force: bool,
-    note: str,
-    as_json: bool,
-) -> None:
+def rollback(client: Client, version: int | None, as_json: bool, **edit: Any) -> None:
     """Go back to VERSION, or to the one before the live one. That makes a new version."""
-    request = admin_pb2.RollbackPolicyRequest(
-        to_version=version or 0, if_version=if_version, force=force, author=_author(), note=note
-    )
+    request = admin_pb2.RollbackPolicyRequest(to_version=version or 0, author=_author(), **edit)
     _print_live(client.call(client.admin.RollbackPolicy, request), as_json)
 
 
@@ -129,19 +109,11 @@ def history(client: Client, limit: int, as_json: bool) -> None:
     if as_json:
         print_json(plain(versions))
         return
-    print_table(
-        ["version", "when", "who", "how", "what"],
-        (
-            (
-                v.version,
-                moment(v.at),
-                v.author,
-                v.source,
-                "\n".join(filter(None, [v.note, *v.changes])),
-            )
-            for v in versions
-        ),
+    rows = (
+        (v.version, moment(v.at), v.author, v.source, "\n".join(filter(None, [v.note, *v.changes])))
+        for v in versions
     )
+    print_table(["version", "when", "who", "how", "what"], rows)
 
 
 @policy.command()

@@ -8,16 +8,15 @@ import msgspec
 
 from crossdock import Client, CrossdockError
 from crossdock.v1 import admin_pb2
-from crossdock_backends.dialects import with_changes
 from crossdock_backends.routes import PATHS
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.fleet.fleet import EndpointStatus
 from crossdock_policies.plugins import PluginError, load_plugin
-from crossdock_policies.policy.load import load_stored_policy
+from crossdock_policies.policy.load import PolicyError, load_stored_policy
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.policy.values import is_discovered
 from crossdock_policies.preview import diff as replays
 from crossdock_policies.preview.changes import describe_changes
+from crossdock_policies.preview.endpoints import endpoints_under
 from crossdock_policies.preview.explain import Explanation
 from crossdock_policies.preview.explain import explain as explain_request
 from crossdock_router.calls.bodies import edit_body, read_body
@@ -32,10 +31,10 @@ from crossdock_router.errors import RouterError
 _REPLAYED_CALLS = 20_000
 
 
-def _live_policy(client: Client) -> tuple[int, Policy]:
+def _live_policy(client: Client, warn: bool = True) -> tuple[int, Policy]:
     live = client.call(client.admin.GetPolicy, admin_pb2.GetPolicyRequest())
     policy = load_stored_policy(live.text, f"version {live.version}")
-    for entry in policy.plugins:
+    for entry in policy.plugins if warn else ():
         try:
             load_plugin(entry.name, entry.options)
         except PluginError as error:
@@ -57,21 +56,6 @@ def _statuses(pools: Sequence[admin_pb2.Pool]) -> list[EndpointStatus]:
         for pool in pools
         for endpoint in pool.endpoints
     ]
-
-
-def _fleet(policy: Policy, live: Sequence[EndpointStatus]) -> list[EndpointStatus]:
-    """The policy's endpoints, with what the router knows of those that it already has."""
-    known = {status.url: status for status in live}
-    fleet = []
-    for name, pool in policy.pools.items():
-        for url in pool.endpoints:
-            found = [s for s in live if s.pool == name] if is_discovered(url) else []
-            features = pool.features_with(pool.engine)
-            unknown = EndpointStatus(name, url, True, None, features)
-            for status in found or [known.get(url, unknown)]:
-                features = with_changes(status.features, pool.features)
-                fleet.append(msgspec.structs.replace(status, pool=name, features=features))
-    return fleet
 
 
 @click.command()
@@ -98,14 +82,15 @@ def explain(client: Client, file: str | None, as_json: bool, **sample: Any) -> N
 
     It uses FILE, or else the live policy. With FILE it needs no router.
     """
-    policy = read_policy(file)[1] if file else _live_policy(client)[1]
+    policy = live = read_policy(file)[1] if file else _live_policy(client)[1]
     try:
-        fleet = _fleet(policy, _statuses(client.list_pools()))
-    except CrossdockError as error:
+        statuses = _statuses(client.list_pools())
+        live = _live_policy(client, warn=False)[1] if file else policy
+    except (CrossdockError, PolicyError) as error:
         note(f"Health and models are unknown. {error}")
-        fleet = _fleet(policy, [])
+        statuses = []
     try:
-        found = _explain(policy, fleet, sample)
+        found = _explain(policy, endpoints_under(policy, live, statuses), sample)
     except RouterError as error:
         raise click.ClickException(str(error)) from None
     if as_json:

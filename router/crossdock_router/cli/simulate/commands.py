@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from crossdock import CrossdockError
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.autoscaler import SpotMarket
-from crossdock_policies.sim.baselines import with_pools
 from crossdock_policies.sim.comparison import compare, size_all
 from crossdock_policies.sim.day.sizing import DaySizer
 from crossdock_policies.sim.day.verdict import reach_verdict
@@ -22,29 +20,17 @@ from crossdock_policies.sim.traces import TraceCall, TraceError, read_trace
 from crossdock_policies.sim.workload import Workload, build_workload
 from crossdock_policies.suggest import suggest
 from crossdock_router.cli.calls import fetch_calls
-from crossdock_router.cli.options import DURATION, as_json, connect, pairs, server
+from crossdock_router.cli.options import as_json, connect, server
 from crossdock_router.cli.policy.files import read_policy
-from crossdock_router.cli.simulate import day_options, plot, report, verdict, written_policy
+from crossdock_router.cli.simulate import plot, report, verdict, written_policy
 from crossdock_router.cli.simulate.fit import measure_profile, recorded_profile
 from crossdock_router.cli.simulate.hardware import with_model
+from crossdock_router.cli.simulate.options import DAY, TRACES, declare, first_given
 from crossdock_router.cli.simulate.progress import Progress
 from crossdock_router.cli.simulate.question import read_question
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _MAX_ENDPOINTS = 10_000
 _LONGEST_TRACE_SECONDS = 366 * 86_400
-
-
-def _above_zero(ctx: click.Context, param: click.Parameter, seconds: float | None) -> float | None:
-    if seconds == 0:
-        raise click.BadParameter("must be more than 0")
-    return seconds
-
-
-def _load(ctx: click.Context, param: click.Parameter, factor: float) -> float:
-    if not 0.01 <= factor <= 1000:
-        raise click.BadParameter("must be from 0.01 to 1000")
-    return factor
 
 
 @click.command(
@@ -55,98 +41,8 @@ Examples:
   crossdock simulate --policy policy.yaml --interactive chat.csv --batch jobs.csv --size
   crossdock simulate --fit http://127.0.0.1:8001"""
 )
-@click.option(
-    "--model",
-    metavar="NAME|CONFIG",
-    help="The model's name or its config.json. With --fit: its name on the endpoint.",
-)
-@click.option(
-    "--precision",
-    multiple=True,
-    metavar="[POOL=]bf16|fp8|fp4",
-    help="[default: the model's own]",
-)
-@click.option(
-    "--chips",
-    multiple=True,
-    metavar="[POOL=]N",
-    help="Chips to an endpoint.  [default: 1 with --policy, or else enough for the model]",
-)
-@day_options.declare
-@click.option("--policy", "policy_file", type=_FILE, help="The policy to run.")
-@click.option(
-    "--interactive", type=_FILE, help="A trace of calls: Azure CSV or Mooncake JSON Lines."
-)
-@click.option("--batch", type=_FILE, help="A trace to run as job lines.")
-@click.option(
-    "--job-every",
-    default="10m",
-    show_default=True,
-    type=DURATION,
-    callback=_above_zero,
-    help="Each such period of the batch trace is one job, submitted at its start.",
-)
-@click.option(
-    "--deadline",
-    type=DURATION,
-    callback=_above_zero,
-    help="Each job's deadline.  [default: the policy's, at most 1h; with no policy, 08:00]",
-)
-@click.option(
-    "--load",
-    default=1.0,
-    callback=_load,
-    help="Play the traces this many times faster.",
-)
-@click.option(
-    "--endpoints",
-    "counts",
-    multiple=True,
-    metavar="POOL=N",
-    help="Give a pool N endpoints in place of those that the policy lists, or of scale.max.",
-)
-@click.option(
-    "--spot-trace",
-    "spot_traces",
-    multiple=True,
-    metavar="POOL=FILE",
-    callback=pairs,
-    help="A spot pool's availability, in SkyPilot's format.  [default: generated]",
-)
-@click.option(
-    "--spot-notice",
-    default="15s",
-    show_default=True,
-    type=DURATION,
-    help="How long a reclaimed endpoint goes on working.",
-)
-@click.option("--spot-seed", default=1, show_default=True, help="Draws the generated availability.")
-@click.option("--size", is_flag=True, help="Search for the cheapest fleet that meets the goals.")
-@click.option("--baselines/--no-baselines", default=True, help="Compare with simpler strategies.")
-@click.option(
-    "--plot",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Draw the replay or the verdict to a .png, .svg or .pdf file.",
-)
-@click.option("--fit", metavar="URL", help="Measure an idle endpoint and print a pool's profile.")
-@click.option("--fit-pool", metavar="POOL", help="Print a profile from a live pool's recent calls.")
+@declare
 @server
-@click.option(
-    "--concurrency",
-    type=click.IntRange(2, 1024),
-    default=8,
-    show_default=True,
-    help="With --fit: the most calls at once.",
-)
-@click.option(
-    "--prefill-chunk",
-    type=click.IntRange(1, 10**9),
-    metavar="TOKENS",
-    default=2048,
-    show_default=True,
-    help="With --fit: the most tokens that the engine takes in one step.",
-)
-@click.option("--key-env", metavar="VARIABLE", help="With --fit: where the engine's API key is.")
 @as_json
 def simulate(**options: Any) -> None:
     """Find the cheapest fleet of GPUs and TPUs, or replay traces through a policy.
@@ -160,18 +56,9 @@ def simulate(**options: Any) -> None:
 
 
 def _simulate(options: dict[str, Any]) -> None:
-    traced = _given(
-        "policy_file",
-        "interactive",
-        "batch",
-        "job_every",
-        "load",
-        "counts",
-        "spot_traces",
-        "spot_notice",
-        "spot_seed",
-    )
-    described = _given(*day_options.NAMES)
+    if options["plot"]:
+        plot.check_can_draw(options["plot"])
+    traced, described = first_given(TRACES), first_given(DAY)
     if traced and described:
         raise click.UsageError(
             f"{described} is for a day with no traces; it cannot go with {traced}"
@@ -179,27 +66,20 @@ def _simulate(options: dict[str, Any]) -> None:
     if described or (options["model"] and not traced):
         _verdict(options)
         return
-    if options["policy_file"] is None or not (options["interactive"] or options["batch"]):
+    if options["policy"] is None or not (options["interactive"] or options["batch"]):
         raise click.UsageError(
             "give --policy, and a trace with --interactive or --batch; "
             "or give --model, --calls-per-second, --gpu-price and --tpu-price"
         )
-    if options["size"] and (options["plot"] or options["counts"]):
+    if options["size"] and (options["plot"] or options["endpoints"]):
         raise click.UsageError(
             "--size picks the endpoints; it takes neither --endpoints nor --plot"
         )
 
-    policy = read_policy(str(options["policy_file"]))[1]
+    policy = read_policy(str(options["policy"]))[1]
     workload = _workload(policy, options)
     policy, sources = with_model(policy, workload, options)
     (_size if options["size"] else _replay)(policy, workload, sources, options)
-
-
-def _given(*names: str) -> str | None:
-    """The flag of the first of these options that the user gave."""
-    context = click.get_current_context()
-    given = {n for n in names if context.get_parameter_source(n) != ParameterSource.DEFAULT}
-    return next((each.opts[0] for each in context.command.params if each.name in given), None)
 
 
 def _verdict(options: dict[str, Any]) -> None:
@@ -207,8 +87,6 @@ def _verdict(options: dict[str, Any]) -> None:
     if not options["baselines"]:
         raise click.UsageError("a verdict needs the baselines; leave out --no-baselines")
     question = read_question(options)
-    if options["plot"]:
-        plot.check_can_draw(options["plot"])
     if options["write_policy"]:
         written_policy.check_can_write(options["write_policy"])
     try:
@@ -230,15 +108,13 @@ def _replay(
     policy: Policy, workload: Workload, sources: dict[str, str], options: dict[str, Any]
 ) -> None:
 
-    counts, market = _counts(policy, options["counts"]), _market(policy, options)
+    counts, market = _counts(policy, options["endpoints"]), _market(policy, options)
     scales = {n: p.scale for n, p in policy.pools.items() if p.scale}
     limits = {
         n: {"scale": s.model_copy(update={"max": counts[n], "min": min(s.min, counts[n])})}
         for n, s in scales.items()
     }
-    policy = with_pools(policy, limits)
-    if options["plot"]:
-        plot.check_can_draw(options["plot"])
+    policy = policy.with_pools(limits)
     with Progress() as progress:
         comparison, records = compare(
             policy, workload, counts, options["baselines"], progress.on_replay, market
@@ -305,7 +181,7 @@ def _workload(policy: Policy, options: dict[str, Any]) -> Workload:
 
 def _market(policy: Policy, options: dict[str, Any]) -> SpotMarket:
     spot, traces = [name for name, pool in policy.pools.items() if pool.is_spot], {}
-    for name, path in options["spot_traces"].items():
+    for name, path in options["spot_trace"].items():
         if name not in spot:
             cause = suggest(name, spot) if spot else "no pool has `billing: spot`"
             raise click.BadParameter(

@@ -9,7 +9,6 @@ import click
 
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.sim.baselines import with_pools
 from crossdock_policies.sim.hardware.chips import CHIPS, chip_named
 from crossdock_policies.sim.hardware.models import (
     WEIGHT_BYTES,
@@ -43,7 +42,7 @@ def with_model(
     calls = [*workload.calls, *(line for job in workload.jobs for line in job.lines)]
     prompt = round(mean([call.prompt_tokens for call in calls] or [0]))
     profiles = {name: {"profile": each.profile(prompt)} for name, each in found.items()}
-    return with_pools(policy, profiles), {n: f"{each}; {each.basis}" for n, each in found.items()}
+    return policy.with_pools(profiles), {n: f"{each}; {each.basis}" for n, each in found.items()}
 
 
 def servings(

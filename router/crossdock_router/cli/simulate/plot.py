@@ -12,7 +12,7 @@ import click
 
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.sim.day.load import FIRST_HOUR
-from crossdock_policies.sim.results import Record, percentile
+from crossdock_policies.sim.results import Record, Sample, percentile
 from crossdock_router.cli.simulate.report import HOURS_A_MONTH
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def draw(policy: Policy, records: Mapping[str, Record], path: Path) -> None:
     waits.legend(ncols=5, loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
     backlog.set(ylabel="job lines left")
     for axes, pool in zip(slots, pools, strict=True):
-        lanes = zip(*(sample.slots.get(pool, (0, 0)) for sample in samples), strict=True)
+        lanes = _slots_by_lane(samples, pool)
         minutes = [sample.at / 60 for sample in samples]
         axes.stackplot(minutes, *lanes, labels=["interactive", "batch"], colors=["#333", "#bbb"])
         axes.set(ylabel=f"{pool} slots (crossdock)")
@@ -74,7 +74,9 @@ def draw_verdict(question: Question, sizer: DaySizer, verdict: Verdict, path: Pa
     costs, *uses = figure.subplots(1 + len(pools), height_ratios=[1.7] + [1] * len(pools))
     _draw_costs(costs, question, sizer, verdict)
     for axes, pool in zip(uses, pools, strict=True):
-        hours, *lanes = zip(*fleet.use[pool], strict=True)
+        slots = fleet.strategy.policy.pools[pool].max_concurrency
+        hours = [sample.at / sizer.workload.seconds * 24 for sample in fleet.samples]
+        lanes = ([held / slots for held in lane] for lane in _slots_by_lane(fleet.samples, pool))
         axes.stackplot(hours, *lanes, labels=["chat", "jobs and agents"], colors=["#246", "#9bd"])
         axes.axhline(fleet.endpoints[pool], color="black", linestyle=":", label="the fleet")
         axes.set_xticks(
@@ -113,6 +115,10 @@ def save(figure: Figure, path: Path) -> None:
         figure.savefig(path, dpi=130)
     except OSError as error:
         raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
+
+
+def _slots_by_lane(samples: list[Sample], pool: str) -> list[list[int]]:
+    return [[sample.slots.get(pool, (0, 0))[lane] for sample in samples] for lane in (0, 1)]
 
 
 def _draw_waits(axes: Axes, name: str, record: Record) -> None:

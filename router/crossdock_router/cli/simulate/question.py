@@ -16,6 +16,7 @@ from crossdock_policies.sim.day.load import DayLoad
 from crossdock_policies.sim.hardware.chips import CHIPS
 from crossdock_policies.sim.profiles import Serving
 from crossdock_router.cli.simulate.hardware import servings
+from crossdock_router.cli.simulate.options import flag_of
 
 _NEEDED = ("model", "calls_per_second", "gpu_price", "tpu_price")
 
@@ -36,7 +37,7 @@ class Question:
 
 
 def read_question(options: dict[str, Any]) -> Question:
-    if missing := ["--" + name.replace("_", "-") for name in _NEEDED if not options[name]]:
+    if missing := [flag_of(name) for name in _NEEDED if not options[name]]:
         raise click.UsageError(f"a verdict also needs {', '.join(missing)}")
     for goal in ("ttft", "tpot"):
         if options[goal] < 0.001:

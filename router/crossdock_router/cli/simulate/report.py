@@ -1,21 +1,18 @@
 """Prints the simulator's results."""
 
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import click
 import msgspec
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.policy.schema import Policy
 from crossdock_policies.policy.values import is_discovered
 from crossdock_policies.sim.comparison import Comparison, Sizing
 from crossdock_policies.sim.profiles import profile_of
-from crossdock_policies.sim.results import Summary
+from crossdock_policies.sim.results import PoolResult, Summary
 from crossdock_policies.sim.sizing import Counts, SizedFleet
+from crossdock_router.cli.output import print_table, say
 
 HOURS_A_MONTH = 730
 
@@ -26,40 +23,31 @@ def print_comparison(
     if as_json:
         click.echo(msgspec.json.encode(comparison).decode())
         return
-    console, ours = new_console(), comparison.results["crossdock"]
-    lines = f"{ours.calls:,} calls and {ours.jobs:,} jobs"
-    console.print(f"Simulated: {lines} over {format_duration(round(ours.seconds))}")
-    table = new_table(
-        "", *(_titled(name, comparison.settings[name]) for name in comparison.results)
-    )
-    for title, cell in _rows(policy).items():
-        table.add_row(title, *map(cell, comparison.results.values()))
-    console.print(table)
-    pools = new_table(
-        "pool", "endpoints", "calls", "lines", "cost", "utilisation", "slots", "cached"
-    )
-    for pool in ours.pools:
-        numbers = (f"{count:,}" for count in (pool.endpoints, pool.calls, pool.lines))
-        shares = map(percent, (pool.utilisation, pool.slot_use, pool.prefix_hits))
-        pools.add_row(pool.name, *numbers, dollars(pool.usd), *shares)
-    console.print(pools)
+    ours = comparison.results["crossdock"]
+    work = f"{ours.calls:,} calls and {ours.jobs:,} jobs"
+    say(f"Simulated: {work} over {format_duration(round(ours.seconds))}\n")
+    titles = [f"{name}\n{setting}".strip() for name, setting in comparison.settings.items()]
+    results = comparison.results.values()
+    rows = ([name, *map(cell, results)] for name, cell in _rows(policy).items())
+    print_figures(["", *titles], rows)
+    titles = ["pool", "endpoints", "calls", "lines", "cost", "utilisation", "slots", "cached"]
+    print_figures(titles, map(_pool_row, ours.pools))
     if comparison.least_usd_per_hour is not None:
         bound = dollars(comparison.least_usd_per_hour)
-        console.print(f"Lower bound, with hindsight and fractions of endpoints: {bound} an hour")
-    _print_assumptions(console, policy, sources)
+        say(f"Lower bound, with hindsight and fractions of endpoints: {bound} an hour")
+    _print_assumptions(policy, sources)
 
 
 def print_sizing(policy: Policy, sizing: Sizing, sources: Mapping[str, str], as_json: bool) -> None:
     if as_json:
         click.echo(msgspec.json.encode(sizing).decode())
         return
-    console = new_console()
-    console.print("Simulated: the cheapest fleet that meets the goals")
-    table = new_table("strategy", "endpoints", "an hour", "within goal", "deadlines met")
+    say("Simulated: the cheapest fleet that meets the goals\n")
+    rows = []
     fleets: dict[str, SizedFleet | None] = sizing.fleets | {"lower bound": sizing.lower_bound}
     for name, fleet in fleets.items():
         if fleet is None:
-            table.add_row(name, "none found")
+            rows.append([name, "none found"])
             continue
         counts = fleet.endpoints
         if name == "gpu-only":
@@ -67,15 +55,15 @@ def print_sizing(policy: Policy, sizing: Sizing, sources: Mapping[str, str], as_
         result = fleet.result
         figures = (percent(result.within_goal), _deadlines(result)) if result else ()
         title = f"{name} {fleet.setting}".strip()
-        table.add_row(title, fleet_words(counts), dollars(fleet.usd_per_hour), *figures)
-    console.print(table)
-    _print_assumptions(console, policy, sources)
+        rows.append([title, fleet_words(counts), dollars(fleet.usd_per_hour), *figures])
+    print_figures(["strategy", "endpoints", "an hour", "within goal", "deadlines met"], rows)
+    _print_assumptions(policy, sources)
     if ours := sizing.fleets["crossdock"]:
         found = {name: fleet.usd_per_hour for name, fleet in sizing.fleets.items() if fleet}
         cost = (
             f"The cheapest fleet is {fleet_words(ours.endpoints)}, at {monthly(ours.usd_per_hour)}."
         )
-        console.print("\n" + " ".join([cost, *saving_sentences(found)]))
+        say("\n" + " ".join([cost, *saving_sentences(found)]))
 
 
 def saving_sentences(usd_per_hour: Mapping[str, float]) -> list[str]:
@@ -120,30 +108,27 @@ def _rows(policy: Policy) -> dict[str, Callable[[Summary], str]]:
     }
 
 
-def _print_assumptions(console: Console, policy: Policy, sources: Mapping[str, str]) -> None:
+def _print_assumptions(policy: Policy, sources: Mapping[str, str]) -> None:
     for name in policy.lanes.used_pools():
         pool = policy.pools[name]
-        console.print(f"Pool {name}: {sources.get(name) or profile_of(pool)[1]}.")
+        say(f"Pool {name}: {sources.get(name) or profile_of(pool)[1]}.")
         if pool.scale:
             sizes = f"{pool.scale.min} to {pool.scale.max} endpoints"
-            console.print(f"Pool {name}: scales from {sizes}, and the table counts each start.")
+            say(f"Pool {name}: scales from {sizes}, and the table counts each start.")
         elif any(map(is_discovered, pool.endpoints)):
-            console.print(f"Pool {name}: a name is one endpoint unless --endpoints says more.")
+            say(f"Pool {name}: a name is one endpoint unless --endpoints says more.")
 
 
-def new_console() -> Console:
-    return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 120)
+def print_figures(titles: list[str], rows: Iterable[list[str]]) -> None:
+    """Prints a table whose rows may end early, and then a blank line."""
+    print_table(titles, (row + [""] * (len(titles) - len(row)) for row in rows))
+    say()
 
 
-def new_table(first: str, *others: str) -> Table:
-    table = Table(first, box=box.SIMPLE_HEAD)
-    for title in others:
-        table.add_column(title, justify="right")
-    return table
-
-
-def _titled(name: str, setting: str) -> str:
-    return f"{name}\n{setting}".strip()
+def _pool_row(pool: PoolResult) -> list[str]:
+    numbers = (f"{count:,}" for count in (pool.endpoints, pool.calls, pool.lines))
+    shares = map(percent, (pool.utilisation, pool.slot_use, pool.prefix_hits))
+    return [pool.name, *numbers, dollars(pool.usd), *shares]
 
 
 def fleet_words(counts: Counts) -> str:
@@ -151,7 +136,7 @@ def fleet_words(counts: Counts) -> str:
 
 
 def _deadlines(result: Summary) -> str:
-    return f"{result.deadlines_met} of {result.jobs}"
+    return f"{result.deadlines_met}/{result.jobs}"
 
 
 def dollars(value: float | None) -> str:

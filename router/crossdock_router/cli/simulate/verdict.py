@@ -8,6 +8,7 @@ import msgspec
 from crossdock_policies.policy.durations import format_duration
 from crossdock_policies.sim.day.fleet import DayFleet
 from crossdock_policies.sim.day.verdict import Verdict
+from crossdock_router.cli.output import say
 from crossdock_router.cli.simulate import report
 from crossdock_router.cli.simulate.question import Question
 from crossdock_router.cli.simulate.report import dollars, fleet_words, milliseconds, monthly
@@ -18,25 +19,25 @@ def print_verdict(question: Question, verdict: Verdict, seconds: float, as_json:
     if as_json:
         click.echo(msgspec.json.encode(_figures(question, verdict)).decode())
         return
-    console, load = report.new_console(), question.load
-    console.print(
+    load, rows = question.load, []
+    say(
         f"Simulated: a day of {load.calls_per_second:g} calls a second, {load.job_lines:,} job "
-        f"lines and {load.agent_runs:,} agent runs, replayed as {format_duration(round(seconds))}"
+        f"lines and {load.agent_runs:,} agent runs, replayed as {format_duration(round(seconds))}\n"
     )
-    table = report.new_table("strategy", "endpoints", "an hour", "first token p95", "per token p95")
     for name, fleet in verdict.sizing.fleets.items():
         if fleet is None:
-            table.add_row(name, "none found")
+            rows.append([name, "none found"])
             continue
         times = map(milliseconds, (fleet.result.first_token_p95, fleet.result.token_seconds_p95))
-        table.add_row(name, fleet_words(fleet.endpoints), dollars(fleet.usd_per_hour), *times)
+        rows.append([name, fleet_words(fleet.endpoints), dollars(fleet.usd_per_hour), *times])
     if bound := verdict.sizing.lower_bound:
-        table.add_row("lower bound", fleet_words(bound.endpoints), dollars(bound.usd_per_hour))
-    console.print(table)
+        rows.append(["lower bound", fleet_words(bound.endpoints), dollars(bound.usd_per_hour)])
+    titles = ["strategy", "endpoints", "an hour", "first token p95", "per token p95"]
+    report.print_figures(titles, rows)
     for pool, serving in question.servings.items():
         price = dollars(question.endpoint_price(pool))
-        console.print(f"A {pool} endpoint: {serving}, {price} an hour; {question.bases[pool]}.")
-    console.print("\n" + "\n".join(_sentences(question, verdict)), soft_wrap=True)
+        say(f"A {pool} endpoint: {serving}, {price} an hour; {question.bases[pool]}.")
+    say("\n" + "\n".join(_sentences(question, verdict)))
 
 
 def _answer(verdict: Verdict) -> str:
