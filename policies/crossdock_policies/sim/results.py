@@ -197,8 +197,9 @@ class Record:
 
     def _bill(self, pool: Pool, endpoints: list[SimulatedEndpoint]) -> float | None:
         if pool.usd_per_endpoint_hour is None:
-            prompt_tokens = sum(endpoint.prompt_tokens for endpoint in endpoints)
-            return pool.price(0, prompt_tokens, sum(each.output_tokens for each in endpoints))
+            prompt = sum(each.prompt_tokens for each in endpoints)
+            cached = min(prompt, sum(each.engine.cached_tokens for each in endpoints))
+            return pool.price(0, prompt, sum(each.output_tokens for each in endpoints), cached)
         seconds = sum(m.billed_seconds(pool.metered, self.seconds) for m in endpoints)
         return seconds / 3600 * pool.usd_per_endpoint_hour
 

@@ -35,6 +35,14 @@ def test_each_kind_of_billing_gives_its_cost(make_policy, price, usd):
     assert (result.usd, result.first_token_p50) == pytest.approx((usd, 0.1))
 
 
+def test_cached_prompt_tokens_are_billed_at_their_own_price(make_policy):
+    price = {"usd_per_million_tokens": {"input": 1000, "cached_input": 100, "output": 0}}
+    policy = make_policy(pools={"gpu": STEADY | price, "tpu": {"endpoints": []}})
+    calls = [TraceCall(at, 1000, 10, prefix=(1,)) for at in (0, 10)]
+    usd = replay(policy, Workload(calls)).summary(policy).usd
+    assert usd == pytest.approx(((2000 - 512) * 1000 + 512 * 100) / 1e6)
+
+
 @pytest.mark.parametrize("seed", [*range(10), 17, 41, 50])
 def test_every_deadline_holds_that_is_feasible_with_a_fifth_to_spare(make_policy, seed):
     rng = random.Random(seed)
