@@ -151,7 +151,9 @@ def main(options: argparse.Namespace) -> None:
         chance, pairs = random.Random(1), []
         for pair in itertools.combinations(zones, 2):
             start = chance.uniform(0, spare)
-            pairs.append(tuple(zone.from_time(start) for zone in pair))
+            pairs.append(
+                tuple(Availability([at - start for at in z.times], z.shares) for z in pair)
+            )
     else:
         pairs = [tuple(generate(f"{n} {z}", seconds) for z in "ab") for n in range(options.pairs)]
     with ProcessPoolExecutor() as processes:

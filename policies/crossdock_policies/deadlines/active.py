@@ -17,7 +17,6 @@ from crossdock_policies.deadlines.scaling import Scaling
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.reach import ReachOf
-from crossdock_policies.fleet.speed import effort
 
 
 def _terms(demand: JobDemand) -> tuple[object, ...]:
@@ -117,8 +116,7 @@ class ActiveJobs:
     ) -> None:
         if job := self.state_of(claim.job):
             seconds, prompt_tokens = seconds / claim.lines, prompt_tokens // claim.lines
-            job.record(claim.part, pool.name, seconds, output_tokens)
-            job.sizes[claim.part].add(effort(prompt_tokens, output_tokens))
+            job.record(claim.part, pool.name, seconds, prompt_tokens, output_tokens)
             for times in (
                 job.times.setdefault((claim.part, pool.name), LineTimes()),
                 self.scaling.of(pool).lines.setdefault(claim.model, LineTimes()),

@@ -111,16 +111,14 @@ class JobState:
     times: dict[tuple[int, str], LineTimes] = field(default_factory=dict)
     """The lines' times, by part and pool."""
     sizes: defaultdict[int, LineSizes] = field(default_factory=lambda: defaultdict(LineSizes))
-    _seconds: dict[tuple[int, str], Ratio] = field(default_factory=dict)
-    _output: dict[int, Ratio] = field(default_factory=dict)
+    _seconds: dict[tuple[int, str], Ratio] = field(default_factory=lambda: defaultdict(Ratio))
+    _output: dict[int, Ratio] = field(default_factory=lambda: defaultdict(Ratio))
 
-    def record(self, part: int, pool: str, seconds: float, output_tokens: int) -> None:
-        if (part, pool) not in self._seconds:
-            self._seconds[part, pool] = Ratio()
-            self._output.setdefault(part, Ratio())
+    def record(self, part: int, pool: str, seconds: float, prompt: int, output: int) -> None:
         self._seconds[part, pool].add(seconds)
         self.longest_line = max(self.longest_line, seconds, 1e-6)
-        self._output[part].add(output_tokens)
+        self._output[part].add(output)
+        self.sizes[part].add(effort(prompt, output))
 
     def has_short_lines(self, part: int, pool: PoolState, short_seconds: float) -> bool:
         """Whether even the slow lines are short. Short lines end first, so many must be timed."""

@@ -52,7 +52,7 @@ class Fleet:
         """Includes removed endpoints until their work has ended."""
         self.regrouped = False
         """Set whenever a group appears or goes, which outdates every reach."""
-        self.runs = Runs()
+        self.runs = Runs(lambda tenant: self.policy.weight_of(tenant))
         self.prompt_sizes = PromptSizes()
         self._retired: dict[str, PoolState] = {}
         self._leaving: set[tuple[str, str]] = set()
@@ -64,7 +64,6 @@ class Fleet:
         # A pool that comes back, as on a rollback, must still count the work that it is draining.
         known = self._retired | self.pools
         self.pools, self.lanes, self.policy = {}, policy.lanes, policy
-        self.runs.weights = {name: tenant.weight for name, tenant in policy.tenants.items()}
         canary = policy.lanes.interactive.canary
         chat_pools = policy.lanes.interactive.pools + (
             [canary.pool] if canary and canary.share else []

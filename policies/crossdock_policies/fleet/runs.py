@@ -9,7 +9,7 @@ last line.
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from hashlib import blake2s
 from typing import NamedTuple
@@ -71,8 +71,8 @@ class _Cache:
 class Runs:
     """All known runs, and what each endpoint's KV cache holds of them."""
 
-    def __init__(self) -> None:
-        self.weights: Mapping[str, float] = {}
+    def __init__(self, weight_of: Callable[[str], float]) -> None:
+        self._weight_of = weight_of
         """The tenants' weights, by which they share each KV cache."""
         self._by_tenant: dict[str, OrderedDict[str, Run]] = defaultdict(OrderedDict)
         self._caches: dict[EndpointState, _Cache] = defaultdict(_Cache)
@@ -259,7 +259,7 @@ class Runs:
         """Whether a run fits in its tenant's share of a cache that other tenants have filled."""
         total = self._total_weight({run.tenant, *(other.tenant for other in cache.runs)})
         held = sum(other.tokens for other in cache.runs if other.tenant == run.tenant)
-        return held + run.tokens <= capacity * self._total_weight([run.tenant]) / total
+        return held + run.tokens <= capacity * self._weight_of(run.tenant) / total
 
     def _eviction_pays(self, claim: Claim, endpoint: EndpointState, max_kept_tokens: float) -> bool:
         """Whether the contexts that are worth keeping leave enough of the cache for another run.
@@ -283,11 +283,11 @@ class Runs:
         """Returns the longest idle run of the tenant whose `counted` runs most exceed its share."""
         held: dict[str, float] = defaultdict(float)
         for run in counted:
-            held[run.tenant] += run.tokens / self._total_weight([run.tenant])
+            held[run.tenant] += run.tokens / self._weight_of(run.tenant)
         return max(runs, key=lambda r: (held[r.tenant], -math.inf if r.calls else -r.idle_since))
 
     def _total_weight(self, tenants: Iterable[str]) -> float:
-        return sum(self.weights.get(tenant, 1.0) for tenant in tenants)
+        return sum(map(self._weight_of, tenants))
 
     def _idle_timeout(self, run: Run) -> float:
         """No run says that it has ended, so one that is idle for longer than usual has."""

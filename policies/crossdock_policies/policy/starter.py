@@ -38,8 +38,6 @@ class StarterPool:
 
 def starter_policy(pools: Sequence[StarterPool]) -> str:
     """TPU pools serve the batch lane and the others chat. With one kind, the first serves chat."""
-    if not pools:
-        raise ValueError("a policy needs at least one pool")
     batch = [pool.name for pool in pools if pool.accelerator == "tpu"]
     chat = [pool.name for pool in pools if pool.accelerator != "tpu"]
     if not (batch and chat):

@@ -94,9 +94,8 @@ class Hindsight:
         if None not in self._prices.values():
             yield {name: price or 0.0 for name, price in self._prices.items()}
         sample = self._calls[::50] + [size for job in self._jobs for size in job[::50]]
-        times = self._times(sample, "interactive", by_chunks) | self._times(
-            sample, "batch", by_chunks
-        )
+        times = self._times(sample, "interactive", by_chunks)
+        times |= self._times(sample, "batch", by_chunks)
         speeds = {name: 1 / max(1e-9, sum(times[name])) for name in self._pools}
         yield speeds
         for name, factor in product(self._pools, (0.0, 0.8)):
@@ -123,14 +122,11 @@ class Hindsight:
         peak = 0.0
         for start, end in product(starts, ends):
             if end > start:
-                first, last = (
-                    bisect_left(arrivals, start),
-                    bisect_left(arrivals, end - _CALL_SECONDS),
-                )
-                claim = max(0.0, before[last] - before[first]) + sum(
+                first, last = (bisect_left(arrivals, at) for at in (start, end - _CALL_SECONDS))
+                work = max(0.0, before[last] - before[first]) + sum(
                     size
                     for (submitted, due), size in zip(jobs, job_work, strict=True)
                     if start <= submitted and due <= end
                 )
-                peak = max(peak, claim / (end - start))
+                peak = max(peak, work / (end - start))
         return peak

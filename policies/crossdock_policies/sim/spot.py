@@ -26,9 +26,6 @@ class Availability:
     def at(self, now: float) -> float:
         return self.shares[max(0, bisect_right(self.times, now) - 1)]
 
-    def from_time(self, start: float) -> "Availability":
-        return Availability([time - start for time in self.times], self.shares)
-
 
 def generate(seed: str, seconds: float) -> Availability:
     """Draws one zone. Its spells and gaps are log-normal, so most are short and a few very long."""

@@ -91,9 +91,8 @@ class DaySizer:
         changes = {}
         for name, speed in speeds.items():
             profile = profile_of(self._policy.pools[name])[0]
-            times = {
-                k: getattr(profile, k) / speed for k in ("step_ms", "sequence_ms", "context_ms")
-            }
+            keys = ("step_ms", "sequence_ms", "context_ms")
+            times = {key: getattr(profile, key) / speed for key in keys}
             rate = {"prefill_tokens_per_second": profile.prefill_tokens_per_second * speed}
             changes[name] = {"profile": profile.model_copy(update=times | rate)}
         other = copy.copy(self)
@@ -105,7 +104,7 @@ class DaySizer:
     ) -> DaySizing:
         """The cheapest fleets. `prices` replaces some pools' hourly prices, at no extra replay."""
         changes = {name: {"usd_per_endpoint_hour": usd} for name, usd in (prices or {}).items()}
-        policy = self._pooled(self._policy, [self._gpu, self._tpu]).with_pools(changes)
+        policy = _pooled(self._policy, [self._gpu, self._tpu]).with_pools(changes)
         usd = {name: pool.usd_per_endpoint_hour or 0.0 for name, pool in policy.pools.items()}
         fleets = {}
         for name in ("crossdock", *against):
@@ -119,7 +118,7 @@ class DaySizer:
         return DaySizing(fleets, next(bounds, None) if reserved else None)
 
     def _adopt(self, policy: Policy) -> None:
-        both = self._pooled(policy, [self._gpu, self._tpu])
+        both = _pooled(policy, [self._gpu, self._tpu])
         check_goal_is_reachable(both, self.workload)
         self._policy = policy
         self._found: dict[tuple[str, _Line], DayFleet | None] = {}
@@ -147,19 +146,15 @@ class DaySizer:
 
     def _all_lines(self) -> list[_Line]:
         if not self._lines:
-            gpus = self._gpus_for_chat()
-            beside = sorted({gpus, gpus // 2} - {0}) if self._has_batch else []
+            gpus, has_batch = self._gpus_for_chat(), self.workload.jobs or self.workload.runs
+            beside = sorted({gpus, gpus // 2} - {0}) if has_batch else []
             self._lines = [_Line(self._gpu), _Line(self._tpu)]
             self._lines += [_Line(self._tpu, size) for size in beside]
         return self._lines
 
-    @property
-    def _has_batch(self) -> bool:
-        return bool(self.workload.jobs or self.workload.runs)
-
     def _gpus_for_chat(self) -> int:
         chat = Workload(self.workload.calls, (), self.workload.seconds)
-        strategy = Strategy("chat alone", self._pooled(self._with_slots(), [self._gpu]))
+        strategy = Strategy("chat alone", _pooled(self._with_slots(), [self._gpu]))
         bound = Hindsight(strategy.policy, chat)
         low = _first(lambda size: bound.could_serve({self._gpu: size}))
         sizes = range(low, MAX_OVER_BOUND * (low + 1) + 1)
@@ -185,7 +180,7 @@ class DaySizer:
     def _ladders(self, name: str, line: _Line) -> list[Ladder]:
         pools = [self._gpu, self._tpu] if line.gpus else [line.grown]
         roomy, tight = self._with_slots(), self._with_slots(pools)
-        pooled = self._pooled(roomy, pools)
+        pooled = _pooled(roomy, pools)
         apart = [
             with_lanes(policy, [self._gpu], [self._tpu], [self._tpu], [self._gpu])
             for policy in (self._with_slots([self._tpu]), self._with_slots([self._tpu], False))
@@ -199,7 +194,7 @@ class DaySizer:
             return [baselines.gates(policy) for policy in (pooled, *apart[-1:])]
         policies = [pooled, *apart[-1:]]
         if any(tight.pools[n].max_concurrency < roomy.pools[n].max_concurrency / 2 for n in pools):
-            policies.append(self._pooled(tight, pools))
+            policies.append(_pooled(tight, pools))
         if name == "restart":
             return [[baselines.restart(policy)] for policy in policies]
         return [[Strategy(name, policy)] for policy in policies]
@@ -220,10 +215,6 @@ class DaySizer:
             changes[name] = {"max_concurrency": slots, "cache_tokens": profile.cache_tokens}
         return self._policy.with_pools(changes)
 
-    @staticmethod
-    def _pooled(policy: Policy, pools: list[str]) -> Policy:
-        return with_lanes(policy, pools, [], pools, [])
-
     def _replay(self, workload: Workload, strategy: Strategy, counts: Counts) -> DayFleet | Lane:
         """The fleet, or the lane whose goal it missed."""
         policy = strategy.policy
@@ -241,6 +232,10 @@ class DaySizer:
             record = replay_day(strategy, counts, workload, stop_on_failure=True)
             self._replays[key] = record.failed_lane or fleet_of(strategy, counts, record, workload)
         return self._replays[key]
+
+
+def _pooled(policy: Policy, pools: list[str]) -> Policy:
+    return with_lanes(policy, pools, [], pools, [])
 
 
 def _first(holds: Callable[[int], bool]) -> int:

@@ -104,11 +104,8 @@ def _speed(
     has_lines = sum(row.requests for row in lines) >= _MIN_REQUESTS
     if not has_lines:
         with contextlib.suppress(click.ClickException):
-            return (
-                name,
-                recorded_profile(calls, name, 2048),
-                f"fitted to pool {name}'s recent calls",
-            )
+            profile = recorded_profile(calls, name, 2048)
+            return name, profile, f"fitted to pool {name}'s recent calls"
     timed = [row for row in (lines if has_lines else rows[name]) if row.requests]
     if (requests := sum(row.requests for row in timed)) < _MIN_REQUESTS:
         profile, guess = profile_of(policy.pools[name])

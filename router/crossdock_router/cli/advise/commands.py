@@ -1,5 +1,6 @@
 """`crossdock advise`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from crossdock_policies.sim.advice.bill import ON_DEMAND, SPOT, Plan
 from crossdock_policies.suggest import list_names, suggest
 from crossdock_router.cli import options
 from crossdock_router.cli.advise import chips, report
-from crossdock_router.cli.advise.history import Past, busiest_model, demand_of, read_past
+from crossdock_router.cli.advise.history import Past, demand_of, read_past
 from crossdock_router.cli.calls import fetch_calls, is_check
 from crossdock_router.cli.simulate.plot import check_can_draw
 from crossdock_router.store.keys import DAY
@@ -101,12 +102,15 @@ def _pools_of(
         for p in live
         if p.name in used and not policy.pools[p.name].usd_per_million_tokens
     }
-    ran = {(row.group["pool"], row.group["model"]) for _, row in past.served(hourly)}
+    seconds, ran = Counter[str](), set()
+    for _, row in past.served(hourly):
+        seconds[row.group["model"]] += math.ceil(row.slot_seconds)
+        ran.add((row.group["pool"], row.group["model"]))
     if not ran:
         raise click.ClickException("No pool that bills by the hour did any work in this period.")
-    model, models = model or busiest_model(past, hourly), sorted({name for _, name in ran})
-    if model not in models:
-        raise click.BadParameter(suggest(model or "", models), param_hint="--model")
+    model = model or seconds.most_common(1)[0][0]
+    if model not in seconds:
+        raise click.BadParameter(suggest(model, seconds), param_hint="--model")
     return {
         name: len(pool.endpoints)
         for name, pool in hourly.items()

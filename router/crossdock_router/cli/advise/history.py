@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import dropwhile
@@ -89,10 +89,3 @@ def demand_of(past: Past, chip_of: Mapping[str, str], deadline: float) -> Histor
         whole = Work().plus(work, max(1.0, lines_to_serve(job) / max(1, job.completed)))
         jobs.append(JobWork(submitted, due, whole, chip_of.get(job.pool)))
     return History(chat, jobs)
-
-
-def busiest_model(past: Past, pools: Collection[str]) -> str | None:
-    seconds = Counter[str]()
-    for _, row in past.served(pools):
-        seconds[row.group["model"]] += math.ceil(row.slot_seconds)
-    return max(seconds, key=seconds.__getitem__, default=None)

@@ -33,17 +33,8 @@ def print_advice(advice: Advice) -> None:
     hours = f"{advice.hours // 24} d" if advice.hours % 24 == 0 else f"{advice.hours} h"
     demand = f"chat calls: {advice.calls:,}; jobs: {advice.jobs:,}"
     say(f"Simulated, from {hours} of history ({demand})\n")
-    print_table(
-        ["chip", "term", "endpoints", "mean", "$/endpoint-hour", "a month"],
-        (
-            (
-                *(each.chip, each.term, _size(each), f"{fmean(each.by_hour):,.2f}"),
-                f"${each.usd_per_endpoint_hour:,.2f}",
-                f"${each.usd_per_hour * HOURS_A_MONTH:,.0f}",
-            )
-            for each in advice.best.purchases
-        ),
-    )
+    titles = ["chip", "term", "endpoints", "mean", "$/endpoint-hour", "a month"]
+    print_table(titles, map(_row, advice.best.purchases))
     today = advice.today_usd_per_hour
     beside = "Today's bill is unknown, since a pool has no price in the policy."
     beside = beside if today is None else f"Today's costs {monthly(today)}."
@@ -74,19 +65,9 @@ def print_advice_json(advice: Advice) -> None:
         for title, plan in advice.plans.items()
     ]
     today = advice.today_usd_per_hour and advice.today_usd_per_hour * HOURS_A_MONTH
-    basis = {
-        name: getattr(advice, name)
-        for name in ("hours", "calls", "jobs", "speeds", "pinned", "notes")
-    }
-    print_json(
-        {
-            "simulated": True,
-            **plans[0],
-            "today_usd_per_month": today,
-            "alternatives": plans[1:],
-            **basis,
-        }
-    )
+    bills = {"simulated": True, **plans[0], "today_usd_per_month": today, "alternatives": plans[1:]}
+    basis = ("hours", "calls", "jobs", "speeds", "pinned", "notes")
+    print_json(bills | {name: getattr(advice, name) for name in basis})
 
 
 def draw_day(advice: Advice, path: Path) -> None:
@@ -105,6 +86,11 @@ def draw_day(advice: Advice, path: Path) -> None:
     axes.set(xlim=(0, 24), xlabel="UTC", ylabel="endpoints paid for")
     figure.legend(ncols=4, loc="outside lower center", frameon=False)
     plot.save(figure, path)
+
+
+def _row(each: Purchase) -> tuple[str, ...]:
+    prices = f"${each.usd_per_endpoint_hour:,.2f}", f"${each.usd_per_hour * HOURS_A_MONTH:,.0f}"
+    return each.chip, each.term, _size(each), f"{fmean(each.by_hour):,.2f}", *prices
 
 
 def _size(purchase: Purchase) -> str:

@@ -109,12 +109,10 @@ def _replay(
 ) -> None:
 
     counts, market = _counts(policy, options["endpoints"]), _market(policy, options)
-    scales = {n: p.scale for n, p in policy.pools.items() if p.scale}
-    limits = {
-        n: {"scale": s.model_copy(update={"max": counts[n], "min": min(s.min, counts[n])})}
-        for n, s in scales.items()
-    }
-    policy = policy.with_pools(limits)
+    for name, pool in policy.pools.items():
+        if scale := pool.scale:
+            limits = {"min": min(scale.min, counts[name]), "max": counts[name]}
+            policy = policy.with_pools({name: {"scale": scale.model_copy(update=limits)}})
     with Progress() as progress:
         comparison, records = compare(
             policy, workload, counts, options["baselines"], progress.on_replay, market
@@ -138,9 +136,9 @@ def _size(
 def _fit(options: dict[str, Any]) -> None:
 
     variable = options["key_env"]
-    if variable and not os.environ.get(variable):
+    key = os.environ.get(variable or "")
+    if variable and not key:
         raise click.ClickException(f"the variable {variable} is not set")
-    key = os.environ[variable] if variable else None
     concurrency, chunk = options["concurrency"], options["prefill_chunk"]
     if options["fit"] and options["fit_pool"]:
         raise click.UsageError("give --fit or --fit-pool, not both")

@@ -73,12 +73,8 @@ def _read_model(text: str) -> Model:
             return model_named(text)
         path = path / "config.json" if path.is_dir() else path
         return model_from_config(decode_text(path.read_bytes()), text)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    except ModelError:
-        raise
-    except ValueError as error:  # its encoding
-        raise ModelError(f"cannot read {path}: {error}") from None
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
 def _chip(pool: str, written: str | None) -> str:
