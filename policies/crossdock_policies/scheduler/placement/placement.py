@@ -182,11 +182,9 @@ class Placement:
             if not tier.own and (endpoint := self._with_slot(claim, tier.groups, filters)):
                 speed = endpoint.group.pool.speed(claim.model)
                 predicted = speed.ttft.at(endpoint.load.prefill_tokens + claim.prompt_tokens)
-                if (
-                    predicted is None
-                    or predicted < own_seconds
-                    or _needs_sample(speed, tuning.IDLE_SECONDS, now)
-                ):
+                if predicted is None:  # It is tried, until a call there shows that it is slower.
+                    predicted = _longest_wait(endpoint, now)
+                if predicted < own_seconds or _needs_sample(speed, tuning.IDLE_SECONDS, now):
                     return endpoint
         return None
 
@@ -201,6 +199,12 @@ class Placement:
             for endpoint in group.members.values()
         )
         return self._retrying if has_another else self._returning
+
+
+def _longest_wait(endpoint: EndpointState, now: float) -> float:
+    """Returns how long the oldest chat stream there has been waiting for its first token."""
+    streams = (s for s in endpoint.slots if s.claim.stream and s.claim.lane == "interactive")
+    return next((now - slot.started_at for slot in streams if slot.first_token_at is None), 0.0)
 
 
 def _needs_sample(speed: Speed, stale_seconds: float, now: float) -> bool:

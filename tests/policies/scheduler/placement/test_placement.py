@@ -174,6 +174,15 @@ def test_a_slow_pool_with_room_spills_only_to_a_faster_one(drive, spill_first_to
     assert driver.pool_of(driver.call()) == "gpu"  # to learn whether it has recovered
 
 
+def test_spill_to_an_unmeasured_pool_stops_while_its_calls_get_no_token(drive):
+    driver = drive(interactive=SPILL, pools={"tpu": {"max_concurrency": 64}})
+    driver.measure(seconds=1, first_token=1, pool="gpu")
+    assert driver.pool_of(driver.call(stream=True)) == "tpu"
+    driver.wait(1.05)
+    # The first call samples the spill pool, as one does every half minute.
+    assert [driver.pool_of(driver.call(stream=True)) for _ in range(2)] == ["tpu", "gpu"]
+
+
 def test_a_spill_pool_that_was_slow_once_is_tried_again_later(drive):
     driver = drive(interactive=SPILL)
     driver.measure(seconds=2, first_token=2, pool="tpu")
