@@ -12,12 +12,11 @@ from crossdock_policies.claim import Claim
 from crossdock_policies.deadlines.bundles import Bundle, likeness
 from crossdock_policies.deadlines.demand import Forecast, JobDemand, JobPlan, JobState
 from crossdock_policies.deadlines.line_times import LineTimes
-from crossdock_policies.deadlines.planner import DeadlinePlan, TenantLimits
+from crossdock_policies.deadlines.planner import DeadlinePlan, LimitExceeded
 from crossdock_policies.deadlines.scaling import Scaling
 from crossdock_policies.fleet.fleet import Fleet
 from crossdock_policies.fleet.pools import PoolState
 from crossdock_policies.fleet.reach import ReachOf
-from crossdock_policies.fleet.speed import effort
 
 
 def _terms(demand: JobDemand) -> tuple[object, ...]:
@@ -27,7 +26,7 @@ def _terms(demand: JobDemand) -> tuple[object, ...]:
 class ActiveJobs:
     """The jobs that have not ended, and the deadline plan that was last made for them."""
 
-    def __init__(self, fleet: Fleet, reach_of: ReachOf, limits: TenantLimits) -> None:
+    def __init__(self, fleet: Fleet, reach_of: ReachOf, exceeded: LimitExceeded) -> None:
         self._fleet = fleet
         self._reach_of = reach_of
         self.active: dict[str, JobState] = {}
@@ -37,7 +36,7 @@ class ActiveJobs:
         self._apart: Counter[str] = Counter()
         self._serial = count()
         self.scaling = Scaling(fleet)
-        self._limits = limits
+        self._exceeded = exceeded
         self._plan: DeadlinePlan | None = None
         self._planned_at = -math.inf
         self._outdated = False
@@ -117,8 +116,7 @@ class ActiveJobs:
     ) -> None:
         if job := self.state_of(claim.job):
             seconds, prompt_tokens = seconds / claim.lines, prompt_tokens // claim.lines
-            job.record(claim.part, pool.name, seconds, output_tokens)
-            job.sizes[claim.part].add(effort(prompt_tokens, output_tokens))
+            job.record(claim.part, pool.name, seconds, prompt_tokens, output_tokens)
             for times in (
                 job.times.setdefault((claim.part, pool.name), LineTimes()),
                 self.scaling.of(pool).lines.setdefault(claim.model, LineTimes()),
@@ -157,7 +155,7 @@ class ActiveJobs:
             return JobPlan(None, demand.pool, Forecast())
         jobs = self.active | {demand.id: JobState(demand, now)}
         plan = self._plan_for(jobs.values(), now)
-        return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast)
+        return JobPlan(None, demand.pool, plan.outlooks[demand.id].forecast())
 
     def _pool_for_eval(self, demand: JobDemand, first_choices: list[str]) -> str | None:
         """Returns the first pool that serves all of the job, preferring one whose context fits."""
@@ -174,7 +172,7 @@ class ActiveJobs:
 
     def _plan_for(self, jobs: Iterable[JobState], now: float) -> DeadlinePlan:
         policy = self._fleet.policy
-        return DeadlinePlan(jobs, self._reach_of, self._limits, self.scaling, policy, now)
+        return DeadlinePlan(jobs, self._reach_of, self._exceeded, self.scaling, policy, now)
 
     def _replan(self, now: float) -> DeadlinePlan:
         plan = self._plan = self._plan_for(self.active.values(), now)

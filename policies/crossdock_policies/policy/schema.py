@@ -1,5 +1,6 @@
 """What a policy file may say. `load.py` reads one and checks the names that refer to each other."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -471,6 +472,18 @@ class Policy(Section):
     @property
     def has_private_caches(self) -> bool:
         return self.prefix_cache == "per_tenant" and bool(self.tenants)
+
+    def with_pools(self, changes: Mapping[str, Mapping[str, object]]) -> Self:
+        """A copy in which these pools have other values for some keys. Nothing is validated."""
+        pools = {name: self.pools[name].model_copy(update=keys) for name, keys in changes.items()}
+        return self.model_copy(update={"pools": self.pools | pools})
+
+    def weight_of(self, tenant: str, urgent: bool = False) -> float:
+        """The tenant's weight, or with `urgent` the weight of its jobs at risk."""
+        settings = self.tenants.get(tenant)
+        if settings is None:
+            return 1.0
+        return max(settings.weight, settings.urgent_weight or 0) if urgent else settings.weight
 
     def models_of(self, tenant: str) -> frozenset[str] | None:
         """The models that the tenant is held to, after aliases."""

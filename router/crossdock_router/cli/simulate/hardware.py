@@ -9,7 +9,6 @@ import click
 
 from crossdock_policies.encoding import decode_text
 from crossdock_policies.policy.schema import Policy
-from crossdock_policies.sim.baselines import with_pools
 from crossdock_policies.sim.hardware.chips import CHIPS, chip_named
 from crossdock_policies.sim.hardware.models import (
     WEIGHT_BYTES,
@@ -43,7 +42,7 @@ def with_model(
     calls = [*workload.calls, *(line for job in workload.jobs for line in job.lines)]
     prompt = round(mean([call.prompt_tokens for call in calls] or [0]))
     profiles = {name: {"profile": each.profile(prompt)} for name, each in found.items()}
-    return with_pools(policy, profiles), {n: f"{each}; {each.basis}" for n, each in found.items()}
+    return policy.with_pools(profiles), {n: f"{each}; {each.basis}" for n, each in found.items()}
 
 
 def servings(
@@ -74,12 +73,8 @@ def _read_model(text: str) -> Model:
             return model_named(text)
         path = path / "config.json" if path.is_dir() else path
         return model_from_config(decode_text(path.read_bytes()), text)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    except ModelError:
-        raise
-    except ValueError as error:  # its encoding
-        raise ModelError(f"cannot read {path}: {error}") from None
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
 def _chip(pool: str, written: str | None) -> str:
