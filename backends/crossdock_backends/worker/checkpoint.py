@@ -5,8 +5,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from crossdock_backends.worker.download import weight_files
 from crossdock_backends.worker.errors import WorkerError
 
@@ -21,6 +19,9 @@ class Checkpoint:
     """A model's folder: its config, its weight files and the limits that they imply."""
 
     def __init__(self, folder: Path) -> None:
+        # transformers takes seconds to import, and the worker's port must answer before that.
+        from transformers import AutoConfig
+
         self.folder = folder
         try:
             whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,15 +1,12 @@
 """How a model makes one vector of a text's hidden states, or a score of its logit."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from crossdock_backends.worker.checkpoint import Checkpoint
 from crossdock_backends.worker.errors import WorkerError
 from crossdock_backends.worker.runner import Floats
-
-if TYPE_CHECKING:
-    from crossdock_backends.worker.checkpoint import Checkpoint
 
 _MODES = {
     "pooling_mode_mean_tokens": "mean",
@@ -25,7 +22,7 @@ class Scoring:
     sigmoid: bool
 
     @classmethod
-    def of(cls, checkpoint: "Checkpoint") -> "Scoring":
+    def of(cls, checkpoint: Checkpoint) -> "Scoring":
         """The activation that the model's config names, as vLLM reads it."""
         config = checkpoint.read("config.json")
         named = (config.get("sentence_transformers") or {}).get("activation_fn")
@@ -48,7 +45,7 @@ class Pooling:
     normalize: bool
 
     @classmethod
-    def of(cls, checkpoint: "Checkpoint") -> "Pooling":
+    def of(cls, checkpoint: Checkpoint) -> "Pooling":
         modules = checkpoint.read("modules.json")
         paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
         if others := set(paths) - {"Transformer", "Pooling", "Normalize"}:

@@ -16,6 +16,7 @@ from aiohttp import web
 from crossdock_backends.worker.api.server import Server
 from crossdock_backends.worker.engine import Engine
 from crossdock_backends.worker.errors import RequestError, WorkerError
+from crossdock_backends.worker.loading import load_model
 from crossdock_backends.worker.settings import Settings
 
 _STOP_SECONDS = 2.0
@@ -95,9 +96,6 @@ class Worker:
 
     def _load(self) -> Engine[Any, Any]:
         started = time.monotonic()
-        # Imported late: transformers takes seconds, and the port must answer before that.
-        from crossdock_backends.worker.loading import load_model
-
         model = load_model(self._settings)
         # A full collection would walk the frameworks' million objects, and stall a step.
         gc.collect()

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import decoders
-from transformers import AutoTokenizer
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from crossdock_backends.worker import tool_calls
 from crossdock_backends.worker.errors import RequestError, WorkerError
@@ -19,6 +17,10 @@ class Tokenizer:
     """A model's tokenizer and chat template."""
 
     def __init__(self, folder: Path) -> None:
+        # transformers takes seconds to import, and the worker's port must answer before that.
+        from transformers import AutoTokenizer
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
         self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # The Rust tokenizer is used directly: unlike its wrapper it is safe across threads.
         self._core: Any = getattr(self._wrapper, "backend_tokenizer", None)

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 from contextlib import asynccontextmanager
 
@@ -126,3 +127,8 @@ async def test_a_bad_option_is_named(option):
         status, log = await ending(process)
     assert status == 2
     assert option.partition("=")[0] in log
+
+
+def test_the_port_does_not_wait_for_transformers_to_be_imported():
+    program = "import sys, crossdock_backends.worker.serve; print('transformers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

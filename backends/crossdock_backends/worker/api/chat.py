@@ -2,79 +2,60 @@
 
 import uuid
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from crossdock_backends.worker.api import bodies, prompts
-from crossdock_backends.worker.api.generation import (
-    Json,
-    make_sequences,
-    openai_envelope,
-    vllm_fields,
-)
-from crossdock_backends.worker.api.structure import Structure
+from crossdock_backends.worker.api.generation import Call, Json, openai_envelope
 from crossdock_backends.worker.errors import RequestError
+from crossdock_backends.worker.loading import Model
 from crossdock_backends.worker.sequence import Delta
 from crossdock_backends.worker.tool_calls import CallPiece, CallReader
 
-if TYPE_CHECKING:
-    from crossdock_backends.worker.loading import Model
 
-
-class ChatCall:
+class ChatCall(Call):
     """One chat request. A `prompt` stands for its messages, if they have been rendered before."""
 
-    def __init__(self, model: "Model", fields: Json, prompt: list[int] | None = None) -> None:
-        self._model, self._tokenizer = model, model.tokenizer
-        self.body = body = bodies.parse(model.sampling_defaults | fields, bodies.ChatBody)
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self.envelope = openai_envelope(model, "chatcmpl", kind)
+    body: bodies.ChatBody
+
+    def __init__(self, model: Model, fields: Json, prompt: list[int] | None = None) -> None:
+        body = bodies.parse(model.sampling_defaults | fields, bodies.ChatBody)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("'top_logprobs' needs 'logprobs': true.", param="top_logprobs")
-        by_ids = body.kv_transfer_params.prompt_token_ids is not None
-        self.continues_prompt = by_ids or body.continue_final_message
-        structure = Structure(model, body)
-        self.sequences = make_sequences(
-            model,
-            body,
-            [prompt or prompts.tokenize_chat(model, body)],
-            structure,
-            param=prompts.GIVEN_IDS if by_ids else "messages",
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(model, body, openai_envelope(model, "chatcmpl", kind))
+        given = body.kv_transfer_params.prompt_token_ids
+        self.continues_prompt = given is not None or body.continue_final_message
+        self.sequences = self.make_sequences(
+            [prompt or prompts.tokenize_chat(model, body, given)],
+            param="messages" if given is None else prompts.GIVEN_IDS,
             max_tokens=body.token_limit,
             logprobs=body.top_logprobs if body.logprobs else None,
             continues_prompt=self.continues_prompt,
-            by_ids=by_ids,
+            by_ids=given is not None,
         )
-        is_json = structure.answer is not None
+        is_json = self.structure.answer is not None
         self._readers = [
-            CallReader(only_at_start=is_json) for _ in self.sequences if structure.tools
+            CallReader(only_at_start=is_json) for _ in self.sequences if self.structure.tools
         ]
-        ids = {"prompt_token_ids": self.sequences[0].prompt}
-        self.about_prompt: Json = ids if body.return_token_ids else {}
+        if body.return_token_ids:
+            self.about_prompt = {"prompt_token_ids": self.sequences[0].prompt}
 
-    def choice(self, index: int, deltas: list[Delta]) -> Json:
+    def choice(self, index: int, deltas: list[Delta], *, first: bool) -> Json:
         message, finish_reason = self._read(index, deltas)
+        fields = {"logprobs": self._logprobs(deltas), "finish_reason": finish_reason}
+        if self.body.stream:
+            return {"delta": {"role": "assistant"} | message if first else message} | fields
         for call in message.get("tool_calls", ()):
             del call["index"]
         return {
-            "index": index,
-            "message": {"role": "assistant", "content": None, "refusal": None} | message,
-            "logprobs": self._logprobs(deltas),
-            "finish_reason": finish_reason,
-        } | vllm_fields(self._model, self.body, self.sequences[index], deltas)
+            "message": {"role": "assistant", "content": None, "refusal": None} | message
+        } | fields
 
     def choice_chunks(self, index: int, deltas: list[Delta], *, first: bool) -> Iterator[Json]:
-        role = {"role": "assistant"} if first else {}
         if first and self.body.return_token_ids:  # As in vLLM, the prompt's ids come alone.
-            opening = role | {"content": ""}
+            opening = {"role": "assistant", "content": ""}
             yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
-            role = {}
-        message, finish_reason = self._read(index, deltas)
-        yield {
-            "index": index,
-            "delta": role | message,
-            "logprobs": self._logprobs(deltas),
-            "finish_reason": finish_reason,
-        } | vllm_fields(self._model, self.body, self.sequences[index], deltas)
+            first = False
+        yield from super().choice_chunks(index, deltas, first=first)
 
     def _read(self, index: int, deltas: list[Delta]) -> tuple[Json, str | None]:
         """The next content and tool calls of a choice, and its finish reason."""
@@ -101,9 +82,9 @@ class ChatCall:
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {
-            "token": self._tokenizer.token_text(token),
+            "token": self.model.tokenizer.token_text(token),
             "logprob": logprob,
-            "bytes": list(self._tokenizer.token_bytes(token)),
+            "bytes": list(self.model.tokenizer.token_bytes(token)),
         }
 
 

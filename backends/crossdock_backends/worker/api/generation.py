@@ -2,10 +2,11 @@
 
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -15,94 +16,114 @@ from crossdock_backends.worker.api.bodies import GenerationBody
 from crossdock_backends.worker.api.structure import Structure
 from crossdock_backends.worker.engine import Engine
 from crossdock_backends.worker.errors import RequestError
+from crossdock_backends.worker.loading import Model
 from crossdock_backends.worker.sampling import Sampler, Sampling
 from crossdock_backends.worker.sequence import Delta, Sequence
 from crossdock_backends.worker.text_stream import TextStream
-
-if TYPE_CHECKING:
-    from crossdock_backends.worker.loading import Model
 
 Json = dict[str, Any]
 
 _MAX_CHOICES = 4096
 
 
-class Call(Protocol):
+class Call(ABC):
     """One request to a route that generates text."""
 
-    envelope: Json  # The fields that a whole answer, or every chunk, starts with.
     sequences: list[Sequence]
-    # Fields that go beside the choices of a whole answer, or of the first chunk.
-    about_prompt: Json
 
-    @property
-    def body(self) -> GenerationBody: ...
+    def __init__(self, model: Model, body: GenerationBody, envelope: Json) -> None:
+        """`envelope` has the fields that a whole answer, or every chunk, starts with."""
+        self.model, self.body, self.envelope = model, body, envelope
+        self.structure = Structure(model, body)
+        self.about_prompt: Json = {}
+        """The fields that go beside the choices of a whole answer, or of the first chunk."""
 
-    def choice(self, index: int, deltas: list[Delta]) -> Json:
-        """A whole answer."""
+    @abstractmethod
+    def choice(self, index: int, deltas: list[Delta], *, first: bool) -> Json:
+        """The route's own fields for these deltas. With `first`, they begin the answer."""
 
-    def choice_chunks(self, index: int, deltas: list[Delta], *, first: bool) -> Iterator[Json]: ...
+    def choice_chunks(self, index: int, deltas: list[Delta], *, first: bool) -> Iterator[Json]:
+        yield self._full_choice(index, deltas, first=first)
+
+    def make_sequences(
+        self,
+        all_prompts: list[list[int]],
+        *,
+        param: str,
+        max_tokens: int | None,
+        logprobs: int | None,
+        continues_prompt: bool,
+        by_ids: bool,
+        score_prompt: bool = False,
+    ) -> list[Sequence]:
+        """`n` sequences for each prompt. As on vLLM, an answer ends where the context does."""
+        model, body, matcher = self.model, self.body, self.structure.matcher
+        if len(all_prompts) * body.n > _MAX_CHOICES:
+            raise RequestError(f"A request may ask for at most {_MAX_CHOICES} choices.", param="n")
+        for prompt in all_prompts:
+            prompts.check_length(model, len(prompt), int(max_tokens != 0), param)
+        prompts.check_vocabulary(model, body.logit_bias, "logit_bias")
+        stops = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
+        sampling = msgspec.convert(body, Sampling, from_attributes=True)
+        limit = model.max_model_len if max_tokens is None else max_tokens
+        end_tokens = () if body.ignore_eos and not matcher else model.end_tokens
+        return [
+            Sequence(
+                prompt=prompt,
+                max_tokens=min(model.max_model_len - len(prompt), limit),
+                sampler=Sampler(sampling, choice),
+                text=TextStream(
+                    # A model's markers for a tool call may be special tokens.
+                    partial(model.tokenizer.decode, keep_special=bool(self.structure.tools)),
+                    stops,
+                    prompt if continues_prompt else (),
+                    carries=by_ids and max_tokens != 0,
+                    keeps_stop=body.include_stop_str_in_output,
+                ),
+                end_tokens=body.stop_token_ids.union(end_tokens),
+                priority=body.priority,
+                logprobs=logprobs,
+                score_prompt=score_prompt,
+                grammar=matcher and matcher.copy(),
+                cache_salt=body.cache_salt,
+            )
+            for prompt in all_prompts
+            for choice in range(body.n)
+        ]
+
+    async def answer(
+        self, request: web.Request, engine: Engine[Sequence, Delta]
+    ) -> web.StreamResponse:
+        with engine.submit(self.sequences) as results:
+            if self.body.stream:
+                return await _stream(request, _chunks(self, results))
+            deltas: dict[Sequence, list[Delta]] = {sequence: [] for sequence in self.sequences}
+            async for sequence, delta in results:
+                deltas[sequence].append(delta)
+        return json_response(self.whole_answer(list(deltas.values())))
+
+    def whole_answer(self, deltas: list[list[Delta]]) -> Json:
+        choices = [self._full_choice(index, own, first=True) for index, own in enumerate(deltas)]
+        return self.envelope | {"choices": choices, "usage": _usage(self)} | self.about_prompt
+
+    def _full_choice(self, index: int, deltas: list[Delta], *, first: bool) -> Json:
+        """A choice with what vLLM adds on every route: token ids, stop reason and weights."""
+        sequence, last = self.sequences[index], deltas[-1]
+        fields: Json = {"index": index, "finish_reason": last.finish_reason}
+        fields |= self.choice(index, deltas, first=first)
+        if self.body.return_token_ids:
+            fields["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
+        if last.finish_reason:
+            # vLLM names an end token only if it is not the tokenizer's own.
+            named = last.token in sequence.end_tokens - self.model.tokenizer.end_tokens
+            fields["stop_reason"] = last.token if named else sequence.text.stopped_at
+            if self.body.return_weight_versions:
+                span = {"version": "default", "start": 0, "end": sequence.generated}
+                fields["weight_versions"] = [span]
+        return fields
 
 
-def make_sequences(
-    model: "Model",
-    body: GenerationBody,
-    all_prompts: list[list[int]],
-    structure: Structure,
-    *,
-    param: str,
-    max_tokens: int | None,
-    logprobs: int | None,
-    continues_prompt: bool = False,
-    by_ids: bool = False,
-    score_prompt: bool = False,
-) -> list[Sequence]:
-    """`n` sequences for each prompt. As on vLLM, an answer ends where the context does."""
-    if len(all_prompts) * body.n > _MAX_CHOICES:
-        raise RequestError(f"A request may ask for at most {_MAX_CHOICES} choices.", param="n")
-    for prompt in all_prompts:
-        prompts.check_length(model, len(prompt), int(max_tokens != 0), param)
-    prompts.check_vocabulary(model, body.logit_bias, "logit_bias")
-    stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
-    sampling = Sampling(
-        temperature=body.temperature,
-        top_p=body.top_p,
-        top_k=body.top_k,
-        seed=body.seed,
-        frequency_penalty=body.frequency_penalty,
-        presence_penalty=body.presence_penalty,
-        repetition_penalty=body.repetition_penalty,
-        min_p=body.min_p,
-        logit_bias=body.logit_bias,
-    )
-    matcher, limit = structure.matcher, model.max_model_len if max_tokens is None else max_tokens
-    end_tokens = () if body.ignore_eos and not matcher else model.end_tokens
-    return [
-        Sequence(
-            prompt=prompt,
-            max_tokens=min(model.max_model_len - len(prompt), limit),
-            sampler=Sampler(sampling, choice),
-            text=TextStream(
-                # A model's markers for a tool call may be special tokens.
-                partial(model.tokenizer.decode, keep_special=bool(structure.tools)),
-                stops,
-                prompt if continues_prompt else (),
-                carries=by_ids and max_tokens != 0,
-                keeps_stop=body.include_stop_str_in_output,
-            ),
-            end_tokens=body.stop_token_ids.union(end_tokens),
-            priority=body.priority,
-            logprobs=logprobs,
-            score_prompt=score_prompt,
-            grammar=matcher and matcher.copy(),
-            cache_salt=body.cache_salt,
-        )
-        for prompt in all_prompts
-        for choice in range(body.n)
-    ]
-
-
-def openai_envelope(model: "Model", id_prefix: str, kind: str) -> Json:
+def openai_envelope(model: Model, id_prefix: str, kind: str) -> Json:
     return {
         "id": f"{id_prefix}-{uuid.uuid4().hex}",
         "object": kind,
@@ -110,40 +131,6 @@ def openai_envelope(model: "Model", id_prefix: str, kind: str) -> Json:
         "model": model.name,
         "system_fingerprint": model.fingerprint,
     }
-
-
-def vllm_fields(
-    model: "Model", body: GenerationBody, sequence: Sequence, deltas: list[Delta]
-) -> Json:
-    """The fields that vLLM adds to a choice: token ids, stop reason and weight version."""
-    fields: Json = {}
-    if body.return_token_ids:
-        fields["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
-    if (last := deltas[-1]).finish_reason:
-        # vLLM names an end token only if it is not the tokenizer's own.
-        named = last.token in sequence.end_tokens - model.tokenizer.end_tokens
-        fields["stop_reason"] = last.token if named else sequence.text.stopped_at
-        if body.return_weight_versions:
-            span = {"version": "default", "start": 0, "end": sequence.generated}
-            fields["weight_versions"] = [span]
-    return fields
-
-
-async def answer(
-    request: web.Request, engine: Engine[Sequence, Delta], call: Call
-) -> web.StreamResponse:
-    with engine.submit(call.sequences) as results:
-        if call.body.stream:
-            return await _stream(request, _chunks(call, results))
-        deltas: dict[Sequence, list[Delta]] = {sequence: [] for sequence in call.sequences}
-        async for sequence, delta in results:
-            deltas[sequence].append(delta)
-    return json_response(whole_answer(call, list(deltas.values())))
-
-
-def whole_answer(call: Call, deltas: list[list[Delta]]) -> Json:
-    choices = [call.choice(index, own) for index, own in enumerate(deltas)]
-    return call.envelope | {"choices": choices, "usage": _usage(call)} | call.about_prompt
 
 
 def json_response(body: object, status: int = 200) -> web.Response:

@@ -4,7 +4,8 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import prometheus_client
 import structlog
@@ -14,28 +15,46 @@ from aiohttp.typedefs import Handler
 from crossdock_backends.worker.api import bodies
 from crossdock_backends.worker.api.chat import ChatCall
 from crossdock_backends.worker.api.completions import CompletionCall
-from crossdock_backends.worker.api.embeddings import EmbeddingCall
-from crossdock_backends.worker.api.generation import Json, answer, json_response
+from crossdock_backends.worker.api.encoding import EmbeddingCall, EncodingCall, RerankCall
+from crossdock_backends.worker.api.generation import Call, Json, json_response
 from crossdock_backends.worker.api.metrics import LoadMetrics
-from crossdock_backends.worker.api.rerank import RerankCall
 from crossdock_backends.worker.api.token_api import GenerateCall, derender, render
 from crossdock_backends.worker.api.tokenize import detokenize, tokenize
 from crossdock_backends.worker.engine import Engine
 from crossdock_backends.worker.errors import RequestError
-
-if TYPE_CHECKING:
-    from crossdock_backends.worker.loading import Model
-
-AnyCall = TypeVar("AnyCall")
+from crossdock_backends.worker.loading import Model
 
 _MAX_BODY_BYTES = 32 << 20
 _INLINE_BODY_BYTES = 8 << 10  # A larger body is tokenized on a thread, to keep streams flowing.
 
 
+class _Post(NamedTuple):
+    """The route that a path needs the model to serve, and what makes its answer or its call."""
+
+    route: str
+    build: Callable[[Model, Json], Json | Call | EncodingCall]
+    inline_bytes: int = _INLINE_BODY_BYTES
+
+
+_POSTS = {
+    "/v1/chat/completions": _Post("chat", ChatCall),
+    "/v1/completions": _Post("completions", CompletionCall),
+    "/v1/embeddings": _Post("embeddings", EmbeddingCall),
+    # The query is tokenized with each document, so even a small body can be much work.
+    "/v1/rerank": _Post("rerank", RerankCall, inline_bytes=0),
+    "/tokenize": _Post("tokenize", tokenize),
+    "/detokenize": _Post("tokenize", detokenize),
+    "/v1/chat/completions/render": _Post("chat", render),
+    # For these two, even a small body may hold a grammar to compile and to replay.
+    "/inference/v1/generate": _Post("completions", GenerateCall, inline_bytes=0),
+    "/v1/chat/completions/derender": _Post("chat", derender, inline_bytes=0),
+}
+
+
 class Server:
     """The worker's HTTP application."""
 
-    _model: "Model"
+    _model: Model
     _engine: Engine[Any, Any]
 
     def __init__(self) -> None:
@@ -45,25 +64,14 @@ class Server:
         self._idle = asyncio.Event()
         self._created = int(time.time())
         self.app = web.Application(middlewares=[self._gate], client_max_size=_MAX_BODY_BYTES)
-        self.app.add_routes(
-            [
-                web.get("/health", self._health),
-                web.get("/metrics", self._metrics),
-                web.get("/v1/models", self._models),
-                web.get("/v1/models/{name:.+}", self._one_model),
-                web.post("/v1/chat/completions", self._chat),
-                web.post("/v1/chat/completions/render", self._render),
-                web.post("/inference/v1/generate", self._generate),
-                web.post("/v1/chat/completions/derender", self._derender),
-                web.post("/v1/completions", self._completions),
-                web.post("/v1/embeddings", self._embeddings),
-                web.post("/v1/rerank", self._rerank),
-                web.post("/tokenize", self._tokenize),
-                web.post("/detokenize", self._detokenize),
-            ]
-        )
+        self.app.router.add_get("/health", self._health)
+        self.app.router.add_get("/metrics", self._metrics)
+        self.app.router.add_get("/v1/models", self._models)
+        self.app.router.add_get("/v1/models/{name:.+}", self._one_model)
+        for path, post in _POSTS.items():
+            self.app.router.add_post(path, partial(self._post, post))
 
-    def open(self, model: "Model", engine: Engine[Any, Any]) -> None:
+    def open(self, model: Model, engine: Engine[Any, Any]) -> None:
         self._model, self._engine = model, engine
         if not self._draining:
             self._closed_because = None
@@ -116,60 +124,25 @@ class Server:
         self._check_name(request.match_info["name"])
         return json_response(self._card())
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await answer(request, self._engine, await self._read(request, "chat", ChatCall))
-
-    async def _render(self, request: web.Request) -> web.StreamResponse:
-        return json_response(await self._read(request, "chat", render))
-
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
-        # Here and in derender, even a small body may hold a grammar to compile and to replay.
-        call = await self._read(request, "completions", GenerateCall, inline_bytes=0)
-        return await answer(request, self._engine, call)
-
-    async def _derender(self, request: web.Request) -> web.StreamResponse:
-        return json_response(await self._read(request, "chat", derender, inline_bytes=0))
-
-    async def _completions(self, request: web.Request) -> web.StreamResponse:
-        call = await self._read(request, "completions", CompletionCall)
-        return await answer(request, self._engine, call)
-
-    async def _embeddings(self, request: web.Request) -> web.StreamResponse:
-        call = await self._read(request, "embeddings", EmbeddingCall)
-        return await call.answer(self._engine)
-
-    async def _rerank(self, request: web.Request) -> web.StreamResponse:
-        # The query is tokenized with each document, so even a small body can be much work.
-        call = await self._read(request, "rerank", RerankCall, inline_bytes=0)
-        return await call.answer(self._engine)
-
-    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        return json_response(await self._read(request, "tokenize", tokenize))
-
-    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
-        return json_response(await self._read(request, "tokenize", detokenize))
-
-    async def _read(
-        self,
-        request: web.Request,
-        route: str,
-        build: Callable[["Model", Json], AnyCall],
-        inline_bytes: int = _INLINE_BODY_BYTES,
-    ) -> AnyCall:
+    async def _post(self, post: _Post, request: web.Request) -> web.StreamResponse:
         raw = await request.read()
         fields = bodies.read_fields(raw)
         if isinstance(name := fields.get("model"), str):
             self._check_name(name)
-        if route not in self._model.routes:
+        if post.route not in self._model.routes:
             raise RequestError(
-                f"Model '{self._model.name}' does not serve {route}, "
+                f"Model '{self._model.name}' does not serve {post.route}, "
                 f"only {', '.join(self._model.routes)}.",
                 param="model",
             )
         # A grammar can take long to compile, however short it is.
-        if len(raw) <= inline_bytes and not (fields.get("tools") or fields.get("response_format")):
-            return build(self._model, fields)
-        return await asyncio.to_thread(build, self._model, fields)
+        if len(raw) > post.inline_bytes or fields.get("tools") or fields.get("response_format"):
+            built = await asyncio.to_thread(post.build, self._model, fields)
+        else:
+            built = post.build(self._model, fields)
+        if isinstance(built, dict):
+            return json_response(built)
+        return await built.answer(request, self._engine)
 
     def _check_name(self, name: str) -> None:
         if name != self._model.name:

@@ -1,7 +1,5 @@
 """What `response_format`, `tools` and `tool_choice` ask of an answer."""
 
-from typing import TYPE_CHECKING
-
 from crossdock_backends.worker.api.bodies import (
     AllowedChoice,
     GenerationBody,
@@ -10,9 +8,7 @@ from crossdock_backends.worker.api.bodies import (
 )
 from crossdock_backends.worker.errors import RequestError
 from crossdock_backends.worker.grammar import Matcher, Schema
-
-if TYPE_CHECKING:
-    from crossdock_backends.worker.loading import Model
+from crossdock_backends.worker.loading import Model
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -20,7 +16,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 class Structure:
     """The constraints on one answer: its grammar, and the tools that it may call."""
 
-    def __init__(self, model: "Model", body: GenerationBody) -> None:
+    def __init__(self, model: Model, body: GenerationBody) -> None:
         self.answer = _answer_schema(model, body)
         self.tools: dict[str, Schema] = {}
         must_call = several = False
@@ -39,7 +35,7 @@ class Structure:
             )
 
 
-def _answer_schema(model: "Model", body: GenerationBody) -> Schema | None:
+def _answer_schema(model: Model, body: GenerationBody) -> Schema | None:
     asked = body.response_format
     if asked.type != "json_schema":
         return {"type": "object"} if asked.type == "json_object" else None

@@ -4,28 +4,23 @@ import dataclasses
 import itertools
 import math
 import uuid
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from crossdock_backends.worker.api import bodies, prompts
 from crossdock_backends.worker.api.chat import ChatCall
-from crossdock_backends.worker.api.generation import Json, make_sequences, vllm_fields, whole_answer
-from crossdock_backends.worker.api.structure import Structure
+from crossdock_backends.worker.api.generation import Call, Json
 from crossdock_backends.worker.errors import RequestError
-from crossdock_backends.worker.sampling import Score
+from crossdock_backends.worker.loading import Model
+from crossdock_backends.worker.sampling import Sampling, Score
 from crossdock_backends.worker.sequence import Delta, Sequence
-
-if TYPE_CHECKING:
-    from crossdock_backends.worker.loading import Model
 
 _GRAMMAR_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
 _SAMPLING_FIELDS = (
-    *("n", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty"),
-    *("logit_bias", "stop", "include_stop_str_in_output", "ignore_eos", "stream_interval"),
-    *("repetition_penalty", "min_p", "stop_token_ids"),
+    *(field.name for field in dataclasses.fields(Sampling)),
+    *("n", "stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "stream_interval"),
 )
 
 
@@ -89,7 +84,7 @@ class _DerenderBody(bodies.Body, kw_only=True):
     stream: Literal[False] = False
 
 
-def render(model: "Model", fields: Json) -> Json:
+def render(model: Model, fields: Json) -> Json:
     """The generate request for a chat request, which is checked as the chat route checks it."""
     call = ChatCall(model, fields)
     body, sequence, defaults = call.body, call.sequences[0], _SamplingBody(model=model.name)
@@ -115,15 +110,16 @@ def render(model: "Model", fields: Json) -> Json:
     }
 
 
-class GenerateCall:
+class GenerateCall(Call):
     """One request for token ids. Ids after the rendered prompt are the answer so far."""
 
-    def __init__(self, model: "Model", fields: Json) -> None:
-        self._model = model
+    body: _SamplingBody
+
+    def __init__(self, model: Model, fields: Json) -> None:
         asked = bodies.parse({"model": model.name} | fields, _GenerateBody)
         context, tokens = asked.crossdock, prompts.tokenize(model, asked.token_ids, "token_ids")
         shared = (*bodies.Body.__struct_fields__, "stream", "stream_options")
-        self.body = body = bodies.parse(
+        body = bodies.parse(
             bodies.without_nulls(asked.sampling_params | context.grammar)
             | {name: getattr(asked, name) for name in shared}
             | {"return_token_ids": True, "return_weight_versions": True},
@@ -137,11 +133,9 @@ class GenerateCall:
         # As on vLLM, only this default applies here. Render writes the others into the request.
         default = model.sampling_defaults.get("max_tokens", max(1, room))
         max_tokens = default if body.token_limit is None else body.token_limit
-        self.sequences = make_sequences(
-            model,
-            body,
+        super().__init__(model, body, {"request_id": asked.request_id})
+        self.sequences = self.make_sequences(
             [prompt],
-            Structure(model, body),
             param="token_ids",
             max_tokens=len(written) + max_tokens,
             logprobs=body.logprobs,
@@ -154,23 +148,14 @@ class GenerateCall:
                 raise RequestError("'token_ids' holds an answer that has ended.", param="token_ids")
             # As in vLLM, the usage counts the answer so far as prompt.
             sequence.prompt, sequence.max_tokens = tokens, max_tokens
-        self.envelope: Json = {"request_id": asked.request_id}
-        self.about_prompt: Json = {}
 
-    def choice(self, index: int, deltas: list[Delta]) -> Json:
+    def choice(self, index: int, deltas: list[Delta], *, first: bool) -> Json:
         content = [_integer_form(delta.score) for delta in deltas if delta.score]
-        return {
-            "index": index,
-            "logprobs": None if self.body.logprobs is None else {"content": content},
-            "finish_reason": deltas[-1].finish_reason,
-            "stop_reason": None,
-        } | vllm_fields(self._model, self.body, self.sequences[index], deltas)
-
-    def choice_chunks(self, index: int, deltas: list[Delta], *, first: bool) -> Iterator[Json]:
-        yield self.choice(index, deltas)
+        logprobs = None if self.body.logprobs is None else {"content": content}
+        return {"logprobs": logprobs, "stop_reason": None}
 
 
-def derender(model: "Model", fields: Json) -> Json:
+def derender(model: Model, fields: Json) -> Json:
     """The chat completion for generated ids, which go through the chat route's own code."""
     body = bodies.parse({"model": model.name} | fields, _DerenderBody)
     generated, param = body.generate_response, "generate_response.choices"
@@ -196,7 +181,7 @@ def derender(model: "Model", fields: Json) -> Json:
         if last.finish_reason == "length":  # The ids ran out, and only the caller knows why.
             last = dataclasses.replace(last, finish_reason=choice.finish_reason or "length")
         answers.append([*deltas, last])
-    return whole_answer(call, answers)
+    return call.whole_answer(answers)
 
 
 def _replay(sequence: Sequence, tokens: list[int], scores: list[Score], param: str) -> list[Delta]:

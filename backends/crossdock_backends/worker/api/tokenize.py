@@ -1,22 +1,18 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
-from typing import TYPE_CHECKING
-
 from crossdock_backends.worker.api import bodies, prompts
 from crossdock_backends.worker.api.generation import Json
 from crossdock_backends.worker.errors import RequestError
-
-if TYPE_CHECKING:
-    from crossdock_backends.worker.loading import Model
+from crossdock_backends.worker.loading import Model
 
 
-def detokenize(model: "Model", fields: Json) -> Json:
+def detokenize(model: Model, fields: Json) -> Json:
     body = bodies.parse({"model": model.name} | fields, bodies.DetokenizeBody)
     prompts.check_vocabulary(model, body.tokens, "tokens")
     return {"prompt": model.tokenizer.decode(body.tokens, keep_special=True)}
 
 
-def tokenize(model: "Model", fields: Json) -> Json:
+def tokenize(model: Model, fields: Json) -> Json:
     """The tokens of a text of any length, since callers ask in order to learn what fits."""
     body = bodies.parse({"model": model.name} | fields, bodies.TokenizeBody)
     if (body.prompt is None) == (body.messages is None):
@@ -29,16 +25,7 @@ def tokenize(model: "Model", fields: Json) -> Json:
     elif body.add_special_tokens:
         raise bodies.unsupported("add_special_tokens", "the chat template adds them")
     else:
-        chat = bodies.ChatBody(
-            model=body.model,
-            messages=body.messages or [],
-            tools=body.tools,
-            chat_template_kwargs=body.chat_template_kwargs,
-            reasoning_effort=body.reasoning_effort,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-        )
-        tokens = prompts.tokenize_chat(model, chat)
+        tokens = prompts.tokenize_chat(model, body)
     return {
         "count": len(tokens),
         "max_model_len": model.max_model_len,
