@@ -132,16 +132,32 @@ class ToolCallIndexes:
     Some engines give no index, or 0 for every call. Others give every call the same id.
     """
 
-    __slots__ = ("_count", "_numbers", "_without_id")
+    __slots__ = ("_count", "_last_name", "_numbers", "_without_id")
 
     def __init__(self) -> None:
-        self._count = 0
+        self._count, self._last_name = 0, ""
         # In a key, None stands for a field that a piece leaves out.
         self._numbers: dict[tuple[int | None, str | None], int] = {}
         self._without_id: dict[int | None, int] = {}
 
-    def index_of(self, index: int | None, call_id: str | None, only_arguments: bool = False) -> int:
-        """The number of a piece's call: the latest one that has the index and id that it gives."""
+    def index_of(
+        self,
+        index: int | None,
+        call_id: str | None,
+        name: str | None = None,
+        arguments: object = None,
+        position: int = 0,
+    ) -> int:
+        """The number of a piece's call: the latest one that has the index and id that it gives.
+
+        `position` is the piece's place in its chunk.
+        """
+        if name:
+            # With neither an index nor an id, only its name or its position shows a new call.
+            if index is None and not call_id and (position or self._last_name not in ("", name)):
+                call_id = f"#{self._count}"
+            self._last_name = name
+        only_arguments = arguments and not name
         if not call_id or (only_arguments and (None, call_id) not in self._numbers):
             call_id = None  # some engines make up a new id for each piece of the arguments
         number = self._numbers.get((index, call_id))
@@ -204,8 +220,12 @@ class EventReader:
             events.append(Refusal(message.refusal))
         if message.tool_calls:
             for position, piece in enumerate(message.tool_calls):
-                index = position if whole else self._index_of(piece, position)
-                events += self._add_to_call(index, piece)
+                function, index = piece.function or _NO_FUNCTION, position
+                if not whole:
+                    index = self._indexes.index_of(
+                        piece.index, piece.id, function.name, function.arguments, position
+                    )
+                events += self._add_to_call(index, piece.id, function)
         if reason := choice.finish_reason:
             events += self._calls[self._begun :]
             self._begun = len(self._calls)
@@ -213,19 +233,11 @@ class EventReader:
             events.append(Finish(reason, stop if isinstance(stop, str) else None))
         return events
 
-    def _index_of(self, piece: _ToolCall, position: int) -> int:
-        function, call_id, calls = piece.function or _NO_FUNCTION, piece.id, self._calls
-        if not call_id:
-            # With neither an index nor an id, only its name or its position shows a new call.
-            is_new = position or (calls and calls[-1].name not in ("", function.name))
-            if is_new and function.name and piece.index is None:
-                call_id = f"#{len(calls)}"
-        only_arguments = bool(piece.id and function.arguments) and function.name is None
-        return self._indexes.index_of(piece.index, call_id, only_arguments)
-
-    def _add_to_call(self, index: int, piece: _ToolCall) -> Iterator[ToolCall]:
+    def _add_to_call(
+        self, index: int, call_id: str | None, function: _Function
+    ) -> Iterator[ToolCall]:
         """Holds a call back until it has a name, which APIs announce once, at its start."""
-        function, calls = piece.function or _NO_FUNCTION, self._calls
+        calls = self._calls
         arguments = "" if function.arguments is None else function.arguments
         if not isinstance(arguments, str):
             arguments = msgspec.json.encode(arguments).decode()
@@ -236,7 +248,7 @@ class EventReader:
         if index == len(calls):
             calls.append(ToolCall(index))
         call = calls[index]
-        call.id, call.name = call.id or piece.id or "", call.name or function.name or ""
+        call.id, call.name = call.id or call_id or "", call.name or function.name or ""
         call.arguments += arguments
         for call in calls[self._begun :]:
             if not (call.name and (call.id or call.arguments)):

@@ -278,10 +278,14 @@ class StreamJudge:
         try:
             for choice in chunk["choices"]:
                 indexes = self._calls.setdefault(choice.get("index") or 0, ToolCallIndexes())
-                for call in (choice.get("delta") or {}).get("tool_calls") or ():
+                for position, call in enumerate(
+                    (choice.get("delta") or {}).get("tool_calls") or ()
+                ):
                     function = call.get("function") or {}
-                    only_arguments = bool(function.get("arguments")) and not function.get("name")
-                    index = indexes.index_of(call.get("index"), call.get("id"), only_arguments)
+                    name, arguments = function.get("name"), function.get("arguments")
+                    index = indexes.index_of(
+                        call.get("index"), call.get("id"), name, arguments, position
+                    )
                     changed, call["index"] = changed or index != call.get("index"), index
         except (AttributeError, TypeError):
             return data  # The caller may understand a shape that we do not.

@@ -12,6 +12,7 @@ from crossdock_backends.events import (
     ToolCall,
     ToolCallIndexes,
 )
+from crossdock_backends.streams import StreamJudge
 from support.engine import event
 
 
@@ -71,6 +72,13 @@ def test_calls_with_neither_index_nor_id_differ_by_name_or_position():
         (1, "f"),
         (2, "g"),
     ]
+
+
+def test_the_check_of_a_stream_does_not_merge_such_calls():
+    f, g = piece(name="f", arguments="{}"), piece(name="g", arguments="{}")
+    sent = b"".join(event({"choices": [choice]}) for choice in (calls(f, f), calls(g)))
+    read = EventReader().read_stream(StreamJudge(False).feed(sent))
+    assert [(call.index, call.name) for call in read] == [(0, "f"), (1, "f"), (2, "g")]
 
 
 def test_each_entry_of_a_whole_answer_is_a_call():
