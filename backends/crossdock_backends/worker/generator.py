@@ -19,25 +19,13 @@ from crossdock_backends.worker.runner import (
     Ints,
     Picked,
     Picks,
+    Rows,
     Sample,
     StepInterruptedError,
 )
 from crossdock_backends.worker.sampling import Score
 from crossdock_backends.worker.scheduler import Scheduler
 from crossdock_backends.worker.sequence import Delta, Sequence
-
-_COLUMNS = (
-    np.float32,
-    np.int32,
-    np.float32,
-    np.float32,
-    np.int32,
-    np.float32,
-    np.float32,
-    np.int32,
-    np.float32,
-    np.float32,
-)
 
 
 class _Step(NamedTuple):
@@ -119,8 +107,8 @@ class Generator:
                 alternatives = max(alternatives or 0, sequence.logprobs)
         words = -(-self._decoder.vocab_size // 32)
         masks = np.full((len(rows), words), -1, np.int32) if has_grammar else None
-        table = np.array(rows, np.float64).reshape(-1, len(_COLUMNS)).T
-        return Picks._make([*map(np.ndarray.astype, table, _COLUMNS), masks, alternatives])
+        table = np.array(rows, np.float32).reshape(-1, len(Rows._fields)).T.copy()
+        return Picks(table, masks, alternatives)
 
     def _seat(self, sequence: Sequence) -> int:
         pages, seat = self._seats.get(sequence, (None, 0))

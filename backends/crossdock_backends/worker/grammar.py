@@ -46,11 +46,8 @@ class Grammars:
     """The compiler of grammars for one tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Iterable[int]) -> None:
-        self._tokenizer, self._vocab_size, self._end_tokens = (
-            tokenizer,
-            vocab_size,
-            sorted(end_tokens),
-        )
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._end_tokens = sorted(end_tokens)
 
     @cached_property
     def _tokens(self) -> LLTokenizer:
@@ -79,12 +76,9 @@ class Grammars:
                 starts.append(f"{opening} calls")
             else:
                 rules["TEXT"] = r"/(.|\n)*/"
-                if opening.startswith(
-                    '"'
-                ):  # text could spell it, so the first one must end the text
-                    rules["preface[lazy]"] = f"TEXT {opening}"
-                else:
-                    rules["preface"] = f"TEXT {opening}"
+                # Text could spell a marker that is no added token, so the first one ends the text.
+                preface = "preface[lazy]" if opening.startswith('"') else "preface"
+                rules[preface] = f"TEXT {opening}"
                 starts += ["TEXT", "preface calls"]
         lark = "".join(
             f"{name}: {rule}\n" for name, rule in {"start": " | ".join(starts), **rules}.items()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,8 +62,11 @@ class Chunk:
         ]
 
 
-class Picks(NamedTuple):
-    """The sampling settings for each row of logits. The rows are the chunks' outputs, in order.
+Column = TypeVar("Column")
+
+
+class Rows(NamedTuple, Generic[Column]):
+    """The sampling settings of a row of logits, as numbers, or of a step's rows, as arrays.
 
     A row applies its repetition penalty to the tokens that its seat has seen, adds the seat's
     offsets, drops what its mask forbids, and divides by its temperature. It drops tokens that are
@@ -73,31 +76,46 @@ class Picks(NamedTuple):
     that token then falls by the frequency and presence penalties.
     """
 
-    temperature: Floats  # 0 picks the likeliest token.
-    top_k: Ints  # 0 keeps all.
-    top_p: Floats
-    draw: Floats  # From the host, so that a seed means the same on every device.
+    temperature: Column  # 0 picks the likeliest token.
+    top_k: Column  # 0 keeps all.
+    top_p: Column
+    draw: Column  # From the host, so that a seed means the same on every device.
     # The row of per-sequence logit offsets to use. Seat 0 has no offsets and no penalties.
-    seat: Ints
-    frequency_penalty: Floats
-    presence_penalty: Floats  # Only for a token that is not in the answer yet.
-    given: Ints  # A prompt's token to score in place of a pick, or -1.
-    repetition_penalty: Floats  # It divides a positive logit and multiplies a negative one.
-    min_p: Floats
+    seat: Column
+    frequency_penalty: Column
+    presence_penalty: Column  # Only for a token that is not in the answer yet.
+    given: Column  # A prompt's token to score in place of a pick, or -1.
+    repetition_penalty: Column  # It divides a positive logit and multiplies a negative one.
+    min_p: Column
+
+
+IDLE_ROW = Rows[float](*[0] * len(Rows._fields))._replace(top_p=1, given=-1, repetition_penalty=1)
+"""A row that picks the likeliest token and changes nothing."""
+
+
+class Picks(NamedTuple):
+    """What a step samples. Its rows are the chunks' outputs, in order."""
+
+    # [fields of `Rows`, rows]. Its integers are at most 2**24, which float32 holds exactly.
+    table: Floats
     # [rows, vocabulary / 32]. Bit t % 32 of word t // 32 allows token t. A mask depends on the
     # previous step's token, so the array is filled only after `launch`, before `Sample` is called.
     masks: Ints | None
     # The max top logprobs that any row wants, or None if no row wants logprobs.
     alternatives: int | None
 
+    @property
+    def rows(self) -> Rows[Floats]:
+        return Rows(*self.table)
+
 
 class Picked(NamedTuple):
     """The sampled tokens of a step, with logprobs from before temperature and penalties."""
 
     tokens: Ints  # -1 where the logits overflowed.
-    logprobs: Floats | None
-    top_tokens: Ints | None  # [rows, at least `alternatives`], likeliest first.
-    top_logprobs: Floats | None
+    logprobs: Floats | None = None
+    top_tokens: Ints | None = None  # [rows, at least `alternatives`], likeliest first.
+    top_logprobs: Floats | None = None
 
 
 Sample = Callable[[], Callable[[], Picked]]

@@ -1,14 +1,11 @@
-"""The host's part of sampling: each row's settings and random number. See `Picks` for the rule."""
+"""The host's part of sampling: each row's settings and random number. See `Rows` for the rule."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from crossdock_backends.worker.runner import IN_ANSWER, IN_PROMPT, Floats, Seen
-
-Row = tuple[float, int, float, float, int, float, float, int, float, float]
-"""One row of the columns of `Picks`."""
+from crossdock_backends.worker.runner import IN_ANSWER, IN_PROMPT, Floats, Rows, Seen
 
 _GREEDY_BELOW = 1e-5
 _DRAWS_AT_ONCE = 64
@@ -38,10 +35,6 @@ class Score:
     top: list[tuple[int, float]]
 
 
-def given_row(token: int) -> Row:
-    return 0.0, 0, 1.0, 0.0, 0, 0.0, 0.0, token, 1.0, 0.0
-
-
 class Sampler:
     """The sampling state of one sequence."""
 
@@ -61,12 +54,12 @@ class Sampler:
             sampling.logit_bias or any(self._penalties) or sampling.repetition_penalty != 1
         )
 
-    def row(self, index: int, seat: int) -> Row:
+    def row(self, index: int, seat: int) -> Rows[float]:
         """The settings for the answer's token `index`. A repeated step gets the same draw."""
         while index >= len(self._draws):
             self._draws += self._random.random(_DRAWS_AT_ONCE, np.float32).tolist()
         rest = self._sampling.repetition_penalty, self._sampling.min_p
-        return *self._shape, self._draws[index], seat, *self._penalties, -1, *rest
+        return Rows(*self._shape, self._draws[index], seat, *self._penalties, -1, *rest)
 
     def seat(self, prompt: list[int], written: list[int], vocab_size: int) -> tuple[Floats, Seen]:
         """The logit offsets after these tokens, and which tokens have been seen."""

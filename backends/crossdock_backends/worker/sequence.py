@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from crossdock_backends.worker.grammar import Matcher
 from crossdock_backends.worker.pages import page_key
-from crossdock_backends.worker.runner import PAGE_TOKENS, Chunk
-from crossdock_backends.worker.sampling import Row, Sampler, Score, given_row
+from crossdock_backends.worker.runner import IDLE_ROW, PAGE_TOKENS, Chunk, Rows
+from crossdock_backends.worker.sampling import Sampler, Score
 from crossdock_backends.worker.text_stream import TextStream
 
 
@@ -85,10 +85,10 @@ class Sequence:
             outputs = int(end == len(self.tokens))
         return Chunk(self.tokens[start:end], start, self.pages, outputs)
 
-    def rows(self, chunk: Chunk, seat: int) -> list[Row]:
+    def rows(self, chunk: Chunk, seat: int) -> list[Rows[float]]:
         """For each output: the prompt's next token to score, or the answer's to pick."""
         first = chunk.end - chunk.outputs + 1
-        rows = [given_row(token) for token in self.prompt[first : chunk.end + 1]]
+        rows = [IDLE_ROW._replace(given=token) for token in self.prompt[first : chunk.end + 1]]
         if len(rows) < chunk.outputs:
             rows.append(self.sampler.row(chunk.end - len(self.prompt), seat))
         return rows

@@ -1,4 +1,4 @@
-"""`Picks` in plain NumPy: the rule that each device's own code is checked against."""
+"""`Rows` in plain NumPy: the rule that each device's own code is checked against."""
 
 import numpy as np
 
@@ -27,30 +27,30 @@ class HostPicker:
     def _pick(self, logits: Floats, picks: Picks, row: int) -> int:
         if not np.isfinite(logits.max()):
             return -1
-        if picks.given[row] >= 0:
-            return int(picks.given[row])
-        seat = self._seats.get(picks.seat[row])
+        if picks.rows.given[row] >= 0:
+            return int(picks.rows.given[row])
+        seat = self._seats.get(picks.rows.seat[row])
         if seat:
-            scale = np.where(seat[1], picks.repetition_penalty[row], np.float32(1))
+            scale = np.where(seat[1], picks.rows.repetition_penalty[row], np.float32(1))
             logits = np.where(logits > 0, logits / scale, logits * scale) + seat[0]
         if picks.masks is not None:
             bits = np.unpackbits(picks.masks[row].view(np.uint8), bitorder="little")
             logits = np.where(bits[: len(logits)], logits, -np.inf)
-        token = _draw(logits, picks, row) if picks.temperature[row] else int(logits.argmax())
+        token = _draw(logits, picks, row) if picks.rows.temperature[row] else int(logits.argmax())
         if seat:
             offsets, seen = seat
-            presence = 0 if seen[token] == IN_ANSWER else picks.presence_penalty[row]
-            offsets[token] -= picks.frequency_penalty[row] + presence
+            presence = 0 if seen[token] == IN_ANSWER else picks.rows.presence_penalty[row]
+            offsets[token] -= picks.rows.frequency_penalty[row] + presence
             seen[token] = IN_ANSWER
         return token
 
 
 def _draw(logits: Floats, picks: Picks, row: int) -> int:
-    weights = np.exp((logits - logits.max()) / picks.temperature[row], dtype=np.float64)
-    weights[weights < picks.min_p[row]] = 0
-    if picks.top_k[row] or picks.top_p[row] < 1:
-        ranked = np.sort(weights)[::-1][: picks.top_k[row] or None]
+    weights = np.exp((logits - logits.max()) / picks.rows.temperature[row], dtype=np.float64)
+    weights[weights < picks.rows.min_p[row]] = 0
+    if picks.rows.top_k[row] or picks.rows.top_p[row] < 1:
+        ranked = np.sort(weights)[::-1][: int(picks.rows.top_k[row]) or None]
         totals = np.cumsum(ranked)
-        weights[weights < ranked[np.searchsorted(totals, picks.top_p[row] * totals[-1])]] = 0
+        weights[weights < ranked[np.searchsorted(totals, picks.rows.top_p[row] * totals[-1])]] = 0
     totals = np.cumsum(weights)
-    return int(np.searchsorted(totals, picks.draw[row] * totals[-1], side="right"))
+    return int(np.searchsorted(totals, picks.rows.draw[row] * totals[-1], side="right"))

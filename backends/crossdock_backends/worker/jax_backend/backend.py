@@ -44,11 +44,11 @@ def find_chip(asked: str) -> list[Any]:
     return list(chips.values())[int(index or 0)]
 
 
-def choose_attention(model: Llama, platform: str, *, plain: bool = False) -> Attention:
-    if platform == "tpu" and not plain and model.dtype != jnp.float16:  # The kernel has no float16.
+def choose_attention(model: Llama, platform: str) -> Attention:
+    if platform == "tpu" and model.dtype != jnp.float16:  # The kernel has no float16.
         return KernelAttention(model)
     fallback = PlainAttention(model, on_cpu=platform == "cpu")
-    if platform == "gpu" and not plain:
+    if platform == "gpu":
         return checked(GpuAttention(model), fallback, model)
     return fallback
 
@@ -69,8 +69,8 @@ def _keep_compilations_on_disk() -> None:
 class Backend:
     """JAX on one chip, which loads decoders and encoders."""
 
-    def __init__(self, settings: Settings, *, plain_attention: bool = False) -> None:
-        self._settings, self._plain_attention = settings, plain_attention
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         _keep_compilations_on_disk()
         if settings.device == "cpu":
             jax.config.update("jax_platforms", "cpu")  # Or JAX would claim any chip it finds.
@@ -98,7 +98,7 @@ class Backend:
         parameters = read_parameters(weights, checkpoint.config, mesh, stacked=kind == "tpu")
         jax.block_until_ready(parameters)
         with jax.default_device(self._device):
-            attention = choose_attention(model, kind, plain=self._plain_attention)
+            attention = choose_attention(model, kind)
         memory = self._device.memory_stats() or {}
         free = memory["bytes_limit"] - memory["bytes_in_use"] if "bytes_limit" in memory else None
         limits = sizing.choose_limits(

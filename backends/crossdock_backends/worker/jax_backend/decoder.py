@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import jax
@@ -103,16 +102,16 @@ class JaxDecoder:
         self, batch: Batch, masks: Any, hidden: Array, first: int, picks: Picks
     ) -> Callable[[], Picked]:
         """Launches the layers from `first` on, if any are left, and the sampling."""
-        rows = len(picks.given)
+        rows = picks.table.shape[1]
         if picks.masks is not None:
-            own = picks.masks[picks.given < 0]
+            own = picks.masks[picks.rows.given < 0]
             masks = np.pad(own, ((0, len(masks) - len(own)), (0, 0)))
         _, results = self._call(batch, masks, hidden, (first, self._step.model.layers, rows))
         self._picked = results.tokens
         wanted = results[: 1 if picks.alternatives is None else 4 if picks.alternatives else 2]
         for each in wanted:
             each.copy_to_host_async()
-        return partial(_collect, wanted, rows)
+        return lambda: Picked(*(np.asarray(each)[:rows] for each in wanted))
 
     def _call(
         self, batch: Batch, masks: Any, hidden: Array, extent: tuple[int, int, int]
@@ -145,8 +144,3 @@ def _zeros(shapes: Any) -> Any:
 
 def _seated(seats: Seats, seat: Array, offsets: Array, seen: Array) -> Seats:
     return Seats(seats.offsets.at[seat].set(offsets), seats.seen.at[seat].set(seen))
-
-
-def _collect(wanted: tuple[Array, ...], rows: int) -> Picked:
-    found = [np.asarray(each)[:rows] for each in wanted]
-    return Picked._make([*found, *[None] * (len(Picked._fields) - len(found))])

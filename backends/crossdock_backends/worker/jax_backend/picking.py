@@ -8,27 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from crossdock_backends.worker.runner import IN_ANSWER, LOWEST_LOGPROB, MAX_ALTERNATIVES
+from crossdock_backends.worker.runner import IN_ANSWER, LOWEST_LOGPROB, MAX_ALTERNATIVES, Rows
 
 _BLOCK = 256  # A search along a whole vocabulary is slow, so a pick first finds its block.
 _BITS = 30  # The bits of a float32 from 0 to 1. Read as an integer, they sort as the float does.
-
-
-class Rows(NamedTuple):
-    """The columns of `Picks` on the device, with each row's mask and count of top logprobs."""
-
-    temperature: Array
-    top_k: Array
-    top_p: Array
-    draw: Array
-    seat: Array
-    frequency_penalty: Array
-    presence_penalty: Array
-    given: Array
-    repetition_penalty: Array
-    min_p: Array
-    mask: Array  # The row's place among the masks, or -1.
-    alternatives: Array  # -1 for no score.
 
 
 class Seats(NamedTuple):
@@ -55,10 +38,19 @@ class Results(NamedTuple):
 
 
 @jax.jit  # So that steps of many sizes share one trace.
-def pick(logits: Array, rows: Rows, masks: Array, seats: Seats) -> tuple[Seats, Results]:
+def pick(
+    logits: Array,
+    rows: Rows[Array],
+    masks: Array,
+    mask_of_row: Array,
+    alternatives: Array,
+    seats: Seats,
+) -> tuple[Seats, Results]:
+    """A row has -1 in `mask_of_row` if it has no mask, and in `alternatives` for no score."""
+    rows = rows._replace(seat=rows.seat.astype(jnp.int32), given=rows.given.astype(jnp.int32))
     adjusted = lax.cond(
-        ((rows.seat > 0) | (rows.mask >= 0)).any(),
-        lambda: _allowed(_penalized(logits, rows, seats), masks, rows.mask),
+        ((rows.seat > 0) | (mask_of_row >= 0)).any(),
+        lambda: _allowed(_penalized(logits, rows, seats), masks, mask_of_row),
         lambda: logits,
     )
     tokens = lax.cond((rows.temperature > 0).any(), _draw, _likeliest, adjusted, rows)
@@ -73,8 +65,8 @@ def pick(logits: Array, rows: Rows, masks: Array, seats: Seats) -> tuple[Seats, 
 
     blank = Results.blank(*logits.shape)
     scores = lax.cond(
-        (rows.alternatives >= 0).any(),
-        lambda: _scores(logits, tokens, rows, blank),
+        (alternatives >= 0).any(),
+        lambda: _scores(logits, tokens, alternatives, blank),
         lambda: blank,
     )
     # XLA's maximum may pass over a NaN, but its sum does not.
@@ -82,7 +74,7 @@ def pick(logits: Array, rows: Rows, masks: Array, seats: Seats) -> tuple[Seats, 
     return seats, scores._replace(tokens=jnp.where(sound, tokens, -1))
 
 
-def _penalized(logits: Array, rows: Rows, seats: Seats) -> Array:
+def _penalized(logits: Array, rows: Rows[Array], seats: Seats) -> Array:
     scale = jnp.where(seats.seen[rows.seat] > 0, rows.repetition_penalty[:, None], 1)
     return jnp.where(logits > 0, logits / scale, logits * scale) + seats.offsets[rows.seat]
 
@@ -93,7 +85,7 @@ def _allowed(logits: Array, masks: Array, chosen: Array) -> Array:
     return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], logits, -jnp.inf)
 
 
-def _likeliest(logits: Array, rows: Rows) -> Array:
+def _likeliest(logits: Array, rows: Rows[Array]) -> Array:
     blocks = _in_blocks(logits, -jnp.inf)
     block = blocks.max(axis=2).argmax(axis=1)
     return block * blocks.shape[2] + blocks[jnp.arange(len(blocks)), block].argmax(axis=1)
@@ -105,7 +97,7 @@ def _in_blocks(values: Array, filler: float) -> Array:
     return padded.reshape(len(values), -1, size)
 
 
-def _draw(logits: Array, rows: Rows) -> Array:
+def _draw(logits: Array, rows: Rows[Array]) -> Array:
     warm = rows.temperature > 0
     shifted = logits - logits.max(axis=1, keepdims=True)
     weights = jnp.exp(shifted / jnp.where(warm, rows.temperature, 1)[:, None])
@@ -136,7 +128,7 @@ def _passing(weights: Array, target: Array) -> tuple[Array, Array]:
     return place, target - (totals - weights)[jnp.arange(len(weights)), place]
 
 
-def _least_kept(weights: Array, rows: Rows) -> Array:
+def _least_kept(weights: Array, rows: Rows[Array]) -> Array:
     def reaching(floor: Array, values: Array | float) -> Array:
         return jnp.where(weights >= floor[:, None], values, 0).sum(axis=1)
 
@@ -159,11 +151,11 @@ def _highest(asked: Array, suffices: Callable[[Array], Array]) -> Array:
     return floor
 
 
-def _scores(logits: Array, tokens: Array, rows: Rows, blank: Results) -> Results:
+def _scores(logits: Array, tokens: Array, alternatives: Array, blank: Results) -> Results:
     peak = logits.max(axis=1, keepdims=True)
     total = jnp.log(jnp.exp(logits - peak).sum(axis=1, keepdims=True))
     top, top_tokens = lax.cond(
-        (rows.alternatives > 0).any(),
+        (alternatives > 0).any(),
         lambda: tuple(lax.top_k(logits, blank.top_tokens.shape[1])),
         lambda: (blank.top_logprobs, blank.top_tokens),
     )

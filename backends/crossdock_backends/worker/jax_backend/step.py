@@ -15,20 +15,19 @@ from crossdock_backends.worker.jax_backend.attention import PlainAttention
 from crossdock_backends.worker.jax_backend.kernel_attention import KernelAttention
 from crossdock_backends.worker.jax_backend.llama import Llama
 from crossdock_backends.worker.jax_backend.parameters import CHIP, Parameters
-from crossdock_backends.worker.jax_backend.picking import Results, Rows, Seats, pick
+from crossdock_backends.worker.jax_backend.picking import Results, Seats, pick
 from crossdock_backends.worker.runner import (
+    IDLE_ROW,
     PAGE_TOKENS,
     SCORED_TOKENS_PER_STEP,
     SCRATCH_PAGE,
     Chunk,
     Limits,
     Picks,
+    Rows,
 )
 
 Attention = PlainAttention | KernelAttention
-
-_WHOLE_NUMBERS = ("top_k", "seat", "given", "mask", "alternatives")
-_IDLE_ROW = {"top_p": 1, "repetition_penalty": 1, "given": -1, "mask": -1, "alternatives": -1}
 
 
 class State(NamedTuple):
@@ -43,7 +42,7 @@ class Batch(NamedTuple):
 
     tokens: Any  # [3, tokens]: ids, positions and slots.
     plan: Any  # The attention implementation's own plan.
-    rows: Any  # `Rows`, then each row's place in the step. float32 holds whole numbers to 2**24.
+    rows: Any  # The table of `Picks`, and then each row's place in the step, mask and alternatives.
 
 
 class Arguments(NamedTuple):
@@ -83,21 +82,20 @@ class Step:
             [position for chunk in chunks for position in range(chunk.start, chunk.end)],
             [slot for chunk in chunks for slot in chunk.slots()],
         )
-        rows = np.zeros((len(Rows._fields) + 1, self._most_rows(count)), np.float32)
-        rows[:-1] = [[_IDLE_ROW.get(name, 0)] for name in Rows._fields]
+        rows = np.array([[*IDLE_ROW, 0, -1, -1]], np.float32).T.repeat(self._most_rows(count), 1)
         if picks is not None:
-            used = rows[:, : len(picks.given)]
-            for column, name in zip(used, Rows._fields, strict=False):
-                if name == "mask":
-                    if picks.masks is not None:
-                        column[picks.given < 0] = range((picks.given < 0).sum())
-                elif (value := getattr(picks, name)) is not None:
-                    column[:] = value
-            used[-1] = [
+            is_drawn = picks.rows.given < 0
+            rows[:-3, : len(is_drawn)] = picks.table
+            places, mask_of_row, alternatives = rows[-3:, : len(is_drawn)]
+            places[:] = [
                 place
                 for chunk, end in zip(chunks, ends, strict=True)
                 for place in range(end - chunk.outputs, end)
             ]
+            if picks.masks is not None:
+                mask_of_row[is_drawn] = range(is_drawn.sum())
+            if picks.alternatives is not None:
+                alternatives[:] = picks.alternatives
         return Batch(tokens, self._attention.plan(chunks, count, self.limits), rows)
 
     def shapes(self, parameters: Parameters, count: int) -> Arguments:
@@ -171,13 +169,10 @@ class Step:
         together = self._rows_together(len(ids))
 
         def pick_some(turn: Array, carried: tuple[Seats, Results]) -> tuple[Seats, Results]:
-            *columns, places = lax.dynamic_slice_in_dim(batch.rows, turn * together, together, 1)
-            rows = Rows._make(
-                column.astype(jnp.int32) if name in _WHOLE_NUMBERS else column
-                for name, column in zip(Rows._fields, columns, strict=True)
-            )
-            logits = model.logits(own, hidden[places.astype(jnp.int32)])
-            seats, some = pick(logits, rows, masks, carried[0])
+            table = lax.dynamic_slice_in_dim(batch.rows, turn * together, together, 1)
+            rows, (places, mask_of_row, alternatives) = Rows(*table[:-3]), table[-3:].astype(int)
+            logits = model.logits(own, hidden[places])
+            seats, some = pick(logits, rows, masks, mask_of_row, alternatives, carried[0])
             insert = partial(lax.dynamic_update_slice_in_dim, start_index=turn * together, axis=0)
             return seats, jax.tree.map(insert, carried[1], some)
 

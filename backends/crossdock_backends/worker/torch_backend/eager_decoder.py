@@ -10,7 +10,7 @@ from crossdock_backends.worker.torch_backend.attention.grouped import GroupedAtt
 from crossdock_backends.worker.torch_backend.batch import Batch, lay_out, padding
 from crossdock_backends.worker.torch_backend.gpu.paths import Steps, fastest_steps
 from crossdock_backends.worker.torch_backend.paged_model import PagedModel
-from crossdock_backends.worker.torch_backend.picking import Needs, Picker, as_picked, settings_of
+from crossdock_backends.worker.torch_backend.picking import Needs, Picker
 from crossdock_backends.worker.torch_backend.transfer import download, upload, upload_all
 
 
@@ -43,20 +43,20 @@ class EagerDecoder:
 
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]) -> Sample:
-        device, rows = self._model.device, len(picks.draw)
+        device, rows = self._model.device, picks.table.shape[1]
         logits = self._steps(chunks, interrupted)
 
         @torch.inference_mode()
         def sample() -> Callable[[], Picked]:
             picked = self._picker.pick(
                 logits[:rows],
-                upload(settings_of(picks), device),
+                upload(picks.table, device),
                 None if picks.masks is None else upload(picks.masks, device),
                 Needs.of(picks, self.vocab_size),
             )
             self._picker.last[:rows] = picked[0]
             wait = download(picked)
-            return lambda: as_picked(wait())
+            return lambda: Picked(*wait())
 
         return sample
 

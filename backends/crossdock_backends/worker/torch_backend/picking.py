@@ -1,11 +1,10 @@
 """Sampling on the device. No value is read on the host, so nothing here blocks."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from crossdock_backends.worker.runner import (
@@ -14,7 +13,6 @@ from crossdock_backends.worker.runner import (
     SCORED_TOKENS_PER_STEP,
     Floats,
     Ints,
-    Picked,
     Picks,
     Seen,
 )
@@ -32,22 +30,11 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, picks: Picks, vocab_size: int) -> "Needs":
-        cutting = picks.top_k[(picks.top_k > 0) | (picks.top_p < 1)]
+        rows = picks.rows
+        cutting = rows.top_k[(rows.top_k > 0) | (rows.top_p < 1)]
         ranks = min(int(np.where(cutting, cutting, vocab_size).max(initial=0)), vocab_size)
-        draws, seats = bool(picks.temperature.any()), bool(picks.seat.any())
-        return cls(draws, seats, ranks, picks.alternatives, bool(picks.min_p.any()))
-
-
-def settings_of(picks: Picks) -> Floats:
-    """The rows' settings as one float32 table, for one copy.
-
-    Its integers are at most 2**24, which float32 holds exactly.
-    """
-    return np.array(picks[:-2], np.float32)
-
-
-def as_picked(arrays: list[NDArray[Any]]) -> Picked:
-    return Picked._make([*arrays, None, None, None][:4])
+        draws, seats = bool(rows.temperature.any()), bool(rows.seat.any())
+        return cls(draws, seats, ranks, picks.alternatives, bool(rows.min_p.any()))
 
 
 class Picker:

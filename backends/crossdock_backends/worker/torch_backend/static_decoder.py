@@ -10,6 +10,7 @@ from torch import Tensor
 
 from crossdock_backends.worker import buckets
 from crossdock_backends.worker.runner import (
+    IDLE_ROW,
     MAX_ALTERNATIVES,
     Chunk,
     Floats,
@@ -20,7 +21,6 @@ from crossdock_backends.worker.runner import (
     Sample,
     StepInterruptedError,
 )
-from crossdock_backends.worker.sampling import given_row
 from crossdock_backends.worker.torch_backend.attention.blocks import (
     BlockAttention,
     blocks_for,
@@ -29,7 +29,7 @@ from crossdock_backends.worker.torch_backend.attention.blocks import (
 from crossdock_backends.worker.torch_backend.batch import Batch, lay_out, padding
 from crossdock_backends.worker.torch_backend.compiler import Compiled
 from crossdock_backends.worker.torch_backend.paged_model import PagedModel
-from crossdock_backends.worker.torch_backend.picking import Needs, Picker, as_picked, settings_of
+from crossdock_backends.worker.torch_backend.picking import Needs, Picker
 from crossdock_backends.worker.torch_backend.transfer import download, upload
 
 _PROMPT_OUTPUTS = 16  # Reading the head's weights costs more than this many rows of logits.
@@ -75,7 +75,7 @@ class StaticDecoder:
 
     def warm_up(self) -> None:
         self.take_seat(1, np.zeros(self.vocab_size, np.float32), np.zeros(self.vocab_size, np.int8))
-        nothing = np.zeros((len(given_row(0)), 0), np.float32)
+        nothing = np.zeros((len(IDLE_ROW), 0), np.float32)
         shapes = [(rows, 1) for rows in self._rows] + [(1, queries) for queries in self._queries]
         every = list(product(shapes, reversed(self._rounds)))
         # Where `kernels` is installed, the first scan changes a global that its own graph guards.
@@ -86,12 +86,11 @@ class StaticDecoder:
                 download(self._pick_again(done, None, [], needs))()
 
     def launch(self, chunks: list[Chunk], picks: Picks, interrupted: Callable[[], bool]) -> Sample:
-        settings = settings_of(picks)
         passes = []
         for own, shape, rows in self._plan(chunks):
             if shape.queries > 1 and interrupted():
                 raise StepInterruptedError
-            passes.append((self._pass(own, shape, settings, rows), rows))
+            passes.append((self._pass(own, shape, picks.table, rows), rows))
         return partial(self._sample, passes, picks)
 
     def _sample(self, passes: list[tuple[_Pass, list[int]]], picks: Picks) -> Callable[[], Picked]:
@@ -108,7 +107,7 @@ class StaticDecoder:
             order = np.argsort([row for _, rows in passes for row in rows])
             fields = zip(*(each() for each in waits), strict=True)
             cut = ([it[:n] for it, n in zip(parts, counts, strict=True)] for parts in fields)
-            return as_picked([np.concatenate(parts)[order] for parts in cut])
+            return Picked(*[np.concatenate(parts)[order] for parts in cut])
 
         return wait
 
@@ -137,7 +136,7 @@ class StaticDecoder:
         outputs = shape.rows if shape.rows > 1 else self._prompt_outputs
         spare = shape.rows * shape.queries - sum(len(chunk.tokens) for chunk in chunks)
         *columns, wanted = lay_out(chunks, chunks + [padding()] * spare)
-        own = np.array([given_row(0)] * outputs, np.float32).T.copy()
+        own = np.array([IDLE_ROW] * outputs, np.float32).T.copy()
         own[:, : len(rows)] = settings[:, rows]
         targets = np.full(outputs, len(self._picker.last) - 1, np.int32)
         targets[: len(rows)] = rows

@@ -58,17 +58,11 @@ def test_devices_with_the_same_coordinates_are_one_chip(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("platform", "dtype", "plain", "chosen"),
-    [
-        ("tpu", "bfloat16", False, "KernelAttention"),
-        ("tpu", "bfloat16", True, "PlainAttention"),
-        ("tpu", "float16", False, "PlainAttention"),
-        ("gpu", "bfloat16", True, "PlainAttention"),
-    ],
+    ("dtype", "chosen"), [("bfloat16", "KernelAttention"), ("float16", "PlainAttention")]
 )
-def test_a_tpu_gets_its_kernel_unless_plain_attention_is_asked_for(platform, dtype, plain, chosen):
+def test_a_tpu_gets_its_kernel_unless_the_kernel_lacks_the_dtype(dtype, chosen):
     model = SimpleNamespace(dtype=jax.numpy.dtype(dtype), kv_heads=2, head_size=64)
-    assert type(choose_attention(model, platform, plain=plain)).__name__ == chosen
+    assert type(choose_attention(model, "tpu")).__name__ == chosen
 
 
 def test_an_absent_device_is_an_error(load):

@@ -47,7 +47,7 @@ def test_a_model_with_the_kernel_matches_transformers(load, tiny, monkeypatch):
     from backends.worker.reference import assert_scores_match
 
     monkeypatch.setattr(
-        backend, "choose_attention", lambda model, kind, plain: GpuAttention(model, interpret=True)
+        backend, "choose_attention", lambda model, kind: GpuAttention(model, interpret=True)
     )
     # As on a GPU, short steps have their layers unrolled and long ones do not.
     monkeypatch.setattr(backend, "Step", lambda *given: step.Step(*given[:4], unrolled_tokens=4))

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from backends.worker.host_picker import HostPicker
-from crossdock_backends.worker.jax_backend.picking import Rows, Seats, pick
-from crossdock_backends.worker.runner import Picks
+from crossdock_backends.worker.jax_backend.picking import Seats, pick
+from crossdock_backends.worker.runner import Picks, Rows
 
 ROWS, VOCABULARY = 6, 700
 
@@ -17,7 +17,7 @@ def random_picks(chance) -> Picks:
     given = column(np.int32, -1, -1, -1, 5)
     seat = np.arange(1, ROWS + 1, dtype=np.int32) * column(np.int32, 0, 1) * (given < 0)
     masks = chance.integers(-(2**31), 2**31, (ROWS, -(-VOCABULARY // 32)), np.int32)
-    return Picks(
+    rows = Rows(
         column(np.float32, 0, 0.3, 1, 2),
         column(np.int32, 0, 1, 7, 300, 9999),
         column(np.float32, 1, 0, 0.37, 0.93),
@@ -28,20 +28,17 @@ def random_picks(chance) -> Picks:
         given,
         np.where(seat > 0, column(np.float32, 1, 0.5, 2), np.float32(1)),
         column(np.float32, 0, 0.07, 1),
-        masks if chance.random() < 0.4 else None,
-        [None, 0, 20][chance.integers(3)],
     )
+    masks = masks if chance.random() < 0.4 else None
+    return Picks(np.array(rows, np.float32), masks, [None, 0, 20][chance.integers(3)])
 
 
 def on_device(logits, picks, seats):
     masked = picks.masks is not None
-    rows = Rows(
-        *picks[:-2],
-        np.arange(ROWS) if masked else np.full(ROWS, -1),
-        np.full(ROWS, -1 if picks.alternatives is None else picks.alternatives),
-    )
+    mask_of_row = np.arange(ROWS) if masked else np.full(ROWS, -1)
+    alternatives = np.full(ROWS, -1 if picks.alternatives is None else picks.alternatives)
     masks = picks.masks if masked else np.zeros((ROWS, -(-VOCABULARY // 32)), np.int32)
-    return pick(logits, rows, masks, seats)
+    return pick(logits, picks.rows, masks, mask_of_row, alternatives, seats)
 
 
 def empty_seats():
@@ -78,6 +75,6 @@ def test_the_extreme_draws_keep_to_the_mask_and_overflow_fails_its_own_row(draw)
     masks[:, 7:10] = -1
     ones, zeros = np.ones(ROWS, np.float32), np.zeros(ROWS, np.int32)
     idle = zeros, 0 * ones, 0 * ones, zeros - 1, ones, 0 * ones
-    picks = Picks(ones, zeros, ones, ones * draw, *idle, masks, None)
+    picks = Picks(np.array([ones, zeros, ones, ones * draw, *idle], np.float32), masks, None)
     _, found = on_device(logits, picks, empty_seats())
     assert found.tokens.tolist() == [-1, -1, *[319 if draw else 224] * 4]

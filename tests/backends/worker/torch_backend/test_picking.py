@@ -4,8 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from backends.worker.host_picker import HostPicker
-from crossdock_backends.worker.runner import Picks
-from crossdock_backends.worker.torch_backend.picking import Needs, Picker, as_picked, settings_of
+from crossdock_backends.worker.runner import IDLE_ROW, Picked, Picks
+from crossdock_backends.worker.torch_backend.picking import Needs, Picker
 from crossdock_backends.worker.torch_backend.transfer import download, upload
 
 ROWS = 12
@@ -13,23 +13,14 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def picks_of(masks=None, alternatives=None, **columns):
-    plain = dict.fromkeys(Picks._fields[:-2], 0) | {
-        "repetition_penalty": 1,
-        "top_p": 1,
-        "given": -1,
-    }
-    whole = ("top_k", "seat", "given")
-    arrays = [
-        np.resize(value, ROWS).astype(np.int32 if name in whole else np.float32)
-        for name, value in (plain | columns).items()
-    ]
-    return Picks(*arrays, masks, alternatives)
+    table = [np.resize(value, ROWS) for value in IDLE_ROW._replace(**columns)]
+    return Picks(np.array(table, np.float32), masks, alternatives)
 
 
 def on_device(picker, logits, picks):
     device = picker.last.device
     masks = None if picks.masks is None else upload(picks.masks, device)
-    inputs = upload(logits, device), upload(settings_of(picks), device), masks
+    inputs = upload(logits, device), upload(picks.table, device), masks
     return picker.pick(*inputs, Needs.of(picks, logits.shape[1]))
 
 
@@ -61,7 +52,7 @@ def test_every_setting_follows_the_plain_rule(device, vocabulary, top_p):
             min_p=chance.choice([0, 0.05, 1], ROWS),
             given=[5 if step % 4 else -1] + [-1] * (ROWS - 1),
         )
-        found = as_picked(download(on_device(picker, logits, picks))())
+        found = Picked(*download(on_device(picker, logits, picks))())
         expected = plain.pick(logits, picks)
         for own, wanted in zip(found, expected, strict=True):
             if wanted is not None and wanted.size:

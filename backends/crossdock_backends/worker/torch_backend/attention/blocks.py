@@ -19,9 +19,8 @@ BLOCK_TOKENS = _BLOCK_PAGES * PAGE_TOKENS
 _NOWHERE = 1 << 30  # A padding block starts here, after every query.
 _HIDDEN = -1e30
 
-_Softmax = tuple[
-    Tensor, Tensor, Tensor
-]  # The highest score, the weights' sum, the weighted values.
+# The highest score, the sum of the weights, and the weighted values.
+_Softmax = tuple[Tensor, Tensor, Tensor]
 _Folded = tuple[_Softmax, Tensor]
 
 

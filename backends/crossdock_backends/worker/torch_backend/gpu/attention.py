@@ -156,8 +156,8 @@ class PagedAttention:
             "KV_HEADS": kv_heads,
             "GROUP": heads // kv_heads,
             "KEYS": self.blocks.keys,
-            # AMD's GPUs have a quarter of the shared memory.
             "PAGE": PAGE_TOKENS,
+            # AMD's GPUs have a quarter of the shared memory.
             "num_stages": 2 if torch.version.hip else 3,
         }
         if count := len(self.prefills) // _TILE_FIELDS:

@@ -1,7 +1,7 @@
 """Runs steps through the attention kernel. Short steps are CUDA graphs, which start as one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,19 +16,12 @@ from crossdock_backends.worker.torch_backend.gpu.attention import (
     lay_out_tiles,
     with_room_for,
 )
-from crossdock_backends.worker.torch_backend.paged_model import Attend, PagedModel
+from crossdock_backends.worker.torch_backend.gpu.llama import FusedLlama
+from crossdock_backends.worker.torch_backend.paged_model import PagedModel
 from crossdock_backends.worker.torch_backend.transfer import upload, upload_all
 
 _MAX_GRAPH_TOKENS = 512
 """A longer step keeps the GPU busy for as long as the host needs to launch it."""
-
-
-class Network(Protocol):
-    """A model's forward pass: transformers' own, or the fused one."""
-
-    def logits(
-        self, batch: Batch, last: Tensor, attention: Attend, interrupted: Callable[[], bool] | None
-    ) -> Tensor: ...
 
 
 def waits_for_device(run: Callable[[], Any]) -> bool:
@@ -64,7 +57,7 @@ class Recorder:
 class KernelSteps:
     """Launches each step's operations one by one."""
 
-    def __init__(self, model: PagedModel, network: Network, last: Tensor) -> None:
+    def __init__(self, model: PagedModel, network: PagedModel | FusedLlama, last: Tensor) -> None:
         self.network, self.last, self.device = network, last, model.device
         self.blocks = Blocks.fitting(model.head_size * model.dtype.itemsize, model.group)
 
