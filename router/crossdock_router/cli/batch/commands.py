@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -111,6 +112,11 @@ def results(
         summarize(job, max_failed)
 
 
+def _cells(job: Job) -> tuple[object, ...]:
+    counts = job.completed, job.failed, job.total
+    return job.id, _state(job), *counts, moment(job.created_at), time_left(job)
+
+
 @batch.command("list")
 @click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
 @options.as_json
@@ -121,50 +127,26 @@ def list_jobs(client: Client, limit: int, as_json: bool) -> None:
     if as_json:
         print_json([json.loads(job.batch_json) for job in jobs[:limit]])
     else:
-        print_table(
-            ["id", "status", "succeeded", "failed", "lines", "created", "time left"],
-            (
-                (
-                    j.id,
-                    _state(j),
-                    j.completed,
-                    j.failed,
-                    j.total,
-                    moment(j.created_at),
-                    time_left(j),
-                )
-                for j in jobs[:limit]
-            ),
-        )
+        headings = ["id", "status", "succeeded", "failed", "lines", "created", "time left"]
+        print_table(headings, map(_cells, jobs[:limit]))
     if len(jobs) > limit:
         note("There are older jobs; raise --limit to see them.")
 
 
-@batch.command()
-@_job_id
-@options.as_json
-@options.with_client
-def cancel(client: Client, job_id: str, as_json: bool) -> None:
-    """Stop a job. The results so far are kept."""
-    _show(client.cancel_job(job_id), as_json)
+def _add_action(name: str, act: Callable[[Client, str], Job], about: str) -> None:
+    @batch.command(name, help=about)
+    @_job_id
+    @options.as_json
+    @options.with_client
+    def command(client: Client, job_id: str, as_json: bool) -> None:
+        _show(act(client, job_id), as_json)
 
 
-@batch.command()
-@_job_id
-@options.as_json
-@options.with_client
-def pause(client: Client, job_id: str, as_json: bool) -> None:
-    """Start no more of a job's lines. Its deadline still applies."""
-    _show(client.pause_job(job_id), as_json)
-
-
-@batch.command()
-@_job_id
-@options.as_json
-@options.with_client
-def resume(client: Client, job_id: str, as_json: bool) -> None:
-    """Go on with a paused job."""
-    _show(client.resume_job(job_id), as_json)
+_add_action("cancel", Client.cancel_job, "Stop a job. The results so far are kept.")
+_add_action(
+    "pause", Client.pause_job, "Start no more of a job's lines. Its deadline still applies."
+)
+_add_action("resume", Client.resume_job, "Go on with a paused job.")
 
 
 @batch.command()

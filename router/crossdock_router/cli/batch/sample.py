@@ -23,12 +23,10 @@ def show_sample(client: Client, job: Job, as_json: bool, quiet: bool) -> None:
             "sampled": sampled,
             "lines": of_lines,
             "failed": job.failed,
+            "truncated_lines": job.truncated_lines,
+            "why_no_price": job.why_no_price or None,
         }
-        print_json(
-            about
-            | {"truncated_lines": job.truncated_lines, "why_no_price": job.why_no_price or None}
-            | ranges
-        )
+        print_json(about | ranges)
         return
     if not quiet:
         shown = islice(client.results(job.id), 0, None, max(1, job.total // _SHOWN))

@@ -171,7 +171,7 @@ class Checker:
 
         path = upload.path.with_name("earlier")
         try:
-            await self._earlier.write(await self._earlier.find(submission), path, is_current)
+            await self._earlier.write(submission.reuse_of, path, is_current)
         except RouterError as error:
             if error.kind != "not_found":
                 raise

@@ -10,7 +10,6 @@ import msgspec
 from crossdock_router.errors import RouterError, StoreUnavailable
 from crossdock_router.jobs.intake.reuse import Earlier
 from crossdock_router.jobs.storage.archive import Archive
-from crossdock_router.jobs.storage.records import Job, Submission
 from crossdock_router.jobs.storage.results import Results
 
 
@@ -33,16 +32,12 @@ class EarlierJobs:
     _archive: Archive
     _results: Results
 
-    async def find(self, submission: Submission) -> Job:
-        job = await self._archive.read(submission.reuse_of or "")
-        if job is None:
-            raise RouterError("not_found", f"batch_{submission.reuse_of} has been removed.")
-        return job
-
     async def write(
-        self, job: Job, path: Path, is_current: Callable[[str, str | None, str | None], bool]
+        self, job_id: str, path: Path, is_current: Callable[[str, str | None, str | None], bool]
     ) -> None:
         """`is_current` judges a result by its model, its pool and its revision."""
+        if (job := await self._archive.read(job_id)) is None:
+            raise RouterError("not_found", f"batch_{job_id} has been removed.")
         try:
             with path.open("wb") as file:
                 async for paired in self._results.with_lines(job):
