@@ -58,6 +58,7 @@ class RoutingOptions(TypedDict, total=False):
     pool: str | None
     deadline: Seconds | None
     eval: bool
+    revision: str | None
     options: Mapping[str, Any] | None
 
 
@@ -83,7 +84,6 @@ class GenerateOptions(RoutingOptions, total=False):
     prompt_logprobs: int | None
     reasoning_effort: str | None
     resume: bool | None
-    revision: str | None
     return_json: bool
 
 

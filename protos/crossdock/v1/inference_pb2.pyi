@@ -799,10 +799,12 @@ class EmbedRequest(_message.Message):
     EVAL_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     PROMPTS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     lane: Global___Lane.ValueType
     pool: _builtins.str
     eval: _builtins.bool
+    revision: _builtins.str
     @_builtins.property
     def input(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -827,10 +829,11 @@ class EmbedRequest(_message.Message):
         eval: _builtins.bool = ...,
         options: _struct_pb2.Struct | None = ...,
         prompts: _abc.Iterable[Global___Prompt] | None = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "eval", b"eval", "input", b"input", "labels", b"labels", "lane", b"lane", "model", b"model", "options", b"options", "pool", b"pool", "prompts", b"prompts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "eval", b"eval", "input", b"input", "labels", b"labels", "lane", b"lane", "model", b"model", "options", b"options", "pool", b"pool", "prompts", b"prompts", "revision", b"revision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -920,6 +923,7 @@ class RerankRequest(_message.Message):
     DEADLINE_FIELD_NUMBER: _builtins.int
     EVAL_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     query: _builtins.str
     top_n: _builtins.int
@@ -927,6 +931,7 @@ class RerankRequest(_message.Message):
     lane: Global___Lane.ValueType
     pool: _builtins.str
     eval: _builtins.bool
+    revision: _builtins.str
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -948,10 +953,11 @@ class RerankRequest(_message.Message):
         deadline: _duration_pb2.Duration | None = ...,
         eval: _builtins.bool = ...,
         options: _struct_pb2.Struct | None = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_n", b"_top_n", "deadline", b"deadline", "options", b"options", "top_n", b"top_n"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_n", b"_top_n", "deadline", b"deadline", "documents", b"documents", "eval", b"eval", "labels", b"labels", "lane", b"lane", "model", b"model", "options", b"options", "pool", b"pool", "query", b"query", "top_n", b"top_n"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_n", b"_top_n", "deadline", b"deadline", "documents", b"documents", "eval", b"eval", "labels", b"labels", "lane", b"lane", "model", b"model", "options", b"options", "pool", b"pool", "query", b"query", "revision", b"revision", "top_n", b"top_n"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_n: _TypeAlias = _typing.Literal["top_n"]  # noqa: Y015
     _WhichOneofArgType__top_n: _TypeAlias = _typing.Literal["_top_n", b"_top_n"]  # noqa: Y015
@@ -1050,12 +1056,14 @@ class TokenizeRequest(_message.Message):
     DEADLINE_FIELD_NUMBER: _builtins.int
     EVAL_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     prompt: _builtins.str
     """Give either a prompt, or messages with any tools."""
     lane: Global___Lane.ValueType
     pool: _builtins.str
     eval: _builtins.bool
+    revision: _builtins.str
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @_builtins.property
@@ -1079,10 +1087,11 @@ class TokenizeRequest(_message.Message):
         deadline: _duration_pb2.Duration | None = ...,
         eval: _builtins.bool = ...,
         options: _struct_pb2.Struct | None = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "deadline", b"deadline", "options", b"options", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "deadline", b"deadline", "eval", b"eval", "labels", b"labels", "lane", b"lane", "messages", b"messages", "model", b"model", "options", b"options", "pool", b"pool", "prompt", b"prompt", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "deadline", b"deadline", "eval", b"eval", "labels", b"labels", "lane", b"lane", "messages", b"messages", "model", b"model", "options", b"options", "pool", b"pool", "prompt", b"prompt", "revision", b"revision", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt: _TypeAlias = _typing.Literal["prompt"]  # noqa: Y015
     _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015

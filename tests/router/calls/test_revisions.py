@@ -45,6 +45,17 @@ async def test_a_pools_key_chooses_the_pool_and_is_named(stack):
     assert not any("revision" in seen.body for seen in new.seen)
 
 
+async def test_embedding_and_reranking_over_grpc_can_require_a_revision(stack):
+    old, new = await stack.engine(), await stack.engine()
+    pools = pool(old, revision="old"), pool(new, revision="new")
+    front = await stack.router(policy(*pools, interactive={"pools": ["gpu", "tpu"]}))
+    for revision in ("old", "new"):
+        embedded = await front.client.embed(["a"], model=MODEL, revision=revision)
+        ranked = await front.client.rerank("a", ["b"], model=MODEL, revision=revision)
+        assert (embedded.route.revision, ranked.route.revision) == (revision, revision)
+    assert not any("revision" in seen.body for seen in new.seen)
+
+
 async def test_a_job_waits_until_the_policy_has_its_revision(stack, engine):
     front = await stack.router(policy(pool(engine, revision="old")))
     ran = await front.cli("batch", "submit", "-", "--revision", "new", stdin=job_file(["a"]))

@@ -189,9 +189,9 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         hints.pool = request.pool[: limits.NAME_CHARS] or hints.pool
         hints.deadline = seconds_of(request, "deadline") or hints.deadline
         hints.eval |= request.eval
+        hints.revision = check_revision_name(request.revision) or hints.revision
         if isinstance(request, pb.GenerateRequest):
             hints.run = request.run[: limits.RUN_CHARS] or hints.run
-            hints.revision = check_revision_name(request.revision) or hints.revision
             hints.resume = request.resume if request.HasField("resume") else hints.resume
         request_id = read_request_id(headers)
         try:
