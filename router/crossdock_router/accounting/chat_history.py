@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from crossdock_policies.deadlines.chat_forecast import HOUR, hours_to_know
+from crossdock_router.accounting.labels import PARITY_LABEL
 from crossdock_router.accounting.ledger import Ledger
 from crossdock_router.fleet.slots import Slots
 from crossdock_router.store import clock
@@ -26,7 +27,8 @@ class ChatHistoryReader:
             for hour in (hour for hour in wanted if hour not in self._hours):
                 calls: dict[str, float] = defaultdict(float)
                 for account, sums in (await self._ledger.read_hour(hour)).items():
-                    if account.kind == "work" and account.lane == "interactive":
+                    is_chat = account.kind == "work" and account.lane == "interactive"
+                    if is_chat and PARITY_LABEL not in account.labels:
                         calls[account.model] += sums.slot_seconds / HOUR
                 self._hours[hour] = calls
         finally:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from crossdock_router.telemetry.sums import Labels
 
 OTHER = "(other)"
+PARITY_LABEL = ("job", "parity")
+"""The label of the calls of `crossdock parity`, which are not demand."""
 
 _MAX_NAMES = 50
 _MAX_SETS = 2000

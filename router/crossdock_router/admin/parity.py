@@ -6,9 +6,6 @@ from dataclasses import dataclass
 
 from crossdock.v1.inference_pb2 import TokenLogprob
 
-CHECK_LABEL = ("job", "parity")
-"""The label of the check's calls, which are not demand."""
-
 _RAW_BYTES = re.compile(r"bytes:((?:\\x[0-9a-f]{2})+)")
 
 

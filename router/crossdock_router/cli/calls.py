@@ -14,8 +14,8 @@ from crossdock.v1 import admin_pb2
 from crossdock.v1.jobs_pb2 import Job
 from crossdock_policies.facts import Facts
 from crossdock_policies.sim.recorded import LineOf, RecordedCall
+from crossdock_router.accounting.labels import PARITY_LABEL
 from crossdock_router.admin.messages import plain
-from crossdock_router.admin.parity import CHECK_LABEL
 from crossdock_router.cli import options
 from crossdock_router.cli.output import moment, print_fields, print_json, print_table, say, seconds
 from crossdock_router.store.keys import DAY
@@ -49,7 +49,7 @@ def as_recorded(call: dict[str, Any]) -> RecordedCall:
 
 def is_check(labels: Mapping[str, str]) -> bool:
     """Whether these labels mark one of the router's own checks."""
-    return CHECK_LABEL in labels.items()
+    return PARITY_LABEL in labels.items()
 
 
 def _print_trace(found: list[dict[str, Any]], jobs: Iterable[Job]) -> None:

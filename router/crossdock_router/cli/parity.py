@@ -9,7 +9,8 @@ import grpc
 
 from crossdock import Client, CrossdockError, GenerateResponse
 from crossdock_policies.encoding import decode_text
-from crossdock_router.admin.parity import CHECK_LABEL, compare, judge
+from crossdock_router.accounting.labels import PARITY_LABEL
+from crossdock_router.admin.parity import compare, judge
 from crossdock_router.cli import options
 from crossdock_router.cli.output import print_fields, print_json, say
 from crossdock_router.cli.sample_prompts import PARITY_PROMPTS
@@ -27,7 +28,7 @@ def _prompts(file: IO[bytes] | None) -> list[str]:
 def _ask(client: Client, pool: str, prompt: str, raw: bool, **settings: Any) -> GenerateResponse:
     """One greedy answer from a pool. A pin must name a pool of its lane, so this tries both."""
     settings |= {"prompt": prompt} if raw else {"messages": prompt}
-    settings |= {"pool": pool, "temperature": 0, "logprobs": 5, "labels": dict([CHECK_LABEL])}
+    settings |= {"pool": pool, "temperature": 0, "logprobs": 5, "labels": dict([PARITY_LABEL])}
     try:
         reply = client.generate(lane="interactive", **settings)
     except CrossdockError as error:

@@ -1,6 +1,7 @@
 import json
 
 from crossdock_router.accounting.chat_history import ChatHistoryReader
+from crossdock_router.accounting.labels import PARITY_LABEL
 from crossdock_router.store import clock
 from crossdock_router.telemetry.sums import Account, Sums
 from support.engine import MODEL
@@ -13,8 +14,8 @@ async def test_yesterdays_chat_in_the_ledger_rents_endpoints_today(stack, engine
     front = await stack.router(rules)
     ledger, hour = front.router._ledger, Sums(slot_seconds=40 * 3600)
     ledger.close_books(clock.now())
-    for lane in ("interactive", "batch"):
-        ledger._open[Account("work", "gpu", model=MODEL, lane=lane)].add(hour)
+    for lane, labels in ("interactive", ()), ("batch", ()), ("interactive", (PARITY_LABEL,)):
+        ledger._open[Account("work", "gpu", model=MODEL, lane=lane, labels=labels)].add(hour)
     ledger.close_books(clock.now() - 24 * 3600)
     await front.router._totals.publish(clock.now(), at_once=True)
 

@@ -13,11 +13,11 @@ from crossdock import Client
 from crossdock.v1.admin_pb2 import GetReportRequest, ReportRow
 from crossdock.v1.jobs_pb2 import Job
 from crossdock_policies.sim.advice.demand import History, JobWork, Work
-from crossdock_router.admin.parity import CHECK_LABEL
+from crossdock_router.accounting.labels import PARITY_LABEL
 from crossdock_router.cli.calls import lines_to_serve
 from crossdock_router.store.keys import HOUR
 
-_LABEL = f"label:{CHECK_LABEL[0]}"
+_LABEL = f"label:{PARITY_LABEL[0]}"
 _GROUPS = ("pool", "model", "lane", "job", _LABEL)
 
 
@@ -33,7 +33,7 @@ class Past:
         """Yields the work that these pools did, with its hour. The router's checks are left out."""
         for hour, rows in enumerate(self.hours):
             for row in rows:
-                is_check = row.group[_LABEL] == CHECK_LABEL[1] and not row.group["job"]
+                is_check = row.group[_LABEL] == PARITY_LABEL[1] and not row.group["job"]
                 if row.kind == "work" and row.group["pool"] in pools and not is_check:
                     yield hour, row
 
