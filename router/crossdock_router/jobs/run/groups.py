@@ -24,11 +24,13 @@ def groups_of(job: Job, part: int, lines: Sequence[Line]) -> Iterator[list[Line]
     assert job.plan is not None
     reading = job.submission.reading
     plain = reading.prompt_field or reading.template
-    max_rows = _MAX_ROWS if plain and job.plan.parts[part].route == "embeddings" else 1
+    if not plain or job.plan.parts[part].route != "embeddings":
+        yield from ([line] for line in lines)
+        return
     group: list[Line] = []
     size = 0
     for line in lines:
-        if group and (len(group) == max_rows or size + len(line.body) > _MAX_BYTES):
+        if group and (len(group) == _MAX_ROWS or size + len(line.body) > _MAX_BYTES):
             yield group
             group, size = [], 0
         group.append(line)

@@ -56,7 +56,7 @@ class _HeldLine:
     result: LineResult | None = None
 
 
-_state_of = attrgetter("state")
+_state_of, _result_of = attrgetter("state"), attrgetter("result")
 
 
 class Lease:
@@ -164,7 +164,7 @@ class Lease:
         return 0.0 if since is None else time.monotonic() - since
 
     def _is_idle(self) -> bool:
-        if any(prepared.claim.slot for prepared in self._requests(_State.RUNNING)):
+        if any(line.prepared and line.prepared.claim.slot for line in self._lines.values()):
             self._active_at = time.monotonic()
         return time.monotonic() - self._active_at > _IDLE_SECONDS
 
@@ -240,7 +240,7 @@ class Lease:
             self._alarm.ring()
 
     async def _write_segment(self) -> None:
-        results = [line.result for line in self._lines.values() if line.result]
+        results: list[LineResult] = list(filter(None, map(_result_of, self._lines.values())))
         if not results:
             return
         is_last = len(results) == len(self._lines)
