@@ -8,14 +8,11 @@ import msgspec
 from crossdock_backends import probe
 from crossdock_backends.answers import weight_versions
 from crossdock_backends.client import Origin
-from crossdock_backends.dialects import Dialect
+from crossdock_backends.dialects import DEFAULT_VERSION, Dialect
 from crossdock_backends.failures import Disconnected, EngineError, EngineFailure, Unreachable
 from crossdock_backends.routes import DERENDER_PATH, GENERATE_PATH, PATHS, RENDER_PATH
 from crossdock_backends.token_api import Json, Rendered
 from crossdock_backends.usage import Usage
-
-DEFAULT_VERSION = "default"
-"""vLLM's weight version until someone sets another."""
 
 _SECONDS = 30.0  # a probe may be queued behind a long prefill
 _UNSUPPORTED = (400, 403, 404, 405, 422, 501)

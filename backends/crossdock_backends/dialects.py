@@ -22,6 +22,9 @@ _PRIORITIES = {
 TOKEN_API, PLAIN_CHAT = "token_api", "plain_chat"
 """Features that only a probe grants. PLAIN_CHAT means that chat without tools uses no parser."""
 
+DEFAULT_VERSION = "default"
+"""vLLM's weight version until someone sets another."""
+
 _NUMBER = r"(\d+\.?\d*(?:e\+?\d+)?)"
 
 MERGED_TOKENS = 8

@@ -278,9 +278,8 @@ class StreamJudge:
         try:
             for choice in chunk["choices"]:
                 indexes = self._calls.setdefault(choice.get("index") or 0, ToolCallIndexes())
-                for position, call in enumerate(
-                    (choice.get("delta") or {}).get("tool_calls") or ()
-                ):
+                calls = (choice.get("delta") or {}).get("tool_calls") or ()
+                for position, call in enumerate(calls):
                     function = call.get("function") or {}
                     name, arguments = function.get("name"), function.get("arguments")
                     index = indexes.index_of(

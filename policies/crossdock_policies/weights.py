@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-DEFAULT_VERSION = "default"
-"""The weight version of an engine whose weights have never been given one."""
+from crossdock_backends.dialects import DEFAULT_VERSION
 
 
 class Weights(NamedTuple):

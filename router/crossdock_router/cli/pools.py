@@ -73,14 +73,12 @@ def show_pools(found: Sequence[admin_pb2.Pool], as_json: bool) -> None:
             note(f"{pool.name}: {why}")
         for why, count in Counter(endpoint.why_no_tools for endpoint in pool.endpoints).items():
             if why:
-                note(
-                    f"{pool.name}: {count}/{len(pool.endpoints)} endpoints cannot call tools; {why}"
-                )
+                share = f"{count}/{len(pool.endpoints)}"
+                note(f"{pool.name}: {share} endpoints cannot call tools; {why}")
         for endpoint in pool.endpoints:
             if endpoint.draining:
-                note(
-                    f"{pool.name} {endpoint.url} is {'draining' if endpoint.running else 'drained'}"
-                )
+                state = "draining" if endpoint.running else "drained"
+                note(f"{pool.name} {endpoint.url} is {state}")
             if endpoint.problem:
                 state = "" if endpoint.problem.startswith("ejected for ") else "down: "
                 note(f"{pool.name} {endpoint.url} is {state}{endpoint.problem}")

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from crossdock_backends.dialects import DEFAULT_VERSION
 from crossdock_backends.worker.api import prompts
 from crossdock_backends.worker.api.bodies import GenerationBody
 from crossdock_backends.worker.api.structure import Structure
@@ -118,7 +119,7 @@ class Call(ABC):
             named = last.token in sequence.end_tokens - self.model.tokenizer.end_tokens
             fields["stop_reason"] = last.token if named else sequence.text.stopped_at
             if self.body.return_weight_versions:
-                span = {"version": "default", "start": 0, "end": sequence.generated}
+                span = {"version": DEFAULT_VERSION, "start": 0, "end": sequence.generated}
                 fields["weight_versions"] = [span]
         return fields
 

@@ -257,13 +257,12 @@ def _ingest(
 
     try:
         encoding = find_encoding(source)
+        read = partial(read_entries, source, encoding, reading, filename=filename)
         if encoding == "cp1252":
             checked.warnings.append("The file is not UTF-8; it was read as Windows-1252.")
         with output("input") as packed, output("rows") as rows:
             packer = _Packer(packed, contexts)
-            for number, entry in enumerate(
-                read_entries(source, encoding, reading, oddities, filename)
-            ):
+            for number, entry in enumerate(read(oddities)):
                 if isinstance(entry, Problem):
                     report(entry)
                     continue
@@ -280,9 +279,7 @@ def _ingest(
         checked.max_tokens = packer.max_tokens
         checked.id_bytes, checked.input_bytes = packer.id_bytes, packer.size
         if suspects := ids.repeated():
-            for problem in _duplicates(
-                read_entries(source, encoding, reading, Oddities(), filename), suspects
-            ):
+            for problem in _duplicates(read(Oddities()), suspects):
                 report(problem)
         if not (checked.parts or checked.problems):
             raise BadFile(None, "the file has no requests", "empty_file")
