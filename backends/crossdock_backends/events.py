@@ -157,7 +157,7 @@ class ToolCallIndexes:
             if index is None and not call_id and (position or self._last_name not in ("", name)):
                 call_id = f"#{self._count}"
             self._last_name = name
-        only_arguments = arguments and not name
+        only_arguments = arguments and name is None  # An empty name is one that will follow.
         if not call_id or (only_arguments and (None, call_id) not in self._numbers):
             call_id = None  # some engines make up a new id for each piece of the arguments
         number = self._numbers.get((index, call_id))

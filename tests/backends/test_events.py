@@ -81,6 +81,12 @@ def test_the_check_of_a_stream_does_not_merge_such_calls():
     assert [(call.index, call.name) for call in read] == [(0, "f"), (1, "f"), (2, "g")]
 
 
+def test_the_check_of_a_stream_gives_a_call_with_a_late_name_its_own_index():
+    first, late = piece(0, "a", name="f", arguments="{}"), piece(0, "b", name="", arguments="{")
+    sent = b"".join(event({"choices": [calls(each)]}) for each in (first, late))
+    assert b'"index":1,"id":"b"' in StreamJudge(False).feed(sent)
+
+
 def test_each_entry_of_a_whole_answer_is_a_call():
     same = piece(0, "a", name="f", arguments={})
     events = whole({"message": {"tool_calls": [same, same]}, "delta": {"content": ""}})

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from support.engine import MODEL
+from support.engine import MODEL, answers
 from support.stack import chat, collect, job_file, policy, pool, text_of
 from support.waiting import until
 from support.writer import Writer, answer_to
@@ -49,8 +49,9 @@ async def test_embedding_and_reranking_over_grpc_can_require_a_revision(stack):
     old, new = await stack.engine(), await stack.engine()
     pools = pool(old, revision="old"), pool(new, revision="new")
     front = await stack.router(policy(*pools, interactive={"pools": ["gpu", "tpu"]}))
-    for revision in ("old", "new"):
+    for revision, engine in ("old", old), ("new", new):
         embedded = await front.client.embed(["a"], model=MODEL, revision=revision)
+        engine.script = answers(200, {"results": [{"index": 0, "relevance_score": 0.9}]})
         ranked = await front.client.rerank("a", ["b"], model=MODEL, revision=revision)
         assert (embedded.route.revision, ranked.route.revision) == (revision, revision)
     assert not any("revision" in seen.body for seen in new.seen)
