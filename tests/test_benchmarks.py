@@ -2,12 +2,23 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+# One process asks them all, so that each framework is imported only once.
+HELP_OF_ALL = """
+import contextlib
+from benchmarks.__main__ import find_benchmarks, run
+for name, benchmark in find_benchmarks().items():
+    with contextlib.suppress(SystemExit):
+        run(name, benchmark, ["--help"])
+"""
+
+
+def python(*arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
 
 
 def benchmarks(*arguments):
-    command = [sys.executable, "-m", "benchmarks", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    return python("-m", "benchmarks", *arguments)
 
 
 def listed():
@@ -25,8 +36,7 @@ def test_an_unknown_name_fails_and_says_where_the_names_are():
     assert result.returncode == 1 and "`python -m benchmarks` lists them" in result.stderr
 
 
-@pytest.mark.full
 def test_every_benchmark_imports_and_explains_itself():
+    result = python("-c", HELP_OF_ALL)
     for name in listed():
-        result = benchmarks(name, "--help")
-        assert result.stdout.startswith(f"usage: python -m benchmarks {name}"), result.stderr
+        assert f"usage: python -m benchmarks {name} " in result.stdout, result.stderr

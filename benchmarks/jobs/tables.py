@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.workers.workload import story_request
-from crossdock_router.cli.batch.sample import total_of
+from crossdock.estimate import total_of
 from support.engine import MODEL
 from support.real_engines import start_engine, temporary_stack
 from support.stack import CROSSDOCK, policy, pool
