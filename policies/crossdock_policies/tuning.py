@@ -123,6 +123,8 @@ FASTER_BELOW = 0.8
 """A job's last lines move to a pool that needs this share of their time per token, or less."""
 READ_AHEAD_SECONDS = 0.25
 """Lines are leased this long before they are needed, so that no slot waits for a store."""
+FEED_SECONDS, LINES_PER_FEED = 0.2, 8
+"""The router and the simulator lease more lines this often, and whenever so many have ended."""
 
 # Scaling.
 

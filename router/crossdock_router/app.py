@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 import structlog
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from crossdock_policies.tuning import FEED_SECONDS
 from crossdock_router import limits
 from crossdock_router.accounting.chat_history import FORECAST_SECONDS, ChatHistoryReader
 from crossdock_router.accounting.ledger import Ledger
@@ -411,7 +412,7 @@ class Router:
         repeat(self._problems.check, CHECK_SECONDS)
         repeat(self._problems.read_stores, READ_SECONDS)
         repeat(self._dispatcher.follow, dispatcher.FOLLOW_SECONDS, self._dispatcher.follow_alarm)
-        repeat(self._dispatcher.feed, dispatcher.FEED_SECONDS, self._dispatcher.feed_alarm)
+        repeat(self._dispatcher.feed, FEED_SECONDS, self._dispatcher.feed_alarm)
         repeat(self._dispatcher.renew, self.settings.timings.lease / 4)
         repeat(self._webhooks.deliver, DELIVER_SECONDS)
         repeat(self._totals.save, SAVE_SECONDS)

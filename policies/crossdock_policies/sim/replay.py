@@ -29,8 +29,8 @@ from crossdock_policies.sim.results import (
 )
 from crossdock_policies.sim.traces import BLOCK_TOKENS, TraceCall
 from crossdock_policies.sim.workload import Workload
+from crossdock_policies.tuning import FEED_SECONDS, LINES_PER_FEED
 
-_LINES_BETWEEN_LEASES = 8
 _SAMPLES = 240
 _SCRAPE_SECONDS = 3
 _FORECAST_SECONDS = 60
@@ -100,7 +100,7 @@ class Replay:
         ]
         self._calendar: list[tuple[float, int, SimulatedEndpoint]] = []
         self._order, self._blocks = count(), count(-1, -1)
-        self._now = self._sampled_at = 0.0
+        self._now = self._sampled_at = self._leased_at = 0.0
         self._lines_since_lease = self._slow_calls = self._slow_answers = 0
         self._chat_history: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._forecast_at = 0.0
@@ -229,7 +229,7 @@ class Replay:
             self._record.samples.append(Sample(self._now, slots, left))
 
     def _lease(self) -> None:
-        self._lines_since_lease = 0
+        self._lines_since_lease, self._leased_at = 0, self._now
         for claim, line in self._feeder.lease(self._now):
             self._trips[claim] = _Trip(line, None)
             self._carry_out(self._scheduler.arrived(claim, self._now))
@@ -247,7 +247,9 @@ class Replay:
             # It may have been preempted in this same instant.
             if sequence.claim in self._trips and self._trips[sequence.claim].sequence is sequence:
                 self._finish(sequence.claim, endpoint)
-        if self._lines_since_lease >= _LINES_BETWEEN_LEASES:
+        # A tick may be far longer than the router's time between feeds.
+        is_due = self._now - self._leased_at >= FEED_SECONDS
+        if self._lines_since_lease >= (1 if is_due else LINES_PER_FEED):
             self._lease()
 
     def _first_token(self, claim: Claim) -> None:

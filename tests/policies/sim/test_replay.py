@@ -92,3 +92,16 @@ def test_a_line_longer_than_the_gaps_in_chat_ends_only_if_it_is_resumed(
     assert record.jobs[0].finished == finished
     if finished is not None:
         assert record.endpoints[0].output_tokens == 300 + 10 * len(calls)
+
+
+def test_a_long_tick_leaves_no_slot_waiting_for_lines(make_policy):
+    """The router leases as lines end. A replay that waited for its tick would miss deadlines."""
+    chance = random.Random(1)
+    lines = [TraceCall(0, 10, chance.randint(600, 1800)) for _ in range(640)]
+    policy = make_policy(pools={"tpu": STEADY | {"max_concurrency": 8}})
+    workload = Workload((), [TraceJob(0, 86_400, lines)])
+    short, long = (
+        Replay(policy, workload, imagined_endpoints(policy), tick_seconds=tick).run().jobs[0]
+        for tick in (1, 600)
+    )
+    assert long.finished == pytest.approx(short.finished, rel=0.002)

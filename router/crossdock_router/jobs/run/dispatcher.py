@@ -10,6 +10,7 @@ import msgspec
 import structlog
 
 from crossdock_policies.deadlines.demand import Forecast
+from crossdock_policies.tuning import LINES_PER_FEED
 from crossdock_router.background import Alarm, Background
 from crossdock_router.errors import StoreUnavailable
 from crossdock_router.fleet.slots import Slots
@@ -36,11 +37,9 @@ from crossdock_router.store.pairing import Pairing
 log = structlog.get_logger()
 
 FOLLOW_SECONDS = 0.5
-FEED_SECONDS = 0.2
 _RANGES_AT_ONCE = 8
 _JOBS_AT_ONCE = 128
 _GATHER_SECONDS = 0.05  # With many jobs, a pause lets their changes be read together.
-_LINES_PER_FEED = 8
 _SAME_MOMENT_SECONDS = 0.001
 _COPIES_AT_ONCE = 16  # Ranges of reused results, of each job.
 # The longest that other jobs wait for one job's input to be read.
@@ -316,7 +315,7 @@ class Dispatcher:
         if job and result.usd and job.max_usd is not None:
             self._background.start(self._count_spending(job, result.usd, result.ended_at))
         self._finished_lines += 1
-        if self._finished_lines % _LINES_PER_FEED == 0:
+        if self._finished_lines % LINES_PER_FEED == 0:
             self.feed_alarm.ring()
 
 
