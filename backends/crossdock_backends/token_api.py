@@ -38,7 +38,7 @@ class Rendered:
 
     @property
     def prompt_tokens(self) -> int:
-        return self.prompt_ids.count(b",") + 1
+        return count_ids(self.prompt_ids)
 
     @property
     def stateful_parameter(self) -> str | None:
@@ -73,6 +73,10 @@ class Rendered:
             "prompt_token_ids": prompt_ids,
             "chat_request": {**chat_request, **decoding},
         }
+
+
+def count_ids(ids: bytes) -> int:
+    return ids.count(b",") + 1
 
 
 def compact_ids(ids: bytes | memoryview) -> bytes:

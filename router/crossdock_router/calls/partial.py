@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from crossdock_backends.streams import CHUNK_IDENTITY
+from crossdock_backends.token_api import count_ids
 from crossdock_policies.weights import Weights
 
 Json = dict[str, Any]
@@ -59,7 +60,7 @@ class Partial(msgspec.Struct, omit_defaults=True):
         return isinstance(text, str) and bool(text) and not any(others)
 
     def note_prompt(self, ids: bytes) -> None:
-        self.prompt_digest, self.prompt_tokens = digest(ids), ids.count(b",") + 1
+        self.prompt_digest, self.prompt_tokens = digest(ids), count_ids(ids)
 
     def add(self, chunk: Json) -> None:
         """Raises ValueError, TypeError or AttributeError if the chunk has an odd shape."""

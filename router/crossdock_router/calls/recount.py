@@ -12,6 +12,7 @@ import msgspec
 
 from crossdock_backends.failures import EngineFailure
 from crossdock_backends.routes import PATHS
+from crossdock_backends.token_api import count_ids
 from crossdock_backends.usage import MAX_BELIEVED_TOKENS, Tokens
 from crossdock_router import limits
 from crossdock_router.background import Background
@@ -19,7 +20,7 @@ from crossdock_router.calls.history import Estimate
 from crossdock_router.calls.prompt_size import text_and_media_tokens
 from crossdock_router.calls.recorder import Recorder
 from crossdock_router.calls.request import Request
-from crossdock_router.calls.tokenizing import count_ids, ids_in, prompt_fields, text_fields
+from crossdock_router.calls.tokenizing import ids_in, prompt_fields, text_fields
 from crossdock_router.fleet.endpoint import Endpoint
 from crossdock_router.telemetry.completion import Completion, usd_of
 

@@ -35,7 +35,3 @@ def text_fields(endpoint: Endpoint, model: str, text: str) -> dict[str, Any]:
 def ids_in(answer: bytes) -> bytes:
     """Returns the ids with commas between them. A long list is too slow to decode."""
     return compact_ids(bytes(msgspec.json.decode(answer, type=_Tokenized).tokens)[1:-1])
-
-
-def count_ids(ids: bytes) -> int:
-    return ids.count(b",") + 1

@@ -9,13 +9,13 @@ import msgspec
 from crossdock_backends.dialects import MERGED_TOKENS
 from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge
-from crossdock_backends.token_api import compact_ids, joined_ids
+from crossdock_backends.token_api import compact_ids, count_ids, joined_ids
 from crossdock_backends.usage import Tokens
 from crossdock_router.calls.partial import Json, Partial, digest
 from crossdock_router.calls.resuming.eligibility import has_media, stops_of
 from crossdock_router.calls.resuming.seams import before_stop, new_partial, safe_seam, unbroken
 from crossdock_router.calls.resuming.splice import Seam, Splice
-from crossdock_router.calls.tokenizing import count_ids, ids_in, prompt_fields, text_fields
+from crossdock_router.calls.tokenizing import ids_in, prompt_fields, text_fields
 from crossdock_router.calls.upstream import CannotResume, Upstream
 
 

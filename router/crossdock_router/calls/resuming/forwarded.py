@@ -11,7 +11,7 @@ import msgspec
 from crossdock_backends.failures import EngineFailure
 from crossdock_backends.routes import PATHS
 from crossdock_backends.streams import StreamJudge, output_strings
-from crossdock_backends.token_api import compact_ids
+from crossdock_backends.token_api import compact_ids, count_ids
 from crossdock_backends.usage import Tokens
 from crossdock_router.calls.partial import Partial
 from crossdock_router.calls.prompt_size import BYTES_PER_TOKEN, decode_strings
@@ -43,7 +43,7 @@ class _KeptChunks(msgspec.Struct, gc=False):
         yield b"".join(self._recent)
 
     def count_ids(self) -> int:
-        return sum(ids.count(b",") + 1 for block in self.blocks() for ids in _IDS.findall(block))
+        return sum(count_ids(ids) for block in self.blocks() for ids in _IDS.findall(block))
 
 
 async def forward_stream(upstream: Upstream) -> bytes:
@@ -85,7 +85,7 @@ def _estimate(upstream: Upstream, judge: StreamJudge, kept: _KeptChunks) -> Toke
     """Hanging up early must not make tokens free, so what went unreported is counted here."""
     request, output, text = upstream.request, kept.count_ids(), ""
     prompt_ids = judge.prompt_ids if request.sequences == 1 else None
-    prompt = request.prompt_tokens if prompt_ids is None else bytes(prompt_ids).count(b",") + 1
+    prompt = request.prompt_tokens if prompt_ids is None else count_ids(bytes(prompt_ids))
     if not output:
         output = judge.chunks
         text = "".join(decode_strings(output_strings(b"".join(kept.blocks()))))

@@ -10,12 +10,13 @@ from functools import partial
 import msgspec
 
 from crossdock_backends.events import EventReader
+from crossdock_backends.token_api import count_ids
 from crossdock_router.calls.bodies import edit_body, read_body
 from crossdock_router.calls.gateway import Gateway
 from crossdock_router.calls.hints import Hints, read_hints
 from crossdock_router.calls.prompt_size import text_and_media_tokens
 from crossdock_router.calls.relay import Reply
-from crossdock_router.calls.tokenizing import count_ids, ids_in, prompt_fields
+from crossdock_router.calls.tokenizing import ids_in, prompt_fields
 from crossdock_router.edges.anthropic.answer import Answer
 from crossdock_router.edges.anthropic.errors import as_anthropic, prompt_too_long
 from crossdock_router.edges.anthropic.request import chat_body
